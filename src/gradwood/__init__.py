@@ -1,0 +1,38 @@
+"""Fast boosted trees and neural nets for tables, under one training loop."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `import gradwood` costs nothing and needs no extra.
+_HOMES = {
+    "fit": "auto",
+    "load": "auto",
+    "Model": "auto",
+    "DMatrix": "boost",
+    "FeatureMap": "boost",
+    "Learner": "boost",
+    "PredictionType": "boost",
+    "autograd_objective": "boost",
+    "Batch": "nets",
+    "MetricsTracker": "nets",
+    "TrainConfig": "nets",
+    "Trainer": "nets",
+    "TrainResult": "nets",
+    "GradwoodError": "runtime.errors",
+}
+_PACKAGES = ("debug", "loop", "optim", "xgb")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_PACKAGES, "__version__"])

@@ -1,0 +1,3 @@
+from gradwood.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The boosting engine: data, parameters, objectives and the model file."""

@@ -1,0 +1,1 @@
+"""Find the operation where a NaN was born."""

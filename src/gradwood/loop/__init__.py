@@ -1,0 +1,1 @@
+"""Epochs, steps and callbacks, for trees and nets alike."""

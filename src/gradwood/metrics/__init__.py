@@ -1,0 +1,1 @@
+"""Scores of predictions, for trees and nets alike."""

@@ -1,0 +1,1 @@
+"""Training for PyTorch models."""

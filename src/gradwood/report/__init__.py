@@ -1,0 +1,1 @@
+"""Plain data in, one HTML file out."""

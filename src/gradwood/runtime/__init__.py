@@ -1,0 +1,1 @@
+"""Threads, compiled kernels, keyed random numbers, files and errors."""

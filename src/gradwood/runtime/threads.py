@@ -1,0 +1,80 @@
+"""One pool of threads for the process, safe under concurrent callers and after a fork."""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MOST_THREADS = 256
+
+
+def _new_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(MOST_THREADS, "gradwood")  # threads start only when needed
+
+
+_pool: ThreadPoolExecutor
+_new_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_pool)  # a forked child has none of the workers
+
+
+def thread_count(requested: int | None = None) -> int:
+    """Return the threads to use: all that are available for None, zero or less."""
+    if requested is not None and requested > 0:
+        return min(requested, MOST_THREADS)
+    return _available_cores()
+
+
+@cache
+def _available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1, MOST_THREADS]
+    # joblib sets this in its workers so that nested pools don't oversubscribe the machine.
+    if (shared := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(shared) > 0:
+        limits.append(int(shared))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
+        except OSError:
+            continue
+        quota, period = text.split()
+        if quota.isdecimal():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def submit(job: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Start a job on the pool."""
+    return _pool.submit(job, *arguments)
+
+
+def run_parallel(job: Callable[[int], T], count: int) -> list[T]:
+    """Return [job(0), ..., job(count - 1)], run side by side; the caller runs the first."""
+    if count <= 1:
+        return [job(index) for index in range(count)]
+    others = [submit(job, index) for index in range(1, count)]
+    try:
+        return [job(0), *(other.result() for other in others)]
+    except BaseException:
+        wait(others)  # they still write to the caller's arrays
+        raise
+
+
+def run_over_range(job: Callable[[int, int], T], size: int, threads: int, grain: int) -> list[T]:
+    """Return job(start, stop) for consecutive parts of range(size), one for each thread.
+
+    Parts start at multiples of `grain`, which should be 100 µs of work or more: a smaller job is
+    done before another thread wakes.
+    """
+    grains = size // grain
+    parts = max(1, min(threads, grains))
+    if parts == 1:
+        return [job(0, size)]
+    cuts = [grains * part // parts * grain for part in range(parts)] + [size]
+    return run_parallel(lambda part: job(cuts[part], cuts[part + 1]), parts)

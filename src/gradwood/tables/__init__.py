@@ -1,0 +1,1 @@
+"""Files and frames to a typed schema and a matrix."""

@@ -1,0 +1,1 @@
+"""Bins, histograms, splits, growth, prediction and SHAP, on plain arrays."""

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+# Before Numba is imported: kernels check bounds in the tests, and cache apart from unchecked ones.
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data and cases, which lives beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the public data in ../shared is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def xgboost():
+    return pytest.importorskip("xgboost")
+
+
+@pytest.fixture(scope="session")
+def xgboost34():
+    return pytest.importorskip("xgboost", minversion="3.4", reason="needs XGBoost 3.4")
