@@ -1,0 +1,103 @@
+"""A forest as flat arrays, and everything that can be predicted from it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradwood.runtime.arrays import Array
+from gradwood.trees.matrix import Matrix
+from gradwood.trees.tree import LEAF, NODE, Tree
+from gradwood.trees.walk import (
+    NO_LEAVES,
+    NO_MARGINS,
+    FlatTrees,
+    add_tree,
+    check_margin,
+    frozen,
+    tree_leaves,
+    walk_rows,
+)
+
+__all__ = ["Forest", "add_tree", "tree_leaves"]
+
+
+class Forest:
+    """Trees ready for prediction. It never changes, so any number of threads may share it.
+
+    Tree t adds `scales[t]` times its leaf to output `outputs[t]`, or to all outputs if its leaves
+    are vectors. Columns that a matrix lacks read as missing. `begin` and `end` count trees.
+    """
+
+    def __init__(
+        self,
+        trees: Sequence[Tree],
+        outputs: Sequence[int],
+        n_outputs: int,
+        n_features: int,
+        scales: Sequence[float] | None = None,
+    ) -> None:
+        self.n_trees, self.n_outputs, self.n_features = len(trees), n_outputs, n_features
+        self._flat = _join(trees, outputs, n_outputs, scales)
+
+    def add_margins(
+        self, x: Matrix, out: Array, begin: int = 0, end: int | None = None, threads: int = 1
+    ) -> None:
+        """Add the trees, one by one in float32, to `out`: (n_rows, n_outputs), in either layout."""
+        end = self._checked_end(begin, end)
+        n_rows = x.shape[0]
+        steps = self.n_outputs, 1
+        if out.flags.fnc:
+            out, steps = out.T, (1, n_rows)
+        check_margin(out, n_rows * self.n_outputs)
+        walk_rows(x, self._flat, begin, end, out.ravel(), *steps, NO_LEAVES, threads)
+
+    def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
+        """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""
+        end = self._checked_end(begin, end)
+        leaves = np.empty((x.shape[0], end - begin), np.int32)
+        walk_rows(x, self._flat, begin, end, NO_MARGINS, 0, 0, leaves.ravel(), threads)
+        return leaves
+
+    def _checked_end(self, begin: int, end: int | None) -> int:
+        end = self.n_trees if end is None else end
+        if not 0 <= begin <= end <= self.n_trees:
+            raise IndexError(f"Trees {begin} to {end} are not among the forest's {self.n_trees}.")
+        return end
+
+
+def _join(
+    trees: Sequence[Tree], outputs: Sequence[int], n_outputs: int, scales: Sequence[float] | None
+) -> FlatTrees:
+    sizes = np.array([len(tree.nodes) for tree in trees], np.int32)
+    set_sizes = np.array([len(tree.categories) for tree in trees], np.int32)
+    roots = np.cumsum(sizes, dtype=np.int32) - sizes
+    # As bytes, because NumPy takes microseconds to compare the types of each pair of records.
+    nodes = np.frombuffer(bytearray().join(tree.nodes.tobytes() for tree in trees), NODE)
+    shift = np.repeat(roots, sizes) * (nodes["left"] != LEAF)
+    nodes["left"] += shift
+    nodes["right"] += shift
+    nodes["set_start"] += np.repeat(np.cumsum(set_sizes, dtype=np.int32) - set_sizes, sizes)
+
+    width = max((tree.values.shape[1] for tree in trees), default=1)
+    heads = np.stack([roots, np.array(outputs, np.int32)], axis=1)
+    values = [tree.values for tree in trees]
+    if width > 1:
+        # A scalar tree among vector ones adds zero to the outputs that are not its own.
+        for index, own in enumerate(values):
+            if own.shape[1] == 1:
+                values[index] = np.zeros((len(own), width), np.float32)
+                values[index][:, outputs[index]] = own[:, 0]
+        heads[:, 1] = 0
+    if len(trees) and not 0 <= heads[:, 1].min() <= heads[:, 1].max() <= n_outputs - width:
+        raise ValueError(f"A tree adds to an output beyond the forest's {n_outputs}.")
+    joined = np.concatenate([np.empty((0, width), np.float32), *values])
+    if scales is not None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            joined *= np.repeat(np.array(scales, np.float32), sizes)[:, None]
+    categories = np.concatenate([NO_LEAVES, *(tree.categories for tree in trees)])
+    return FlatTrees(
+        frozen(nodes, NODE),
+        frozen(joined, np.float32),
+        frozen(categories, np.int32),
+        frozen(heads, np.int32),
+    )
