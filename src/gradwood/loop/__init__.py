@@ -1,1 +1,29 @@
 """Epochs, steps and callbacks, for trees and nets alike."""
+
+from gradwood.loop.callback import Callback, CallbackAction, CallbackContext
+from gradwood.loop.checkpoint import Checkpoint
+from gradwood.loop.history import MetricsTracker, TrainResult
+from gradwood.loop.loggers import CSVLogger, TensorBoardLogger
+from gradwood.loop.progress import Progress
+from gradwood.loop.runner import run
+from gradwood.loop.schedule import Schedule
+from gradwood.loop.stopping import EarlyStopping, TimeLimit
+from gradwood.loop.trainable import Evaluation, Trainable
+
+__all__ = [
+    "CSVLogger",
+    "Callback",
+    "CallbackAction",
+    "CallbackContext",
+    "Checkpoint",
+    "EarlyStopping",
+    "Evaluation",
+    "MetricsTracker",
+    "Progress",
+    "Schedule",
+    "TensorBoardLogger",
+    "TimeLimit",
+    "TrainResult",
+    "Trainable",
+    "run",
+]

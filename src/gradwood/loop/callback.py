@@ -1,0 +1,98 @@
+"""The hooks of a run, what they are told, and what they may answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from gradwood.runtime.errors import GradwoodError
+
+if TYPE_CHECKING:
+    from gradwood.loop.runner import Run
+
+
+class CallbackAction(Enum):
+    """What a hook may return. None means CONTINUE."""
+
+    CONTINUE = "continue"
+    STOP = "stop"
+    SKIP_EPOCH = "skip_epoch"
+
+
+@dataclass(slots=True)
+class CallbackContext:
+    """A run at one event. Counts start at 0, and each event has a context of its own.
+
+    `loss` is the latest batch's during an epoch and the epoch's mean at its end; `best_loss` is
+    the lowest such mean in this call. `val_loss` and `metrics` are the latest evaluation's.
+    `loss` is None for a model that does not measure it.
+    """
+
+    epoch: int = 0
+    max_epochs: int = 0
+    step: int = 0
+    steps_per_epoch: int | None = None
+    global_step: int = 0
+    loss: float | None = 0.0
+    lr: float = 0.0
+    best_loss: float | None = None
+    val_loss: float | None = None
+    elapsed_secs: float = 0.0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    _run: "Run | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def run(self) -> "Run":
+        """The run itself, for callbacks that act on it: `run.model` is its `Trainable`."""
+        if self._run is None:
+            raise GradwoodError("This context belongs to no run. Add the callback to a trainer.")
+        return self._run
+
+    def scores(self) -> dict[str, float]:
+        """Return the losses that are known, and the named metrics."""
+        losses = {"loss": self.loss, "val_loss": self.val_loss}
+        return {name: value for name, value in losses.items() if value is not None} | {
+            **self.metrics
+        }
+
+
+class Callback:
+    """Override any hook. Callbacks run in the order added, and every one sees every event."""
+
+    def on_train_begin(self, context: CallbackContext) -> CallbackAction | None:
+        """Before the first epoch of a call."""
+
+    def on_epoch_begin(self, context: CallbackContext) -> CallbackAction | None:
+        """Before the epoch's batches are asked for."""
+
+    def on_step_begin(self, context: CallbackContext) -> CallbackAction | None:
+        """Before a batch is trained on."""
+
+    def on_step_end(self, context: CallbackContext) -> CallbackAction | None:
+        """After a batch was trained on."""
+
+    def on_validation(self, context: CallbackContext) -> CallbackAction | None:
+        """After an epoch's evaluation, if there was one."""
+
+    def on_epoch_end(self, context: CallbackContext) -> CallbackAction | None:
+        """After a completed epoch was recorded."""
+
+    def on_train_end(self, context: CallbackContext) -> CallbackAction | None:
+        """After the last epoch, or an early stop."""
+
+    def close(self) -> None:
+        """Release files and the terminal. Called however the run ends."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold for this callback to carry on."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back that state. A resumed run calls this just after `on_train_begin`."""
+
+
+def require_at_least(least: float, **values: float | None) -> None:
+    """Refuse settings that are given and below `least`, or NaN."""
+    for name, value in values.items():
+        if value is not None and not value >= least:
+            raise GradwoodError(f"{name} must be at least {least}, not {value!r}.")

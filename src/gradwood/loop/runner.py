@@ -1,0 +1,269 @@
+"""The loop itself."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
+from gradwood.loop.checkpoint import LAST
+from gradwood.loop.history import MetricsTracker, TrainResult
+from gradwood.loop.signals import HeldSignals
+from gradwood.loop.state_file import read_state, write_state
+from gradwood.loop.trainable import Trainable
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+
+Hook = Callable[[CallbackContext], Any]
+
+_STOP, _SKIP_EPOCH = CallbackAction.STOP, CallbackAction.SKIP_EPOCH
+
+
+def run(
+    model: Trainable,
+    max_epochs: int,
+    callbacks: Iterable[Callback] = (),
+    *,
+    history: MetricsTracker | None = None,
+    log_interval: int = 10,
+    resume: StrPath | None = None,
+) -> TrainResult:
+    """Train until `max_epochs` epochs have passed or a callback stops it.
+
+    Each epoch is recorded in `history`. `resume` is a checkpoint, or the folder of a `Checkpoint`.
+    """
+    require_at_least(0, max_epochs=max_epochs)
+    require_at_least(1, log_interval=log_interval)
+    history = MetricsTracker() if history is None else history
+    return Run(model, max_epochs, list(callbacks), history, log_interval).execute(resume)
+
+
+@dataclass
+class _Position:
+    """The epoch at hand, how many of its steps are done, and their weighted losses."""
+
+    epoch: int = 0
+    step: int = 0
+    loss_sum: float = 0.0
+    weight: float = 0.0
+
+
+class Run:
+    """One call's state. Callbacks may use `model`, `history`, `log_interval` and `save`."""
+
+    def __init__(
+        self,
+        model: Trainable,
+        max_epochs: int,
+        callbacks: list[Callback],
+        history: MetricsTracker,
+        log_interval: int,
+    ) -> None:
+        self.model = model
+        self.history = history
+        self.log_interval = log_interval
+        self.resumed = False
+        self._max_epochs = max_epochs
+        self._callbacks = callbacks
+        self._position = _Position()
+        self._length: int | None = None
+        self._loss: float | None = 0.0
+        self._best_loss: float | None = None
+        self._val_loss: float | None = None
+        self._metrics: Mapping[str, float] = {}
+        self._due: list[Path] = []
+        self._due_at_end: list[Path] = []
+        self._saved: dict[Path, tuple[int, int]] = {}
+        self._signals = HeldSignals()
+        self._started = perf_counter()
+        self._epoch_begin = self._hooks("on_epoch_begin")
+        self._step_begin = self._hooks("on_step_begin")
+        self._step_end = self._hooks("on_step_end")
+        self._validation = self._hooks("on_validation")
+        self._epoch_end = self._hooks("on_epoch_end")
+
+    def save(self, path: Path, *, at_end: bool = False) -> None:
+        """Write a checkpoint once every callback has seen this step's or epoch's end.
+
+        With `at_end`, write it when the run finishes, stops or is interrupted.
+        """
+        (self._due_at_end if at_end else self._due).append(path)
+
+    def execute(self, resume: StrPath | None) -> TrainResult:
+        callback_states = {} if resume is None else self._resume(Path(resume))
+        with self._signals, ExitStack() as cleanup:
+            for close in self._hooks("close"):
+                cleanup.callback(close)  # type: ignore[call-arg]
+            if self._fire(self._hooks("on_train_begin")) is _STOP:
+                return TrainResult(0, 0.0, 0.0, True, perf_counter() - self._started)
+            for name, callback in self._stateful_callbacks():
+                if name in callback_states:
+                    callback.load_state_dict(callback_states[name])
+            stopped = False
+            while not stopped and self._position.epoch < self._max_epochs:
+                stopped = self._signals.pending is not None or not self._run_epoch()
+            self._due += self._due_at_end
+            self._write_due()
+            if self._signals.pending is None:
+                self._fire(self._hooks("on_train_end"))
+        final_loss = self.history.losses[-1] if self.history.losses else 0.0
+        best_loss = final_loss if self._best_loss is None else self._best_loss
+        elapsed = perf_counter() - self._started
+        return TrainResult(self.history.epoch, final_loss, best_loss, stopped, elapsed)
+
+    def _run_epoch(self) -> bool:
+        """Run the epoch at hand, or the rest of it. Return whether training goes on."""
+        position = self._position
+        if self._epoch_begin and not position.step:  # a resumed epoch has begun already
+            action = self._fire(self._epoch_begin)
+            if action is _STOP:
+                return False
+            if action is _SKIP_EPOCH:
+                self._position = _Position(position.epoch + 1)
+                return True
+        return self._run_steps() and self._end_epoch()
+
+    def _run_steps(self) -> bool:
+        position, history, model = self._position, self.history, self.model
+        batches, self._length = model.batches(position.epoch, position.step)
+        for batch in batches:
+            if self._step_begin and self._fire(self._step_begin) is _STOP:
+                # The batch is drawn but not trained on, so no resume from here would be exact.
+                self._due_at_end.clear()
+                return False
+            outcome = model.step(batch)
+            if outcome is None:
+                self._loss = None
+            else:
+                self._loss, weight = outcome
+                if weight:
+                    position.loss_sum += self._loss * weight
+                    position.weight += weight
+            position.step += 1
+            history.steps += 1
+            action = self._fire(self._step_end, behind=1) if self._step_end else None
+            if self._due:
+                self._write_due()
+            # An epoch of one step, such as a boosting round, is finished and recorded.
+            if action is _STOP or (self._signals.pending is not None and self._length != 1):
+                return False
+        return True
+
+    def _end_epoch(self) -> bool:
+        position, history = self._position, self.history
+        history.learning_rates.append(self.model.lr)
+        evaluation = self.model.end_epoch()
+        loss = position.loss_sum / position.weight if position.weight else None
+        if evaluation is None:
+            self._val_loss, self._metrics = None, {}
+        else:
+            self._val_loss, self._metrics = evaluation.val_loss, evaluation.metrics
+            if evaluation.loss is not None:
+                loss = evaluation.loss
+            if evaluation.val_loss is not None:
+                history.val_losses.append(evaluation.val_loss)
+            for name, value in evaluation.metrics.items():
+                history.metrics.setdefault(name, []).append(value)
+        if not position.step:
+            loss = 0.0
+        elif loss is None and self._loss is not None:  # every step was dropped
+            loss = math.nan
+        self._loss = loss
+        if loss is not None:
+            history.losses.append(loss)
+            if loss < (math.inf if self._best_loss is None else self._best_loss):
+                self._best_loss = loss
+        history.epoch += 1
+        stop = False
+        if self._validation and (self._val_loss is not None or self._metrics):
+            stop = self._fire(self._validation) is _STOP
+        if self._epoch_end and self._fire(self._epoch_end) is _STOP:
+            stop = True
+        self._position = _Position(position.epoch + 1)
+        if self._due:
+            self._write_due()
+        return not stop
+
+    def _hooks(self, event: str) -> list[Hook]:
+        """Return the hooks that do something, so that an event nobody wants costs nothing."""
+        hooks = (getattr(callback, event, None) for callback in self._callbacks)
+        idle = getattr(Callback, event)
+        return [hook for hook in hooks if hook and getattr(hook, "__func__", None) is not idle]
+
+    def _fire(self, hooks: list[Hook], behind: int = 0) -> CallbackAction | None:
+        """Tell every hook. `behind` is 1 for an event about the step that was just counted."""
+        context = CallbackContext(
+            self._position.epoch,
+            self._max_epochs,
+            self._position.step - behind,
+            self._length,
+            self.history.steps - behind,
+            self._loss,
+            self.model.lr,
+            self._best_loss,
+            self._val_loss,
+            perf_counter() - self._started,
+            self._metrics,
+            self,
+        )
+        verdict = None
+        for hook in hooks:
+            action = hook(context)
+            if action is None or action is CallbackAction.CONTINUE:
+                continue
+            if not isinstance(action, CallbackAction):
+                name = getattr(hook, "__qualname__", hook)
+                raise GradwoodError(f"{name} returned {action!r}. Return None or a CallbackAction.")
+            if verdict is not _STOP:
+                verdict = action
+        return verdict
+
+    def _stateful_callbacks(self) -> Iterator[tuple[str, Callback]]:
+        """Name callbacks by class, so that adding or dropping one doesn't mix up their states."""
+        seen: Counter[str] = Counter()
+        for callback in self._callbacks:
+            if hasattr(callback, "state_dict"):
+                seen[kind := type(callback).__name__] += 1
+                yield f"{kind} {seen[kind]}", callback
+
+    def _write_due(self) -> None:
+        here = (self._position.epoch, self._position.step)
+        paths = [path for path in dict.fromkeys(self._due) if self._saved.get(path) != here]
+        self._due.clear()
+        if not paths:
+            return
+        state = {
+            "kind": type(self.model).__name__,
+            "position": vars(self._position),
+            "history": vars(self.history),
+            "latest": (self._loss, self._val_loss, self._metrics),
+            "model": self.model.state_dict(),
+            "callbacks": {name: each.state_dict() for name, each in self._stateful_callbacks()},
+        }
+        for path in paths:
+            write_state(path, state)
+            self._saved[path] = here
+
+    def _resume(self, path: Path) -> dict[str, Any]:
+        """Load the model and the position, and return the callbacks' states."""
+        path = path / LAST if path.is_dir() else path
+        state = read_state(path)
+        try:
+            if state["kind"] != type(self.model).__name__:
+                raise GradwoodError("It was written for another kind of model.")
+            self._position = _Position(**state["position"])
+            history = replace(self.history, **state["history"])
+            self._loss, self._val_loss, self._metrics = state["latest"]
+            callback_states = dict(state["callbacks"])
+            self.model.load_state_dict(state["model"])
+        except GradwoodError as error:
+            raise GradwoodError(f"Can't resume from {path}. {error}") from error
+        except (KeyError, TypeError, ValueError) as error:
+            raise GradwoodError(f"{path} is damaged ({error!r}). Use another one.") from error
+        vars(self.history).update(vars(history))
+        self.resumed = True
+        return callback_states

@@ -1,0 +1,35 @@
+"""Holding Ctrl-C and SIGTERM back until a step is over."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+
+class HeldSignals:
+    """Notes the first signal and delivers it on exit. A second one is delivered at once."""
+
+    def __init__(self) -> None:
+        self.pending: int | None = None
+        self._usual: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                # None is a handler set outside Python, which could not be put back.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._usual[number] = signal.signal(number, self._hold)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._usual:
+            signal.signal(*self._usual.popitem())
+        if self.pending is not None:
+            number, self.pending = self.pending, None
+            signal.raise_signal(number)
+
+    def _hold(self, number: int, _: FrameType | None) -> None:
+        repeated = self.pending is not None
+        self.pending = number
+        if repeated:
+            self.__exit__()

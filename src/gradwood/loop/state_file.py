@@ -1,0 +1,102 @@
+"""The checkpoint file: a nest of plain values as JSON, with its arrays beside it. No pickle."""
+
+import io
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.files import StrPath, read_container, write_container
+
+KIND = "gradwood checkpoint"
+VERSION = 1
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_TENSORS = "tensors.safetensors"
+
+
+def write_state(path: Path, state: dict[str, Any]) -> None:
+    """Replace the file at `path`, atomically."""
+    members: dict[str, bytes] = {}
+    tensors: dict[str, Any] = {}
+    encoded = _encode(state, members, tensors)
+    if tensors:
+        members[_TENSORS] = import_module("safetensors.torch").save(tensors)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_container(path, KIND, VERSION, {"state": encoded}, members)
+
+
+def read_state(path: StrPath) -> dict[str, Any]:
+    """Return the state that `write_state` was given, with its tensors on the CPU."""
+    from safetensors import SafetensorError
+
+    if not Path(path).is_file():
+        raise GradwoodError(f"There is no checkpoint at {path}. Check the path, or start afresh.")
+    manifest, members = read_container(path, KIND, VERSION)
+    try:
+        tensors = {}
+        if _TENSORS in members:
+            import_extra("torch", "torch", "A net's checkpoint")
+            tensors = import_module("safetensors.torch").load(members.pop(_TENSORS))
+        return dict(_decode(manifest["state"], members, tensors))
+    except (AttributeError, EOFError, KeyError, TypeError, ValueError, SafetensorError) as error:
+        raise GradwoodError(f"{path} is damaged ({error!r}). Use another checkpoint.") from error
+
+
+def _encode(value: Any, members: dict[str, bytes], tensors: dict[str, Any]) -> Any:
+    """Plain values and lists stand for themselves; all else is {its kind: its content}."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, list | tuple):
+        plain = _PLAIN.issuperset(map(type, value))
+        items = list(value) if plain else [_encode(item, members, tensors) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, Mapping):
+        pairs = [[_encode(part, members, tensors) for part in pair] for pair in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, np.generic):
+        return _encode(value.item(), members, tensors)
+    if isinstance(value, bytes | bytearray):
+        members[name := f"{len(members)}.bin"] = bytes(value)
+        return {"bytes": name}
+    if isinstance(value, np.ndarray):
+        np.save(stream := io.BytesIO(), value, allow_pickle=False)
+        members[name := f"{len(members)}.npy"] = stream.getvalue()
+        return {"array": name}
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        # A copy, since safetensors refuses tensors that share memory.
+        tensors[name := str(len(tensors))] = value.detach().to_dense().cpu().clone().contiguous()
+        return {"sparse" if value.is_sparse else "tensor": name}
+    raise GradwoodError(
+        f"A checkpoint can't hold a {type(value).__name__}. Make each state_dict return only "
+        "numbers, text, bytes, arrays and tensors, in lists, tuples and dicts."
+    )
+
+
+def _decode(value: Any, members: dict[str, bytes], tensors: dict[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, members, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    match kind:
+        case "tuple":
+            return tuple(_decode(content, members, tensors))
+        case "dict":
+            return dict(_decode(content, members, tensors))
+        case "counter":
+            return Counter(dict(_decode(content, members, tensors)))
+        case "bytes":
+            return members[content]
+        case "array":
+            return np.load(io.BytesIO(members[content]), allow_pickle=False)
+        case "tensor":
+            return tensors[content]
+        case "sparse":
+            return tensors[content].to_sparse(1)
+    raise ValueError(f"unknown kind of value {kind!r}")

@@ -1,0 +1,66 @@
+"""What the loop asks of the thing that it trains."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+
+class Evaluation(NamedTuple):
+    """The scores after an epoch. `loss` is for a model whose steps report no training loss."""
+
+    val_loss: float | None
+    metrics: Mapping[str, float]
+    loss: float | None = None
+
+
+class Trainable(ABC):
+    """A model with its data. The defaults suit boosting, where an epoch is a single step.
+
+    States and snapshots are nests of dicts, lists and tuples that hold numbers, text, bytes,
+    arrays and tensors.
+    """
+
+    @property
+    @abstractmethod
+    def lr(self) -> float:
+        """The learning rate."""
+
+    @abstractmethod
+    def set_lr(self, lr: float) -> None:
+        """Use this rate from the next update on."""
+
+    def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
+        """Return the epoch's batches after the first `done`, and the whole epoch's length."""
+        return (() if done else (epoch,)), 1
+
+    @abstractmethod
+    def step(self, batch: Any) -> tuple[float, float] | None:
+        """Train on a batch. Return its mean loss and its weight in the epoch, if they are known."""
+
+    @abstractmethod
+    def end_epoch(self) -> Evaluation | None:
+        """Apply whatever is pending, then evaluate, if there is anything to evaluate on."""
+
+    def updates(self, steps: int) -> int:
+        """Return how many times the model has really changed in `steps` steps."""
+        return steps
+
+    def maximizes(self, metric: str) -> bool:
+        """Say whether higher is better for a named metric, "val_loss" or "loss"."""
+        return False
+
+    @abstractmethod
+    def snapshot(self) -> Any:
+        """Return what `restore` needs to bring back the model as it is now. Called often."""
+
+    @abstractmethod
+    def restore(self, snapshot: Any) -> None:
+        """Bring back an earlier model."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that an exact resume needs."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on from a state, or refuse one that belongs to another model."""

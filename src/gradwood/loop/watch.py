@@ -1,0 +1,44 @@
+"""Following one score from epoch to epoch."""
+
+import math
+
+from gradwood.loop.callback import CallbackContext
+from gradwood.runtime.errors import GradwoodError, suggest
+
+
+class Watch:
+    """The best value of a score. NaN is never the best, and never stands in a later one's way."""
+
+    def __init__(self, monitor: str | None, maximize: bool | None, min_delta: float = 0.0) -> None:
+        self.best: float | None = None
+        self._monitor = monitor
+        self._maximize = maximize
+        self._min_delta = min_delta
+
+    def improved(self, context: CallbackContext) -> bool:
+        """Take in an epoch's value, and say whether it is the new best."""
+        name, value = watched(self._monitor, context)
+        if self._maximize is None:
+            self._maximize = context._run is not None and context.run.model.maximizes(name)
+        if self.best is None:
+            better = not math.isnan(value)
+        elif self._maximize:
+            better = value > self.best + self._min_delta
+        else:
+            better = value < self.best - self._min_delta
+        if better:
+            self.best = value
+        return better
+
+
+def watched(monitor: str | None, context: CallbackContext) -> tuple[str, float]:
+    """Return a score's name and value: by default the validation loss, or else the training's."""
+    name = monitor or ("loss" if context.val_loss is None else "val_loss")
+    value = getattr(context, name) if name in ("loss", "val_loss") else context.metrics.get(name)
+    if value is None:
+        known = context.scores()
+        raise GradwoodError(
+            f"A callback watches {name!r}, but this run measures {', '.join(known) or 'nothing'}."
+            f"{suggest(name, known)} Give it validation data, or set monitor to one of those."
+        )
+    return name, value
