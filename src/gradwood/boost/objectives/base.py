@@ -1,0 +1,111 @@
+"""What every objective can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+from gradwood.boost.objectives.links import IDENTITY, Link
+from gradwood.metrics import Labels
+from gradwood.metrics.sums import block_sum
+from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.errors import GradwoodError
+
+Task = Literal["regression", "binary", "multiclass", "ranking", "survival"]
+
+NO_KEY = np.uint64(0)
+
+
+class Objective(ABC):
+    """A loss. Margins are float32 sums of trees; predictions are what `transform` makes of them."""
+
+    name: str
+    task: Task
+    default_metric: str
+    link: Link = IDENTITY
+    #: What the trees' max_delta_step is when the user has not set it.
+    default_max_delta_step = 0.0
+
+    def n_outputs(self, labels: Labels | None = None) -> int:
+        """Return the number of margins for each row."""
+        return 1
+
+    @abstractmethod
+    def check(self, labels: Labels) -> None:
+        """Raise a GradwoodError if this loss cannot be trained on these labels."""
+
+    def gradients(
+        self, margin: Array, labels: Labels, out: Array, key: np.uint64 = NO_KEY, threads: int = 1
+    ) -> None:
+        """Write each row's weighted gradient and hessian.
+
+        margin  (n_outputs, n_rows) float32
+        out     (n_outputs, n_rows, 2) float32, contiguous
+        key     this round's key, for an objective that draws at random
+        """
+        labels.derive(_check_once, self)
+        shape = (self.n_outputs(labels), labels.n_rows)
+        if margin.shape != shape or out.shape != (*shape, 2):
+            raise GradwoodError(
+                f"{self.name} with these labels needs {shape[0]} output(s) for each of {shape[1]} "
+                f"rows, but the model gives {margin.shape[0]} for each of {margin.shape[-1]}."
+            )
+        assert out.flags.c_contiguous and out.dtype == np.float32
+        if out.size:
+            pairs = out.reshape(shape[0], -1)
+            self._fill(read_only(margin, np.float32), labels, pairs, key, threads)
+
+    @abstractmethod
+    def _fill(
+        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
+    ) -> None:
+        """As `gradients`, with all checked. out[k, 2 * row] is a gradient; its hessian is next."""
+
+    def estimate_base_score(self, labels: Labels) -> Array:
+        """Return the float32 prediction, one for each output, that boosting starts from."""
+        labels.derive(_check_once, self)
+        if not labels.total_weight > 0:
+            return np.full(self.n_outputs(labels), 0.5, np.float32)
+        return np.asarray(self._base_score(labels), np.float32)
+
+    def _base_score(self, labels: Labels) -> npt.ArrayLike:
+        start = np.zeros(self.n_outputs(labels), np.float32)
+        return self.link.apply(self._newton_step(labels, start), 1)
+
+    def _newton_step(self, labels: Labels, start: Array) -> Array:
+        """Return -ΣG / ΣH for each output, where every row has the margins `start`."""
+        margin = np.repeat(start.astype(np.float32)[:, None], labels.n_rows, axis=1)
+        out = np.empty((*margin.shape, 2), np.float32)
+        self.gradients(margin, labels, out)
+        steps = [-block_sum(pairs[:, 0]) / max(block_sum(pairs[:, 1]), 1e-6) for pairs in out]
+        return np.array(steps, np.float32)
+
+    def to_margin(self, base_score: npt.ArrayLike) -> Array:
+        """Return the float32 margins that a base score stands for."""
+        return self.link.backward(np.array(base_score, np.float32).reshape(-1))
+
+    def transform(self, margin: Array, threads: int = 1) -> Array:
+        """Return predictions for (n_rows, n_outputs) margins, which may be returned themselves."""
+        return self.link.apply(margin, threads)
+
+    def transform_for_metrics(self, margin: Array, threads: int = 1) -> Array:
+        """As `transform`, but in the form that this objective's metrics score."""
+        return self.transform(margin, threads)
+
+    def file_parameters(self) -> dict[str, Any]:
+        """Return what the model file's "objective" holds beside the name."""
+        return {}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take back whatever was learned in training from an earlier `file_parameters()`."""
+
+
+def _check_once(labels: Labels, objective: Objective) -> None:
+    objective.check(labels)
+
+
+def file_number(value: float) -> str:
+    """Return the shortest text that reads back as the same float32."""
+    return str(np.float32(value)).removesuffix(".0")

@@ -1,0 +1,216 @@
+"""Metrics that are the mean of a loss of one prediction and one label."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import float32, float64
+
+from gradwood.metrics.blocks import mean_over_blocks, weighted_total
+from gradwood.metrics.labels import Labels
+from gradwood.metrics.settings import levels, number, positive
+from gradwood.metrics.sums import BLOCK
+from gradwood.metrics.table import Request, Score, require_outputs
+from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.elementary import ONE, ZERO, exp64, log1p64, log32, log64
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.jit import inline
+from gradwood.runtime.templates import formula, specialise
+
+SMALLEST_PROBABILITY = float32(1e-16)
+
+
+def _add_blocks(
+    predictions: Array,
+    targets: Array,
+    settings: Array,
+    weights: Array,
+    losses: Array,
+    sums: Array,
+    start: int,
+    stop: int,
+) -> None:
+    """Outputs take the rows of `targets` and the entries of `settings` in turn, if they are few."""
+    for output in range(len(predictions)):
+        setting = settings[output % len(settings)]
+        for begin in range(start, stop, BLOCK):
+            end = min(begin + BLOCK, stop)
+            predicted = predictions[output, begin:end]
+            truth = targets[output % len(targets), begin:end]
+            for i in range(predicted.size):
+                losses[i] = formula(predicted[i], truth[i], setting)
+            sums[begin // BLOCK] += weighted_total(losses, weights, begin, end)
+
+
+def _mean(request: Request, loss: Callable[..., Any], setting: float | Array = 0.0) -> Score:
+    """The mean over rows and outputs, which stand for the targets or for a target's levels."""
+    settings = read_only(np.atleast_1d(setting), np.float32)
+    add_blocks = specialise(_add_blocks, loss)
+
+    def score(predictions: Array, labels: Labels, threads: int) -> float:
+        targets = labels.columns
+        if len(settings) > 1 and len(targets) > 1:
+            raise GradwoodError(
+                f"{request.name} takes several levels or several targets, not both."
+            )
+        require_outputs(request.name, predictions, len(targets) * len(settings))
+        total = mean_over_blocks(add_blocks, labels, threads, predictions, targets, settings)
+        return total / len(predictions)
+
+    return score
+
+
+def _root(mean: Score) -> Score:
+    return lambda predictions, labels, threads: math.sqrt(mean(predictions, labels, threads))
+
+
+@inline
+def _squared_error(predicted: float32, label: float32, _: float32) -> float:
+    error = float64(predicted) - float64(label)
+    return error * error
+
+
+def rmse(request: Request) -> Score:
+    return _root(_mean(request, _squared_error))
+
+
+@inline
+def _squared_log_error(predicted: float32, label: float32, _: float32) -> float:
+    error = log1p64(float64(predicted)) - log1p64(float64(label))
+    return error * error
+
+
+def rmsle(request: Request) -> Score:
+    return _root(_mean(request, _squared_log_error))
+
+
+@inline
+def _absolute_error(predicted: float32, label: float32, _: float32) -> float:
+    return abs(float64(predicted) - float64(label))
+
+
+def mae(request: Request) -> Score:
+    return _mean(request, _absolute_error)
+
+
+@inline
+def _relative_error(predicted: float32, label: float32, _: float32) -> float:
+    return abs((float64(predicted) - float64(label)) / float64(label))
+
+
+def mape(request: Request) -> Score:
+    return _mean(request, _relative_error)
+
+
+@inline
+def _pseudo_huber(predicted: float32, label: float32, slope: float32) -> float:
+    scaled = (float64(predicted) - float64(label)) / float64(slope)
+    return float64(slope) * float64(slope) * (math.sqrt(1.0 + scaled * scaled) - 1.0)
+
+
+def mphe(request: Request) -> Score:
+    return _mean(request, _pseudo_huber, positive(request.parameters, "huber_slope", 1))
+
+
+@inline
+def _pinball(predicted: float32, label: float32, alpha: float32) -> float:
+    error = float64(label) - float64(predicted)
+    return error * (float64(alpha) if error >= 0 else float64(alpha) - 1.0)
+
+
+def quantile(request: Request) -> Score:
+    return _mean(request, _pinball, levels(request.parameters, "quantile_alpha"))
+
+
+@inline
+def _tilted_square(predicted: float32, label: float32, alpha: float32) -> float:
+    error = float64(label) - float64(predicted)
+    return error * error * (float64(alpha) if error > 0 else 1.0 - float64(alpha))
+
+
+def expectile(request: Request) -> Score:
+    return _mean(request, _tilted_square, levels(request.parameters, "expectile_alpha"))
+
+
+@inline
+def _poisson(predicted: float32, label: float32, _: float32) -> float:
+    rate = float64(SMALLEST_PROBABILITY if predicted < SMALLEST_PROBABILITY else predicted)
+    return rate - float64(label) * log64(rate)
+
+
+def _mean_log_factorial(labels: Labels) -> float:
+    counts, where = np.unique(labels.columns, return_inverse=True)
+    logs = np.array([math.lgamma(y + 1) if y > -1 else math.nan for y in counts.tolist()])
+    return labels.mean(logs[where].reshape(labels.columns.shape).mean(axis=0))
+
+
+def poisson_nloglik(request: Request) -> Score:
+    mean = _mean(request, _poisson)
+    return lambda predictions, labels, threads: (
+        mean(predictions, labels, threads) + labels.derive(_mean_log_factorial)
+    )
+
+
+@inline
+def _gamma(predicted: float32, label: float32, _: float32) -> float:
+    mean = 1e-6 if predicted < 1e-6 else float64(predicted)
+    return float64(label) / mean + log64(mean)
+
+
+def gamma_nloglik(request: Request) -> Score:
+    return _mean(request, _gamma)
+
+
+@inline
+def _gamma_deviance(predicted: float32, label: float32, _: float32) -> float:
+    quotient = (float64(label) + 1e-6) / (float64(predicted) + 1e-6)
+    return 2.0 * (quotient - 1.0 - log64(quotient))
+
+
+def gamma_deviance(request: Request) -> Score:
+    return _mean(request, _gamma_deviance)
+
+
+@inline
+def _tweedie(predicted: float32, label: float32, power: float32) -> float:
+    logarithm, low, high = log64(float64(predicted)), 1.0 - power, 2.0 - power
+    # At a power of 1, x**low / low is log x plus an infinite constant, which is left out.
+    first = logarithm if low == 0 else exp64(low * logarithm) / low
+    return exp64(high * logarithm) / high - (float64(label) * first if label != 0 else 0.0)
+
+
+def tweedie_nloglik(request: Request) -> Score:
+    power = request.argument
+    if power is None:
+        power = number(request.parameters, "tweedie_variance_power", 1.5)
+    if not 1 <= power < 2:
+        raise GradwoodError(f"{request.name} needs a variance power from 1 to below 2.")
+    return _mean(request, _tweedie, power)
+
+
+@inline
+def surprise(probability: float32) -> float32:
+    """Return -ln(probability), kept finite."""
+    return -log32(SMALLEST_PROBABILITY if probability < SMALLEST_PROBABILITY else probability)
+
+
+@inline
+def _cross_entropy(predicted: float32, label: float32, _: float32) -> float32:
+    positive_part = label * surprise(predicted) if label != ZERO else ZERO
+    negative_part = (ONE - label) * surprise(ONE - predicted) if label != ONE else ZERO
+    return positive_part + negative_part
+
+
+def logloss(request: Request) -> Score:
+    return _mean(request, _cross_entropy)
+
+
+@inline
+def _mistake(predicted: float32, label: float32, threshold: float32) -> float32:
+    wrong = ONE - label if predicted > threshold else label
+    return wrong if predicted == predicted else predicted
+
+
+def error(request: Request) -> Score:
+    return _mean(request, _mistake, 0.5 if request.argument is None else request.argument)
