@@ -1,0 +1,277 @@
+"""A table made ready for boosting."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradwood.boost import fields, matrix_files
+from gradwood.boost.binning import MatrixBins, all_edges
+from gradwood.boost.categories import Categories, recode
+from gradwood.boost.features import Features, check_no_infinity, read_features, take_rows
+from gradwood.metrics import Labels
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.files import StrPath
+from gradwood.runtime.threads import thread_count
+from gradwood.trees.bins import Cuts
+from gradwood.trees.matrix import SparseRows
+
+
+class DMatrix:
+    """Features with their labels, weights, margins and groups, under XGBoost's names.
+
+    `data` is a NumPy array, a SciPy sparse matrix, a pandas, Polars or Arrow table, or a file such
+    as "rows.txt?format=libsvm". Float32 features are used in place, so don't change them while the
+    matrix is in use. Everything else is copied. Bins are built on first use and kept.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        *,
+        weight: Any = None,
+        base_margin: Any = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | Categories | None = None,
+        nthread: int | None = None,
+        group: Any = None,
+        qid: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        feature_weights: Any = None,
+        enable_categorical: bool = True,
+        data_split_mode: int = 0,
+    ) -> None:
+        if data_split_mode != 0:
+            raise GradwoodError("data_split_mode must be 0: data is never split by column.")
+        stored: dict[str, Any] = {}
+        if isinstance(data, str | os.PathLike):
+            features, stored = matrix_files.read_matrix(data)
+            features = features._replace(x=read_features(features.x, missing).x)
+        else:
+            features = read_features(data, missing, enable_categorical)
+        check_no_infinity(features, thread_count(nthread))
+        if isinstance(feature_types, Categories):
+            if (known := feature_types.columns) is not None and features.names is not None:
+                x = recode(features.x, features.categories, known, features.names)
+                features = features._replace(x=x, categories=known)
+            feature_types = None
+        self._start(features)
+        self.set_info(
+            **stored,
+            feature_names=features.names if feature_names is None else feature_names,
+            feature_types=features.types if feature_types is None else feature_types,
+        )
+        self.set_info(
+            label=label,
+            weight=weight,
+            base_margin=base_margin,
+            group=group,
+            qid=qid,
+            label_lower_bound=label_lower_bound,
+            label_upper_bound=label_upper_bound,
+            feature_weights=feature_weights,
+        )
+
+    def _start(self, features: Features) -> None:
+        self.features = features
+        #: The float fields that are set, read-only. A change replaces the array.
+        self.fields: dict[str, Array] = {}
+        #: Counts changes, so that a cache can tell in one comparison that it is current.
+        self.revision = 0
+        self.bins = MatrixBins()
+        self._group_bounds: Array | None = None
+        self._labels: Labels | None = None
+
+    def _changed(self) -> None:
+        self.revision += 1
+        self._labels = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.num_row()} rows and {self.num_col()} features>"
+
+    def num_row(self) -> int:
+        return self.features.x.shape[0]
+
+    def num_col(self) -> int:
+        return self.features.x.shape[1]
+
+    def num_nonmissing(self) -> int:
+        x = self.features.x
+        values = x.values if isinstance(x, SparseRows) else x
+        return int(values.size - np.count_nonzero(np.isnan(values)))
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        return self.features.names and list(self.features.names)
+
+    @feature_names.setter
+    def feature_names(self, names: Sequence[str] | None) -> None:
+        self.features = self.features._replace(names=fields.checked_names(names, self.num_col()))
+        self._changed()
+
+    @property
+    def feature_types(self) -> list[str] | None:
+        return self.features.types and list(self.features.types)
+
+    @feature_types.setter
+    def feature_types(self, types: Sequence[str] | None) -> None:
+        self.features = self.features._replace(types=fields.checked_types(types, self.num_col()))
+        self._changed()
+
+    def get_categories(self, export_to_arrow: bool = False) -> Categories:
+        """Return the categories that came with a frame; `.to_arrow()` always works on them."""
+        return Categories(self.feature_names, self.features.categories)
+
+    def set_info(
+        self,
+        *,
+        group: Any = None,
+        qid: Any = None,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | None = None,
+        **float_fields: Any,
+    ) -> None:
+        """Set any of the constructor's labels, weights, groups and names. None changes nothing."""
+        if group is not None and qid is not None:
+            raise GradwoodError("Either one of `group` or `qid` should be None.")
+        for field, values in float_fields.items():
+            if values is not None:
+                self.set_float_info(field, values)
+        if group is not None:
+            self.set_group(group)
+        if qid is not None:
+            self.set_uint_info("qid", qid)
+        if feature_names is not None:
+            self.feature_names = feature_names
+        if feature_types is not None:
+            self.feature_types = feature_types
+
+    def set_float_info(self, field: str, data: Any) -> None:
+        """Set a float field by name. An empty array removes it."""
+        _check_field(field, fields.FLOAT_FIELDS)
+        values = fields.float_field(field, data, self.num_row())
+        if values is None:
+            self.fields.pop(field, None)
+        else:
+            self.fields[field] = values
+        self._changed()
+
+    set_float_info_npy2d = set_float_info
+
+    def get_float_info(self, field: str) -> Array:
+        """Return a copy of a float field, which is empty if it is not set."""
+        _check_field(field, fields.FLOAT_FIELDS)
+        values = self.fields.get(field, np.empty(0, np.float32))
+        return values.flatten() if values.shape[-1] == 1 else values.copy()
+
+    def set_uint_info(self, field: str, data: Any) -> None:
+        """Set the queries, from their sizes ("group"), bounds ("group_ptr") or ids ("qid")."""
+        _check_field(field, ("group", "group_ptr", "qid"))
+        if field == "qid":
+            self._group_bounds = fields.bounds_from_queries(data, self.num_row())
+        else:
+            sizes = data if field == "group" else np.diff(np.asarray(data, np.int64))
+            self._group_bounds = fields.bounds_from_sizes(sizes)
+        self._changed()
+
+    def get_uint_info(self, field: str) -> Array:
+        """Return the bounds of the queries ("group_ptr")."""
+        _check_field(field, ("group_ptr",))
+        return np.array(() if self._group_bounds is None else self._group_bounds, np.uint32)
+
+    def set_label(self, label: Any) -> None:
+        self.set_float_info("label", label)
+
+    def set_weight(self, weight: Any) -> None:
+        """Set a weight for each row, or for each query if there are groups."""
+        self.set_float_info("weight", weight)
+
+    def set_base_margin(self, margin: Any) -> None:
+        """Set each row's margin before any round, in place of the base score."""
+        self.set_float_info("base_margin", margin)
+
+    def set_group(self, group: Any) -> None:
+        """Set the number of rows in each query."""
+        self.set_uint_info("group", group)
+
+    def get_label(self) -> Array:
+        return self.get_float_info("label")
+
+    def get_weight(self) -> Array:
+        return self.get_float_info("weight")
+
+    def get_base_margin(self) -> Array:
+        return self.get_float_info("base_margin")
+
+    def get_group(self) -> Array:
+        return np.diff(self.get_uint_info("group_ptr"))
+
+    @property
+    def labels(self) -> Labels:
+        """What objectives and metrics take: a new record after every change."""
+        if self._labels is None:
+            get = self.fields.get
+            bounds = get("label_lower_bound"), get("label_upper_bound")
+            self._labels = Labels(get("label"), get("weight"), self._group_bounds, *bounds)
+        return self._labels
+
+    def get_data(self) -> Any:
+        """Return the features as a SciPy CSR matrix, with missing values left out."""
+        from scipy.sparse import csr_matrix
+
+        x = self.features.x
+        if isinstance(x, SparseRows):
+            present = ~np.isnan(x.values)
+            starts = np.concatenate([[0], np.cumsum(present)])[x.starts]
+            return csr_matrix((x.values[present], x.columns[present], starts), x.shape)
+        present = ~np.isnan(x)
+        starts = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
+        return csr_matrix((x[present], np.nonzero(present)[1], starts), x.shape)
+
+    def cuts(self, max_bin: int, threads: int | None = None) -> Cuts:
+        """Return the bin edges that training with `max_bin` uses."""
+        return self.bins.cuts(self.features, self.labels, max_bin, thread_count(threads))
+
+    def get_quantile_cut(self) -> tuple[Array, Array]:
+        """Return (bounds, edges): feature f has the bin edges edges[bounds[f] : bounds[f + 1]]."""
+        return all_edges(self.features, self.cuts(self.bins.max_bin))
+
+    def slice(self, rindex: Any, allow_groups: bool = False) -> "DMatrix":
+        """Return a matrix of the listed rows. It has no groups, even with `allow_groups`."""
+        if self._group_bounds is not None and not allow_groups:
+            raise GradwoodError(
+                "slice does not support group structure. Pass allow_groups=True, then set the "
+                "groups of the result."
+            )
+        rows = np.asarray(rindex).reshape(-1)
+        if rows.size and (
+            rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= self.num_row()
+        ):
+            raise GradwoodError(f"slice takes row numbers from 0 to {self.num_row() - 1}.")
+        rows = rows.astype(np.intp)
+        part = object.__new__(type(self))
+        part._start(self.features._replace(x=take_rows(self.features.x, rows)))
+        for field, values in self.fields.items():
+            if field == "feature_weights":
+                part.fields[field] = values
+            elif len(values) == self.num_row():  # else they weigh queries, and go with them
+                part.set_float_info(field, values[rows])
+        return part
+
+    def save_binary(self, fname: StrPath, silent: bool = True) -> None:
+        """Save the matrix to a file that the constructor reads. XGBoost doesn't read it."""
+        groups = {} if self._group_bounds is None else {"group": self.get_group()}
+        matrix_files.write_matrix(fname, self.features, {**self.fields, **groups})
+
+
+def _check_field(field: str, known: Sequence[str]) -> None:
+    if field not in known:
+        raise GradwoodError(
+            f"Unknown field {field!r}; the fields are {', '.join(known)}.{suggest(field, known)}"
+        )

@@ -1,0 +1,157 @@
+"""Users' arrays, sparse matrices and frames, as the matrix that the tree code takes."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwood.boost import frames
+from gradwood.boost.categories import ColumnCategories
+from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.threads import run_over_range
+from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
+
+_CELLS_IN_CACHE = 2**17
+
+
+class Features(NamedTuple):
+    """A matrix, and what a frame says about its columns."""
+
+    x: Matrix
+    names: list[str] | None = None
+    types: list[str] | None = None
+    categories: ColumnCategories | None = None
+
+
+def read_features(data: Any, missing: float | None, enable_categorical: bool = True) -> Features:
+    """Convert any supported table. Contiguous float32 with NaN for missing is not copied."""
+    if isinstance(data, np.ndarray | list | tuple):
+        features = Features(_dense(data))
+    elif isinstance(data, SparseRows):
+        features = Features(data)
+    elif (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(data):
+        features = Features(_sparse(data))
+    elif frames.is_frame(data):
+        features = Features(*frames.read_frame(data, enable_categorical))
+    elif hasattr(data, "__array__"):
+        features = Features(_dense(np.asarray(data)))
+    else:
+        raise TypeError(
+            f"Not supported type for data: {type(data).__name__}. Pass a NumPy array, a SciPy "
+            "sparse matrix, or a pandas, Polars or Arrow table."
+        )
+    if missing is None or math.isnan(missing):
+        return features
+    return features._replace(x=_mark_missing(features, missing))
+
+
+def to_float32(values: Any, what: str) -> Array:
+    """Return numbers as float32, with NaN for masked entries and None, and inf for overflow."""
+    try:
+        array = np.asanyarray(values)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"it holds {array.dtype}")
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32, copy=False)
+    except (TypeError, ValueError) as error:
+        raise GradwoodError(f"{what} must be a rectangular array of numbers: {error}.") from None
+    return np.asarray(array.filled(np.nan) if hasattr(array, "filled") else array)
+
+
+def _dense(data: Any) -> Array:
+    x = to_float32(data, "The data")
+    _check_two_dimensions(x.shape)
+    return x if x.flags.forc and x.flags.aligned else x.copy()
+
+
+def _check_two_dimensions(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2:
+        raise GradwoodError(
+            f"The data has shape {shape}. Please reshape it into a 2-dimensional matrix of rows "
+            "by features: x.reshape(1, -1) for one row, or x.reshape(-1, 1) for one feature."
+        )
+
+
+def _sparse(data: Any) -> SparseRows:
+    _check_two_dimensions(data.shape)
+    try:
+        if hasattr(data, "check_format"):
+            data.check_format(full_check=True)
+        rows = data.tocsr()
+    except ValueError as error:
+        raise GradwoodError(f"The sparse matrix is malformed: {error}.") from None
+    if rows.shape[1] >= 2**31:
+        raise GradwoodError(f"The data has {rows.shape[1]} columns; the most is {2**31 - 1}.")
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()  # also sorts, and keeps stored zeros
+    return SparseRows(
+        read_only(rows.indptr, np.int64),
+        read_only(rows.indices, np.int32),
+        read_only(to_float32(rows.data, "The data"), np.float32),
+        (int(rows.shape[0]), int(rows.shape[1])),
+    )
+
+
+def _mark_missing(features: Features, missing: float) -> Matrix:
+    x = features.x
+    values = x.values if isinstance(x, SparseRows) else x
+    absent = values == to_float32(missing, "missing")
+    if features.categories is not None:  # a frame's codes are ours, not values of the user's
+        absent[:, [column is not None for column in features.categories]] = False
+    if not absent.any():
+        return x
+    values = np.where(absent, np.float32(np.nan), values)
+    return x._replace(values=read_only(values, np.float32)) if isinstance(x, SparseRows) else values
+
+
+def check_no_infinity(features: Features, threads: int) -> None:
+    """Raise if a cell is infinite, in one pass with no large temporary."""
+    x = features.x
+    cells = x.values if isinstance(x, SparseRows) else flat_cells(x)[0]
+
+    def any_infinite(start: int, stop: int) -> bool:
+        parts = range(start, stop, _CELLS_IN_CACHE)
+        return any(np.isinf(cells[part : part + _CELLS_IN_CACHE]).any() for part in parts)
+
+    if not any(run_over_range(any_infinite, cells.size, threads, 8 * _CELLS_IN_CACHE)):
+        return
+    if isinstance(x, SparseRows):
+        entry = np.isinf(cells).argmax()
+        row, column = np.searchsorted(x.starts, entry, "right") - 1, x.columns[entry]
+    else:
+        row, column = np.unravel_index(np.isinf(x).argmax(), x.shape)
+    name = repr(features.names[column]) if features.names else column
+    raise GradwoodError(
+        f"Input data contains `inf` or a value too large for float32, first in row {row}, column "
+        f"{name}. Replace such values with NaN or a finite number, or pass missing=np.inf."
+    )
+
+
+def column_values(x: Matrix, column: int) -> Array:
+    """Return one column's stored values."""
+    return x.values[x.columns == column] if isinstance(x, SparseRows) else x[:, column]
+
+
+def take_rows(x: Matrix, rows: Array) -> Matrix:
+    """Return the listed rows, which may repeat."""
+    if not isinstance(x, SparseRows):
+        return x[rows]
+    sizes = x.starts[rows + 1] - x.starts[rows]
+    starts = np.concatenate([[0], np.cumsum(sizes)])
+    entries = np.arange(starts[-1]) + np.repeat(x.starts[rows] - starts[:-1], sizes)
+    return SparseRows(
+        read_only(starts, np.int64),
+        read_only(x.columns[entries], np.int32),
+        read_only(x.values[entries], np.float32),
+        (len(rows), x.shape[1]),
+    )
+
+
+def widen(x: Matrix, n_columns: int) -> Matrix:
+    """Return the matrix with missing columns added on the right."""
+    if isinstance(x, SparseRows):
+        return x._replace(shape=(x.shape[0], n_columns))
+    return np.pad(x, ((0, 0), (0, n_columns - x.shape[1])), constant_values=np.nan)
