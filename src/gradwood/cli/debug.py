@@ -1,0 +1,25 @@
+"""`gradwood debug`: run a script under the tracer."""
+
+import click
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def debug(script: str, args: tuple[str, ...]) -> None:
+    """Run a Python script and name the line where a NaN was born.
+
+    The script stops as soon as NaN or Inf reaches a loss, a gradient or a parameter, and the exit
+    status is then 1. Otherwise the status is the script's own. ARGS go to the script.
+    """
+    from gradwood.debug.script import run_script
+
+    outcome = run_script(script, args)
+    if outcome.blame is not None:
+        click.echo(outcome.blame.report(), err=True)
+        raise SystemExit(1)
+    click.echo(
+        f"No NaN or Inf reached a loss, a gradient or a parameter in {outcome.steps} operations.",
+        err=True,
+    )
+    raise SystemExit(outcome.status)

@@ -1,0 +1,58 @@
+"""Run a script as `python` would, under a trace that stops at the first blame."""
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradwood.debug.blame import Blame, NonFiniteError
+from gradwood.debug.tracing import Trace
+
+
+@dataclass(frozen=True)
+class Outcome:
+    blame: Blame | None
+    steps: int
+    status: int | str | None  # as given to sys.exit
+
+
+class _Blamed(BaseException):
+    """Not an Exception, so that the script's own handlers let it through."""
+
+
+def _stop(blame: Blame) -> None:
+    raise _Blamed
+
+
+def run_script(path: str, args: Sequence[str]) -> Outcome:
+    trace = Trace(on_blame=_stop)
+    status: int | str | None = 0
+    saved = sys.argv, sys.path[:]
+    sys.argv = [path, *args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    try:
+        with trace:
+            try:
+                runpy.run_path(path, run_name="__main__")
+            except SystemExit as ending:
+                status = ending.code
+            except Exception as error:
+                status = 1
+                if isinstance(error, NonFiniteError) and error.blame is not None:
+                    trace._report(error.blame)
+                _print_traceback(error, path)
+    except _Blamed:
+        pass
+    finally:
+        sys.argv, sys.path[:] = saved
+    return Outcome(trace.blame, trace.step_count, status)
+
+
+def _print_traceback(error: Exception, path: str) -> None:
+    """Print it from the script's first frame on, as Python would."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename != path:
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)

@@ -1,0 +1,151 @@
+"""A trace: the recorder attached to this thread's PyTorch and boosting, and its verdict."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self
+
+from gradwood.debug.blame import Blame, NonFiniteError
+from gradwood.debug.conditions import Predicate
+from gradwood.debug.entries import IntermediateValue
+from gradwood.debug.frames import user_line
+from gradwood.debug.recorder import MAX_ENTRIES, Action, Recorder
+from gradwood.runtime.errors import GradwoodError
+
+if TYPE_CHECKING:
+    from gradwood.debug.dispatch import Tracer
+
+RECENT_STEPS = 8
+
+
+class _Open(threading.local):
+    traces: tuple["Trace", ...] = ()
+
+
+_open = _Open()
+
+
+def open_traces() -> tuple["Trace", ...]:
+    """The traces that are recording this thread, outermost first."""
+    return _open.traces
+
+
+class Trace(Recorder):
+    """Records what runs inside a `with` block. Made by `trace`."""
+
+    def __init__(
+        self,
+        *conditions: Predicate,
+        action: Action = "log",
+        max_entries: int = MAX_ENTRIES,
+        on_blame: Callable[[Blame], object] | None = None,
+    ) -> None:
+        super().__init__(*conditions, action=action, max_entries=max_entries)
+        self._on_blame = on_blame
+        self._blame: Blame | None = None
+        self._tracer: Tracer | None = None
+        self._exits: ExitStack | None = None
+        self._recent: deque[tuple[Any, ...]] = deque(maxlen=RECENT_STEPS)
+
+    @property
+    def blame(self) -> Blame | None:
+        """Where the NaN or Inf that did harm was born, or None for a healthy run."""
+        if self._blame is None and self._exits is not None and self._tracer is not None:
+            return self._tracer.outstanding()
+        return self._blame
+
+    def check(self, tensor: Any) -> Blame | None:
+        """Treat a tensor as a loss, so that NaN or Inf in it is blamed. Returns `blame`."""
+        if self._blame is None and not (self._tracer and self._tracer.check(tensor)):
+            value = IntermediateValue.from_tensor(self.step_count, "checked", tensor)
+            if value.has_nan or value.has_inf:
+                filename, lineno = user_line()
+                self._report(
+                    Blame(
+                        phase="input",
+                        operation="check",
+                        filename=filename,
+                        lineno=lineno,
+                        reached="a checked value",
+                        output=value,
+                        hint="Only PyTorch tensors can be followed back to where they were made.",
+                    )
+                )
+        return self.blame
+
+    def __enter__(self) -> Self:
+        if self._exits is not None:
+            raise GradwoodError("This trace is already open. To nest traces, make another.")
+        exits = ExitStack()
+        if _has_torch():
+            from gradwood.debug.dispatch import Tracer
+
+            self._tracer = self._tracer or Tracer(self)
+            exits.enter_context(self._tracer.attached())
+        self._exits = exits
+        _open.traces += (self,)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        assert self._exits is not None
+        _open.traces = tuple(other for other in _open.traces if other is not self)
+        self._exits.close()
+        self._exits = None
+        if self._blame is None and isinstance(error, NonFiniteError):
+            self._blame = error.blame
+        if self._blame is None and self._tracer and (blame := self._tracer.outstanding()):
+            self._report(blame)
+
+    def _report(self, blame: Blame) -> None:
+        if self._blame is None:
+            self._blame = blame
+            if self._on_blame is not None:
+                self._on_blame(blame)
+
+
+def _has_torch() -> bool:
+    try:
+        return find_spec("torch") is not None
+    except ImportError:  # an import hook forbids it
+        return False
+
+
+def _detach_in_child() -> None:
+    """A DataLoader's forked workers inherit the trace, and have nobody to report to."""
+    for inherited in _open.traces:
+        if inherited._tracer is not None:
+            inherited._tracer.paused = True
+    _open.traces = ()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_detach_in_child)
+
+
+def trace(
+    *conditions: Predicate,
+    action: Action = "log",
+    max_entries: int = MAX_ENTRIES,
+    on_blame: Callable[[Blame], object] | None = None,
+) -> Trace:
+    """Record the PyTorch operations and boosting rounds of a `with` block.
+
+    Operations that meet a condition are logged, and `action` is taken. `on_blame` is called as
+    soon as there is a blame, and may raise to stop the run.
+    """
+    return Trace(*conditions, action=action, max_entries=max_entries, on_blame=on_blame)
+
+
+def find_blame(replay: Callable[[], Any]) -> Blame | None:
+    """Run a function under a trace and return the blame. What it returns, if anything, is checked."""
+    with Trace() as replayed:
+        result = replay()
+        if result is not None and replayed.blame is None:
+            replayed.check(result)
+    if replayed.blame is not None:
+        for outer in open_traces():
+            outer._report(replayed.blame)
+    return replayed.blame
