@@ -1,5 +1,6 @@
 """Array types, and the one form in which arrays reach kernels."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,3 +17,11 @@ def read_only(values: npt.ArrayLike, dtype: npt.DTypeLike) -> Array:
     view = np.require(values, dtype, ("C", "A", "E")).view()
     view.flags.writeable = False
     return view
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    """Return zeros that start on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    skip = -raw.__array_interface__["data"][0] % 64
+    return raw[skip : skip + size].view(dtype).reshape(shape)

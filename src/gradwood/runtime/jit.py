@@ -21,7 +21,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": F
 
 def kernel(function: F) -> F:
     """Compile a serial function over arrays that its caller allocated and validated."""
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write: run without a cache
         dispatcher._cache = _DependencyCache(function)
     return cast(F, dispatcher)
@@ -30,6 +30,12 @@ def kernel(function: F) -> F:
 def inline(function: F) -> F:
     """Compile a small helper that LLVM copies into each kernel that calls it."""
     return cast(F, numba.njit(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def subroutine(function: F) -> F:
+    """Compile a part of a kernel. Python cannot call it, which saves much of the compile time."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    return cast(F, numba.njit(**options)(function))
 
 
 class _DependencyCache(FunctionCache):

@@ -1,0 +1,103 @@
+"""Machine operations that growth needs and Numba does not offer."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_INT32, _INT64, _FLOAT64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
+_PAIR = ir.VectorType(_INT64, 2)
+
+# Between 2**52 and 2**53 a float64's low bits count in ones. Adding this number therefore converts
+# to and from int64 in two vector instructions, where AVX2 has no conversion of its own.
+_SHIFT, _SHIFT_BITS = _FLOAT64(1.5 * 2.0**52), _INT64(0x4338000000000000)
+
+
+def _round_to_integer(_: Any, value: Any) -> Any:
+    """Round a float64 below 2**51 in size to the nearest int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sub(builder.bitcast(builder.fadd(arguments[0], _SHIFT), _INT64), _SHIFT_BITS)
+
+    return types.int64(types.float64), emit
+
+
+def _to_float(_: Any, value: Any) -> Any:
+    """Convert an int64 below 2**51 in size to float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shifted = builder.bitcast(builder.add(arguments[0], _SHIFT_BITS), _FLOAT64)
+        return builder.fsub(shifted, _SHIFT)
+
+    return types.float64(types.int64), emit
+
+
+def _bits_of(_: Any, value: Any) -> Any:
+    """Return a float's bits as an integer. Floats that are not negative sort as their bits do."""
+    bits = types.Integer.from_bitwidth(value.bitwidth)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.IntType(value.bitwidth))
+
+    return bits(value), emit
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, check: bool) -> Any:
+    """Return the address of array[index], where a 2-D array holds pairs."""
+    kind, index = signature.args[0], arguments[1]
+    array = context.make_array(kind)(context, builder, arguments[0])
+    if check and context.enable_boundscheck:
+        cgutils.do_boundscheck(context, builder, index, builder.extract_value(array.shape, 0), 0)
+    data = array.data if kind.ndim == 1 else builder.bitcast(array.data, _PAIR.as_pointer())
+    return builder.gep(data, [index], inbounds=check)
+
+
+def _load_pair(_: Any, pairs: Any, index: Any) -> Any:
+    """Return pairs[index]: one int64 from packed pairs (n,), or two from wide ones (n, 2)."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pair = builder.load(_address(context, builder, signature, arguments, True), align=8)
+        if pairs.ndim == 1:
+            return pair
+        halves = [builder.extract_element(pair, _INT32(half)) for half in range(2)]
+        return cgutils.pack_array(builder, halves)
+
+    result = types.int64 if pairs.ndim == 1 else types.UniTuple(types.int64, 2)
+    return result(pairs, types.uint64), emit
+
+
+def _add_pair(_: Any, sums: Any, index: Any, pair: Any) -> Any:
+    """Add what `load_pair` returned to sums[index], in one memory update."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, value = _address(context, builder, signature, arguments, True), arguments[2]
+        if sums.ndim == 2:
+            value = ir.Constant(_PAIR, None)
+            for half, item in enumerate(cgutils.unpack_tuple(builder, arguments[2])):
+                value = builder.insert_element(value, item, _INT32(half))
+        builder.store(builder.add(builder.load(address, align=8), value), address, align=8)
+
+    return types.void(sums, types.uint64, pair), emit
+
+
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start fetching array[index] into the cache. Any index is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        byte = ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [byte, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.bitcast(_address(context, builder, signature, arguments, False), byte)
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(array, types.uint64), emit
+
+
+round_to_integer: Any = intrinsic(_round_to_integer)
+to_float: Any = intrinsic(_to_float)
+bits_of: Any = intrinsic(_bits_of)
+load_pair: Any = intrinsic(_load_pair)
+add_pair: Any = intrinsic(_add_pair)
+prefetch: Any = intrinsic(_prefetch)

@@ -1,0 +1,99 @@
+"""Choose the features that a node may split on, and rows in proportion to their gradients."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.jit import inline, subroutine
+from gradwood.runtime.keyed import mix, uniforms
+from gradwood.trees.intrinsics import bits_of
+from gradwood.trees.workspace import Constraints, Nodes
+
+U = np.uint64
+_mix = inline(mix)
+
+# Rows draw at their own index, so the other draws count down from far above any row.
+TREE_DRAW, _LEVEL_DRAWS, _NODE_DRAWS = -1, -(2**40), -(2**41)
+
+
+@subroutine
+def sample_features(
+    allowed: Array, share: float, weights: Array, key: int, draw: int, keys: Array
+) -> None:
+    """Keep a share of the allowed features, at least one, drawn by weight without replacement."""
+    if share >= 1:
+        return
+    draw_key, available = _mix(U(key), U(draw)), 0
+    for j in range(len(allowed)):
+        keys[j] = np.inf
+        if allowed[j]:
+            available += 1
+            keys[j] = (np.int64(_mix(draw_key, U(j)) >> U(11)) + 1) * 2.0**-53
+            if len(weights):  # the lowest of these exponential keys are a weighted sample
+                keys[j] = abs(math.log(keys[j])) / (weights[j] if weights[j] > 1e-6 else 1e-6)
+    wanted = int(np.float32(share) * np.float32(available))
+    wanted = wanted if wanted else 1
+    low, high = 0, bits_of(np.inf) - 1
+    while low < high:  # bisect for a limit with just enough keys below it
+        limit, count = low + (high - low) // 2, 0
+        for j in range(len(allowed)):
+            count += bits_of(keys[j]) <= limit
+        if count >= wanted:
+            high = limit
+        if count <= wanted:
+            low = limit + 1
+    for j in range(len(allowed)):
+        allowed[j] = bits_of(keys[j]) <= high
+
+
+@subroutine
+def allow_features(
+    key: int,
+    rules: Any,
+    constraints: Constraints,
+    nodes: Nodes,
+    node: int,
+    by_tree: Array,
+    allowed: Array,
+    keys: Array,
+) -> None:
+    """Narrow the tree's features by level, by node, and to those that may interact here."""
+    for j in range(len(allowed)):
+        allowed[j] = by_tree[j]
+    weights, level = constraints.feature_weights, _LEVEL_DRAWS + nodes.notes[node].depth
+    sample_features(allowed, rules.colsample_bylevel, weights, key, level, keys)
+    sample_features(allowed, rules.colsample_bynode, weights, key, _NODE_DRAWS + node, keys)
+    if node == 0 or len(constraints.groups) == 0:
+        return
+    # Open to the node: the features above it, and every group that holds all of those.
+    for j in range(len(allowed)):
+        keys[j] = 0
+    for group in range(len(constraints.groups)):
+        above, holds_all = node, True
+        while above > 0:
+            above = nodes.notes[above].parent
+            keys[nodes.tree[above].feature] = 1
+            holds_all &= constraints.groups[group, nodes.tree[above].feature] > 0
+        for j in range(len(allowed) if holds_all else 0):
+            keys[j] += constraints.groups[group, j]
+    for j in range(len(allowed)):
+        allowed[j] &= keys[j] > 0
+
+
+def gradient_sample(gradients: Array, share: float, key: np.uint64) -> Array:
+    """Return a factor for each row of gradients (width, n, 2): 0, or 1 over its chance to be kept.
+
+    This is minimal-variance sampling: the chance grows with the size of the gradient, up to 1.
+    """
+    g, h = gradients[..., 0].astype(np.float64), gradients[..., 1].astype(np.float64)
+    sizes = np.sqrt(g * g + 0.1 * h * h).sum(axis=0)
+    ascending = np.sort(sizes)
+    # If all but the i + 1 smallest rows are certain, those share what is left of the sample.
+    left_over = share * len(sizes) - np.arange(len(sizes))[::-1]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        limits = np.cumsum(ascending) / left_over
+        fitting = np.flatnonzero((left_over > 0) & (limits >= ascending))
+        chances = np.minimum(sizes / limits[fitting[-1]], 1) if len(fitting) else sizes * 0 + 1
+        return np.where(uniforms(key, np.arange(len(sizes))) < chances, 1 / chances, 0)
