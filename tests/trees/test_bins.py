@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from gradwood.trees import cuts as cuts_module
+from gradwood.trees.bins import BinnedMatrix, find_cuts
+
+
+def cut(x, max_bin=256, weights=None, threads=1):
+    return find_cuts(x, max_bin, np.zeros(x.shape[1], bool), weights, threads)
+
+
+def counts(column, thresholds, weights=None):
+    return np.bincount(np.searchsorted(thresholds, column, side="right"), weights)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("sample_rows", [100_000, 1000])
+def test_bins_match_searchsorted(order, sample_rows, monkeypatch):
+    monkeypatch.setattr(cuts_module, "_SAMPLE_ROWS", sample_rows)
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(20_000, 11)) * 10.0 ** np.arange(-1, 10)).round().astype("f4", order)
+    x[rng.random(x.shape) < 0.1] = np.nan
+    x[:, 5] = np.nan
+    cuts = cut(x, threads=3)
+    cells = BinnedMatrix(x, cuts, threads=3).cells
+    for j, column in enumerate(x.T):
+        expected = np.searchsorted(cuts.thresholds(j), column, side="right") + 1
+        np.testing.assert_array_equal(cells.by_column[j], np.where(np.isnan(column), 0, expected))
+    by_row = cells.by_row.view(np.uint8).reshape(len(x), -1)
+    np.testing.assert_array_equal(by_row[:, :11], cells.by_column.T)
+    np.testing.assert_array_equal(cuts.edges, cut(np.ascontiguousarray(x)).edges)
+
+
+def test_a_rare_value_gets_a_bin_though_the_sample_missed_it(monkeypatch):
+    monkeypatch.setattr(cuts_module, "_SAMPLE_ROWS", 10)
+    x = np.tile(np.float32([[0, np.nan], [2, np.nan]]), (20_000, 1))
+    x[12_345] = 1
+    cuts = cut(x, max_bin=8)
+    assert cuts.thresholds(0)[:-1].tolist() == [1, 2]
+    assert len(cuts.thresholds(1)) == 1
+
+
+def test_bins_hold_equal_weight():
+    rng = np.random.default_rng(1)
+    x = rng.lognormal(size=(30_000, 1)).astype(np.float32)
+    for weights in (None, np.sqrt(x[:, 0])):
+        held = counts(x[:, 0], cut(x, 32, weights).thresholds(0), weights)
+        assert len(held) == 32
+        np.testing.assert_allclose(held, held.mean(), rtol=0.02)
+
+
+def test_a_common_value_does_not_use_up_the_bins():
+    x = np.random.default_rng(2).normal(size=(20_000, 1)).astype(np.float32)
+    x[2000:] = 0
+    assert len(cut(x, 64).thresholds(0)) >= 62
+
+
+def test_values_at_the_float32_limits_stay_below_the_last_edge():
+    limit = np.finfo(np.float32).max
+    x = np.float32([[-limit], [-0.0], [0.0], [limit]])
+    assert counts(x[:, 0], cut(x).thresholds(0)).tolist() == [1, 2, 1]

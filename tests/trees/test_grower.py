@@ -1,0 +1,270 @@
+"""The grower against a brute-force search that knows nothing of bins, integers or threads."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.keyed import key_for
+from gradwood.trees import grower as grower_module
+from gradwood.trees import workspace
+from gradwood.trees.bins import BinnedMatrix, find_cuts
+from gradwood.trees.grower import Grower
+from gradwood.trees.matrix import SparseRows
+from gradwood.trees.settings import GrowthSettings
+
+
+def make_table(seed, rows=300, columns=5, levels=7, missing=0.0, width=1):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(levels, size=(rows, columns)).astype(np.float32)
+    signal = np.sin(x @ rng.normal(size=(columns, width)) / levels * 3).T + (x[:, 0] % 3 == 1)
+    gradients = np.stack(
+        [signal + rng.normal(size=(width, rows)) - 0.3, rng.uniform(0.2, 1.5, (width, rows))], -1
+    )
+    x[rng.random(x.shape) < missing] = np.nan
+    return x, gradients.astype(np.float32)
+
+
+def to_sparse(x):
+    rows, columns = np.nonzero(~np.isnan(x))
+    starts = np.searchsorted(rows, np.arange(len(x) + 1))
+    return SparseRows(starts, columns.astype(np.int32), x[rows, columns], x.shape)
+
+
+def grow(x, gradients, settings, categorical=(), threads=1, max_bin=256, seed=0):
+    flags = np.isin(np.arange(x.shape[1]), categorical)
+    binned = BinnedMatrix(x, find_cuts(x, max_bin, flags, None, threads), threads)
+    grower = Grower(binned, len(gradients), len(gradients) > 1, threads)
+    grower.gradients[:] = gradients
+    tree = grower.grow(settings, 0, key_for(seed))
+    np.testing.assert_array_equal(grower.gradients, gradients)
+    return tree, grower.margin
+
+
+def walk(tree, x):
+    at = np.zeros(len(x), int)
+    for index, node in enumerate(tree.nodes):
+        if node["left"] >= 0:
+            column = x[:, node["feature"]]
+            codes = tree.categories[node["set_start"] :][: node["set_size"]]
+            assert np.all(np.diff(codes) > 0)
+            left = ~np.isin(column, codes) if len(codes) else column < node["threshold"]
+            left = np.where(np.isnan(column), node["default_left"], left)
+            at = np.where(at == index, np.where(left, node["left"], node["right"]), at)
+    return at
+
+
+def as_bytes(tree):
+    return [part.tobytes() for part in tree]
+
+
+def brute_force(x, gradients, s, categorical=()):
+    """Return what the best tree adds to each row, trying every threshold and every set."""
+    g, h = gradients[..., 0].astype(float), gradients[..., 1].astype(float)
+
+    def weigh(rows, low, high):
+        G, H = g[:, rows].sum(1), h[:, rows].sum(1)
+        w = -np.sign(G) * np.maximum(abs(G) - s.reg_alpha, 0) / (H + s.reg_lambda)
+        w = np.clip(
+            np.clip(w, -(s.max_delta_step or np.inf), s.max_delta_step or np.inf), low, high
+        )
+        return w, -(2 * G * w + (H + s.reg_lambda) * w * w + 2 * s.reg_alpha * abs(w)).sum()
+
+    def sides(j, column):
+        values, absent = np.unique(column[~np.isnan(column)]), np.isnan(column)
+        if j in categorical:
+            one_hot = len(np.unique(x[~np.isnan(x[:, j]), j])) < s.max_cat_to_onehot
+            sizes = [1] if one_hot else range(1, len(values))
+            lefts = [~np.isin(column, c) & ~absent for n in sizes for c in combinations(values, n)]
+        else:
+            lefts = [column < value for value in [*values, np.inf]]
+        return [*lefts, *(left | absent for left in lefts)]
+
+    def best_split(rows, path, low, high):
+        best = (1e-6, None)
+        if s.max_depth and len(path) == s.max_depth:
+            return best
+        for j in range(x.shape[1]):
+            joined = {*path, j}
+            if s.interactions and path and j not in path:  # noqa: SIM102
+                if not any(joined <= set(group) for group in s.interactions):
+                    continue
+            sign = s.monotone[j] if s.monotone else 0
+            for left in sides(j, x[rows, j]):
+                a, b = rows[left], rows[~left]
+                if min(h[:, a].sum(), h[:, b].sum()) / len(h) < max(s.min_child_weight, 1e-9):
+                    continue
+                (wa, score_a), (wb, score_b) = weigh(a, low, high), weigh(b, low, high)
+                gain = score_a + score_b - weigh(rows, low, high)[1]
+                if gain > best[0] + 1e-9 and gain >= s.gamma and np.all(sign * (wb - wa) >= 0):
+                    middle, below = (wa + wb) / 2, (*path, j)
+                    lower, upper = ((low, middle), (middle, high))[:: sign or 1]
+                    bounds = (lower, upper) if sign else ((low, high),) * 2
+                    best = (gain, [(a, below, *bounds[0]), (b, below, *bounds[1])])
+        return best
+
+    root = (np.arange(len(x)), (), -np.inf, np.inf)
+    leaves = [(root, *best_split(*root))]
+    while len(leaves) != s.max_leaves and (
+        ready := [i for i, leaf in enumerate(leaves) if leaf[2]]
+    ):
+        chosen = max(ready, key=lambda i: leaves[i][1]) if s.leafwise else ready[0]
+        leaves += [(child, *best_split(*child)) for child in leaves.pop(chosen)[2]]
+    out = np.zeros(g.shape)
+    for (rows, _, low, high), _, _ in leaves:
+        out[:, rows] = s.eta * weigh(rows, low, high)[0][:, None]
+    return out
+
+
+SETTINGS = {
+    "plain": {},
+    "regularised": {"reg_alpha": 1.5, "reg_lambda": 4.0, "min_child_weight": 9.0, "gamma": 1.0},
+    "unregularised": {"reg_lambda": 0.0, "min_child_weight": 0.0},
+    "clipped": {"max_delta_step": 0.9},
+    "leafwise": {"leafwise": True, "max_leaves": 11, "max_depth": 0},
+    "few leaves": {"max_leaves": 6},
+    "monotone": {"monotone": (1, -1, 0, 1, 0)},
+    "interactions": {"interactions": ((0, 1), (1, 2, 3))},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(("missing", "width"), [(0, 1), (0.2, 1), (0.1, 3)])
+def test_trees_are_the_ones_brute_force_finds(name, missing, width):
+    settings = GrowthSettings(**{"max_depth": 4, **SETTINGS[name]})
+    x, gradients = make_table(len(name), missing=missing, width=width)
+    tree, margin = grow(x, gradients, settings)
+    assert len(tree.nodes) > 3
+    np.testing.assert_allclose(margin, brute_force(x, gradients, settings), atol=1e-6)
+    np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("one_hot", "missing"), [(4, 0), (100, 0), (100, 0.2)])
+def test_category_sets_are_the_best_of_all_subsets(seed, one_hot, missing):
+    # Without regularisation, the best subset is a prefix of the categories sorted by weight.
+    settings = GrowthSettings(
+        max_depth=2, reg_lambda=0.0, min_child_weight=0.0, max_cat_to_onehot=one_hot
+    )
+    x, gradients = make_table(seed, columns=3, missing=missing)
+    x *= 5
+    tree, margin = grow(x, gradients, settings, categorical=(0, 1))
+    assert len(tree.categories)
+    np.testing.assert_allclose(margin, brute_force(x, gradients, settings, (0, 1)), atol=1e-6)
+    np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_set_comes_from_either_end_of_many_categories(sign):
+    x = np.repeat(np.arange(1000, dtype=np.float32), 3)[:, None]
+    gradients = np.ones((1, len(x), 2), np.float32)
+    gradients[0, :, 0] = sign * (x[:, 0] % 100 == 7)
+    tree, _ = grow(x, gradients, GrowthSettings(max_depth=1), categorical=(0,))
+    assert tree.categories.tolist() == list(range(7, 1000, 100))
+
+
+@pytest.mark.parametrize("missing", [0.3, 0.9])
+def test_sparse_rows_give_the_dense_tree(missing):
+    x, gradients = make_table(0, rows=3000, columns=12, levels=400, missing=missing)
+    x[:, 3] = np.arange(len(x)) % 5
+    x[:, 4] = np.nan
+    dense = grow(x, gradients, GrowthSettings(), categorical=(1,))
+    sparse = grow(to_sparse(x), gradients, GrowthSettings(), categorical=(1,))
+    assert as_bytes(dense[0]) == as_bytes(sparse[0])
+    np.testing.assert_array_equal(dense[1], sparse[1])
+
+
+def test_more_than_256_bins():
+    x, gradients = make_table(1, rows=700, columns=2, levels=400, missing=0.05)
+    settings = GrowthSettings(max_depth=2)
+    _, margin = grow(x, gradients, settings, max_bin=1024)
+    np.testing.assert_allclose(margin, brute_force(x, gradients, settings), atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [1, 3, 8, 14, 70])
+@pytest.mark.parametrize("heavy_tail", [False, True])
+def test_node_sums_hold_on_many_rows(columns, heavy_tail):
+    x, gradients = make_table(2, rows=20_000, columns=columns, levels=300, missing=0.05)
+    gradients[0, 0] *= 1e6 if heavy_tail else 1
+    tree, margin = grow(x, gradients, GrowthSettings(max_depth=4, eta=1.0), threads=2)
+    leaves = walk(tree, x)
+    g, h = (np.bincount(leaves, gradients[0, :, part])[leaves] for part in range(2))
+    np.testing.assert_allclose(margin[0], -g / (h + 1), atol=5e-5)
+    np.testing.assert_allclose(tree.nodes["cover"][leaves], h, rtol=2e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("leafwise", [False, True])
+def test_trees_do_not_depend_on_threads_shards_or_memory(leafwise, monkeypatch):
+    x, gradients = make_table(3, rows=20_000, columns=9, levels=300, missing=0.1)
+    settings = GrowthSettings(
+        max_depth=14,
+        max_leaves=700,
+        leafwise=leafwise,
+        subsample=0.7,
+        colsample_bytree=0.9,
+        colsample_bylevel=0.8,
+        colsample_bynode=0.7,
+    )
+    tree, margin = grow(x, gradients, settings, (2,))
+    assert len(tree.nodes) > 1023
+    np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)
+    for threads in (2, 7):
+        assert as_bytes(grow(x, gradients, settings, (2,), threads)[0]) == as_bytes(tree)
+    monkeypatch.setattr(workspace, "_SHARD_ROWS", 900)
+    monkeypatch.setattr(grower_module, "_STEPWISE_CELLS", 0)
+    for memory in (0, 500_000):
+        monkeypatch.setattr(workspace, "_HISTOGRAM_BYTES", memory)
+        other, other_margin = grow(x, gradients, settings, (2,), 3)
+        assert as_bytes(other) == as_bytes(tree)
+        np.testing.assert_array_equal(other_margin, margin)
+
+
+@pytest.mark.parametrize("by_gradient", [False, True])
+def test_row_sampling_keeps_the_share_or_its_weight(by_gradient):
+    x, gradients = make_table(4, rows=10_000)
+    gradients[..., 1] = 1
+    settings = GrowthSettings(subsample=0.3, gradient_sampling=by_gradient)
+    covers = [grow(x, gradients, settings, seed=seed)[0].nodes["cover"][0] for seed in range(3)]
+    assert len(set(covers)) == 3
+    np.testing.assert_allclose(covers, 10_000 if by_gradient else 3000, rtol=0.07)
+
+
+def used_features(tree):
+    return set(tree.nodes["feature"][tree.nodes["left"] >= 0].tolist())
+
+
+def test_column_sampling_takes_the_floor_of_the_share_by_weight():
+    x, gradients = make_table(5, rows=2000, columns=10)
+    settings = GrowthSettings(colsample_bytree=0.39)
+    draws = [used_features(grow(x, gradients, settings, seed=seed)[0]) for seed in range(20)]
+    assert {len(draw) for draw in draws} == {3}
+    assert set().union(*draws) == set(range(10))
+    weighted = replace(settings, feature_weights=(0, 0, 1, 0, 5, 0, 0, 0, 0, 2))
+    assert used_features(grow(x, gradients, weighted)[0]) == {2, 4, 9}
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_any_scale_of_weight_gives_the_same_leaves(scale):
+    x, gradients = make_table(6)
+    settings = GrowthSettings(max_depth=3, reg_lambda=0.0, min_child_weight=0.0)
+    # Gains under 1e-6 are never taken, so tiny hessians go with ordinary gradients.
+    scaled = gradients * np.float32([max(scale, 1), scale])
+    expected = grow(x, gradients, settings)[1] / min(scale, 1)
+    np.testing.assert_allclose(grow(x, scaled, settings)[1], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (1, 3), (5, 0)])
+def test_tables_with_nothing_to_split_give_one_leaf(shape):
+    gradients = np.ones((1, shape[0], 2), np.float32)
+    tree, _ = grow(np.ones(shape, np.float32), gradients, GrowthSettings(eta=1.0), threads=2)
+    assert tree.values.tolist() == [[pytest.approx(-shape[0] / (shape[0] + 1))]]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_gradient_that_is_not_finite_is_named(bad):
+    x, gradients = make_table(7)
+    gradients[0, 41, 1] = bad
+    with pytest.raises(GradwoodError, match="first at row 41"):
+        grow(x, gradients, GrowthSettings())
