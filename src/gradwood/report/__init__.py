@@ -1,1 +1,16 @@
 """Plain data in, one HTML file out."""
+
+from gradwood.report.content import ColumnReading, Effect, Predictions, Report, Score
+from gradwood.report.figures import format_number
+from gradwood.report.page import render_card, render_page
+
+__all__ = [
+    "ColumnReading",
+    "Effect",
+    "Predictions",
+    "Report",
+    "Score",
+    "format_number",
+    "render_card",
+    "render_page",
+]

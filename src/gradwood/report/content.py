@@ -1,0 +1,74 @@
+"""What a report is made from: text, numbers and arrays, with no model among them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradwood.runtime.arrays import Array
+
+
+class Score(NamedTuple):
+    """One measure of the model, beside the same measure of a constant guess."""
+
+    name: str
+    model: float
+    constant: float
+    higher_is_better: bool
+
+
+class ColumnReading(NamedTuple):
+    name: str
+    kind: str
+    detail: str
+
+
+class Predictions(NamedTuple):
+    """Predictions for rows that the model did not learn from.
+
+    truth      (n,) numbers, or positions in `classes`
+    predicted  (n,) numbers, or (n, len(classes)) probabilities
+    ranking    whether the numbers only order rows, so that residuals mean nothing
+    """
+
+    truth: Array
+    predicted: Array
+    classes: Sequence[str] = ()
+    ranking: bool = False
+
+
+class Effect(NamedTuple):
+    """How one column moved the prediction in a sample of rows.
+
+    values         (n,) NaN where missing; positions in `levels` if there are any
+    contributions  (n,) SHAP values
+    towards        what a positive contribution favours, such as a class
+    """
+
+    name: str
+    values: Array
+    contributions: Array
+    towards: str
+    levels: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """Everything on the page. A part that is left empty is left out."""
+
+    title: str
+    subtitle: str
+    verdict: Sequence[str] = ()
+    scores: Sequence[Score] = ()
+    warnings: Sequence[str] = ()
+    predictions: Predictions | None = None
+    curve_metric: str = ""
+    curves: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    rounds: int = 0
+    importance: Mapping[str, float] = field(default_factory=dict)
+    importance_caption: str = ""
+    effects: Sequence[Effect] = ()
+    columns: Sequence[ColumnReading] = ()
+    notes: Sequence[str] = ()
+    command: str = ""
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,175 @@
+"""Turns predictions, learning curves and contributions into figures."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradwood.report.content import Effect, Predictions, Report
+from gradwood.report.figures import SERIES_COLOURS, Bars, Chart, Figure, Grid, Series, format_number
+from gradwood.runtime.arrays import Array
+
+MOST_POINTS = 400
+MOST_BARS = 12
+MOST_GRID_CLASSES = 12
+
+
+def prediction_figures(predictions: Predictions) -> list[Figure]:
+    truth, predicted, classes, ranking = predictions
+    if ranking:
+        return [_relevance_by_score(truth, predicted)]
+    if not classes:
+        return _residuals(truth, predicted)
+    truth = truth.astype(np.intp)
+    return [
+        _confusion(truth, predicted.argmax(axis=1), classes),
+        _roc(truth, predicted, classes),
+        _calibration(truth, predicted, classes),
+    ]
+
+
+def learning_curves(report: Report) -> Chart:
+    series = []
+    for name, values in report.curves.items():
+        shown = _spread(len(values))
+        series.append(Series(shown + 1, np.asarray(values, float)[shown], "line", name))
+    heights = np.concatenate([np.asarray(line.y) for line in series])
+    span = [np.nanmin(heights), np.nanmax(heights)] if np.isfinite(heights).any() else [0, 1]
+    series.append(Series([report.rounds] * 2, span, "guide", f"kept: round {report.rounds:,}"))
+    caption = "Training goes on until the held-out rows stop improving, and keeps the best round."
+    return Chart("Learning curves", caption, "round", report.curve_metric, series)
+
+
+def importance_bars(report: Report) -> Bars:
+    ranked = sorted(report.importance.items(), key=lambda item: -item[1])
+    caption = report.importance_caption
+    if len(ranked) > MOST_BARS:
+        caption += f" These are the first {MOST_BARS} of {len(ranked):,} columns."
+    return Bars("Importance", caption, ranked[:MOST_BARS])
+
+
+def effect_figure(effect: Effect) -> Figure:
+    name, values, contributions, towards, levels = effect
+    missing = np.isnan(values)
+    caption = f"Above zero {towards}."
+    if levels or len(np.unique(values[~missing])) <= 2:
+        found, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+        means = np.bincount(groups, contributions) / counts
+        commonest = np.argsort(-counts, kind="stable")[:MOST_BARS]
+        if len(found) > MOST_BARS:
+            caption += f" These are its {MOST_BARS} commonest values."
+        bars = [(_value_name(found[group], levels), float(means[group])) for group in commonest]
+        return Bars(name, caption, sorted(bars, key=lambda bar: -bar[1]))
+    if missing.any():
+        caption += f" Where it is missing: {format_number(contributions[missing].mean())}."
+    x, y = values[~missing], contributions[~missing]
+    shown = _spread(len(x))
+    zero = Series([x[shown].min(), x[shown].max()], [0, 0], "guide")
+    return Chart(name, caption, "value", "contribution", [Series(x[shown], y[shown], "dots"), zero])
+
+
+def roc_curve(positive: Array, scores: Array) -> tuple[Array, Array]:
+    """Return the false and true positive rates at each distinct threshold."""
+    _, ranks = np.unique(-scores, return_inverse=True)
+    false, true = (np.cumsum(np.bincount(ranks, rows)) for rows in (~positive, positive))
+    return np.append(0, false / false[-1]), np.append(0, true / true[-1])
+
+
+def means_by_rank(scores: Array, outcomes: Array) -> tuple[Array, Array]:
+    """Return the mean score and outcome in up to ten equal groups of rows, by rising score."""
+    groups = np.array_split(np.argsort(scores, kind="stable"), np.clip(len(scores) // 15, 1, 10))
+    return (
+        np.array([scores[rows].mean() for rows in groups]),
+        np.array([outcomes[rows].mean() for rows in groups]),
+    )
+
+
+def _confusion(truth: Array, chosen: Array, classes: Sequence[str]) -> Grid:
+    labels = list(classes)
+    caption = "Rows are the truth, columns are the prediction, and the diagonal is right."
+    if len(classes) > MOST_GRID_CLASSES:
+        shown = np.sort(_commonest(truth, len(classes))[: MOST_GRID_CLASSES - 1])
+        position = np.full(len(classes), len(shown))
+        position[shown] = np.arange(len(shown))
+        truth, chosen = position[truth], position[chosen]
+        labels = [*(classes[index] for index in shown), "(others)"]
+        caption += f" The {len(classes) - len(shown):,} rarest classes count as one."
+    size = len(labels)
+    counts = np.bincount(truth * size + chosen, minlength=size * size).reshape(size, size)
+    return Grid("Confusion matrix", caption, labels, counts.tolist())
+
+
+def _roc(truth: Array, probabilities: Array, classes: Sequence[str]) -> Chart:
+    caption = "The nearer the top left corner, the better. The diagonal is chance."
+    shown = [1] if len(classes) == 2 else sorted(_commonest(truth, len(classes))[:SERIES_COLOURS])
+    if len(classes) > 2:
+        which = "Each class" if len(classes) == len(shown) else "Each of the commonest classes"
+        caption += f" {which} stands against all the others."
+    series = []
+    for index in shown:
+        positive = truth == index
+        if positive.any() and not positive.all():
+            false, true = roc_curve(positive, probabilities[:, index])
+            name = f"{classes[index]} (area {np.trapezoid(true, false):.3f})"
+            points = _spread(len(false))
+            series.append(Series(false[points], true[points], "line", name))
+    series.append(Series([0, 1], [0, 1], "guide"))
+    return Chart("ROC curve", caption, "false positive rate", "true positive rate", series)
+
+
+def _calibration(truth: Array, probabilities: Array, classes: Sequence[str]) -> Chart:
+    if len(classes) == 2:
+        subject = classes[1]
+        stated, observed = means_by_rank(probabilities[:, 1], truth == 1)
+    else:
+        subject = "the predicted class"
+        right = probabilities.argmax(axis=1) == truth
+        stated, observed = means_by_rank(probabilities.max(axis=1), right)
+    caption = f"On the diagonal, the probability given to {subject} is how often it turns out so."
+    series = [Series(stated, observed, "marked"), Series([0, 1], [0, 1], "guide")]
+    return Chart("Calibration", caption, "predicted probability", "observed share", series)
+
+
+def _residuals(truth: Array, predicted: Array) -> list[Figure]:
+    residuals = truth.astype(float) - predicted
+    shown = _spread(len(truth))
+    x = predicted[shown]
+    span = [x.min(), x.max()]
+    low, high = np.quantile(residuals, [0.05, 0.95])
+    return [
+        Chart(
+            "Actual against predicted",
+            "Each dot is a row. On the diagonal the prediction is exact.",
+            "predicted",
+            "actual",
+            [Series(x, truth[shown], "dots"), Series(span, span, "guide")],
+        ),
+        Chart(
+            "Residuals",
+            f"Nine in ten lie between {format_number(low)} and {format_number(high)}. "
+            "A fan means that some predictions are less certain than others.",
+            "predicted",
+            "actual − predicted",
+            [Series(x, residuals[shown], "dots"), Series(span, [0, 0], "guide")],
+        ),
+    ]
+
+
+def _relevance_by_score(truth: Array, scores: Array) -> Chart:
+    series = [Series(*means_by_rank(scores, truth), "marked")]
+    caption = "Rows in equal groups by score. A rising line means that better rows rank higher."
+    return Chart("Relevance by score", caption, "score", "mean relevance", series)
+
+
+def _value_name(value: float, levels: Sequence[str]) -> str:
+    if np.isnan(value):
+        return "(missing)"
+    return levels[int(value)] if levels else f"{value:g}"
+
+
+def _commonest(truth: Array, n_classes: int) -> Array:
+    return np.argsort(-np.bincount(truth, minlength=n_classes), kind="stable")
+
+
+def _spread(count: int) -> Array:
+    """Return at most MOST_POINTS evenly spaced positions, the first and last among them."""
+    return np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(np.intp)

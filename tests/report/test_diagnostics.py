@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from gradwood.report import Effect, Predictions, Report, format_number, render_page
+from gradwood.report.diagnostics import effect_figure, prediction_figures, roc_curve
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_roc_matches_scikit_learn_with_ties(seed):
+    metrics = pytest.importorskip("sklearn.metrics")
+    rng = np.random.default_rng(seed)
+    positive = rng.random(300) < 0.3
+    scores = (positive + rng.normal(size=300)).round(1)
+    false, true, _ = metrics.roc_curve(positive, scores, drop_intermediate=False)
+    np.testing.assert_allclose(roc_curve(positive, scores), [false, true])
+
+
+@pytest.mark.parametrize("n_classes", [2, 5, 40])
+def test_confusion_matrix_counts_every_row(n_classes):
+    rng = np.random.default_rng(0)
+    truth, chances = rng.integers(n_classes, size=500), rng.dirichlet(np.ones(n_classes), 500)
+    classes = [f"c{index}" for index in range(n_classes)]
+    grid = prediction_figures(Predictions(truth, chances, classes))[0]
+
+    def shown(index):
+        return classes[index] if classes[index] in grid.labels else "(others)"
+
+    pairs = list(zip(map(shown, truth), map(shown, chances.argmax(axis=1)), strict=True))
+    assert grid.counts == [[pairs.count((a, b)) for b in grid.labels] for a in grid.labels]
+    assert len(grid.labels) == min(n_classes, 12)
+
+
+def test_true_probabilities_lie_on_the_diagonal():
+    rng = np.random.default_rng(0)
+    chance = rng.random(20_000)
+    predictions = Predictions(rng.random(20_000) < chance, np.c_[1 - chance, chance], ["no", "yes"])
+    line = prediction_figures(predictions)[2].series[0]
+    assert len(line.x) == 10
+    np.testing.assert_allclose(line.y, line.x, atol=0.04)
+
+
+def test_a_categorys_effect_is_its_mean_contribution():
+    values, contributions = np.array([0, 1, 0, np.nan, np.nan]), np.array([1, -4, 2, 7, 9.0])
+    figure = effect_figure(Effect("shade", values, contributions, "raises it", ["red", "blue"]))
+    assert figure.bars == [("(missing)", 8), ("red", 1.5), ("blue", -4)]
+
+
+def test_one_row_and_undefined_values_still_draw():
+    page = render_page(
+        Report(
+            "t",
+            "s",
+            predictions=Predictions(np.zeros(1), np.array([[1.0, 0.0]]), ["a", "b"]),
+            curves={"held-out": [np.nan]},
+            importance={"x": 0.0},
+            effects=[Effect("x", np.array([np.nan]), np.zeros(1), "raises it")],
+        )
+    )
+    assert page.count("<svg") == 3
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(0.123456, "0.1235"), (48213.7, "48,214"), (3, "3"), (2e20, "2e+20"), (np.nan, "undefined")],
+)
+def test_numbers_are_short(value, text):
+    assert format_number(value) == text
