@@ -91,23 +91,3 @@ def _check_codes(features: Features, categorical: Array) -> None:
 
 def _are_codes(values: Array) -> bool:
     return not ((values < 0) | (values >= CODE_LIMIT) | (np.floor(values) < values)).any()
-
-
-def all_edges(features: Features, cuts: Cuts) -> tuple[Array, Array]:
-    """Return each feature's edges from below its least value to above its greatest, as XGBoost."""
-    x = features.x
-    if isinstance(x, SparseRows):
-        greatest = np.full(x.shape[1], np.nan, np.float32)
-        np.fmax.at(greatest, x.columns, x.values)
-    else:
-        greatest = np.fmax.reduce(x, axis=0, initial=np.nan)
-    edges = []
-    for feature, categorical in enumerate(categorical_flags(features)):
-        top = float(np.nan_to_num(greatest[feature]))
-        if categorical:
-            edges.append(np.arange(top + 1))
-        else:
-            inner = cuts.thresholds(feature)
-            edges.append(np.r_[-np.inf, inner[inner <= top], top + abs(top) + 1e-5])
-    bounds = np.cumsum([0, *map(len, edges)]).astype(np.uint64)
-    return bounds, np.concatenate([[], *edges]).astype(np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradwood.boost import fields, matrix_files
-from gradwood.boost.binning import MatrixBins, all_edges
+from gradwood.boost.binning import MatrixBins
 from gradwood.boost.categories import Categories, recode
 from gradwood.boost.features import Features, check_no_infinity, read_features, take_rows
 from gradwood.metrics import Labels
@@ -240,7 +240,8 @@ class DMatrix:
 
     def get_quantile_cut(self) -> tuple[Array, Array]:
         """Return (bounds, edges): feature f has the bin edges edges[bounds[f] : bounds[f + 1]]."""
-        return all_edges(self.features, self.cuts(self.bins.max_bin))
+        cuts = self.cuts(self.bins.max_bin)
+        return cuts.starts.astype(np.uint64), cuts.edges.copy()
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> "DMatrix":
         """Return a matrix of the listed rows. It has no groups, even with `allow_groups`."""

@@ -101,11 +101,11 @@ def bounds_from_queries(qid: Any, n_rows: int) -> Array | None:
     return read_only(np.concatenate([[0], starts, [n_rows]]), np.int64)
 
 
-def checked_names(names: Any, n_features: int | None) -> list[str] | None:
+def checked_names(names: Any, n_features: int | None, forbidden: str = "[]<") -> list[str] | None:
     """Return feature names as a list, or None if there are none."""
     listed = _one_for_each("feature names", names, n_features)
     for name in listed:
-        if not isinstance(name, str) or "[" in name or "]" in name or "<" in name:
+        if not isinstance(name, str) or any(sign in name for sign in forbidden):
             raise GradwoodError(
                 f"feature_names must be string, and may not contain [, ] or <. Rename {name!r}."
             )

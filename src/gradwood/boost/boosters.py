@@ -1,0 +1,243 @@
+"""How a round's gradients change the model: by new trees, revised trees, or linear weights.
+
+A booster belongs to one training matrix, and holds the buffers for training on it.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import numpy as np
+
+from gradwood.boost import dropout, linear
+from gradwood.boost.binning import categorical_flags
+from gradwood.boost.configuration import Configuration
+from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.ensemble import STALE, Ensemble, MatrixCache
+from gradwood.boost.growth_settings import growth_settings, revising_steps
+from gradwood.boost.revision import prune, reachable_leaves, refresh
+from gradwood.debug.boosting import RoundWatcher
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.keyed import key_for
+from gradwood.trees.grower import Grower
+from gradwood.trees.matrix import Matrix
+from gradwood.trees.tree import Tree
+
+
+class Booster(ABC):
+    """Made for one configuration and one revision of the matrix, from the booster before it."""
+
+    gradients: Array  # (n_outputs, n_rows, 2) float32, filled before each step
+    #: Whether `step` itself raises on gradients that are not finite, at no extra cost.
+    checks_gradients = False
+
+    def __init__(
+        self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix, configuration: Configuration
+    ) -> None:
+        self.configuration, self.revision = configuration, data.revision
+        self.x: Matrix = cache.features.x
+        self._prepare(ensemble, cache, data)
+
+    @abstractmethod
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None: ...
+
+    def margins(self, ensemble: Ensemble, cache: MatrixCache) -> Array:
+        """Return the (n_outputs, n_rows) margins that this round's gradients are taken at."""
+        return ensemble.margins(cache, self.configuration.threads)
+
+    @abstractmethod
+    def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
+        """Add a round to the model, or raise and leave the model as it was."""
+
+
+def booster_for(
+    ensemble: Ensemble, cache: MatrixCache, data: DMatrix, configuration: Configuration
+) -> Booster:
+    """Return the matrix's booster, made anew if the parameters or the matrix have changed."""
+    booster = cache.booster
+    if booster and booster.configuration is configuration and booster.revision == data.revision:
+        return booster
+    kind: type[Booster] = TreeBooster
+    if configuration.linear:
+        kind = LinearBooster
+    elif configuration.values["process_type"] == "update":
+        kind = RevisingBooster
+    booster = cache.booster = kind(ensemble, cache, data, configuration)
+    return booster
+
+
+class _WithTrees(Booster):
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+        feature_weights = data.fields.get("feature_weights")
+        self._settings = growth_settings(self.configuration, ensemble.model, feature_weights)
+        self._revisers = revising_steps(self.configuration)
+
+    def _revised(self, tree: Tree, output: int) -> Tree:
+        configuration = self.configuration
+        for reviser in self._revisers:
+            if reviser == "prune":
+                tree = prune(tree, self._settings)
+            else:
+                own = self.gradients[output : output + tree.values.shape[1]]
+                leaves = configuration.values["refresh_leaf"]
+                tree = refresh(tree, self.x, own, self._settings, leaves, configuration.threads)
+        return tree
+
+
+class TreeBooster(_WithTrees):
+    """gbtree and dart: new trees for each output, or with vector leaves for all at once."""
+
+    checks_gradients = True
+    _grower: Grower
+
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+        super()._prepare(ensemble, cache, data)
+        values, threads = self.configuration.values, self.configuration.threads
+        n_outputs = ensemble.model.n_outputs
+        vector_leaves = values["multi_strategy"] == "multi_output_tree" and n_outputs > 1
+        binned = data.bins.binned(cache.features, data.labels, values["max_bin"], threads)
+        self._built_for = (binned, n_outputs, vector_leaves, threads)
+        before, cache.booster = cache.booster, None
+        if isinstance(before, TreeBooster) and _same(before._built_for, self._built_for):
+            self._grower = before._grower
+        else:
+            del before  # its buffers go before the new ones come
+            self._grower = Grower(*self._built_for)
+            if cache.rounds != STALE:
+                self._grower.margin[...] = cache.margin
+            cache.margin = self._grower.margin
+        self.gradients = self._grower.gradients
+        outputs, parallel = range(1 if vector_leaves else n_outputs), values["num_parallel_tree"]
+        self._plan = [(output, copy) for output in outputs for copy in range(parallel)]
+        self._outputs = [output for output, _ in self._plan]
+
+    def _dropped(self, ensemble: Ensemble) -> list[int]:
+        if not self.configuration.drops:
+            return []
+        return dropout.dropped_trees(ensemble.model, self.configuration.values)
+
+    def margins(self, ensemble: Ensemble, cache: MatrixCache) -> Array:
+        threads = self.configuration.threads
+        if not (dropped := self._dropped(ensemble)):
+            return ensemble.margins(cache, threads)
+        margin = np.empty_like(cache.margin)
+        ensemble.restart(cache, margin)
+        forest = dropout.without(ensemble.model, dropped).forest()
+        forest.add_margins(self.x, margin.T, threads=threads)
+        return margin
+
+    def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
+        model, values = ensemble.model, self.configuration.values
+        number, seed, dropped = model.n_rounds, values["seed"], self._dropped(ensemble)
+        # The grower knows each row's leaf, so it updates the cache for far less than a walk.
+        in_place = cache.rounds == number and not dropped and not self._revisers
+        if in_place:
+            cache.rounds = STALE
+        grow, settings = self._grower.grow, self._settings
+        trees = [
+            grow(settings, output, key_for(seed, number, output, copy), in_place)
+            for output, copy in self._plan
+        ]
+        if self._revisers:
+            trees = list(map(self._revised, trees, self._outputs))
+        if watcher:
+            _show_leaves(watcher, trees)
+        scale = 1.0
+        if dropped:
+            assert model.tree_scales is not None
+            ensemble.changed()
+            model.tree_scales, scale = dropout.rescale(
+                model.tree_scales, dropped, len(trees), values
+            )
+        model.n_parallel_trees = values["num_parallel_tree"]
+        ensemble.append_round(trees, self._outputs, scale)
+        if in_place:
+            cache.rounds = number + 1
+
+
+def _same(old: tuple[object, ...], new: tuple[object, ...]) -> bool:
+    return old[0] is new[0] and old[1:] == new[1:]
+
+
+def _show_leaves(watcher: RoundWatcher, trees: list[Tree]) -> None:
+    for tree in trees:
+        leaves = tree.values[reachable_leaves(tree)]
+        watcher.leaf_values(leaves[:, 0] if leaves.shape[1] == 1 else leaves)
+
+
+class RevisingBooster(_WithTrees):
+    """process_type="update": the model starts over, and takes back a revised round at a time."""
+
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+        super()._prepare(ensemble, cache, data)
+        self.gradients = np.empty((*cache.margin.shape, 2), np.float32)
+
+    def margins(self, ensemble: Ensemble, cache: MatrixCache) -> Array:
+        if ensemble.original is None:
+            ensemble.original = replace(ensemble.model)
+            ensemble.keep_rounds(0)
+        return super().margins(ensemble, cache)
+
+    def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
+        original, number = ensemble.original, ensemble.model.n_rounds
+        assert original is not None
+        if number >= original.n_rounds:
+            raise GradwoodError(
+                f"No more trees are left to update: the model had {original.n_rounds} rounds. "
+                "With process_type='update', start from a trained model and run no more than that."
+            )
+        begin, end = original.round_bounds[number : number + 2]
+        outputs = original.tree_outputs[begin:end]
+        trees = list(map(self._revised, original.trees[begin:end], outputs))
+        if watcher:
+            _show_leaves(watcher, trees)
+        scale = original.tree_scales[begin] if original.tree_scales and trees else 1.0
+        ensemble.append_round(trees, outputs, scale)
+        if original.tree_scales and ensemble.model.tree_scales:
+            ensemble.model.tree_scales[begin:end] = original.tree_scales[begin:end]
+
+
+class LinearBooster(Booster):
+    """gblinear: a pass of coordinate descent."""
+
+    _trainer: linear.LinearTrainer
+
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+        values, before = self.configuration.values, cache.booster
+        if categorical_flags(cache.features).any():
+            raise GradwoodError(
+                "gblinear doesn't support categorical features. Encode them as columns of 0 and "
+                "1, or use trees."
+            )
+        updater = ",".join(values["updater"]) or "shotgun"
+        if updater not in ("shotgun", "coord_descent") or values["process_type"] != "default":
+            raise GradwoodError(
+                "gblinear takes updater='shotgun' or 'coord_descent', and no process_type."
+            )
+        self._settings = linear.LinearSettings(
+            values["eta"],
+            values["lambda"],
+            values["alpha"],
+            updater,
+            values["feature_selector"],
+            values["top_k"],
+        )
+        reusable = isinstance(before, LinearBooster) and before.x is self.x
+        self._trainer = before._trainer if reusable else linear.LinearTrainer(self.x)
+        labels = data.labels
+        self._total_weight = labels.total_weight if labels.n_rows else float(data.num_row())
+        self.gradients = np.empty((*cache.margin.shape, 2), np.float32)
+
+    def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
+        model, configuration = ensemble.model, self.configuration
+        assert model.linear_weights is not None
+        weights = model.linear_weights.copy()  # other threads may be predicting from the old ones
+        key = key_for(configuration.values["seed"], "linear", model.n_rounds)
+        largest_change = self._trainer.update(
+            weights, self.gradients, self._total_weight, self._settings, key, configuration.threads
+        )
+        if watcher:
+            watcher.leaf_values(weights)
+        if not largest_change <= configuration.values["tolerance"]:
+            model.linear_weights = weights
+        model.linear_rounds += 1

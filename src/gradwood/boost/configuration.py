@@ -1,0 +1,126 @@
+"""Parameters as they were given, and everything that a round needs worked out from them once."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwood.boost.model import ModelData
+from gradwood.boost.objectives import Objective, get_objective
+from gradwood.boost.parameters import (
+    PARAMETERS,
+    SECTIONS,
+    Arguments,
+    as_pairs,
+    parse_parameters,
+    with_defaults,
+)
+from gradwood.metrics import Labels, Metric, get_metric
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.threads import thread_count
+
+#: What an objective or a metric may read. While these stay the same, so do those objects.
+LOSS_PARAMETERS = (
+    "objective",
+    "num_class",
+    "max_delta_step",
+    *(parameter.name for parameter in (*SECTIONS["Objectives"], *SECTIONS["Ranking"])),
+)
+
+
+class Context(NamedTuple):
+    """Where a learner computes, and the seed of its random draws."""
+
+    device: str
+    threads: int
+    seed: int
+
+
+class GivenParameters(NamedTuple):
+    """What has been set: as it was written, and parsed under the main names."""
+
+    written: dict[str, Any]
+    parsed: dict[str, Any]
+
+    def updated(self, arguments: Arguments) -> "GivenParameters":
+        """Return these with more set. As in XGBoost, metrics add to those set before."""
+        pairs = [(name, value) for name, value in as_pairs(arguments) if value is not None]
+        parsed = parse_parameters(pairs, strict=False)
+        kept = self.without(parsed)
+        written = {**kept.written, **dict(pairs)}
+        if "eval_metric" in parsed:
+            metrics = (*self.parsed.get("eval_metric", ()), *parsed["eval_metric"])
+            parsed["eval_metric"] = tuple(dict.fromkeys(metrics))
+            if len(metrics) > 1:
+                written["eval_metric"] = list(parsed["eval_metric"])
+        return GivenParameters(written, {**kept.parsed, **parsed})
+
+    def without(self, names: Iterable[str]) -> "GivenParameters":
+        """Return these with the named ones unset."""
+        gone = {spelling for name in names for spelling in (name, PARAMETERS[name].alias)}
+        return GivenParameters(
+            *({name: value for name, value in each.items() if name not in gone} for each in self)
+        )
+
+    def for_model(self, model: ModelData) -> "GivenParameters":
+        """Return these with what a loaded model says about itself."""
+        blocks = [block for block in model.objective_parameters.values() if isinstance(block, dict)]
+        own = {name: text for block in blocks for name, text in block.items()}
+        own = {name: text for name, text in own.items() if name in LOSS_PARAMETERS}
+        own |= {"booster": model.booster, "objective": model.objective}
+        if model.n_classes:
+            own["num_class"] = model.n_classes
+        if model.n_parallel_trees > 1:
+            own["num_parallel_tree"] = model.n_parallel_trees
+        if any(tree.values.shape[1] > 1 for tree in model.trees[-1:]):
+            own["multi_strategy"] = "multi_output_tree"
+        if not model.boost_from_average:
+            own["boost_from_average"] = False
+        replaced = ["base_score", "boost_from_average", "num_class", "num_target"]
+        return self.without(replaced).updated(own)
+
+
+class Configuration:
+    """The parameters with their defaults, objective and metrics. It never changes."""
+
+    def __init__(self, parsed: Mapping[str, Any], previous: "Configuration | None" = None) -> None:
+        values = self.values = with_defaults(parsed)
+        self.context = Context(values["device"], thread_count(values["nthread"]), values["seed"])
+        self.threads = self.context.threads
+        self.linear = values["booster"] == "gblinear"
+        self.drops = not self.linear and (values["rate_drop"] > 0 or values["one_drop"])
+
+        self._loss = [values.get(name) for name in LOSS_PARAMETERS]
+        self._metric_names = values["eval_metric"], values["disable_default_eval_metric"]
+        self.objective: Objective
+        self.metrics: list[Metric]
+        if previous is not None and previous._loss == self._loss:
+            self.objective = previous.objective
+            if previous._metric_names == self._metric_names:
+                self.metrics = previous.metrics
+                return
+        else:
+            self.objective = get_objective(values["objective"], values)
+            if previous is not None and previous.objective.name == self.objective.name:
+                self.objective.restore(previous.objective.file_parameters())
+        names = values["eval_metric"]
+        if not names and not values["disable_default_eval_metric"]:
+            names = [self.objective.default_metric]
+        self.metrics = [get_metric(name, values) for name in names]
+
+    @property
+    def max_delta_step(self) -> float:
+        return self.values.get("max_delta_step", self.objective.default_max_delta_step)
+
+    def output_counts(self, label_width: int) -> tuple[int, int]:
+        """Return (n_classes, n_targets) for labels with this many columns."""
+        n_classes, n_targets = self.values["num_class"], self.values["num_target"]
+        if n_classes > 1 and max(label_width, n_targets) > 1:
+            raise GradwoodError(
+                "num_class is set, and there are several targets. Give one column of class "
+                "numbers, or leave num_class out to predict each column."
+            )
+        if n_classes > 1:
+            return n_classes, 1
+        needed = self.objective.n_outputs(Labels(np.empty((0, label_width), np.float32)))
+        return n_classes, n_targets if needed == 1 else needed

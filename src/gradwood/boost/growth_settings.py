@@ -1,0 +1,98 @@
+"""From parameters to what the grower takes."""
+
+from typing import Any
+
+from gradwood.boost.configuration import Configuration
+from gradwood.boost.model import ModelData
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.trees.settings import GrowthSettings
+
+_GROWERS = ("grow_quantile_histmaker", "grow_histmaker", "grow_colmaker")
+_REVISERS = ("refresh", "prune")
+
+
+def growth_settings(
+    configuration: Configuration, model: ModelData, feature_weights: Array | None
+) -> GrowthSettings:
+    values = configuration.values
+    if feature_weights is not None and (
+        len(feature_weights) != model.n_features or not feature_weights.any()
+    ):
+        raise GradwoodError(
+            f"feature_weights must have one entry for each of the {model.n_features} features, "
+            f"not all zero; it has {len(feature_weights)}."
+        )
+    return GrowthSettings(
+        eta=values["eta"] / values["num_parallel_tree"],
+        gamma=values["gamma"],
+        reg_lambda=values["lambda"],
+        reg_alpha=values["alpha"],
+        max_depth=values["max_depth"],
+        max_leaves=values["max_leaves"],
+        leafwise=values["grow_policy"] == "lossguide",
+        min_child_weight=values["min_child_weight"],
+        max_delta_step=configuration.max_delta_step,
+        subsample=values["subsample"],
+        gradient_sampling=values["sampling_method"] == "gradient_based",
+        colsample_bytree=values["colsample_bytree"],
+        colsample_bylevel=values["colsample_bylevel"],
+        colsample_bynode=values["colsample_bynode"],
+        max_cat_to_onehot=values["max_cat_to_onehot"],
+        max_cat_threshold=values["max_cat_threshold"],
+        monotone=_directions(values["monotone_constraints"], model),
+        interactions=tuple(
+            tuple(_feature(member, model, "interaction_constraints") for member in group)
+            for group in values["interaction_constraints"]
+        ),
+        feature_weights=() if feature_weights is None else tuple(feature_weights.tolist()),
+    )
+
+
+def _directions(given: tuple[int, ...] | dict[str, int], model: ModelData) -> tuple[int, ...]:
+    if isinstance(given, dict):
+        signs = {_feature(name, model, "monotone_constraints"): s for name, s in given.items()}
+    elif len(given) > model.n_features:
+        raise GradwoodError(
+            f"monotone_constraints has {len(given)} entries, and the data has "
+            f"{model.n_features} features. Give at most one for each."
+        )
+    else:
+        signs = dict(enumerate(given))
+    if not any(signs.values()):
+        return ()
+    return tuple(signs.get(feature, 0) for feature in range(model.n_features))
+
+
+def _feature(member: Any, model: ModelData, parameter: str) -> int:
+    if isinstance(member, str):
+        if member not in model.feature_names:
+            raise GradwoodError(
+                f"Constrained features are not a subset of training data feature names: "
+                f"{parameter} has {member!r}.{suggest(member, model.feature_names)}"
+            )
+        return model.feature_names.index(member)
+    if not 0 <= member < model.n_features:
+        raise GradwoodError(
+            f"{parameter} has the feature {member}, but features are numbered from 0 to "
+            f"{model.n_features - 1}."
+        )
+    return member
+
+
+def revising_steps(configuration: Configuration) -> tuple[str, ...]:
+    """Return the updaters that follow growth, or that take its place when a model is updated."""
+    steps = configuration.values["updater"]
+    updating = configuration.values["process_type"] == "update"
+    if not updating and steps and steps[0] in _GROWERS:
+        steps = steps[1:]
+    elif updating != bool(steps):
+        steps = (None,)
+    if any(step not in _REVISERS for step in steps):
+        raise GradwoodError(
+            f"updater={','.join(configuration.values['updater'])!r} doesn't suit process_type="
+            f"{configuration.values['process_type']!r}. To grow trees, leave it out or start it "
+            f"with {_GROWERS[0]}. To revise a model's trees, set process_type='update' and list "
+            "only refresh and prune."
+        )
+    return steps

@@ -1,0 +1,386 @@
+"""The engine under both fronts: a model, its parameters, and a round at a time."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradwood.boost import config_file, dropout, fields, prediction, storage
+from gradwood.boost.alignment import align, require_names, wrong_width
+from gradwood.boost.categories import Categories
+from gradwood.boost.configuration import Configuration, Context, GivenParameters
+from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dump import FeatureMap, dump_model
+from gradwood.boost.ensemble import Ensemble
+from gradwood.boost.features import read_features
+from gradwood.boost.importance import feature_scores
+from gradwood.boost.model import ModelData
+from gradwood.boost.objectives import Task
+from gradwood.boost.parameters import Arguments, as_pairs, warn_of_unknown
+from gradwood.boost.prediction import MARGIN, VALUE
+from gradwood.boost.rounds import CustomObjective, run_round
+from gradwood.boost.slicing import copy_model, slice_model
+from gradwood.metrics import Metric
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+
+_STATE_VERSION = 1
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Learner:
+    """Boosted trees or a boosted linear model, with XGBoost's parameters and model file.
+
+    Margins are kept for the matrices in `cache`, and for any that is trained or evaluated on, for
+    as long as the matrix lives. Any number of threads may predict at once.
+    """
+
+    def __init__(self, params: Arguments | None = None, cache: Iterable[DMatrix] = ()) -> None:
+        self._ensemble = Ensemble(ModelData())
+        self._given = GivenParameters({}, {})
+        self._latest: Configuration | None = None
+        self._current: Configuration | None = None  # None until changed parameters are applied
+        self.set_params(params or {})
+        expected = [_matrix(data) for data in cache or ()]
+        self._ensemble.expected.update(expected)
+        if expected:
+            self._ensemble.adopt(expected[0])
+
+    @classmethod
+    def from_model(cls, model: ModelData, params: Arguments | None = None) -> "Learner":
+        """Return a learner that predicts with a copy of `model`, or trains on from it."""
+        learner = cls()
+        learner._install(copy_model(model), learner._given.for_model(model))
+        learner.set_params(params or {})
+        return learner
+
+    def _install(self, model: ModelData, given: GivenParameters) -> None:
+        """Take a whole new model, or raise and keep the old one."""
+        ensemble, configuration = Ensemble(model), Configuration(given.parsed)
+        if configuration.objective.name == model.objective:
+            configuration.objective.restore(model.objective_parameters)
+        ensemble.apply(configuration)
+        self._ensemble, self._given = ensemble, given
+        self._latest = self._current = configuration
+
+    def __repr__(self) -> str:
+        model = self._ensemble.model
+        return f"<Learner of {model.n_rounds} rounds on {model.n_features} features>"
+
+    # Parameters
+
+    def set_param(self, name: str, value: Any) -> None:
+        """Set one parameter, from a value or from text."""
+        self.set_params([(name, value)])
+
+    def set_params(self, params: Arguments) -> None:
+        """Set parameters. A bad value is an error and sets nothing; an unknown name warns."""
+        pairs = as_pairs(params)
+        with self._ensemble.lock:
+            given = self._given.updated(pairs)
+            if given.parsed.get("validate_parameters", True) and given.parsed.get("verbosity", 1):
+                warn_of_unknown(pairs)
+            if any(name == "process_type" for name, _ in pairs):
+                self._ensemble.original = None
+            self._given, self._current = given, None
+
+    def configure(self) -> None:
+        """Check the parameters together and apply them now, rather than when first needed."""
+        self._configuration()
+
+    def _configuration(self) -> Configuration:
+        with self._ensemble.lock:
+            if self._current is None:
+                configuration = Configuration(self._given.parsed, self._latest)
+                self._ensemble.apply(configuration)
+                self._latest = self._current = configuration
+            return self._current
+
+    @property
+    def configuration_arguments(self) -> dict[str, Any]:
+        """The parameters that have been set, as they were written."""
+        return dict(self._given.written)
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        """All parameters in force, parsed and under their main names."""
+        return (self._current or self._configuration()).values
+
+    @property
+    def context(self) -> Context:
+        return self._configuration().context
+
+    @property
+    def metrics(self) -> Sequence[Metric]:
+        """What `evaluate` measures."""
+        return (self._current or self._configuration()).metrics
+
+    def save_config(self) -> str:
+        """Return all parameters as JSON."""
+        return config_file.write_config(self._configuration(), self._given.parsed, self.model)
+
+    def load_config(self, config: str | bytes) -> None:
+        """Set the parameters that `save_config`, ours or XGBoost's, wrote."""
+        found = config_file.read_config(config, self._ensemble.fitted)
+        self._given = self._given.without(["eval_metric", "updater"]).updated(found)
+        self._current = None
+
+    # Training
+
+    def update_one_iter(
+        self, i: int, data: DMatrix, objective: CustomObjective | None = None
+    ) -> None:
+        """Add a round. `objective(margins, data)`, if given, returns gradients and hessians."""
+        ensemble = self._ensemble
+        with ensemble.lock:
+            run_round(ensemble, self._current or self._configuration(), _matrix(data), i, objective)
+
+    def boost_one_iter(self, i: int, data: DMatrix, grad: Any, hess: Any) -> None:
+        """Add a round that fits these gradients and hessians, with row weights already applied."""
+        with self._ensemble.lock:
+            run_round(self._ensemble, self._configuration(), _matrix(data), i, (grad, hess))
+
+    def evaluate(
+        self, datasets: Sequence[DMatrix], names: Sequence[str]
+    ) -> list[tuple[str, str, float]]:
+        """Return (name, metric, value) for each metric on each dataset."""
+        if len(datasets) != len(names):
+            raise GradwoodError(f"There are {len(datasets)} datasets and {len(names)} names.")
+        ensemble, scores = self._ensemble, []
+        with ensemble.lock:
+            for data, name in zip(datasets, names, strict=True):
+                configuration = self._ready_for(data)
+                threads = configuration.threads
+                margin = ensemble.margins(ensemble.cache_for(data), threads)
+                values = configuration.objective.transform_for_metrics(margin.T, threads)
+                for metric in configuration.metrics:
+                    scores.append((name, metric.name, metric(values, data.labels, threads)))
+        return scores
+
+    def eval_one_iter(self, i: int, datasets: Sequence[DMatrix], names: Sequence[str]) -> str:
+        """Return the line "[i]\\tname-metric:value", with an entry for each metric and dataset."""
+        scores = self.evaluate(datasets, names)
+        return f"[{i}]" + "".join(f"\t{name}-{metric}:{x:.17f}" for name, metric, x in scores)
+
+    def reset(self) -> None:
+        """Free the margins and the buffers that are kept for training. The model stays."""
+        with self._ensemble.lock:
+            self._ensemble.caches.clear()
+            self._ensemble.original = None
+
+    # Prediction
+
+    def _ready_for(self, data: DMatrix) -> Configuration:
+        _matrix(data)
+        if not self._ensemble.model.n_features:
+            with self._ensemble.lock:
+                self._ensemble.adopt(data)
+                self._current = None
+        return self._current or self._configuration()
+
+    def predict(
+        self,
+        data: DMatrix,
+        type: int = VALUE,
+        layer_begin: int = 0,
+        layer_end: int = 0,
+        training: bool = False,
+        *,
+        validate_features: bool = True,
+        strict_shape: bool = False,
+    ) -> Array:
+        """Predict from rounds [layer_begin, layer_end), where an end of 0 means all.
+
+        With `training`, dart leaves out the trees that its next round drops. With `strict_shape`,
+        the axis of outputs stays even if there is only one.
+        """
+        configuration, ensemble = self._ready_for(data), self._ensemble
+        if validate_features:
+            require_names(data.features, ensemble.model)
+        if training and configuration.drops and type in (VALUE, MARGIN):
+            dropped = dropout.dropped_trees(ensemble.model, configuration.values)
+            ensemble = Ensemble(dropout.without(ensemble.model, dropped))
+            ensemble.base_margin = self._ensemble.base_margin
+        elif type in (VALUE, MARGIN) and not (layer_begin or layer_end) and validate_features:
+            if (margin := ensemble.cached_margins(data, configuration.threads)) is not None:
+                return prediction.finish(margin, configuration, type, strict_shape)
+        x = align(data.features, ensemble.model, ensemble.categories, validate_features).x
+        own = data.fields.get("base_margin")
+        return prediction.predict(
+            ensemble, configuration, x, own, type, layer_begin, layer_end, strict_shape
+        )
+
+    def inplace_predict(
+        self,
+        x: Any,
+        type: int = VALUE,
+        missing: float | None = np.nan,
+        layer_begin: int = 0,
+        layer_end: int = 0,
+        *,
+        base_margin: Any = None,
+        validate_features: bool = True,
+        strict_shape: bool = False,
+    ) -> Array:
+        """As `predict`, for an array, a sparse matrix or a frame."""
+        configuration, ensemble = self._current or self._configuration(), self._ensemble
+        model = ensemble.model
+        plain = x.__class__ is np.ndarray and x.ndim == 2 and missing != missing
+        if plain and x.dtype is _FLOAT64 and len(x) == 1:
+            x = x.astype(_FLOAT32)
+        if not (plain and x.dtype is _FLOAT32 and x.flags.c_contiguous):
+            if model.n_features == 1 and isinstance(x, np.ndarray) and x.ndim == 1:
+                x = x[:, None]
+            features = read_features(x, missing)
+            x = align(features, model, ensemble.categories, validate_features).x
+            if features.x.shape[1] != model.n_features:
+                x = features.x
+        if x.shape[1] != model.n_features:
+            raise wrong_width(model, x.shape[1])
+        if base_margin is not None:
+            base_margin = fields.float_field("base_margin", base_margin, x.shape[0])
+        return prediction.predict(
+            ensemble, configuration, x, base_margin, type, layer_begin, layer_end, strict_shape
+        )
+
+    # The model
+
+    @property
+    def model(self) -> ModelData:
+        """The model as plain data, to read but not to change."""
+        objective, model = self._configuration().objective, self._ensemble.model
+        model.objective_parameters = objective.file_parameters()
+        return model
+
+    @property
+    def boosted_rounds(self) -> int:
+        return self._ensemble.model.n_rounds
+
+    @property
+    def groups(self) -> int:
+        """The number of outputs: classes, targets or quantiles."""
+        return self.model.n_outputs
+
+    @property
+    def num_features(self) -> int:
+        return self._ensemble.model.n_features
+
+    @property
+    def task(self) -> Task:
+        return self._configuration().objective.task
+
+    @property
+    def base_score(self) -> Array:
+        """Each output's prediction before any round."""
+        return self.model.base_score.copy()
+
+    def calc_feature_score(
+        self, importance_type: str = "weight", trees: Iterable[int] | None = None
+    ) -> dict[int, Any]:
+        """Map each used feature's index to its weight, gain, cover, total_gain or total_cover."""
+        return feature_scores(self.model, importance_type, trees)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Keep a value, as text, with the model."""
+        self._ensemble.model.attributes[str(name)] = str(value)
+
+    def get_attr(self, name: str) -> str | None:
+        return self._ensemble.model.attributes.get(name)
+
+    def del_attr(self, name: str) -> bool:
+        """Remove an attribute, and return whether it was there."""
+        return self._ensemble.model.attributes.pop(name, None) is not None
+
+    @property
+    def attr_names(self) -> list[str]:
+        return sorted(self._ensemble.model.attributes)
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        return list(self._ensemble.model.feature_names) or None
+
+    @feature_names.setter
+    def feature_names(self, names: Sequence[str] | None) -> None:
+        checked = fields.checked_names(names, self.num_features or None, forbidden="")
+        self._ensemble.model.feature_names = checked or []
+        self._ensemble.caches.clear()
+
+    @property
+    def feature_types(self) -> list[str] | None:
+        return list(self._ensemble.model.feature_types) or None
+
+    @feature_types.setter
+    def feature_types(self, types: Sequence[str] | None) -> None:
+        checked = fields.checked_types(types, self.num_features or None)
+        self._ensemble.model.feature_types = checked or []
+        self._ensemble.caches.clear()
+
+    def get_categories(self) -> Categories:
+        """Return the categories of the training frame."""
+        return Categories(self.feature_names, self._ensemble.categories)
+
+    def slice(self, begin: int = 0, end: int = 0, step: int = 1) -> "Learner":
+        """Return a learner of rounds range(begin, end, step), where an end of 0 means all."""
+        part = type(self)()
+        part._install(copy_model(slice_model(self.model, begin, end, step)), self._given)
+        return part
+
+    def dump_model(
+        self,
+        fmap: FeatureMap | StrPath | None = None,
+        with_stats: bool = False,
+        format: str = "text",
+    ) -> list[str]:
+        """Return each tree as "text", "json" or "dot"."""
+        return dump_model(self.model, fmap, with_stats, format)
+
+    def save_model(self, target: storage.Target, format: str | None = None) -> None:
+        """Save to a path or a stream, as "json" or "ubj"; by default as the file's name says."""
+        storage.write_model(self.model, target, format)
+
+    def save_raw(self, format: str = "ubj") -> bytes:
+        """Return the bytes that `save_model` writes."""
+        return storage.model_bytes(self.model, format)
+
+    def load_model(self, source: storage.Source) -> None:
+        """Load from a path, a stream or bytes. The file's objective and base score replace ours."""
+        model = storage.read_model(source)
+        expected = self._ensemble.expected
+        self._install(model, self._given.for_model(model))
+        self._ensemble.expected = expected
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model in its file format, which later versions will read, and the parameters."""
+        model, original = self.model, self._ensemble.original
+        return {
+            "version": _STATE_VERSION,
+            "written": self._given.written,
+            "parameters": self._given.parsed,
+            "model": storage.model_bytes(model, "ubj") if model.n_features else None,
+            "original": original and storage.model_bytes(original, "ubj"),
+            "attributes": dict(model.attributes),
+            "feature_names": model.feature_names,
+            "feature_types": model.feature_types,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _STATE_VERSION:
+            raise GradwoodError("This learner was saved by a newer gradwood. Upgrade to open it.")
+        if state["model"] is None:
+            described = ("attributes", "feature_names", "feature_types")
+            model = copy_model(ModelData(**{name: state[name] for name in described}))
+        else:
+            model = storage.read_model(state["model"])
+        parsed = GivenParameters({}, {}).updated(state["parameters"]).parsed
+        self._install(model, GivenParameters(dict(state["written"]), parsed))
+        self._ensemble.original = state["original"] and storage.read_model(state["original"])
+
+
+def _matrix(data: Any) -> DMatrix:
+    if not isinstance(data, DMatrix):
+        raise TypeError(
+            f"Expecting a DMatrix, got {type(data).__name__}. Wrap it in gradwood.DMatrix; "
+            "inplace_predict takes arrays and frames as they are."
+        )
+    return data

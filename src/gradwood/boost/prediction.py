@@ -1,0 +1,111 @@
+"""The seven kinds of prediction, in XGBoost's shapes."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from gradwood.boost import linear
+from gradwood.boost.configuration import Configuration
+from gradwood.boost.ensemble import Ensemble
+from gradwood.boost.model import ModelData
+from gradwood.boost.slicing import LayerRangeError
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.matrix import Matrix
+
+
+class PredictionType(IntEnum):
+    """What to predict. Contributions are SHAP values, with the bias last."""
+
+    VALUE = 0
+    MARGIN = 1
+    CONTRIBUTION = 2
+    APPROX_CONTRIBUTION = 3
+    INTERACTION = 4
+    APPROX_INTERACTION = 5
+    LEAF = 6
+
+
+VALUE, MARGIN, LEAF = PredictionType.VALUE, PredictionType.MARGIN, PredictionType.LEAF
+_APPROXIMATE = (PredictionType.APPROX_CONTRIBUTION, PredictionType.APPROX_INTERACTION)
+_PAIRWISE = (PredictionType.INTERACTION, PredictionType.APPROX_INTERACTION)
+
+
+def tree_range(model: ModelData, begin: int, end: int) -> tuple[int, int | None]:
+    """Return the trees of rounds [begin, end), where an end of 0 means all."""
+    rounds = model.n_rounds
+    if not 0 <= begin <= (end or rounds) <= rounds:
+        raise LayerRangeError(begin, end, rounds)
+    if model.linear_weights is None:
+        return model.round_bounds[begin], model.round_bounds[end or rounds]
+    if begin or end not in (0, rounds):
+        raise GradwoodError("gblinear keeps only its latest weights, so it can't select rounds.")
+    return 0, None
+
+
+def predict(
+    ensemble: Ensemble,
+    configuration: Configuration,
+    x: Matrix,
+    own_margin: Array | None,
+    kind: int,
+    begin: int,
+    end: int,
+    strict_shape: bool,
+) -> Array:
+    """Predict for a matrix that has the model's columns, from rounds [begin, end)."""
+    model, threads = ensemble.model, configuration.threads
+    first, last = tree_range(model, begin, end) if begin or end else (0, None)
+    margin = ensemble.starting_margins(own_margin, x.shape[0])
+    if kind == VALUE or kind == MARGIN:
+        if model.linear_weights is None:
+            ensemble.forest().add_margins(x, margin, first, last, threads)
+        else:
+            linear.add_margins(model.linear_weights, x, margin, threads)
+        return finish(margin, configuration, kind, strict_shape)
+    if kind == LEAF:
+        if model.linear_weights is not None:
+            raise GradwoodError("gblinear has no leaves to predict. Use a tree booster.")
+        leaves = ensemble.forest().leaves(x, first, last, threads).astype(np.float32)
+        if strict_shape:
+            return _by_round(leaves, model, (end or model.n_rounds) - begin)
+        return leaves[:, 0] if leaves.shape[1] == 1 else leaves
+    if kind not in (*_APPROXIMATE, *_PAIRWISE, PredictionType.CONTRIBUTION):
+        raise GradwoodError(f"Unknown prediction type {kind!r}. Use a gradwood.PredictionType.")
+    values = _explain(ensemble, x, kind, first, last, threads)
+    (values[..., -1, -1] if kind in _PAIRWISE else values[..., -1])[...] += margin
+    return values if strict_shape or values.shape[1] > 1 else values[:, 0]
+
+
+def finish(margin: Array, configuration: Configuration, kind: int, strict_shape: bool) -> Array:
+    """Turn (n_rows, n_outputs) margins, which it may return, into values or margins."""
+    if kind == VALUE:
+        margin = configuration.objective.transform(margin, configuration.threads)
+    return margin if strict_shape or margin.shape[1] > 1 else margin.ravel()
+
+
+def _explain(
+    ensemble: Ensemble, x: Matrix, kind: int, first: int, last: int | None, threads: int
+) -> Array:
+    weights = ensemble.model.linear_weights
+    if weights is None:
+        forest = ensemble.forest()
+        explain = forest.interactions if kind in _PAIRWISE else forest.contributions
+        return explain(x, first, last, threads, approximate=kind in _APPROXIMATE)
+    values = linear.contributions(weights, x)
+    if kind not in _PAIRWISE:
+        return values
+    pairs = np.zeros((*values.shape, len(weights)), np.float32)
+    diagonal = np.arange(len(weights))
+    pairs[..., diagonal, diagonal] = values
+    return pairs
+
+
+def _by_round(leaves: Array, model: ModelData, rounds: int) -> Array:
+    shape = len(leaves), rounds, model.n_outputs, model.n_parallel_trees
+    if leaves.shape[1] != np.prod(shape[1:]):
+        raise GradwoodError(
+            "strict_shape needs the same number of trees for each output in each round, which "
+            "this model doesn't have. Predict its leaves without strict_shape."
+        )
+    return leaves.reshape(shape)

@@ -1,0 +1,108 @@
+"""One round of boosting, from margins to gradients to a changed model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradwood.boost.alignment import wrong_width
+from gradwood.boost.boosters import booster_for
+from gradwood.boost.configuration import Configuration
+from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.ensemble import Ensemble
+from gradwood.boost.features import to_float32
+from gradwood.debug.boosting import refuse_nonfinite, watch_round
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.keyed import key_for
+from gradwood.trees.matrix import SparseRows
+
+#: Takes margins, as (n_rows,) or (n_rows, n_outputs), and returns gradients and hessians.
+CustomObjective = Callable[[Array, DMatrix], tuple[Any, Any]]
+
+
+def run_round(
+    ensemble: Ensemble,
+    configuration: Configuration,
+    data: DMatrix,
+    number: int,
+    source: CustomObjective | tuple[Any, Any] | None,
+) -> None:
+    """Add a round. Its gradients are the objective's, or come from `source`.
+
+    `number` only names the round in reports. Random draws follow the model's own count of rounds,
+    so a resumed run equals an unbroken one wherever the caller starts counting.
+    """
+    model, objective = ensemble.model, configuration.objective
+    if not ensemble.fitted:
+        _begin(ensemble, configuration, data, estimate=source is None)
+    x = data.features.x
+    if x.shape[1] != model.n_features and not isinstance(x, SparseRows):
+        raise wrong_width(model, x.shape[1])
+    cache = ensemble.cache_for(data)
+    booster = booster_for(ensemble, cache, data, configuration)
+    margin, pairs = booster.margins(ensemble, cache), booster.gradients
+
+    origin: str | CustomObjective | None = None
+    if source is None:
+        origin = objective.name
+        key = key_for(configuration.context.seed, "objective", model.n_rounds)
+        objective.gradients(margin, data.labels, pairs, key, configuration.threads)
+    elif callable(source):
+        origin = source
+        _store(source(by_row(margin), data), pairs)
+    else:
+        _store(source, pairs)
+
+    watcher = watch_round(number, origin)
+    if watcher:
+        watcher.gradients(pairs, margin)
+    if not booster.checks_gradients:
+        refuse_nonfinite(number, pairs, origin, margin)
+    try:
+        booster.step(ensemble, cache, watcher)
+    except GradwoodError:
+        if booster.checks_gradients:
+            refuse_nonfinite(number, pairs, origin, margin)
+        raise
+    if watcher:
+        watcher.margins(ensemble.margins(cache, configuration.threads))
+
+
+def _begin(ensemble: Ensemble, configuration: Configuration, data: DMatrix, estimate: bool) -> None:
+    if not data.num_row() or not data.num_col():
+        raise GradwoodError(
+            f"The training data has {data.num_row()} rows and {data.num_col()} features. "
+            "Training needs at least one of each."
+        )
+    ensemble.adopt(data)
+    ensemble.apply(configuration)
+    if estimate and ensemble.model.boost_from_average:
+        objective = configuration.objective
+        if objective.n_outputs(data.labels) != ensemble.model.n_outputs:
+            raise GradwoodError(
+                f"{objective.name} gives {objective.n_outputs(data.labels)} output(s) for these "
+                f"labels, but num_class or num_target asks for {ensemble.model.n_outputs}. "
+                "Leave that out, or for classes set objective='multi:softprob'."
+            )
+        ensemble.set_base_score(objective.estimate_base_score(data.labels), configuration)
+
+
+def by_row(margin: Array) -> Array:
+    """Return a copy of (n_outputs, n_rows) margins in the shape that users get."""
+    return margin[0].copy() if len(margin) == 1 else margin.T.copy()
+
+
+def _store(derivatives: Any, pairs: Array) -> None:
+    n_outputs, n_rows, _ = pairs.shape
+    try:
+        gradients, hessians = derivatives
+    except (TypeError, ValueError):
+        raise GradwoodError("A custom objective must return (gradients, hessians).") from None
+    for part, (name, given) in enumerate([("gradients", gradients), ("hessians", hessians)]):
+        values = to_float32(given, f"The {name}")
+        if values.shape not in ((n_rows, n_outputs), (n_rows * n_outputs,)):
+            raise GradwoodError(
+                f"Mismatched size between the {name} and the training data: their shape is "
+                f"{values.shape}, and the model needs {(n_rows, n_outputs)}. For several outputs, "
+                "set num_class or num_target, or give labels with that many columns."
+            )
+        pairs[:, :, part] = values.reshape(n_rows, n_outputs).T

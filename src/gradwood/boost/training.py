@@ -1,0 +1,182 @@
+"""Boosting under the shared loop: an epoch is a round."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from gradwood import loop
+from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.learner import Learner
+from gradwood.boost.parsing import as_text
+from gradwood.boost.prediction import MARGIN, VALUE
+from gradwood.metrics import METRICS
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+from gradwood.trees.matrix import SparseRows
+
+#: Takes the round, the margins and the matrix; returns gradients and hessians.
+Objective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
+#: Takes predictions (margins under a custom objective) and the matrix; returns a pair of a name
+#: and a value, or a list of them.
+Metric = Callable[[Array, DMatrix], Any]
+Evals = Iterable[tuple[DMatrix, str]]
+
+#: These never change the model, so a run may resume with other values.
+_INCIDENTAL = ("nthread", "device", "verbosity", "validate_parameters")
+_BLOCK_BYTES = 2**22
+
+
+def train(
+    learner: Learner,
+    data: DMatrix,
+    rounds: int,
+    *,
+    evals: Evals = (),
+    objective: Objective | None = None,
+    metric: Metric | None = None,
+    callbacks: Iterable[loop.Callback] = (),
+    history: loop.MetricsTracker | None = None,
+    log_interval: int = 10,
+    resume: StrPath | None = None,
+) -> loop.TrainResult:
+    """Add up to `rounds` rounds to a learner, counting those of the run that `resume` continues."""
+    boosting = Boosting(learner, data, evals, objective, metric)
+    return loop.run(
+        boosting, rounds, callbacks, history=history, log_interval=log_interval, resume=resume
+    )
+
+
+class Boosting(loop.Trainable):
+    """A learner with its data, as the loop sees it.
+
+    Scores are named "set-metric". The validation loss is the last score of the last set, and the
+    training loss is the last score of the training matrix, if that is among the sets.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        data: DMatrix,
+        evals: Evals = (),
+        objective: Objective | None = None,
+        metric: Metric | None = None,
+    ) -> None:
+        self.learner, self.data = learner, data
+        self.evals = list(evals)
+        self._objective, self._metric = objective, metric
+        names = [name for _, name in self.evals]
+        if len(set(names)) < len(names):
+            raise GradwoodError(f"Evaluation sets need different names, and these are {names}.")
+        self._first_parameters = _as_texts(learner.parameters)
+        #: The latest round's (set, metric, value), in order.
+        self.scores: list[tuple[str, str, float]] = []
+
+    @property
+    def lr(self) -> float:
+        return self.learner.parameters["eta"]
+
+    def set_lr(self, lr: float) -> None:
+        if lr != self.lr:
+            self.learner.set_param("eta", lr)
+
+    def step(self, batch: int) -> None:
+        objective = self._objective and partial(self._objective, batch)
+        self.learner.update_one_iter(batch, self.data, objective)
+
+    def end_epoch(self) -> loop.Evaluation | None:
+        if not self.evals:
+            return None
+        scores, loss = [], None
+        for data, name in self.evals:
+            own = self.learner.evaluate((data,), (name,))
+            if self._metric is not None:
+                own += [(name, *score) for score in self._custom_scores(self._metric, data)]
+            if own and data is self.data:
+                loss = own[-1][2]
+            scores += own
+        self.scores = scores
+        named = {f"{name}-{metric}": value for name, metric, value in scores}
+        return loop.Evaluation(scores[-1][2] if scores else None, named, loss)
+
+    def _custom_scores(self, metric: Metric, data: DMatrix) -> list[tuple[str, float]]:
+        kind = VALUE if self._objective is None else MARGIN
+        result = metric(self.learner.predict(data, kind, validate_features=False), data)
+        try:
+            pairs = result if isinstance(result, list) else [result]
+            return [(str(name), float(value)) for name, value in pairs]
+        except (TypeError, ValueError):
+            raise GradwoodError(
+                f"A custom metric must return (name, value) or a list of them, not {result!r}."
+            ) from None
+
+    def maximizes(self, metric: str) -> bool:
+        """A custom metric is minimised, unless it has the name of one that is not."""
+        named = {f"{name}-{own}": own for name, own, _ in self.scores}
+        own = named.get(metric) or (self.scores[-1][1] if self.scores else "")
+        entry = METRICS.get(own.removesuffix("-").partition("@")[0])
+        return entry is not None and entry.maximize
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.learner._ensemble.bookmark()
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.learner._ensemble.return_to(snapshot)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.learner.__getstate__()
+        return {
+            "learner": state | {"written": _as_texts(state["parameters"])},
+            "first_parameters": self._first_parameters,
+            "data": self._fingerprints,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        ours, saved = self._fingerprints, state["data"]
+        for part in {**ours, **saved}:
+            if ours.get(part) != saved.get(part):
+                raise GradwoodError(f"It was written for other data: the {part} differs.")
+        given, first = self._first_parameters, state["first_parameters"]
+        last = state["learner"]["written"]  # a schedule may have changed them since
+        for name in sorted({*given, *first}.difference(_INCIDENTAL)):
+            if given.get(name) not in (first.get(name), last.get(name, first.get(name))):
+                raise GradwoodError(
+                    f"It was written with {name}={first.get(name) or 'unset'}, and this run has "
+                    f"{name}={given.get(name) or 'unset'}. Use the same parameters."
+                )
+        incidental = {name: self.learner.parameters[name] for name in _INCIDENTAL}
+        self.learner.__setstate__(state["learner"])
+        self.learner.set_params(incidental)
+        self._first_parameters = first
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for data, name in [(self.data, "training"), *self.evals]:
+            x = data.features.x
+            found[f"size of the {name} set"] = str(x.shape)
+            arrays = {
+                "features": x[:3] if isinstance(x, SparseRows) else [x],
+                "groups": [data.get_group()],
+                **{field: [values] for field, values in data.fields.items()},
+            }
+            for field, parts in arrays.items():
+                found[f"checksum of the {name} set's {field}"] = _checksum(parts)
+        return found
+
+
+def _as_texts(parameters: Mapping[str, Any]) -> dict[str, str]:
+    return {name: as_text(value) for name, value in parameters.items()}
+
+
+def _checksum(arrays: Sequence[Array]) -> int:
+    """The same for either layout, and with no large copy."""
+    checksum = 0
+    for array in arrays:
+        rows = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
+        for start in range(0, len(array), rows):
+            checksum = zlib.crc32(np.ascontiguousarray(array[start : start + rows]).data, checksum)
+    return checksum
