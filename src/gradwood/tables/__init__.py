@@ -1,1 +1,35 @@
-"""Files and frames to a typed schema and a matrix."""
+"""Files and data frames to a typed schema and a matrix.
+
+source (`open_source`) -> `Table` -> `Schema` (`infer_schema`, once) -> matrix (`Schema.encode`)
+"""
+
+from gradwood.tables.column import Column, Feature
+from gradwood.tables.drift import Drift
+from gradwood.tables.inference import infer_schema
+from gradwood.tables.labels import Label, infer_label
+from gradwood.tables.opening import open_source
+from gradwood.tables.options import ReadOptions
+from gradwood.tables.roles import read_groups, read_numbers, read_times
+from gradwood.tables.schema import Schema
+from gradwood.tables.source import Source
+from gradwood.tables.table import SparseCells, Table
+from gradwood.tables.writer import ResultWriter
+
+__all__ = [
+    "Column",
+    "Drift",
+    "Feature",
+    "Label",
+    "ReadOptions",
+    "ResultWriter",
+    "Schema",
+    "Source",
+    "SparseCells",
+    "Table",
+    "infer_label",
+    "infer_schema",
+    "open_source",
+    "read_groups",
+    "read_numbers",
+    "read_times",
+]

@@ -1,0 +1,188 @@
+"""One column's cells as they were read, and the views of them that decide their meaning.
+
+Text is interpreted once for each distinct value, by Arrow's kernels, and never once for each cell.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradwood.runtime.arrays import Array
+
+Arrow = Any  # an Arrow array, chunked or not
+
+#: Missing in any column. "None" and "unknown" are not here: they are often real categories.
+MISSING = (
+    *("", "?", "NA", "na", "N/A", "n/a", "N/a", "n.a.", "N.A.", "#N/A", "<NA>", "\\N"),
+    *("null", "NULL", "Null", "(null)", "NaN", "nan", "NAN", "NaT"),
+)
+
+_PROBE = 200  # a failing cast is slow, so it is tried on this many cells first
+_TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+class Distinct(NamedTuple):
+    """A column as its distinct cells. Trimming may leave equal texts: they are not merged.
+
+    text  trimmed, and null for each spelling of missing
+    rows  (n_rows,) the position in `text` of each row's cell
+    """
+
+    text: Arrow
+    rows: Array
+
+    def counts(self) -> Array:
+        return np.bincount(self.rows, minlength=len(self.text))
+
+    def present(self) -> Array:
+        return flags(pc.is_valid(self.text))
+
+    def first_row(self, chosen: Array) -> tuple[int, str]:
+        """Return the first row whose cell is among the chosen ones, and that cell."""
+        row = int(np.argmax(chosen[self.rows]))
+        return row, self.text[self.rows[row]].as_py()
+
+
+class Cells:
+    """A column. `form` is how it was stored: "number", "time", "text", "category" or "nested"."""
+
+    def __init__(self, values: Arrow) -> None:
+        self.values = values
+        self.form = _form(values.type)
+
+    @cached_property
+    def distinct(self) -> Distinct:
+        values = self.values
+        if pa.types.is_dictionary(values.type):
+            values = values.cast(values.type.value_type)
+        if pa.types.is_string(values.type):
+            values = values.cast(pa.large_string())  # one array of it may pass 2 GB
+        encoded = pc.dictionary_encode(_whole(values), null_encoding="encode")
+        text = pc.utf8_trim_whitespace(as_text(encoded.dictionary))
+        return Distinct(_without_missing(text), encoded.indices.to_numpy())
+
+    @cached_property
+    def integers(self) -> Arrow | None:
+        """Text as integers, if every cell is missing or a whole number with no leading zero."""
+        if self.form != "text":
+            return None
+        try:
+            _without_missing(self.values[:_PROBE]).cast(pa.int64())
+            text = _without_missing(self.values)
+            numbers = text.cast(pa.int64())
+        except pa.ArrowInvalid:
+            return None
+        padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
+        return None if pc.any(padded).as_py() else numbers
+
+    def stored_numbers(self) -> Array:
+        """Return numbers as they are, and times and durations in seconds: float64 with NaN."""
+        values = self.values
+        if pa.types.is_date(values.type):
+            values = values.cast(pa.timestamp("ms"))
+        elif pa.types.is_time(values.type):
+            values = values.cast(pa.time64("ns"))
+        if pa.types.is_temporal(values.type):
+            return floats(values.cast(pa.int64())) / _TICKS[values.type.unit]
+        return floats(values)
+
+
+def flags(values: Arrow) -> Array:
+    """Return Arrow's booleans as NumPy's, with null as false."""
+    return pc.fill_null(values, False).to_numpy(zero_copy_only=False)
+
+
+def floats(values: Arrow) -> Array:
+    """Return Arrow's numbers as float64, with null as NaN. The result may be read-only."""
+    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def matches(text: Arrow, pattern: str) -> Array:
+    return flags(pc.match_substring_regex(text, pattern))
+
+
+def texts(values: Sequence[str | None]) -> Arrow:
+    return pa.array(values, pa.large_string())
+
+
+def as_text(values: Arrow) -> Arrow:
+    """Return any flat values as the text that a CSV file would hold for them."""
+    text = values.cast(pa.large_string())
+    if pa.types.is_floating(values.type):  # 1e+15 is how Arrow writes a large whole number
+        exact = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**53))
+        whole = pc.if_else(exact, values, None).cast(pa.int64())
+        return pc.coalesce(whole.cast(pa.large_string()), text)
+    if pa.types.is_timestamp(values.type):
+        return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "", max_replacements=1)
+    return text
+
+
+def category_keys(text: Arrow) -> Arrow:
+    """Return the one spelling of each category, whichever program wrote it.
+
+    A column of codes with a gap in it comes from pandas as 12.0, and a boolean as True or TRUE.
+    """
+    text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
+    lower = pc.ascii_lower(text)
+    text = pc.if_else(pc.is_in(lower, texts(["true", "false"])), lower, text)
+    return text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")
+
+
+def positions_in(values: Arrow, known: Arrow) -> Array:
+    """Return each value's position among the known ones, as float64: NaN if it is not there."""
+    return floats(pc.index_in(values, known, skip_nulls=True))
+
+
+def standard(values: Arrow) -> Arrow:
+    """Return a typed source's column in one of the types that Arrow's kernels all take."""
+    kind = values.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return standard(values.cast(kind.storage_type))
+    if pa.types.is_dictionary(kind):
+        if isinstance(values, pa.ChunkedArray):
+            parts = [standard(chunk) for chunk in values.chunks]
+            return pa.chunked_array(parts) if parts else texts([])
+        return pa.DictionaryArray.from_arrays(
+            values.indices.cast(pa.int32()), standard(values.dictionary)
+        )
+    if pa.types.is_string_view(kind) or pa.types.is_null(kind):
+        return values.cast(pa.large_string())
+    if pa.types.is_float16(kind):
+        return values.cast(pa.float32())
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
+        try:
+            return values.cast(pa.large_binary()).cast(pa.large_string())
+        except pa.ArrowInvalid:
+            return values
+    return values
+
+
+def is_text(kind: Any) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _form(kind: Any) -> str:
+    types = pa.types
+    if is_text(kind):
+        return "text"
+    if types.is_dictionary(kind):
+        return "nested" if _form(kind.value_type) == "nested" else "category"
+    if types.is_boolean(kind):
+        return "category"
+    if types.is_timestamp(kind) or types.is_date(kind) or types.is_time(kind):
+        return "time"
+    numeric = (types.is_integer, types.is_floating, types.is_decimal, types.is_duration)
+    return "number" if any(test(kind) for test in numeric) else "nested"
+
+
+def _whole(values: Arrow) -> Arrow:
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def _without_missing(text: Arrow) -> Arrow:
+    missing = pc.is_in(text, pa.array(MISSING, text.type))
+    return pc.if_else(missing, None, text) if pc.any(missing).as_py() else text

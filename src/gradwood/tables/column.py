@@ -1,0 +1,125 @@
+"""What one column means: the record that is saved with a model."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from gradwood.tables.cells import Arrow, texts
+from gradwood.tables.dates import PARTS, format_moment
+from gradwood.tables.names import listed
+from gradwood.tables.options import DATE_ORDERS, DECIMAL_MARKS
+
+KINDS = ("numeric", "categorical", "datetime", "ignored")
+ORDER_WORDS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One column of the matrix."""
+
+    name: str
+    column: str  # the user's column that it comes from
+    categorical: bool = False
+    categories: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: str
+    reason: str = ""  # why it is ignored
+    missing: int = 0  # rows with no value in training
+    categories: tuple[str, ...] = ()  # a category's code is its position
+    low: float | None = None  # the range in training; for dates, in seconds since 1970
+    high: float | None = None
+    offset: float = 0.0  # subtracted before rounding to float32
+    decimal: str | None = None  # the decimal mark, if the text showed how to read 1,234
+    percent: bool = False  # whether the text had percent signs
+    date_order: str | None = None
+    parts: tuple[str, ...] = ()  # the features of a date
+    missing_words: tuple[str, ...] = ()  # stood among numbers or dates, and count as missing
+
+    @cached_property
+    def features(self) -> tuple[Feature, ...]:
+        if self.kind == "datetime":
+            return tuple(Feature(f"{self.name}.{part}", self.name) for part in self.parts)
+        if self.kind == "ignored":
+            return ()
+        return (Feature(self.name, self.name, self.kind == "categorical", self.categories),)
+
+    @cached_property
+    def known(self) -> Arrow:
+        """The categories, for Arrow to look up."""
+        return texts(self.categories)
+
+    def describe(self) -> str:
+        """Return how the column is read, in a phrase."""
+        if self.kind == "ignored":
+            return f"left out: {self.reason}"
+        if self.kind == "categorical":
+            phrases = [f"{len(self.categories):,} categories: {listed(self.categories, 4)}"]
+        else:
+            noun = "numbers" if self.kind == "numeric" else "dates"
+            phrases = [noun if self.low is None else f"{noun} from {self.range_text()}"]
+        if self.decimal == ",":
+            phrases.append("with decimal commas")
+        if self.percent:
+            phrases.append("with 50% as 0.5")
+        if self.date_order:
+            phrases.append(ORDER_WORDS[self.date_order])
+        if self.parts:
+            phrases.append(f"used as {', '.join(self.parts).replace('_', ' ')}")
+        if self.missing:
+            phrases.append(f"{self.missing:,} missing")
+        return "; ".join(phrases)
+
+    def range_text(self) -> str:
+        show = format_moment if self.kind == "datetime" else "{:.12g}".format
+        return " to ".join(show(end) for end in (self.low, self.high) if end is not None)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields that differ from their defaults."""
+        pairs = ((field, getattr(self, field.name)) for field in fields(self))
+        return {
+            field.name: list(value) if isinstance(value, tuple) else value
+            for field, value in pairs
+            if value != field.default
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Column":
+        """Raise ValueError or TypeError if the record is not one that `to_json` could write."""
+        for key, value in record.items():
+            if key not in _CHECKS or not _CHECKS[key](value):
+                raise ValueError(f"a column's {key!r} is not valid")
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in record.items()})  # type: ignore[arg-type]
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(map(_is_text, value))
+
+
+_CHECKS = {
+    "name": _is_text,
+    "kind": KINDS.__contains__,
+    "reason": _is_text,
+    "missing": _is_number,
+    "categories": _is_texts,
+    "low": _is_number,
+    "high": _is_number,
+    "offset": _is_number,
+    "decimal": DECIMAL_MARKS.__contains__,
+    "percent": _is_number,
+    "date_order": DATE_ORDERS.__contains__,
+    "parts": lambda value: _is_texts(value) and set(value) <= set(PARTS),
+    "missing_words": _is_texts,
+}

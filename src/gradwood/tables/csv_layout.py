@@ -1,0 +1,156 @@
+"""The delimiter, title and header of a delimited file, from its first lines.
+
+DuckDB is told all of this rather than asked: left to guess, it takes a file with one ragged row
+for a single column.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.files import File
+from gradwood.tables.header import NO_HEADER_ADVICE, find_header, is_empty, usual_width
+from gradwood.tables.names import counted, tidy_names
+from gradwood.tables.options import ReadOptions
+from gradwood.tables.part import SAMPLE_ROWS
+
+LONGEST_LINE = 2_000_000  # bytes
+
+_DELIMITERS = "\t;|,"  # the later ones are likelier to occur inside a value
+_SAMPLE_CHARACTERS = 1 << 18
+_FEWEST_SAMPLE_LINES = 20
+
+
+class Record(NamedTuple):
+    line: int  # where it starts, from 1
+    last_line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    names: list[str]
+    width: int  # fields in a row; any beyond the names are empty
+    lines_above: int  # before the first row of data
+    title_lines: int  # skipped without being asked
+    sample: list[list[str]]
+
+
+def lines_of(file: File) -> Iterator[str]:
+    """Yield the lines with their ends, or name the one that is not text."""
+    with file.open() as stream:
+        text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
+        for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+                file.refuse_encoding(number)
+            if len(line) >= LONGEST_LINE:
+                raise GradwoodError(
+                    f"Line {number} of {file.name} is longer than the limit of "
+                    f"{LONGEST_LINE:,} bytes. Save the table as Parquet."
+                )
+            yield line
+
+
+def records_of(lines: Iterable[str], delimiter: str, skip: int, name: str) -> Iterator[Record]:
+    """Yield the records after the first `skip` lines, empty ones too."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    reader = csv.reader(islice(lines, skip, None), delimiter=delimiter, skipinitialspace=True)
+    line = skip + 1
+    try:
+        for cells in reader:
+            yield Record(line, skip + reader.line_num, cells)
+            line = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise unclosed_quote(line, name) from error
+
+
+def unclosed_quote(line: int, name: str) -> GradwoodError:
+    return GradwoodError(
+        f'Line {line} of {name} opens a quote (") that is not closed where its value ends. '
+        'Close it, and write a quote inside a value as "".'
+    )
+
+
+def find_layout(file: File, options: ReadOptions) -> Layout:
+    skip = options.skip_rows or 0
+    lines, whole = _first_lines(file, skip)
+    delimiter = options.delimiter
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)):
+        delimiter, lines, skip = delimiter or declared[1], lines[1:], skip + 1  # Excel's hint
+    delimiter = delimiter or _find_delimiter(lines, file.name)
+
+    records = list(records_of(lines, delimiter, 0, file.name))
+    if not whole and len(records) > 1:
+        records.pop()  # it may be cut short
+    records = [record for record in records if not is_empty(record.cells)]
+    if not records:
+        raise GradwoodError(f"{file.name} is empty{f' after line {skip}' if skip else ''}.")
+    rows = [record.cells for record in records]
+    at = find_header(rows) if options.header and options.skip_rows is None else 0
+    header = records[at]
+    if options.header:
+        body, lines_above = rows[at + 1 :], header.last_line
+        names, width = _names_and_width(header.cells, body)
+    else:
+        body, lines_above = rows, header.line - 1
+        width = usual_width(rows)
+        names = [""] * width
+    return Layout(
+        delimiter,
+        tidy_names(names, f"Line {skip + header.line} of {file.name}", NO_HEADER_ADVICE),
+        width,
+        skip + lines_above,
+        header.line - 1 if at else 0,
+        [row for row in body if len(row) == width],
+    )
+
+
+def _first_lines(file: File, skip: int) -> tuple[list[str], bool]:
+    """Return the first lines after `skip`, and whether they are all."""
+    lines, size = [], 0
+    for line in islice(lines_of(file), skip, None):
+        lines.append(line)
+        size += len(line)
+        if len(lines) > (_FEWEST_SAMPLE_LINES if size > _SAMPLE_CHARACTERS else SAMPLE_ROWS):
+            return lines, False
+    return lines, True
+
+
+def _find_delimiter(lines: list[str], name: str) -> str:
+    """Return the delimiter that most evenly divides the rows, from a header onwards."""
+    lines = lines[:200]
+
+    def merit(delimiter: str) -> tuple[float, bool]:
+        records = records_of(lines, delimiter, 0, name)
+        rows = [record.cells for record in records if not is_empty(record.cells)]
+        width = usual_width(rows)
+        widths = [len(row) for row in rows]
+        if width == 1:
+            return 0, False
+        below = widths[widths.index(width) :]
+        if 2 * sum(count > 1 for count in below) <= len(below) or len(below) == 1 < len(rows) - 2:
+            return 0, False  # a stray one in a single column
+        others = _DELIMITERS.replace(delimiter, "").replace(",", "")
+        stray = any(mark in cell for cell in rows[-len(below)] for mark in others)
+        return widths.count(width) / len(rows), not stray
+
+    merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
+    best = max(_DELIMITERS, key=merits.__getitem__)
+    return best if merits[best][0] else ","
+
+
+def _names_and_width(header: list[str], body: list[list[str]]) -> tuple[list[str], int]:
+    """Allow for a delimiter that ends the header alone, or every row but the header."""
+    names = list(header)
+    while not names[-1].strip() and all(is_empty(row[len(names) - 1 :]) for row in body):
+        names.pop()
+    widths = {len(row) for row in body}
+    if len(widths) == 1 and all(is_empty(row[len(names) :]) for row in body):
+        return names, max(len(names), *widths)
+    return names, len(header)

@@ -1,0 +1,164 @@
+"""Dates and times as people write them, and the features made from them."""
+
+import calendar
+import datetime
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradwood.runtime.arrays import Array
+from gradwood.tables.cells import Arrow, flags, floats, matches
+
+DAY = 86_400
+
+_MONTH_NAMES = (
+    *("january", "february", "march", "april", "may", "june", "july", "august", "september"),
+    *("october", "november", "december"),
+)
+_MONTHS = {
+    name[:length]: number for number, name in enumerate(_MONTH_NAMES, 1) for length in (3, 4, 9)
+}
+_MOMENT = (
+    r"^(?P<date>.*?)(?:(?:^|t|,? +(?:at )?)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\p{Zs}?(?:(?P<half>[ap])\.?m\.?)? ?(?:z|utc|gmt)?"
+    r"(?:(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?$"
+)
+_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
+_IN_DIGITS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?", re.ASCII)
+_YEAR_FIRST = re.compile(r"(\d{4}) ?年 ?(\d\d?) ?月 ?(\d\d?) ?日|(\d{4})[-/](\d\d)", re.ASCII)
+_MONTH_YEAR = re.compile(r"(\d\d)/(\d{4})", re.ASCII)
+_PROBE = 60
+
+
+def may_hold_dates(text: Arrow) -> bool:
+    """Tell cheaply whether a column's distinct texts are worth reading as dates."""
+    head = text[:_PROBE]
+    if not matches(head, r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d").any():
+        return False
+    return any(not np.isnan(values).all() for values in parse(head, ("dmy", "mdy", "ymd")))
+
+
+def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
+    """Return seconds since 1970 for each order of day, month and year; NaN where there are none.
+
+    A time with an offset is moved to UTC. A time with no date falls on the first day of 1970.
+    """
+    for zone in (None, "UTC"):
+        try:
+            text[:_PROBE].cast(pa.timestamp("us", zone))
+            ticks = text.cast(pa.timestamp("us", zone)).cast(pa.int64())
+        except pa.ArrowInvalid:
+            continue
+        return [floats(ticks) / 1e6] * len(orders)
+
+    fields = pc.extract_regex(pc.ascii_lower(text), _MOMENT)
+    clock = _seconds_into_day(fields)
+    dates = pc.dictionary_encode(pc.struct_field(fields, "date"), null_encoding="encode")
+    written, positions = dates.dictionary.to_pylist(), dates.indices.to_numpy()
+    days = (np.array([_day(date, order) for date in written], float) for order in orders)
+    return [day[positions] * DAY + clock for day in days]
+
+
+def _seconds_into_day(fields: Arrow) -> Array:
+    def number(name: str) -> Array:
+        digits = pc.replace_substring(pc.struct_field(fields, name), ",", ".")
+        return floats(pc.utf8_lpad(digits, 1, "0"))
+
+    def equals(name: str, value: str) -> Array:
+        return flags(pc.equal(pc.struct_field(fields, name), value))
+
+    hour = number("hour")
+    hour = np.where(hour > 24, np.nan, hour)
+    hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "p"))
+    offset = (number("zone_hours") * 60 + number("zone_minutes")) * (1 - 2 * equals("sign", "-"))
+    return hour * 3600 + (number("minute") - offset) * 60 + number("second")
+
+
+def _day(text: str | None, order: str) -> float:
+    """Return days since 1970, or NaN."""
+    if text == "":
+        return 0
+    fields = _year_month_day(_WEEKDAY.sub("", text), order) if text and len(text) < 40 else None
+    if fields is None or len(fields[0]) not in (2, 4):
+        return np.nan
+    year, month, day = map(int, fields)
+    if len(fields[0]) == 2:
+        year += 2000 if year < 69 else 1900  # as POSIX has it
+    try:
+        return calendar.timegm(datetime.date(year, month, day).timetuple()) / DAY
+    except (ValueError, OverflowError):
+        return np.nan
+
+
+def _year_month_day(text: str, order: str) -> tuple[str, str, str] | None:
+    if match := _IN_DIGITS.fullmatch(text):
+        first, separator, second, third = match.groups()
+        if separator == "." and len(text) < 8:  # a version, such as 1.2.10
+            return None
+        if len(first) == 4 or (order == "ymd" and len(third) <= 2):
+            return first, second, third
+        if order == "ymd":
+            return None
+        return (third, second, first) if order == "dmy" else (third, first, second)
+    if match := _YEAR_FIRST.fullmatch(text):
+        year, month, day, *_ = (*filter(None, match.groups()), "1")
+        return year, month, day
+    if match := _MONTH_YEAR.fullmatch(text):
+        return match[2], match[1], "1"
+
+    words = re.findall(r"[0-9]+|[^-/.,\s0-9]+", re.sub(r"(?<=\d)(?:st|nd|rd|th)\b| of\b", "", text))
+    months = [str(_MONTHS[word]) for word in words if word in _MONTHS]
+    digits = [word for word in words if word.isascii() and word.isdecimal()]
+    if len(months) != 1 or len(digits) != len(words) - 1:
+        return None
+    if len(digits) == 1 and len(digits[0]) == 4:
+        return digits[0], months[0], "1"
+    if len(digits) != 2:
+        return None
+    day, year = digits[::-1] if len(digits[0]) == 4 else digits
+    return year, months[0], day
+
+
+def _start_of(unit: str, days: Array) -> Array:
+    return days.astype("datetime64[D]").astype(f"datetime64[{unit}]")
+
+
+def _days_into(unit: str, days: Array) -> Array:
+    return days - _start_of(unit, days).astype("datetime64[D]").astype(np.int64) + 1
+
+
+#: Each feature of a date, from whole days since 1970.
+_CALENDAR: dict[str, Callable[[Array], Array]] = {
+    "month": lambda days: _start_of("M", days).astype(np.int64) % 12 + 1,
+    "day": lambda days: _days_into("M", days),
+    "weekday": lambda days: (days + 3) % 7,
+    "day_of_year": lambda days: _days_into("Y", days),
+}
+PARTS = ("elapsed", *_CALENDAR, "hour")
+
+
+def date_part(part: str, seconds: Array, origin: float) -> Array:
+    """Return one feature of each moment; "elapsed" is days since `origin`, given in seconds."""
+    if part == "elapsed":
+        return (seconds - origin) / DAY
+    whole = np.floor(seconds / DAY)
+    if part == "hour":
+        return (seconds - whole * DAY) / 3600
+    missing = np.isnan(seconds)
+    if missing.all():
+        return seconds
+    days = np.where(missing, np.nanmin(whole), whole).astype(np.int64)
+    first, last = days.min(), days.max()
+    if last - first < len(days):  # the calendar is slow, and days repeat
+        values = _CALENDAR[part](np.arange(first, last + 1))[days - first]
+    else:
+        values = _CALENDAR[part](days)
+    return np.where(missing, np.nan, values)
+
+
+def format_moment(seconds: float) -> str:
+    """Return a moment as ISO 8601 text, to the second, without a time of midnight."""
+    return str(np.datetime64(int(seconds), "s")).replace("T", " ").removesuffix(" 00:00:00")

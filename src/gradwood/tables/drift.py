@@ -1,0 +1,71 @@
+"""How far the rows being scored have moved from those that the model was trained on."""
+
+from collections import Counter
+
+import numpy as np
+
+from gradwood.runtime.arrays import Array
+from gradwood.tables.cells import Distinct
+from gradwood.tables.column import Column
+from gradwood.tables.names import counted, listed
+
+_MANY_UNSEEN = 0.05  # of the rows
+_EXAMPLES = 3
+
+
+class Drift:
+    """Counts, by column name, over all the batches that `Schema.encode` is given it for.
+
+    A value is far out of range if it lies outside the training range by more than that range's
+    own width.
+    """
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.unseen: Counter[str] = Counter()
+        self.far: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = {}
+        self._ranges: dict[str, str] = {}
+        self._percent: dict[str, bool] = {}
+
+    def count_unseen(self, column: Column, distinct: Distinct, codes: Array) -> None:
+        unseen = np.isnan(codes) & distinct.present()
+        if unseen.any():
+            self.unseen[column.name] += int(distinct.counts()[unseen].sum())
+            examples = distinct.text.filter(unseen)[:_EXAMPLES].to_pylist()
+            self._examples.setdefault(column.name, examples)
+
+    def count_far(self, column: Column, values: Array) -> None:
+        if column.low is None or column.high is None:
+            return
+        width = column.high - column.low
+        if count := np.count_nonzero(
+            (values < column.low - width) | (values > column.high + width)
+        ):
+            self.far[column.name] += int(count)
+            self._ranges[column.name] = column.range_text()
+
+    def compare_percent(self, column: Column, has_signs: bool) -> None:
+        if has_signs != column.percent and column.low is not None:
+            self._percent[column.name] = has_signs
+
+    def warnings(self) -> list[str]:
+        """Return a sentence for each column with many unseen categories or any far values."""
+        total = counted(self.rows, "row")
+        unseen = [
+            f"Column {name!r} has categories unseen in training, such as "
+            f"{listed(self._examples[name])}, in {count:,} of {total}; they count as missing."
+            for name, count in sorted(self.unseen.items())
+            if count >= _MANY_UNSEEN * self.rows
+        ]
+        far = [
+            f"Column {name!r} is far outside its training range ({self._ranges[name]}) in "
+            f"{count:,} of {total}. Check its units; predictions there are less sure."
+            for name, count in sorted(self.far.items())
+        ]
+        percent = [
+            f"Column {name!r} has percent signs {'here but not' if here else 'not here but'} in "
+            "training. 50% is read as 0.5 and a bare 50 as 50: check that the two files agree."
+            for name, here in sorted(self._percent.items())
+        ]
+        return unseen + far + percent

@@ -1,0 +1,118 @@
+"""A sheet of a workbook, read by calamine."""
+
+import datetime
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.tables.cells import MISSING, Arrow, texts
+from gradwood.tables.files import File
+from gradwood.tables.frames import InMemory
+from gradwood.tables.header import NO_HEADER_ADVICE, find_header
+from gradwood.tables.names import NameIndex, counted, listed, tidy_names
+from gradwood.tables.options import ReadOptions
+
+_ARROW_TYPES = (
+    ({float, int}, pa.float64()),
+    ({bool}, pa.bool_()),
+    ({datetime.date}, pa.date32()),
+    ({datetime.datetime}, pa.timestamp("us")),
+    ({datetime.time}, pa.time64("us")),
+    ({datetime.timedelta}, pa.duration("us")),
+)
+
+
+class Sheet(InMemory):
+    typed = False  # spreadsheets often hold numbers as text
+
+    def __init__(self, file: File, options: ReadOptions) -> None:
+        title, grid, others = _read_sheet(file, options.sheet)
+        name = f"sheet {title!r} of {file.name}"
+        numbered = [
+            (number, row)
+            for number, row in enumerate(grid, 1)
+            if number > (options.skip_rows or 0) and any(map(_is_filled, row))
+        ]
+        if not numbered:
+            raise GradwoodError(f"{name} is empty.")
+        at = 0
+        if options.header and options.skip_rows is None:
+            at = find_header([list(map(_text, row)) for _, row in numbered[:200]])
+        columns = [
+            cells
+            for cells in zip(*(row for _, row in numbered[at:]), strict=True)
+            if any(map(_is_filled, cells))
+        ]
+        first = int(options.header)
+        names = [_text(cells[0]) if first else "" for cells in columns]
+        names = tidy_names(names, name, NO_HEADER_ADVICE)
+        super().__init__(name, names, [_column(cells[first:]) for cells in columns])
+        self.named = options.header
+        self._row_numbers = [number for number, _ in numbered[at + first :]]
+        if others:
+            self.notes.append(f"Read {name}; --sheet chooses another of {listed(others)}.")
+        if at:
+            self.notes.append(
+                f"Skipped {counted(numbered[at][0] - 1, 'row')} above the column names in {name}; "
+                "--skip-rows sets how many."
+            )
+
+    def where(self, row: int) -> str:
+        return f"row {self._row_numbers[row]} of {self.name}"
+
+
+def _read_sheet(file: File, wanted: str | int | None) -> tuple[str, list[list[Any]], list[str]]:
+    """Return a sheet's title and rows, and the other titles if none was asked for."""
+    import python_calamine as calamine
+
+    try:
+        with file.open() as stream:
+            book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
+        titles = book.sheet_names
+        if wanted is None:
+            visible = calamine.SheetVisibleEnum.Visible
+            titles = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+            sheets = map(book.get_sheet_by_name, titles)
+            sheet = next((sheet for sheet in sheets if sheet.height > 1), None)
+            sheet = sheet or book.get_sheet_by_index(0)
+        else:
+            sheet = book.get_sheet_by_name(_find_title(str(wanted), titles, file.name))
+        others = [title for title in titles if title != sheet.name and wanted is None]
+        return sheet.name, sheet.to_python(skip_empty_area=False), others
+    except calamine.CalamineError as error:
+        raise GradwoodError(
+            f"{file.name} cannot be read as a workbook ({error}). If it is a zip archive, unpack "
+            "it; if it is cut off or has a password, save it again."
+        ) from error
+
+
+def _find_title(wanted: str, titles: list[str], name: str) -> str:
+    if (title := NameIndex(titles, name).get(wanted)) is not None:
+        return title
+    if wanted.isdecimal() and 1 <= int(wanted) <= len(titles):
+        return titles[int(wanted) - 1]
+    raise GradwoodError(
+        f"{name} has no sheet {wanted!r}.{suggest(wanted, titles)} --sheet takes one of "
+        f"{listed(titles)}, or its number from 1."
+    )
+
+
+def _is_filled(cell: object) -> bool:
+    return not isinstance(cell, str) or bool(cell.strip())
+
+
+def _text(cell: object) -> str:
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _column(cells: Sequence[Any]) -> Arrow:
+    """Return cells in the type that they share, or else as text."""
+    values = [None if type(cell) is str and cell.strip() in MISSING else cell for cell in cells]
+    types = set(map(type, values)) - {type(None)}
+    for allowed, arrow_type in _ARROW_TYPES:
+        if types and types <= allowed:
+            return pa.array(values, arrow_type)
+    return texts(list(map(_text, cells)))

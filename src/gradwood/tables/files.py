@@ -1,0 +1,140 @@
+"""From what the user typed to files that can be read twice, in UTF-8."""
+
+import codecs
+import glob
+import gzip
+import os
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, NoReturn
+
+from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.files import StrPath
+
+_BLOCK = 1 << 20
+
+
+class Scratch:
+    """Names for temporary files, in a folder that is made on first use and goes with `stack`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._folder: str | None = None
+        self._count = 0
+
+    def new_path(self) -> Path:
+        if self._folder is None:
+            self._folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwood"))
+        self._count += 1
+        return Path(self._folder, str(self._count))
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # as the user knows it
+    path: Path
+    gzipped: bool
+
+    @classmethod
+    def at(cls, path: StrPath, name: str) -> "File":
+        try:
+            with open(path, "rb") as stream:
+                return cls(name, Path(path).absolute(), stream.read(2) == b"\x1f\x8b")
+        except OSError as error:
+            raise GradwoodError(f"{name} cannot be read: {error.strerror}.") from error
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        try:
+            with (gzip.open if self.gzipped else open)(self.path, "rb") as stream:
+                yield stream  # type: ignore[misc]
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise GradwoodError(
+                f"{self.name} is cut off or damaged ({error}). Copy it again."
+            ) from error
+
+    def head(self, size: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
+    def in_utf8(self, encoding: str | None, scratch: Scratch) -> "File":
+        """Return this file, or a copy of it turned from another encoding into UTF-8."""
+        if encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
+            return self
+        return self.copy_as_utf8(encoding, scratch)
+
+    def copy_as_utf8(self, encoding: str, scratch: Scratch) -> "File":
+        copy = replace(self, path=scratch.new_path(), gzipped=False)
+        with open(copy.path, "w", encoding="utf-8", newline="") as out:
+            out.writelines(self.decoded(encoding))
+        return copy
+
+    def decoded(self, encoding: str) -> Iterator[str]:
+        """Yield the text in blocks, or name the line that is not in this encoding."""
+        decoder = codecs.getincrementaldecoder(encoding)()
+        line = 1
+        with self.open() as stream:
+            while True:
+                block = stream.read(_BLOCK)
+                try:
+                    text = decoder.decode(block, final=not block)
+                except UnicodeError as error:
+                    if isinstance(error, UnicodeDecodeError):
+                        line += error.object[: error.start].decode(encoding, "ignore").count("\n")
+                    self.refuse_encoding(line, encoding)
+                line += text.count("\n")
+                yield text
+                if not block:
+                    return
+
+    def refuse_encoding(self, line: int, encoding: str = "UTF-8") -> NoReturn:
+        raise GradwoodError(
+            f"Line {line} of {self.name} is not {encoding} text. Give its encoding, such as "
+            "--encoding cp1252 (Excel's CSV in western countries) or --encoding utf-16."
+        )
+
+
+def find_files(paths: Sequence[StrPath], scratch: Scratch) -> list[File]:
+    """Expand globs, and copy standard input and pipes to files."""
+    files = []
+    for name in map(os.fspath, paths):
+        path = Path(os.path.expanduser(name))
+        if name == "-":
+            files.append(_spool(sys.stdin.buffer, "standard input", scratch))
+        elif os.path.isfile(path):
+            files.append(File.at(path, name))
+        elif os.path.isdir(path):
+            raise GradwoodError(
+                f"{name or '.'} is a folder. Name a file, or the files in it with a quoted "
+                f"pattern such as {os.path.join(name, '*.csv')!r}."
+            )
+        elif os.path.exists(path):
+            with open(path, "rb") as pipe:
+                files.append(_spool(pipe, name, scratch))
+        else:
+            files.extend(File.at(match, match) for match in _expand(path, name))
+    return files
+
+
+def _spool(stream: IO[bytes], name: str, scratch: Scratch) -> File:
+    path = scratch.new_path()
+    with open(path, "wb") as copy:
+        shutil.copyfileobj(stream, copy, _BLOCK)
+    return File.at(path, name)
+
+
+def _expand(pattern: Path, name: str) -> list[str]:
+    if matches := list(filter(os.path.isfile, glob.glob(str(pattern), recursive=True))):
+        # Part 2 comes before part 10.
+        return sorted(matches, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path))
+    if glob.has_magic(name):
+        raise GradwoodError(f"No file matches {name}.")
+    beside = glob.glob("*", root_dir=pattern.parent)
+    raise GradwoodError(f"{name} does not exist: no such file.{suggest(pattern.name, beside)}")

@@ -1,0 +1,56 @@
+"""Finding the row of names among the first rows of a text file or a sheet."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+Row = Sequence[str]
+
+NO_HEADER_ADVICE = ", or give --no-header if that row is data or --skip-rows if it is a title"
+
+_MOST_TITLE_ROWS = 50
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?")
+
+
+def is_empty(row: Row) -> bool:
+    return not "".join(row).strip()
+
+
+def usual_width(rows: Sequence[Row]) -> int:
+    """Return the commonest number of fields; of equally common ones, that of the earliest row."""
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    return widths.most_common(1)[0][0] if widths else 1
+
+
+def find_header(rows: Sequence[Row]) -> int:
+    """Return the position of the header among rows that are not empty. Titles are above it."""
+    width = usual_width(rows)
+    filled = [{at for at, cell in enumerate(row) if cell.strip()} for row in rows[:200]]
+    used = set().union(
+        *(cells for cells, row in zip(filled, rows, strict=False) if len(row) == width)
+    )
+    named = used - {0} if len(used) > 1 else used  # pandas and R leave the first name out
+
+    candidates = [
+        at
+        for at, cells in enumerate(filled[:_MOST_TITLE_ROWS])
+        if 2 * len(cells) > len(used) or cells >= named
+    ]
+    if not candidates:
+        return 0
+    first = candidates[0]
+    if len(rows[first]) == width and filled[first] >= named:
+        return first
+    # A wordy title, or headings over groups of columns, if a full row of words follows it and
+    # numbers follow that. Otherwise it is a header with a fault, which is for the reader to name.
+    for at in candidates[1:4]:
+        if _has_numbers(rows[at]):
+            break
+        below = rows[at + 1 : at + 6]
+        if len(rows[at]) == width and filled[at] >= named and any(map(_has_numbers, below)):
+            return at
+    return first
+
+
+def _has_numbers(row: Row) -> bool:
+    return any(_NUMBER.fullmatch(cell.strip()) for cell in row)

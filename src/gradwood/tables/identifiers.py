@@ -1,0 +1,58 @@
+"""Telling identifiers and free text, which a model can only memorise, from useful columns."""
+
+import re
+
+import numpy as np
+import pyarrow.compute as pc
+
+from gradwood.runtime.arrays import Array
+from gradwood.tables.cells import Arrow
+
+IDENTIFIER = "it is an identifier"
+FREE_TEXT = "it is free text"
+
+_FEWEST_ROWS = 20  # in fewer, any column may be distinct by chance
+_ID_WORDS = {"id", "uid", "uuid", "guid", "rowid", "userid", "customerid", "passengerid", "pid"}
+_COUNTER_WORDS = {
+    *("index", "idx", "row", "rownames", "rownum", "key", "no", "nr", "num", "number", "record"),
+    *("serial", "case", "obs", "instant", "order", "unnamed", "column", "seq", "sno"),
+}
+_PROSE_WORDS = {"comment", "comments", "note", "notes", "remark", "remarks"}
+
+
+def why_text_is_useless(name: str, levels: Arrow, n_values: int) -> str:
+    """Return why a column with these distinct texts in `n_values` cells is no category, or ""."""
+    words, share = _words(name), len(levels) / n_values
+    spaces = pc.mean(pc.count_substring(levels[:2000], " ")).as_py()
+    if spaces >= 3 and (words & _PROSE_WORDS or (share > 0.5 and n_values >= _FEWEST_ROWS)):
+        return FREE_TEXT
+    if words & _ID_WORDS and share > (0.5 if n_values >= _FEWEST_ROWS else 0.99):
+        return IDENTIFIER
+    return IDENTIFIER if share > 0.9 and n_values >= _FEWEST_ROWS else ""
+
+
+def numbers_identify(name: str, values: Array) -> bool:
+    """Tell whether whole numbers name the rows. Their values alone never show it: a price may
+    differ in every row, and a day may count them."""
+    words = _words(name)
+    if words & _ID_WORDS or name == "column0" or re.fullmatch(r"Unnamed: \d+", name):
+        least = 0.95 if words & _ID_WORDS else 1
+        distinct = len(np.unique(values)) >= least * len(values)
+        return distinct and (name != "column0" or _fills_its_range(values))
+    return bool(words & _COUNTER_WORDS or name == "#") and _fills_its_range(values)
+
+
+def counts_rows(values: Array) -> bool:
+    """Tell whether whole numbers go up by one from row to row."""
+    spans = len(values) >= _FEWEST_ROWS and values[-1] - values[0] == len(values) - 1
+    return bool(spans and (np.diff(values) == 1).all())
+
+
+def _fills_its_range(values: Array) -> bool:
+    """Row numbers do, even after some rows are dropped or all are shuffled."""
+    dense = len(values) >= _FEWEST_ROWS and np.ptp(values) < 2 * len(values)
+    return bool(dense and len(np.unique(values)) == len(values))
+
+
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}

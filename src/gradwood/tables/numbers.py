@@ -1,0 +1,114 @@
+"""Numbers as people write them: either decimal mark, thousands, currency and percent signs."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradwood.runtime.arrays import Array
+from gradwood.tables.cells import Arrow, Cells, flags, floats, matches, texts
+
+#: Missing among numbers and dates, though a category among words. In lower case.
+_NO_VALUE = (
+    *("-", "--", "---", "–", "—", ".", "..", "none", "nil", "n/a", "na", "n.a", "nan", "-nan"),
+    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#na"),
+)
+
+_CURRENCY = (
+    r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|"
+    r"ZAR|kr\.?|zł|Kč|Rs\.?|元|円)"
+)
+_GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:'\d{3})+)|[1-9]\d?(?:,\d\d)+,\d{3}"
+_NUMBER = rf"^[+-]?(?:(?:(?:\d+|{_GROUPED})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?|(?i:inf(?:inity)?))$"
+_PROBE = 500
+
+#: A whole number with a leading zero is a code, not a quantity.
+CODE = r"^0\d+$"
+
+
+class Readings(NamedTuple):
+    """Each text's value with a decimal point and with a decimal comma; NaN where it has none."""
+
+    point: Array
+    comma: Array
+
+    def is_number(self) -> Array:
+        return ~(np.isnan(self.point) & np.isnan(self.comma))
+
+    def is_ambiguous(self) -> Array:
+        return ~np.isnan(self.point) & ~np.isnan(self.comma) & (self.point != self.comma)
+
+    def marks(self) -> set[str]:
+        """Return the decimal marks that some text can only be read with."""
+        point, comma = ~np.isnan(self.point), ~np.isnan(self.comma)
+        found = {".": (point & ~comma).any(), ",": (comma & ~point).any()}
+        return {mark for mark, shown in found.items() if shown}
+
+    def values(self, mark: str) -> Array:
+        """Return the numbers, reading the ambiguous ones with this decimal mark."""
+        first, second = (self.point, self.comma) if mark == "." else (self.comma, self.point)
+        return np.where(np.isnan(first), second, first)
+
+
+def read_both_ways(text: Arrow) -> Readings:
+    """Read text with each decimal mark; where the first cells settle it, with that one only."""
+    head = text[:_PROBE]
+    readings = Readings(parse(head, "."), parse(head, ","))
+    if len(text) <= _PROBE:
+        return readings
+    marks = readings.marks()
+    if len(marks) != 1:
+        return Readings(parse(text, "."), parse(text, ","))
+    settled = parse(text, *marks)
+    rest = np.isnan(settled)
+    other = np.full(len(text), np.nan)
+    other[rest] = parse(text.filter(rest), "," if "." in marks else ".")
+    return Readings(settled, other) if "." in marks else Readings(other, settled)
+
+
+def parse(text: Arrow, mark: str) -> Array:
+    """Return trimmed text as float64, given its decimal mark; NaN where it is not a number."""
+    if mark == ",":
+        for old, new in ((".", "\0"), (",", "."), ("\0", ",")):
+            text = pc.replace_substring(text, old, new)
+    try:
+        text[:_PROBE].cast(pa.float64())
+        return floats(text)
+    except pa.ArrowInvalid:
+        pass
+    percent = flags(pc.match_substring(text, "%"))
+    for pattern, replacement in (
+        (r"[\p{Zs}]", " "),
+        (r"[−–]", "-"),
+        ("’", "'"),
+        (rf"^([(+-]?) ?(?:{_CURRENCY}|%) ?| ?(?:{_CURRENCY}|%)(\)?)$", r"\1\2"),
+        (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),  # accountants' negatives
+    ):
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    text = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None)
+    values = floats(pc.replace_substring_regex(text, "[, ']", ""))
+    return np.where(percent, values / 100, values)
+
+
+def may_hold_numbers(text: Arrow) -> bool:
+    """Tell cheaply whether a column's distinct texts are worth reading as numbers."""
+    return bool(read_both_ways(text[:_PROBE]).is_number().any())
+
+
+def means_no_value(text: Arrow) -> Array:
+    """Return which texts are missing, in a column that holds numbers or dates."""
+    return flags(pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(_NO_VALUE))))
+
+
+def decimal_marks(columns: Iterable[Cells]) -> set[str]:
+    """Return the decimal marks that the columns of numbers among these show beyond doubt."""
+    marks: set[str] = set()
+    for cells in columns:
+        if cells.form == "text" and cells.integers is None:
+            text = cells.distinct.text.drop_null()
+            readings = read_both_ways(text)
+            if readings.is_number().sum() > 0.8 * len(text) and not matches(text, CODE).any():
+                marks |= readings.marks()
+    return marks

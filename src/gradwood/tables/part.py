@@ -1,0 +1,60 @@
+"""What every format's reader provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradwood.tables.cells import Arrow, Cells
+from gradwood.tables.table import SparseCells
+
+SAMPLE_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Request:
+    """The columns to read, by position.
+
+    Text files may read a column as numbers to save time, but never those in `text`. Those in
+    `numbers` are known to be numeric. With no `batch_rows`, batches may be of any size.
+    """
+
+    columns: tuple[int, ...]
+    text: frozenset[int] = frozenset()
+    numbers: frozenset[int] = frozenset()
+    batch_rows: int | None = None
+
+
+class Batch(NamedTuple):
+    columns: list[Arrow]  # in the request's order
+    n_rows: int
+    sparse: SparseCells | None = None
+
+
+class Part(ABC):
+    """One file or frame of a source."""
+
+    #: Whether numbers are stored as such, so that digits stored as text are meant as text.
+    typed = True
+    #: The decimal mark to assume for a value such as 1.234, if the file shows none.
+    usual_mark: str | None = "."
+    default_target: str | None = None
+    named = True  # False if the names are only positions
+    sparse = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.names: list[str] = []
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def batches(self, request: Request) -> Iterator[Batch]: ...
+
+    def where(self, row: int) -> str:
+        return f"row {row + 1} of {self.name}"
+
+    def sample(self) -> list[Cells]:
+        """Return the first rows of every column."""
+        request = Request(tuple(range(len(self.names))), batch_rows=SAMPLE_ROWS)
+        first = next(self.batches(request), Batch([], 0))
+        return [Cells(values[:SAMPLE_ROWS]) for values in first.columns]

@@ -1,0 +1,92 @@
+"""The meaning of a table's columns: decided once, saved with the model, applied to every file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.cells import category_keys, texts
+from gradwood.tables.column import Column, Feature
+from gradwood.tables.drift import Drift
+from gradwood.tables.encoding import encode_dense, encode_sparse
+from gradwood.tables.table import SparseCells, Table
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: tuple[Column, ...]
+    #: Every column of the training table, the target too, for matching a file with no header.
+    layout: tuple[str, ...]
+
+    @classmethod
+    def for_features(
+        cls, names: Sequence[str], categories: Mapping[str, Sequence[object]] | None = None
+    ) -> "Schema":
+        """Return the schema that passes these columns to a model that was trained elsewhere."""
+        columns = []
+        for name in names:
+            if categories and name in categories:
+                keys = category_keys(texts([str(value).strip() for value in categories[name]]))
+                columns.append(Column(name, "categorical", categories=tuple(keys.to_pylist())))
+            else:
+                columns.append(Column(name, "numeric"))
+        return cls(tuple(columns), tuple(names))
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {column.name: column.kind for column in self.columns}
+
+    @cached_property
+    def features(self) -> tuple[Feature, ...]:
+        """The matrix's columns, in order, under names that are all different."""
+        taken = {column.name for column in self.columns}
+        features = []
+        for column in self.columns:
+            for feature in column.features:
+                while feature.name != column.name and feature.name in taken:
+                    feature = replace(feature, name=f"{feature.name}_")
+                taken.add(feature.name)
+                features.append(feature)
+        return tuple(features)
+
+    def encode(
+        self, table: Table, drift: Drift | None = None, threads: int | None = None
+    ) -> Array | SparseCells:
+        """Return the (rows, features) float32 matrix, stored by columns; sparse for LibSVM.
+
+        Every cell is finite, or NaN for a missing value or an unseen category.
+        """
+        if drift is not None:
+            drift.rows += len(table)
+        if table.sparse is not None:
+            return encode_sparse(self, table, table.sparse)
+        return encode_dense(self, table, drift, threads)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "columns": [column.to_json() for column in self.columns],
+            "layout": list(self.layout),
+        }
+
+    @classmethod
+    def from_json(cls, record: Any) -> "Schema":
+        try:
+            version = int(record["version"])
+            if version <= VERSION:
+                columns = tuple(map(Column.from_json, record["columns"]))
+                layout = tuple(map(str, record["layout"]))
+                names = {column.name for column in columns}
+                if len(names) < len(columns) or not names <= set(layout):
+                    raise ValueError("its column names do not agree")
+                return cls(columns, layout)
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+            raise GradwoodError(f"The model's schema is damaged: {error}.") from error
+        raise GradwoodError(
+            f"The model's schema has version {version}, and this gradwood reads up to {VERSION}. "
+            "Upgrade gradwood to open it."
+        )

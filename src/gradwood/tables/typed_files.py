@@ -1,0 +1,118 @@
+"""Parquet and JSON Lines, read by DuckDB."""
+
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables import duck
+from gradwood.tables.cells import Arrow, standard
+from gradwood.tables.files import File
+from gradwood.tables.names import tidy_names
+from gradwood.tables.part import Batch, Part, Request
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+class ParquetFile(Part):
+    def __init__(self, file: File, threads: int) -> None:
+        import pyarrow.parquet
+
+        super().__init__(file.name)
+        self._file, self._threads = file, threads
+        try:
+            # The footer also holds what a frame's columns were, which DuckDB passes over.
+            schema = pyarrow.parquet.read_schema(file.path)
+            described = (schema.pandas_metadata or {}).get("columns", [])
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise self._damaged(error) from error
+        self._fields = [
+            (at, field) for at, field in enumerate(schema) if not _PANDAS_INDEX.match(field.name)
+        ]
+        self._categories = {field.name for field in schema if pa.types.is_dictionary(field.type)}
+        self._categories.update(
+            column.get("field_name")
+            for column in described
+            if column.get("pandas_type") == "categorical"
+        )
+        self.names = tidy_names((field.name for _, field in self._fields), self.name)
+
+    def batches(self, request: Request) -> Iterator[Batch]:
+        fields = [self._fields[at] for at in request.columns]
+        chosen = ", ".join(f"#{at + 1}" for at, _ in fields) or "1"
+        sql = f"""SELECT {chosen}
+            FROM read_parquet({duck.path_of(self._file)}, hive_partitioning = false)"""
+        try:
+            for rows in duck.query(sql, self._threads, request.batch_rows):
+                columns = [
+                    self._as_saved(values, field)
+                    for values, (_, field) in zip(rows.columns, fields, strict=False)
+                ]
+                yield Batch(columns, len(rows))
+        except duck.ReadError as error:
+            raise self._damaged(error) from error
+
+    def _as_saved(self, values: Arrow, field: pa.Field) -> Arrow:
+        if pa.types.is_duration(field.type) or pa.types.is_null(field.type):
+            values = values.cast(field.type) if field.type != pa.null() else pa.nulls(len(values))
+        elif field.name in self._categories:
+            values = pc.dictionary_encode(values)
+        return standard(values)
+
+    def _damaged(self, error: Exception) -> GradwoodError:
+        reason = str(error).partition("\n")[0]
+        return GradwoodError(
+            f"{self.name} is a cut-off or damaged Parquet file ({reason}). Copy it again."
+        )
+
+
+class JsonFile(Part):
+    """One object a line, or one array of objects."""
+
+    def __init__(self, file: File, in_array: bool, threads: int) -> None:
+        super().__init__(file.name)
+        self._file, self._in_array, self._threads = file, in_array, threads
+        # Every row is looked at, since a key or a fraction may first appear anywhere.
+        found = self._read_json(
+            "sample_size = -1, maximum_depth = 2, field_appearance_threshold = 0, "
+            "map_inference_threshold = -1"
+        )
+        (described,) = self._query(f"DESCRIBE {found}", None)
+        self._keys = described["column_name"].to_pylist()
+        # Anything else is read as text: DuckDB would take ambiguous dates as day first.
+        stored = ("BIGINT", "UBIGINT", "DOUBLE", "BOOLEAN")
+        self._types = [
+            kind if kind in stored else "VARCHAR" for kind in described["column_type"].to_pylist()
+        ]
+        self.typed = any(kind != "VARCHAR" for kind in self._types)
+        self.names = tidy_names(self._keys, self.name)
+
+    def where(self, row: int) -> str:
+        return f"record {row + 1} of {self.name}"
+
+    def batches(self, request: Request) -> Iterator[Batch]:
+        types = ", ".join(
+            f"{duck.literal(key)}: '{kind}'"
+            for key, kind in zip(self._keys, self._types, strict=True)
+        )
+        for rows in self._query(self._read_json(f"columns = {{{types}}}"), request.batch_rows):
+            yield Batch([rows.column(at) for at in request.columns], len(rows))
+
+    def _read_json(self, settings: str) -> str:
+        return f"""
+            FROM read_json(
+                {duck.path_of(self._file)}, compression = {duck.compression_of(self._file)},
+                format = '{"array" if self._in_array else "newline_delimited"}', records = true,
+                hive_partitioning = false, {settings}
+            )"""
+
+    def _query(self, sql: str, batch_rows: int | None) -> Iterator[Arrow]:
+        try:
+            yield from duck.query(sql, self._threads, batch_rows)
+        except duck.ReadError as error:
+            reason = str(error).replace(str(self._file.path), self.name)
+            raise GradwoodError(
+                f"{self.name} cannot be read as JSON Lines, one object a line: {reason}"
+            ) from error

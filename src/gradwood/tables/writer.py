@@ -1,0 +1,141 @@
+"""Writing results in batches, as Parquet or as CSV that a spreadsheet will not run."""
+
+import gzip
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.tables.cells import Arrow, Cells, is_text, standard, texts
+from gradwood.tables.names import counted, quoted
+
+_FORMULA = r"^(?:[\t\r]|[\s\p{Zs}]*[-+=@＝＋－＠])"
+_HARMLESS = r"^ *(?:[-+]?\p{Sc}?[\d.,]*\d\.?(?:[eE][-+]?\d+)?%?|[-+]) *$"
+# Spreadsheets in many countries split at semicolons and tabs too.
+_NEEDS_QUOTES = r'[",;\t\r\n]'
+_UNWRITTEN = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".ndjson")
+
+
+class ResultWriter:
+    """Writes to a file, which appears only once it is whole, or with no path to standard output.
+
+    The suffix chooses the format: .parquet, or else CSV (.tsv for tabs, and .gz to compress).
+    """
+
+    def __init__(self, path: StrPath | None = None, raw: bool = False) -> None:
+        self._path = None if path is None or os.fspath(path) == "-" else path
+        self._name = "" if self._path is None else os.fspath(self._path).lower()
+        if self._name.endswith(_UNWRITTEN):
+            raise GradwoodError(f"Results are written as CSV or Parquet, so {path} cannot be.")
+        self._raw = raw
+        self._delimiter = "\t" if self._name.removesuffix(".gz").endswith(".tsv") else ","
+        self._stack = ExitStack()
+        self._stream: Any = None
+        self._parquet: Any = None
+        self._started = False
+        self._escaped = 0
+        self._first_escaped = ""
+
+    def __enter__(self) -> Self:
+        if self._path is not None:
+            self._stream = self._stack.enter_context(atomic_writer(self._path))
+            if self._name.endswith(".gz"):
+                packed = gzip.GzipFile("", "wb", 6, self._stream, mtime=0)
+                self._stream = self._stack.enter_context(packed)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._stack.__exit__(kind, error, traceback)
+
+    @property
+    def notes(self) -> list[str]:
+        if not self._escaped:
+            return []
+        return [
+            f"Escaped {counted(self._escaped, 'cell')} that a spreadsheet would run as a formula, "
+            f"such as {quoted(self._first_escaped)}, with a leading '; --raw turns this off."
+        ]
+
+    def write(self, columns: Mapping[str, Any]) -> None:
+        """Add a batch of NumPy or Arrow arrays, under the same names each time."""
+        arrays = [
+            standard(values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values))
+            for values in columns.values()
+        ]
+        if self._name.endswith((".parquet", ".pq")):
+            self._write_parquet(pa.table(arrays, names=list(columns)))
+            return
+        if not self._started:
+            self._write_lines([texts([name]) for name in columns])
+            self._started = True
+        self._write_lines(arrays)
+
+    def _write_parquet(self, rows: Any) -> None:
+        import pyarrow.parquet
+
+        if self._parquet is None:
+            writer = pyarrow.parquet.ParquetWriter(self._stream, rows.schema)
+            self._parquet = self._stack.enter_context(writer)
+        try:
+            rows = rows.cast(self._parquet.schema)
+        except pa.ArrowException as error:
+            raise GradwoodError(
+                f"A kept column changes type between input files ({error}). Write CSV instead."
+            ) from error
+        self._parquet.write_table(rows)
+
+    def _write_lines(self, arrays: list[Arrow]) -> None:
+        if not len(arrays[0]):
+            return
+        fields = [pc.fill_null(self._fields(values), "") for values in arrays]
+        if len(fields) == 1:  # readers skip an empty line
+            fields = [pc.replace_substring_regex(fields[0], "^$", '""')]
+        lines = pc.binary_join_element_wise(*fields, texts([self._delimiter])[0])
+        every = pa.LargeListArray.from_arrays([0, len(lines)], lines)
+        content = pc.binary_join(every, texts(["\n"])[0])[0].as_buffer().to_pybytes() + b"\n"
+        if self._stream is not None:
+            self._stream.write(content)
+        elif hasattr(sys.stdout, "buffer"):
+            sys.stdout.flush()
+            sys.stdout.buffer.write(content)
+            sys.stdout.buffer.flush()
+        else:  # as in a notebook
+            sys.stdout.write(content.decode())
+
+    def _fields(self, values: Arrow) -> Arrow:
+        if isinstance(values, pa.ChunkedArray):
+            values = values.combine_chunks()
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if Cells(values).form == "nested":
+            values = texts([None if cell is None else str(cell) for cell in values.to_pylist()])
+        if not is_text(values.type):
+            return values.cast(pa.large_string())
+        encoded = pc.dictionary_encode(values.cast(pa.large_string()), null_encoding="encode")
+        text = encoded.dictionary
+        if not self._raw:
+            risky = pc.and_not(
+                pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS)
+            )
+            if pc.any(risky).as_py():
+                self._first_escaped = self._first_escaped or text.filter(risky)[0].as_py()
+                self._escaped += pc.sum(risky.take(encoded.indices)).as_py()
+                text = pc.if_else(risky, pc.utf8_replace_slice(text, 0, 0, "'"), text)
+        needs_quotes = pc.match_substring_regex(text, _NEEDS_QUOTES)
+        if pc.any(needs_quotes).as_py():
+            doubled = pc.replace_substring(text, '"', '""')
+            wrapped = pc.replace_substring_regex(doubled, r"(?s)^(.*)$", r'"\1"')
+            text = pc.if_else(needs_quotes, wrapped, text)
+        return text.take(encoded.indices)
