@@ -1,0 +1,139 @@
+"""The warnings that a careful colleague would give about a training run."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gradwood.auto.messages import counted, listed
+from gradwood.auto.rows import Rows, feature_values
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.keyed import key_for, mix
+from gradwood.tables import Feature
+from gradwood.trees.matrix import SparseRows
+
+SAMPLE_ROWS = 10_000
+SUSPECTS = 5
+FEW_HELD_OUT = 30
+
+
+def likely_leaks(
+    training: Rows,
+    held_out: Rows,
+    features: Sequence[Feature],
+    gains: Mapping[int, float],
+    n_classes: int,
+) -> list[str]:
+    """Name the columns that predict the held-out labels almost alone.
+
+    Trees seize on a leak, so only the features with the most gain are tried.
+    """
+    training, held_out = training.sample(SAMPLE_ROWS), held_out.sample(SAMPLE_ROWS // 2)
+    if len(held_out) < 8:
+        return []
+    labels = np.concatenate([training.labels, held_out.labels])
+    if n_classes:
+        views = [(labels[:, None] == np.unique(labels), 0.8)]
+    else:  # by rank too, since a few extreme values can hide a perfect match
+        ranks = np.searchsorted(np.sort(labels), labels)
+        views = [(labels[:, None], 0.9), (ranks[:, None], 0.97)]
+    found = {}
+    for index in sorted(gains, key=lambda index: -gains[index])[:SUSPECTS]:
+        values = np.concatenate([feature_values(rows.x, index) for rows in (training, held_out)])
+        cells = _cells(values, features[index].categorical)
+        for outcomes, bar in views:
+            if (share := _explained(cells, outcomes, len(training))) >= bar:
+                found[features[index].column] = share
+    return [
+        f"Column {name!r} predicts the target almost alone ({share:.0%} of its variation): a "
+        "likely leak. If it is not known at the time of prediction, leave it out with --drop."
+        for name, share in found.items()
+    ]
+
+
+def shared_duplicates(training: Rows, held_out: Rows) -> list[str]:
+    """Warn if held-out rows repeat training rows more often than chance would have them do."""
+    known = np.sort(_fingerprints(training))
+
+    def repeats(rows: Rows) -> int:
+        prints = _fingerprints(rows)
+        return int((known[np.searchsorted(known, prints) % len(known)] == prints).sum())
+
+    count = repeats(held_out)
+    if count < max(2, 0.01 * len(held_out)):
+        return []
+    if not isinstance(held_out.x, SparseRows):
+        # A table of a few coarse columns repeats itself even when its columns are shuffled apart.
+        rows = np.arange(len(held_out))
+        shuffled = np.empty_like(held_out.x)
+        for feature, values in enumerate(held_out.x.T):
+            shuffled[:, feature] = values[np.argsort(mix(key_for(feature), rows.astype(np.uint64)))]
+        if count < 2 * repeats(Rows(shuffled, held_out.labels)):
+            return []
+    return [
+        f"{count:,} of the {len(held_out):,} held-out rows are duplicates of training rows, so the "
+        "score may be too good. Remove the copies, or keep them together with --split-by."
+    ]
+
+
+def rare_classes(training: Rows, held_out: Rows, classes: Sequence[object]) -> list[str]:
+    if not classes:
+        return []
+    learnt, held = (
+        np.bincount(rows.labels.astype(np.intp), minlength=len(classes))
+        for rows in (training, held_out)
+    )
+    counts = learnt + held
+    is_rare = (counts < 10) | (counts < 0.01 * counts.max())
+    rare = [f"{classes[i]!r} ({counted(counts[i], 'row')})" for i in np.flatnonzero(is_rare)]
+    unlearnt = [repr(classes[index]) for index in np.flatnonzero(learnt == 0)]
+    found = []
+    if rare:
+        found.append(
+            f"Very rare classes: {listed(rare)}. The model will seldom predict them, and the score "
+            "says little about them. Gather more rows, or merge them with other classes."
+        )
+    if unlearnt:
+        found.append(f"All rows of {listed(unlearnt)} were held out, so the model never saw any.")
+    return found
+
+
+def few_held_out(held_out: Rows) -> list[str]:
+    if len(held_out) >= FEW_HELD_OUT:
+        return []
+    return [f"The score rests on only {counted(len(held_out), 'held-out row')}, so it is rough."]
+
+
+def _cells(values: Array, categorical: bool) -> Array:
+    """Number the categories, or narrow ranges of the numbers. Missing has a cell of its own."""
+    distinct, cells, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if categorical:
+        return cells
+    width = max(4, len(values) // 500)
+    ranges = (np.cumsum(counts) - counts // 2) // width
+    ranges[np.isnan(distinct)] = -1
+    return np.unique(ranges, return_inverse=True)[1][cells]
+
+
+def _explained(cells: Array, outcomes: Array, cut: int) -> float:
+    """Return the share of variance after row `cut` that cell means from before it explain."""
+    counts = np.bincount(cells[:cut], minlength=cells.max() + 1)
+    left = total = 0.0
+    for outcome in outcomes.T:
+        centred = outcome - outcome[:cut].mean()
+        means = np.bincount(cells[:cut], centred[:cut], len(counts)) / np.maximum(counts, 1)
+        left += np.square(centred[cut:] - means[cells[cut:]]).sum()
+        total += np.square(centred[cut:]).sum()
+    return 1 - left / total if total else 0.0
+
+
+def _fingerprints(rows: Rows) -> Array:
+    """Return a 64-bit hash of each row's features and label."""
+    x = rows.x
+    prints = mix(np.uint64(0), rows.labels.view(np.uint64))
+    if isinstance(x, SparseRows):
+        entries = mix(x.columns.astype(np.uint64) << np.uint64(32), x.values.view(np.uint32))
+        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(entries)])
+        return prints + np.diff(sums[x.starts])
+    for values in x.T:
+        prints = mix(prints, values.view(np.uint32))
+    return prints

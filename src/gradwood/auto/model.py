@@ -1,0 +1,226 @@
+"""A trained model, which takes tables as they come."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from gradwood.auto import exporting, reporting, results, scores, storage
+from gradwood.auto.messages import note, warn
+from gradwood.auto.paths import check_outputs
+from gradwood.auto.reading import Encoding, Names, Reading, find_all, opened, read_labelled
+from gradwood.auto.rows import dense
+from gradwood.auto.tasks import choose_metrics
+from gradwood.report import Report, render_card, render_page
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.tables import Drift, ResultWriter, Schema, Source
+from gradwood.trees.matrix import Matrix
+
+
+class Model:
+    """What `gradwood.fit` and `gradwood.load` return.
+
+    A `table` is a path, a glob, or a pandas, Polars or Arrow table. Its columns are matched by
+    name. Every method that takes one also takes `fit`'s keywords for reading a file.
+    """
+
+    def __init__(
+        self,
+        contents: storage.Contents,
+        trial: reporting.Trial | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self._contents = contents
+        self._trial = trial
+        self._notes = notes
+
+    @property
+    def task(self) -> str:
+        return self._contents.encoding.label.task
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The labels in sorted order, which is that of `predict_proba`. None for numbers."""
+        return list(self._contents.encoding.label.classes) or None
+
+    def predict(self, table: Any, **reading: Unpack[Reading]) -> Array:
+        """Return each row's prediction, in the user's own labels."""
+        return results.predictions(self._contents, self._outputs(table, reading))
+
+    def predict_proba(self, table: Any, **reading: Unpack[Reading]) -> Array:
+        """Return probabilities as (rows, classes)."""
+        if self.classes is None:
+            raise GradwoodError(f"A {self.task} model has no classes. Call predict instead.")
+        return results.probabilities(self._outputs(table, reading))
+
+    def predict_table(
+        self,
+        table: Any,
+        *,
+        keep: Names = (),
+        out: StrPath | None = None,
+        raw: bool = False,
+        **reading: Unpack[Reading],
+    ) -> Any:
+        """Return what `gradwood predict` writes, as an Arrow table; or stream it to `out`."""
+        batches = self._columns(table, reading, keep, results.prediction_columns)
+        return _deliver(batches, table, out, raw)
+
+    def explain(
+        self,
+        table: Any,
+        *,
+        output: Any = None,
+        keep: Names = (),
+        out: StrPath | None = None,
+        raw: bool = False,
+        **reading: Unpack[Reading],
+    ) -> Any:
+        """Return each row's SHAP value for each column, as an Arrow table; or stream it to `out`.
+
+        With `baseline`, a row's values add up to the margin of the class or quantile `output`.
+        """
+
+        def compute(contents: storage.Contents, x: Matrix) -> dict[str, Array]:
+            return results.explanation_columns(contents, x, output)
+
+        return _deliver(self._columns(table, reading, keep, compute), table, out, raw)
+
+    def transform(self, table: Any, **reading: Unpack[Reading]) -> Array:
+        """Return the float32 matrix that the trees, and their exports, take. NaN is missing."""
+        return np.ascontiguousarray(
+            np.concatenate([dense(x) for x, _ in self._batches(table, reading)])
+        )
+
+    def evaluate(
+        self,
+        table: Any,
+        *,
+        metric: str | None = None,
+        report: StrPath | None = None,
+        **reading: Unpack[Reading],
+    ) -> dict[str, Any]:
+        """Score labelled rows beside training's constant guess, and optionally write a report."""
+        contents, training = self._contents, self._contents.training
+        if training is None:
+            raise GradwoodError(
+                "A model from XGBoost does not name its target or its classes, so it cannot be "
+                "evaluated. Run predict with --keep for the target, and score that."
+            )
+        check_outputs([report], [table])
+        metrics = choose_metrics(self.task, metric or training.scores[0].name)
+        with opened(table, reading) as source:
+            rows, notes, warnings = read_labelled(source, contents.encoding, contents.trees.threads)
+        note(notes)
+        warn(warnings)
+        outputs = contents.trees.predict(rows.x)
+        found = scores.score(metrics, contents.trees.parameters, rows, outputs, training.constant)
+        trial = reporting.Trial.of(contents, rows, outputs, found, "row")
+        if report is not None:
+            page = reporting.with_scores(reporting.outline(contents, notes), trial)
+            page = replace(page, warnings=warnings, command=f"Evaluated on {source.name}")
+            _write_page(reporting.with_figures(page, contents, trial), report)
+        return {
+            "task": self.task,
+            "rows": len(rows),
+            **reporting.score_facts(found, trial.rows),
+            "warnings": warnings,
+        }
+
+    def inspect(self) -> dict[str, Any]:
+        """Return the task, columns, scores, importance and settings, ready for JSON."""
+        return reporting.facts(self._contents)
+
+    def report(self, path: StrPath, *, command: str = "") -> None:
+        """Write the HTML report of training, quoting `command` as what made the model.
+
+        A saved model holds no rows, so a loaded one's report lacks the figures that need them;
+        `evaluate(table, report=path)` draws those.
+        """
+        page = replace(reporting.outline(self._contents, self._notes), command=command)
+        if self._trial is not None:
+            page = reporting.with_figures(page, self._contents, self._trial)
+        _write_page(page, path)
+
+    def export(self, path: StrPath, format: str | None = None) -> tuple[Path, Path]:
+        """Write the trees for "xgboost" or "onnx", and their encoding; return the two paths."""
+        return exporting.export(self._contents, Path(path), format)
+
+    def save(self, path: StrPath) -> None:
+        """Write one .gw file. An existing file is replaced only once the new one is whole."""
+        storage.save(self._contents, path)
+
+    def __str__(self) -> str:
+        outline = reporting.outline(self._contents, ())
+        return f"{outline.title}: {outline.subtitle}"
+
+    def __repr__(self) -> str:
+        return f"<gradwood.Model. {self}>"
+
+    def _repr_html_(self) -> str:
+        return render_card(reporting.outline(self._contents, self._notes))
+
+    def _outputs(self, table: Any, reading: Reading) -> Array:
+        predict = self._contents.trees.predict
+        return np.concatenate([predict(x) for x, _ in self._batches(table, reading)])
+
+    def _columns(
+        self,
+        table: Any,
+        reading: Reading,
+        keep: Names,
+        compute: Callable[[storage.Contents, Matrix], dict[str, Array]],
+    ) -> Iterator[dict[str, Any]]:
+        for x, kept in self._batches(table, reading, keep):
+            yield results.joined(kept, compute(self._contents, x))
+
+    def _batches(
+        self, table: Any, reading: Reading, keep: Names = ()
+    ) -> Iterator[tuple[Matrix, dict[str, Any]]]:
+        """Yield each batch's matrix and kept columns, then say what was odd about the whole."""
+        drift = Drift()
+        with opened(table, reading) as source:
+            names = find_all(source, keep, "--keep")
+            encoding = self._encoding_for(source)
+            for batch in source.batches(encoding.schema, text=names):
+                x = encoding.matrix(batch, self._contents.trees.threads, drift)
+                yield x, {name: batch.column(name) for name in names}
+            note(source.notes)
+        warn(drift.warnings())
+
+    def _encoding_for(self, source: Source) -> Encoding:
+        """An XGBoost model that has no names takes a table of its width in order."""
+        encoding, data = self._contents.encoding, self._contents.trees.data
+        nameless = self._contents.training is None and not data.feature_names
+        if nameless and not source.has("f0") and len(source.names) == data.n_features:
+            note([f"The model has no column names, so those of {source.name} are taken in order."])
+            return replace(encoding, schema=Schema.for_features(source.names))
+        return encoding
+
+
+def load(path: StrPath, *, threads: int | None = None) -> Model:
+    """Read a .gw file, or one of XGBoost's JSON or UBJSON models. No code in it is ever run."""
+    return Model(storage.load(path, threads))
+
+
+def _deliver(batches: Iterator[dict[str, Any]], table: Any, out: StrPath | None, raw: bool) -> Any:
+    if out is None:
+        import pyarrow
+
+        return pyarrow.concat_tables(pyarrow.table(columns) for columns in batches)
+    check_outputs([out], [table])
+    with ResultWriter(out, raw=raw) as writer:
+        for columns in batches:
+            writer.write(columns)
+    note(writer.notes)
+    return None
+
+
+def _write_page(page: Report, path: StrPath) -> None:
+    html = render_page(replace(page, versions=reporting.versions()))
+    with atomic_writer(path) as stream:
+        stream.write(html.encode(errors="replace"))

@@ -1,0 +1,38 @@
+"""Where output goes."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+
+
+def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> None:
+    """Refuse, before any work is done, to write where it would fail or destroy an input."""
+    items = [one for item in inputs for one in (item if isinstance(item, list) else [item])]
+    taken = {Path(item).resolve() for item in items if isinstance(item, str | os.PathLike)}
+    for output in outputs:
+        if output is None or output == "-":
+            continue
+        path = Path(output)
+        if path.is_dir():
+            raise GradwoodError(f"Cannot write {path}: it is a folder. Name a file.")
+        if not path.parent.is_dir():
+            raise GradwoodError(f"Cannot write {path}: there is no folder {path.parent}.")
+        if path.exists() and not path.is_file():  # a pipe or a device
+            continue
+        if path.resolve() in taken:
+            raise GradwoodError(
+                f"Writing {path} would replace a file that this run reads or writes. "
+                "Choose another name."
+            )
+        taken.add(path.resolve())
+
+
+def default_model_path(data: str | list[str]) -> str:
+    """Return a name in the working folder: the data file's own if there is just one."""
+    if isinstance(data, str) and Path(data).is_file():
+        return f"{Path(Path(data).name.removesuffix('.gz')).stem}.gw"
+    return "model.gw"

@@ -1,0 +1,123 @@
+"""Reads the training table: decides what each column means, and which rows to hold out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradwood.auto import splits
+from gradwood.auto.messages import counted
+from gradwood.auto.reading import Encoding, Names, find, find_all, labelled, present
+from gradwood.auto.rows import Rows
+from gradwood.auto.settings import Request
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables import Source, infer_label, infer_schema, read_groups, read_times
+
+MOST_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that the user has named, as they spelt them."""
+
+    target: Any
+    drop: Names
+    categorical: Names
+    weight: str | None
+    query: str | None
+    split_by: str | None
+    time: str | None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Every labelled row, encoded, with what a split needs to know.
+
+    groups  (n,) numbers from 0 for rows that must stay together, or None
+    times   (n,) float64, or None
+    """
+
+    encoding: Encoding
+    rows: Rows
+    groups: Array | None
+    group_column: str | None
+    times: Array | None
+    time_column: str | None
+    left_out: dict[str, str]
+    notes: list[str]
+    warnings: list[str]
+
+
+def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
+    target = find(source, roles.target, "--target") or source.default_target
+    if target is None:
+        raise GradwoodError(f"Name the column of {source.name} to predict with --target.")
+    weight, query = find(source, roles.weight, "--weight"), find(source, roles.query, "--query")
+    split_by, time = find(source, roles.split_by, "--split-by"), find(source, roles.time, "--time")
+    categorical = find_all(source, roles.categorical, "--categorical")
+    left_out = dict.fromkeys(find_all(source, roles.drop, "--drop"), "dropped on request")
+    for name, part in ((weight, "weights"), (query, "queries"), (split_by, "validation's groups")):
+        if name is not None:
+            left_out[name] = f"gives the {part}"
+    if target in left_out or target == time:
+        raise GradwoodError(f"Column {target!r} is the target, so no other flag can name it.")
+
+    table = source.read(text=present([target, query, split_by, *categorical]))
+    label, label_notes = infer_label(table, target, request.task)
+    if len(label.classes) > MOST_CLASSES:
+        raise GradwoodError(
+            f"Column {target!r} has {len(label.classes):,} different values, and the limit is "
+            f"{MOST_CLASSES:,} classes. Merge the rare ones or, for numbers, use --task regression."
+        )
+    table, labels, warnings = labelled(table, label, query, source.name)
+    schema, schema_notes = infer_schema(
+        table, exclude=[target, *left_out], categorical=categorical, threads=request.threads
+    )
+    encoding = Encoding(schema, label, weight, query)
+    rows = encoding.rows(table, labels, request.threads)
+    groups = rows.queries if split_by is None else read_groups(table, split_by)
+    return Prepared(
+        encoding,
+        rows,
+        None if groups is None else _numbered(groups),
+        split_by or query,
+        None if time is None else read_times(table, time),
+        time,
+        left_out,
+        [*source.notes, *label_notes, *schema_notes],
+        warnings,
+    )
+
+
+def hold_out(prepared: Prepared, seed: int) -> tuple[Rows, Rows, str]:
+    """Return rows to train on, rows to hold out, and a sentence on how those were chosen."""
+    rows, label, groups = prepared.rows, prepared.encoding.label, prepared.groups
+    share = splits.held_out_share(len(rows))
+    if prepared.times is not None:
+        held = splits.latest(prepared.times, share, groups)
+        how = f"the latest by {prepared.time_column!r}"
+        lack = f"--time {prepared.time_column!r} does not set any rows later than the rest"
+    elif groups is not None:
+        held = splits.by_group(groups, rows.labels, share, seed)
+        how = f"whole groups of {prepared.group_column!r}, drawn at random"
+        lack = f"column {prepared.group_column!r} makes just one group"
+    else:
+        held = splits.stratified(rows.labels, share, seed, classes=bool(label.classes))
+        how = f"drawn at random, stratified by {label.name!r}"
+        lack = f"in {counted(len(rows), 'row')}, no value of {label.name!r} occurs twice"
+    if held.all() or not held.any():
+        raise GradwoodError(f"No rows can be held out: {lack}. Give more rows, or --valid.")
+    training = rows.take(np.flatnonzero(~held))
+    if label.classes and np.ptp(training.labels) == 0:
+        raise GradwoodError(
+            f"Once rows are held out ({how}), those left have just one value of {label.name!r}. "
+            "Split them another way."
+        )
+    return training, rows.take(np.flatnonzero(held)), f"The held-out rows are {how}."
+
+
+def _numbered(groups: Array) -> Array:
+    """Number groups from 0 without gaps. A row that has no group is a group by itself."""
+    alone = groups.max() + 1 + np.arange(len(groups))
+    return np.unique(np.where(groups < 0, alone, groups), return_inverse=True)[1]

@@ -1,0 +1,190 @@
+"""Describes a model as plain data: for `inspect`, the notebook and the report."""
+
+import platform
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradwood import __version__
+from gradwood.auto import results
+from gradwood.auto.messages import counted
+from gradwood.auto.rows import Rows, feature_values
+from gradwood.auto.scores import finite, plain_name, scores_to_json, verdict
+from gradwood.auto.storage import Contents
+from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
+from gradwood.runtime.arrays import Array
+
+LEADING_COLUMNS = 6
+# SHAP's time goes as rows times nodes. This budget is about a third of a second.
+_SHAP_BUDGET = 30_000_000
+_SHAP_ROWS = 50, 1000
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The model's showing on some labelled rows. It is never saved, since it holds rows."""
+
+    scores: list[Score]
+    rows: str  # such as "69 held-out rows"
+    truth: Array
+    outputs: Array
+    sample: Rows  # the few that SHAP explains
+
+    @staticmethod
+    def of(
+        contents: Contents, rows: Rows, outputs: Array, scores: list[Score], noun: str
+    ) -> "Trial":
+        data = contents.trees.data
+        work = sum(len(tree.nodes) for tree in data.trees) + data.n_outputs * data.n_features
+        sample = Rows(rows.x, rows.labels).sample(int(np.clip(_SHAP_BUDGET // work, *_SHAP_ROWS)))
+        return Trial(scores, counted(len(rows), noun), rows.labels, outputs, sample)
+
+
+def score_facts(scores: Sequence[Score], rows: str) -> dict[str, Any]:
+    return {
+        "metric": scores[0].name,
+        "score": finite(scores[0].model),
+        "constant_score": finite(scores[0].constant),
+        "scores": scores_to_json(scores),
+        "verdict": verdict(scores, rows),
+    }
+
+
+def facts(contents: Contents) -> dict[str, Any]:
+    """Return what `inspect` shows, ready for JSON."""
+    label, trees, training = contents.encoding.label, contents.trees, contents.training
+    readings = _readings(contents)
+    found = {
+        "task": label.task,
+        "target": label.name,
+        "classes": list(label.classes) or None,
+        "columns": {column.name: column.kind for column in readings},
+        "column_details": {column.name: column.detail for column in readings},
+        "importance": _gain_shares(contents),
+        "objective": trees.data.objective,
+        "rounds": trees.data.n_rounds,
+        "trees": len(trees.data.trees),
+        "parameters": dict(trees.parameters),
+    }
+    if training is None:
+        return found
+    return {
+        **found,
+        "rows": training.rows,
+        "held_out_rows": training.held_out_rows,
+        "validation": training.validation,
+        **score_facts(training.scores, counted(training.held_out_rows, "held-out row")),
+        "warnings": list(training.warnings),
+    }
+
+
+def outline(contents: Contents, notes: Sequence[str]) -> Report:
+    """Return the parts of a report that need no rows."""
+    label, trees, training = contents.encoding.label, contents.trees, contents.training
+    columns, _ = results.feature_owners(contents.encoding.schema)
+    task = f"{label.task} ({len(label.classes):,} classes)" if label.classes[2:] else label.task
+    sizes = [counted(len(columns), "column"), counted(len(trees.data.trees), "tree")]
+    report = Report(
+        title=f"Predicting {label.name}" if training else "A model from XGBoost",
+        subtitle=" · ".join([task, *([counted(training.rows, "row")] if training else []), *sizes]),
+        importance=_gain_shares(contents),
+        importance_caption="Each column's share of the gain from the trees' splits.",
+        columns=_readings(contents),
+        notes=notes,
+        parameters={name: str(value) for name, value in trees.parameters.items()},
+    )
+    if training is None:
+        return report
+    rows = counted(training.held_out_rows, "held-out row")
+    honesty = "They also chose when to stop, which flatters the score a little."
+    return replace(
+        report,
+        verdict=[*verdict(training.scores, rows), f"{training.validation} {honesty}"],
+        scores=_plainly(training.scores),
+        warnings=training.warnings,
+        curve_metric=plain_name(training.scores[0].name),
+        curves=trees.curves,
+        rounds=trees.data.n_rounds,
+    )
+
+
+def with_scores(report: Report, trial: Trial) -> Report:
+    """Put a later evaluation's scores in the place of training's."""
+    return replace(report, verdict=verdict(trial.scores, trial.rows), scores=_plainly(trial.scores))
+
+
+def with_figures(report: Report, contents: Contents, trial: Trial) -> Report:
+    label = contents.encoding.label
+    if label.classes:
+        predicted = results.probabilities(trial.outputs)
+    else:
+        predicted = trial.outputs[:, results.main_output(contents)]
+    names, values = results.contributions(contents, trial.sample.x)
+    sizes = np.abs(values[:, :, :-1]).mean(axis=(0, 1))
+    leading = [place for place in np.argsort(-sizes)[:LEADING_COLUMNS] if sizes[place] > 0]
+    return replace(
+        report,
+        predictions=Predictions(
+            trial.truth, predicted, [str(name) for name in label.classes], label.task == "ranking"
+        ),
+        importance=dict(zip(names, sizes.tolist(), strict=True)),
+        importance_caption=(
+            f"How far each column moves {_margin_name(contents)} on average: the mean absolute "
+            f"SHAP value in {counted(len(trial.sample), 'row')}."
+        ),
+        effects=[_effect(contents, trial, names[place], values[:, :, place]) for place in leading],
+    )
+
+
+def versions() -> dict[str, str]:
+    names = ("numpy", "numba", "duckdb", "pyarrow")
+    loaded = {name: sys.modules[name].__version__ for name in names if name in sys.modules}
+    return {"gradwood": __version__, "Python": platform.python_version(), **loaded}
+
+
+def _effect(contents: Contents, trial: Trial, column: str, contributions: Array) -> Effect:
+    """Show the output that the column moves most, against its feature with the most gain."""
+    label, features = contents.encoding.label, contents.encoding.schema.features
+    gains = contents.trees.gains
+    own = [index for index, feature in enumerate(features) if feature.column == column]
+    index = max(own, key=lambda index: gains.get(index, 0))
+    if label.task == "multiclass":
+        output = int(np.abs(contributions).mean(axis=0).argmax())
+    else:
+        output = results.main_output(contents)
+    towards = "raises the prediction"
+    if label.classes:
+        towards = f"favours {label.classes[1 if label.task == 'binary' else output]}"
+    feature = features[index]
+    levels = [str(name) for name in feature.categories] if feature.categorical else []
+    values = feature_values(trial.sample.x, index)
+    return Effect(feature.name, values, contributions[:, output], towards, levels)
+
+
+def _margin_name(contents: Contents) -> str:
+    if contents.trees.link == "exp":
+        return "the logarithm of the prediction"
+    return "the prediction" if contents.trees.link == "identity" else "the log-odds"
+
+
+def _readings(contents: Contents) -> list[ColumnReading]:
+    used = [ColumnReading(c.name, c.kind, c.describe()) for c in contents.encoding.schema.columns]
+    left_out = contents.training.left_out if contents.training else {}
+    return [*used, *(ColumnReading(name, "ignored", reason) for name, reason in left_out.items())]
+
+
+def _gain_shares(contents: Contents) -> dict[str, float]:
+    features, gains = contents.encoding.schema.features, contents.trees.gains
+    total = sum(gains.values())
+    shares: dict[str, float] = {}
+    for index, gain in gains.items():
+        column = features[index].column
+        shares[column] = shares.get(column, 0) + (gain / total if 0 < total < np.inf else 0)
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+
+def _plainly(scores: Sequence[Score]) -> list[Score]:
+    return [score._replace(name=plain_name(score.name)) for score in scores]

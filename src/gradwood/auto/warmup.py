@@ -1,0 +1,39 @@
+"""Compiles the kernels ahead of use, by doing a little of everything."""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from gradwood.auto.fitting import fit
+from gradwood.auto.messages import DataWarning
+from gradwood.auto.tasks import TASKS
+from gradwood.runtime.keyed import key_for, uniforms
+
+# Enough for the paths that only batches take.
+_ROWS = 5000
+
+
+def warm_up() -> None:
+    """Train, predict, explain and report for every task, which fills the caches."""
+    size, shade, noise = (uniforms(key_for(name), np.arange(_ROWS)) for name in range(3))
+    grade = (2 * size + shade + noise).astype(np.int64)
+    columns = {
+        "size": np.where(noise < 0.1, np.nan, size),
+        "shade": [f"tone {int(9 * value)}" for value in shade],
+        "query": np.arange(_ROWS) // 10,
+    }
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+        warnings.simplefilter("ignore", DataWarning)
+        for task in TASKS:
+            table = {**columns, "grade": grade > 1 if task == "binary" else grade}
+            query = "query" if task == "ranking" else None
+            model = fit(table, "grade", task=task, query=query, set={"rounds": 30})
+            model.predict(table)
+            model.predict({name: values[:1] for name, values in table.items()})
+            model.report(Path(folder, "report.html"))
+        sparse = Path(folder, "rows.libsvm")
+        sparse.write_text("".join(f"{row % 2} {row % 50}:{row % 7}\n" for row in range(_ROWS)))
+        model = fit(sparse, set={"rounds": 30}, report=Path(folder, "report.html"))
+        model.predict(sparse)

@@ -1,0 +1,119 @@
+"""How every command speaks: results on standard output; notes, warnings and errors beside it."""
+
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from gradwood.runtime.errors import GradwoodError, MissingExtraError
+
+
+class Command(click.Command):
+    """A command whose notes reach standard error, and whose failures take one line."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["typed"] = ["gradwood", str(self.name), *args]
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:  # without its context, Click prints no usage above it
+            raise click.UsageError(
+                f"{printable(error.format_message())} See gradwood {self.name} --help."
+            ) from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with _messages_shown(), _compiling_announced():
+                return super().invoke(ctx)
+        except (GradwoodError, MissingExtraError) as error:
+            raise click.ClickException(printable(str(error))) from None
+        except BrokenPipeError:  # a reader such as `head` has had enough; Click ends quietly
+            raise
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(printable(f"{place}{error.strerror or error}.")) from None
+        except MemoryError:
+            raise click.ClickException("Out of memory. Try fewer rows or columns.") from None
+
+
+def printable(text: str) -> str:
+    """Return one line, with users' control characters shown rather than obeyed."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def remark(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def say_json(facts: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(facts, indent=2))
+
+
+def say_table(rows: Iterable[Sequence[str]]) -> None:
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(40, max(map(cell_len, column))) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (cell + " " * (widths[i] - cell_len(cell)) for i, cell in enumerate(row))
+        click.echo(f"  {'  '.join(padded)}".rstrip())
+
+
+def say_scores(facts: Mapping[str, Any]) -> None:
+    from gradwood.auto.scores import number, plain_name
+    from gradwood.report import format_number
+
+    for sentence in facts["verdict"]:
+        say(sentence)
+    rows = [
+        [plain_name(name), *(format_number(number(score[key])) for key in ("model", "constant"))]
+        for name, score in facts["scores"].items()
+    ]
+    say_table([["", "model", "constant guess"], *rows])
+
+
+@contextmanager
+def _messages_shown() -> Iterator[None]:
+    import logging
+
+    class Notes(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            remark(record.getMessage())
+
+    log, handler = logging.getLogger("gradwood"), Notes()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = lambda message, *_, **__: remark(f"Warning: {message}")
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+@contextmanager
+def _compiling_announced() -> Iterator[None]:
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        has_spoken = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.has_spoken:
+                self.has_spoken = True
+                remark("Compiling kernels for this machine. They are cached for later runs.")
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Announcer()):
+        yield

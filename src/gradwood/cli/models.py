@@ -1,0 +1,116 @@
+"""The commands that use a trained model."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gradwood.cli import options
+from gradwood.cli.console import Command, remark, say, say_json, say_scores, say_table
+
+if TYPE_CHECKING:
+    from gradwood.auto import Model
+
+
+def _load(path: str, threads: int | None = None, output: str | None = None) -> "Model":
+    from gradwood.auto import load
+    from gradwood.auto.paths import check_outputs
+
+    check_outputs([output], [path])
+    return load(path, threads=threads)
+
+
+@click.command(cls=Command)
+@options.model
+@options.data
+@options.writing
+@options.threads
+@options.reading
+def predict(model_path: str, data: Any, out: str, threads: int | None, **keywords: Any) -> None:
+    """Write a prediction for each row of a table.
+
+    MODEL is a .gw file, or one of XGBoost's. Columns are matched by name.
+    """
+    _load(model_path, threads, out).predict_table(data, out=out, **keywords)
+
+
+@click.command(cls=Command)
+@options.model
+@options.data
+@options.metric
+@click.option("--report", metavar="FILE", help="Also write an HTML report on these rows.")
+@options.threads
+@options.as_json
+@options.reading
+def evaluate(
+    model_path: str, data: Any, threads: int | None, as_json: bool, **keywords: Any
+) -> None:
+    """Score a model on labelled rows, beside a constant guess."""
+    facts = _load(model_path, threads, keywords["report"]).evaluate(data, **keywords)
+    (say_json if as_json else say_scores)(facts)
+
+
+@click.command(cls=Command)
+@options.model
+@options.data
+@click.option(
+    "--output",
+    metavar="CLASS",
+    help="The class or quantile to explain. By default, the second of two classes, or the "
+    "predicted one of several.",
+)
+@options.writing
+@options.threads
+@options.reading
+def explain(model_path: str, data: Any, out: str, threads: int | None, **keywords: Any) -> None:
+    """Write what each column adds to each row's prediction.
+
+    These are exact SHAP values. With the baseline they add up to the prediction: for classes, to
+    its log-odds, and for counts, to its logarithm.
+    """
+    _load(model_path, threads, out).explain(data, out=out, **keywords)
+
+
+@click.command(cls=Command)
+@options.model
+@options.as_json
+def inspect(model_path: str, as_json: bool) -> None:
+    """Show a model's task, score, columns and settings."""
+    model = _load(model_path)
+    facts = model.inspect()
+    if as_json:
+        return say_json(facts)
+    say(str(model))
+    if model.classes:
+        say(f"Classes: {', '.join(map(str, model.classes))}")
+    if "scores" in facts:
+        say()
+        say_scores(facts)
+        say(facts["validation"])
+        for warning in facts["warnings"]:
+            say(f"Warning: {warning}")
+    say()
+    shares, details = facts["importance"], facts["column_details"]
+    rows = [
+        [name, kind, f"{shares[name]:6.1%}" if name in shares else "", details[name]]
+        for name, kind in facts["columns"].items()
+    ]
+    say_table([["column", "read as", "  gain", ""], *rows])
+    say()
+    settings = {"objective": facts["objective"], "rounds": facts["rounds"], **facts["parameters"]}
+    say(f"Settings: {' '.join(f'{name}={value}' for name, value in settings.items())}")
+
+
+@click.command(cls=Command)
+@options.model
+@click.option("--format", type=click.Choice(["xgboost", "onnx"]), help="The program to write for.")
+@click.option(
+    "--out", metavar="FILE", help="A .json, .ubj or .onnx file. By default, beside MODEL."
+)
+def export(model_path: str, format: str | None, out: str | None) -> None:
+    """Write the trees for XGBoost or ONNX, with their encoding."""
+    if out is None and format is None:
+        raise click.UsageError("Choose --format xgboost or --format onnx.")
+    out = out or str(Path(model_path).with_suffix(".onnx" if format == "onnx" else ".json"))
+    trees, encoding = _load(model_path, output=out).export(out, format)
+    remark(f"Wrote {trees} and {encoding}.")

@@ -1,0 +1,98 @@
+"""`gradwood train` and `gradwood warmup`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradwood.cli import options
+from gradwood.cli.console import Command, remark, say, say_json, say_scores
+
+
+def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    changes = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, such as max_depth=4.")
+        changes[name.strip()] = value.strip()
+    return changes
+
+
+@click.command(cls=Command)
+@options.data
+@click.option("--target", metavar="COL", help="The column to predict.")
+@click.option("--out", metavar="MODEL", help="The model file. By default, DATA's name with .gw.")
+@click.option(
+    "--task",
+    metavar="TASK",
+    help="binary, multiclass, regression, count, quantile or ranking. By default, inferred.",
+)
+@click.option("--drop", metavar="COL", multiple=True, help="Leave a column out.")
+@click.option("--categorical", metavar="COL", multiple=True, help="Read a column as categories.")
+@click.option("--weight", metavar="COL", help="The column of row weights.")
+@click.option("--query", metavar="COL", help="For ranking: the column that groups rival rows.")
+@click.option("--valid", metavar="DATA", help="Hold out this table rather than a part of DATA.")
+@click.option("--split-by", metavar="COL", help="Keep each group on one side of the split.")
+@click.option("--time", metavar="COL", help="Hold out the latest rows.")
+@options.metric
+@click.option(
+    "--set",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_read_changes,
+    help="Change a parameter, such as max_depth, eta, rounds or patience.",
+)
+@click.option("--report", metavar="FILE", help="The HTML report. By default, beside the model.")
+@click.option("--no-report", is_flag=True, help="Write no report.")
+@options.threads
+@click.option(
+    "--seed", type=int, default=0, metavar="N", help="The seed of the split and sampling."
+)
+@options.as_json
+@options.reading
+def train(
+    data: str | list[str],
+    out: str | None,
+    report: str | None,
+    no_report: bool,
+    as_json: bool,
+    **keywords: Any,
+) -> None:
+    """Train a model on a table, and write it with a report.
+
+    DATA is CSV, TSV, Parquet, JSON Lines, Excel or LibSVM: a file, several, a glob, or - for
+    standard input. The flags for columns and parameters may be repeated.
+    """
+    from gradwood.auto import fit
+    from gradwood.auto.paths import check_outputs, default_model_path
+
+    if no_report and report is not None:
+        raise click.UsageError("Give --report or --no-report, not both.")
+    if "-" in (out, report):
+        raise click.UsageError("The model and the report need file names, not -.")
+    out = out or default_model_path(data)
+    check_outputs([out], [])
+    if not no_report:
+        report = report or str(Path(out).with_suffix(".html"))
+    check_outputs([out, report], [data, keywords["valid"]])
+    model = fit(data, out=out, **keywords)
+    if report is not None:
+        model.report(report, command=shlex.join(click.get_current_context().meta["typed"]))
+    facts = model.inspect()
+    if as_json:
+        say_json({**facts, "model": out, "report": report})
+    else:
+        say(f"Predicting {facts['target']} ({facts['task']}) from {facts['rows']:,} rows.")
+        say_scores(facts)
+    remark(f"Wrote {out} and {report}." if report else f"Wrote {out}.")
+
+
+@click.command(cls=Command)
+def warmup() -> None:
+    """Compile the kernels now, so that no later run waits."""
+    from gradwood.auto.warmup import warm_up
+
+    warm_up()
+    remark("The cache is ready.")
