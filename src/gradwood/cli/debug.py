@@ -18,8 +18,9 @@ def debug(script: str, args: tuple[str, ...]) -> None:
     if outcome.blame is not None:
         click.echo(outcome.blame.report(), err=True)
         raise SystemExit(1)
-    click.echo(
-        f"No NaN or Inf reached a loss, a gradient or a parameter in {outcome.steps} operations.",
-        err=True,
-    )
+    if outcome.suspect is not None:
+        click.echo(f"\nThis may be why:\n{outcome.suspect.report()}", err=True)
+    else:
+        sinks = "a loss, a gradient or a parameter"
+        click.echo(f"No NaN or Inf reached {sinks} in {outcome.steps:,} operations.", err=True)
     raise SystemExit(outcome.status)

@@ -111,7 +111,9 @@ class _ArrayExecutor(ABC):
 
     def elem_op(self, op: ElemOp, x: Any) -> Any:
         if op not in _UNARY:
-            raise GradwoodError(f"{op} is not a unary ElemOp. For two operands, use elem_op_binary.")
+            raise GradwoodError(
+                f"{op} is not a unary ElemOp. For two operands, use elem_op_binary."
+            )
         with np.errstate(all="ignore"):
             return self._floats(_UNARY[op](self._xp, self._floats(x)))
 

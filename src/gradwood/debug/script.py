@@ -16,6 +16,7 @@ class Outcome:
     blame: Blame | None
     steps: int
     status: int | str | None  # as given to sys.exit
+    suspect: Blame | None  # if the script raised: the origin of the last NaN or Inf it computed
 
 
 class _Blamed(BaseException):
@@ -29,6 +30,7 @@ def _stop(blame: Blame) -> None:
 def run_script(path: str, args: Sequence[str]) -> Outcome:
     trace = Trace(on_blame=_stop)
     status: int | str | None = 0
+    suspect = None
     saved = sys.argv, sys.path[:]
     sys.argv = [path, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -42,12 +44,14 @@ def run_script(path: str, args: Sequence[str]) -> Outcome:
                 status = 1
                 if isinstance(error, NonFiniteError) and error.blame is not None:
                     trace._report(error.blame)
+                elif trace._tracer is not None:
+                    suspect = trace._tracer.latest_birth("no loss before the script raised")
                 _print_traceback(error, path)
     except _Blamed:
         pass
     finally:
         sys.argv, sys.path[:] = saved
-    return Outcome(trace.blame, trace.step_count, status)
+    return Outcome(trace.blame, trace.step_count, status, suspect)
 
 
 def _print_traceback(error: Exception, path: str) -> None:

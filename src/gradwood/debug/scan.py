@@ -1,0 +1,111 @@
+"""Look for NaN and Inf in any kind of PyTorch tensor, without disturbing the program."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NEGATIVE_INF, POSITIVE_INF, NAN = 1, 2, 4
+
+_SCANNABLE = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
+_PLAIN = (Tensor, torch.nn.Parameter)
+_PYTHON = torch._C.DispatchKey.Python
+_functorch = torch._C._functorch
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the debugger's own operations from tracers, autograd and torch.func."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch._C.DisableTorchFunction(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor inside torch.func's wrappers."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def stored(tensor: Tensor) -> Tensor | None:
+    """The strided tensor that holds this one's values, or None if there is none to read."""
+    if type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(_PYTHON):
+        # A wrapper, such as a jagged or a distributed tensor, lists the tensors inside it.
+        inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        return stored(getattr(tensor, inner[0])) if inner else None
+    if tensor.is_nested:
+        return tensor.values()
+    if tensor.is_meta or tensor.is_mkldnn or tensor.is_quantized or tensor._is_zerotensor():
+        return None
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def floats(tensor: Tensor) -> Tensor | None:
+    """The stored values as real floats, or None if they can't be NaN."""
+    values = stored(tensor) if tensor.is_floating_point() or tensor.is_complex() else None
+    if values is not None and values.is_complex():
+        return torch.view_as_real(values.conj() if values.is_conj() else values)
+    return values
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    values = floats(tensor)
+    return None if values is None else values.untyped_storage()
+
+
+def scan(tensor: Tensor) -> int:
+    """Return 0 for a finite tensor; otherwise NAN, or else the flags of its infinities."""
+    if tensor.dtype in _SCANNABLE:
+        try:
+            # The fastest pass there is, but finite values can also add up to Inf.
+            if type(tensor) in _PLAIN and math.isfinite(tensor.sum().item()):
+                return 0
+        except RuntimeError:  # a layout with no sum, or no data
+            pass
+    values = floats(tensor)
+    if values is None or values.numel() == 0:
+        return 0
+    if values.dtype not in _SCANNABLE:
+        if "float8" not in str(values.dtype):
+            return 0
+        values = values.float()
+    low, high = torch.aminmax(values)
+    return scan_number(low.item()) | scan_number(high.item())
+
+
+def scan_number(number: float) -> int:
+    if math.isfinite(number):
+        return 0
+    return NAN if math.isnan(number) else POSITIVE_INF if number > 0 else NEGATIVE_INF
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """The shape; a nested tensor has only its length."""
+    return (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
+
+
+def blocks_of(tensor: Tensor, size: int) -> Iterator[Tensor]:
+    """The stored values in flat float64 blocks; complex ones by their magnitude."""
+    values = stored(unwrapped(tensor))
+    if values is not None and values.numel():
+        flat = values.detach().reshape(-1)
+        for block in flat.split(size if flat.is_cpu else len(flat)):
+            block = block.abs() if block.is_complex() else block
+            yield (block.cpu() if block.is_mps else block).double()
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """The items of nested lists and tuples."""
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in leaves_of(item)]
+    return [value]

@@ -1,0 +1,54 @@
+import inspect
+import runpy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from debug import failing_runs, healthy_runs  # noqa: E402
+from gradwood.debug import Always, trace  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def marked_line(run):
+    if "_checkpointed" in run.__code__.co_names:
+        run = failing_runs._checkpointed
+    lines, first = inspect.getsourcelines(run)
+    return next(number for number, text in enumerate(lines, first) if "# culprit" in text)
+
+
+@pytest.mark.parametrize("name", failing_runs.RUNS)
+def test_a_failing_run_is_blamed_on_its_marked_line(name):
+    run, phase, hint = failing_runs.RUNS[name]
+    with trace() as t:
+        run()
+    blame = t.blame
+    assert blame is not None
+    assert (blame.filename, blame.lineno) == (failing_runs.__file__, marked_line(run)), str(blame)
+    assert blame.phase == phase
+    assert hint in (blame.hint or "")
+    assert "# culprit" in blame.report()
+
+
+@pytest.mark.parametrize("conditions", [(), (Always(),)], ids=["quiet", "logged"])
+@pytest.mark.parametrize("name", healthy_runs.RUNS)
+def test_a_healthy_run_is_blamed_on_nothing(name, conditions):
+    with trace(*conditions) as t:
+        healthy_runs.RUNS[name]()
+    assert t.blame is None, str(t.blame)
+    assert t.step_count > 0
+
+
+def test_the_public_cases(shared):
+    cases = runpy.run_path(str(shared / "cases" / "nan_cases.py"))
+    for name, case in cases["CASES"].items():
+        with trace() as t:
+            case.run()
+        found = t.blame and (t.blame.phase, t.blame.lineno)
+        assert found == (case.phase and (case.phase, marked_line(case.run))), name
