@@ -1,0 +1,74 @@
+"""XGBoost's callbacks on the shared loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradwood import loop
+from gradwood.boost.training import Boosting
+from gradwood.xgb._folds import FoldBoosting
+from gradwood.xgb.callback import EarlyStopping, EvalsLog, EvaluationMonitor
+
+Scored = Boosting | FoldBoosting
+
+_HOOKS = ("before_training", "before_iteration", "after_iteration", "after_training")
+
+
+class Callbacks(loop.Callback):
+    """The callbacks of one call of `train` or `cv`, in either XGBoost's style or the loop's.
+
+    XGBoost's are known by their methods, so one derived from XGBoost's own class works too.
+    """
+
+    def __init__(
+        self,
+        given: Sequence[Any] | None,
+        verbose_eval: bool | int | None,
+        show_stdv: bool,
+        early_stopping_rounds: int | None,
+        maximize: bool | None,
+    ) -> None:
+        everyone = list({id(each): each for each in given or ()}.values())
+        self._native = [each for each in everyone if isinstance(each, loop.Callback)]
+        self._adapted = [each for each in everyone if not isinstance(each, loop.Callback)]
+        for each in self._adapted:
+            if not all(hasattr(each, hook) for hook in _HOOKS):
+                raise TypeError(
+                    f"A callback must be an instance of `TrainingCallback`, not {each!r}."
+                )
+        if verbose_eval:
+            self._adapted.append(EvaluationMonitor(period=int(verbose_eval), show_stdv=show_stdv))
+        if early_stopping_rounds:
+            self._adapted.append(EarlyStopping(rounds=early_stopping_rounds, maximize=maximize))
+        self._model: Any = None
+        self.log: EvalsLog = {}
+        self.stopped_early = False
+
+    def run(self, model: Any, rounds: int, make_trainable: Callable[[Any], Scored]) -> Any:
+        """Train, and return the model that the callbacks hand back."""
+        self._model = self._pass_through("before_training", model)
+        self._trainable = make_trainable(self._model)
+        result = loop.run(self._trainable, max(rounds, 0), [self, *self._native])
+        self.stopped_early = result.stopped_early
+        return self._pass_through("after_training", self._model)
+
+    def _pass_through(self, hook: str, model: Any) -> Any:
+        for each in self._adapted:
+            returned = getattr(each, hook)(model)
+            if not isinstance(returned, type(model)):
+                raise TypeError(f"{type(each).__name__}.{hook} should return the model.")
+            model = returned
+        return model
+
+    def on_epoch_begin(self, context: loop.CallbackContext) -> loop.CallbackAction | None:
+        stop = False
+        for each in self._adapted:
+            stop = each.before_iteration(self._model, context.epoch, self.log) or stop
+        return loop.CallbackAction.STOP if stop else None
+
+    def on_epoch_end(self, context: loop.CallbackContext) -> loop.CallbackAction | None:
+        for data, metric, score in self._trainable.scores:
+            self.log.setdefault(data, {}).setdefault(metric, []).append(score)
+        stop = False
+        for each in self._adapted:
+            stop = each.after_iteration(self._model, context.epoch, self.log) or stop
+        return loop.CallbackAction.STOP if stop else None

@@ -1,0 +1,73 @@
+"""Objectives and metrics in scikit-learn's style, as `train` takes them."""
+
+import inspect
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.xgb._matrices import DMatrix
+from gradwood.xgb.objective import Objective
+
+
+def as_objective(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function of (labels, margins[, sample_weight]) that returns (gradients, hessians)."""
+    if isinstance(function, Objective):
+        return function
+    takes_weights = "sample_weight" in inspect.signature(function).parameters
+
+    def objective(margins: Array, data: DMatrix) -> Any:
+        weights = data.get_weight()
+        if not weights.size:
+            return function(data.get_label(), margins)
+        if not takes_weights:
+            raise GradwoodError(
+                "Custom objective doesn't have the `sample_weight` parameter, but the rows have "
+                "weights. Add that parameter, and multiply the gradients and hessians by it."
+            )
+        return function(data.get_label(), margins, sample_weight=weights)
+
+    return objective
+
+
+def as_metric(
+    function: Callable[..., Any], per_group: bool
+) -> Callable[[Array, DMatrix], tuple[str, float]]:
+    """Wrap a function of (labels, predictions[, sample_weight]) that returns a score."""
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+    def over_rows(predictions: Array, data: DMatrix) -> tuple[str, float]:
+        weights = data.get_weight()
+        extra = {"sample_weight": weights} if weights.size else {}
+        return name, function(data.get_label(), predictions, **extra)
+
+    def over_groups(predictions: Array, data: DMatrix) -> tuple[str, float]:
+        labels, weights = data.get_label(), data.get_weight()
+        bounds = data.get_uint_info("group_ptr")
+        # A lone row can't be ranked wrongly.
+        scores = [
+            function(labels[start:stop], predictions[start:stop]) if stop - start > 1 else 1.0
+            for start, stop in pairwise(bounds)
+        ]
+        return name, float(np.average(scores, weights=weights if weights.size else None))
+
+    return over_groups if per_group else over_rows
+
+
+def split_metrics(eval_metric: Any) -> tuple[list[str] | None, Callable[..., Any] | None]:
+    """Return the names of built-in metrics, and the custom one."""
+    if eval_metric is None:
+        return None, None
+    metrics = list(eval_metric) if isinstance(eval_metric, list | tuple | set) else [eval_metric]
+    names = [metric for metric in metrics if isinstance(metric, str)]
+    functions = [metric for metric in metrics if callable(metric)]
+    if len(names) + len(functions) < len(metrics):
+        raise TypeError(
+            f"Invalid type for the `eval_metric`: {eval_metric!r}. Give names or a function."
+        )
+    if len(functions) > 1:
+        raise NotImplementedError("Using multiple custom metrics is not yet supported.")
+    return names or None, functions[0] if functions else None

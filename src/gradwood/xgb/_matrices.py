@@ -1,0 +1,204 @@
+"""XGBoost's three kinds of matrix, over the engine's one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gradwood.boost import dmatrix
+from gradwood.boost.categories import Categories
+from gradwood.boost.parameters import parse_parameters
+from gradwood.runtime.arrays import read_only
+from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.matrix import SparseRows
+from gradwood.xgb._batches import DataIter, join_batches
+from gradwood.xgb._positional import tolerate_positional
+from gradwood.xgb.config import get_config
+
+
+class DMatrix(dmatrix.DMatrix):
+    """Features with their labels, weights, margins and groups.
+
+    `data` is a NumPy array, a SciPy sparse matrix, a pandas, Polars or Arrow table, a `DataIter`,
+    or a file such as "rows.txt?format=libsvm". The matrix keeps its own copy.
+    """
+
+    missing: float = np.nan
+    nthread = -1
+    silent = False
+    _copies = True
+
+    @tolerate_positional
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        *,
+        weight: Any = None,
+        base_margin: Any = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | Categories | None = None,
+        nthread: int | None = None,
+        group: Any = None,
+        qid: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        feature_weights: Any = None,
+        enable_categorical: bool = True,
+        data_split_mode: int = 0,
+    ) -> None:
+        self.missing = np.nan if missing is None else missing
+        self.nthread = -1 if nthread is None else nthread
+        self.silent = silent
+        options: dict[str, Any] = {
+            "missing": missing,
+            "nthread": nthread or get_config()["nthread"],
+            "enable_categorical": enable_categorical,
+            "data_split_mode": data_split_mode,
+        }
+        info = {
+            "label": label,
+            "weight": weight,
+            "base_margin": base_margin,
+            "feature_names": feature_names,
+            "feature_types": feature_types,
+            "group": group,
+            "qid": qid,
+            "label_lower_bound": label_lower_bound,
+            "label_upper_bound": label_upper_bound,
+            "feature_weights": feature_weights,
+        }
+        if not isinstance(data, DataIter):
+            super().__init__(data, **info, **options)
+            if self._copies:
+                self._own_features()
+            return
+        if given := [name for name, value in info.items() if value is not None]:
+            raise GradwoodError(
+                f"With a DataIter, `{given[0]}` comes with each batch: pass it to `input_data`."
+            )
+        features, info = join_batches(data, **options)
+        self._start(features)
+        self.set_info(**info)
+
+    def _own_features(self) -> None:
+        """Let the caller go on to change or reuse their array, as XGBoost does."""
+        x = self.features.x
+        if isinstance(x, SparseRows):
+            x = SparseRows(*(read_only(part.copy(), part.dtype.type) for part in x[:3]), x.shape)
+        else:
+            x = x.copy(order="K")
+        self.features = self.features._replace(x=x)
+
+
+class QuantileDMatrix(DMatrix):
+    """A matrix for `hist` training that spends no memory on a copy.
+
+    Float32 features are used in place, so don't change them while the matrix is in use. `max_bin`
+    must equal training's. A matrix to evaluate on takes the training matrix as `ref`.
+    """
+
+    _copies = False
+
+    @tolerate_positional
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        *,
+        weight: Any = None,
+        base_margin: Any = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | Categories | None = None,
+        nthread: int | None = None,
+        max_bin: int | None = None,
+        ref: DMatrix | None = None,
+        group: Any = None,
+        qid: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        feature_weights: Any = None,
+        enable_categorical: bool = True,
+        max_quantile_batches: int | None = None,
+        data_split_mode: int = 0,
+    ) -> None:
+        super().__init__(
+            data,
+            label,
+            weight=weight,
+            base_margin=base_margin,
+            missing=missing,
+            silent=silent,
+            feature_names=feature_names,
+            feature_types=feature_types,
+            nthread=nthread,
+            group=group,
+            qid=qid,
+            label_lower_bound=label_lower_bound,
+            label_upper_bound=label_upper_bound,
+            feature_weights=feature_weights,
+            enable_categorical=enable_categorical,
+            data_split_mode=data_split_mode,
+        )
+        self.ref = ref
+        inherited = self.bins.max_bin if ref is None else ref.bins.max_bin
+        self.max_bin: int = parse_parameters({"max_bin": max_bin}).get("max_bin", inherited)
+        self.bins.max_bin = self.max_bin
+        if ref is None:
+            return
+        if ref.num_col() != self.num_col():
+            raise GradwoodError(
+                f"Invalid ref DMatrix: it has {ref.num_col()} columns and this data has "
+                f"{self.num_col()}, but they need the same number of features."
+            )
+        if isinstance(ref, QuantileDMatrix):
+            ref.check_parameters({"max_bin": self.max_bin})
+        if "c" not in (*(self.feature_types or ()), *(ref.feature_types or ())):
+            self.bins.reference = ref.cuts(self.max_bin, nthread or get_config()["nthread"])
+
+    def check_parameters(self, parameters: Mapping[str, Any]) -> None:
+        """Refuse training parameters that contradict how the matrix was made."""
+        if parameters["max_bin"] != self.max_bin:
+            raise GradwoodError(
+                f"Inconsistent `max_bin`: {parameters['max_bin']}, but {self.max_bin} in the "
+                "QuantileDMatrix. Keep it consistent across the matrices and the parameters."
+            )
+        if (method := parameters.get("tree_method")) in ("exact", "approx"):
+            raise GradwoodError(
+                f"Only the `hist` tree method takes a QuantileDMatrix. Give `{method}` a DMatrix."
+            )
+
+    def slice(self, rindex: Any, allow_groups: bool = False) -> NoReturn:
+        raise GradwoodError("Slicing a QuantileDMatrix is not supported. Use a DMatrix.")
+
+
+class ExtMemQuantileDMatrix(QuantileDMatrix):
+    """A matrix from a `DataIter`, whose features stay on disk beside its `cache_prefix`."""
+
+    @tolerate_positional
+    def __init__(
+        self,
+        data: DataIter,
+        *,
+        missing: float | None = None,
+        nthread: int | None = None,
+        max_bin: int | None = None,
+        ref: DMatrix | None = None,
+        enable_categorical: bool = True,
+        max_quantile_batches: int | None = None,
+        cache_host_ratio: float | None = None,
+    ) -> None:
+        if not isinstance(data, DataIter):
+            raise TypeError(f"ExtMemQuantileDMatrix takes a DataIter, not {type(data).__name__}.")
+        super().__init__(
+            data,
+            missing=missing,
+            nthread=nthread,
+            max_bin=max_bin,
+            ref=ref,
+            enable_categorical=enable_categorical,
+        )

@@ -1,0 +1,49 @@
+"""Explanations of a model's predictions."""
+
+from typing import Any
+
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.xgb._booster import Booster, booster_of
+from gradwood.xgb._matrices import DMatrix
+
+__all__ = ["shap_values"]
+
+
+def shap_values(
+    model: Any,
+    X: Any,
+    *,
+    X_background: Any = None,
+    output_margin: bool = False,
+    iteration_range: tuple[int, int] | None = None,
+    missing: float | None = None,
+    validate_features: bool = True,
+) -> tuple[Array, Array]:
+    """Return exact SHAP values, (rows, [outputs,] features), and the bias, (rows, [outputs]).
+
+    They add up to the margin whatever `output_margin` says, as in XGBoost. `model` is a Booster
+    or a fitted estimator; an estimator's values stop at its best round, as its predictions do.
+    """
+    if X_background is not None:
+        raise NotImplementedError(
+            "`X_background` is not yet supported: the values use the trees' own cover."
+        )
+    booster = booster_of(model)
+    if isinstance(X, DMatrix):
+        if missing is not None:
+            raise GradwoodError(
+                "`missing` must not be specified with a DMatrix, which has its own."
+            )
+    else:
+        X = DMatrix(
+            X,
+            missing=getattr(model, "missing", None) if missing is None else missing,
+            feature_types=model.feature_types if not isinstance(model, Booster) else None,
+        )
+    if iteration_range is None:
+        iteration_range = (0, 0) if isinstance(model, Booster) else model._rounds_to_use(None)
+    both = booster.predict(
+        X, pred_contribs=True, iteration_range=iteration_range, validate_features=validate_features
+    )
+    return both[..., :-1], both[..., -1]

@@ -1,0 +1,340 @@
+"""The scikit-learn estimators."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from gradwood.metrics import get_metric
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.xgb import _classes
+from gradwood.xgb._booster import Booster, ModelIn
+from gradwood.xgb._estimator import Rows, XGBModel, evaluation_rows
+from gradwood.xgb._estimator_functions import as_metric, split_metrics
+from gradwood.xgb._matrices import DMatrix
+from gradwood.xgb._positional import tolerate_positional
+
+# isort: split
+# After `_estimator`, which names the extra to install if scikit-learn is missing.
+from sklearn.base import ClassifierMixin, RegressorMixin
+
+__all__ = [
+    "XGBClassifier",
+    "XGBModel",
+    "XGBRFClassifier",
+    "XGBRFRegressor",
+    "XGBRanker",
+    "XGBRegressor",
+]
+
+
+class XGBRegressor(RegressorMixin, XGBModel):
+    """Boosted regression, with one target or several. `XGBModel` has the parameters."""
+
+    _kind = "regressor"
+
+    @tolerate_positional
+    def __init__(
+        self, *, objective: str | Callable[..., Any] | None = "reg:squarederror", **kwargs: Any
+    ) -> None:
+        super().__init__(objective=objective, **kwargs)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class XGBClassifier(ClassifierMixin, XGBModel):
+    """Boosted classification. Labels may be of any type; a 0/1 matrix means several per row.
+
+    With more than two classes, `objective` becomes multi:softprob unless it is multi:softmax.
+    """
+
+    _kind = "classifier"
+    _default_objective = "binary:logistic"
+    classes_: Array
+    n_classes_: int
+    _chosen: str
+
+    @tolerate_positional
+    def __init__(
+        self, *, objective: str | Callable[..., Any] | None = "binary:logistic", **kwargs: Any
+    ) -> None:
+        super().__init__(objective=objective, **kwargs)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _prepare(
+        self,
+        params: dict[str, Any],
+        rows: Rows,
+        evaluations: list[Rows],
+        start: Booster | None,
+        description: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        for each in (rows, *evaluations):
+            each["label"] = _classes.as_labels(each["label"])
+        if self._objective_was_chosen or params["objective"] is None:
+            params["objective"] = self._default_objective
+        classes = np.arange(2)
+        if rows["label"].ndim == 1:
+            classes = _classes_to_learn(rows["label"], start, description)
+            rows["label"] = _classes.encode(rows["label"], classes, "y")
+            for each in evaluations:
+                each["label"] = _classes.encode(each["label"], classes, "an evaluation set")
+        fitted: dict[str, Any] = {"classes_": classes, "n_classes_": len(classes)}
+        if len(classes) > 2 and not params["objective"].startswith("multi:"):
+            params["objective"] = "multi:softprob"
+        if params["objective"].startswith("multi:"):
+            params["num_class"] = max(len(classes), 2)
+        if not callable(self.objective) and params["objective"] != self.objective:
+            fitted |= {"objective": params["objective"], "_chosen": params["objective"]}
+        return fitted
+
+    @property
+    def _objective_was_chosen(self) -> bool:
+        """Whether `objective` is an earlier fit's choice, rather than the user's wish for this."""
+        return "_chosen" in vars(self) and self._chosen == self.objective
+
+    def set_params(self, **params: Any) -> Self:
+        if "objective" in params:
+            vars(self).pop("_chosen", None)
+        return super().set_params(**params)
+
+    def _describe(self) -> dict[str, Any]:
+        if _classes.are_codes(self.classes_):
+            return super()._describe()
+        return super()._describe() | {"classes": _classes.to_json(self.classes_)}
+
+    def _adopt(self, booster: Booster, description: Mapping[str, Any]) -> None:
+        self.classes_ = _classes_of(booster, description)
+        self.n_classes_ = len(self.classes_)
+        super()._adopt(booster, description)
+        if self.objective == "multi:softprob":
+            self._chosen = "multi:softprob"
+
+    @tolerate_positional
+    def predict(
+        self,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+    ) -> Array:
+        """Return each row's likeliest label, using the rounds up to the best one."""
+        if output_margin:
+            return super().predict(
+                X,
+                output_margin=True,
+                validate_features=validate_features,
+                base_margin=base_margin,
+                iteration_range=iteration_range,
+            )
+        chances = self._probabilities(X, validate_features, base_margin, iteration_range)
+        if chances.ndim == 1:
+            return self.classes_.take(chances > 0.5, mode="clip")
+        if self._Booster.learner.parameters["num_class"]:
+            return self.classes_.take(chances.argmax(axis=1), mode="clip")
+        return (chances > 0.5).astype(float)
+
+    def predict_proba(
+        self,
+        X: Any,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: tuple[int, int] | None = None,
+    ) -> Array:
+        """Return a column for each of `classes_`, or for each of a row's several labels."""
+        chances = self._probabilities(X, validate_features, base_margin, iteration_range)
+        if len(self.classes_) == 1:
+            return np.ones((len(chances), 1), np.float32)
+        return np.stack([1 - chances, chances], axis=1) if chances.ndim == 1 else chances
+
+    def _probabilities(
+        self, X: Any, validate_features: bool, base_margin: Any, rounds: tuple[int, int] | None
+    ) -> Array:
+        objective = self.get_booster().learner.parameters["objective"]
+        raw = super().predict(
+            X,
+            output_margin=objective == "multi:softmax",
+            validate_features=validate_features,
+            base_margin=base_margin,
+            iteration_range=rounds,
+        )
+        if objective not in ("multi:softmax", "binary:logitraw"):
+            return raw
+        from scipy.special import expit, softmax  # scikit-learn brings SciPy
+
+        return softmax(raw, axis=1) if objective == "multi:softmax" else expit(raw)
+
+
+def _classes_of(booster: Booster, description: Mapping[str, Any]) -> Array:
+    count = max(booster.learner.model.n_classes, 2)
+    if "classes" in description:
+        return _classes.from_json(description["classes"], count)
+    return np.arange(count)
+
+
+def _classes_to_learn(
+    labels: Array, start: Booster | None, description: Mapping[str, Any]
+) -> Array:
+    """Keep the classes of a model that is trained on, even if these rows lack some."""
+    found = _classes.find_classes(labels)
+    if start is None:
+        return found
+    known = _classes_of(start, description)
+    # A bare Booster knows how many classes there are, but not their names.
+    return found if "classes" not in description and len(found) == len(known) else known
+
+
+class XGBRanker(XGBModel):
+    """Learning to rank. Queries come from `group`, `qid`, or a frame's column named qid."""
+
+    _kind = "ranker"
+
+    @tolerate_positional
+    def __init__(self, *, objective: str = "rank:ndcg", **kwargs: Any) -> None:
+        if callable(objective):
+            raise GradwoodError("A custom objective function is not supported by XGBRanker.")
+        if not str(objective).startswith("rank:"):
+            raise GradwoodError(f"XGBRanker takes a rank: objective, not {objective!r}.")
+        super().__init__(objective=objective, **kwargs)
+
+    @tolerate_positional
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        group: Any = None,
+        qid: Any = None,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        eval_set: Sequence[tuple[Any, Any]] | None = None,
+        eval_group: Sequence[Any] | None = None,
+        eval_qid: Sequence[Any] | None = None,
+        verbose: bool | int | None = True,
+        xgb_model: ModelIn | XGBModel | None = None,
+        sample_weight_eval_set: Sequence[Any] | None = None,
+        base_margin_eval_set: Sequence[Any] | None = None,
+        feature_weights: Any = None,
+    ) -> Self:
+        """Train on rows sorted by query. `group` holds the queries' sizes; weights are per query."""
+        rows = {"data": X, "label": y, "weight": sample_weight, "base_margin": base_margin}
+        evaluations = evaluation_rows(
+            eval_set,
+            weight=("sample_weight_eval_set", sample_weight_eval_set),
+            base_margin=("base_margin_eval_set", base_margin_eval_set),
+            group=("eval_group", eval_group),
+            qid=("eval_qid", eval_qid),
+        )
+        rows |= {"group": group, "qid": qid}
+        return self._fit(rows, evaluations, verbose, xgb_model, feature_weights)
+
+    def _prepare(
+        self,
+        params: dict[str, Any],
+        rows: Rows,
+        evaluations: list[Rows],
+        start: Booster | None,
+        description: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        for each in (rows, *evaluations):
+            each["data"], column = _split_qid(each["data"])
+            if column is not None:
+                if each["qid"] is not None:
+                    raise GradwoodError("Found both the column `qid` and the argument: keep one.")
+                each["qid"] = column
+            if each["group"] is None and each["qid"] is None:
+                raise GradwoodError(
+                    "Either `group` or `qid` is required for ranking, and `eval_group` or "
+                    "`eval_qid` for its evaluation sets."
+                )
+        return {}
+
+    def _features(self, X: Any) -> Any:
+        return _split_qid(X)[0]
+
+    def score(self, X: Any, y: Any) -> float:
+        """Return the last evaluation metric at the best round. `X` needs a column named qid."""
+        features, qid = _split_qid(X)
+        if qid is None:
+            raise GradwoodError("XGBRanker.score needs a frame with a column named `qid`.")
+        data = DMatrix(features, y, qid=qid, **self._matrix_options())
+        predictions, learner = self.predict(X), self.get_booster().learner
+        names, function = split_metrics(self.eval_metric)
+        if function is not None:
+            return as_metric(function, per_group=True)(predictions, data)[1]
+        metric = get_metric(names[-1], learner.parameters) if names else learner.metrics[-1]
+        return metric(predictions[:, None], data.labels, learner.context.threads)
+
+
+def _split_qid(X: Any) -> tuple[Any, Array | None]:
+    """Return a frame without its column named qid, and that column."""
+    if "qid" not in getattr(X, "column_names", getattr(X, "columns", ())):
+        return X, None
+    import narwhals
+
+    frame = narwhals.from_native(X, eager_only=True)
+    return frame.drop("qid").to_native(), frame["qid"].to_numpy()
+
+
+class _RandomForest(XGBModel):
+    """One round of `n_estimators` trees side by side."""
+
+    @tolerate_positional
+    def __init__(
+        self,
+        *,
+        learning_rate: float = 1.0,
+        subsample: float = 0.8,
+        colsample_bynode: float = 0.8,
+        reg_lambda: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
+        warnings.warn(
+            f"`{type(self).__name__}` is deprecated in XGBoost. The boosting estimators give the "
+            "same forest with n_estimators=1 and num_parallel_tree.",
+            FutureWarning,
+            stacklevel=3,
+        )
+        super().__init__(
+            learning_rate=learning_rate,
+            subsample=subsample,
+            colsample_bynode=colsample_bynode,
+            reg_lambda=reg_lambda,
+            **kwargs,
+        )
+        self._refuse_callbacks()
+
+    def _refuse_callbacks(self) -> None:
+        if self.early_stopping_rounds is not None or self.callbacks is not None:
+            raise NotImplementedError(
+                "A random forest is one round, so it takes no `early_stopping_rounds` or `callbacks`."
+            )
+
+    def get_xgb_params(self) -> dict[str, Any]:
+        return super().get_xgb_params() | {"num_parallel_tree": super().get_num_boosting_rounds()}
+
+    def get_num_boosting_rounds(self) -> int:
+        return 1
+
+    def _fit(self, *arguments: Any) -> Self:
+        self._refuse_callbacks()
+        return super()._fit(*arguments)
+
+
+class XGBRFRegressor(_RandomForest, XGBRegressor):
+    """A random forest for regression."""
+
+
+class XGBRFClassifier(_RandomForest, XGBClassifier):
+    """A random forest for classification."""
