@@ -155,8 +155,8 @@ class Run:
 
     def _end_epoch(self) -> bool:
         position, history = self._position, self.history
-        history.learning_rates.append(self.model.lr)
         evaluation = self.model.end_epoch()
+        history.learning_rates.append(self.model.lr)
         loss = position.loss_sum / position.weight if position.weight else None
         if evaluation is None:
             self._val_loss, self._metrics = None, {}
@@ -237,7 +237,7 @@ class Run:
         if not paths:
             return
         state = {
-            "kind": type(self.model).__name__,
+            "kind": self.model.kind,
             "position": vars(self._position),
             "history": vars(self.history),
             "latest": (self._loss, self._val_loss, self._metrics),
@@ -253,7 +253,7 @@ class Run:
         path = path / LAST if path.is_dir() else path
         state = read_state(path)
         try:
-            if state["kind"] != type(self.model).__name__:
+            if state["kind"] != self.model.kind:
                 raise GradwoodError("It was written for another kind of model.")
             self._position = _Position(**state["position"])
             history = replace(self.history, **state["history"])
@@ -262,8 +262,10 @@ class Run:
             self.model.load_state_dict(state["model"])
         except GradwoodError as error:
             raise GradwoodError(f"Can't resume from {path}. {error}") from error
-        except (KeyError, TypeError, ValueError) as error:
-            raise GradwoodError(f"{path} is damaged ({error!r}). Use another one.") from error
+        except (LookupError, TypeError, ValueError) as error:
+            raise GradwoodError(
+                f"{path} is damaged or does not fit this run: {error!r}."
+            ) from error
         vars(self.history).update(vars(history))
         self.resumed = True
         return callback_states

@@ -18,15 +18,18 @@ VERSION = 1
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _TENSORS = "tensors.safetensors"
+_DAMAGE = (AttributeError, EOFError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 def write_state(path: Path, state: dict[str, Any]) -> None:
     """Replace the file at `path`, atomically."""
     members: dict[str, bytes] = {}
-    tensors: dict[str, Any] = {}
+    tensors: dict[Any, str] = {}
     encoded = _encode(state, members, tensors)
     if tensors:
-        members[_TENSORS] = import_module("safetensors.torch").save(tensors)
+        # Copies, since safetensors refuses tensors that share memory.
+        copies = {name: t.detach().to("cpu", copy=True).contiguous() for t, name in tensors.items()}
+        members[_TENSORS] = import_module("safetensors.torch").save(copies)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_container(path, KIND, VERSION, {"state": encoded}, members)
 
@@ -44,11 +47,11 @@ def read_state(path: StrPath) -> dict[str, Any]:
             import_extra("torch", "torch", "A net's checkpoint")
             tensors = import_module("safetensors.torch").load(members.pop(_TENSORS))
         return dict(_decode(manifest["state"], members, tensors))
-    except (AttributeError, EOFError, KeyError, TypeError, ValueError, SafetensorError) as error:
+    except (*_DAMAGE, SafetensorError) as error:
         raise GradwoodError(f"{path} is damaged ({error!r}). Use another checkpoint.") from error
 
 
-def _encode(value: Any, members: dict[str, bytes], tensors: dict[str, Any]) -> Any:
+def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> Any:
     """Plain values and lists stand for themselves; all else is {its kind: its content}."""
     if type(value) in _PLAIN:
         return value
@@ -68,10 +71,13 @@ def _encode(value: Any, members: dict[str, bytes], tensors: dict[str, Any]) -> A
         np.save(stream := io.BytesIO(), value, allow_pickle=False)
         members[name := f"{len(members)}.npy"] = stream.getvalue()
         return {"array": name}
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-        # A copy, since safetensors refuses tensors that share memory.
-        tensors[name := str(len(tensors))] = value.detach().to_dense().cpu().clone().contiguous()
-        return {"sparse" if value.is_sparse else "tensor": name}
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if value.is_sparse:
+            parts = (value._indices(), value._values(), tuple(value.shape))
+            return {"sparse": _encode(parts, members, tensors)}
+        # Tied weights are one object, and are stored once.
+        name = tensors.setdefault(value, str(len(tensors)))
+        return {"tensor": name}
     raise GradwoodError(
         f"A checkpoint can't hold a {type(value).__name__}. Make each state_dict return only "
         "numbers, text, bytes, arrays and tensors, in lists, tuples and dicts."
@@ -98,5 +104,6 @@ def _decode(value: Any, members: dict[str, bytes], tensors: dict[str, Any]) -> A
         case "tensor":
             return tensors[content]
         case "sparse":
-            return tensors[content].to_sparse(1)
+            parts = _decode(content, members, tensors)
+            return sys.modules["torch"].sparse_coo_tensor(*parts, check_invariants=True)
     raise ValueError(f"unknown kind of value {kind!r}")

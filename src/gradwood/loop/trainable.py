@@ -20,6 +20,8 @@ class Trainable(ABC):
     arrays and tensors.
     """
 
+    kind = "trees"  # checkpoints carry it, and resume only the same kind
+
     @property
     @abstractmethod
     def lr(self) -> float:

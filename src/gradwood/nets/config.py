@@ -1,0 +1,58 @@
+"""The Trainer's settings."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal
+
+import torch
+
+from gradwood.runtime.errors import GradwoodError
+
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """How a Trainer trains. `device=None` leaves the parameters where they are."""
+
+    max_grad_norm: float | None = 1.0
+    gradient_accumulation_steps: int = 1
+    log_interval: int = 10
+    device: str | torch.device | None = None
+    precision: str | torch.dtype = "float32"
+    seed: int | None = None
+    on_nonfinite: Literal["raise", "skip"] = "raise"
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_grad_norm": (
+                self.max_grad_norm is None or self.max_grad_norm > 0,
+                "above 0, or None for no clipping",
+            ),
+            "gradient_accumulation_steps": (
+                _is_count(self.gradient_accumulation_steps, 0),
+                "a whole number, 0 or more",
+            ),
+            "log_interval": (_is_count(self.log_interval, 1), "a whole number, 1 or more"),
+            "precision": (
+                self.precision in (*PRECISIONS, *PRECISIONS.values()),
+                "'float32', 'bfloat16' or 'float16'",
+            ),
+            "seed": (
+                self.seed is None or (_is_count(self.seed, 0) and self.seed < 2**64),
+                "a whole number from 0 to 2**64 - 1, or None",
+            ),
+            "on_nonfinite": (self.on_nonfinite in ("raise", "skip"), "'raise' or 'skip'"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise GradwoodError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision as PyTorch's type."""
+        return PRECISIONS[self.precision] if isinstance(self.precision, str) else self.precision
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and int(value) >= least

@@ -1,0 +1,29 @@
+"""Named metrics over a whole validation set."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradwood.metrics import Labels, get_metric
+from gradwood.runtime.errors import GradwoodError
+
+
+class Scorer(NamedTuple):
+    score: Callable[[Any, Any], Any]
+    maximize: bool
+
+
+def built_in(name: str) -> Scorer:
+    """Return one of the metrics that trees use, such as "rmse", "merror" or "auc"."""
+    metric = get_metric(name)
+
+    def score(outputs: Any, targets: Any) -> float:
+        if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+            raise GradwoodError(
+                f"The metric {name!r} needs one tensor of outputs and one of targets. "
+                "For nested ones, give add_metric a function."
+            )
+        return metric(outputs.float().numpy(), Labels(targets.float().numpy()))
+
+    return Scorer(score, metric.maximize)

@@ -1,0 +1,380 @@
+"""The Trainer, and the adapter through which the loop drives it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.data import DataLoader
+
+from gradwood import loop
+from gradwood.loop.state_file import read_state
+from gradwood.nets import modules, randomness
+from gradwood.nets.batch import Batch, as_batch, concatenated, moved
+from gradwood.nets.config import TrainConfig
+from gradwood.nets.feed import Feed
+from gradwood.nets.scoring import Scorer, built_in
+from gradwood.nets.updater import Updater
+from gradwood.nets.weights import Weights
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+
+BatchFn = Callable[[], Iterable[Any]]
+ForwardFn = Callable[[Any], Any]
+
+
+class Trainer:
+    """Trains a module, a list of tensors, or a mapping of names to tensors.
+
+    `optimizer` is `gradwood.optim.SGD` or any of `torch.optim`.
+    """
+
+    def __init__(self, params: Any, optimizer: Any, config: TrainConfig | None = None) -> None:
+        if not isinstance(getattr(optimizer, "param_groups", None), list):
+            raise GradwoodError(
+                f"The optimizer is a {type(optimizer).__name__}. Pass a gw.optim.SGD or a "
+                "torch.optim optimizer, built on the same parameters."
+            )
+        self._config = config = TrainConfig() if config is None else config
+        self._weights = Weights(params)
+        if config.device is not None:
+            self._weights.move_to(_usable_device(config.device))
+            if optimizer.state:  # loading a state moves it to its parameters
+                optimizer.load_state_dict(optimizer.state_dict())
+        first = next(iter(self.params), None)
+        self._device = torch.device(config.device or "cpu") if first is None else first.device
+        stays = config.device is None and self._device.type == "cpu"
+        self._batch_device = None if stays else self._device
+        self._precision = config.dtype
+        self._updater = Updater(optimizer, config, self._device)
+        self._loss_fn: Callable[[Any, Any], Tensor] | None = None
+        self._scorers: dict[str, Scorer] = {}
+        self._callbacks: list[loop.Callback] = []
+        self._metrics = loop.MetricsTracker()
+        self._unused_seed = config.seed
+
+    @property
+    def config(self) -> TrainConfig:
+        return self._config
+
+    @property
+    def optimizer(self) -> Any:
+        return self._updater.optimizer
+
+    @property
+    def params(self) -> list[Tensor]:
+        """The parameters, each once, in order."""
+        return self._weights.parameters()
+
+    @property
+    def callbacks(self) -> list[loop.Callback]:
+        return self._callbacks
+
+    @property
+    def metrics(self) -> loop.MetricsTracker:
+        """The history of all calls so far."""
+        return self._metrics
+
+    @property
+    def skipped_updates(self) -> int:
+        """How many updates `on_nonfinite="skip"` has dropped."""
+        return self._updater.skipped
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the optimizer's first group."""
+        return float(self._updater.optimizer.param_groups[0]["lr"])
+
+    def set_lr(self, lr: float) -> None:
+        """Set the learning rate of every group."""
+        if not 0 <= lr < math.inf:
+            raise GradwoodError(f"The learning rate must be finite and 0 or more, not {lr!r}.")
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(lr)
+            else:
+                group["lr"] = lr
+
+    def set_loss(self, fn: Callable[[Any, Any], Tensor]) -> None:
+        """Set `fn(outputs, targets)`, which returns the mean loss over a batch's size."""
+        if isinstance(fn, type) or not callable(fn):
+            raise GradwoodError(
+                f"set_loss takes a function or a loss such as MSELoss(), not {fn!r}."
+            )
+        if isinstance(fn, Module) and self._batch_device is not None:
+            fn.to(self._batch_device)
+        self._loss_fn = fn
+
+    def add_callback(self, callback: loop.Callback) -> None:
+        if isinstance(callback, type) or not any(name[:3] == "on_" for name in dir(callback)):
+            raise GradwoodError(f"add_callback takes an instance of a Callback, not {callback!r}.")
+        self._callbacks.append(callback)
+
+    def add_metric(
+        self,
+        name: str,
+        fn: Callable[[Any, Any], Any] | None = None,
+        *,
+        maximize: bool | None = None,
+    ) -> None:
+        """Score each validation with `fn(outputs, targets)`, or the built-in metric so named."""
+        if name in ("loss", "val_loss", "step_loss", "lr", "epoch", "step", "elapsed_secs"):
+            raise GradwoodError(f"The name {name!r} is taken. Give the metric another.")
+        scorer = built_in(name) if fn is None else Scorer(fn, False)
+        self._scorers[name] = scorer if maximize is None else Scorer(scorer.score, maximize)
+
+    def train(
+        self,
+        max_epochs: int,
+        batch_fn: BatchFn,
+        forward_fn: ForwardFn,
+        *,
+        val_fn: BatchFn | None = None,
+        resume: StrPath | None = None,
+    ) -> loop.TrainResult:
+        """Train on `batch_fn()` each epoch, and validate on `val_fn()` after it.
+
+        `resume` is a checkpoint or a `Checkpoint`'s folder; `max_epochs` includes its epochs.
+        """
+        for name, function in (("batch_fn", batch_fn), ("val_fn", val_fn)):
+            if not callable(function) and (function is not None or name == "batch_fn"):
+                raise GradwoodError(
+                    f"{name} is a {type(function).__name__}. Pass a function that returns the "
+                    "batches, such as `lambda: loader`."
+                )
+        if self._scorers and val_fn is None:
+            raise GradwoodError("Metrics are scored on validation batches. Pass val_fn.")
+        self._updater.discard_window()
+        self._prepare(forward_fn)
+        saves = any(isinstance(callback, loop.Checkpoint) for callback in self._callbacks)
+        feed = Feed(batch_fn, self._device, resumable=saves or resume is not None)
+        return loop.run(
+            Net(self, feed, forward_fn, val_fn),
+            max_epochs,
+            self._callbacks,
+            history=self._metrics,
+            log_interval=self._config.log_interval,
+            resume=resume,
+        )
+
+    def train_step(self, batch: Any, forward_fn: ForwardFn | None = None) -> float:
+        """Train on one batch and return its loss. It counts toward the accumulation window."""
+        forward_fn = self._forward_or_module(forward_fn)
+        self._prepare(forward_fn)
+        loss, _ = self._step(batch, partial(self._loss, forward_fn))
+        self._metrics.steps += 1
+        return loss
+
+    def evaluate(
+        self, batches: BatchFn | Iterable[Any], forward_fn: ForwardFn | None = None
+    ) -> float:
+        """Return the mean loss over the examples of these batches, or 0.0 if there are none."""
+        scores = self._evaluate(batches, self._forward_or_module(forward_fn), {})
+        return 0.0 if scores is None or scores.val_loss is None else scores.val_loss
+
+    def predict(self, inputs: Any, forward_fn: ForwardFn | None = None) -> Any:
+        """Return the outputs for one batch's inputs, in eval mode and without gradients.
+
+        Given a DataLoader, an iterator, a function that returns batches or a list of `Batch`es,
+        it returns their outputs joined together.
+        """
+        forward_fn = self._forward_or_module(forward_fn)
+        with modules.evaluating(self._roots(forward_fn)), self._autocast():
+            if not _is_many(inputs):
+                inputs = inputs.inputs if isinstance(inputs, Batch) else inputs
+                return forward_fn(moved(inputs, self._batch_device))
+            outputs = [
+                forward_fn(moved(_inputs_of(item), self._batch_device)) for item in _listed(inputs)
+            ]
+        return concatenated(outputs) if outputs else torch.empty(0)
+
+    def save(self, path: StrPath, name: str, architecture: str) -> None:
+        """Write the parameters and buffers as safetensors, under their own names."""
+        self._weights.save(path, {"name": name, "architecture": architecture}, None)
+
+    def save_with_names(
+        self, path: StrPath, name: str, architecture: str, param_names: Sequence[str]
+    ) -> None:
+        """Like `save`, with a name for each of `params`."""
+        self._weights.save(path, {"name": name, "architecture": architecture}, param_names)
+
+    def load(self, path: StrPath) -> None:
+        """Take the parameters and buffers from a safetensors file, or from a checkpoint."""
+        if not _is_checkpoint(path):
+            self._weights.load(path)
+            return
+        state = read_state(path)
+        if state.get("kind") != Net.kind:
+            raise GradwoodError(f"{path} is not a net's checkpoint.")
+        self._weights.assign(state["model"]["weights"], str(path))
+
+    def _forward_or_module(self, forward_fn: ForwardFn | None) -> ForwardFn:
+        chosen = self._weights.module if forward_fn is None else forward_fn
+        if chosen is None:
+            raise GradwoodError("This Trainer holds plain tensors, so it needs a forward_fn.")
+        return chosen
+
+    def _roots(self, forward_fn: ForwardFn) -> list[Module]:
+        users = (self._weights.module, getattr(forward_fn, "__self__", forward_fn), self._loss_fn)
+        return list(dict.fromkeys(user for user in users if isinstance(user, Module)))
+
+    def _prepare(self, forward_fn: ForwardFn) -> None:
+        if self._unused_seed is not None:
+            randomness.seed_all(self._unused_seed)
+            self._unused_seed = None
+        roots = self._roots(forward_fn)
+        modules.start_training(roots)
+        self._updater.watch(self.params, roots)
+
+    def _step(self, item: Any, loss_of: Callable[[Batch], Tensor]) -> tuple[float, float]:
+        return self._updater.add(loss_of, as_batch(item, self._batch_device), self._metrics.steps)
+
+    def _autocast(self) -> Any:
+        if self._precision is torch.float32:
+            return nullcontext()
+        return torch.autocast(self._device.type, self._precision)
+
+    def _loss(self, forward_fn: ForwardFn, batch: Batch) -> Tensor:
+        with self._autocast():
+            return self._loss_of_outputs(forward_fn(batch.inputs), batch.targets)
+
+    def _loss_of_outputs(self, outputs: Any, targets: Any) -> Tensor:
+        if self._loss_fn is None:
+            raise GradwoodError("No loss function is set. Call set_loss first.")
+        loss = self._loss_fn(outputs, targets)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
+            raise GradwoodError(
+                f"The loss function returned {found}. Make it return the batch's mean loss, "
+                "as a tensor of one value."
+            )
+        return loss
+
+    def _evaluate(
+        self, batches: BatchFn | Iterable[Any], forward_fn: ForwardFn, scorers: dict[str, Scorer]
+    ) -> loop.Evaluation | None:
+        loss_sum = size = 0.0
+        kept = []
+        with modules.evaluating(self._roots(forward_fn)):
+            for item in _listed(batches):
+                batch = as_batch(item, self._batch_device)
+                if not batch.size:
+                    continue
+                with self._autocast():
+                    outputs = forward_fn(batch.inputs)
+                    loss_sum += self._loss_of_outputs(outputs, batch.targets).item() * batch.size
+                size += batch.size
+                if scorers:
+                    kept.append(moved((outputs, batch.targets), "cpu"))
+            if not size:
+                return None
+            whole = concatenated(kept) if kept else ()
+            scores = {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
+        return loop.Evaluation(loss_sum / size, scores)
+
+
+class Net(loop.Trainable):
+    """One call of `Trainer.train`, as the loop sees it."""
+
+    kind = "net"
+
+    def __init__(
+        self, trainer: Trainer, feed: Feed, forward_fn: ForwardFn, val_fn: BatchFn | None
+    ) -> None:
+        self.trainer = trainer
+        self._feed = feed
+        self._forward_fn = forward_fn
+        self._val_fn = val_fn
+        self._loss_of = partial(trainer._loss, forward_fn)
+        self._steps_left: float = math.inf
+
+    @property
+    def lr(self) -> float:
+        return self.trainer.lr
+
+    def set_lr(self, lr: float) -> None:
+        self.trainer.set_lr(lr)
+
+    def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
+        self.trainer._prepare(self._forward_fn)  # a callback may have changed the model
+        batches, length = self._feed.open(done)
+        self._steps_left = math.inf if length is None else length - done
+        return batches, length
+
+    def step(self, batch: Any) -> tuple[float, float]:
+        outcome = self.trainer._step(batch, self._loss_of)
+        self._steps_left -= 1
+        if not self._steps_left:
+            self.trainer._updater.close_window()
+        return outcome
+
+    def end_epoch(self) -> loop.Evaluation | None:
+        # Looking ahead for a stream's last batch would reorder random draws, so it closes here.
+        self.trainer._updater.close_window()
+        self._feed.release()
+        if self._val_fn is None:
+            return None
+        return self.trainer._evaluate(self._val_fn, self._forward_fn, self.trainer._scorers)
+
+    def updates(self, steps: int) -> int:
+        return self.trainer._updater.updates
+
+    def maximizes(self, metric: str) -> bool:
+        return metric in self.trainer._scorers and self.trainer._scorers[metric].maximize
+
+    def snapshot(self) -> tuple[Any, Any]:
+        return self.trainer._weights.copy(), self.trainer._updater.buffers()
+
+    def restore(self, snapshot: tuple[Any, Any]) -> None:
+        weights, buffers = snapshot
+        self.trainer._weights.assign(weights, "The best epoch's model")
+        self.trainer._updater.load_buffers(buffers)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.trainer._weights.named(),
+            "updater": self.trainer._updater.state_dict(),
+            "feed": self._feed.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.trainer._updater.require_same_optimizer(state["updater"])
+        self.trainer._weights.assign(state["weights"], "It")
+        self.trainer._updater.load_state_dict(state["updater"], self._loss_of)
+        self._feed.load_state_dict(state["feed"])
+
+
+def _usable_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise GradwoodError(f"The device {device!r} can't be used: {cause}") from error
+
+
+def _is_checkpoint(path: StrPath) -> bool:
+    with open(path, "rb") as stream:
+        return stream.read(4) == b"PK\x03\x04"
+
+
+def _listed(batches: Any) -> Iterable[Any]:
+    if isinstance(batches, Batch):
+        return [batches]
+    return batches() if callable(batches) else batches
+
+
+def _is_many(inputs: Any) -> bool:
+    if isinstance(inputs, list | tuple):
+        return not inputs or isinstance(inputs[0], Batch)
+    return callable(inputs) or isinstance(inputs, DataLoader | Iterator)
+
+
+def _inputs_of(item: Any) -> Any:
+    """A DataLoader gives [inputs, targets], or [inputs] alone."""
+    if isinstance(item, Batch):
+        return item.inputs
+    return item[0] if isinstance(item, tuple | list) and len(item) in (1, 2) else item

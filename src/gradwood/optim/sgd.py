@@ -1,0 +1,273 @@
+"""The optimizer: names, groups, checks and state."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields
+from functools import cache
+from importlib import import_module
+from numbers import Real
+from typing import Any
+
+from gradwood.optim import arrays
+from gradwood.optim.options import SGDOptions, SGDParamGroup, SGDParamState
+from gradwood.optim.update import Factors, fused_step
+from gradwood.runtime.errors import GradwoodError, suggest
+
+_OPTIONS = tuple(field.name for field in fields(SGDOptions))
+
+# name, parameter, gradient, momentum buffer (or None), and whether that buffer is new
+_Job = tuple[str, Any, Any, Any, bool]
+
+
+class SGD:
+    """Stochastic gradient descent, in place, for NumPy arrays and PyTorch tensors.
+
+    `named_parameters` is a mapping, (name, parameter) pairs, bare parameters (named param_0, ...),
+    or a list of groups: `SGDParamGroup`s, or dicts of "params" and options as PyTorch takes them.
+    Options are an `SGDOptions`, keywords, or both.
+    """
+
+    def __init__(
+        self, named_parameters: Any, options: SGDOptions | float | None = None, **keywords: Any
+    ) -> None:
+        self.defaults = _merged({}, options, keywords)
+        self.param_groups: list[dict[str, Any]] = []
+        self.state: dict[str, SGDParamState] = {}
+        self._parameters: dict[str, Any] = {}
+        self._holds_tensors = False
+        entries = _entries(named_parameters)
+        if entries and all(isinstance(entry, SGDParamGroup | dict) for entry in entries):
+            for group in entries:
+                self.add_param_group(group)
+        else:
+            self.add_param_group(SGDParamGroup(entries))
+
+    def add_param_group(self, group: SGDParamGroup | dict[str, Any]) -> None:
+        """Add parameters, with their own options or the optimizer's."""
+        if isinstance(group, SGDParamGroup):
+            members, options = group.named_parameters, _merged(self.defaults, group.options, {})
+        else:
+            keywords = dict(group)
+            members, options = keywords.pop("params", ()), _merged(self.defaults, None, keywords)
+        if "lr" not in options:
+            raise GradwoodError("SGD needs a learning rate: pass SGDOptions(lr) or lr=.")
+        named = dict(self._checked(_entries(members)))
+        if not self._parameters and named and _is_tensor(next(iter(named.values()))):
+            self._holds_tensors = True
+            if type(self) is SGD:
+                self.__class__ = _torch_optimizer()
+        self._parameters |= named
+        self.param_groups.append(
+            {"params": [*named.values()], "param_names": [*named], **asdict(SGDOptions(**options))}
+        )
+
+    def _checked(self, entries: list[Any]) -> Iterator[tuple[str, Any]]:
+        seen = {id(parameter): name for name, parameter in self._parameters.items()}
+        names = set(self._parameters)
+        tensors = self._holds_tensors if names else None
+        for entry in entries:
+            is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+            name, parameter = entry if is_pair else (f"param_{len(names)}", entry)
+            if tensors is None:
+                tensors = _is_tensor(parameter)
+            if _is_tensor(parameter) != tensors or not _library(tensors).is_trainable(parameter):
+                raise GradwoodError(
+                    f"Parameter {name!r} can't be updated in place. Pass writable floating-point "
+                    "parameters: all NumPy arrays, or all tensors."
+                )
+            if name in names or id(parameter) in seen:
+                other = seen.get(id(parameter), name)
+                raise GradwoodError(f"Parameter {name!r} repeats {other!r}. Pass each one once.")
+            names.add(name)
+            seen[id(parameter)] = name
+            yield name, parameter
+
+    def step(self, named_gradients: Any = None) -> None:
+        """Update each parameter that has a gradient: in `named_gradients`, or else in `.grad`."""
+        library = _library(self._holds_tensors)
+        gradients = None if named_gradients is None else self._by_name(named_gradients)
+        planned = [
+            (self._jobs(group, gradients, library), _factors(group)) for group in self.param_groups
+        ]
+        for jobs, factors in planned:  # all is checked by now
+            self._apply(jobs, factors, library)
+
+    def _by_name(self, named_gradients: Any) -> dict[str, Any]:
+        try:
+            gradients = dict(named_gradients)
+        except (TypeError, ValueError) as error:
+            raise GradwoodError("step takes a mapping of names to gradients.") from error
+        for name in gradients:
+            self._require_known(name)
+        return gradients
+
+    def _require_known(self, name: str) -> None:
+        if name not in self._parameters:
+            hint = suggest(str(name), map(str, self._parameters))
+            raise GradwoodError(f"The optimizer has no parameter named {name!r}.{hint}")
+
+    def _jobs(
+        self, group: dict[str, Any], gradients: dict[str, Any] | None, library: Any
+    ) -> list[_Job]:
+        jobs = []
+        has_momentum = bool(group["momentum"])
+        for name, parameter in zip(group["param_names"], group["params"], strict=True):
+            gradient = library.own_gradient(parameter) if gradients is None else gradients.get(name)
+            if gradient is None:
+                continue
+            gradient = _fitted(gradient, parameter, "gradient", name, library)
+            buffer, first = None, False
+            if has_momentum:
+                state = self.state.get(name)
+                if state is None or state.momentum_buffer is None:
+                    buffer, first = library.new_buffer(parameter), True
+                else:
+                    buffer = _fitted(state.momentum_buffer, parameter, "momentum", name, library)
+                    state.momentum_buffer = buffer  # it follows a parameter that has moved
+            jobs.append((name, parameter, gradient, buffer, first))
+        return jobs
+
+    def _apply(self, jobs: list[_Job], factors: Factors, library: Any) -> None:
+        threads, address = library.fusing_threads(), library.address
+        tables: dict[type, list[int]] = {np_type: [] for np_type in library.FUSED_TYPES.values()}
+        fused = []
+        for name, parameter, gradient, buffer, first in jobs:
+            if first:
+                self.state[name] = SGDParamState(buffer)
+            dtype = library.FUSED_TYPES.get(parameter.dtype)
+            if threads and dtype:
+                at, gradient_at = address(parameter, parameter), address(gradient, parameter)
+                buffer_at = at if buffer is None else address(buffer, parameter)
+                if at and gradient_at and buffer_at:
+                    tables[dtype] += (at, gradient_at, buffer_at, library.size(parameter), first)
+                    fused.append(parameter)
+                    continue
+            library.step(parameter, gradient, buffer, first, factors)
+        for dtype, rows in tables.items():
+            if rows:
+                fused_step(rows, dtype, factors, threads)
+        library.mark_changed(fused)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear each tensor's `.grad`."""
+        for parameter in self._parameters.values():
+            if getattr(parameter, "grad", None) is None:
+                continue
+            if set_to_none:
+                parameter.grad = None
+            else:
+                parameter.grad.detach_().zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the momentum buffers, by name, and of each group's options."""
+        library = _library(self._holds_tensors)
+        return {
+            "state": {
+                name: {"momentum_buffer": library.copy(state.momentum_buffer)}
+                for name, state in self.state.items()
+                if state.momentum_buffer is not None
+            },
+            "param_groups": [
+                {**group, "params": [*group["param_names"]], "param_names": [*group["param_names"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take a copy of a `state_dict`. One that doesn't fit is refused and changes nothing."""
+        library = _library(self._holds_tensors)
+        saved = [group.get("param_names") for group in state_dict["param_groups"]]
+        if saved != [group["param_names"] for group in self.param_groups]:
+            raise GradwoodError(
+                "The state is of an optimizer with other parameter names or groups. "
+                "Build this one as that one was built."
+            )
+        state = {}
+        for name, entry in state_dict["state"].items():
+            self._require_known(name)
+            parameter = self._parameters[name]
+            buffer = _fitted(entry["momentum_buffer"], parameter, "momentum", name, library)
+            state[name] = SGDParamState(library.copy(buffer))
+        for group in state_dict["param_groups"]:
+            _merged({}, None, {name: group[name] for name in _OPTIONS})
+        self.state = state
+        for group, loaded in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update({key: loaded[key] for key in loaded.keys() - {"params", "param_names"}})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = {name: value for name, value in vars(self).items() if name != "step"}
+        return _rebuilt, (None if type(self).__module__ == __name__ else type(self), kept)
+
+
+def _rebuilt(subclass: type | None, attributes: dict[str, Any]) -> SGD:
+    optimizer: SGD = object.__new__(
+        subclass or (_torch_optimizer() if attributes["_holds_tensors"] else SGD)
+    )
+    vars(optimizer).update(attributes)
+    return optimizer
+
+
+@cache
+def _torch_optimizer() -> type[SGD]:
+    """PyTorch's schedulers insist on its base class, which can't be named without importing it."""
+    return type("SGD", (SGD, import_module("torch").optim.Optimizer), {"__module__": __name__})
+
+
+@cache
+def _library(tensors: bool) -> Any:
+    return import_module("gradwood.optim.tensors") if tensors else arrays
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _entries(parameters: Any) -> list[Any]:
+    if isinstance(parameters, Mapping):
+        return list(parameters.items())
+    if isinstance(parameters, SGDParamGroup) or hasattr(parameters, "shape"):
+        return [parameters]
+    if hasattr(parameters, "named_parameters"):
+        return list(parameters.named_parameters())
+    return list(parameters)
+
+
+def _merged(defaults: dict[str, Any], options: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that were given, later ones winning, after checking them."""
+    if options is not None:
+        keywords = (
+            asdict(options) if isinstance(options, SGDOptions) else {"lr": options}
+        ) | keywords
+    for name, value in keywords.items():
+        if name not in _OPTIONS:
+            raise GradwoodError(f"SGD has no option {name!r}.{suggest(name, _OPTIONS)}")
+        if name != "nesterov" and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+            raise GradwoodError(f"SGD's {name} must be a finite number, 0 or more, not {value!r}.")
+    return defaults | keywords
+
+
+def _factors(group: dict[str, Any]) -> Factors:
+    return (
+        float(group["lr"]),
+        float(group["momentum"]),
+        1 - float(group["dampening"]),
+        float(group["weight_decay"]),
+        bool(group["nesterov"]),
+    )
+
+
+def _fitted(values: Any, parameter: Any, role: str, name: str, library: Any) -> Any:
+    """Return values of the parameter's own type and shape. The fused pass relies on this."""
+    try:
+        values = library.conform(values, parameter)
+    except (TypeError, ValueError) as error:
+        raise GradwoodError(
+            f"The {role} of {name!r} is not numbers of its kind: {error}"
+        ) from error
+    if values.shape != parameter.shape:
+        raise GradwoodError(
+            f"The {role} of {name!r} has shape {tuple(values.shape)}, but the parameter has "
+            f"shape {tuple(parameter.shape)}."
+        )
+    return values

@@ -1,0 +1,108 @@
+import copy
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from nets.kit import assert_same_bits, make_batches, make_net, make_trainer, on
+
+import gradwood as gw
+
+
+def poisoned(batches, index):
+    inputs, targets = batches[index]
+    return [*batches[:index], (inputs * math.nan, targets), *batches[index + 1 :]]
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_nan_loss_raises_with_weights_and_buffers_from_before_the_window(precision):
+    net, seen = make_net(noisy=True), []
+    keep = on("step_begin", lambda _: seen.append(copy.deepcopy(net)))
+    trainer = make_trainer(net, keep, gradient_accumulation_steps=2, precision=precision)
+    batches = poisoned(make_batches(*[4] * 6), 3)
+    with pytest.raises(gw.debug.NonFiniteError, match="loss is nan at step 3") as caught:
+        trainer.train(1, lambda: batches, net)
+    assert caught.value.blame.phase == "input"
+    assert_same_bits(net, seen[2])
+    assert all(parameter.grad is None for parameter in net.parameters())
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
+def test_the_replay_makes_the_same_random_draws(draw):
+    net, draws = make_net(), []
+
+    def forward(inputs):
+        draws.append(draw())
+        return torch.log(net(inputs).abs() * (1 if draws[-1] < 0.9 else -1))
+
+    def batch_fn():
+        while True:
+            draw()
+            yield make_batches(4)[0]
+
+    with pytest.raises(gw.debug.NonFiniteError, match=r"torch\.log") as caught:
+        make_trainer(net, seed=3).train(1, batch_fn, forward)
+    assert caught.value.blame.phase == "forward" and draws[-1] == draws[-2]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"max_grad_norm": None}, {"gradient_accumulation_steps": 3}, {"precision": "float16"}],
+)
+def test_a_nan_gradient_is_blamed_on_its_forward_line(config):
+    net = make_net()
+
+    def forward(inputs):
+        return (net(inputs) * 0).sqrt()
+
+    with pytest.raises(gw.debug.NonFiniteError, match="gradient norm") as caught:
+        make_trainer(net, **config).train(40, lambda: iter(make_batches(4, 4)), forward)
+    blame = caught.value.blame
+    assert (blame.phase, blame.lineno) == ("backward", forward.__code__.co_firstlineno + 1)
+    assert_same_bits(net, make_net())
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_skip_trains_as_if_the_window_were_not_there(length):
+    batches, nets = make_batches(*[4] * 6), [make_net(noisy=True) for _ in "ab"]
+    for net in nets:
+        net[2].p = 0
+    skipping = make_trainer(nets[0], on_nonfinite="skip", gradient_accumulation_steps=length)
+    with pytest.warns(UserWarning, match="at step 2.*skipped"):
+        result = skipping.train(1, lambda: poisoned(batches, 2), nets[0])
+    clean = make_trainer(nets[1], gradient_accumulation_steps=length)
+    clean.train(1, lambda: batches[:2] + batches[2 + length :], nets[1])
+    assert_same_bits(*nets)
+    assert math.isfinite(result.final_loss)
+    assert (skipping.metrics.steps, skipping.skipped_updates) == (6, 1)
+
+
+def test_finite_gradients_whose_squares_overflow_are_clipped():
+    weight = torch.zeros(4, requires_grad=True)
+    trainer = gw.Trainer([weight], gw.optim.SGD([weight], lr=1))
+    trainer.set_loss(lambda outputs, targets: (outputs * targets).sum())
+    trainer.train_step((None, torch.full((4,), 1e25)), lambda _: weight)
+    assert weight.tolist() == pytest.approx([-0.5] * 4)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_traced_run_is_the_same_run_and_raises_no_alarm(precision):
+    def trained():
+        net = make_net(noisy=True)
+        make_trainer(net, precision=precision).train(2, lambda: make_batches(*[4] * 5), net)
+        return net
+
+    with gw.debug.trace() as trace:
+        traced = trained()
+    assert trace.blame is None
+    assert_same_bits(traced, trained())
+
+
+def test_a_trace_sees_our_optimizer_overflow():
+    net = make_net()
+    optimizer = gw.optim.SGD(net.named_parameters(), lr=1e38)
+    with gw.debug.trace() as trace:
+        (net(torch.ones(4)) * 1e9).sum().backward()
+        optimizer.step()
+    assert trace.blame.phase == "optimizer"
