@@ -1,10 +1,34 @@
-"""What kernels need beyond Numba: scratch on the stack, and vectors in portable LLVM IR."""
+"""What kernels need beyond Numba: scratch on the stack, and vectors in portable LLVM IR.
 
+A vector has any constant size; LLVM splits it over the registers that the processor has. Vectors
+take arithmetic, bitwise and comparison operators, with each other or with a scalar on the right.
+Arrays are contiguous and indexed as if flat. These functions work only inside kernels.
+"""
+
+import operator
+from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import make_array, populate_array
+
+_INDEX = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, size: int) -> None:
+        self.dtype, self.size = dtype, size
+        super().__init__(f"Vector({dtype} x {size})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.size))
 
 
 @intrinsic(prefer_literal=True)
@@ -23,3 +47,112 @@ def stack_array(typing: Any, size: Any, dtype: Any) -> Any:
         return array._getvalue()
 
     return array_type(size, dtype), generate
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, size: int) -> Any:
+    """Point at `size` elements from `start`, checking both ends if bounds checks are on."""
+    fields = make_array(kind)(context, builder, array)
+    if context.enable_boundscheck:
+        for index in start, builder.add(start, start.type(size - 1)):
+            outside = builder.icmp_unsigned(">=", index, fields.nitems)
+            with cgutils.if_unlikely(builder, outside):
+                context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
+    vector = ir.VectorType(context.get_data_type(kind.dtype), size)
+    return builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, array: Any, start: Any, size: Any) -> Any:
+    """Return array[start : start + size], for a constant size."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, array, *arguments[:2], size.literal_value)
+        return builder.load(address, align=1)
+
+    return Vector(array.dtype, size.literal_value)(array, types.intp, size), generate
+
+
+@intrinsic
+def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
+    """Write a vector of the array's type at array[start:]."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, array, *arguments[:2], vector.size)
+        builder.store(arguments[2], address, align=1)
+
+    return types.void(array, types.intp, Vector(array.dtype, vector.size)), generate
+
+
+def _spread(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    """Return a vector as it is, and a scalar in every lane."""
+    if isinstance(kind, Vector):
+        return value
+    empty = context.get_value_type(vector)(ir.Undefined)
+    first = builder.insert_element(
+        empty, context.cast(builder, value, kind, vector.dtype), _INDEX(0)
+    )
+    return builder.shuffle_vector(first, empty, ir.VectorType(_INDEX, vector.size)(None))
+
+
+@intrinsic(prefer_literal=True)
+def full(typing: Any, size: Any, value: Any) -> Any:
+    """Return a vector with a value in every lane."""
+    result = Vector(types.unliteral(value), size.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _spread(context, builder, arguments[1], value, result)
+
+    return result(size, value), generate
+
+
+@intrinsic
+def where(typing: Any, mask: Any, if_true: Any, if_false: Any) -> Any:
+    """Choose lane by lane. Either choice may be a scalar."""
+    model = if_false if isinstance(if_false, Vector) else if_true
+    result = model if isinstance(model, Vector) else Vector(model, mask.size)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = _spread(context, builder, arguments[1], if_true, result)
+        second = _spread(context, builder, arguments[2], if_false, result)
+        return builder.select(arguments[0], first, second)
+
+    return result(mask, if_true, if_false), generate
+
+
+def _define(function: Callable[..., Any], on_integers: str, on_floats: str = "") -> None:
+    """Give vectors an operator, named by the IR builder's methods or by a comparison's sign."""
+    compares = not on_integers.isidentifier()
+
+    @type_callable(function)
+    def typing(context: Any) -> Any:
+        def result(left: Any, right: Any) -> Any:
+            if isinstance(left, Vector) and (right == left or isinstance(right, types.Number)):
+                return Vector(types.boolean, left.size) if compares else left
+            return None
+
+        return result
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector, other = signature.args
+        pair = arguments[0], _spread(context, builder, arguments[1], other, vector)
+        is_float = isinstance(vector.dtype, types.Float)
+        if not compares:
+            return getattr(builder, on_floats if is_float else on_integers)(*pair)
+        if is_float:
+            compare = builder.fcmp_unordered if on_integers == "!=" else builder.fcmp_ordered
+        else:
+            compare = builder.icmp_signed if vector.dtype.signed else builder.icmp_unsigned
+        return compare(on_integers, *pair)
+
+    lower_builtin(function, Vector, Vector)(generate)
+    lower_builtin(function, Vector, types.Number)(generate)
+
+
+_define(operator.add, "add", "fadd")
+_define(operator.sub, "sub", "fsub")
+_define(operator.mul, "mul", "fmul")
+_define(operator.and_, "and_")
+_define(operator.or_, "or_")
+_define(operator.ne, "!=")
+_define(operator.gt, ">")
+_define(operator.le, "<=")

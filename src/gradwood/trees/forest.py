@@ -1,11 +1,13 @@
 """A forest as flat arrays, and everything that can be predicted from it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.trees.matrix import Matrix
+from gradwood.trees.shap import Explainer
 from gradwood.trees.tree import LEAF, NODE, Tree
 from gradwood.trees.walk import (
     NO_LEAVES,
@@ -57,6 +59,37 @@ class Forest:
         leaves = np.empty((x.shape[0], end - begin), np.int32)
         walk_rows(x, self._flat, begin, end, NO_MARGINS, 0, 0, leaves.ravel(), threads)
         return leaves
+
+    def contributions(
+        self,
+        x: Matrix,
+        begin: int = 0,
+        end: int | None = None,
+        threads: int = 1,
+        approximate: bool = False,
+    ) -> Array:
+        """Return SHAP values, (n_rows, n_outputs, n_features + 1), with the trees' mean last."""
+        end = self._checked_end(begin, end)
+        return self._explainer.explain(x, begin, end, threads, approximate, pairs=False)
+
+    def interactions(
+        self,
+        x: Matrix,
+        begin: int = 0,
+        end: int | None = None,
+        threads: int = 1,
+        approximate: bool = False,
+    ) -> Array:
+        """Return `contributions`, each spread over one more axis of n_features + 1.
+
+        The approximate method knows no interactions, and fills only the diagonal.
+        """
+        end = self._checked_end(begin, end)
+        return self._explainer.explain(x, begin, end, threads, approximate, pairs=True)
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._flat, self.n_outputs, self.n_features)
 
     def _checked_end(self, begin: int, end: int | None) -> int:
         end = self.n_trees if end is None else end

@@ -1,0 +1,90 @@
+"""Checked access to a decoded document, in which anything may be absent or of the wrong kind."""
+
+import array
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+
+LARGEST_INT32 = 2**31 - 1
+
+
+class Fields:
+    """One object of a document. An entry is required unless it is given a default."""
+
+    def __init__(self, entries: Any, where: str) -> None:
+        if not isinstance(entries, dict):
+            raise GradwoodError(f"{where} is not an object")
+        self.entries: dict[str, Any] = entries
+        self.where = where
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def fault(self, key: str, complaint: str) -> GradwoodError:
+        return GradwoodError(f"{reprlib.repr(key)} in {self.where} {complaint}")
+
+    def _get(self, key: str, default: Any) -> Any:
+        value = self.entries.get(key, default)
+        if value is None:
+            raise self.fault(key, "is missing")
+        return value
+
+    def child(self, key: str, default: dict[str, Any] | None = None) -> "Fields":
+        return Fields(self._get(key, default), key[:40])
+
+    def items(self, key: str, default: list[Any] | None = None) -> list[Any]:
+        value = self._get(key, default)
+        if not isinstance(value, list):
+            raise self.fault(key, "is not a list")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._checked_text(key, self._get(key, default))
+
+    def texts(self, key: str) -> list[str]:
+        return [self._checked_text(key, item) for item in self.items(key, [])]
+
+    def as_texts(self) -> dict[str, str]:
+        return {self._checked_text(key, key): self.text(key) for key in self.entries}
+
+    def _checked_text(self, key: str, value: Any) -> str:
+        try:
+            str.encode(value)
+        except (TypeError, UnicodeEncodeError):
+            raise self.fault(key, f"holds {reprlib.repr(value)}, which is not text") from None
+        return value
+
+    def count(self, key: str, most: int = LARGEST_INT32, default: int | None = None) -> int:
+        """Read a whole number, which XGBoost usually writes as a string."""
+        value = self._get(key, default)
+        if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+            value = int(value)
+        if not isinstance(value, int) or not 0 <= value <= most:
+            raise self.fault(key, f"is {reprlib.repr(value)}, not a count from 0 to {most}")
+        return int(value)
+
+    def integers(self, key: str, size: int | None = None, default: Any = None) -> Array:
+        """Read an array of whole numbers, of any integer type."""
+        return self._numbers(key, "q", size, default)
+
+    def floats(self, key: str, size: int | None = None, default: Any = None) -> Array:
+        """Read an array of numbers, of any numeric type."""
+        return self._numbers(key, "d", size, default)
+
+    def _numbers(self, key: str, code: str, size: int | None, default: Any) -> Array:
+        value = self._get(key, default)
+        if isinstance(value, list):
+            try:
+                # Unlike NumPy, `array` refuses strings and nested lists before it allocates.
+                value = np.frombuffer(array.array(code, value), code)
+            except (TypeError, OverflowError):
+                value = None
+        if not isinstance(value, np.ndarray) or (code == "q" and value.dtype.kind == "f"):
+            raise self.fault(key, f"is not a list of {'integers' if code == 'q' else 'numbers'}")
+        if size is not None and len(value) != size:
+            raise self.fault(key, f"has {len(value)} entries where {size} are expected")
+        return value

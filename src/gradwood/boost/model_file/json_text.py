@@ -1,0 +1,53 @@
+"""JSON as XGBoost speaks it: strict about number types, and with few escapes."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from gradwood.runtime.errors import GradwoodError
+
+# XGBoost decodes these five and no others, so all else is written as it is.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
+# It also leaves a backslash unescaped before any "u", as in C:\users.
+_BACKSLASHES = re.compile(r"\\\\|\\(?=u(?![0-9a-fA-F]{4}))")
+
+
+def dumps(value: Any) -> bytes:
+    """Encode dicts, lists, strings, numbers and arrays. Floats are written as float32."""
+    return _text(value).encode()
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind == "f":
+            return f"[{_floats(value)}]"
+        return repr(value.tolist()).replace(" ", "")
+    if isinstance(value, str):
+        return f'"{value.translate(_ESCAPES)}"'
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_text(key)}:{_text(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_text, value)) + "]"
+    if isinstance(value, float | np.floating):
+        return _floats(np.array([value], np.float32))
+    return str(int(value))
+
+
+def _floats(values: Any) -> str:
+    """The shortest digits that read back as the same float32, always with a point or exponent."""
+    text = b",".join(values.astype("S24").tolist()).decode()
+    return text.replace("nan", "NaN").replace("inf", "Infinity")
+
+
+def loads(content: bytes) -> Any:
+    try:
+        text = content.decode(json.detect_encoding(content))
+        if "\\u" in text:
+            text = _BACKSLASHES.sub(r"\\\\", text)
+        return json.loads(text, strict=False)
+    except RecursionError:
+        raise GradwoodError("it is nested too deeply") from None
+    except ValueError as error:
+        raise GradwoodError(f"it is not valid JSON: {error}") from None

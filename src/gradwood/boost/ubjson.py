@@ -1,0 +1,138 @@
+"""UBJSON, written in the subset that XGBoost reads. NumPy arrays stand for typed arrays."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradwood.runtime.errors import GradwoodError
+
+DEEPEST_NESTING = 64
+
+_CODES = {"i": "b", "U": "B", "I": "h", "l": "i", "L": "q", "d": "f", "D": "d"}
+_SCALARS = {ord(marker): struct.Struct(">" + code) for marker, code in _CODES.items()}
+_DTYPES = {ord(marker): np.dtype(">" + code) for marker, code in _CODES.items()}
+_ARRAY_HEADS = {
+    dtype.newbyteorder("="): (b"[$%c#" % marker, dtype) for marker, dtype in _DTYPES.items()
+}
+_LENGTHS = {marker: _SCALARS[marker] for marker in b"iUIlL"}
+_CONSTANTS = {ord("Z"): None, ord("T"): True, ord("F"): False}
+_OBJECT, _END_OBJECT, _ARRAY, _END_ARRAY, _TYPED, _COUNTED, _STRING, _CHARACTER = b"{}[]$#SC"
+
+
+def dumps(value: Any) -> bytes:
+    """Encode dicts, lists, strings, numbers and arrays. Floats are written as float32."""
+    parts: list[bytes] = []
+    _write(value, parts.append)
+    return b"".join(parts)
+
+
+def _length(size: int) -> bytes:
+    return b"L" + size.to_bytes(8, "big")
+
+
+def _write(value: Any, emit: Callable[[bytes], None]) -> None:
+    if isinstance(value, np.ndarray):
+        head, dtype = _ARRAY_HEADS[value.dtype]
+        emit(head + _length(value.size) + value.astype(dtype).tobytes())
+    elif isinstance(value, str):
+        encoded = value.encode()
+        emit(b"S" + _length(len(encoded)) + encoded)
+    elif isinstance(value, dict):
+        emit(b"{")
+        for key in sorted(value):
+            encoded = key.encode()
+            emit(_length(len(encoded)) + encoded)
+            _write(value[key], emit)
+        emit(b"}")
+    elif isinstance(value, list | tuple):
+        emit(b"[#" + _length(len(value)))
+        for item in value:
+            _write(item, emit)
+    elif value is None or isinstance(value, bool):
+        emit({None: b"Z", True: b"T", False: b"F"}[value])
+    elif isinstance(value, int | np.integer):
+        bits = max(int(value), ~int(value)).bit_length()
+        marker = b"i" if bits < 8 else b"I" if bits < 16 else b"l" if bits < 32 else b"L"
+        emit(marker + _SCALARS[marker[0]].pack(value))
+    else:
+        emit(b"d" + struct.pack(">f", np.float32(value)))
+
+
+def loads(content: bytes) -> Any:
+    """Decode one value. Typed arrays are big-endian views of `content`."""
+    try:
+        value, end = _read(content, 0, 0)
+    except (IndexError, struct.error):
+        raise GradwoodError("it ends in the middle of a value") from None
+    except UnicodeDecodeError:
+        raise GradwoodError("it holds a string that is not UTF-8") from None
+    if end != len(content):
+        raise GradwoodError(f"it goes on after its end at byte {end}")
+    return value
+
+
+def _read(content: bytes, at: int, depth: int) -> tuple[Any, int]:
+    """Return the value that starts at byte `at`, and the position after it."""
+    marker = content[at]
+    at += 1
+    if marker == _ARRAY or marker == _OBJECT:
+        if depth == DEEPEST_NESTING:
+            raise GradwoodError(f"it is nested more than {DEEPEST_NESTING} levels deep")
+        return (_read_array if marker == _ARRAY else _read_object)(content, at, depth + 1)
+    if marker == _STRING:
+        return _read_string(content, at)
+    if marker in _SCALARS:
+        return _SCALARS[marker].unpack_from(content, at)[0], at + _SCALARS[marker].size
+    if marker in _CONSTANTS:
+        return _CONSTANTS[marker], at
+    if marker == _CHARACTER:
+        return chr(content[at]), at + 1
+    raise GradwoodError(f"byte {at - 1} does not start a value")
+
+
+def _read_length(content: bytes, at: int, item_size: int) -> tuple[int, int]:
+    layout = _LENGTHS.get(content[at])
+    if layout is None:
+        raise GradwoodError(f"byte {at} does not start a length")
+    (length,) = layout.unpack_from(content, at + 1)
+    after = at + 1 + layout.size
+    if not 0 <= length * item_size <= len(content) - after:
+        raise GradwoodError(
+            f"byte {at} declares a length of {length}, but {len(content) - after} bytes remain"
+        )
+    return length, after
+
+
+def _read_string(content: bytes, at: int) -> tuple[str, int]:
+    length, at = _read_length(content, at, 1)
+    return content[at : at + length].decode(), at + length
+
+
+def _read_object(content: bytes, at: int, depth: int) -> tuple[dict[str, Any], int]:
+    members = {}
+    while content[at] != _END_OBJECT:
+        key, at = _read_string(content, at)
+        members[key], at = _read(content, at, depth)
+    return members, at + 1
+
+
+def _read_array(content: bytes, at: int, depth: int) -> tuple[Any, int]:
+    if content[at] == _TYPED:
+        dtype = _DTYPES.get(content[at + 1])
+        if dtype is None or content[at + 2] != _COUNTED:
+            raise GradwoodError(f"byte {at} does not start an array of numbers")
+        length, at = _read_length(content, at + 3, dtype.itemsize)
+        return np.frombuffer(content, dtype, length, at), at + length * dtype.itemsize
+    items = []
+    if content[at] == _COUNTED:
+        length, at = _read_length(content, at + 1, 1)
+        for _ in range(length):
+            item, at = _read(content, at, depth)
+            items.append(item)
+        return items, at
+    while content[at] != _END_ARRAY:
+        item, at = _read(content, at, depth)
+        items.append(item)
+    return items, at + 1
