@@ -22,6 +22,7 @@ MISSING = (
 )
 
 _PROBE = 200  # a failing cast is slow, so it is tried on this many cells first
+_INVISIBLE = "[\u200b\u200e\u200f\u2060\ufeff]"
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -62,7 +63,10 @@ class Cells:
         if pa.types.is_string(values.type):
             values = values.cast(pa.large_string())  # one array of it may pass 2 GB
         encoded = pc.dictionary_encode(_whole(values), null_encoding="encode")
-        text = pc.utf8_trim_whitespace(as_text(encoded.dictionary))
+        text = as_text(encoded.dictionary)
+        if not is_ascii(text):
+            text = pc.replace_substring_regex(text, _INVISIBLE, "")
+        text = pc.utf8_trim_whitespace(text)
         return Distinct(_without_missing(text), encoded.indices.to_numpy())
 
     @cached_property
@@ -126,10 +130,28 @@ def category_keys(text: Arrow) -> Arrow:
 
     A column of codes with a gap in it comes from pandas as 12.0, and a boolean as True or TRUE.
     """
+    if not is_ascii(text):
+        text = pc.utf8_normalize(text, "NFKC")
+    text = pc.replace_substring_regex(text, r"\s{2,}", " ")
     text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
     lower = pc.ascii_lower(text)
-    text = pc.if_else(pc.is_in(lower, texts(["true", "false"])), lower, text)
-    return text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")
+    return pc.if_else(pc.is_in(lower, texts(["true", "false"])), lower, text)
+
+
+def loose_keys(keys: Arrow) -> Arrow:
+    """Return words without their letter case or a closing full stop. Codes keep both."""
+    is_word = pc.match_substring_regex(keys, r"^\pL{3}\D*$")
+    return pc.if_else(is_word, pc.utf8_rtrim(pc.utf8_lower(keys), "."), keys)
+
+
+def repeated(values: Arrow) -> Array:
+    """Return which values occur more than once."""
+    positions = pc.dictionary_encode(values, null_encoding="encode").indices.to_numpy()
+    return np.bincount(positions)[positions] > 1
+
+
+def is_ascii(text: Arrow) -> bool:
+    return pc.all(pc.string_is_ascii(text)).as_py() is not False
 
 
 def positions_in(values: Arrow, known: Arrow) -> Array:

@@ -8,6 +8,7 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
@@ -20,7 +21,7 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import duck
-from gradwood.tables.cells import MISSING, Cells, flags, is_text, texts
+from gradwood.tables.cells import MISSING, Arrow, Cells, flags, is_text, texts
 from gradwood.tables.csv_layout import (
     LONGEST_LINE,
     Record,
@@ -37,6 +38,7 @@ from gradwood.tables.part import Batch, Part, Request
 
 _PLAIN = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _POINT_BEYOND_DOUBT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)
+_MOST_LINES_CHECKED = 10_000  # in one quoted value
 _END = "\0"  # a line put after the last, which only an unclosed quote can swallow
 
 
@@ -50,6 +52,9 @@ class CsvFile(Part):
         self._regular_copy: File | None = None
         self.names = self._layout.names
         self.named = options.header
+        if self.named:
+            flag = "--delimiter" if len(self.names) == 1 else "--no-header"
+            self.advice = f" If those are not its column names, give {flag} or --skip-rows."
         self.usual_mark = None if self._layout.delimiter == ";" else "."
         if self._layout.title_lines:
             self.notes.append(
@@ -61,30 +66,31 @@ class CsvFile(Part):
         return [Cells(texts(cells)) for cells in zip(*self._layout.sample, strict=True)]
 
     def where(self, row: int) -> str:
-        rows = (record for record in self._records() if not is_empty(record.cells))
+        rows = (
+            record
+            for record in self._records()
+            if not is_empty(record.cells) and not self._repeats_header(record.cells)
+        )
         try:
             return f"line {next(islice(rows, row, None)).line} of {self.name}"
         except (OSError, StopIteration):  # the file has gone or changed since it was read
             return super().where(row)
 
     def batches(self, request: Request) -> Iterator[Batch]:
+        if self._layout.irregular and self._regular_copy is None:
+            self._regular_copy = self._write_regular_copy()
         numbers = self._plain_columns(request)
         done = 0  # rows yielded, which a new attempt passes over
         while True:
-            seen = empty = 0
+            seen = skipped = 0
             try:
-                for rows in duck.query(self._sql(numbers), self._threads, request.batch_rows):
-                    blank = _blank_rows(rows)
-                    if len(blank) and numbers:
-                        raise duck.ReadError("only text tells an empty row from a row of NA")
-                    if len(blank):
-                        rows = rows.filter(np.isin(np.arange(len(rows)), blank, invert=True))
-                    if len(_blank_rows(rows.select(range(len(self.names), rows.num_columns)))) < (
-                        len(rows) if rows.num_columns > len(self.names) else 0
-                    ):
-                        raise duck.ReadError("a row has more fields than there are names")
+                if numbers and any(row[-1] in MISSING for row in self._layout.sample):
+                    self._check_widths()
+                for read in duck.query(self._sql(numbers), self._threads, request.batch_rows):
+                    rows = self._data_rows(read, all_text=not numbers)
                     fresh = rows.slice(min(len(rows), max(0, done - seen)))
-                    seen, empty = seen + len(rows), empty + len(blank)
+                    seen += len(rows)
+                    skipped += len(read) - len(rows)
                     done += len(fresh)
                     yield Batch([fresh.column(at) for at in request.columns], len(fresh))
                 break
@@ -95,9 +101,40 @@ class CsvFile(Part):
                     self._regular_copy = self._write_regular_copy()
                 else:
                     raise GradwoodError(f"{self.name} cannot be read as CSV: {error}") from error
-        note = f"Skipped {counted(empty, 'row')} of {self.name} with every field empty."
-        if empty and note not in self.notes:
-            self.notes.append(note)
+        if skipped:
+            self.note(
+                f"Skipped {counted(skipped, 'row')} of {self.name} with only empty fields or the "
+                "column names again."
+            )
+
+    def _check_widths(self) -> None:
+        """DuckDB overlooks a surplus field that spells null, which reading numbers needs some to.
+
+        A stray delimiter would then shift, unseen, a row that ends in a missing value.
+        """
+        for _ in duck.query(f"SELECT count(*) {self._sql(set())}", self._threads):
+            pass
+
+    def _data_rows(self, rows: Any, all_text: bool) -> Any:
+        """Drop rows that are empty or repeat the header, as in files that were joined."""
+        named, surplus = rows.columns[: len(self.names)], rows.columns[len(self.names) :]
+        if surplus and len(_rows_equal_to(surplus, [""] * len(surplus))) < len(rows):
+            raise duck.ReadError("a row has more fields than there are names")
+        dropped = _rows_equal_to(named, [""] * len(named))
+        if len(dropped) and not all_text:
+            raise duck.ReadError("only text tells an empty row from a row of NA")
+        if all_text and self._repeats_header(self._layout.header):
+            dropped = np.append(dropped, _rows_equal_to(named, self._layout.header))
+        return rows.filter(~np.isin(np.arange(len(rows)), dropped)) if len(dropped) else rows
+
+    def _repeats_header(self, cells: list[str]) -> bool:
+        """Tell whether a row is the header. Under one name, or numbers, such a row may be data."""
+        header = self._layout.header
+        return (
+            len(header) > 1
+            and [cell.strip() for cell in cells[: len(header)]] == header
+            and not all(map(_PLAIN.fullmatch, header))
+        )
 
     def _plain_columns(self, request: Request) -> set[int]:
         """Return the columns to read as numbers. Whole ones may yet prove to be codes."""
@@ -117,8 +154,7 @@ class CsvFile(Part):
         file = self._regular_copy or self._file
         every = range(self._layout.width)
         types = ", ".join(f"c{at}: '{'DOUBLE' if at in numbers else 'VARCHAR'}'" for at in every)
-        # DuckDB overlooks surplus fields that spell null, so with only text nothing spells it.
-        nulls = ", ".join(map(duck.literal, MISSING)) if numbers else "chr(10)"
+        nulls = ", ".join(map(duck.literal, MISSING)) if numbers else "chr(1)"  # no null
         text = ", ".join(f"'c{at}'" for at in every if at not in numbers)
         return f"""
             FROM read_csv(
@@ -133,11 +169,24 @@ class CsvFile(Part):
 
     def _records(self) -> Iterator[Record]:
         layout = self._layout
-        lines = chain(lines_of(self._file), [_END])
-        for record in records_of(lines, layout.delimiter, layout.lines_above, self.name):
+        recent: deque[str] = deque(maxlen=_MOST_LINES_CHECKED)
+
+        def lines() -> Iterator[str]:
+            for line in chain(lines_of(self._file), [_END]):
+                recent.append(line)
+                yield line
+
+        for record in records_of(lines(), layout.delimiter, layout.lines_above, self.name):
             if record.cells == [_END]:
                 return
-            if record.cells and record.cells[-1].endswith(_END):
+            # An unclosed quote swallows lines as far as the next quote, which then looks stray.
+            if 1 < (count := record.last_line - record.line + 1) <= len(recent):
+                written = reversed(list(islice(reversed(recent), count)))
+                try:
+                    next(csv.reader(written, delimiter=layout.delimiter, strict=True))
+                except csv.Error as error:
+                    raise unclosed_quote(record.line, self.name) from error
+            elif count > 1:
                 raise unclosed_quote(record.line, self.name)
             yield record
 
@@ -146,12 +195,10 @@ class CsvFile(Part):
         width, named = self._layout.width, len(self.names)
         with open(copy.path, "w", encoding="utf-8", newline="") as stream:
             writer = csv.writer(stream, delimiter=self._layout.delimiter)
-            for line, last_line, cells in self._records():
+            for line, _, cells in self._records():
                 if is_empty(cells):
                     continue
                 if len(cells) != width or not is_empty(cells[named:]):
-                    if last_line > line:
-                        raise unclosed_quote(line, self.name)
                     raise GradwoodError(
                         f"Line {line} of {self.name} is ragged: it has "
                         f"{counted(len(cells), 'field')} where the table has {named}. Mend the "
@@ -162,17 +209,17 @@ class CsvFile(Part):
         return copy
 
 
-def _blank_rows(rows: Any) -> Array:
-    """Return the positions of the rows with nothing in any column."""
+def _rows_equal_to(columns: list[Arrow], cells: list[str]) -> Array:
+    """Return the positions of the rows with these cells, once trimmed. A null number is ""."""
     found = None
-    for values in sorted(rows.columns, key=lambda values: is_text(values.type)):
+    for values, cell in sorted(zip(columns, cells, strict=True), key=lambda x: is_text(x[0].type)):
         if found is not None:
             values = values.take(pa.array(found))
         if is_text(values.type):
-            blank = flags(pc.or_(pc.equal(pc.binary_length(values), 0), pc.utf8_is_space(values)))
+            equal = flags(pc.equal(pc.utf8_trim_whitespace(values), cell))
         else:
-            blank = flags(pc.is_null(values))
-        found = np.flatnonzero(blank) if found is None else found[blank]
+            equal = flags(pc.is_null(values))
+        found = np.flatnonzero(equal) if found is None else found[equal]
         if not len(found):
             break
     return np.arange(0) if found is None else found

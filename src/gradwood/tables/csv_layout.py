@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files import File
 from gradwood.tables.header import NO_HEADER_ADVICE, find_header, is_empty, usual_width
-from gradwood.tables.names import counted, tidy_names
+from gradwood.tables.names import tidy_names
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS
 
@@ -36,10 +36,12 @@ class Record(NamedTuple):
 class Layout:
     delimiter: str
     names: list[str]
+    header: list[str]  # as written, trimmed; empty if there is none
     width: int  # fields in a row; any beyond the names are empty
     lines_above: int  # before the first row of data
     title_lines: int  # skipped without being asked
     sample: list[list[str]]
+    irregular: bool  # in a way that DuckDB would misread rather than refuse
 
 
 def lines_of(file: File) -> Iterator[str]:
@@ -47,8 +49,13 @@ def lines_of(file: File) -> Iterator[str]:
     with file.open() as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
         for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
-            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 file.refuse_encoding(number)
+            if "\0" in line:
+                raise GradwoodError(
+                    f"Line {number} of {file.name} has NUL bytes, which UTF-8 text does not. "
+                    "Remove them, or give --encoding utf-16-le if that is its encoding."
+                )
             if len(line) >= LONGEST_LINE:
                 raise GradwoodError(
                     f"Line {number} of {file.name} is longer than the limit of "
@@ -101,13 +108,19 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
         body, lines_above = rows, header.line - 1
         width = usual_width(rows)
         names = [""] * width
+    # DuckDB skips lines by the first line's kind of end, and keeps quotes that follow spaces.
+    top = islice(lines_of(file), skip + lines_above + 1)
+    mixed_ends = len({line[len(line.rstrip("\r\n")) :] for line in top} - {""}) > 1
+    padded_quotes = bool(re.search(rf'(?m)(?:^|{re.escape(delimiter)}) {{2,}}"', "".join(lines)))
     return Layout(
         delimiter,
         tidy_names(names, f"Line {skip + header.line} of {file.name}", NO_HEADER_ADVICE),
+        [name.strip() for name in names if options.header],
         width,
         skip + lines_above,
         header.line - 1 if at else 0,
         [row for row in body if len(row) == width],
+        mixed_ends or padded_quotes or any(len(row) != width for row in body),
     )
 
 
@@ -126,23 +139,24 @@ def _find_delimiter(lines: list[str], name: str) -> str:
     """Return the delimiter that most evenly divides the rows, from a header onwards."""
     lines = lines[:200]
 
-    def merit(delimiter: str) -> tuple[float, bool]:
+    def merit(delimiter: str) -> tuple[bool, bool, float]:
         records = records_of(lines, delimiter, 0, name)
         rows = [record.cells for record in records if not is_empty(record.cells)]
         width = usual_width(rows)
         widths = [len(row) for row in rows]
         if width == 1:
-            return 0, False
+            return False, False, 0
         below = widths[widths.index(width) :]
         if 2 * sum(count > 1 for count in below) <= len(below) or len(below) == 1 < len(rows) - 2:
-            return 0, False  # a stray one in a single column
+            return False, False, 0  # a stray one in a single column
         others = _DELIMITERS.replace(delimiter, "").replace(",", "")
         stray = any(mark in cell for cell in rows[-len(below)] for mark in others)
-        return widths.count(width) / len(rows), not stray
+        even = below.count(width) > 0.8 * len(below)
+        return even and not stray, even, widths.count(width) / len(rows)
 
     merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
     best = max(_DELIMITERS, key=merits.__getitem__)
-    return best if merits[best][0] else ","
+    return best if merits[best][-1] else ","
 
 
 def _names_and_width(header: list[str], body: list[list[str]]) -> tuple[list[str], int]:

@@ -53,6 +53,7 @@ class Sheet(InMemory):
         self.named = options.header
         self._row_numbers = [number for number, _ in numbered[at + first :]]
         if others:
+            self.advice = f" --sheet chooses another of {listed(others)}."
             self.notes.append(f"Read {name}; --sheet chooses another of {listed(others)}.")
         if at:
             self.notes.append(
@@ -76,7 +77,7 @@ def _read_sheet(file: File, wanted: str | int | None) -> tuple[str, list[list[An
             visible = calamine.SheetVisibleEnum.Visible
             titles = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
             sheets = map(book.get_sheet_by_name, titles)
-            sheet = next((sheet for sheet in sheets if sheet.height > 1), None)
+            sheet = next((sheet for sheet in sheets if min(sheet.height, sheet.width) > 1), None)
             sheet = sheet or book.get_sheet_by_index(0)
         else:
             sheet = book.get_sheet_by_name(_find_title(str(wanted), titles, file.name))

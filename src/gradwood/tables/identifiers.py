@@ -8,14 +8,15 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.tables.cells import Arrow
 
-IDENTIFIER = "it is an identifier"
-FREE_TEXT = "it is free text"
+IDENTIFIER = "is an identifier"
+FREE_TEXT = "is free text"
 
 _FEWEST_ROWS = 20  # in fewer, any column may be distinct by chance
 _ID_WORDS = {"id", "uid", "uuid", "guid", "rowid", "userid", "customerid", "passengerid", "pid"}
-_COUNTER_WORDS = {
-    *("index", "idx", "row", "rownames", "rownum", "key", "no", "nr", "num", "number", "record"),
-    *("serial", "case", "obs", "instant", "order", "unnamed", "column", "seq", "sno"),
+_CODE_WORDS = {"key", "no", "nr", "number", "code", "serial", "phone"}
+_SERIAL_WORDS = _CODE_WORDS | {
+    *("index", "idx", "row", "rownames", "rownum", "num", "record", "case", "obs", "instant"),
+    *("order", "column", "seq", "sno"),
 }
 _PROSE_WORDS = {"comment", "comments", "note", "notes", "remark", "remarks"}
 
@@ -35,23 +36,20 @@ def numbers_identify(name: str, values: Array) -> bool:
     """Tell whether whole numbers name the rows. Their values alone never show it: a price may
     differ in every row, and a day may count them."""
     words = _words(name)
-    if words & _ID_WORDS or name == "column0" or re.fullmatch(r"Unnamed: \d+", name):
-        least = 0.95 if words & _ID_WORDS else 1
-        distinct = len(np.unique(values)) >= least * len(values)
-        return distinct and (name != "column0" or _fills_its_range(values))
-    return bool(words & _COUNTER_WORDS or name == "#") and _fills_its_range(values)
+    if words & _ID_WORDS or re.fullmatch(r"Unnamed: \d+", name):
+        return len(np.unique(values)) >= 0.95 * len(values)
+    if len(values) < _FEWEST_ROWS or not (words & _SERIAL_WORDS or name == "#"):
+        return False
+    low, high = values.min(), values.max()
+    row_numbers = high - low < 2 * len(values)  # even after some rows are dropped
+    long_codes = low >= 1e5 and len(f"{low:.0f}") == len(f"{high:.0f}") and words & _CODE_WORDS
+    return bool(row_numbers or long_codes) and len(np.unique(values)) == len(values)
 
 
 def counts_rows(values: Array) -> bool:
     """Tell whether whole numbers go up by one from row to row."""
     spans = len(values) >= _FEWEST_ROWS and values[-1] - values[0] == len(values) - 1
     return bool(spans and (np.diff(values) == 1).all())
-
-
-def _fills_its_range(values: Array) -> bool:
-    """Row numbers do, even after some rows are dropped or all are shuffled."""
-    dense = len(values) >= _FEWEST_ROWS and np.ptp(values) < 2 * len(values)
-    return bool(dense and len(np.unique(values)) == len(values))
 
 
 def _words(name: str) -> set[str]:

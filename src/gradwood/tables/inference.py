@@ -9,7 +9,16 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import dates, identifiers, numbers
-from gradwood.tables.cells import Cells, category_keys, flags, floats, matches
+from gradwood.tables.cells import (
+    Cells,
+    category_keys,
+    flags,
+    floats,
+    loose_keys,
+    matches,
+    repeated,
+    texts,
+)
 from gradwood.tables.column import ORDER_WORDS, Column
 from gradwood.tables.encoding import FLOAT32_MAX, over_columns
 from gradwood.tables.names import counted, listed, quoted
@@ -19,8 +28,9 @@ from gradwood.tables.table import SparseCells, Table
 
 MOST_CATEGORIES = 2**24  # float32 holds every code below this exactly
 
-_CONSTANT = "it has the same value in every row"
+_CONSTANT = "has the same value in every row"
 _MOST_WORDS = 10  # different words that a column of numbers or dates may hold
+_MOST_SLIPS = 1000  # the same, if its values are too varied to be categories
 
 
 def infer_schema(
@@ -49,7 +59,7 @@ def infer_schema(
         if column.kind == "ignored":
             left_out.setdefault(column.reason, []).append(column.name)
     notes = [
-        f"Left out {'each of ' * (len(names) > 1)}{listed(names, 30)}: {reason}."
+        f"Left out {listed(names, 30)}: {reason.replace('it', 'each', len(names) > 1)}."
         for reason, names in left_out.items()
     ]
     if all(column.kind == "ignored" for column in columns):
@@ -65,9 +75,8 @@ def holds_codes(table: Table, cells: Cells) -> bool:
     """Tell whether a column of text has digits that are names rather than quantities."""
     if table.source.typed:
         # Whoever stored digits as text meant them as text, unless a "?" among them forced it.
-        text = cells.distinct.text
-        spelled = text.null_count > (cells.values.null_count > 0)
-        if matches(text.drop_null(), r"^\d+$").all() and not spelled:
+        digits = matches(cells.distinct.text.drop_null(), r"^\d+$").all()
+        if digits and not flags(pc.is_in(cells.values, texts(["?", " "]))).any():
             return True
     return cells.integers is None and bool(matches(cells.distinct.text, numbers.CODE).any())
 
@@ -83,7 +92,7 @@ class _Inference:
     def decide(self) -> Column:
         cells = self.cells
         if cells.form == "nested":
-            return self._ignored(f"it holds {cells.values.type}")
+            return self._ignored(f"holds {cells.values.type}")
         if cells.form == "number":
             return self._numeric(cells.stored_numbers())
         if cells.form == "time":
@@ -101,15 +110,20 @@ class _Inference:
         n_values = int(distinct.counts()[distinct.present()].sum())
         missing = len(self.table) - n_values
         if n_values == 0:
-            return self._ignored("it is empty")
+            return self._ignored("is empty")
         if len(levels) == 1 and not missing:
             return self._ignored(_CONSTANT)
         if not forced and (why := identifiers.why_text_is_useless(self.name, levels, n_values)):
-            self.notes.clear()
             return self._ignored(why)
         if len(levels) > MOST_CATEGORIES:
-            return self._ignored(f"it has more than {MOST_CATEGORIES:,} categories")
-        categories = tuple(levels.sort().to_pylist())
+            return self._ignored(f"has more than {MOST_CATEGORIES:,} categories")
+        levels = levels.sort()
+        if alike := levels.filter(repeated(loose_keys(levels))).to_pylist():
+            self.notes.append(
+                f"Column {self.name!r} has categories that differ only in letter case or a full "
+                f"stop, and are kept apart: {listed(sorted(alike, key=str.casefold), 4)}."
+            )
+        categories = tuple(levels.to_pylist())
         return Column(self.name, "categorical", missing=missing, categories=categories)
 
     def _numbers_in_text(self) -> Column | None:
@@ -162,17 +176,20 @@ class _Inference:
             return bool(is_value.any())
         counts = distinct.counts()
         in_values, in_words = counts[is_value].sum(), counts[is_word].sum()
-        # With few values, or words such as A7 and 10+, the words are likelier levels than gaps.
-        words = distinct.text.filter(is_word)
-        slips = in_words <= 0.01 * in_values and is_value.sum() > 50
-        like_levels = noun == "numbers" and not slips and matches(words, r"\d").any()
-        few = len(words) <= _MOST_WORDS and is_value.sum() > _MOST_WORDS and in_words <= in_values
-        if few and not like_levels:
+        words, n_distinct = distinct.text.filter(is_word), is_value.sum()
+        if in_words <= 0.05 * in_values and n_distinct > 2 * _MOST_WORDS:  # slips in typing
+            most_words = _MOST_SLIPS if 2 * n_distinct > in_values else _MOST_WORDS
+        elif in_words <= in_values and n_distinct > _MOST_WORDS:  # such as "unknown"
+            like_levels = noun == "numbers" and matches(words, r"\d").any()  # A7 or 10+
+            most_words = 0 if like_levels else _MOST_WORDS
+        else:
+            most_words = 0
+        if len(words) <= most_words:
             return True
         if in_words <= 0.1 * in_values:
             row, value = distinct.first_row(is_word)
             self.notes.append(
-                f"Column {self.name!r} is read as categories, though it is mostly {noun}: it has "
+                f"Column {self.name!r} is taken as text, though it is mostly {noun}: it has "
                 f"{quoted(value)} on {self.table.where(row)}. Empty such cells to have it read as "
                 f"{noun}."
             )
@@ -227,7 +244,7 @@ class _Inference:
             present = values[np.abs(values) <= FLOAT32_MAX]
             missing = int(np.isnan(values).sum())
             if missing == len(values):
-                return self._ignored("it is empty"), present
+                return self._ignored("is empty"), present
             if huge := len(values) - missing - len(present):
                 self.notes.append(
                     f"Column {self.name!r} is infinite or beyond ±3.4e38 in "
@@ -241,17 +258,15 @@ class _Inference:
         return Column(self.name, kind, missing=missing, low=float(low), high=float(high)), present
 
     def _ignored(self, reason: str) -> Column:
-        return Column(self.name, "ignored", reason)
+        return Column(self.name, "ignored", f"it {reason}")
 
 
 def _offset(low: float, high: float, whole: bool) -> float:
     """Return what to subtract so that float32 can tell the values apart; usually nothing."""
     size, spread = max(abs(low), abs(high)), high - low
     if whole:
-        blurred = size > 2**24 and size > 4 * spread
-    else:
-        blurred = size > 2**11 * spread > 0  # fewer than about 4,000 steps across the range
-    return low if blurred else 0.0
+        return low if size > 2**24 and size > 4 * spread else 0.0
+    return low if size > 2**11 * spread > 0 else 0.0  # under some 4,000 steps across the range
 
 
 def _sparse_schema(

@@ -11,7 +11,16 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import numbers
-from gradwood.tables.cells import category_keys, floats, positions_in, texts
+from gradwood.tables.cells import (
+    Arrow,
+    Cells,
+    category_keys,
+    flags,
+    floats,
+    matches,
+    positions_in,
+    texts,
+)
 from gradwood.tables.column import Column
 from gradwood.tables.inference import holds_codes
 from gradwood.tables.names import listed, quoted
@@ -46,14 +55,14 @@ class Label:
             positions = codes_of(cells, known)[cells.distinct.rows]
             present = cells.distinct.present()[cells.distinct.rows]
         else:
-            stored = cells.integers if cells.form == "text" else cells.values
-            if stored is not None and pa.types.is_integer(stored.type) and self._large:
-                present = ~np.isnan(floats(stored))
-                positions = positions_in(stored, pa.array(self.classes))
-            else:
-                values = self._numbers(table, name) + 0.0  # which turns -0.0 into 0.0
-                present = ~np.isnan(values)
-                positions = positions_in(pa.array(values), pa.array(np.array(self.classes, float)))
+            stored = _integers(cells)
+            if stored is not None and all(type(value) is int for value in self.classes):
+                fitting = [value if abs(value) < 2**63 else None for value in self.classes]
+                values, known = stored, pa.array(fitting, pa.int64())  # floats merge long ones
+            else:  # adding 0.0 turns -0.0 into 0.0
+                values = pa.array(self._numbers(table, name) + 0.0, from_pandas=True)
+                known = pa.array(np.array(self.classes, float))
+            positions, present = positions_in(values, known), flags(pc.is_valid(values))
         unseen = present & np.isnan(positions)
         if unseen.any() and not unseen_ok:
             row = int(np.argmax(unseen))
@@ -63,13 +72,6 @@ class Label:
                 f"({listed(self.classes)}). Mend or remove such rows."
             )
         return np.array(positions)
-
-    @property
-    def _large(self) -> bool:
-        """Whether float64 may not tell the classes apart."""
-        return all(type(value) is int for value in self.classes) and any(
-            abs(value) > 2**53 for value in self.classes
-        )
 
     def _numbers(self, table: Table, name: str) -> Array:
         return numbers_of(table, name, Column(name, "numeric", decimal=self.decimal))
@@ -101,7 +103,13 @@ def infer_label(table: Table, target: str, task: str | None = None) -> tuple[Lab
     name = table.source.find(target, "--target")
     wants_numbers = task is not None and task not in _CLASS_TASKS
     values, decimal = _numbers_if_any(table, name, task)
-    found = _distinct_text(table, name) if values is None else np.unique(values[~np.isnan(values)])
+    cells = table.cells(name)
+    if values is None:
+        found = _distinct_text(table, name)
+    elif (stored := _integers(cells)) is not None:
+        found = np.sort(pc.unique(stored).drop_null().to_numpy())
+    else:
+        found = np.unique(values[~np.isnan(values)])
     if len(found) == 0:
         raise GradwoodError(f"The target {name!r} is empty in every row of {table.source.name}.")
     if len(found) == 1:
@@ -136,13 +144,15 @@ def infer_label(table: Table, target: str, task: str | None = None) -> tuple[Lab
             f"--task binary needs a target with two values, and {name!r} has {len(found):,}. "
             "Give --task multiclass or --task regression, or leave it out."
         )
-    classes = list(found) if values is None else [float(value) for value in found]
-    if whole:
-        cells = table.cells(name)
-        stored = cells.integers if cells.form == "text" else cells.values
-        exact = stored is not None and pa.types.is_integer(stored.type)
-        classes = sorted(pc.unique(stored).drop_null().to_pylist() if exact else map(int, classes))
-    return Label(name, task, tuple(classes), decimal), notes
+    written = cells.form == "text" and cells.integers is None
+    if values is None or (written and matches(cells.distinct.text, r"[^-+\d.,eE]").any()):
+        return Label(name, task, tuple(_distinct_text(table, name))), notes  # such as $5 or 5%
+    return Label(name, task, tuple(map(int if whole else float, found)), decimal), notes
+
+
+def _integers(cells: Cells) -> Arrow | None:
+    """Return a column as int64, if it is stored or written that way."""
+    return cells.values if cells.values.type == pa.int64() else cells.integers
 
 
 def _numbers_if_any(table: Table, name: str, task: str | None) -> tuple[Array | None, str | None]:

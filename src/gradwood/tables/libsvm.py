@@ -38,7 +38,7 @@ class LibSvmData(NamedTuple):
 def read_libsvm(path: StrPath) -> LibSvmData:
     """Read a whole file, which may be gzipped."""
     file = File.at(path, os.fspath(path))
-    blocks = list(_blocks(file))
+    blocks = list(_blocks(file, weighted=True))
     if not blocks:
         raise GradwoodError(f"{file.name} is empty.")
     labels, weights, queries = (
@@ -65,7 +65,10 @@ def looks_like_libsvm(head: bytes) -> bool:
 
 
 class LibSvmFile(Part):
-    """The columns are `label`, and `qid` and `weight` if the first line has them."""
+    """The columns are `label`, and `qid` if the first line has one.
+
+    A file for scoring may have no labels, so a leading `3:1` is a feature here, not a weight.
+    """
 
     default_target = "label"
     named = False
@@ -74,10 +77,9 @@ class LibSvmFile(Part):
     def __init__(self, file: File) -> None:
         super().__init__(file.name)
         self._file = file
-        first = next(_blocks(file, 1 << 12))
+        first = next(_blocks(file, size=1 << 12))
         self.names = ["label"]
         self.names += ["qid"] * bool(first.queries[0] >= 0)
-        self.names += ["weight"] * (not np.isnan(first.weights).all())
 
     def where(self, row: int) -> str:
         return _where(self._file, row)
@@ -87,7 +89,6 @@ class LibSvmFile(Part):
             columns = {
                 "label": pa.array(block.labels),
                 "qid": pa.array(block.queries, mask=block.queries < 0),
-                "weight": pa.array(np.nan_to_num(block.weights, nan=1.0)),
             }
             chosen = [columns[self.names[at]] for at in request.columns]
             yield Batch(chosen, len(block.labels), block.cells)
@@ -111,7 +112,7 @@ def _where(file: File, row: int) -> str:
         return f"line {next(islice(numbers, row, None))} of {file.name}"
 
 
-def _blocks(file: File, size: int = _BLOCK) -> Iterator[_Block]:
+def _blocks(file: File, weighted: bool = False, size: int = _BLOCK) -> Iterator[_Block]:
     first_line = 1
     with file.open() as stream:
         while block := stream.read(size) + stream.readline():
@@ -120,6 +121,8 @@ def _blocks(file: File, size: int = _BLOCK) -> Iterator[_Block]:
             if b"#" in block:
                 lines = pc.replace_substring_regex(lines, "#.*", "")
             lines = pc.ascii_trim_whitespace(lines)
+            if not weighted:
+                lines = pc.replace_substring_regex(lines, r"^((?:qid|\d+):)", r"nan \1")
             kept = np.flatnonzero(flags(pc.not_equal(lines, "")))
             if len(kept):
                 yield _parse(lines.take(kept), first_line + kept, file.name)

@@ -10,7 +10,7 @@ from gradwood.runtime.errors import GradwoodError
 
 def fold(name: str) -> str:
     """Return the form in which two spellings of one name are equal."""
-    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"[\s_\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def tidy_names(written: Iterable[object], source: str, advice: str = "") -> list[str]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.cells import Arrow, Cells, flags, floats, matches, texts
+from gradwood.tables.cells import Arrow, Cells, flags, floats, is_ascii, matches, texts
 
 #: Missing among numbers and dates, though a category among words. In lower case.
 _NO_VALUE = (
@@ -70,6 +70,9 @@ def read_both_ways(text: Arrow) -> Readings:
 
 def parse(text: Arrow, mark: str) -> Array:
     """Return trimmed text as float64, given its decimal mark; NaN where it is not a number."""
+    if not is_ascii(text):
+        wide = pc.match_substring_regex(text, "[！-～]")  # not all text: it would make 10² 102
+        text = pc.if_else(wide, pc.utf8_normalize(text, "NFKC"), text)
     if mark == ",":
         for old, new in ((".", "\0"), (",", "."), ("\0", ",")):
             text = pc.replace_substring(text, old, new)

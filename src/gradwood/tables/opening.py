@@ -47,7 +47,7 @@ def _file_part(file: File, options: ReadOptions, scratch: Scratch, threads: int)
     magic = file.head(8)
     if not magic:
         raise GradwoodError(f"{file.name} is empty.")
-    if re.match(rb"PAR1[\0-\x1f]", magic):
+    if re.match(rb"PAR1[\0-\x1f]", magic) or file.name.lower().endswith(".parquet"):
         return ParquetFile(file, threads)
     if magic.startswith(_WORKBOOKS):
         return Sheet(file, options)
@@ -58,10 +58,11 @@ def _file_part(file: File, options: ReadOptions, scratch: Scratch, threads: int)
     file = file.in_utf8(options.encoding, scratch)
     head = file.head(1 << 16)
     if options.delimiter is None:
-        if json := re.match(rb'\s*(\[\s*)?\{\s*["}]', head.removeprefix(codecs.BOM_UTF8)):
+        json = re.match(rb'\s*(\[\s*)?\{\s*["}]', head.removeprefix(codecs.BOM_UTF8))
+        if json or file.name.lower().endswith((".jsonl", ".ndjson")):
             if head.startswith(codecs.BOM_UTF8):  # which DuckDB refuses in JSON
                 file = file.copy_as_utf8("utf-8-sig", scratch)
-            return JsonFile(file, bool(json[1]), threads)
+            return JsonFile(file, bool(json and json[1]), threads)
         if looks_like_libsvm(head):
             return LibSvmFile(file)
     return CsvFile(file, options, scratch, threads)

@@ -41,6 +41,8 @@ class Part(ABC):
     default_target: str | None = None
     named = True  # False if the names are only positions
     sparse = False
+    #: Added to a message about a column that is not there.
+    advice = ""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,6 +51,10 @@ class Part(ABC):
 
     @abstractmethod
     def batches(self, request: Request) -> Iterator[Batch]: ...
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:  # a file may be read twice
+            self.notes.append(text)
 
     def where(self, row: int) -> str:
         return f"row {row + 1} of {self.name}"

@@ -18,8 +18,11 @@ from gradwood.tables.cells import (
     category_keys,
     flags,
     floats,
+    is_text,
+    loose_keys,
     matches,
     positions_in,
+    repeated,
     texts,
 )
 from gradwood.tables.column import ORDER_WORDS, Column
@@ -158,20 +161,22 @@ def _without_words(
 
 
 def codes_of(cells: Cells, known: Arrow) -> Array:
-    """Return the position among the known categories of each distinct cell, or NaN."""
+    """Return the position among the known categories of each distinct cell, or NaN.
+
+    A cell with no exact match takes the one category, if there is only one, that is the same word
+    in another letter case, or the same number: a frame holds the code 007 as 7.
+    """
     keys = category_keys(cells.distinct.text)
     codes = positions_in(keys, known)
-    if cells.form == "text" or not (np.isnan(codes) & cells.distinct.present()).any():
+    if not (np.isnan(codes) & cells.distinct.present()).any():
         return codes
-    # A frame holds the code 007 as the number 7: match it, unless another code is also 7.
-    values = _as_numbers(known)
-    ordered = np.sort(values)
-    values[np.isin(values, ordered[1:][ordered[1:] == ordered[:-1]])] = np.nan
-    by_value = positions_in(*(pa.array(v, from_pandas=True) for v in (_as_numbers(keys), values)))
     stored = getattr(cells.values.type, "value_type", cells.values.type)
-    return codes if "string" in str(stored) else np.where(np.isnan(codes), by_value, codes)
+    loosen = loose_keys if is_text(stored) else _as_numbers
+    candidates = loosen(known)
+    candidates = pc.if_else(repeated(candidates), None, candidates)
+    return np.where(np.isnan(codes), positions_in(loosen(keys), candidates), codes)
 
 
-def _as_numbers(keys: Arrow) -> Array:
+def _as_numbers(keys: Arrow) -> Arrow:
     values = np.where(matches(keys, "^true$"), 1, numbers.parse(keys, "."))
-    return np.where(matches(keys, "^false$"), 0, values)
+    return pa.array(np.where(matches(keys, "^false$"), 0, values), from_pandas=True)

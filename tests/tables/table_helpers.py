@@ -1,0 +1,54 @@
+"""Training and scoring as far as the matrix, in one call each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwood.tables import (
+    Drift,
+    Label,
+    ReadOptions,
+    Schema,
+    infer_label,
+    infer_schema,
+    open_source,
+)
+
+
+class Trained(NamedTuple):
+    schema: Schema
+    x: np.ndarray
+    label: Label | None
+    y: np.ndarray | None
+    notes: str
+
+
+def train(data, target=None, categorical=(), task=None, **options):
+    roles = [] if target is None else [target]
+    with open_source(data, ReadOptions(**options)) as source:
+        table = source.read(text=[*roles, *categorical])
+        label, y, notes = None, None, []
+        if target is not None:
+            label, notes = infer_label(table, target, task)
+            y = label.encode(table)
+        schema, more = infer_schema(table, roles, categorical)
+        return Trained(
+            schema, schema.encode(table), label, y, " ".join(source.notes + notes + more)
+        )
+
+
+def score(schema, data, drift: Drift | None = None, rows=None, **options):
+    with open_source(data, ReadOptions(**options)) as source:
+        return np.vstack([schema.encode(t, drift) for t in source.batches(schema, rows=rows)])
+
+
+def write(folder, content, name="data.csv"):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def one_column(folder, cells, name="x", delimiter=","):
+    """Return a file with these cells beside a column of two letters."""
+    lines = [f'"{cell}"{delimiter}{"ab"[at % 2]}' for at, cell in enumerate(cells)]
+    return write(folder, "\n".join([f"{name}{delimiter}other", *lines]))

@@ -1,0 +1,237 @@
+import csv
+import gzip
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from tables.table_helpers import score, train, write
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables import ReadOptions, open_source
+
+PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
+TEXT = PENGUINS.read_text()
+ROWS = list(csv.reader(io.StringIO(TEXT)))
+HEADER, BODY = TEXT.split("\n", 1)
+
+
+def saved(change=lambda cell: cell, rows=ROWS, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([change(cell) for cell in row] for row in rows)
+    return out.getvalue()
+
+
+def with_mass(spell):
+    return [ROWS[0]] + [
+        [*row[:5], "NA" if row[5] == "NA" else spell(int(row[5])), *row[6:]] for row in ROWS[1:]
+    ]
+
+
+def with_line(number, line):
+    lines = TEXT.splitlines()
+    return "\n".join([*lines[: number - 1], line, *lines[number - 1 :]]) + "\n"
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return train(PENGUINS, "species")
+
+
+def test_clean_file_matches_a_plain_reading(clean):
+    for at, name in enumerate(ROWS[0][1:]):
+        cells = [row[at + 1] for row in ROWS[1:]]
+        levels = sorted(set(cells) - {"NA"})
+        value = levels.index if name in ("island", "sex") else float
+        assert_array_equal(
+            clean.x[:, at], np.float32([np.nan if c == "NA" else value(c) for c in cells])
+        )
+    assert clean.x.flags.f_contiguous
+    assert [clean.label.classes[int(at)] for at in clean.y] == [row[0] for row in ROWS[1:]]
+
+
+RESAVED = {
+    "decimal commas": saved(lambda cell: cell.replace(".", ","), delimiter=";"),
+    "quoted decimal commas": saved(lambda cell: cell.replace(".", ",")),
+    "German": saved(
+        lambda cell: cell.translate({44: 46, 46: 44}), with_mass("{:,}".format), delimiter=";"
+    ),
+    "tabs": saved(delimiter="\t"),
+    "bars": saved(delimiter="|"),
+    "all quoted": saved(quoting=csv.QUOTE_ALL),
+    "byte-order mark": "\ufeff" + saved(),
+    "old Mac": TEXT.replace("\n", "\r"),
+    "mixed line ends": TEXT.replace("\n", "\r\n", 100),
+    "title": "Penguins\nExported 3 March, 2024\n\n" + TEXT,
+    "padded title": "Penguins,,,,,,,\n,,,,,,,\n" + TEXT,
+    "wordy title": "Size, sex, island, year, species, by Palmer Station\n" + TEXT,
+    "title and semicolons": "Penguins, all\n" + saved(lambda c: c.replace(".", ","), delimiter=";"),
+    "Excel's hint": "sep=;\n" + saved(delimiter=";"),
+    "empty rows": "\n" + with_line(9, "\n,,,,,,,\n") + ",,,,,,,\n\n",
+    "rows of spaces": with_line(9, "   \n,,"),
+    "spaces": saved(lambda cell: f"  {cell} "),
+    "spaces before quotes": "\n".join(",  ".join(f'"{cell}"' for cell in row) for row in ROWS),
+    "trailing delimiter": TEXT.replace("\n", ",\n"),
+    "trailing delimiter in rows": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "trailing delimiter in header": HEADER + ",\n" + BODY,
+    "header again": with_line(200, HEADER),
+    "thousands": saved(rows=with_mass("{:,}".format)),
+    "currency": saved(rows=with_mass("${:,.2f}".format)),
+    "gzip": gzip.compress(TEXT.encode()),
+    **{f"missing as {word!r}": TEXT.replace("NA", word) for word in ("", " ", "N/A", "?", "null")},
+}
+
+
+@pytest.mark.parametrize("way", RESAVED)
+def test_resaved_file_gives_the_same_matrix(way, clean, tmp_path):
+    path = write(tmp_path, RESAVED[way])
+    again = train(path, " SPECIES")
+    assert again.schema.features == clean.schema.features
+    assert_array_equal(again.x, clean.x)
+    assert_array_equal(again.y, clean.y)
+    assert_array_equal(score(clean.schema, path, rows=100), clean.x)
+    assert_array_equal(score(again.schema, PENGUINS), clean.x)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (with_line(7, "Adelie,Dream,1,2"), "Line 7 .* 4 fields .* has 8"),
+        (with_line(2, "Adelie,Dream,1,2,3,4,male,2007,9"), "Line 2 .* 9 fields"),
+        (with_line(7, "Adelie,Dream,1,2,3,4,5,2007,"), "Line 7 .* 9 fields"),
+        (with_line(7, "Adelie,Dream,1,2,3,4,5,2007,NA"), "Line 7 .* 9 fields"),
+        ("Title\n\n" + with_line(300, "Adelie"), "Line 302 .* ragged"),
+        ("species,b,c\n" + "x,0.5,\n" * 2000 + "x,1,234.5,\n", "Line 2002 .* 4 fields"),
+        (TEXT[:-12], "Line 345 .* ragged"),
+        (with_line(5, 'Adelie,"Dream,1,2,3,4,male,2007'), "Line 5 .* quote"),
+        ('species,b\n1,"x\n2,"y"\n3,z\n', "Line 2 .* quote"),
+        (with_line(9, "Adelie,Île,1,2,3,4,male,2007").encode("cp1252"), "Line 9 .*--encoding"),
+        ((TEXT + BODY * 3 + "A,Île,1,2,3,4,m,7\n").encode("cp1252"), "Line 1378 .*--encoding"),
+        (TEXT.encode("utf-16"), "Line 1 .*--encoding utf-16"),
+        (TEXT.replace("sex", "island ", 1), "duplicate .* 'island' heads columns 2 and 7"),
+        (TEXT.replace("species", "specie", 1), "no column 'species'.*Did you mean 'specie'"),
+        (gzip.compress(TEXT.encode())[:-50], "cut off"),
+        ("", "is empty"),
+        ("\n \n", "is empty"),
+        (HEADER, "is empty"),
+        ("species," + "x" * 2_000_000, "Line 1 .* limit"),
+    ],
+    ids=range(19),
+)
+def test_broken_file_names_the_cause(content, message, tmp_path):
+    with pytest.raises(GradwoodError, match=message) as caught:
+        train(write(tmp_path, content), "species")
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (TEXT.encode("utf-16"), {"encoding": "utf-16"}),
+        (gzip.compress(TEXT.encode("cp500")), {"encoding": "cp500"}),
+        (saved(delimiter="~"), {"delimiter": "~"}),
+        (saved(delimiter="\t"), {"delimiter": "\\t"}),
+        (TEXT.replace(",", "   "), {"delimiter": "space"}),
+        ("a,b,c,d,e,f,g,h\n" + TEXT, {"skip_rows": 1}),
+    ],
+    ids=range(6),
+)
+def test_options_settle_what_cannot_be_known(content, options, clean, tmp_path):
+    assert_array_equal(train(write(tmp_path, content), "species", **options).x, clean.x)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"encoding": "nope"}, {"delimiter": "ab"}, {"skip_rows": -1}, {"decimal": ";"}],
+)
+def test_bad_options_name_their_flag(options):
+    with pytest.raises(GradwoodError, match=f"--{next(iter(options)).replace('_', '-')}"):
+        ReadOptions(**options)
+
+
+def test_files_without_a_header_match_by_position(clean, tmp_path):
+    bare = train(write(tmp_path, BODY), "0", header=False)
+    assert bare.label.name == "column0"
+    assert_array_equal(bare.x, clean.x)
+    unlabelled = write(tmp_path, saved(rows=[row[1:] for row in ROWS[1:]]))
+    for schema in (bare.schema, clean.schema):
+        assert_array_equal(score(schema, unlabelled, header=False), clean.x)
+
+
+def test_a_row_of_totals_is_not_trained_on(clean, tmp_path):
+    trained = train(write(tmp_path, TEXT + "Total,,15021.3,5865.7,68713,1437000,,\n"), "species")
+    assert_array_equal(trained.x, clean.x)
+    assert "totals" in trained.notes
+
+
+def test_scoring_takes_one_row_any_order_and_an_empty_column(clean, tmp_path):
+    names = "Year,SEX,body mass g,extra,flipper_length_mm,bill_depth_mm,bill_length_mm, island"
+    path = write(tmp_path, f"{names}\n2008,,,hi,190,18.5,NA,Dream")
+    assert_array_equal(score(clean.schema, path), [[1, np.nan, 18.5, 190, np.nan, np.nan, 2008]])
+    assert score(clean.schema, write(tmp_path, names)).shape == (0, 7)
+    with pytest.raises(GradwoodError, match=r"lacks the column 'year'.*Did you mean 'yeer'"):
+        score(clean.schema, write(tmp_path, TEXT.replace("year", "yeer")))
+
+
+def test_a_row_of_missing_values_is_scored_and_an_empty_row_is_not(tmp_path):
+    path = write(tmp_path, "a,b\n0.5,1.5\nNA,NA\n,\n2.5,3.5\n")
+    assert_array_equal(train(path).x, [[0.5, 1.5], [np.nan, np.nan], [2.5, 3.5]])
+
+
+def test_late_surprises_neither_lose_nor_repeat_streamed_rows(tmp_path):
+    values = np.arange(600_000) + 0.5
+    lines = [f"{value},{'ab'[at % 2]}" for at, value in enumerate(values.tolist())]
+    schema = train(write(tmp_path, "\n".join(["x,c", *lines[:50]]))).schema
+    lines[550_000] = f'"${values[550_000]:,}",a'
+    lines[590_000] += "\n  \r"
+    assert_array_equal(score(schema, write(tmp_path, "\n".join(["x,c", *lines])))[:, 0], values)
+
+
+def test_a_code_after_the_first_rows_still_makes_a_category(tmp_path):
+    path = write(tmp_path, "x,c\n" + "0.5,12\n1.5,7\n" * 2000 + "2.5,007\n")
+    assert train(path).schema.columns[1].categories == ("007", "12", "7")
+
+
+def test_a_word_at_prediction_is_found_by_its_line(tmp_path):
+    schema = train(write(tmp_path, "x,c\n1.5,a\n2.5,b\n")).schema
+    path = write(tmp_path, 'Title\nx,c\n\n1.5,"two\nlines"\n,\n' + "1.5,a\n" * 3000 + "heavy,a\n")
+    with pytest.raises(GradwoodError, match=r"'x' has 'heavy' on line 3007 of .*--categorical"):
+        score(schema, path, rows=1000)
+
+
+def test_globs_join_files_by_name_in_natural_order(clean, tmp_path):
+    write(tmp_path, saved(rows=ROWS[:101]), "part-2.csv")
+    write(tmp_path, saved(rows=[row[::-1] for row in [ROWS[0], *ROWS[101:]]]), "part-10.csv")
+    assert_array_equal(train(tmp_path / "part-*.csv", "species").x, clean.x)
+    with open_source(tmp_path / "part-*.csv") as source:
+        assert source.read().where(100) == f"line 2 of {tmp_path / 'part-10.csv'}"
+    write(tmp_path, saved(rows=[row[1:] for row in ROWS]), "part-11.csv")
+    with pytest.raises(GradwoodError, match=r"part-11.* different columns.*'species'"):
+        train(tmp_path / "part-*.csv", "species")
+
+
+def test_standard_input(clean, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode())))
+    assert_array_equal(train("-", "species").x, clean.x)
+
+
+def test_odd_paths_and_names_stay_text(tmp_path):
+    names = ["<script>", 'a"b', "$x^2$", "收入", "=1+1", "'); DROP TABLE t; --", "A", "a"]
+    (tmp_path / "k=v").mkdir()
+    write(tmp_path, "wrong\n1\n", "k=v/it's 1.csv")
+    rows = [names, [f"0.{at}" for at in range(8)], ["1.5"] * 8]
+    trained = train(write(tmp_path, saved(rows=rows), "k=v/it's [1].csv"))
+    assert list(trained.schema.kinds) == names
+    assert_array_equal(trained.x, np.float32(rows[1:]))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("date.csv", "does not exist.*'data.csv'"), ("*.tsv", "No file matches"), ("", "folder")],
+)
+def test_missing_files(name, message, tmp_path):
+    write(tmp_path, TEXT)
+    with pytest.raises(GradwoodError, match=message):
+        train(tmp_path / name)

@@ -1,0 +1,75 @@
+import json
+
+import numpy as np
+import pytest
+from tables.table_helpers import one_column, train
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables import Label, open_source
+
+
+@pytest.mark.parametrize(
+    ("cells", "task", "classes"),
+    [
+        (["yes", " no", "NA"], "binary", ("no", "yes")),
+        (["1", "-1", ""], "binary", (-1, 1)),
+        (["1.0", "0.0"], "binary", (0, 1)),
+        (["0.5", "1.5"], "binary", (0.5, 1.5)),
+        (["True", "False", "TRUE"], "binary", ("False", "TRUE")),
+        (["10%", "20%"], "binary", ("10%", "20%")),
+        (["007", "7", "12"], "multiclass", ("007", "12", "7")),
+        (["1", "2", "None"], "multiclass", ("1", "2", "None")),
+        ([2**60, 2**60 + 1, 3], "multiclass", (3, 2**60, 2**60 + 1)),
+        (range(20), "multiclass", tuple(range(20))),
+        (range(21), "regression", ()),
+        (["0.5", "1", "2"], "regression", ()),
+        (["$1,000.50", "$3", "$4"], "regression", ()),
+    ],
+)
+def test_task_and_classes(cells, task, classes, tmp_path):
+    trained = train(one_column(tmp_path, cells), "x")
+    label = trained.label
+    assert (label.task, label.classes) == (task, classes)
+    assert list(map(type, label.classes)) == list(map(type, classes))
+    assert Label.from_json(json.loads(json.dumps(label.to_json()))) == label
+    assert np.isnan(trained.y).tolist() == [cell in ("", "NA") for cell in cells]
+    if classes:
+        assert set(trained.y[~np.isnan(trained.y)]) == set(range(len(classes)))
+
+
+def test_whole_numbers_say_which_task_gives_the_other_reading(tmp_path):
+    path = one_column(tmp_path, [3, 10, 5])
+    assert "--task regression" in train(path, "x").notes
+    assert train(path, "x").y.tolist() == [0, 2, 1]
+    assert train(path, "x", task="regression").y.tolist() == [3, 10, 5]
+    path = one_column(tmp_path, range(30))
+    assert "--task multiclass" in train(path, "x").notes
+    assert len(train(path, "x", task="multiclass").label.classes) == 30
+
+
+@pytest.mark.parametrize(
+    ("cells", "task", "message"),
+    [
+        (["a", "a", ""], None, "only one value, 'a'"),
+        (["", "NA"], None, "empty in every row"),
+        (["1", "2", "3"], "binary", "two values"),
+        (["1", "two"], "regression", "'two' on line 3"),
+        ([*range(50), "lots"], None, "'lots' on line 52.*--task multiclass"),
+        (["1.5", "2.5", "inf"], None, "infinite on line 4"),
+        ([f"u{at}" for at in range(1001)], None, "1,001 different"),
+    ],
+)
+def test_bad_labels(cells, task, message, tmp_path):
+    with pytest.raises(GradwoodError, match=message):
+        train(one_column(tmp_path, cells), "x", task=task)
+
+
+def test_labels_of_a_frame_keep_their_type_and_read_a_file(tmp_path):
+    for stored, written in (([True, False], "TRUE"), (["1", "0"], "1"), ([1.0, 0.0], "1.0")):
+        label = train({"x": stored, "other": [1, 2]}, "x").label
+        assert label.classes == tuple(stored[::-1])
+        with open_source(one_column(tmp_path, [written, "7"])) as source:
+            table = source.read()
+            np.testing.assert_array_equal(label.encode(table, unseen_ok=True), [1, np.nan])
+            with pytest.raises(GradwoodError, match=r"7.* on line 3.* not among the classes"):
+                label.encode(table)

@@ -1,0 +1,227 @@
+import datetime
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from tables.table_helpers import one_column, score, train, write
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables import Drift, Schema, open_source, read_groups, read_numbers, read_times
+
+NAN = np.nan
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1,234.5", "1,234", "12"], [1234.5, 1234, 12]),
+        (["1.234,5", "1.234", "0,125"], [1234.5, 1234, 0.125]),
+        (["1,234,567", "1,234"], [1234567, 1234]),
+        (["12,34,567", "1 234", "1'234.5", "1\u202f234"], [1234567, 1234, 1234.5, 1234]),
+        (["$5", "-$6.50", "$-7", "($8.00)", "US$ 9", "10 EUR"], [5, -6.5, -7, -8, 9, 10]),
+        (["5,50 €", "−6,25 €", "7-"], [5.5, -6.25, -7]),
+        (["50%", "12.5 %", "-1%"], [0.5, 0.125, -0.01]),
+        (["1e3", "+2", ".5", "3.", "４２"], [1000, 2, 0.5, 3, 42]),
+        (["1.234", "2.345"], [1.234, 2.345]),
+        (["1", "-", "#DIV/0!", "None", " ", "2"], [1, NAN, NAN, NAN, NAN, 2]),
+    ],
+)
+def test_numbers_as_people_write_them(cells, expected, tmp_path):
+    assert_array_equal(train(one_column(tmp_path, cells)).x[:, 0], np.float32(expected))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_formatted_numbers_round_trip(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    values = (rng.standard_normal(900) * 10.0 ** rng.integers(0, 7, 900)).round(2)
+    cells = [f"{value:,.2f}".removesuffix(".00") for value in values]
+    if seed % 2:
+        cells = [cell.translate({44: 46, 46: 44}) for cell in cells]
+    assert_array_equal(train(one_column(tmp_path, cells)).x[:, 0], np.float32(values))
+
+
+def test_ambiguous_numbers_ask_and_the_answer_is_saved(tmp_path):
+    path = one_column(tmp_path, ["12", "1,234", "2,345"])
+    with pytest.raises(GradwoodError, match=r"'x' is ambiguous: '1,234' on line 3.*--decimal"):
+        train(path)
+    for mark, value in ((".", 1234), (",", 1.234)):
+        schema = train(path, decimal=mark).schema
+        assert score(schema, path)[1, 0] == np.float32(value)
+    with pytest.raises(GradwoodError, match="ambiguous"):
+        train(one_column(tmp_path, ["1.234", "2.345"], delimiter=";"))
+    with pytest.raises(GradwoodError, match=r"'1\.5' on line 2.*--decimal ,"):
+        train(one_column(tmp_path, ["1.5", "2,5"]), decimal=",")
+
+
+def test_a_stray_word_among_numbers_is_missing_and_said_so(tmp_path):
+    path = one_column(tmp_path, [*range(100, 30, -1), "unknown", "about 5"])
+    trained = train(path)
+    assert_array_equal(trained.x[-3:, 0], [31, NAN, NAN])
+    assert "'about 5', 'unknown' in 2 rows (first on line 72" in trained.notes
+    assert_array_equal(score(trained.schema, path), trained.x)
+    assert train(one_column(tmp_path, ["1", "2", "3", "4+"] * 9)).schema.kinds["x"] == "categorical"
+
+
+def test_codes_stay_the_same_category_in_every_file(tmp_path):
+    schema = train(one_column(tmp_path, ["007", "7", "A1", "012", "30"])).schema
+    assert schema.columns[0].categories == ("007", "012", "30", "7", "A1")
+    assert_array_equal(score(schema, one_column(tmp_path, ["007"]))[:, 0], [0])
+    assert_array_equal(score(schema, one_column(tmp_path, ["7", "30.0", "12"]))[:, 0], [3, 2, NAN])
+    frame = {"x": [7.0, 12.0, NAN, 5.0], "other": ["a"] * 4}
+    assert_array_equal(score(schema, frame)[:, 0], [3, 1, NAN, NAN])
+
+
+def test_categorical_flag_keeps_spelling_and_identifiers(tmp_path):
+    trained = train(one_column(tmp_path, ["1.10", "1.1", "2"]), categorical=["X"])
+    assert trained.schema.columns[0].categories == ("1.1", "1.10", "2")
+    path = one_column(tmp_path, [f"u{at}" for at in range(30)])
+    assert train(path, categorical=["x"]).schema.kinds["x"] == "categorical"
+
+
+def test_spellings_of_one_category(tmp_path):
+    trained = train(one_column(tmp_path, ["São Paulo", "Sa\u0303o\xa0Paulo", "Oslo", "None", "aB"]))
+    assert trained.schema.columns[0].categories == ("None", "Oslo", "São Paulo", "aB")
+    assert_array_equal(score(trained.schema, one_column(tmp_path, ["OSLO", "Ab"]))[:, 0], [1, NAN])
+    assert "letter case" in train(one_column(tmp_path, ["Oslo", "OSLO"])).notes
+
+
+def test_useless_columns_are_left_out_aloud():
+    rng = np.random.default_rng(0)
+    rows = range(200)
+    trained = train(
+        {
+            "customer": [f"C-{at}" for at in rows],
+            "OrderID": rng.permutation(10_000)[:200],
+            "row": np.arange(200),
+            "account_number": 10**9 + rng.permutation(10**6)[:200],
+            "review": [f"it was about {at // 3 * 2 + at % 2} out of ten" for at in rows],
+            "same": ["a"] * 200,
+            "nothing": [None] * 200,
+            "lists": [[at] for at in rows],
+            "price": rng.permutation(10_000)[:200],
+            "store_id": rng.integers(9, size=200),
+            "town": [f"t{at % 90}" for at in rows],
+            "flag": ["x", None] * 100,
+        }
+    )
+    kept = [feature.name for feature in trained.schema.features]
+    assert kept == ["price", "store_id", "town", "flag"]
+    assert "'customer', 'OrderID', 'row', 'account_number': each is an identifier" in trained.notes
+    assert "'review': it is free text" in trained.notes
+    with pytest.raises(GradwoodError, match=r"no column to learn from.*'same'"):
+        train({"same": [1, 1]})
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "%Y-%m-%d %H:%M:%S",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%Y/%m/%d %H:%M:%S.000 UTC",
+        "%d/%m/%Y %H:%M",
+        "%m/%d/%y %I:%M %p",
+        "%d.%m.%Y, %H:%M",
+        "%a, %d %b %Y %H:%M:%S +0000",
+        "%B %d, %Y at %I:%M%p",
+        "%d-%b-%y %H:%M",
+    ],
+)
+def test_dates_become_their_calendar_parts(pattern, tmp_path):
+    start = datetime.datetime(1969, 11, 3)
+    minutes = [0, *np.random.default_rng(0).integers(3_000_000, size=80).tolist()]
+    moments = [start + datetime.timedelta(minutes=count) for count in minutes]
+    trained = train(one_column(tmp_path, [*(m.strftime(pattern) for m in moments), "NA"]))
+    expected = [
+        (count / 1440, m.month, m.day, m.weekday(), m.timetuple().tm_yday, m.hour + m.minute / 60)
+        for count, m in zip(minutes, moments, strict=True)
+    ]
+    assert trained.schema.kinds["x"] == "datetime"
+    assert_allclose(trained.x[:, :6], [*expected, [NAN] * 6], rtol=1e-6)
+
+
+def test_offsets_times_of_day_and_things_that_only_look_like_dates(tmp_path):
+    zoned = ["2024-01-01T01:30:00+02:00", "2023-12-31 23:30", "31 Dec 2023 18:00 -0530", "2024-02"]
+    x = train(one_column(tmp_path, zoned)).x
+    assert x[0, 0] == x[1, 0] == x[2, 0] == np.float32(23.5 / 24)
+    assert_array_equal(train(one_column(tmp_path, ["9:30", "12:15 am"])).x[:, 0], [9.5, 0.25])
+    for cells in (["1.2.10", "1.3.11"], ["10-19", "20-29"], ["may", "jun"], ["2011-12", "2012-13"]):
+        assert train(one_column(tmp_path, cells)).schema.kinds["x"] == "categorical"
+
+
+def test_ambiguous_dates_ask_and_the_order_is_saved(tmp_path):
+    with pytest.raises(GradwoodError, match=r"'03/04/2024' on line 2.*--date-order"):
+        train(one_column(tmp_path, ["03/04/2024", "05/06/2024"]))
+    for schema, month in (
+        (train(tmp_path / "data.csv", date_order="dmy").schema, 4),
+        (train(one_column(tmp_path, ["03/04/2024", "12/25/2024"])).schema, 3),
+    ):
+        assert score(schema, one_column(tmp_path, ["03/04/2024"]))[0, 1] == month
+    with pytest.raises(GradwoodError, match=r"month first.*'25/12/2024' on line 2.*order dmy"):
+        score(schema, one_column(tmp_path, ["25/12/2024"]))
+    with pytest.raises(GradwoodError, match="does not fit"):
+        train(one_column(tmp_path, ["25/12/2024", "12/25/2024"]))
+    with pytest.raises(GradwoodError, match=r"'soon' on line 2 .* not a date"):
+        score(schema, one_column(tmp_path, ["soon"]))
+
+
+def test_values_that_float32_would_merge_stay_apart(tmp_path):
+    for values in (1_700_000_000 + np.arange(50) * 3, 48.8566 + np.arange(50) * 1e-7):
+        assert (np.diff(train(one_column(tmp_path, values.tolist())).x[:, 0]) > 0).all()
+    trained = train({"x": [1, np.inf, -1e300, NAN, 2]})
+    largest = np.finfo(np.float32).max
+    assert_array_equal(trained.x[:, 0], [1, largest, -largest, NAN, 2])
+    assert "infinite" in trained.notes
+
+
+def test_drift_is_counted_over_batches(tmp_path):
+    schema = train({"x": [0, 10], "other": ["a", "b"]}).schema
+    drift = Drift()
+    score(schema, {"x": [-10, 20, 21, -11, None], "other": ["a", "z", None, "z", "y"]}, drift, 2)
+    assert (drift.rows, drift.unseen, drift.far) == (5, {"other": 3}, {"x": 2})
+    unseen, far = drift.warnings()
+    assert "'z'" in unseen and "3 of 5 rows" in unseen and "(0 to 10) in 2 of 5" in far
+    drift = Drift()
+    score(schema, one_column(tmp_path, ["5%"]), drift)
+    assert "percent signs" in drift.warnings()[0]
+
+
+def test_schema_survives_json_and_refuses_damage(tmp_path):
+    path = write(tmp_path, "d;d.day;c;k\n25.12.2024;1,5%;a;1\n03.01.2025;;b;1\n")
+    schema = train(path).schema
+    names = [feature.name for feature in schema.features]
+    assert len(set(names)) == len(names)
+    record = json.loads(json.dumps(schema.to_json(), allow_nan=False))
+    assert Schema.from_json(record) == schema
+    for damage in ({"parts": ["era"]}, {"kind": "x"}, {"offset": "1"}, {"name": "c"}, {"z": 1}):
+        columns = [record["columns"][0] | damage, *record["columns"][1:]]
+        with pytest.raises(GradwoodError, match="damaged"):
+            Schema.from_json(record | {"columns": columns})
+    with pytest.raises(GradwoodError, match="Upgrade"):
+        Schema.from_json(record | {"version": 99})
+
+
+def test_schema_for_a_model_from_elsewhere():
+    schema = Schema.for_features(["b", "a"], {"a": [30, 10]})
+    assert_array_equal(
+        score(schema, {"A": [10, 30, 5], "B": [1, 2, 3]}), [[1, 1], [2, 0], [3, NAN]]
+    )
+
+
+def test_threads_do_not_change_the_matrix():
+    values = np.random.default_rng(0).standard_normal((100_000, 6))
+    schema = train(values).schema
+    with open_source(values) as source:
+        assert_array_equal(schema.encode(source.read(), threads=3), np.float32(values))
+
+
+def test_role_columns(tmp_path):
+    path = write(tmp_path, "w,t,g\n1.5,1970-01-03,b\n,2 Jan 1970,\n$2,,a\n3,1970-01-01, b\n")
+    with open_source(path) as source:
+        table = source.read()
+        assert_array_equal(read_numbers(table, "W"), [1.5, NAN, 2, 3])
+        assert_array_equal(read_times(table, "t"), [172_800, 86_400, NAN, 0])
+        assert_array_equal(read_times(table, "w"), [1.5, NAN, 2, 3])
+        assert_array_equal(read_groups(table, "g"), [0, -1, 1, 0])
+        with pytest.raises(GradwoodError, match="'a' on line 4"):
+            read_numbers(table.take([2, 3]), "g")
