@@ -35,13 +35,17 @@ def categories_of(model: ModelData) -> ColumnCategories | None:
 
 
 def align(
-    features: Features, model: ModelData, known: ColumnCategories | None, check_names: bool = True
+    features: Features,
+    model: ModelData,
+    known: ColumnCategories | None,
+    check_names: bool = True,
+    narrow: bool = True,
 ) -> Features:
-    """Return a table with the model's columns and codes. Columns that it lacks are missing."""
+    """Return a table with the model's columns and codes. If `narrow`, the last may be absent."""
     x, names, types, given = features
     if check_names and names and model.feature_names and names != model.feature_names:
         raise _mismatch(model.feature_names, names)
-    if x.shape[1] > model.n_features:
+    if x.shape[1] > model.n_features or (x.shape[1] < model.n_features and not narrow):
         raise wrong_width(model, x.shape[1])
     # Without names for its categories, a table that calls a column categorical holds codes.
     if known is not None and types is not None and (given is not None or "c" not in types):
@@ -63,6 +67,8 @@ def require_names(features: Features, model: ModelData) -> None:
 
 def wrong_width(model: ModelData, width: int) -> GradwoodError:
     """Return the error for a table with another number of columns than the model's."""
+    if not model.n_features:
+        return GradwoodError("The model has seen no data yet. Train it, or load one, first.")
     return GradwoodError(
         f"Feature shape mismatch, expected: {model.n_features}, got {width}. The number of "
         "columns must be the one that the model was trained on."

@@ -77,10 +77,9 @@ def _row_weights(features: Features, labels: Labels) -> Array:
 
 def _check_codes(features: Features, categorical: Array) -> None:
     x = features.x
-    if isinstance(x, SparseRows):
-        if not categorical.any() or _are_codes(x.values[categorical[x.columns]]):
-            return
-    for column in np.flatnonzero(categorical):
+    if isinstance(x, SparseRows) and _are_codes(x.values[categorical[x.columns]]):
+        return  # in one pass, rather than one for each column
+    for column in np.flatnonzero(categorical).tolist():
         if not _are_codes(column_values(x, column)):
             name = repr(features.names[column]) if features.names else column
             raise GradwoodError(

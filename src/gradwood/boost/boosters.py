@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradwood.boost import dropout, linear
+from gradwood.boost.alignment import wrong_width
 from gradwood.boost.binning import categorical_flags
 from gradwood.boost.configuration import Configuration
 from gradwood.boost.dmatrix import DMatrix
@@ -20,7 +21,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for
 from gradwood.trees.grower import Grower
-from gradwood.trees.matrix import Matrix
+from gradwood.trees.matrix import Matrix, SparseRows
 from gradwood.trees.tree import Tree
 
 
@@ -57,6 +58,7 @@ def booster_for(
     booster = cache.booster
     if booster and booster.configuration is configuration and booster.revision == data.revision:
         return booster
+    _check_trainable(ensemble, data)
     kind: type[Booster] = TreeBooster
     if configuration.linear:
         kind = LinearBooster
@@ -64,6 +66,17 @@ def booster_for(
         kind = RevisingBooster
     booster = cache.booster = kind(ensemble, cache, data, configuration)
     return booster
+
+
+def _check_trainable(ensemble: Ensemble, data: DMatrix) -> None:
+    x, weights = data.features.x, data.labels.weights
+    # A sparse file shows only the columns that it uses.
+    if x.shape[1] != ensemble.model.n_features and not isinstance(x, SparseRows):
+        raise wrong_width(ensemble.model, x.shape[1])
+    if not x.shape[0]:
+        raise GradwoodError("The training data has 0 rows. Training needs at least one.")
+    if weights is not None and not weights.any():
+        raise GradwoodError("Sample weights must contain at least one non-zero value.")
 
 
 class _WithTrees(Booster):

@@ -26,6 +26,8 @@ _ELSEWHERE = ("multi_strategy", "num_parallel_tree", "process_type", "tree_metho
 _TREE = tuple(each.name for each in SECTIONS["Trees"] if each.name not in _ELSEWHERE)
 _DROPOUT = tuple(each.name for each in SECTIONS["Dropout"])
 _LINEAR = ("alpha", "eta", "feature_selector", "lambda", "top_k")
+_OTHERS = (*LOSS_PARAMETERS, "boost_from_average", "num_target")
+_PLACED = ("objective", "max_delta_step", "num_class")
 _GROWERS = {"approx": "grow_histmaker", "exact": "grow_colmaker"}
 
 
@@ -50,9 +52,9 @@ def write_config(configuration: Configuration, given: Mapping[str, Any], model: 
         "objective": {"name": values["objective"], **configuration.objective.file_parameters()},
     }
     # What only a metric or a custom objective reads has no place in the objective's block.
-    placed = {"objective", "max_delta_step", *dict(_parameters_in(learner["objective"]))}
-    if others := tuple(name for name in LOSS_PARAMETERS if name in given and name not in placed):
-        learner["metric_param"] = _block(values, others)
+    placed = {*_PLACED, *dict(_parameters_in(learner["objective"]))}
+    if others := tuple(name for name in _OTHERS if name in given and name not in placed):
+        learner["other_param"] = _block(values, others)
     return json.dumps({"learner": learner, "version": _VERSION}, sort_keys=True)
 
 
@@ -90,14 +92,14 @@ def read_config(text: str | bytes, fitted: bool) -> dict[str, Any]:
         dimensions = learner.pop("learner_model_param")
         metrics = learner.pop("metrics")
         # Later entries win, and the objective's block holds only float32's digits.
-        found = dict(_parameters_in([learner.pop("objective"), metrics, learner]))
+        found: dict[str, Any] = dict(_parameters_in([learner.pop("objective"), metrics, learner]))
         found["eval_metric"] = [each if isinstance(each, str) else each["name"] for each in metrics]
         booster = learner["gradient_booster"]
         if not booster.get("gbtree", booster).get("specified_updater", True):
             found.pop("updater", None)
         if not fitted:
             found["num_class"] = dimensions["num_class"]
-            if dimensions.get("boost_from_average") == "0":
+            if dimensions.get("boost_from_average") == "0" and "boost_from_average" not in found:
                 found["base_score"] = dimensions["base_score"]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise GradwoodError(

@@ -125,6 +125,8 @@ class Ensemble:
     def set_base_score(self, score: Any, configuration: Configuration) -> None:
         score = np.full(self.model.n_outputs, score, np.float32)
         margin = configuration.objective.to_margin(score)[None]
+        if configuration.linear:  # XGBoost's starts every output from the first one's score
+            margin = np.full_like(margin, margin[0, 0])
         self.model.base_score = score
         if margin.tobytes() != self.base_margin.tobytes():
             self.base_margin = margin

@@ -27,10 +27,10 @@ class Features(NamedTuple):
 
 def read_features(data: Any, missing: float | None, enable_categorical: bool = True) -> Features:
     """Convert any supported table. Contiguous float32 with NaN for missing is not copied."""
-    if isinstance(data, np.ndarray | list | tuple):
-        features = Features(_dense(data))
-    elif isinstance(data, SparseRows):
+    if isinstance(data, SparseRows):
         features = Features(data)
+    elif isinstance(data, np.ndarray | list | tuple):
+        features = Features(_dense(data))
     elif (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(data):
         features = Features(_sparse(data))
     elif frames.is_frame(data):

@@ -17,7 +17,7 @@ from gradwood.boost.importance import feature_scores
 from gradwood.boost.model import ModelData
 from gradwood.boost.objectives import Task
 from gradwood.boost.parameters import Arguments, as_pairs, warn_of_unknown
-from gradwood.boost.prediction import MARGIN, VALUE
+from gradwood.boost.prediction import SUMS, VALUE
 from gradwood.boost.rounds import CustomObjective, run_round
 from gradwood.boost.slicing import copy_model, slice_model
 from gradwood.metrics import Metric
@@ -198,12 +198,13 @@ class Learner:
         configuration, ensemble = self._ready_for(data), self._ensemble
         if validate_features:
             require_names(data.features, ensemble.model)
-        if training and configuration.drops and type in (VALUE, MARGIN):
+        if training and configuration.drops and type in SUMS:
             dropped = dropout.dropped_trees(ensemble.model, configuration.values)
             ensemble = Ensemble(dropout.without(ensemble.model, dropped))
             ensemble.base_margin = self._ensemble.base_margin
-        elif type in (VALUE, MARGIN) and not (layer_begin or layer_end) and validate_features:
-            if (margin := ensemble.cached_margins(data, configuration.threads)) is not None:
+        elif type in SUMS and not (layer_begin or layer_end) and validate_features:
+            margin = ensemble.cached_margins(data, configuration.threads)
+            if margin is not None:
                 return prediction.finish(margin, configuration, type, strict_shape)
         x = align(data.features, ensemble.model, ensemble.categories, validate_features).x
         own = data.fields.get("base_margin")
@@ -233,9 +234,7 @@ class Learner:
             if model.n_features == 1 and isinstance(x, np.ndarray) and x.ndim == 1:
                 x = x[:, None]
             features = read_features(x, missing)
-            x = align(features, model, ensemble.categories, validate_features).x
-            if features.x.shape[1] != model.n_features:
-                x = features.x
+            x = align(features, model, ensemble.categories, validate_features, narrow=False).x
         if x.shape[1] != model.n_features:
             raise wrong_width(model, x.shape[1])
         if base_margin is not None:

@@ -90,7 +90,8 @@ def _read_csv(path: str, options: dict[str, str]) -> Contents:
 def write_matrix(path: StrPath, features: Features, fields: Mapping[str, Array]) -> None:
     """Save features, and arguments for `DMatrix.set_info`."""
     x = features.x
-    arrays = dict(zip(_SPARSE_PARTS, x, strict=False)) if isinstance(x, SparseRows) else {"x": x}
+    sparse = isinstance(x, SparseRows)
+    arrays = {name: getattr(x, name) for name in _SPARSE_PARTS} if sparse else {"x": x}
     members = {}
     for name, array in {**arrays, **fields}.items():
         np.save(stream := io.BytesIO(), array)

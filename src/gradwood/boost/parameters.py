@@ -1,8 +1,10 @@
 """The table of parameters. Validation, the saved configuration and the docs all read it."""
 
 import reprlib
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradwood.boost import parsing
@@ -241,3 +243,9 @@ def markdown_tables() -> str:
             lines.append(f"| {names} | {shown} | {kind.allowed} | {meaning} |")
         lines.append("")
     return "\n".join(lines)
+
+
+if __name__ == "__main__":  # rewrite the tables of the page that is named, keeping its opening
+    page = Path(sys.argv[1])
+    opening = page.read_text("utf-8").partition("## General")[0]
+    page.write_text(opening + markdown_tables(), "utf-8")

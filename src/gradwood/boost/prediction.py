@@ -27,6 +27,7 @@ class PredictionType(IntEnum):
 
 
 VALUE, MARGIN, LEAF = PredictionType.VALUE, PredictionType.MARGIN, PredictionType.LEAF
+SUMS = (VALUE, MARGIN)
 _APPROXIMATE = (PredictionType.APPROX_CONTRIBUTION, PredictionType.APPROX_INTERACTION)
 _PAIRWISE = (PredictionType.INTERACTION, PredictionType.APPROX_INTERACTION)
 
@@ -57,7 +58,7 @@ def predict(
     model, threads = ensemble.model, configuration.threads
     first, last = tree_range(model, begin, end) if begin or end else (0, None)
     margin = ensemble.starting_margins(own_margin, x.shape[0])
-    if kind == VALUE or kind == MARGIN:
+    if kind in SUMS:
         if model.linear_weights is None:
             ensemble.forest().add_margins(x, margin, first, last, threads)
         else:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from gradwood.boost.alignment import wrong_width
 from gradwood.boost.boosters import booster_for
 from gradwood.boost.configuration import Configuration
 from gradwood.boost.dmatrix import DMatrix
@@ -13,7 +12,6 @@ from gradwood.debug.boosting import refuse_nonfinite, watch_round
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for
-from gradwood.trees.matrix import SparseRows
 
 #: Takes margins, as (n_rows,) or (n_rows, n_outputs), and returns gradients and hessians.
 CustomObjective = Callable[[Array, DMatrix], tuple[Any, Any]]
@@ -34,9 +32,6 @@ def run_round(
     model, objective = ensemble.model, configuration.objective
     if not ensemble.fitted:
         _begin(ensemble, configuration, data, estimate=source is None)
-    x = data.features.x
-    if x.shape[1] != model.n_features and not isinstance(x, SparseRows):
-        raise wrong_width(model, x.shape[1])
     cache = ensemble.cache_for(data)
     booster = booster_for(ensemble, cache, data, configuration)
     margin, pairs = booster.margins(ensemble, cache), booster.gradients

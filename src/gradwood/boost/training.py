@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,9 @@ class Boosting(loop.Trainable):
             self.learner.set_param("eta", lr)
 
     def step(self, batch: int) -> None:
-        objective = self._objective and partial(self._objective, batch)
+        objective = None
+        if self._objective is not None:  # under its own name, for the debugger
+            objective = update_wrapper(partial(self._objective, batch), self._objective, updated=())
         self.learner.update_one_iter(batch, self.data, objective)
 
     def end_epoch(self) -> loop.Evaluation | None:
