@@ -447,6 +447,13 @@ def fused_adam_without_epsilon():
     torch.optim.Adam(model.parameters(), eps=0, fused=True).step()  # culprit
 
 
+@fails("optimizer")
+def schedule_gives_an_infinite_rate():
+    model = net()
+    model(batch()).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=math.inf).step()  # culprit
+
+
 @fails("optimizer", "divisor")
 def normalised_update_by_hand():
     model = net()
@@ -516,6 +523,16 @@ def bad_feature_beside_a_harmless_log():
     x[0, 0] = math.nan
     h = model(x)  # culprit
     update(model, (h + prior).softmax(-1).square().sum())
+
+
+@fails("input", "already")
+def pretrained_embedding_with_a_bad_row():
+    table = np.ones((4, 4), np.float32)
+    table[2] = np.nan
+    model, embed = net(), nn.Embedding.from_pretrained(torch.from_numpy(table))
+    for tokens in ([0, 1], [1, 2]):
+        h = embed(torch.tensor(tokens))  # culprit
+        update(model, model(h).sum())
 
 
 @fails("input", "already")

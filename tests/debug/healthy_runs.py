@@ -5,10 +5,9 @@ import math
 
 import torch
 import torch.nn.functional as F
+from debug.failing_runs import batch, net, update
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from debug.failing_runs import batch, net, update
 
 RUNS = {}
 
@@ -101,6 +100,14 @@ def bad_gradients_are_noticed_and_skipped():
         ((h - h.detach()).sum() * scale).backward()
         if all(p.grad.isfinite().all() for p in model.parameters()):
             optimizer.step()
+
+
+@healthy
+def bad_gradients_are_noticed_outside_pytorch():
+    model = net()
+    (model(batch()) * 0).sqrt().sum().backward()
+    assert math.isnan(model[0].bias.grad.detach().tolist()[0])
+    model.zero_grad()
 
 
 @healthy
@@ -233,6 +240,7 @@ def unusual_tensors():
     torch.quantize_per_tensor(batch(), 0.1, 0, torch.qint8).dequantize()
     torch.full((4,), 60000.0).half().abs()
     torch.cond(batch().sum() > 0, torch.sin, torch.cos, (x,))
+    torch.autograd.functional.jacobian(torch.sin, batch()[0], vectorize=True)
     torch.func.jacfwd(torch.sin)(batch()[0])
     torch.func.hessian(lambda v: v.sin().sum())(batch()[0])
     torch.cat([x.log(), x]).view(torch.float64) + 1

@@ -6,6 +6,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from debug import failing_runs, healthy_runs  # noqa: E402
+
 from gradwood.debug import Always, trace  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -43,7 +43,7 @@ class RoundWatcher:
     def __init__(self, traces: tuple[Trace, ...], round_: int, objective: Objective) -> None:
         self._traces = traces
         self._round = round_
-        self._objective = objective
+        self._objective = _unwrapped(objective)
 
     def gradients(self, pairs: Array, margin: Array | None = None) -> None:
         """`pairs` is (outputs, rows, 2), computed from `margin`, which is (outputs, rows)."""
@@ -94,7 +94,7 @@ def refuse_nonfinite(
             raise NonFiniteError(
                 f"{count} of the {values.size} {stage} of round {round_} are not finite "
                 "(NaN or Inf), so the round was not added to the model.",
-                _blame(stage, round_, objective, values, inputs, ()),
+                _blame(stage, round_, _unwrapped(objective), values, inputs, ()),
             )
 
 
@@ -137,10 +137,18 @@ def _blame(
 def _line_of(stage: str, objective: Objective) -> tuple[str | None, int | None]:
     """Where the user's objective is defined, or else the user's line that asked for the round."""
     if _PHASES[stage] == "backward" and callable(objective):
-        function = inspect.unwrap(objective.func if isinstance(objective, partial) else objective)
-        code = getattr(function, "__code__", None) or getattr(
-            type(function).__call__, "__code__", None
-        )
+        function = objective if inspect.isroutine(objective) else type(objective).__call__
+        code = getattr(function, "__code__", None)
         if code is not None and owner_of(code.co_filename) != FRAMEWORK:
             return code.co_filename, code.co_firstlineno
     return user_line()
+
+
+def _unwrapped(objective: Objective) -> Objective:
+    """The user's own function, from inside partials and decorators."""
+    while callable(objective):
+        objective = inspect.unwrap(objective)
+        if not isinstance(objective, partial):
+            break
+        objective = objective.func
+    return objective

@@ -125,6 +125,8 @@ class Tracer(TorchDispatchMode):
         if self._trace._blame is not None:
             return result
         with _hidden():
+            if self._sinks.pending and not self._sinks.examined and operator.base == "detach":
+                self._sinks.examined = bool(scan(result))  # on its way to NumPy or a list
             if operator.allocates and result.is_floating_point():
                 site = self._locator.locate(operator.name, node)
                 birth = self._birth(operator, site, hint=UNINITIALISED)
@@ -231,9 +233,14 @@ class Tracer(TorchDispatchMode):
             source = before[id(value)] if id(value) in before else self._source(value, operator)
             if source is not None:
                 sources[id(value)] = source
-        if site.phase == "backward" and not operator.computes and flags & NAN:
-            # A derivative's formula writes NaN as a constant where it is undefined.
-            sources = {id(v): sources[id(v)] for v in _tensors(read) if id(v) in sources}
+        # A derivative writes the constant NaN where it is undefined; an optimizer's constants are
+        # its rates. Neither is data or a mask.
+        undefined = site.phase == "backward" and not operator.computes and flags & NAN
+        if undefined or (site.phase == "optimizer" and operator.computes):
+            for value in read:
+                source = sources.get(id(value)) if isinstance(value, float) else None
+                if source is not None and source.marks.origins[0].birth is None:
+                    del sources[id(value)]
 
         def birth(kind: Kind) -> Blame:
             if kind is Kind.MASK:  # routine, so it must be cheap

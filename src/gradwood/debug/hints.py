@@ -18,15 +18,14 @@ UNINITIALISED = (
     "This memory was read before anything was written to it. Use torch.zeros, or initialise it."
 )
 MASK_IN_LOSS = (
-    "This infinity was written on purpose but never masked out. Check that no target falls on a "
-    "masked position."
+    "This infinity was written as a constant and never masked out. If it is a mask, check that no "
+    "target falls on a masked position."
 )
 UNSELECTED = (
     "The loss stayed finite, but what torch.where or a mask drops still takes part in the backward "
     "pass, as 0 times NaN. Make the input safe before this line."
 )
 HIDDEN_BY_SCALER = "The loss scale has fallen below 1, so scaling is not what overflows."
-FUSED_UPDATE = "The gradient was finite and the update overflowed. Lower the learning rate."
 
 _LOG = (
     "Clamp the argument above zero. For a cross-entropy, use log_softmax, logsigmoid or a loss "

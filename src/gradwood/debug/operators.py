@@ -16,7 +16,7 @@ _IGNORE_FIRST = _names(
     """copy fill zero normal uniform bernoulli random exponential cauchy log_normal geometric
     zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full"""
 )
-_CASTS = _names("_to_copy to copy clone contiguous type_as")
+_CASTS = _names("_to_copy to copy clone contiguous type_as _pin_memory lift_fresh_copy")
 # They rearrange values and compute none, so they can be run again on labels in place of values.
 _MOVES = _names(
     """cat stack index _unsafe_index index_select gather take masked_select embedding where
@@ -43,7 +43,7 @@ class Operator:
     listwise: bool = False  # foreach and fused: item i of each list belongs together
     pointwise: bool = False
     rearranges: bool = False
-    computes: bool = True  # False for moves, casts and constants
+    computes: bool = True  # False for moves, casts and constants, which bad data passes unblamed
     constant: bool = False
     assigns: bool = False
     changes_sign: bool = False
@@ -78,7 +78,7 @@ def describe(func: Any) -> Operator:
         listwise=short.startswith(("_foreach_", "_fused_", "_amp_foreach_")),
         pointwise=not rearranges and (torch.Tag.pointwise in func.tags or base in _CASTS),
         rearranges=rearranges,
-        computes=not (rearranges or base in _CASTS or base in _CONSTANTS),
+        computes=base == "embedding" or not (rearranges or base in _CASTS | _CONSTANTS),
         constant=base in _CONSTANTS or base in ("masked_fill", "index_fill", "constant_pad_nd"),
         assigns=base in _ASSIGNMENTS,
         changes_sign=base in _SIGN_CHANGES,

@@ -46,7 +46,7 @@ def stored(tensor: Tensor) -> Tensor | None:
     if tensor.is_meta or tensor.is_mkldnn or tensor.is_quantized or tensor._is_zerotensor():
         return None
     if tensor.layout is torch.strided:
-        return tensor
+        return tensor if torch._C._has_storage(tensor) else None
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
@@ -65,10 +65,11 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 def scan(tensor: Tensor) -> int:
     """Return 0 for a finite tensor; otherwise NAN, or else the flags of its infinities."""
-    if tensor.dtype in _SCANNABLE:
+    # A zero tensor, which forward-mode autograd makes, has no memory to read.
+    if tensor.dtype in _SCANNABLE and type(tensor) in _PLAIN and not tensor._is_zerotensor():
         try:
             # The fastest pass there is, but finite values can also add up to Inf.
-            if type(tensor) in _PLAIN and math.isfinite(tensor.sum().item()):
+            if math.isfinite(tensor.sum().item()):
                 return 0
         except RuntimeError:  # a layout with no sum, or no data
             pass

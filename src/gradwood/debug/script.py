@@ -32,6 +32,7 @@ def run_script(path: str, args: Sequence[str]) -> Outcome:
     status: int | str | None = 0
     suspect = None
     saved = sys.argv, sys.path[:]
+    path = os.path.abspath(path)  # its source is read later, perhaps from another folder
     sys.argv = [path, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     try:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gradwood.debug.blame import Blame, Phase
 from gradwood.debug.entries import IntermediateValue
-from gradwood.debug.hints import BAD_DATA, FUSED_UPDATE, HIDDEN_BY_SCALER, MASK_IN_LOSS, UNSELECTED
+from gradwood.debug.hints import BAD_DATA, HIDDEN_BY_SCALER, MASK_IN_LOSS, UNSELECTED
 from gradwood.debug.origins import Kind, Ledger, Origin, next_serial
-from gradwood.debug.scan import floats, scan, storage_of, unwrapped
+from gradwood.debug.scan import NEGATIVE_INF, floats, scan, storage_of, unwrapped
 from gradwood.debug.sites import Locator, Site
 
 
@@ -40,7 +40,7 @@ class Sinks:
         return None if source is None else source.leading()[1]
 
     def check(self, origin: Origin | None, tensor: Tensor | None) -> None:
-        if origin is not None:
+        if origin is not None and not (tensor is not None and _is_masked(tensor, origin)):
             self._report(self._blame(origin, tensor, "a checked value", "forward"))
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
@@ -77,13 +77,7 @@ class Sinks:
                 self._spoiled[id(tensor)] = tensor
             return
         leaf = tensor if leaf is None else leaf
-        blame = self._blame(origin, tensor, self._name(leaf), "optimizer")
-        if site.in_our_optimizer and origin.kind is Kind.DATA:
-            # Its kernel wrote these values unseen, from the gradient.
-            blame = replace(blame, phase="optimizer", operation="SGD.step", hint=FUSED_UPDATE)
-            if cause := self.origin_of(leaf.grad):
-                blame = self._blame(cause, leaf.grad, self._name(leaf), "backward")
-        self._report(blame)
+        self._report(self._blame(origin, tensor, self._name(leaf), "optimizer"))
 
     def unscaled(self) -> None:
         """GradScaler has checked the gradients, and will skip the step if they overflowed."""
@@ -172,6 +166,11 @@ class Sinks:
             if phase == "backward" and kind is Kind.FAULT:
                 birth = replace(birth, hint=" ".join(filter(None, (birth.hint, UNSELECTED))))
         return replace(birth, phase=phase, reached=reached)
+
+
+def _is_masked(tensor: Tensor, origin: Origin) -> bool:
+    certain = origin.kind is Kind.MASK and origin.unless is None
+    return certain and tensor.numel() > 1 and scan(unwrapped(tensor)) == NEGATIVE_INF
 
 
 def _counts_as_loss(root: Tensor, seed: Any, origin: Origin) -> bool:

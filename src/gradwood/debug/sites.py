@@ -14,14 +14,14 @@ import torch
 from gradwood.debug.blame import Phase
 from gradwood.debug.frames import FRAMEWORK, INSTALLED, USER, owner_of
 
-_MODULE, _ENGINE, _SCALER, _OPTIMIZER, _OUR_OPTIMIZER = range(10, 15)
+_MODULE, _ENGINE, _SCALER, _OPTIMIZER = range(10, 14)
 _TORCH = Path(torch.__file__).parent
 _ROLES = (
     (str(_TORCH / "nn" / "modules" / "module.py"), _MODULE),
     (str(_TORCH / "autograd" / "graph.py"), _ENGINE),
     (str(_TORCH / "amp" / "grad_scaler.py"), _SCALER),
     (str(_TORCH / "optim") + os.sep, _OPTIMIZER),
-    (str(Path(__file__).parents[1] / "optim") + os.sep, _OUR_OPTIMIZER),
+    (str(Path(__file__).parents[1] / "optim") + os.sep, _OPTIMIZER),
     (str(_TORCH) + os.sep, FRAMEWORK),
 )
 # Autograd nodes whose lines are remembered. A graph with more falls back on the backward() line.
@@ -38,7 +38,6 @@ class Site(NamedTuple):
     phase: Phase
     forward_operation: str | None = None  # in the backward pass, what is being differentiated
     in_scaler: bool = False
-    in_our_optimizer: bool = False
 
 
 class Locator:
@@ -90,7 +89,7 @@ class Locator:
         roles = self._roles
         frame: FrameType | None = sys._getframe(2)
         user = installed = inner = outer = None
-        optimizer = scaler = ours = False
+        optimizer = scaler = False
         while frame is not None:
             code = frame.f_code
             role = roles.get(code.co_filename)
@@ -111,7 +110,7 @@ class Locator:
             elif role == _SCALER:
                 scaler = not optimizer
             else:
-                optimizer, ours = True, ours or role == _OUR_OPTIMIZER
+                optimizer = True
             frame = frame.f_back
 
         module = None if inner is None or outer is None else self._path(inner, outer)
@@ -129,8 +128,8 @@ class Locator:
             phase = "optimizer"
         line = user or installed
         if line is None:
-            return Site(None, None, module, phase, None, scaler, ours)
-        return Site(line.f_code.co_filename, line.f_lineno, module, phase, None, scaler, ours)
+            return Site(None, None, module, phase, None, scaler)
+        return Site(line.f_code.co_filename, line.f_lineno, module, phase, None, scaler)
 
     def _path(self, inner: FrameType, outer: FrameType) -> str:
         """A module's name within the outermost one that is running; that one goes by its class."""

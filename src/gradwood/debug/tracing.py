@@ -140,7 +140,7 @@ def trace(
 
 
 def find_blame(replay: Callable[[], Any]) -> Blame | None:
-    """Run a function under a trace and return the blame. What it returns, if anything, is checked."""
+    """Run a function under a trace, check what it returns, and give the blame."""
     with Trace() as replayed:
         result = replay()
         if result is not None and replayed.blame is None:
