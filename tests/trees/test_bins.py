@@ -59,3 +59,9 @@ def test_values_at_the_float32_limits_stay_below_the_last_edge():
     limit = np.finfo(np.float32).max
     x = np.float32([[-limit], [-0.0], [0.0], [limit]])
     assert counts(x[:, 0], cut(x).thresholds(0)).tolist() == [1, 2, 1]
+
+
+def test_rows_of_no_weight_give_no_edge_but_stay_inside_the_outer_ones():
+    x = np.float32([[0], [1], [1], [2], [3], [90]])
+    edges = cut(x, weights=np.float32([0, 1, 1, 0, 1, 0])).edges
+    assert edges[:2].tolist() == [0, 3] and len(edges) == 3 and edges[2] > 90

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
@@ -11,6 +11,9 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.registry import CPUDispatcher
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,13 +32,51 @@ def kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a small helper that LLVM copies into each kernel that calls it."""
-    return cast(F, numba.njit(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    return cast(F, _Part(function, forceinline=True))
 
 
 def subroutine(function: F) -> F:
-    """Compile a part of a kernel. Python cannot call it, which saves much of the compile time."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
-    return cast(F, numba.njit(**options)(function))
+    """Compile a larger part of a kernel."""
+    return cast(F, _Part(function))
+
+
+class _Part(CPUDispatcher):
+    """Stops at LLVM's IR, which the calling kernel optimises and turns into machine code.
+
+    Numba would do both again at every level of calls, which doubles the wait on a first run.
+    """
+
+    def __init__(self, function: Callable[..., Any], **options: bool) -> None:
+        options |= {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        super().__init__(function, targetoptions=options | _OPTIONS, pipeline_class=_PartCompiler)
+
+    def add_overload(self, result: Any) -> None:
+        self.overloads[tuple(result.signature.args)] = result
+
+    @cached_property
+    def _whole(self) -> Callable[..., Any]:
+        return kernel(self.py_func)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._whole(*arguments)
+
+
+class _PartCompiler(Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        context = self.state.targetctx
+        self.state.flags.no_compile = True
+        self.state.library = _PartLibrary(context.codegen(), function.__qualname__)
+        result = super().compile_extra(function)._replace(entry_point=object())
+        context.insert_user_function(result.entry_point, result.fndesc, [result.library])
+        return result
+
+
+class _PartLibrary(JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
 class _DependencyCache(FunctionCache):

@@ -35,6 +35,7 @@ class Cells(NamedTuple):
     features     (n_features,) FEATURE
     edges        (n_bins,) float32, as in Cuts
     byte_starts  (n_byte_features + 8,) int64: their `start`s, then zeros
+    byte_sizes   (n_byte_features,) int64: their `size`s
     by_row       (n_stripes, n_rows * words) uint64: eight features in each word, the first lowest
     by_column    (n_byte_features, n_rows) uint8
     row_starts   (n_rows + 1,) int64 into `entries`, or empty if no feature is listed
@@ -44,6 +45,7 @@ class Cells(NamedTuple):
     features: Array
     edges: Array
     byte_starts: Array
+    byte_sizes: Array
     by_row: Array
     by_column: Array
     row_starts: Array
@@ -92,7 +94,7 @@ def _empty_cells(x: Matrix, cuts: Cuts, listed: Array) -> Cells:
     features["listed"], features["categorical"] = listed, cuts.categorical
     n_bytes = int(np.count_nonzero(~listed))
     n_words = -(-n_bytes // 8)
-    n_stripes = -(-n_words // STRIPE_WORDS)
+    n_stripes = max(1, -(-n_words // STRIPE_WORDS))
     words = min(n_words, STRIPE_WORDS)
     if not listed.any():
         row_starts = np.empty(0, np.int64)
@@ -104,6 +106,7 @@ def _empty_cells(x: Matrix, cuts: Cuts, listed: Array) -> Cells:
         features,
         cuts.edges,
         np.concatenate([cuts.starts[:-1][~listed], np.zeros(8, np.int64)]),
+        features["size"][~listed],
         aligned_zeros((n_stripes, n_rows * words), np.uint64),
         np.zeros((n_bytes, n_rows), np.uint8),
         row_starts,

@@ -11,6 +11,7 @@ from gradwood.runtime.threads import run_over_range
 from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
 
 BYTE_BINS = 256
+_NO_LIMIT = 2**62  # on the bins of a categorical feature
 _SAMPLE_ROWS = 100_000
 _CHUNK_CELLS = 1 << 20  # sorted at once by one thread
 
@@ -37,7 +38,7 @@ def find_cuts(
     """Give each distinct value a bin if they fit, and otherwise cut at weighted quantiles."""
     # At the usual 256, one bin is given up to missing values so that a cell still fits a byte.
     most = BYTE_BINS - 1 if max_bin == BYTE_BINS else max_bin
-    limits = np.where(categorical, np.iinfo(np.int32).max, most).astype(np.int64)
+    limits = np.where(categorical, _NO_LIMIT, most).astype(np.int64)
     if isinstance(x, SparseRows):
         parts = [_cut_sparse(x, limits, weights)]
     else:
@@ -192,15 +193,18 @@ def _choose_edges(
     """Write the lowest value of each bin, then the greatest value, for each sorted column."""
     at = 0
     for j in range(len(counts)):
-        size, total = 0, 0.0
+        size, total, greatest, last = 0, 0.0, np.float32(0), np.float32(np.nan)
         for i in range(bounds[j], bounds[j + 1]):
             value = values[i]
             if value != value:
                 break
-            if size == 0 or value != distinct[size - 1]:
+            greatest, weight = value, weights[i] if len(weights) else np.float32(1)
+            # A number gets no edge from rows that weigh nothing, just as if they were dropped.
+            counted = weight > 0 or limits[j] == _NO_LIMIT
+            if size == 0 or (counted and value != last and last == last):
                 distinct[size], mass[size] = value + np.float32(0), 0.0  # -0 becomes 0
                 size += 1
-            weight = weights[i] if len(weights) else np.float32(1)
+            last = value if counted else last
             mass[size - 1] += weight
             total += weight
         # A value heavier than a bin counts as one bin, so that the others share the rest.
@@ -217,6 +221,6 @@ def _choose_edges(
                 edges[at] = distinct[i]
                 at += 1
             below += mass[i]
-        edges[at] = distinct[size - 1] if size else np.float32(0)
+        edges[at] = greatest
         at += 1
         counts[j] = at - first

@@ -1,5 +1,6 @@
 """Machine operations that growth needs and Numba does not offer."""
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -35,30 +36,40 @@ def _to_float(_: Any, value: Any) -> Any:
 
 
 def _bits_of(_: Any, value: Any) -> Any:
-    """Return a float's bits as an integer. Floats that are not negative sort as their bits do."""
-    bits = types.Integer.from_bitwidth(value.bitwidth)
+    """Return a float64's bits as an int64. Floats that are not negative sort as their bits do."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], ir.IntType(value.bitwidth))
+        return builder.bitcast(arguments[0], _INT64)
 
-    return bits(value), emit
+    return types.int64(types.float64), emit
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, check: bool) -> Any:
-    """Return the address of array[index], where a 2-D array holds pairs."""
-    kind, index = signature.args[0], arguments[1]
-    array = context.make_array(kind)(context, builder, arguments[0])
-    if check and context.enable_boundscheck:
-        cgutils.do_boundscheck(context, builder, index, builder.extract_value(array.shape, 0), 0)
-    data = array.data if kind.ndim == 1 else builder.bitcast(array.data, _PAIR.as_pointer())
-    return builder.gep(data, [index], inbounds=check)
+def _low_float(_: Any, word: Any) -> Any:
+    """Return the float32 in the low half of a uint64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(builder.trunc(arguments[0], _INT32), ir.FloatType())
+
+    return types.float32(types.uint64), emit
+
+
+def _address(context: Any, builder: Any, kind: Any, value: Any, *offsets: Any) -> Any:
+    """Return the address of array[sum(offsets)], where a 2-D array holds pairs."""
+    array = context.make_array(kind)(context, builder, value)
+    if context.enable_boundscheck:
+        size = builder.extract_value(array.shape, 0)
+        cgutils.do_boundscheck(context, builder, reduce(builder.add, offsets), size, 0)
+    address = array.data if kind.ndim == 1 else builder.bitcast(array.data, _PAIR.as_pointer())
+    for offset in offsets:
+        address = builder.gep(address, [offset], inbounds=True)
+    return address
 
 
 def _load_pair(_: Any, pairs: Any, index: Any) -> Any:
     """Return pairs[index]: one int64 from packed pairs (n,), or two from wide ones (n, 2)."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pair = builder.load(_address(context, builder, signature, arguments, True), align=8)
+        pair = builder.load(_address(context, builder, pairs, *arguments), align=8)
         if pairs.ndim == 1:
             return pair
         halves = [builder.extract_element(pair, _INT32(half)) for half in range(2)]
@@ -68,18 +79,18 @@ def _load_pair(_: Any, pairs: Any, index: Any) -> Any:
     return result(pairs, types.uint64), emit
 
 
-def _add_pair(_: Any, sums: Any, index: Any, pair: Any) -> Any:
-    """Add what `load_pair` returned to sums[index], in one memory update."""
+def _add_pair(_: Any, sums: Any, start: Any, index: Any, pair: Any) -> Any:
+    """Add what `load_pair` returned to sums[start + index], in one memory update."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, value = _address(context, builder, signature, arguments, True), arguments[2]
+        address, value = _address(context, builder, sums, *arguments[:3]), arguments[3]
         if sums.ndim == 2:
             value = ir.Constant(_PAIR, None)
-            for half, item in enumerate(cgutils.unpack_tuple(builder, arguments[2])):
+            for half, item in enumerate(cgutils.unpack_tuple(builder, arguments[3])):
                 value = builder.insert_element(value, item, _INT32(half))
         builder.store(builder.add(builder.load(address, align=8), value), address, align=8)
 
-    return types.void(sums, types.uint64, pair), emit
+    return types.void(sums, types.uint64, types.uint64, pair), emit
 
 
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
@@ -89,7 +100,8 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
         byte = ir.IntType(8).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [byte, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(_address(context, builder, signature, arguments, False), byte)
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), byte)
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
 
     return types.void(array, types.uint64), emit
@@ -98,6 +110,7 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
 round_to_integer: Any = intrinsic(_round_to_integer)
 to_float: Any = intrinsic(_to_float)
 bits_of: Any = intrinsic(_bits_of)
+low_float: Any = intrinsic(_low_float)
 load_pair: Any = intrinsic(_load_pair)
 add_pair: Any = intrinsic(_add_pair)
 prefetch: Any = intrinsic(_prefetch)

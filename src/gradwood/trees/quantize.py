@@ -7,7 +7,6 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.jit import inline, subroutine
-from gradwood.trees.intrinsics import bits_of
 from gradwood.trees.workspace import Rows
 
 _SUM_BITS = 50  # what a sum over all rows may fill, so that it converts to float64 exactly
@@ -19,7 +18,7 @@ _NOT_FINITE = 255  # the exponent field of a float32 infinity or NaN
 
 @subroutine
 def survey_gradients(gradients: Array, out: Array) -> None:
-    """Describe gradients (n, 2) by their float32 exponent fields, in integers that add up.
+    """Describe gradient pairs by their float32 exponent fields, in integers that add up.
 
     For gradients and then hessians, `out` gets the greatest, their sum, and how many are not zero.
     A shard is small enough for 32-bit sums, which vectorise twice as wide.
@@ -27,8 +26,8 @@ def survey_gradients(gradients: Array, out: Array) -> None:
     whole = np.int32
     g_top = g_sum = g_count = h_top = h_sum = h_count = whole(0)
     for i in range(len(gradients)):
-        g = whole((bits_of(gradients[i, 0]) >> 23) & 255)
-        h = whole((bits_of(gradients[i, 1]) >> 23) & 255)
+        g = whole((np.int64(gradients[i]) >> 23) & 255)
+        h = whole((np.int64(gradients[i]) >> 55) & 255)
         g_top, h_top = g if g > g_top else g_top, h if h > h_top else h_top
         g_sum, h_sum = whole(g_sum + g), whole(h_sum + h)
         g_count, h_count = whole(g_count + (g > 0)), whole(h_count + (h > 0))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwood.runtime.arrays import Array, aligned_zeros
-from gradwood.trees.bins import Cells
+from gradwood.trees.bins import STRIPE_WORDS, Cells
 from gradwood.trees.settings import GrowthSettings
 from gradwood.trees.tree import NODE
 
@@ -14,6 +14,9 @@ START, SURVEY, FILL, SEARCH, PARTITION, ADD_LEAVES, DONE, OUT_OF_NODES, NOT_FINI
 
 BLOCK_ROWS = 7680  # rows counted at once; as many packed gradients cannot overflow their halves
 BATCH_ROWS = 512  # rows whose bins are copied near at once
+PACKED_STRIDE = (
+    264  # between features' packed sums; 256 would put their first bins in one cache set
+)
 NONE = -1
 
 _SHARD_ROWS = 65_536  # a shard's margins and a few of its columns fit the second-level cache
@@ -64,7 +67,7 @@ class Splits(NamedTuple):
 class Rows(NamedTuple):
     """The rows, in shards. Shard s has two segments: 2s is sampled for this tree, 2s + 1 is not.
 
-    gradients  (n_outputs, n_rows, 2) float32
+    gradients  (n_outputs, n_rows) uint64: a float32 gradient in the low half, its hessian above
     margin     (n_outputs, n_rows) float32
     shards     (n_shards + 1,) int64: the first row of each
     order      (n_rows,) uint32: each segment's rows, grouped by node and ascending within one
@@ -134,6 +137,7 @@ class Scratch(NamedTuple):
 
     rows: Array
     flags: Array
+    gradients: Array
     words: Array
     pairs: Array
     packed_pairs: Array
@@ -167,7 +171,7 @@ def make_workspace(
     n_rows, n_features = margin.shape[1], len(cells.features)
     n_shards = tasks * max(1, -(-n_rows // (tasks * _SHARD_ROWS)))
     rows = Rows(
-        gradients,
+        gradients.view(np.uint64).reshape(margin.shape),
         margin,
         np.arange(n_shards + 1) * n_rows // n_shards,
         np.empty(n_rows, np.uint32),
@@ -202,14 +206,15 @@ def make_workspace(
         _make_splits(tasks * places, width, set_size),
     )
     candidates = 2 * int(sizes.max(initial=0)) + 16
-    shard_rows = max(n_rows // n_shards + 1, BLOCK_ROWS) + 2 * BATCH_ROWS
+    shard_rows = max(n_rows // n_shards + 1, BLOCK_ROWS) + 3 * BATCH_ROWS
     scratch = Scratch(
         np.zeros((tasks, shard_rows), np.uint32),
         np.zeros((tasks, 2, max(shard_rows, candidates)), np.uint8),
+        aligned_zeros((tasks, BATCH_ROWS), np.uint64),
         aligned_zeros((tasks, 8, BATCH_ROWS + 8), np.uint64),
         aligned_zeros((tasks, BLOCK_ROWS, 2), np.int64),
         aligned_zeros((tasks, BLOCK_ROWS), np.int64),
-        aligned_zeros((tasks, n_bins + 8), np.int64),
+        aligned_zeros((tasks, 8 * STRIPE_WORDS * PACKED_STRIDE), np.int64),
         np.zeros((tasks, width, 2, candidates), np.int64),
         np.zeros((tasks, candidates), np.int64),
         np.zeros((tasks, 2, max(candidates, n_features))),
