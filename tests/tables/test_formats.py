@@ -204,3 +204,8 @@ def test_published_codes_and_dates(shared):
     flights = train(folder / "nyc_flights.parquet", "target").schema.kinds
     kinds = [flights[name] for name in ("year", "tailnum", "time_hour", "flight")]
     assert kinds == ["ignored", "categorical", "datetime", "numeric"]
+
+
+def test_options_for_another_format_are_mentioned(tmp_path):
+    assert "--sheet does not apply" in train(write(tmp_path, "a\n1\n2\n"), sheet="x").notes
+    assert "--delimiter does not apply" in train([{"a": 1}, {"a": 2}], delimiter=";").notes

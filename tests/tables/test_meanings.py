@@ -225,3 +225,9 @@ def test_role_columns(tmp_path):
         assert_array_equal(read_groups(table, "g"), [0, -1, 1, 0])
         with pytest.raises(GradwoodError, match="'a' on line 4"):
             read_numbers(table.take([2, 3]), "g")
+
+
+def test_other_columns_settle_an_ambiguous_number_aloud(tmp_path):
+    trained = train(write(tmp_path, "a;b\n1.234;0,5\n2.345;1,5\n"))
+    assert_array_equal(trained.x, [[1234, 0.5], [2345, 1.5]])
+    assert "'1.234', read as 1234" in trained.notes and "--decimal" in trained.notes

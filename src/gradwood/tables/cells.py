@@ -54,6 +54,8 @@ class Cells:
     def __init__(self, values: Arrow) -> None:
         self.values = values
         self.form = _form(values.type)
+        coded = pa.types.is_dictionary(values.type)
+        self.stored_type = values.type.value_type if coded else values.type
 
     @cached_property
     def distinct(self) -> Distinct:
@@ -74,12 +76,12 @@ class Cells:
         """Text as integers, if every cell is missing or a whole number with no leading zero."""
         if self.form != "text":
             return None
-        try:
-            _without_missing(self.values[:_PROBE]).cast(pa.int64())
-            text = _without_missing(self.values)
-            numbers = text.cast(pa.int64())
-        except pa.ArrowInvalid:
+        text, head = self.values, self.values[:_PROBE]
+        if _as_integers(_without_missing(head)) is None:
             return None
+        numbers = None if _as_integers(head) is None else _as_integers(text)
+        if numbers is None:
+            numbers = _as_integers(text := _without_missing(text))
         padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
         return None if pc.any(padded).as_py() else numbers
 
@@ -199,6 +201,13 @@ def _form(kind: Any) -> str:
         return "time"
     numeric = (types.is_integer, types.is_floating, types.is_decimal, types.is_duration)
     return "number" if any(test(kind) for test in numeric) else "nested"
+
+
+def _as_integers(text: Arrow) -> Arrow | None:
+    try:
+        return text.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
 
 
 def _whole(values: Arrow) -> Arrow:

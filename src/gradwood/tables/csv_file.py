@@ -44,6 +44,7 @@ _END = "\0"  # a line put after the last, which only an unclosed quote can swall
 
 class CsvFile(Part):
     typed = False
+    options_used = ("encoding", "delimiter", "header", "skip_rows")
 
     def __init__(self, file: File, options: ReadOptions, scratch: Scratch, threads: int) -> None:
         super().__init__(file.name)

@@ -5,9 +5,10 @@ from collections import Counter
 import numpy as np
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.cells import Distinct
+from gradwood.tables.cells import Cells, Distinct
 from gradwood.tables.column import Column
 from gradwood.tables.names import counted, listed
+from gradwood.tables.numbers import has_percent_signs
 
 _MANY_UNSEEN = 0.05  # of the rows
 _EXAMPLES = 3
@@ -45,7 +46,8 @@ class Drift:
             self.far[column.name] += int(count)
             self._ranges[column.name] = column.range_text()
 
-    def compare_percent(self, column: Column, has_signs: bool) -> None:
+    def compare_percent(self, column: Column, cells: Cells) -> None:
+        has_signs = has_percent_signs(cells)
         if has_signs != column.percent and column.low is not None:
             self._percent[column.name] = has_signs
 
@@ -64,7 +66,7 @@ class Drift:
             for name, count in sorted(self.far.items())
         ]
         percent = [
-            f"Column {name!r} has percent signs {'here but not' if here else 'not here but'} in "
+            f"Column {name!r} has percent signs {'here but not in' if here else 'only in'} "
             "training. 50% is read as 0.5 and a bare 50 as 50: check that the two files agree."
             for name, here in sorted(self._percent.items())
         ]

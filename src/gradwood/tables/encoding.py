@@ -6,11 +6,10 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.threads import run_over_range, thread_count
+from gradwood.runtime.threads import run_parallel, thread_count
 from gradwood.tables.column import Column
 from gradwood.tables.dates import date_part
 from gradwood.tables.drift import Drift
@@ -30,14 +29,22 @@ _FIX = ", or train again with --categorical if the column holds categories"
 
 def over_columns(job: Callable[[int], T], count: int, n_rows: int, threads: int | None) -> list[T]:
     """Return [job(0), ..., job(count - 1)], on threads if the columns are long."""
-    grain = -(-_CELLS_WORTH_A_THREAD // max(1, n_rows))
-    parts = run_over_range(
-        lambda start, stop: [job(at) for at in range(start, stop)],
-        count,
-        thread_count(threads),
-        grain,
-    )
-    return [result for part in parts for result in part]
+    shares = max(1, min(thread_count(threads), count, count * n_rows // _CELLS_WORTH_A_THREAD))
+
+    def attempt(at: int) -> T | GradwoodError:
+        try:
+            return job(at)
+        except GradwoodError as error:
+            return error
+
+    # Slow columns tend to be neighbours, so they are dealt out in turn.
+    done = run_parallel(lambda share: list(map(attempt, range(share, count, shares))), shares)
+    results = []
+    for at in range(count):
+        if isinstance(result := done[at % shares][at // shares], GradwoodError):
+            raise result  # the leftmost, on any number of threads
+        results.append(result)
+    return results
 
 
 def encode_dense(schema: "Schema", table: Table, drift: Drift | None, threads: int | None) -> Array:
@@ -73,10 +80,8 @@ def _encode_column(
         values = numbers_of(table, name, column, _FIX)
         shifted = values - column.offset if column.offset else values
         np.clip(shifted, -FLOAT32_MAX, FLOAT32_MAX, out=out[:, 0], casting="same_kind")
-        cells = table.cells(name)
-        if drift is not None and cells.form == "text" and not np.isnan(values).all():
-            signs = cells.integers is None and pc.any(pc.match_substring(cells.distinct.text, "%"))
-            drift.compare_percent(column, bool(signs and signs.as_py()))
+        if drift is not None and not np.isnan(values).all():
+            drift.compare_percent(column, table.cells(name))
     if drift is not None:
         drift.count_far(column, values)
 

@@ -27,6 +27,7 @@ _ARROW_TYPES = (
 
 class Sheet(InMemory):
     typed = False  # spreadsheets often hold numbers as text
+    options_used = ("header", "skip_rows", "sheet")
 
     def __init__(self, file: File, options: ReadOptions) -> None:
         title, grid, others = _read_sheet(file, options.sheet)

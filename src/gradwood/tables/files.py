@@ -104,7 +104,8 @@ class File:
 def find_files(paths: Sequence[StrPath], scratch: Scratch) -> list[File]:
     """Expand globs, and copy standard input and pipes to files."""
     files = []
-    for name in map(os.fspath, paths):
+    for given in paths:
+        name = os.fspath(given)
         path = Path(os.path.expanduser(name))
         if name == "-":
             files.append(_spool(sys.stdin.buffer, "standard input", scratch))

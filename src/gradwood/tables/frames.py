@@ -36,11 +36,14 @@ class InMemory(Part):
 
 
 def frame_part(frame: Any) -> Part:
-    """Return the reader of a data frame, an Arrow table, a dict of columns or a matrix."""
+    """Return the reader of a data frame, an Arrow table, dicts or a matrix."""
     if isinstance(frame, np.ndarray) and frame.ndim == 2:
         part = InMemory(NAME, [f"f{at}" for at in range(frame.shape[1])], list(frame.T))
         part.named = False
         return part
+    if isinstance(frame, list) and frame and all(isinstance(row, Mapping) for row in frame):
+        keys = dict.fromkeys(key for row in frame for key in row)
+        frame = {key: [row.get(key) for row in frame] for key in keys}
     if isinstance(frame, Mapping) or (hasattr(frame, "iloc") and frame.ndim == 2):
         # Column by column, since one column of mixed objects stops pandas' own conversion.
         pairs = list(frame.items())
@@ -69,7 +72,7 @@ def _arrow_table(frame: Any) -> Any:
     if not isinstance(wrapped, narwhals.DataFrame):
         raise GradwoodError(
             f"A {type(frame).__name__} is not a table. Give a path, a pandas, Polars or Arrow "
-            "table, a dict of columns or a two-dimensional array."
+            "table, a dict of columns, a list of dicts or a two-dimensional array."
         )
     return wrapped.to_arrow()
 
@@ -82,6 +85,7 @@ def _to_arrow(column: Any) -> Arrow:
         # pandas' periods and intervals are stored as numbers that mean nothing by themselves.
         if "pandas." not in str(values.type):
             return standard(values)
-    except (pa.ArrowException, OverflowError, TypeError):
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
         pass
-    return texts([None if cell is None else str(cell) for cell in column])
+    cells = [None if cell is None else str(cell).encode(errors="replace") for cell in column]
+    return texts([None if cell is None else cell.decode() for cell in cells])

@@ -145,7 +145,15 @@ class _Inference:
         column = self._numeric(parsed.values[distinct.rows])
         if column.kind == "ignored":
             return column
-        percent = bool(flags(pc.match_substring(text, "%")).any())
+        given = self.table.source.options.decimal
+        if parsed.convention and not given and not readings.marks():
+            row, value = distinct.first_row(readings.is_ambiguous())
+            self.notes.append(
+                f"Column {self.name!r} has {quoted(value)}, read as "
+                f"{parsed.values[distinct.rows[row]]:.15g} since other columns have "
+                f"{parsed.convention!r} as their decimal mark; --decimal sets it."
+            )
+        percent = numbers.has_percent_signs(self.cells)
         if percent:
             self.notes.append(f"Column {self.name!r} has percent signs: 50% is read as 0.5.")
         words = self._words(parsed, "numbers")
@@ -156,7 +164,7 @@ class _Inference:
         if not dates.may_hold_dates(distinct.text.drop_null()):
             return None
         readings = dates.parse(distinct.text, ("dmy", "mdy", "ymd"))
-        if not self._mostly(~np.isnan(readings).all(axis=0), "dates"):
+        if not self._mostly(~np.isnan(np.fmax.reduce(readings)), "dates"):
             return None
         parsed = parse_dates(self.table, self.name)
         column = self._datetime(parsed.values[distinct.rows])

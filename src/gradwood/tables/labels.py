@@ -137,16 +137,20 @@ def infer_label(table: Table, target: str, task: str | None = None) -> tuple[Lab
         if len(found) > MOST_CLASSES:
             raise GradwoodError(
                 f"The target {name!r} has {len(found):,} different values, such as "
-                f"{listed(list(found[:3]))}. If they really are classes, give --task multiclass."
+                f"{listed(list(found[:3]))}. Give --task multiclass if they really are classes, "
+                "or --task regression if they are numbers."
             )
     if task == "binary" and len(found) != 2:
         raise GradwoodError(
             f"--task binary needs a target with two values, and {name!r} has {len(found):,}. "
             "Give --task multiclass or --task regression, or leave it out."
         )
-    written = cells.form == "text" and cells.integers is None
-    if values is None or (written and matches(cells.distinct.text, r"[^-+\d.,eE]").any()):
-        return Label(name, task, tuple(_distinct_text(table, name))), notes  # such as $5 or 5%
+    if values is None:
+        return Label(name, task, tuple(found)), notes
+    if cells.form == "text" and cells.integers is None:
+        written = _distinct_text(table, name)  # classes such as $5 or 5% keep their spelling
+        if len(written) == len(found) and matches(texts(written), r"[^-+\d.,eE]").any():
+            return Label(name, task, tuple(written)), notes
     return Label(name, task, tuple(map(int if whole else float, found)), decimal), notes
 
 
@@ -162,7 +166,7 @@ def _numbers_if_any(table: Table, name: str, task: str | None) -> tuple[Array | 
     if cells.form == "number" or (wants_numbers and cells.form != "text"):
         return _finite(table, name, numbers_of(table, name)), None
     if cells.form != "text":
-        stored = getattr(cells.values.type, "value_type", pa.null())
+        stored = cells.stored_type
         numeric = pa.types.is_integer(stored) or pa.types.is_floating(stored)
         return _finite(table, name, numbers_of(table, name)) if numeric else None, None
     if not wants_numbers and holds_codes(table, cells):
@@ -185,7 +189,7 @@ def _numbers_if_any(table: Table, name: str, task: str | None) -> tuple[Array | 
 
 def _distinct_text(table: Table, name: str) -> Any:
     cells = table.cells(name)
-    if pa.types.is_boolean(cells.values.type):
+    if pa.types.is_boolean(cells.stored_type):
         return sorted(pc.unique(cells.values).drop_null().to_pylist())
     text = cells.distinct.text.drop_null().sort()
     keys = category_keys(text)

@@ -73,6 +73,7 @@ class LibSvmFile(Part):
     default_target = "label"
     named = False
     sparse = True
+    options_used = ("encoding", "header")
 
     def __init__(self, file: File) -> None:
         super().__init__(file.name)

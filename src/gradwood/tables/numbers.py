@@ -100,6 +100,12 @@ def may_hold_numbers(text: Arrow) -> bool:
     return bool(read_both_ways(text[:_PROBE]).is_number().any())
 
 
+def has_percent_signs(cells: Cells) -> bool:
+    if cells.form != "text" or cells.integers is not None:
+        return False
+    return bool(flags(pc.match_substring(cells.distinct.text, "%")).any())
+
+
 def means_no_value(text: Arrow) -> Array:
     """Return which texts are missing, in a column that holds numbers or dates."""
     return flags(pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(_NO_VALUE))))

@@ -20,6 +20,13 @@ from gradwood.tables.source import Source
 from gradwood.tables.typed_files import JsonFile, ParquetFile
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_FORMAT_FLAGS = {
+    "encoding": "--encoding",
+    "delimiter": "--delimiter",
+    "header": "--no-header",
+    "skip_rows": "--skip-rows",
+    "sheet": "--sheet",
+}
 _PACKED = {b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -32,14 +39,23 @@ def open_source(
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         part = frame_part(data)
-        yield Source(part.name, [part], options)
+        yield _source(part.name, [part], options)
         return
     with ExitStack() as stack:
         scratch = Scratch(stack)
         files = find_files(paths, scratch)
         parts = [_file_part(file, options, scratch, thread_count(threads)) for file in files]
         name = parts[0].name if len(parts) == 1 else ", ".join(map(os.fspath, paths[:3]))
-        yield Source(name, parts, options)
+        yield _source(name, parts, options)
+
+
+def _source(name: str, parts: list[Part], options: ReadOptions) -> Source:
+    """Say which options had no use. That is no error: a run's other file may need them."""
+    for field, flag in _FORMAT_FLAGS.items():
+        given = getattr(options, field) != getattr(ReadOptions, field)
+        if given and not any(field in part.options_used for part in parts):
+            parts[0].note(f"{flag} does not apply to {name}.")
+    return Source(name, parts, options)
 
 
 def _file_part(file: File, options: ReadOptions, scratch: Scratch, threads: int) -> Part:

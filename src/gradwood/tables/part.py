@@ -41,6 +41,8 @@ class Part(ABC):
     default_target: str | None = None
     named = True  # False if the names are only positions
     sparse = False
+    #: The fields of `ReadOptions` about a format that this one heeds.
+    options_used: tuple[str, ...] = ()
     #: Added to a message about a column that is not there.
     advice = ""
 

@@ -170,8 +170,7 @@ def codes_of(cells: Cells, known: Arrow) -> Array:
     codes = positions_in(keys, known)
     if not (np.isnan(codes) & cells.distinct.present()).any():
         return codes
-    stored = getattr(cells.values.type, "value_type", cells.values.type)
-    loosen = loose_keys if is_text(stored) else _as_numbers
+    loosen = loose_keys if is_text(cells.stored_type) else _as_numbers
     candidates = loosen(known)
     candidates = pc.if_else(repeated(candidates), None, candidates)
     return np.where(np.isnan(codes), positions_in(loosen(keys), candidates), codes)

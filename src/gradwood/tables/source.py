@@ -205,7 +205,7 @@ def _concatenate(pieces: list[Arrow]) -> Arrow:
         kind = pa.int64() if all(map(pa.types.is_signed_integer, types)) else pa.float64()
     else:
         kind = pa.large_string()
-    chunks = []
+    chunks: list[Arrow] = []
     for piece in pieces:
         if piece.null_count == len(piece):
             piece = pa.nulls(len(piece), kind)

@@ -55,8 +55,10 @@ class ParquetFile(Part):
             raise self._damaged(error) from error
 
     def _as_saved(self, values: Arrow, field: pa.Field) -> Arrow:
-        if pa.types.is_duration(field.type) or pa.types.is_null(field.type):
-            values = values.cast(field.type) if field.type != pa.null() else pa.nulls(len(values))
+        if pa.types.is_null(field.type):
+            values = pa.nulls(len(values))
+        elif pa.types.is_duration(field.type):
+            values = values.cast(field.type)
         elif field.name in self._categories:
             values = pc.dictionary_encode(values)
         return standard(values)
@@ -70,6 +72,8 @@ class ParquetFile(Part):
 
 class JsonFile(Part):
     """One object a line, or one array of objects."""
+
+    options_used = ("encoding",)
 
     def __init__(self, file: File, in_array: bool, threads: int) -> None:
         super().__init__(file.name)
