@@ -2,7 +2,8 @@
 
 A vector has any constant size; LLVM splits it over the registers that the processor has. Vectors
 take arithmetic, bitwise and comparison operators, with each other or with a scalar on the right.
-Arrays are contiguous and indexed as if flat. These functions work only inside kernels.
+`>>` shifts zeros in. Arrays are contiguous and indexed as if flat.
+These functions work only inside kernels.
 """
 
 import operator
@@ -49,16 +50,20 @@ def stack_array(typing: Any, size: Any, dtype: Any) -> Any:
     return array_type(size, dtype), generate
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, size: int) -> Any:
-    """Point at `size` elements from `start`, checking both ends if bounds checks are on."""
+def _element(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    """Point at an element, checking the index if bounds checks are on."""
     fields = make_array(kind)(context, builder, array)
     if context.enable_boundscheck:
-        for index in start, builder.add(start, start.type(size - 1)):
-            outside = builder.icmp_unsigned(">=", index, fields.nitems)
-            with cgutils.if_unlikely(builder, outside):
-                context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
+        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", index, fields.nitems)):
+            context.call_conv.return_user_exc(builder, IndexError, ("vector is out of bounds",))
+    return builder.gep(fields.data, [index])
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, size: int) -> Any:
+    """Point at `size` elements from `start`."""
+    _element(context, builder, kind, array, builder.add(start, start.type(size - 1)))
     vector = ir.VectorType(context.get_data_type(kind.dtype), size)
-    return builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
+    return builder.bitcast(_element(context, builder, kind, array, start), vector.as_pointer())
 
 
 @intrinsic(prefer_literal=True)
@@ -119,6 +124,61 @@ def where(typing: Any, mask: Any, if_true: Any, if_false: Any) -> Any:
     return result(mask, if_true, if_false), generate
 
 
+@intrinsic
+def count(typing: Any, mask: Any) -> Any:
+    """Return the number of true lanes, of at most 32."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = builder.bitcast(arguments[0], ir.IntType(mask.size))
+        return builder.ctpop(builder.zext(bits, context.get_value_type(types.int64)))
+
+    return types.int64(mask), generate
+
+
+@intrinsic(prefer_literal=True)
+def gather(typing: Any, table: Any, offset: Any, codes: Any, start: Any, size: Any) -> Any:
+    """Return table[offset + codes[start : start + size]], reading the codes as unsigned."""
+    result = Vector(table.dtype, size.literal_value)
+
+    # Lane by lane, since many processors' own gather instruction is slower than that.
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values, first, indices, begin, _ = arguments
+        vector = context.get_value_type(result)(ir.Undefined)
+        for lane in range(result.size):
+            at = builder.add(begin, begin.type(lane))
+            code = builder.load(_element(context, builder, codes, indices, at))
+            at = builder.add(first, builder.zext(code, first.type))
+            value = builder.load(_element(context, builder, table, values, at))
+            vector = builder.insert_element(vector, value, _INDEX(lane))
+        return vector
+
+    return result(table, types.intp, codes, types.intp, size), generate
+
+
+@intrinsic
+def look_up(typing: Any, table: Any, codes: Any) -> Any:
+    """Return table[codes & 15], for a vector of 16 bytes and one of any number of bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        entries, indices = arguments
+        indices = builder.and_(indices, indices.type([15] * codes.size))
+        if codes.size == 32 and "+avx2" in context.codegen().magic_tuple()[2].split(","):
+            # Left to itself, LLVM takes several shuffles where this one will do.
+            twice = builder.shuffle_vector(
+                entries, entries, ir.VectorType(_INDEX, 32)([*range(16)] * 2)
+            )
+            kind = ir.FunctionType(twice.type, [twice.type] * 2)
+            shuffle = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pshuf.b")
+            return builder.call(shuffle, [twice, indices])
+        vector = indices
+        for lane in map(_INDEX, range(codes.size)):
+            entry = builder.extract_element(entries, builder.extract_element(indices, lane))
+            vector = builder.insert_element(vector, entry, lane)
+        return vector
+
+    return codes(table, codes), generate
+
+
 def _define(function: Callable[..., Any], on_integers: str, on_floats: str = "") -> None:
     """Give vectors an operator, named by the IR builder's methods or by a comparison's sign."""
     compares = not on_integers.isidentifier()
@@ -152,7 +212,7 @@ _define(operator.add, "add", "fadd")
 _define(operator.sub, "sub", "fsub")
 _define(operator.mul, "mul", "fmul")
 _define(operator.and_, "and_")
-_define(operator.or_, "or_")
+_define(operator.rshift, "lshr")
 _define(operator.ne, "!=")
 _define(operator.gt, ">")
 _define(operator.le, "<=")

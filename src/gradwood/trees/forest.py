@@ -6,8 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from gradwood.runtime.arrays import Array
-from gradwood.trees.matrix import Matrix
+from gradwood.trees.matrix import Matrix, SparseRows
 from gradwood.trees.shap import Explainer
+from gradwood.trees.sweep import sweep_rows
+from gradwood.trees.sweep_plan import SweepPlan, plan_sweep
 from gradwood.trees.tree import LEAF, NODE, Tree
 from gradwood.trees.walk import (
     NO_LEAVES,
@@ -22,9 +24,14 @@ from gradwood.trees.walk import (
 
 __all__ = ["Forest", "add_tree", "tree_leaves"]
 
+_FEWEST_SWEPT_ROWS = 32
+#: A sweep is planned, and its kernels are loaded, only once batches have taken about as long as
+#: that does: this many rows through every tree, and this many pairs of a row and a tree in all.
+_ROWS_BEFORE_PLANNING, _WORK_BEFORE_PLANNING = 2_000, 4_000_000
+
 
 class Forest:
-    """Trees ready for prediction. It never changes, so any number of threads may share it.
+    """Trees ready for prediction. Its answers never change, and any number of threads may share it.
 
     Tree t adds `scales[t]` times its leaf to output `outputs[t]`, or to all outputs if its leaves
     are vectors. Columns that a matrix lacks read as missing. `begin` and `end` count trees.
@@ -40,6 +47,7 @@ class Forest:
     ) -> None:
         self.n_trees, self.n_outputs, self.n_features = len(trees), n_outputs, n_features
         self._flat = _join(trees, outputs, n_outputs, scales)
+        self._batch_work = 0
 
     def add_margins(
         self, x: Matrix, out: Array, begin: int = 0, end: int | None = None, threads: int = 1
@@ -51,7 +59,10 @@ class Forest:
         if out.flags.fnc:
             out, steps = out.T, (1, n_rows)
         check_margin(out, n_rows * self.n_outputs)
-        walk_rows(x, self._flat, begin, end, out.ravel(), *steps, NO_LEAVES, threads)
+        if n_rows >= _FEWEST_SWEPT_ROWS and (plan := self._plan_for(x, begin, end)):
+            sweep_rows(x, plan, begin, end, out.ravel(), *steps, threads)
+        else:
+            walk_rows(x, self._flat, begin, end, out.ravel(), *steps, NO_LEAVES, threads)
 
     def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
         """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""
@@ -86,6 +97,20 @@ class Forest:
         """
         end = self._checked_end(begin, end)
         return self._explainer.explain(x, begin, end, threads, approximate, pairs=True)
+
+    def _plan_for(self, x: Matrix, begin: int, end: int) -> SweepPlan | None:
+        """Return the plan for a sweep if that beats the walk. Either gives the same bits."""
+        if isinstance(x, SparseRows):
+            return None
+        self._batch_work += x.shape[0] * (end - begin)
+        if self._batch_work < max(_WORK_BEFORE_PLANNING, _ROWS_BEFORE_PLANNING * self.n_trees):
+            return None
+        plan = self._plan
+        return plan if plan and plan.beats_walk(begin, end) else None
+
+    @cached_property
+    def _plan(self) -> SweepPlan | None:
+        return plan_sweep(self._flat, self.n_outputs)
 
     @cached_property
     def _explainer(self) -> Explainer:

@@ -1,0 +1,148 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from trees.random_trees import N_FEATURES, as_sparse, leaf_of, random_rows, random_tree
+
+from gradwood.trees import sweep, walk
+from gradwood.trees.forest import Forest, add_tree, tree_leaves
+from gradwood.trees.sweep_plan import plan_sweep
+from gradwood.trees.tree import LEAF
+
+LAYOUTS = {
+    "rows": np.ascontiguousarray,
+    "columns": np.asfortranarray,
+    "strided": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+    "sparse": as_sparse,
+}
+
+
+def margins(forest, x, *arguments, order="C"):
+    out = np.full((x.shape[0], forest.n_outputs), 0.1, np.float32, order)
+    forest.add_margins(x, out, *arguments)
+    return out
+
+
+def walked(forest, x, begin, end):
+    out = np.full((len(x), forest.n_outputs), 0.1, np.float32)
+    walk.walk_rows(x, forest._flat, begin, end, out.ravel(), out.shape[1], 1, walk.NO_LEAVES, 1)
+    return out
+
+
+def swept(forest, x, begin, end, threads=1):
+    out = np.full((len(x), forest.n_outputs), 0.1, np.float32)
+    plan = plan_sweep(forest._flat, forest.n_outputs)
+    sweep.sweep_rows(x, plan, begin, end, out.ravel(), out.shape[1], 1, threads)
+    return out
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("widths", [(1,), (3,), (1, 3)])
+def test_walk_matches_plain_python(layout, widths):
+    rng = np.random.default_rng(0)
+    trees = [random_tree(rng, n, rng.choice(widths), shuffle=True) for n in (1, 2, 9, 40, 1, 17)]
+    trees.append(random_tree(rng, 31, widths[0], chain=True))
+    outputs = [index % 3 if tree.values.shape[1] == 1 else 0 for index, tree in enumerate(trees)]
+    scales = rng.random(len(trees), np.float32)
+    x = random_rows(rng, 150)
+    leaves = np.array([[leaf_of(tree, row) for tree in trees] for row in x])
+    expected = np.full((len(x), 3), 0.1, np.float32)
+    for tree, output, scale, own in zip(trees, outputs, scales, leaves.T, strict=True):
+        expected[:, output : output + tree.values.shape[1]] += tree.values[own] * scale
+
+    forest, given = Forest(trees, outputs, 3, N_FEATURES, scales), LAYOUTS[layout](x)
+    np.testing.assert_array_equal(forest.leaves(given), leaves)
+    np.testing.assert_array_equal(forest.leaves(given, 2, 5), leaves[:, 2:5])
+    np.testing.assert_array_equal(tree_leaves(trees[3], given), leaves[:, 3])
+    np.testing.assert_array_equal(margins(forest, given), expected)
+    np.testing.assert_array_equal(margins(forest, given, order="F"), expected)
+    cache = np.full((3, len(x)), 0.1, np.float32)
+    for tree, output, scale in zip(trees, outputs, scales, strict=True):
+        add_tree(tree, given, cache[output : output + tree.values.shape[1]], scale, 2)
+    np.testing.assert_array_equal(cache.T, expected)
+    assert len(walk.walk.signatures) == 1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sweep_gives_the_bits_of_the_walk(seed):
+    rng = np.random.default_rng(seed)
+    width = 3 if seed % 4 == 3 else 1
+    sizes = [1, 2, 3, 8, 256, 256, *rng.integers(1, 257, 12)]
+    trees = [random_tree(rng, n, width, i % 5 == 0, seed % 2) for i, n in enumerate(sizes)]
+    trees[4].nodes["left"][trees[4].nodes["right"][0]] = LEAF  # strands what lay below
+    outputs = rng.integers(4 - width, size=len(trees))
+    forest = Forest(trees, outputs, 3, N_FEATURES, rng.random(len(trees)))
+    x = random_rows(rng, [1, 63, 512, 1301][seed // 2])
+    for given in x, np.asfortranarray(x), x[:, :3]:
+        for begin, end in (0, len(trees)), (3, 7), (5, 5):
+            expected = walked(forest, given, begin, end)
+            assert swept(forest, given, begin, end, 1 + seed % 3).tobytes() == expected.tobytes()
+    assert len(sweep._sweep.signatures) == 1
+
+
+def test_sweep_takes_a_forest_of_stumps_without_splits():
+    rng = np.random.default_rng(0)
+    forest, x = Forest([random_tree(rng, 1)] * 2, [0, 0], 1, N_FEATURES), random_rows(rng, 70)
+    np.testing.assert_array_equal(swept(forest, x, 0, 2), walked(forest, x, 0, 2))
+
+
+@pytest.mark.parametrize("largest", [30, 257])
+def test_results_depend_on_neither_batch_nor_threads_nor_path(largest):
+    rng = np.random.default_rng(1)
+    trees = [random_tree(rng, 30) for _ in range(20)] * 10 + [random_tree(rng, largest)]
+    forest, x = Forest(trees, [0] * len(trees), 1, N_FEATURES), random_rows(rng, 21_000)
+    pieces = [margins(forest, part) for part in np.split(x[:500], [1, 2, 5, 70, 199])]
+    assert "_plan" not in vars(forest), "small jobs should not pay for a plan"
+
+    with ThreadPoolExecutor(3) as pool:
+        wholes = list(pool.map(lambda threads: margins(forest, x, 0, None, threads), (1, 2, 5)))
+    assert (forest._plan_for(x, 0, len(trees)) is not None) == (largest <= 256)
+    for whole in wholes:
+        np.testing.assert_array_equal(whole, walked(forest, x, 0, len(trees)))
+    np.testing.assert_array_equal(np.concatenate(pieces), wholes[0][:500])
+
+
+def test_absent_columns_are_missing():
+    rng = np.random.default_rng(2)
+    forest, x = Forest([random_tree(rng, 50)], [0], 1, N_FEATURES), random_rows(rng, 40)
+    for n_columns in 2, 0:
+        x[:, n_columns:] = np.nan
+        for narrow in x[:, :n_columns], as_sparse(x[:, :n_columns]):
+            np.testing.assert_array_equal(forest.leaves(narrow), forest.leaves(x))
+            np.testing.assert_array_equal(forest.contributions(narrow), forest.contributions(x))
+
+
+def test_no_trees_and_no_rows():
+    rng = np.random.default_rng(3)
+    x, empty = random_rows(rng, 50), Forest([], [], 2, N_FEATURES)
+    assert (margins(empty, x) == np.float32(0.1)).all()
+    assert not empty.interactions(x).any() and not empty.contributions(x, approximate=True).any()
+    forest = Forest([random_tree(rng, 5)], [0], 1, N_FEATURES)
+    assert margins(forest, x[:0]).shape == forest.leaves(x[:0]).shape == (0, 1)
+    assert forest.contributions(x[:0]).shape == (0, 1, N_FEATURES + 1)
+
+
+def test_what_would_take_a_kernel_out_of_bounds_is_refused():
+    rng = np.random.default_rng(4)
+    tree, x = random_tree(rng, 5), random_rows(rng, 4)
+    forest = Forest([tree], [0], 1, N_FEATURES)
+    with pytest.raises(IndexError, match="Trees 0 to 2"):
+        forest.leaves(x, 0, 2)
+    for out in np.zeros((3, 1), np.float32), np.zeros((4, 1)), np.zeros((4, 2), np.float32)[:, :1]:
+        with pytest.raises(ValueError, match="4 contiguous"):
+            forest.add_margins(x, out)
+    with pytest.raises(ValueError, match="output beyond"):
+        Forest([tree], [1], 1, N_FEATURES)
+
+
+def test_an_interrupt_drops_the_blocks_not_yet_begun():
+    begun = []
+
+    def job(start, stop):
+        begun.append(start)
+        if start == 30:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        walk.run_blocks(job, 1000, 10, 1)
+    assert begun == [0, 10, 20, 30]
