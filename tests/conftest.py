@@ -3,6 +3,8 @@ from pathlib import Path
 
 # Before Numba is imported: kernels check bounds in the tests, and cache apart from unchecked ones.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+# The oracles' idle threads would spin, and starve the tests that run beside them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 
