@@ -358,3 +358,22 @@ def test_tensorboard_reads_the_log(tmp_path):
     loop.run(model, 3, callbacks, resume=tmp_path)
     events = reader.EventAccumulator(str(tmp_path / "log")).Reload().Scalars("val_loss")
     assert [(event.step, event.value) for event in events] == [(3, 3.0), (6, 2.0), (9, 1.0)]
+
+
+def test_a_second_call_keeps_a_better_checkpoint_from_the_first(tmp_path):
+    model, history, callbacks = (
+        Counting(1, [1.0]),
+        loop.MetricsTracker(),
+        [loop.Checkpoint(tmp_path)],
+    )
+    loop.run(model, 1, callbacks, history=history)
+    model.scores = [2.0]
+    loop.run(model, 1, callbacks, history=history)
+    assert read_state(tmp_path / "best.ckpt")["model"]["taken"] == 1
+
+
+def test_time_left_in_a_stream_goes_by_the_last_epochs_length(capsys):
+    progress = loop.Progress(1)
+    progress.on_epoch_end(loop.CallbackContext(0, 2, 4, None, 4, elapsed_secs=40))
+    progress.on_step_end(loop.CallbackContext(1, 2, 0, None, 4, elapsed_secs=50))
+    assert [line[-12:-5] for line in capsys.readouterr().err.splitlines()] == ["0:00:40", "0:00:30"]

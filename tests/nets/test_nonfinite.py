@@ -106,3 +106,13 @@ def test_a_trace_sees_our_optimizer_overflow():
         (net(torch.ones(4)) * 1e9).sum().backward()
         optimizer.step()
     assert trace.blame.phase == "optimizer"
+
+
+@pytest.mark.parametrize("on_nonfinite", ["raise", "skip"])
+def test_weights_that_an_update_spoiled_are_not_called_good(on_nonfinite):
+    net = make_net()
+    optimizer = torch.optim.Adam(net.parameters(), eps=0)
+    trainer = make_trainer(net, optimizer=optimizer, on_nonfinite=on_nonfinite)
+    batches = [(torch.zeros(2, 4), torch.ones(2, 1))] * 3
+    with pytest.raises(gw.debug.NonFiniteError, match=r"step 1\. The weights were not finite"):
+        trainer.train(1, lambda: batches, net)

@@ -48,7 +48,8 @@ class Checkpoint(Callback):
 
     def on_train_begin(self, context: CallbackContext) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)  # fail now, not hours in
-        self._watch = Watch(self.monitor, self.maximize)
+        if not context.run.history.steps:  # a second call must beat the first one's best
+            self._watch = Watch(self.monitor, self.maximize)
         self._saved_at = monotonic()
         context.run.save(self.last_path, at_end=True)
 

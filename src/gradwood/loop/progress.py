@@ -22,6 +22,7 @@ class Progress(Logger):
         self._bar: Any = None
         self._drawn_at = -_REDRAW_SECS
         self._first_epoch = self._first_step = 0
+        self._last_length = 0  # the best guess for an epoch of unknown length
 
     def on_train_begin(self, context: CallbackContext) -> None:
         super().on_train_begin(context)
@@ -38,6 +39,7 @@ class Progress(Logger):
             self.write(context, context.global_step + 1, context.scores())
 
     def on_epoch_end(self, context: CallbackContext) -> None:
+        self._last_length = context.step
         if self._bar is None:
             super().on_epoch_end(context)
         else:
@@ -58,7 +60,10 @@ class Progress(Logger):
         done: float = context.epoch + 1
         if steps > context.global_step:  # within the epoch
             place += f" step {context.step + 1}" + (f"/{length}" if length else "")
+            length = length or self._last_length
             done = context.epoch + (min((context.step + 1) / length, 1) if length else 0)
+        else:
+            length = context.step
         if context.val_loss in context.metrics.values():  # it is shown under its own name
             scores.pop("val_loss", None)
         parts = [f"{name} {value:.5g}" for name, value in scores.items()]

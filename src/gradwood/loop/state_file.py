@@ -71,7 +71,7 @@ def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> A
         np.save(stream := io.BytesIO(), value, allow_pickle=False)
         members[name := f"{len(members)}.npy"] = stream.getvalue()
         return {"array": name}
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
         if value.is_sparse:
             parts = (value._indices(), value._values(), tuple(value.shape))
             return {"sparse": _encode(parts, members, tensors)}

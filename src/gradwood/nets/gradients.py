@@ -1,6 +1,7 @@
 """The size of the gradients: their norm, clipping, and the loss scale of float16."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,7 +64,7 @@ def rescale_and_clip(gradients: list[Tensor], factor: float, max_norm: float | N
     return norm
 
 
-def _norm(norms: list[Tensor]) -> Tensor:
+def _norm(norms: Sequence[Tensor]) -> Tensor:
     if not norms[0].is_cpu or not norms[-1].is_cpu:  # a model may span devices
         norms = [norm.to(norms[0].device) for norm in norms]
-    return torch.linalg.vector_norm(torch.stack(norms))
+    return torch.linalg.vector_norm(torch.stack(tuple(norms)))

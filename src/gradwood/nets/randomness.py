@@ -24,7 +24,7 @@ def get_state(device: torch.device, *, quick: bool = False) -> RandomState:
     on_device = None
     if device.type != "cpu":
         on_device = torch.get_device_module(device).get_rng_state(device)
-    source = np.random.get_bit_generator()
+    source = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if quick and type(source) is np.random.MT19937:
         of_numpy = _numpy_state(ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES))
     else:

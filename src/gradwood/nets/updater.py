@@ -11,12 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gradwood.debug import NonFiniteError, find_blame
 from gradwood.nets import gradients, modules, randomness
 from gradwood.nets.batch import Batch
 from gradwood.nets.config import TrainConfig
 from gradwood.runtime.errors import GradwoodError
 
 LossOf = Callable[[Batch], Tensor]
+
+_IN_TIME = "Training stopped before it reached the weights."
+_TOO_LATE = (
+    "The weights were not finite before it: they began so, or an update overflowed. Check the "
+    "learning rate, and Adam's eps. `gradwood debug` follows the optimizer too."
+)
 
 
 @dataclass
@@ -162,7 +169,9 @@ class Updater:
     def _fault(self, window: _Window, what: str) -> None:
         self._undo(window)
         what = f"{what} at step {self._step}."
-        if self._config.on_nonfinite == "skip":
+        # After spoiled weights no step could be sound, so there is no use in skipping.
+        too_late = any(map(_is_spoiled, self._parameters))
+        if self._config.on_nonfinite == "skip" and not too_late:
             if not self.skipped:
                 warnings.warn(
                     f"{what} This update is skipped, as any like it will be.", stacklevel=2
@@ -170,7 +179,6 @@ class Updater:
             self.skipped += not window.spoiled
             window.spoiled = True
             return
-        from gradwood.debug import NonFiniteError, find_blame
 
         def replay() -> None:
             self._replay(window, 1.0)
@@ -180,7 +188,7 @@ class Updater:
             blame = find_blame(replay)
         finally:
             self._undo(window)
-        raise NonFiniteError(f"{what} Training stopped before it reached the weights.", blame)
+        raise NonFiniteError(f"{what} {_TOO_LATE if too_late else _IN_TIME}", blame)
 
     def _undo(self, window: _Window) -> None:
         modules.restore_buffers(window.buffers)
@@ -261,6 +269,12 @@ def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
         return gradient.to(parameter.device)
     return torch.empty_like(parameter).copy_(gradient)
+
+
+def _is_spoiled(parameter: Tensor) -> bool:
+    """-Inf alone may be a mask that was put there on purpose."""
+    values = parameter.detach().to_dense()
+    return bool((values.isnan() | (values == math.inf)).any())
 
 
 def _kind(optimizer: Any) -> str:

@@ -1,14 +1,12 @@
 """SGD's dealings with NumPy parameters. `tensors` has the same functions for PyTorch's."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from gradwood.optim.update import Factors, whole_array_step
+from gradwood.optim.update import Factors, Located, whole_array_step
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import thread_count
-
-FUSED_TYPES = {np.dtype(np.float32): np.float32, np.dtype(np.float64): np.float64}
 
 
 def is_trainable(parameter: Any) -> bool:
@@ -35,15 +33,22 @@ def new_buffer(parameter: Array) -> Array:
     return np.zeros_like(parameter)
 
 
-def address(values: Array, parameter: Array) -> int:
-    """Return where the values lie, if they are one block in the parameter's order, or else 0."""
-    flags = values.flags
-    alike = flags.c_contiguous if parameter.flags.c_contiguous else flags.f_contiguous
-    return values.ctypes.data if alike and flags.aligned else 0
-
-
-def size(parameter: Array) -> int:
-    return parameter.size
+def locate(parameters: list[Array], *others: list[Any]) -> Located | None:
+    """Return None unless each list's arrays are blocks of memory just like the parameters'."""
+    dtype, lists = parameters[0].dtype, (parameters, *others)
+    if dtype not in (np.float32, np.float64):
+        return None
+    for parameter, *companions in zip(*lists, strict=True):
+        order: Literal["C", "F"] = "C" if parameter.flags.c_contiguous else "F"
+        for each in (parameter, *companions):
+            if not isinstance(each, np.ndarray) or each.shape != parameter.shape:
+                return None
+            if each.dtype != dtype or not (each.flags[order] and each.flags.aligned):
+                return None
+    if not all(each.flags.writeable for written in (parameters, *others[1:]) for each in written):
+        return None
+    addresses = [[each.ctypes.data for each in arrays] for arrays in lists]
+    return dtype.type, [parameter.size for parameter in parameters], addresses
 
 
 def fusing_threads() -> int:

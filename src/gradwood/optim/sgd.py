@@ -6,18 +6,27 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from functools import cache
 from importlib import import_module
+from itertools import compress, zip_longest
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradwood.optim import arrays
 from gradwood.optim.options import SGDOptions, SGDParamGroup, SGDParamState
-from gradwood.optim.update import Factors, fused_step
+from gradwood.optim.update import Factors, Located, fused_step
 from gradwood.runtime.errors import GradwoodError, suggest
 
 _OPTIONS = tuple(field.name for field in fields(SGDOptions))
 
-# name, parameter, gradient, momentum buffer (or None), and whether that buffer is new
-_Job = tuple[str, Any, Any, Any, bool]
+
+class _Job(NamedTuple):
+    """Checked parameters that are updated together: in one fused pass, if they are located."""
+
+    names: list[str]
+    parameters: list[Any]
+    gradients: list[Any]
+    buffers: list[Any]  # empty without momentum
+    firsts: list[bool]
+    located: Located | None
 
 
 class SGD:
@@ -90,8 +99,10 @@ class SGD:
         planned = [
             (self._jobs(group, gradients, library), _factors(group)) for group in self.param_groups
         ]
+        threads = library.fusing_threads()
         for jobs, factors in planned:  # all is checked by now
-            self._apply(jobs, factors, library)
+            for job in jobs:
+                self._apply(job, factors, threads, library)
 
     def _by_name(self, named_gradients: Any) -> dict[str, Any]:
         try:
@@ -108,46 +119,48 @@ class SGD:
             raise GradwoodError(f"The optimizer has no parameter named {name!r}.{hint}")
 
     def _jobs(
-        self, group: dict[str, Any], gradients: dict[str, Any] | None, library: Any
+        self, group: dict[str, Any], by_name: dict[str, Any] | None, library: Any
     ) -> list[_Job]:
+        names, parameters = group["param_names"], group["params"]
+        found = (
+            map(library.own_gradient, parameters) if by_name is None else map(by_name.get, names)
+        )
+        gradients = list(found)
+        present = [gradient is not None for gradient in gradients]
+        if not all(present):
+            names, parameters, gradients = (
+                list(compress(each, present)) for each in (names, parameters, gradients)
+            )
+        if not names:
+            return []
+        buffers, firsts = [], [False] * len(names)
+        if group["momentum"]:
+            buffers = [state and state.momentum_buffer for state in map(self.state.get, names)]
+            firsts = [buffer is None for buffer in buffers]
+            for index in compress(range(len(names)), firsts):
+                buffers[index] = library.new_buffer(parameters[index])
+        whole = _job(names, parameters, gradients, buffers, firsts, library)
+        if whole.located:
+            return [whole]
         jobs = []
-        has_momentum = bool(group["momentum"])
-        for name, parameter in zip(group["param_names"], group["params"], strict=True):
-            gradient = library.own_gradient(parameter) if gradients is None else gradients.get(name)
-            if gradient is None:
-                continue
-            gradient = _fitted(gradient, parameter, "gradient", name, library)
-            buffer, first = None, False
-            if has_momentum:
-                state = self.state.get(name)
-                if state is None or state.momentum_buffer is None:
-                    buffer, first = library.new_buffer(parameter), True
-                else:
-                    buffer = _fitted(state.momentum_buffer, parameter, "momentum", name, library)
-                    state.momentum_buffer = buffer  # it follows a parameter that has moved
-            jobs.append((name, parameter, gradient, buffer, first))
+        for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
+            gradient = _fitted(gradients[index], parameter, "gradient", name, library)
+            own = buffers[index : index + 1]
+            own = [_fitted(buffer, parameter, "momentum", name, library) for buffer in own]
+            if own and not firsts[index]:
+                self.state[name].momentum_buffer = own[0]  # it follows a parameter that has moved
+            jobs.append(_job([name], [parameter], [gradient], own, [firsts[index]], library))
         return jobs
 
-    def _apply(self, jobs: list[_Job], factors: Factors, library: Any) -> None:
-        threads, address = library.fusing_threads(), library.address
-        tables: dict[type, list[int]] = {np_type: [] for np_type in library.FUSED_TYPES.values()}
-        fused = []
-        for name, parameter, gradient, buffer, first in jobs:
-            if first:
-                self.state[name] = SGDParamState(buffer)
-            dtype = library.FUSED_TYPES.get(parameter.dtype)
-            if threads and dtype:
-                at, gradient_at = address(parameter, parameter), address(gradient, parameter)
-                buffer_at = at if buffer is None else address(buffer, parameter)
-                if at and gradient_at and buffer_at:
-                    tables[dtype] += (at, gradient_at, buffer_at, library.size(parameter), first)
-                    fused.append(parameter)
-                    continue
-            library.step(parameter, gradient, buffer, first, factors)
-        for dtype, rows in tables.items():
-            if rows:
-                fused_step(rows, dtype, factors, threads)
-        library.mark_changed(fused)
+    def _apply(self, job: _Job, factors: Factors, threads: int, library: Any) -> None:
+        for index in compress(range(len(job.names)), job.firsts):
+            self.state[job.names[index]] = SGDParamState(job.buffers[index])
+        if job.located and threads:
+            fused_step(job.located, job.firsts, factors, threads)
+            library.mark_changed(job.parameters)
+            return
+        for parts in zip_longest(job.parameters, job.gradients, job.buffers, job.firsts):
+            library.step(*parts, factors)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear each tensor's `.grad`."""
@@ -188,7 +201,8 @@ class SGD:
             self._require_known(name)
             parameter = self._parameters[name]
             buffer = _fitted(entry["momentum_buffer"], parameter, "momentum", name, library)
-            state[name] = SGDParamState(library.copy(buffer))
+            state[name] = SGDParamState(library.new_buffer(parameter))  # laid out for fusing
+            state[name].momentum_buffer[...] = buffer
         for group in state_dict["param_groups"]:
             _merged({}, None, {name: group[name] for name in _OPTIONS})
         self.state = state
@@ -198,6 +212,18 @@ class SGD:
     def __reduce__(self) -> tuple[Any, ...]:
         kept = {name: value for name, value in vars(self).items() if name != "step"}
         return _rebuilt, (None if type(self).__module__ == __name__ else type(self), kept)
+
+
+def _job(
+    names: list[str],
+    parameters: list[Any],
+    gradients: list[Any],
+    buffers: list[Any],
+    firsts: list[bool],
+    library: Any,
+) -> _Job:
+    located = library.locate(parameters, gradients, *([buffers] if buffers else []))
+    return _Job(names, parameters, gradients, buffers, firsts, located)
 
 
 def _rebuilt(subclass: type | None, attributes: dict[str, Any]) -> SGD:
@@ -258,7 +284,7 @@ def _factors(group: dict[str, Any]) -> Factors:
 
 
 def _fitted(values: Any, parameter: Any, role: str, name: str, library: Any) -> Any:
-    """Return values of the parameter's own type and shape. The fused pass relies on this."""
+    """Return values of the parameter's own type and shape."""
     try:
         values = library.conform(values, parameter)
     except (TypeError, ValueError) as error:

@@ -1,24 +1,24 @@
 """SGD's dealings with PyTorch parameters. `arrays` has the same functions for NumPy's."""
 
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
-from gradwood.optim.update import Factors, whole_array_step
+from gradwood.optim.update import Factors, Located, whole_array_step
 
-FUSED_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_FUSED_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_PLAIN = {Tensor, torch.nn.Parameter}  # a subclass may keep its values anywhere
 
-_PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may keep its values anywhere
+_dtype, _shape, _is_cpu = map(attrgetter, ("dtype", "shape", "is_cpu"))
+own_gradient = attrgetter("grad")
 
 
 def is_trainable(parameter: Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
-
-
-def own_gradient(parameter: Tensor) -> Tensor | None:
-    return parameter.grad
 
 
 def conform(values: Any, parameter: Tensor) -> Tensor:
@@ -27,8 +27,6 @@ def conform(values: Any, parameter: Tensor) -> Tensor:
         values = torch.from_numpy(np.array(values))
     elif values.layout is not torch.strided:
         values = values.to_dense()
-    if values.dtype is parameter.dtype and values.is_cpu and parameter.is_cpu:
-        return values
     if not torch.can_cast(values.dtype, parameter.dtype):
         raise TypeError(f"{values.dtype} does not fit {parameter.dtype}")
     return values.to(parameter.device, parameter.dtype)
@@ -38,18 +36,33 @@ def new_buffer(parameter: Tensor) -> Tensor:
     return torch.zeros_like(parameter)
 
 
-def address(values: Tensor, parameter: Tensor) -> int:
-    """Return where the values lie, if they are one block in the parameter's order, or else 0."""
-    if type(values) not in _PLAIN or not values.is_cpu:
-        return 0
-    if parameter.is_contiguous():
-        alike = values.is_contiguous()
-    else:
-        alike = values.is_contiguous(memory_format=torch.channels_last)
-    return values.data_ptr() if alike else 0
+def locate(parameters: list[Tensor], *others: list[Any]) -> Located | None:
+    """Return None unless each list's tensors are blocks of memory just like the parameters'.
+
+    This runs for every tensor in every step, so each check is one sweep that stays in C.
+    """
+    every = list(chain(parameters, *others))
+    if not _PLAIN.issuperset(map(type, every)):
+        return None
+    (dtype, *mixed), shapes = set(map(_dtype, every)), list(map(_shape, parameters))
+    if mixed or dtype not in _FUSED_TYPES or not all(map(_is_cpu, every)):
+        return None
+    if any(list(map(_shape, tensors)) != shapes for tensors in others):
+        return None
+    try:
+        if not all(map(Tensor.is_contiguous, every)) and not all(map(_alike, parameters, *others)):
+            return None
+        addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (parameters, *others)]
+    except RuntimeError:  # sparse, or a wrapper with no memory of its own
+        return None
+    if not all(map(all, addresses)):  # empty, or a zero that autograd never allocated
+        return None
+    return _FUSED_TYPES[dtype], list(map(Size.numel, shapes)), addresses
 
 
-size = Tensor.numel
+def _alike(*tensors: Tensor) -> bool:
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(all(each.is_contiguous(memory_format=f) for each in tensors) for f in formats)
 
 
 def fusing_threads() -> int:

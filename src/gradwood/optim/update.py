@@ -11,16 +11,17 @@ from numba.extending import intrinsic
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.jit import kernel
-from gradwood.runtime.threads import run_over_range
+from gradwood.runtime.threads import run_parallel
 
-# A row of the fused pass's table. The first three are addresses; FIRST marks an unwritten buffer.
-PARAMETER, GRADIENT, BUFFER, SIZE, FIRST = range(5)
-ROW = 5
+# The rows of the fused pass's table. FIRST marks a buffer not yet written; the rest are addresses.
+FIRST, SIZE, PARAMETER, GRADIENT, BUFFER = range(5)
 
 _GRAIN = 1 << 18
 
 # lr, momentum, 1 - dampening, weight_decay, nesterov
 Factors = tuple[float, float, float, float, bool]
+# The elements' type, their counts, and the addresses of parameters, gradients and any buffers.
+Located = tuple[type, list[int], list[list[int]]]
 
 
 def whole_array_step(parameter: Any, gradient: Any, buffer: Any, factors: Factors) -> Any:
@@ -35,16 +36,22 @@ def whole_array_step(parameter: Any, gradient: Any, buffer: Any, factors: Factor
     return buffer
 
 
-def fused_step(rows: list[int], dtype: type, factors: Factors, threads: int) -> None:
-    """Update every parameter in a flat table of rows, whose memory the caller keeps alive."""
-    table = np.array(rows, np.int64)
+def fused_step(located: Located, firsts: list[bool], factors: Factors, threads: int) -> None:
+    """Update parameters by address. The caller keeps their memory alive."""
+    dtype, sizes, addresses = located
+    table, total = np.array([firsts, sizes, *addresses], np.int64), sum(sizes)
     typed: Array = np.array(factors, dtype)
-    total = sum(rows[SIZE::ROW])
-    run_over_range(lambda start, stop: _step(table, typed, start, stop), total, threads, _GRAIN)
+    threads = min(threads, total // _GRAIN)
+    if threads <= 1:
+        _step(table, typed, 0, total)
+        return
+    # Threads take parts as they come free: one may share its core with PyTorch's spinning workers.
+    part = max(_GRAIN, total // (8 * threads))
+    starts = iter(range(0, total, part))
+    run_parallel(lambda _: [_step(table, typed, at, at + part) for at in starts], threads)
 
 
-@intrinsic
-def _pointer(_: Any, address: Any, like: Any) -> Any:
+def _as_pointer(_: Any, address: Any, like: Any) -> Any:
     """Read an integer as a pointer to elements of the type that the array `like` has."""
     pointer = types.CPointer(like.dtype)
 
@@ -54,31 +61,34 @@ def _pointer(_: Any, address: Any, like: Any) -> Any:
     return pointer(address, like), emit
 
 
+_pointer: Any = intrinsic(_as_pointer)
+
+
 @kernel
 def _step(table: Array, factors: Array, start: int, stop: int) -> None:
     """Update elements [start, stop) of the table's parameters, counted as if laid end to end.
 
-    table    (n * ROW,) int64; each address holds SIZE elements of factors' type (not checked)
-    factors  (5,) float32 or float64, as in Factors
+    table    (5, n) int64, or (4, n) without momentum; addresses and sizes are not checked
+    factors  (5,) as in Factors, and of the elements' type: float32 or float64
     """
     lr, momentum, undamped, weight_decay = factors[0], factors[1], factors[2], factors[3]
     decays, nesterov = weight_decay != 0, factors[4] != 0
     offset = 0
-    for row in range(0, table.size, ROW):
-        begin, end = max(start - offset, 0), min(stop - offset, table[row + SIZE])
-        offset += table[row + SIZE]
+    for index in range(table.shape[1]):
+        begin, end = max(start - offset, 0), min(stop - offset, table[SIZE, index])
+        offset += table[SIZE, index]
         if begin >= end:
             continue
         skip, count = begin * factors.itemsize, end - begin
-        parameter = _pointer(table[row + PARAMETER] + skip, factors)
-        gradient = _pointer(table[row + GRADIENT] + skip, factors)
+        parameter = _pointer(table[PARAMETER, index] + skip, factors)
+        gradient = _pointer(table[GRADIENT, index] + skip, factors)
         if momentum == 0:
             for i in range(count):
                 value, slope = parameter[i], gradient[i]
                 parameter[i] = value - lr * (slope + weight_decay * value if decays else slope)
             continue
-        buffer = _pointer(table[row + BUFFER] + skip, factors)
-        first = table[row + FIRST] != 0
+        buffer = _pointer(table[BUFFER, index] + skip, factors)
+        first = table[FIRST, index] != 0
         for i in range(count):
             value, slope = parameter[i], gradient[i]
             slope = slope + weight_decay * value if decays else slope
