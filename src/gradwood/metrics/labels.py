@@ -109,12 +109,12 @@ class Labels:
                 f"label_lower_bound has shape {lower.shape} and label_upper_bound {upper.shape}. "
                 f"Give one of each for all {self.n_rows} rows."
             )
-        bad = np.flatnonzero(~((lower <= upper) & (lower < np.inf) & (upper > 0)))
+        bad = np.flatnonzero(~((lower <= upper) & (lower < np.inf) & (upper >= 0)))
         if bad.size:
             raise GradwoodError(
                 f"Row {bad[0]} has the survival interval [{lower[bad[0]]:g}, {upper[bad[0]]:g}], "
                 f"and {bad.size} rows in all are not valid. The lower bound must be finite, and "
-                "the upper one above 0 and no less than the lower."
+                "the upper one no less than it or than 0."
             )
         return read_only(np.maximum(lower, 0), np.float32), upper
 

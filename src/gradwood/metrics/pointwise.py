@@ -19,6 +19,7 @@ from gradwood.runtime.jit import inline
 from gradwood.runtime.templates import formula, specialise
 
 SMALLEST_PROBABILITY = float32(1e-16)
+_NOTHING = read_only([0], np.float32)
 
 
 def _add_blocks(
@@ -59,6 +60,23 @@ def _mean(request: Request, loss: Callable[..., Any], setting: float | Array = 0
         return total / len(predictions)
 
     return score
+
+
+@inline
+def _root_error(predicted: float32, label: float32, _: float32) -> float32:
+    return np.sqrt(abs(predicted - label))
+
+
+def typical_errors(predictions: Array, labels: Labels, threads: int) -> list[float]:
+    """Return mean(sqrt(|error|)) ** 2 for each output: a size that outliers barely move."""
+    add_blocks, targets = specialise(_add_blocks, _root_error), labels.columns
+    means = (
+        mean_over_blocks(
+            add_blocks, labels, threads, predicted[None], targets[k % len(targets), None], _NOTHING
+        )
+        for k, predicted in enumerate(predictions)
+    )
+    return [mean * mean for mean in means]
 
 
 def _root(mean: Score) -> Score:

@@ -11,8 +11,6 @@ from gradwood.runtime.errors import GradwoodError, suggest
 
 Parameters = Mapping[str, Any]
 
-DISTRIBUTIONS = ("normal", "logistic", "extreme")
-
 
 def number(parameters: Parameters, name: str, default: float) -> float:
     value = parameters.get(name)

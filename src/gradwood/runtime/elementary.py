@@ -2,8 +2,8 @@
 
 The C library's versions are calls, which stop a loop from vectorising, and their last bit differs
 between machines. These use only operations that IEEE 754 rounds in one way, so they give the same
-bits on every CPU. They are within 2 units in the last place, and treat zero, subnormal numbers,
-infinities and NaN as the C library does.
+bits on every CPU. exp and log are within 2 units in the last place, and treat zero, subnormal
+numbers, infinities and NaN as the C library does.
 """
 
 import math
@@ -120,3 +120,16 @@ def log1p64(x: float) -> float:
     total = 1.0 + x
     lost = (x - (total - 1.0)) / total
     return log64(total) + (lost if lost == lost else 0.0)
+
+
+@inline
+def expm1_64(x: float) -> float:
+    """Return e**x - 1, to 12 digits or more even where x is tiny."""
+    series = x * (1.0 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
+    return series if abs(x) < 2.0**-8 else exp64(x) - 1.0
+
+
+@inline
+def softplus64(x: float) -> float:
+    """Return ln(1 + e**x) without overflow."""
+    return (x if x > 0.0 else 0.0) + log1p64(exp64(-abs(x)))

@@ -34,7 +34,10 @@ class Objective(ABC):
 
     @abstractmethod
     def check(self, labels: Labels) -> None:
-        """Raise a GradwoodError if this loss cannot be trained on these labels."""
+        """Raise a GradwoodError if this loss cannot be trained on these labels.
+
+        This runs every round, so the work goes through `labels.derive`.
+        """
 
     def gradients(
         self, margin: Array, labels: Labels, out: Array, key: np.uint64 = NO_KEY, threads: int = 1
@@ -45,7 +48,7 @@ class Objective(ABC):
         out     (n_outputs, n_rows, 2) float32, contiguous
         key     this round's key, for an objective that draws at random
         """
-        labels.derive(_check_once, self)
+        self.check(labels)
         shape = (self.n_outputs(labels), labels.n_rows)
         if margin.shape != shape or out.shape != (*shape, 2):
             raise GradwoodError(
@@ -65,7 +68,7 @@ class Objective(ABC):
 
     def estimate_base_score(self, labels: Labels) -> Array:
         """Return the float32 prediction, one for each output, that boosting starts from."""
-        labels.derive(_check_once, self)
+        self.check(labels)
         if not labels.total_weight > 0:
             return np.full(self.n_outputs(labels), 0.5, np.float32)
         return np.asarray(self._base_score(labels), np.float32)
@@ -100,10 +103,6 @@ class Objective(ABC):
 
     def restore(self, saved: Mapping[str, Any]) -> None:  # noqa: B027
         """Take back whatever was learned in training from an earlier `file_parameters()`."""
-
-
-def _check_once(labels: Labels, objective: Objective) -> None:
-    objective.check(labels)
 
 
 def file_number(value: float) -> str:

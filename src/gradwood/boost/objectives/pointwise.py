@@ -23,6 +23,9 @@ class Domain(NamedTuple):
     words: str
     holds: Callable[[Array], Array]
 
+    def check(self, labels: Labels, user: str) -> None:
+        labels.require(self.holds(labels.columns), user, self.words)
+
 
 FINITE = Domain("finite", np.isfinite)
 
@@ -109,8 +112,7 @@ class Pointwise(Objective):
         return 1 if labels is None else labels.n_targets
 
     def check(self, labels: Labels) -> None:
-        domain = self._loss.domain
-        labels.require(domain.holds(labels.columns), self.name, domain.words)
+        labels.derive(self._loss.domain.check, self.name)
 
     def _settings(self, margin: Array, labels: Labels, threads: int) -> Array:
         return self._fixed_settings

@@ -8,7 +8,10 @@ from gradwood.boost.objectives import formulas
 from gradwood.boost.objectives.base import Objective
 from gradwood.boost.objectives.links import IDENTITY, LOG, LOGIT, STEP
 from gradwood.boost.objectives.pointwise import POSITIVE_WEIGHT, Domain, Loss, Setting
+from gradwood.boost.objectives.quantiles import AbsoluteError, ExpectileError, QuantileError
+from gradwood.boost.objectives.ranking import LambdaRank
 from gradwood.boost.objectives.softmax import Softmax, Softprob
+from gradwood.boost.objectives.survival import AcceleratedFailure, Cox
 from gradwood.metrics.settings import Parameters
 from gradwood.runtime.errors import GradwoodError, suggest
 
@@ -46,6 +49,14 @@ OBJECTIVES: dict[str, Callable[[str, Parameters], Objective]] = {
     "binary:hinge": Loss(formulas.hinge, "error", STEP, _UNIT, task="binary", starts_at_mean=False),
     "multi:softprob": Softprob,
     "multi:softmax": Softmax,
+    "reg:absoluteerror": AbsoluteError,
+    "reg:quantileerror": QuantileError,
+    "reg:expectileerror": ExpectileError,
+    "survival:cox": Cox,
+    "survival:aft": AcceleratedFailure,
+    "rank:ndcg": LambdaRank,
+    "rank:map": LambdaRank,
+    "rank:pairwise": LambdaRank,
 }
 
 _ALIASES = {"reg:linear": "reg:squarederror"}

@@ -1,0 +1,143 @@
+"""Medians, quantiles and expectiles."""
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from gradwood.boost.objectives import formulas
+from gradwood.boost.objectives.base import Objective, file_number
+from gradwood.boost.objectives.links import LOGIT, Link
+from gradwood.boost.objectives.pointwise import FINITE, Loss, Pointwise
+from gradwood.metrics import Labels
+from gradwood.metrics.labels import one_target
+from gradwood.metrics.pointwise import typical_errors
+from gradwood.metrics.settings import Parameters, levels
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.elementary import softplus64
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.jit import inline
+
+_LEAST_GAP = 1e-6
+
+
+class AbsoluteError(Pointwise):
+    """The absolute error, smoothed over a width that shrinks with the residuals."""
+
+    def __init__(self, name: str, parameters: Parameters) -> None:
+        super().__init__(name, parameters, Loss(formulas.absolute_error, "mae"))
+
+    def _settings(self, margin: Array, labels: Labels, threads: int) -> Array:
+        return np.array([(0, size) for size in typical_errors(margin, labels, threads)], np.float32)
+
+    def _base_score(self, labels: Labels) -> npt.ArrayLike:
+        means = np.array(super()._base_score(labels), np.float32)
+        return means + self._newton_step(labels, means)
+
+
+class _Levels(Objective):
+    """One output for each level of a single target."""
+
+    task = "regression"
+
+    def _read_levels(self, name: str, parameters: Parameters, kind: str) -> None:
+        self.name, self.default_metric = name, kind
+        self._alphas = levels(parameters, f"{kind}_alpha")
+        self._ascending = bool((np.diff(self._alphas) >= 0).all())
+
+    def n_outputs(self, labels: Labels | None = None) -> int:
+        return len(self._alphas)
+
+    def check(self, labels: Labels) -> None:
+        if not self._ascending:  # refused only here, since older model files may list them so
+            raise GradwoodError(f"{self.default_metric}_alpha must be in ascending order.")
+        one_target(labels, self.name)
+        labels.derive(FINITE.check, self.name)
+
+    def file_parameters(self) -> dict[str, Any]:
+        kind, listed = self.default_metric, ",".join(map(file_number, self._alphas))
+        return {f"{kind}_loss_param": {f"{kind}_alpha": f"[{listed}]"}}
+
+
+class QuantileError(_Levels, Pointwise):
+    """The pinball loss, smoothed. Each row's predictions are sorted, so they never cross."""
+
+    def __init__(self, name: str, parameters: Parameters) -> None:
+        super().__init__(name, parameters, Loss(formulas.quantile_error, "quantile"))
+        self._read_levels(name, parameters, "quantile")
+
+    def _settings(self, margin: Array, labels: Labels, threads: int) -> Array:
+        sizes = typical_errors(margin, labels, threads)
+        return np.array(list(zip(self._alphas, sizes, strict=True)), np.float32)
+
+    def _base_score(self, labels: Labels) -> npt.ArrayLike:
+        values, alphas = labels.columns[0], self._alphas.astype(np.float64)
+        if not labels.row_weights.size:
+            return np.quantile(values, alphas, method="weibull")
+        order = np.argsort(values, kind="stable")
+        reached = np.cumsum(labels.row_weights[order], dtype=np.float64)
+        return values[order[np.searchsorted(reached, alphas * reached[-1])]]
+
+    def transform(self, margin: Array, threads: int = 1) -> Array:
+        return np.sort(margin, axis=1) if self._ascending and len(self._alphas) > 1 else margin
+
+
+@inline
+def _gap(margin: np.float32) -> np.float32:
+    return np.float32(_LEAST_GAP + softplus64(np.float64(margin)))
+
+
+def _gap_margins(gaps: Array) -> Array:
+    widths = np.maximum(gaps - np.float32(_LEAST_GAP), np.float32(_LEAST_GAP)).tolist()
+    return np.array([width + math.log(-math.expm1(-width)) for width in widths], np.float32)
+
+
+_GAP = Link(_gap, _gap_margins)
+
+
+class ExpectileError(_Levels):
+    """The first margin is the lowest expectile; each other one sets the gap up to the next."""
+
+    def __init__(self, name: str, parameters: Parameters) -> None:
+        self._read_levels(name, parameters, "expectile")
+
+    def transform(self, margin: Array, threads: int = 1) -> Array:
+        if margin.shape[1] == 1:
+            return margin
+        predictions = _GAP.apply(margin, threads)
+        predictions[:, 0] = margin[:, 0]
+        for k in range(1, margin.shape[1]):
+            predictions[:, k] += predictions[:, k - 1]
+        return predictions
+
+    def to_margin(self, base_score: npt.ArrayLike) -> Array:
+        scores = super().to_margin(base_score)
+        return np.concatenate([scores[:1], _GAP.backward(np.diff(scores))])
+
+    def _tilts(self, errors: Array, k: int) -> Array:
+        return np.where(errors >= 0, 1 - self._alphas[k], self._alphas[k])
+
+    def _fill(
+        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
+    ) -> None:
+        """A margin moves its own prediction and all above it, so their terms add up."""
+        weights = labels.row_weights if labels.row_weights.size else np.float32(1)
+        pull, stiffness = np.zeros((2, labels.n_rows), np.float32)
+        with np.errstate(invalid="ignore", over="ignore"):
+            errors = self.transform(margin.T, threads).T - labels.columns
+            for k in reversed(range(len(margin))):
+                tilts = self._tilts(errors[k], k) * weights
+                pull += tilts * errors[k]
+                stiffness += tilts
+                slope = LOGIT.apply(margin[k], threads) if k else np.float32(1)
+                np.multiply(pull, slope, out=out[k, 0::2])
+                np.multiply(stiffness, slope * slope, out=out[k, 1::2])
+
+    def _base_score(self, labels: Labels) -> npt.ArrayLike:
+        mean = labels.mean(labels.columns[0])
+        errors, scores = np.float32(mean) - labels.columns[0], []
+        for k in range(len(self._alphas)):
+            tilts = self._tilts(errors, k)
+            scores.append(mean - labels.mean(tilts * errors) / max(labels.mean(tilts), 1e-16))
+        return np.maximum.accumulate(scores)

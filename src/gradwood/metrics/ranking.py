@@ -1,0 +1,171 @@
+"""Metrics of the order in which each query's rows are scored."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradwood.metrics.labels import Labels, one_target
+from gradwood.metrics.order import longest_query, over_sorted_queries, row_of
+from gradwood.metrics.settings import flag
+from gradwood.metrics.sums import block_sum, ratio
+from gradwood.metrics.table import Request, Score, require_outputs
+from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.elementary import log64
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.jit import inline, kernel
+from gradwood.runtime.templates import formula, specialise
+
+ALL_ROWS = 2**32 - 1
+TOP_ROWS = 32
+_LN2 = math.log(2)
+
+
+def graded_gains(labels: Labels, exponential: bool, user: str) -> Array:
+    """Return what each row is worth to NDCG."""
+    grades, values = one_target(labels, user), labels.columns
+    if not exponential:
+        labels.require((values >= 0) & (values < np.inf), user, "0 or more")
+        return grades
+    valid = (values >= 0) & (values <= 31) & (values == np.floor(values))
+    labels.require(valid, user, "whole numbers from 0 to 31 (or else ndcg_exp_gain=False)")
+    return read_only((1 << grades.astype(np.int64)) - 1, np.float32)
+
+
+def binary_gains(labels: Labels, user: str) -> Array:
+    relevant = one_target(labels, user)
+    labels.require((labels.columns == 0) | (labels.columns == 1), user, "0 or 1")
+    return relevant
+
+
+@kernel
+def _fill_discounts(out: Array) -> None:
+    for rank in range(out.size):
+        out[rank] = _LN2 / log64(rank + 2.0)
+
+
+def discounts(labels: Labels) -> Array:
+    """Return 1 / log2(rank + 1) for each rank that occurs."""
+    out = np.empty(labels.derive(longest_query))
+    _fill_discounts(out)
+    return out
+
+
+def _score_queries(
+    keys: Array,
+    gains: Array,
+    bounds: Array,
+    by_rank: Array,
+    cutoff: int,
+    out: Array,
+    first: int,
+    last: int,
+) -> None:
+    for query in range(first, last):
+        begin, end = bounds[query], bounds[query + 1]
+        out[query] = formula(keys[begin:end], gains[begin:end], by_rank, min(cutoff, end - begin))
+
+
+def _per_query(
+    measure: Callable[..., Any], scores: Array, gains: Array, labels: Labels, top: int, threads: int
+) -> Array:
+    bounds, by_rank = labels.query_bounds, labels.derive(discounts)
+    out, score = np.empty(len(bounds) - 1), specialise(_score_queries, measure)
+
+    def job(keys: Array, first: int, last: int) -> None:
+        score(keys, gains, bounds, by_rank, top, out, first, last)
+
+    over_sorted_queries(job, scores, labels, threads)
+    return out
+
+
+@inline
+def _discounted_gain(keys: Array, gains: Array, by_rank: Array, top: int) -> float:
+    total = 0.0
+    for rank in range(top):
+        total += gains[row_of(keys[rank])] * by_rank[rank]
+    return total
+
+
+def ideal_gains(labels: Labels, exponential: bool, cutoff: int, user: str) -> Array:
+    """Return the greatest discounted gain that each query allows."""
+    gains = labels.derive(graded_gains, exponential, user)
+    return _per_query(_discounted_gain, gains, gains, labels, cutoff, 1)
+
+
+@inline
+def _average_precision(keys: Array, relevant: Array, _: Array, top: int) -> float:
+    """Return -1 if nothing is relevant."""
+    hits, total = 0.0, 0.0
+    for rank in range(top):
+        hit = relevant[row_of(keys[rank])]
+        hits += hit
+        total += hit * hits / (rank + 1)
+    for rank in range(top, keys.size):
+        hits += relevant[row_of(keys[rank])]
+    return total / min(hits, top) if hits else -1.0
+
+
+@inline
+def _precision(keys: Array, relevant: Array, _: Array, top: int) -> float:
+    hits = 0.0
+    for rank in range(top):
+        hits += relevant[row_of(keys[rank])]
+    return hits / max(top, 1)
+
+
+def _cutoff(request: Request) -> int:
+    if request.argument is None:
+        # As in XGBoost, only the default metric of an objective that samples pairs sees all rows.
+        sampled = request.parameters.get("lambdarank_pair_method") == "mean"
+        return ALL_ROWS if sampled and not request.parameters.get("eval_metric") else TOP_ROWS
+    if request.argument < 1 or not request.argument.is_integer():
+        raise GradwoodError(f"The cut-off in {request.name!r} must be a whole number, 1 or more.")
+    return int(min(request.argument, ALL_ROWS))
+
+
+def _mean_over_queries(
+    request: Request, each: Callable[[Array, Labels, int, int], Array], weigh_empty: bool = True
+) -> Score:
+    """each(scores, labels, cutoff, threads) is negative for a query with nothing relevant."""
+    cutoff, empty = _cutoff(request), 0.0 if request.minus else 1.0
+
+    def score(predictions: Array, labels: Labels, threads: int) -> float:
+        require_outputs(request.name, predictions, 1)
+        weights = labels.query_weights
+        values = each(predictions[0], labels, cutoff, threads)
+        if np.isnan(predictions).any():
+            return math.nan
+        terms = np.where(values < 0, empty * weights if weigh_empty else empty, values * weights)
+        return min(ratio(block_sum(terms), block_sum(weights)), 1.0)
+
+    return score
+
+
+def ndcg(request: Request) -> Score:
+    exponential = flag(request.parameters, "ndcg_exp_gain", True)
+
+    def each(scores: Array, labels: Labels, cutoff: int, threads: int) -> Array:
+        gains = labels.derive(graded_gains, exponential, request.name)
+        ideal = labels.derive(ideal_gains, exponential, cutoff, request.name)
+        found = _per_query(_discounted_gain, scores, gains, labels, cutoff, threads)
+        return np.divide(found, ideal, out=np.full_like(found, -1), where=ideal > 0)
+
+    return _mean_over_queries(request, each, weigh_empty=False)  # to agree with XGBoost
+
+
+def _of_binary_labels(request: Request, measure: Callable[..., Any]) -> Score:
+    def each(scores: Array, labels: Labels, cutoff: int, threads: int) -> Array:
+        relevant = labels.derive(binary_gains, request.name)
+        return _per_query(measure, scores, relevant, labels, cutoff, threads)
+
+    return _mean_over_queries(request, each)
+
+
+def average_precision(request: Request) -> Score:
+    return _of_binary_labels(request, _average_precision)
+
+
+def precision(request: Request) -> Score:
+    return _of_binary_labels(request, _precision)
