@@ -159,9 +159,7 @@ class TreeBooster(_WithTrees):
         if dropped:
             assert model.tree_scales is not None
             ensemble.changed()
-            model.tree_scales, scale = dropout.rescale(
-                model.tree_scales, dropped, len(trees), values
-            )
+            model.tree_scales, scale = dropout.rescale(model.tree_scales, dropped, values)
         model.n_parallel_trees = values["num_parallel_tree"]
         ensemble.append_round(trees, self._outputs, scale)
         if in_place:

@@ -37,8 +37,9 @@ def write_config(configuration: Configuration, given: Mapping[str, Any], model: 
         "max_delta_step": configuration.max_delta_step,
         "objective": configuration.objective.name,
     }
+    draws_follow = f"{values['seed']} {model.n_rounds}"
     learner = {
-        "generic_param": _block(values, _GENERIC),
+        "generic_param": _block(values, _GENERIC) | {"rng_state": draws_follow},
         "gradient_booster": _booster(values, model),
         "learner_model_param": {
             "base_score": f"[{','.join(map(str, model.base_score))}]",

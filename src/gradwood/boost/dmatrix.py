@@ -241,7 +241,10 @@ class DMatrix:
     def get_quantile_cut(self) -> tuple[Array, Array]:
         """Return (bounds, edges): feature f has the bin edges edges[bounds[f] : bounds[f + 1]]."""
         cuts = self.cuts(self.bins.max_bin)
-        return cuts.starts.astype(np.uint64), cuts.edges.copy()
+        # A categorical feature shows only its codes, without the edge above the last.
+        removed = np.concatenate([[0], np.cumsum(cuts.categorical)])
+        edges = np.delete(cuts.edges, cuts.starts[1:][cuts.categorical] - 1)
+        return (cuts.starts - removed).astype(np.uint64), edges
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> "DMatrix":
         """Return a matrix of the listed rows. It has no groups, even with `allow_groups`."""
@@ -261,8 +264,10 @@ class DMatrix:
         for field, values in self.fields.items():
             if field == "feature_weights":
                 part.fields[field] = values
-            elif len(values) == self.num_row():  # else they weigh queries, and go with them
+            elif len(values) == self.num_row():
                 part.set_float_info(field, values[rows])
+            elif field != "weight" or self._group_bounds is None:  # queries take theirs with them
+                raise GradwoodError(f"{field} has {len(values)} rows, not {self.num_row()}.")
         return part
 
     def save_binary(self, fname: StrPath, silent: bool = True) -> None:

@@ -40,10 +40,10 @@ def without(model: ModelData, dropped: list[int]) -> ModelData:
 
 
 def rescale(
-    scales: list[float], dropped: list[int], n_new: int, values: Mapping[str, Any]
+    scales: list[float], dropped: list[int], values: Mapping[str, Any]
 ) -> tuple[list[float], float]:
     """Return the old trees' scales after the round, and the scale of its new trees."""
-    rate = values["eta"] / n_new
+    rate = values["eta"]
     count = len(dropped) if values["normalize_type"] == "tree" else 1
     shrunk = np.array(scales, np.float32)  # as the model file holds them
     shrunk[dropped] *= np.float32(count / (count + rate))

@@ -186,15 +186,15 @@ class Ensemble:
         """Return a new (n_rows, n_outputs) array of the margins before any round."""
         if own is None:
             return self.base_margin.repeat(n_rows, 0)
-        return self._checked(own).copy()
+        self._check_margin(own, n_rows)
+        return own.copy()
 
-    def _checked(self, own: Array) -> Array:
-        if own.shape[1] != self.model.n_outputs:
+    def _check_margin(self, own: Array, n_rows: int) -> None:
+        if own.shape != (n_rows, self.model.n_outputs):
             raise GradwoodError(
                 f"Invalid shape of base_margin: it is {own.shape}, and the model needs "
-                f"{(len(own), self.model.n_outputs)}."
+                f"{(n_rows, self.model.n_outputs)}."
             )
-        return own
 
     def cache_for(self, data: DMatrix) -> MatrixCache:
         """Return a matrix's cache, in step with whatever has been set on the matrix."""
@@ -207,7 +207,9 @@ class Ensemble:
                 cache.source, cache.rounds = data.features, STALE
             start = data.fields.get("base_margin")
             if start is not cache.start:
-                cache.start, cache.rounds = None if start is None else self._checked(start), STALE
+                if start is not None:
+                    self._check_margin(start, data.num_row())
+                cache.start, cache.rounds = start, STALE
             cache.revision = data.revision
         return cache
 

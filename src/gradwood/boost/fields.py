@@ -28,11 +28,14 @@ def float_field(field: str, values: Any, n_rows: int) -> Array | None:
     if array.size == 0:
         return read_only(np.empty((0, 1)), np.float32) if field == "label" and not n_rows else None
     if field in ("label", "base_margin"):
-        if field == "base_margin" and array.ndim == 1 and n_rows and array.size % n_rows == 0:
-            array = array.reshape(n_rows, -1)
-        if array.ndim > 2 or len(array) != n_rows:
+        if field == "label":
+            fits = len(array) == n_rows or n_rows == array.ndim == 1
+        else:  # its exact shape is checked against the model that uses it
+            fits = n_rows > 0 and array.size % n_rows == 0
+        if array.ndim > 2 or not fits:
             raise _wrong_size(field, array.shape, f"{n_rows} rows")
-        array = array.reshape(n_rows, -1)
+        if array.ndim == 1:
+            array = array.reshape(n_rows, -1)
     elif field.endswith("bound") and array.size != n_rows:
         raise _wrong_size(field, array.shape, f"{n_rows} rows")
     elif array.size != max(array.shape):

@@ -36,7 +36,8 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
     "General": (
         Parameter("booster", "gbtree", choice("gbtree", "dart", "gblinear"),
                   "Trees, trees with dropout, or a linear model."),
-        Parameter("objective", "reg:squarederror", NAME, "The loss to minimise."),
+        Parameter("objective", "reg:squarederror", NAME,
+                  "The loss to minimise. Its default is `multi:softmax` if `num_class` is set."),
         Parameter("eval_metric", (), NAMES,
                   "Metrics for evaluation sets. If unset, the objective's own."),
         Parameter("disable_default_eval_metric", False, FLAG,
@@ -76,7 +77,7 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("colsample_bytree", 1.0, _SHARE, "The share of features for each tree."),
         Parameter("colsample_bylevel", 1.0, _SHARE, "The share of a tree's features per level."),
         Parameter("colsample_bynode", 1.0, _SHARE, "The share of a level's features per node."),
-        Parameter("max_bin", 256, whole(2, 65535), "The most bins for a numeric feature."),
+        Parameter("max_bin", 256, whole(2), "The most bins for a numeric feature."),
         Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
                   "All four run on the histogram grower."),
         Parameter("num_parallel_tree", 1, whole(1),
@@ -214,7 +215,8 @@ def warn_of_unknown(pairs: Iterable[tuple[str, Any]]) -> None:
 def with_defaults(parsed: Mapping[str, Any]) -> dict[str, Any]:
     """Add the defaults. A parameter whose default is None stays absent."""
     linear = _LINEAR_DEFAULTS if parsed.get("booster") == "gblinear" else {}
-    return {**_DEFAULTS, **linear, **parsed}
+    classes = {"objective": "multi:softmax"} if parsed.get("num_class", 0) > 1 else {}
+    return {**_DEFAULTS, **linear, **classes, **parsed}
 
 
 def _parse(name: str, kind: Kind, value: Any) -> Any:
