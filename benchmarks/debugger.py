@@ -7,10 +7,12 @@ import argparse
 import statistics
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.optim import AdamW
 
 import gradwood as gw
 
@@ -32,7 +34,7 @@ def contenders(width):
     """Each entry is a context and a step. All share one model, and so the same memory."""
     torch.manual_seed(0)
     model, loss_fn = Transformer(width), nn.MSELoss()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = AdamW(model.parameters(), lr=1e-4)
     x, y = torch.randn(2, BATCH, LENGTH, width)
 
     def plain():
@@ -52,6 +54,33 @@ def contenders(width):
         "trace(Always())": (lambda: gw.debug.trace(gw.debug.Always()), plain),
         "detect_anomaly": (torch.autograd.detect_anomaly, plain),
     }
+
+
+def share_outside_pytorch(step, steps=10):
+    """The share of a step spent outside the modules, backward() and the optimizer's step.
+
+    A difference of 1% between whole steps drowns in noise; this times it within one step.
+    """
+    inside, depth = 0.0, 0
+
+    def timed(function):
+        def call(*args, **kwargs):
+            nonlocal inside, depth
+            start, depth = time.perf_counter(), depth + 1
+            result = function(*args, **kwargs)
+            depth -= 1
+            inside += 0 if depth else time.perf_counter() - start
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in (nn.Module, "__call__"), (torch.Tensor, "backward"), (AdamW, "step"):
+            patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        return (time.perf_counter() - start) / inside - 1
 
 
 def main():
@@ -82,6 +111,8 @@ def main():
         ratios = [own / plain for own, plain in zip(times, seconds["plain step"], strict=True)]
         low, middle, high = statistics.quantiles(ratios)
         print(f"{name:26}{statistics.median(times) * 1e3:8.1f}{middle:8.3f}   {low:.3f}-{high:.3f}")
+    plain, checked = (share_outside_pytorch(runs[name][1]) for name in list(runs)[:2])
+    print(f"The always-on check, timed within the step: {checked - plain:+.2%}")
 
 
 if __name__ == "__main__":

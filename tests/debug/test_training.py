@@ -110,6 +110,17 @@ def test_a_custom_objective_is_blamed_with_its_round_and_rows(table):
         assert (blame.filename, blame.source) == (__file__, "def objective(margin, data):")
 
 
+def test_an_estimators_objective_is_blamed_by_its_own_name(table):
+    pytest.importorskip("sklearn")
+
+    def flat(labels, margin):
+        return margin - labels, np.where(np.arange(40) == 3, math.inf, 1)
+
+    with pytest.raises(NonFiniteError) as caught:
+        gw.xgb.XGBRegressor(objective=flat).fit(*table)
+    assert (caught.value.blame.operation, caught.value.blame.rows) == ("hessians of flat", (3,))
+
+
 def run_command(tmp_path, text, *args):
     script = tmp_path / f"{tmp_path.name}.py"
     script.write_text("import sys, torch\n" + text)

@@ -66,7 +66,7 @@ class RoundWatcher:
             step = trace._next_step()
             trace._recent.append((step, stage, values.shape, filename, lineno))
             if not finite:
-                steps = tuple(map(Step._make, trace._recent))
+                steps = trace._recent_steps()
                 trace._report(_blame(stage, self._round, self._objective, values, inputs, steps))
             if trace._wants(step, stage, finite):
                 where = {"phase": _PHASES[stage], "filename": filename, "lineno": lineno}
@@ -145,10 +145,14 @@ def _line_of(stage: str, objective: Objective) -> tuple[str | None, int | None]:
 
 
 def _unwrapped(objective: Objective) -> Objective:
-    """The user's own function, from inside partials and decorators."""
-    while callable(objective):
-        objective = inspect.unwrap(objective)
-        if not isinstance(objective, partial):
-            break
-        objective = objective.func
+    """The user's own function, from inside partials, decorators and gradwood's adapters."""
+    if not callable(objective):
+        return objective
+    objective = inspect.unwrap(objective)
+    if isinstance(objective, partial):
+        return _unwrapped(objective.func)
+    if inspect.isfunction(objective) and owner_of(objective.__code__.co_filename) == FRAMEWORK:
+        for captured in inspect.getclosurevars(objective).nonlocals.values():
+            if callable(captured):
+                return _unwrapped(captured)
     return objective

@@ -10,14 +10,23 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradwood.debug.blame import Blame, Step
+from gradwood.debug.blame import Blame
 from gradwood.debug.entries import IntermediateValue
 from gradwood.debug.hints import BAD_DATA, UNINITIALISED, hint_for
 from gradwood.debug.inheritance import Event, inherit
 from gradwood.debug.operators import Operator, describe
 from gradwood.debug.origins import Kind, Ledger, Marks, Origin, Source
 from gradwood.debug.recorder import Hit
-from gradwood.debug.scan import NAN, leaves_of, scan, scan_number, shape_of, storage_of, unobserved
+from gradwood.debug.scan import (
+    NAN,
+    is_plainly_finite,
+    leaves_of,
+    scan,
+    scan_number,
+    shape_of,
+    storage_of,
+    unobserved,
+)
 from gradwood.debug.sinks import Sinks
 from gradwood.debug.sites import Locator, Site
 from gradwood.debug.tracing import Trace, open_traces
@@ -25,7 +34,8 @@ from gradwood.debug.tracing import Trace, open_traces
 _current_node = torch._C._current_autograd_node
 _AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _hidden = torch._C._DisableTorchDispatch
-_operators: dict[int, tuple[Any, Operator]] = {}
+_other_modes = torch._C._len_torch_dispatch_stack
+_operators: dict[int, Operator] = {}
 
 
 class Tracer(TorchDispatchMode):
@@ -50,8 +60,11 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def attached(self) -> Iterator[None]:
         self._locator.start()
-        with _hooks.installed(), self:
-            yield
+        try:
+            with _hooks.installed(), self:
+                yield
+        finally:
+            self._locator.stop()
 
     def check(self, value: Any) -> bool:
         """Treat tensors as losses. Returns False if `value` is something else."""
@@ -91,102 +104,114 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.paused:
             return func(*args, **kwargs)
-        known = _operators.get(id(func))  # hashing an operator runs Python code
-        if known is None:
-            known = _operators[id(func)] = (func, describe(func))
-        operator = known[1]
-        node = _current_node()
+        operator = _operators.get(id(func))  # hashing an operator would run Python code
+        if operator is None:
+            operator = _operators[id(func)] = describe(func)
+        node: Any = _current_node()
         if type(node) is _AccumulateGrad:
             self._sinks.learn(node.variable)
+        trace, locator = self._trace, self._locator
         if not operator.is_step:
-            return self._pass_through(func, operator, args, kwargs, node)
+            if locator.has_new_nodes():
+                locator.locate(operator.name, node)
+            result = operator.run(*args, **kwargs)
+            if (operator.carries or self._sinks.pending) and trace._blame is None:
+                with _hidden():  # from the traces around this one
+                    self._observe_silent(operator, args, kwargs, node, result)
+            return result
 
-        step = self._trace._next_step()
-        written: list[Any] = []
+        step = trace._next_step()
+        written: Sequence[Any] = ()
         before: dict[int, Source | None] = {}
         if operator.written:
             written = [args[i] if i < len(args) else kwargs.get(key) for i, key in operator.written]
-            with _hidden():
-                before = self._scan_before(operator, written)
-        writes_view = bool(written) and isinstance(written[0], Tensor) and written[0]._is_view()
-        site = self._locator.locate(operator.name, node, writes_view)
-        result = func(*args, **kwargs)
-        with _hidden():  # from the traces around this one
-            self._observe(step, func, operator, args, kwargs, site, result, written, before)
-        return result
-
-    def _pass_through(
-        self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any], node: Any
-    ) -> Any:
-        """Run a view, an allocation or a read-out: no step, but origins may pass through."""
-        if self._locator.has_new_nodes():
-            self._locator.locate(operator.name, node)
-        result = func(*args, **kwargs)
-        if self._trace._blame is not None:
+            writes_view = isinstance(written[0], Tensor) and written[0]._is_view()
+            site = locator.locate(operator.name, node, writes_view)
+            if trace._blame is None:
+                before = self._scan_before(operator, written, site)
+        else:
+            site = locator.locate(operator.name, node)
+        result = operator.run(*args, **kwargs)
+        # Nearly every operation ends here: one finite result, and nobody watching.
+        watched = trace._breakpoints or self._sinks.pending or site.in_scaler or _other_modes()
+        if operator.simple and not watched and is_plainly_finite(result):
+            trace._recent.append((step, operator.name, result.shape, site[0], site[1]))
             return result
         with _hidden():
-            if self._sinks.pending and not self._sinks.examined and operator.base == "detach":
-                self._sinks.examined = bool(scan(result))  # on its way to NumPy or a list
-            if operator.allocates and result.is_floating_point():
-                site = self._locator.locate(operator.name, node)
-                birth = self._birth(operator, site, hint=UNINITIALISED)
-                self._ledger.record(result, Marks((Origin(Kind.UNINITIALISED, birth),)))
-            elif type(result) is float and (flags := scan_number(result)):
-                origin = self._sinks.origin_of(args[0])
-                self._read_out = None if origin is None else (flags, origin)
-                self._sinks.examined = True
-            elif _is_copy(operator, args, result) and (flags := scan(result)):
-                site = self._locator.locate(operator.name, node)
-                self._explain(func, operator, args, kwargs, site, result, flags, {})
-            elif operator.base == "lift_fresh" and node is not None and scan(result) & NAN:
-                # A backward function that works outside PyTorch is handing in its result.
-                birth = self._birth(operator, self._locator.locate(operator.name, node))
-                self._ledger.record(result, Marks((Origin(Kind.FAULT, birth),)))
-                self._sinks.troubled = True
+            self._observe(step, operator, args, kwargs, site, result, written, before)
         return result
 
-    def _scan_before(self, operator: Operator, written: list[Any]) -> dict[int, Source | None]:
+    def _observe_silent(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], node: Any, result: Any
+    ) -> None:
+        """A view, an allocation or a read-out is no step, but origins may pass through it."""
+        sinks = self._sinks
+        if operator.allocates and result.is_floating_point():
+            site = self._locator.locate(operator.name, node)
+            birth = self._birth(operator, site, hint=UNINITIALISED)
+            self._ledger.record(result, Marks((Origin(Kind.UNINITIALISED, birth),)))
+        elif type(result) is float and (flags := scan_number(result)):
+            origin = sinks.origin_of(args[0])
+            self._read_out = None if origin is None else (flags, origin)
+            sinks.examined = True
+        elif operator.base == "detach" and not sinks.examined:
+            sinks.examined = bool(scan(result))  # on its way to NumPy or a list
+        elif _is_copy(operator, args, result) and (flags := scan(result)):
+            site = self._locator.locate(operator.name, node)
+            self._explain(operator, args, kwargs, site, result, flags, {})
+        elif operator.base == "lift_fresh" and node is not None and scan(result) & NAN:
+            # A backward function that works outside PyTorch is handing in its result.
+            birth = self._birth(operator, self._locator.locate(operator.name, node))
+            self._ledger.record(result, Marks((Origin(Kind.FAULT, birth),)))
+            sinks.troubled = True
+
+    def _scan_before(
+        self, operator: Operator, written: Sequence[Any], site: Site
+    ) -> dict[int, Source | None]:
+        """What is about to be overwritten, and a copy of it if it is not finite."""
         before: dict[int, Source | None] = {}
-        if self._trace._blame is None:
-            for (position, name), argument in zip(operator.written, written, strict=True):
-                read = position not in operator.unread and name not in operator.unread
-                for tensor in _tensors(argument):
-                    source = self._ledger.source(tensor) if read else None
-                    before[id(tensor)] = source and source._replace(value=source.value.clone())
+        # An optimizer rewrites the same tensors many times, and nothing outside PyTorch does.
+        remember = site.phase == "optimizer"
+        for (position, name), argument in zip(operator.written, written, strict=True):
+            read = position not in operator.unread and name not in operator.unread
+            for tensor in _tensors(argument):
+                before[id(tensor)] = None
+                if read and not (remember and self._ledger.is_sound(tensor)):
+                    with _hidden():
+                        if source := self._ledger.source(tensor):
+                            before[id(tensor)] = source._replace(value=source.value.clone())
+                        elif remember:
+                            self._ledger.note_sound(tensor)
         return before
 
     def _observe(
         self,
         step: int,
-        func: Any,
         operator: Operator,
         args: Any,
         kwargs: dict[str, Any],
         site: Site,
         result: Any,
-        written: list[Any],
+        written: Sequence[Any],
         before: dict[int, Source | None],
     ) -> None:
         trace, sinks = self._trace, self._sinks
-        if type(result) is Tensor and not written:
-            outputs = [result]
-        else:
-            outputs = list({id(t): t for t in _tensors((result, written))}.values())
+        outputs = list({id(t): t for t in _tensors((result, written))}.values())
         if not outputs:
             return
-        trace._recent.append((step, operator.name, shape_of(outputs[0]), *site[:2]))
+        trace._recent.append((step, operator.name, shape_of(outputs[0]), site[0], site[1]))
         if site.in_scaler and operator.base == "mul":
             sinks.scaling = True
 
         finite, spoiled = True, []
         for output in outputs:
-            flags = scan(output)
+            flags = 0 if operator.always_finite else scan(output)
             finite = finite and not flags
             if trace._blame is not None:
                 continue
             if flags:
                 own = _own_arguments(args, result, output) if operator.listwise else args
-                self._explain(func, operator, own, kwargs, site, output, flags, before)
+                self._explain(operator, own, kwargs, site, output, flags, before)
                 if id(output) in before:
                     spoiled.append(output)
             elif operator.unread and id(output) in before:
@@ -216,7 +241,6 @@ class Tracer(TorchDispatchMode):
 
     def _explain(
         self,
-        func: Any,
         operator: Operator,
         args: Any,
         kwargs: dict[str, Any],
@@ -262,7 +286,7 @@ class Tracer(TorchDispatchMode):
             )
 
         scaled = self._sinks.scaling and (site.phase == "backward" or site.in_scaler)
-        event = Event(func, operator, args, kwargs, site, output, flags, sources, birth, scaled)
+        event = Event(operator, args, kwargs, site, output, flags, sources, birth, scaled)
         marks = inherit(event)
         self._ledger.record(output, marks)
         origin = max(marks.origins, key=Origin.rank)
@@ -301,12 +325,14 @@ class Tracer(TorchDispatchMode):
             reached="",
             module=site.module,
             step=self._trace.step_count - 1 if operator.is_step else None,
-            steps=tuple(map(Step._make, self._trace._recent)),
+            steps=self._trace._recent_steps(),
             **details,
         )
 
 
 def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 

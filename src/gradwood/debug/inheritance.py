@@ -21,7 +21,6 @@ _MASK_USERS = ("softmax", "attention", "logsumexp", "logaddexp", "logcumsumexp",
 class Event:
     """One non-finite result of one operation."""
 
-    func: Any
     operator: Operator
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -162,6 +161,6 @@ def _carry(event: Event, label: Callable[[Source], Tensor]) -> Tensor | None:
         return torch.zeros_like(arg, dtype=torch.float32) if is_value else arg
 
     try:
-        return event.func(*relabel(args), **event.kwargs)
+        return operator.run(*relabel(args), **event.kwargs)
     except RuntimeError:  # it insists on some argument's type
         return None

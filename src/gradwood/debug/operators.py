@@ -1,5 +1,6 @@
 """What the tracer needs to know about each of PyTorch's operators."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ _IGNORE_FIRST = _names(
     """copy fill zero normal uniform bernoulli random exponential cauchy log_normal geometric
     zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full"""
 )
+_ALWAYS_FINITE = _names("bernoulli zero zeros zeros_like new_zeros ones ones_like new_ones rand")
 _CASTS = _names("_to_copy to copy clone contiguous type_as _pin_memory lift_fresh_copy")
 # They rearrange values and compute none, so they can be run again on labels in place of values.
 _MOVES = _names(
@@ -33,11 +35,16 @@ _UNMARKED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsa
 
 @dataclass(frozen=True, slots=True)
 class Operator:
+    func: Any  # held so that its id stays its own
+    run: Callable[..., Any]
     name: str  # as users read it: "aten.log_"
     base: str  # without namespace, in-place mark or foreach prefix: "log"
     is_step: bool = True  # it computes or writes values, and so takes an index
     may_copy: bool = False  # a view or a copy, as the strides decide
     allocates: bool = False
+    carries: bool = False  # no step, yet it can start or pass on an origin
+    always_finite: bool = False
+    simple: bool = False  # if its result is finite, nothing else needs noting
     written: tuple[tuple[int, str], ...] = ()  # positions and names of the arguments it changes
     unread: frozenset[int | str] = frozenset()  # those of the arguments whose values it ignores
     listwise: bool = False  # foreach and fused: item i of each list belongs together
@@ -52,11 +59,11 @@ class Operator:
 def describe(func: Any) -> Operator:
     schema = getattr(func, "_schema", None)
     if schema is None:  # a higher-order operator, such as torch.cond
-        return Operator(func.name(), func.name())
+        return Operator(func, func, func.name(), func.name())
     namespace, _, short = schema.name.partition("::")
     name, base = f"{namespace}.{short}", short.removeprefix("_foreach_").removesuffix("_")
     if base in _ALLOCATIONS:
-        return Operator(name, base, is_step=False, allocates=True)
+        return Operator(func, func, name, base, is_step=False, allocates=True, carries=True)
 
     arguments = list(enumerate(schema.arguments))
     written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
@@ -68,11 +75,17 @@ def describe(func: Any) -> Operator:
     is_view = func.is_view or base in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags
     gives_tensors = written or any("Tensor" in str(result.type) for result in schema.returns)
     rearranges = base in _MOVES and "reduce" not in schema.overload_name
+    may_copy = func.is_view and base in ("to", "contiguous", "reshape", "flatten", "type_as")
     return Operator(
+        func,
+        func._op if type(func) is torch._ops.OpOverload else func,  # spares a Python call
         name,
         base,
         is_step=bool(gives_tensors) and not is_view and namespace != "profiler",
-        may_copy=func.is_view and base in ("to", "contiguous", "reshape", "flatten", "type_as"),
+        may_copy=may_copy,
+        carries=may_copy or base in ("lift_fresh", "_local_scalar_dense", "item"),
+        always_finite=base in _ALWAYS_FINITE,
+        simple=not unread and (not written or short.endswith("_")) and len(written) <= 1,
         written=tuple(written),
         unread=frozenset(unread),
         listwise=short.startswith(("_foreach_", "_fused_", "_amp_foreach_")),

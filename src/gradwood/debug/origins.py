@@ -90,6 +90,15 @@ class Ledger:
         self._records: weakref.WeakKeyDictionary[torch.UntypedStorage, _Record] = (
             weakref.WeakKeyDictionary()
         )
+        self._sound: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def is_sound(self, tensor: Tensor) -> bool:
+        """Whether it was found finite, and no operation has spoiled it since."""
+        return torch._C._has_storage(tensor) and tensor.untyped_storage() in self._sound
+
+    def note_sound(self, tensor: Tensor) -> None:
+        if floats(tensor) is tensor and tensor.nbytes >= tensor.untyped_storage().nbytes():
+            self._sound.add(tensor.untyped_storage())
 
     def knows(self, tensor: Tensor) -> bool:
         values = floats(tensor)
@@ -122,6 +131,7 @@ class Ledger:
         if values is None:
             return
         storage, item_size = values.untyped_storage(), values.element_size()
+        self._sound.discard(storage)
         size = storage.nbytes() // item_size
         old = None if values.numel() >= size else self._records.get(storage)
         kept = old.marks.origins if old else ()

@@ -63,16 +63,21 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return None if values is None else values.untyped_storage()
 
 
+def is_plainly_finite(value: Any) -> bool:
+    """The fastest pass there is. False decides nothing: finite values can add up to Inf."""
+    if type(value) not in _PLAIN or value.dtype not in _SCANNABLE:
+        return False
+    try:
+        # A zero tensor, which forward-mode autograd makes, has no memory to read.
+        return not value._is_zerotensor() and math.isfinite(value.sum().item())
+    except RuntimeError:  # a nested tensor, a layout with no sum, or no data
+        return False
+
+
 def scan(tensor: Tensor) -> int:
     """Return 0 for a finite tensor; otherwise NAN, or else the flags of its infinities."""
-    # A zero tensor, which forward-mode autograd makes, has no memory to read.
-    if tensor.dtype in _SCANNABLE and type(tensor) in _PLAIN and not tensor._is_zerotensor():
-        try:
-            # The fastest pass there is, but finite values can also add up to Inf.
-            if math.isfinite(tensor.sum().item()):
-                return 0
-        except RuntimeError:  # a layout with no sum, or no data
-            pass
+    if is_plainly_finite(tensor):
+        return 0
     values = floats(tensor)
     if values is None or values.numel() == 0:
         return 0

@@ -28,7 +28,7 @@ _ROLES = (
 _MAX_NODES = 1 << 19
 _MAX_MODULES = 1 << 16
 
-_next_node_number = torch.autograd._get_sequence_nr
+_next_node_number = torch._C._autograd._get_sequence_nr
 
 
 class Site(NamedTuple):
@@ -50,12 +50,16 @@ class Locator:
         self._roots: weakref.WeakValueDictionary[int, torch.nn.Module] = (
             weakref.WeakValueDictionary()
         )
+        self._updating: tuple[FrameType, Site] | None = None
         self.start()
 
     def start(self) -> None:
         """Node numbers are counted per thread: follow this one's from here on."""
         self._thread = threading.get_ident()
         self._numbered = _next_node_number()
+
+    def stop(self) -> None:
+        self._updating = None
 
     def has_new_nodes(self) -> bool:
         return _next_node_number() > self._numbered and threading.get_ident() == self._thread
@@ -64,7 +68,14 @@ class Locator:
         """The site of the operation that is running. `node` is autograd's current one, or None."""
         # An operation's node takes its number before the operation reaches the tracer.
         differentiable = self.has_new_nodes()
+        # An optimizer runs hundreds of operations from one frame, and those around it stand still.
+        caller = sys._getframe(1).f_back
+        if self._updating is not None and self._updating[0] is caller and not differentiable:
+            return self._updating[1]
         site = self._walk(node, differentiable)
+        self._updating = None
+        if caller is not None and self._roles.get(caller.f_code.co_filename) == _OPTIMIZER:
+            self._updating = (caller, site)
         if differentiable:
             # Writing to a view makes one more node afterwards, which runs in this one's place.
             end = _next_node_number() + writes_view

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
-from gradwood.debug.blame import Blame, NonFiniteError
+from gradwood.debug.blame import Blame, NonFiniteError, Step
 from gradwood.debug.conditions import Predicate
 from gradwood.debug.entries import IntermediateValue
 from gradwood.debug.frames import user_line
@@ -98,6 +98,9 @@ class Trace(Recorder):
             self._blame = error.blame
         if self._blame is None and self._tracer and (blame := self._tracer.outstanding()):
             self._report(blame)
+
+    def _recent_steps(self) -> tuple[Step, ...]:
+        return tuple(Step(i, name, tuple(shape), *line) for i, name, shape, *line in self._recent)
 
     def _report(self, blame: Blame) -> None:
         if self._blame is None:
