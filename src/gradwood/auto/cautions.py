@@ -97,6 +97,16 @@ def rare_classes(training: Rows, held_out: Rows, classes: Sequence[object]) -> l
     return found
 
 
+def coarse_labels(training: Rows) -> list[str]:
+    size, spread = np.abs(training.labels).max(), training.labels.std()
+    if not 0 < spread < 100 * np.spacing(np.float32(size)):
+        return []
+    return [
+        f"The target is near {size:.3g} but varies by only {spread:.3g}, and models keep seven "
+        "digits. Subtract a round number from it."
+    ]
+
+
 def few_held_out(held_out: Rows) -> list[str]:
     if len(held_out) >= FEW_HELD_OUT:
         return []

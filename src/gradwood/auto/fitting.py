@@ -16,7 +16,7 @@ from gradwood.auto.preparing import Roles, hold_out, prepare
 from gradwood.auto.reading import Encoding, Names, Reading, opened, read_labelled
 from gradwood.auto.reporting import Trial
 from gradwood.auto.rows import Rows
-from gradwood.auto.settings import Request, read_request, tree_parameters
+from gradwood.auto.settings import MOST_ROUNDS, Request, read_request, tree_parameters
 from gradwood.auto.storage import Contents, Training
 from gradwood.auto.tasks import choose_metrics
 from gradwood.loop import Callback, EarlyStopping, Progress
@@ -24,7 +24,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 
 # A gain below this share of the constant guess's score is not worth more rounds.
-_LEAST_GAIN = 1e-5
+_LEAST_GAIN = 1e-4
 
 
 def fit(
@@ -54,12 +54,16 @@ def fit(
     `out` or `report` names a file.
     """
     arguments = dict(locals())
-    request = read_request(set or {}, task, metric, seed, threads, ranked=query is not None)
+    request = read_request(set or {}, task, metric, seed, threads)
     roles = Roles(target, drop, categorical, weight, query, split_by, time)
-    _check_roles(roles, request, has_valid=valid is not None)
+    if valid is not None and (split_by is not None or time is not None):
+        raise GradwoodError(
+            "--valid gives the held-out rows, so --split-by and --time have nothing to choose. "
+            "Use one or the other."
+        )
     check_outputs([out, report], [table, valid])
 
-    with opened(table, reading) as source:
+    with opened(table, reading, request.threads) as source:
         prepared = prepare(source, roles, request)
     encoding, left_out, n_rows = prepared.encoding, prepared.left_out, len(prepared.rows)
     notes, warnings = prepared.notes, prepared.warnings
@@ -67,7 +71,7 @@ def fit(
     if valid is None:
         training, held_out, validation = hold_out(prepared, request.seed)
     else:
-        with opened(valid, reading) as source:
+        with opened(valid, reading, request.threads) as source:
             held_out, more_notes, more_warnings = read_labelled(source, encoding, request.threads)
         notes, warnings = [*notes, *more_notes], [*warnings, *more_warnings]
         training, validation = prepared.rows, "The held-out rows are those given as --valid."
@@ -78,6 +82,9 @@ def fit(
     warn(warnings)
 
     trees = _train(training, held_out, encoding, request, parameters, metrics[0], constant)
+    if trees.data.n_rounds == request.rounds == MOST_ROUNDS:
+        notes.append("The score was still improving at the last round. --set rounds=N allows more.")
+        note(notes[-1:])
     outputs = trees.predict(held_out.x)
     found = scores.score(metrics, parameters, held_out, outputs, constant)
     doubts = _doubts(training, held_out, encoding, trees)
@@ -93,20 +100,6 @@ def fit(
     if report is not None:
         model.report(report, command=_call_text(arguments))
     return model
-
-
-def _check_roles(roles: Roles, request: Request, has_valid: bool) -> None:
-    if has_valid and (roles.split_by is not None or roles.time is not None):
-        raise GradwoodError(
-            "--valid gives the held-out rows, so --split-by and --time have nothing to choose. "
-            "Use one or the other."
-        )
-    if roles.query is not None and roles.split_by is not None:
-        raise GradwoodError("--query already keeps each query together. Leave out --split-by.")
-    if roles.query is not None and request.task != "ranking":
-        raise GradwoodError("--query is for ranking. To keep groups together, use --split-by.")
-    if roles.query is None and request.task == "ranking":
-        raise GradwoodError("Ranking needs --query: the column that says which rows compete.")
 
 
 def _train(
@@ -147,6 +140,7 @@ def _doubts(training: Rows, held_out: Rows, encoding: Encoding, trees: Trees) ->
         *cautions.likely_leaks(training, held_out, features, trees.gains, len(classes)),
         *cautions.shared_duplicates(training, held_out),
         *cautions.rare_classes(training, held_out, classes),
+        *cautions.coarse_labels(training),
         *cautions.few_held_out(held_out),
     ]
 

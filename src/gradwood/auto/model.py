@@ -113,7 +113,7 @@ class Model:
             )
         check_outputs([report], [table])
         metrics = choose_metrics(self.task, metric or training.scores[0].name)
-        with opened(table, reading) as source:
+        with opened(table, reading, contents.trees.threads) as source:
             rows, notes, warnings = read_labelled(source, contents.encoding, contents.trees.threads)
         note(notes)
         warn(warnings)
@@ -182,12 +182,12 @@ class Model:
         self, table: Any, reading: Reading, keep: Names = ()
     ) -> Iterator[tuple[Matrix, dict[str, Any]]]:
         """Yield each batch's matrix and kept columns, then say what was odd about the whole."""
-        drift = Drift()
-        with opened(table, reading) as source:
+        drift, threads = Drift(), self._contents.trees.threads
+        with opened(table, reading, threads) as source:
             names = find_all(source, keep, "--keep")
             encoding = self._encoding_for(source)
             for batch in source.batches(encoding.schema, text=names):
-                x = encoding.matrix(batch, self._contents.trees.threads, drift)
+                x = encoding.matrix(batch, threads, drift)
                 yield x, {name: batch.column(name) for name in names}
             note(source.notes)
         warn(drift.warnings())

@@ -55,6 +55,10 @@ def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
         raise GradwoodError(f"Name the column of {source.name} to predict with --target.")
     weight, query = find(source, roles.weight, "--weight"), find(source, roles.query, "--query")
     split_by, time = find(source, roles.split_by, "--split-by"), find(source, roles.time, "--time")
+    has_own_queries = source.default_target is not None and source.has("qid")  # LibSVM
+    if has_own_queries and split_by is None and request.task in (None, "ranking"):
+        query = query or "qid"
+    task = _checked_task(request.task, query, split_by)
     categorical = find_all(source, roles.categorical, "--categorical")
     left_out = dict.fromkeys(find_all(source, roles.drop, "--drop"), "dropped on request")
     for name, part in ((weight, "weights"), (query, "queries"), (split_by, "validation's groups")):
@@ -64,7 +68,7 @@ def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
         raise GradwoodError(f"Column {target!r} is the target, so no other flag can name it.")
 
     table = source.read(text=present([target, query, split_by, *categorical]))
-    label, label_notes = infer_label(table, target, request.task)
+    label, label_notes = infer_label(table, target, task)
     if len(label.classes) > MOST_CLASSES:
         raise GradwoodError(
             f"Column {target!r} has {len(label.classes):,} different values, and the limit is "
@@ -115,6 +119,18 @@ def hold_out(prepared: Prepared, seed: int) -> tuple[Rows, Rows, str]:
             "Split them another way."
         )
     return training, rows.take(np.flatnonzero(held)), f"The held-out rows are {how}."
+
+
+def _checked_task(task: str | None, query: str | None, split_by: str | None) -> str | None:
+    if query is None:
+        if task == "ranking":
+            raise GradwoodError("Ranking needs --query: the column that says which rows compete.")
+        return task
+    if task not in (None, "ranking"):
+        raise GradwoodError("--query is for ranking. To keep groups together, use --split-by.")
+    if split_by is not None:
+        raise GradwoodError("--query already keeps each query together. Leave out --split-by.")
+    return "ranking"
 
 
 def _numbered(groups: Array) -> Array:

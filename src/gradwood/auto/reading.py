@@ -62,12 +62,13 @@ class Encoding:
         return Rows(self.matrix(table, threads, drift), labels, weights, queries)
 
 
-def opened(table: Any, reading: Reading) -> Source:
+def opened(table: Any, reading: Reading, threads: int | None) -> Source:
     if unknown := sorted(reading.keys() - Reading.__annotations__):
         hint = suggest(unknown[0], Reading.__annotations__)
         raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.{hint}")
     options: dict[str, Any] = dict(reading)
-    return open_source(table, ReadOptions(header=not options.pop("no_header", False), **options))
+    header = not options.pop("no_header", False)
+    return open_source(table, ReadOptions(header=header, **options), threads)
 
 
 def find_all(source: Source, names: Names, flag: str) -> list[str]:
@@ -109,7 +110,7 @@ def read_labelled(
     if encoding.weight is not None and not source.has(encoding.weight):
         notes.append(f"{source.name} has no column {encoding.weight!r}, so rows weigh the same.")
         encoding = replace(encoding, weight=None)
-    matched = source.match(encoding.schema) if source.default_target is None else {}
+    matched = source.match(encoding.schema)
     spelt = [
         matched[column.name]
         for column in encoding.schema.columns

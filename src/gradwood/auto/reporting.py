@@ -1,5 +1,6 @@
 """Describes a model as plain data: for `inspect`, the notebook and the report."""
 
+import calendar
 import platform
 import sys
 from collections.abc import Sequence
@@ -159,9 +160,16 @@ def _effect(contents: Contents, trial: Trial, column: str, contributions: Array)
     if label.classes:
         towards = f"favours {label.classes[1 if label.task == 'binary' else output]}"
     feature = features[index]
-    levels = [str(name) for name in feature.categories] if feature.categorical else []
-    values = feature_values(trial.sample.x, index)
-    return Effect(feature.name, values, contributions[:, output], towards, levels)
+    levels = list(feature.categories)
+    values, axis = feature_values(trial.sample.x, index).astype(np.float64), "value"
+    reading = next(it for it in contents.encoding.schema.columns if it.name == column)
+    if reading.kind != "datetime":
+        values += reading.offset
+    elif (axis := reading.parts[own.index(index)].replace("_", " ")) == "elapsed":
+        axis = f"days since {np.datetime64(int(reading.offset // 86400), 'D')}"
+    elif axis == "weekday":
+        levels = list(calendar.day_name)
+    return Effect(column, values, contributions[:, output], towards, levels, axis)
 
 
 def _margin_name(contents: Contents) -> str:

@@ -43,7 +43,6 @@ def read_request(
     metric: str | None,
     seed: int,
     threads: int | None,
-    ranked: bool,
 ) -> Request:
     known = [*PARAMETERS, *_LOOP_NAMES]
     loop = {"rounds": MOST_ROUNDS, "patience": PATIENCE}
@@ -58,9 +57,7 @@ def read_request(
         **parse_parameters({"seed": seed, "nthread": threads}),
         **parse_parameters({name: changes[name] for name in changes if name in PARAMETERS}),
     }
-    if task is None and ranked:
-        task = "ranking"
-    elif task is None and "quantile_alpha" in given:
+    if task is None and "quantile_alpha" in given:
         task = "quantile"
     elif task is None and "objective" in given:
         task = next((name for name in TASKS if given["objective"] in TASKS[name].objectives), None)

@@ -47,7 +47,6 @@ TASKS = {
         ("rank:ndcg", "rank:pairwise", "rank:map"), ("ndcg@10",), ("ndcg", "map", "pre", "auc")
     ),
 }
-CLASSIFICATION = ("binary", "multiclass")
 
 
 def check_task(task: str) -> None:

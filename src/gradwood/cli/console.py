@@ -1,5 +1,7 @@
 """How every command speaks: results on standard output; notes, warnings and errors beside it."""
 
+import atexit
+import gc
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +27,7 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _messages_shown(), _compiling_announced():
+            with _seldom_collecting(), _messages_shown(), _compiling_announced():
                 return super().invoke(ctx)
         except (GradwoodError, MissingExtraError) as error:
             raise click.ClickException(printable(str(error))) from None
@@ -76,6 +78,18 @@ def say_scores(facts: Mapping[str, Any]) -> None:
         for name, score in facts["scores"].items()
     ]
     say_table([["", "model", "constant guess"], *rows])
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Searching the imported modules for garbage, then again at exit, is a fifth of a short run."""
+    usual = gc.get_threshold()
+    gc.set_threshold(10_000, 10, 100)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextmanager

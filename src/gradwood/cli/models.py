@@ -110,7 +110,7 @@ def inspect(model_path: str, as_json: bool) -> None:
 def export(model_path: str, format: str | None, out: str | None) -> None:
     """Write the trees for XGBoost or ONNX, with their encoding."""
     if out is None and format is None:
-        raise click.UsageError("Choose --format xgboost or --format onnx.")
+        raise click.ClickException("Choose --format xgboost or --format onnx.")
     out = out or str(Path(model_path).with_suffix(".onnx" if format == "onnx" else ".json"))
     trees, encoding = _load(model_path, output=out).export(out, format)
     remark(f"Wrote {trees} and {encoding}.")

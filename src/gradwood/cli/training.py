@@ -69,9 +69,9 @@ def train(
     from gradwood.auto.paths import check_outputs, default_model_path
 
     if no_report and report is not None:
-        raise click.UsageError("Give --report or --no-report, not both.")
+        raise click.ClickException("Give --report or --no-report, not both.")
     if "-" in (out, report):
-        raise click.UsageError("The model and the report need file names, not -.")
+        raise click.ClickException("The model and the report need file names, not -.")
     out = out or default_model_path(data)
     check_outputs([out], [])
     if not no_report:

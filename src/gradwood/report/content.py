@@ -42,6 +42,7 @@ class Effect(NamedTuple):
     values         (n,) NaN where missing; positions in `levels` if there are any
     contributions  (n,) SHAP values
     towards        what a positive contribution favours, such as a class
+    axis           what the values are; never the user's own text
     """
 
     name: str
@@ -49,6 +50,7 @@ class Effect(NamedTuple):
     contributions: Array
     towards: str
     levels: Sequence[str] = ()
+    axis: str = "value"
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,11 @@ def importance_bars(report: Report) -> Bars:
 
 
 def effect_figure(effect: Effect) -> Figure:
-    name, values, contributions, towards, levels = effect
+    name, values, contributions, towards, levels, axis = effect
     missing = np.isnan(values)
     caption = f"Above zero {towards}."
     if levels or len(np.unique(values[~missing])) <= 2:
+        name = name if axis == "value" else f"{name}: {axis}"
         found, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
         means = np.bincount(groups, contributions) / counts
         commonest = np.argsort(-counts, kind="stable")[:MOST_BARS]
@@ -64,7 +65,7 @@ def effect_figure(effect: Effect) -> Figure:
     x, y = values[~missing], contributions[~missing]
     shown = _spread(len(x))
     zero = Series([x[shown].min(), x[shown].max()], [0, 0], "guide")
-    return Chart(name, caption, "value", "contribution", [Series(x[shown], y[shown], "dots"), zero])
+    return Chart(name, caption, axis, "contribution", [Series(x[shown], y[shown], "dots"), zero])
 
 
 def roc_curve(positive: Array, scores: Array) -> tuple[Array, Array]:
@@ -138,7 +139,7 @@ def _residuals(truth: Array, predicted: Array) -> list[Figure]:
     return [
         Chart(
             "Actual against predicted",
-            "Each dot is a row. On the diagonal the prediction is exact.",
+            f"{len(shown):,} of {len(truth):,} rows. On the diagonal the prediction is exact.",
             "predicted",
             "actual",
             [Series(x, truth[shown], "dots"), Series(span, span, "guide")],
@@ -163,7 +164,7 @@ def _relevance_by_score(truth: Array, scores: Array) -> Chart:
 def _value_name(value: float, levels: Sequence[str]) -> str:
     if np.isnan(value):
         return "(missing)"
-    return levels[int(value)] if levels else f"{value:g}"
+    return levels[int(value)] if levels else f"{value:.7g}"
 
 
 def _commonest(truth: Array, n_classes: int) -> Array:

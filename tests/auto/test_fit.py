@@ -1,0 +1,196 @@
+import logging
+import warnings
+
+import numpy as np
+import pytest
+
+import gradwood as gw
+from gradwood.auto import DataWarning
+
+pd = pytest.importorskip("pandas")
+metrics = pytest.importorskip("sklearn.metrics")
+
+QUICK = {"rounds": 25, "eta": 0.3}
+
+
+def warnings_of(table, **keywords):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = gw.fit(table, "y", set=QUICK, **keywords)
+    texts = [str(warning.message) for warning in caught]
+    assert texts == model.inspect()["warnings"]
+    return "\n".join(texts)
+
+
+def test_every_task_beats_a_constant_guess_without_a_false_alarm(models, task):
+    facts = models[task].inspect()
+    assert "the model beats a constant guess" in facts["verdict"][0]
+    assert (facts["task"], facts["rows"], facts["warnings"]) == (task, 800, [])
+    kinds = [facts["columns"][name] for name in ("id", "size", "town", "day")]
+    assert kinds == ["ignored", "numeric", "categorical", "datetime"]
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
+def test_the_reported_score_is_that_of_the_held_out_rows(shop, task):
+    training, held = shop[task][:600], shop[task][600:]
+    training = training.assign(w=np.arange(600) % 3 + 0.5)
+    held = held.assign(w=np.arange(200) % 4 + 0.5)
+    model = gw.fit(training, "y", valid=held, weight="w", set={"eta": 0.3})
+    facts = model.inspect()
+    if task == "regression":
+        guess = np.full(200, np.average(training.y, weights=training.w))
+        loss, predicted = metrics.root_mean_squared_error, model.predict(held)
+    else:
+        guess = np.tile(training.groupby("y").w.sum() / training.w.sum(), (200, 1))
+        loss, predicted = metrics.log_loss, model.predict_proba(held)
+    assert facts["score"] == pytest.approx(loss(held.y, predicted, sample_weight=held.w), 1e-5)
+    assert facts["constant_score"] == pytest.approx(loss(held.y, guess, sample_weight=held.w), 1e-5)
+    assert model.evaluate(held)["scores"] == facts["scores"]
+    assert facts["rounds"] < 200
+
+
+def test_random_labels_earn_no_praise():
+    rng = np.random.default_rng(0)
+    table = {"a": rng.random(3000), "b": rng.choice(list("abcdefgh"), 3000)}
+    facts = gw.fit({**table, "y": rng.integers(2, size=3000)}, "y").inspect()
+    assert facts["score"] > 0.99 * facts["constant_score"]
+    assert "the model beats" not in facts["verdict"][0]
+
+
+def test_the_saved_bytes_do_not_depend_on_threads(shop, tmp_path):
+    table = pd.concat([shop["multiclass"]] * 40).assign(extra=np.arange(32_000) % 977 / 7)
+    for threads in (1, 2, 7):
+        gw.fit(table, "y", threads=threads, set={"rounds": 4}, out=tmp_path / f"{threads}.gw")
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+
+
+def test_paths_and_frames_give_one_model(shop, models, tmp_path):
+    polars, arrow = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
+    frame = shop["binary"]
+    frame.to_parquet(tmp_path / "shop.parquet")
+    frame.to_csv(tmp_path / "shop.csv", index=False)
+    expected = models["binary"].predict_proba(frame)
+    for table in (*tmp_path.iterdir(), polars.from_pandas(frame), arrow.table(frame)):
+        np.testing.assert_array_equal(gw.fit(table, "y", set=QUICK).predict_proba(table), expected)
+
+
+def test_whole_numbers_say_how_they_were_read(shop, caplog):
+    with caplog.at_level(logging.INFO, "gradwood"):
+        model = gw.fit(shop["multiclass"], "y", set={"rounds": 1})
+    assert model.classes == [4, 30, 100]
+    assert "--task regression" in caplog.text
+
+
+def test_rows_without_a_label_are_dropped_aloud(shop):
+    table = shop["binary"].assign(y=shop["binary"].y.mask(np.arange(800) < 7))
+    with pytest.warns(DataWarning, match="Dropped 7 rows with no label"):
+        assert gw.fit(table, "y", set=QUICK).inspect()["rows"] == 793
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
+def test_a_leak_is_named(shop, task):
+    y = shop[task].y
+    noise = np.random.default_rng(1).normal(size=800)
+    leak = {"binary": np.where(y == "yes", noise, np.nan), "multiclass": "code " + y.astype(str)}
+    table = shop[task].assign(refund=leak[task] if task in leak else np.exp(y / 9) + noise / 100)
+    assert warnings_of(table).startswith("Column 'refund' predicts the target almost alone")
+
+
+def test_duplicates_are_found_unless_they_are_kept_together(shop):
+    twice = pd.concat([shop["regression"]] * 2)
+    assert "duplicates of training rows" in warnings_of(twice)
+    assert warnings_of(twice, split_by="id") == ""
+
+
+def test_coarse_columns_are_not_mistaken_for_duplicates():
+    rng = np.random.default_rng(0)
+    assert warnings_of({name: rng.integers(2, size=500) for name in "aby"}) == ""
+
+
+def test_a_class_of_one_row_is_kept_and_named(shop):
+    table = shop["binary"].assign(y=["odd", *shop["binary"].y[1:]])
+    assert "Very rare classes: 'odd' (1 row)" in warnings_of(table)
+
+
+def test_time_holds_out_the_future():
+    rng = np.random.default_rng(0)
+    week = rng.integers(100, size=1000)
+    table = {"week": week, "x": rng.random(1000), "y": week + rng.random(1000)}
+    assert gw.fit(table, "y", set=QUICK).inspect()["score"] < 2
+    assert gw.fit(table, "y", set=QUICK, time="week").inspect()["score"] > 9
+
+
+def test_weights_tilt_the_fit():
+    table = {"x": np.arange(400) // 2 % 2, "y": np.arange(400) % 2, "w": [1e6, 9e6] * 200}
+    model = gw.fit(table, "y", weight="w", set=QUICK)
+    np.testing.assert_allclose(model.predict_proba(table)[:, 1], 0.9, atol=0.03)
+
+
+def test_a_file_sorted_by_relevance_does_not_flatter_the_constant_guess(shop):
+    table = shop["ranking"].sort_values("y", ascending=False)
+    assert gw.fit(table, "y", query="search", set=QUICK).inspect()["constant_score"] < 0.85
+
+
+def test_the_metric_leads_and_stops(shop):
+    facts = gw.fit(shop["binary"], "y", metric="auc", set={"eta": 0.3}).inspect()
+    assert (facts["metric"], facts["constant_score"]) == ("auc", 0.5)
+    assert facts["score"] > 0.85
+
+
+def test_constraints_take_column_names(shop):
+    table = shop["regression"]
+    model = gw.fit(table, "y", set={**QUICK, "monotone_constraints": {"size": 1}})
+    sweep = table.iloc[[0] * 50].assign(size=np.linspace(-2, 2, 50))
+    steps = np.diff(model.predict(sweep))
+    assert steps.min() >= 0 < steps.max()
+
+
+@pytest.mark.parametrize("y", [["a", "b", "a"], ["a", "b", "a", "b"], [0.5, 1.5, 4.25]])
+def test_a_tiny_table_trains_with_a_warning(y, tmp_path):
+    with pytest.warns(DataWarning) as caught:
+        gw.fit({"x": np.arange(len(y)) / 3, "y": y}, "y", report=tmp_path / "report.html")
+    assert "only 1 held-out row" in str(caught[-1].message)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"task": "regresion"}, "Did you mean 'regression'"),
+        ({"set": {"round": 3}}, "Did you mean 'rounds'"),
+        ({"set": {"rounds": 0}}, "'rounds'.*whole number"),
+        ({"set": {"objective": "multi:softmax"}}, "does not serve --task regression"),
+        ({"set": {"quantile_alpha": 0.5}, "task": "regression"}, "for --task quantile"),
+        ({"set": {"monotone_constraints": {"sise": 1}}}, "Did you mean 'size'"),
+        ({"metric": "auc"}, "does not judge a regression model"),
+        ({"task": "ranking"}, "needs --query"),
+        ({"task": "count"}, "must not be negative"),
+        ({"query": "town", "task": "regression"}, "--query is for ranking"),
+        ({"weight": "noise[0]"}, "0 or more, but see row"),
+        ({"drop": "y"}, "is the target"),
+        ({"time": "day", "valid": "other.csv"}, "one or the other"),
+        ({"out": "no/such/folder/model.gw"}, "no folder"),
+    ],
+)
+def test_a_bad_request_says_what_to_do(shop, keywords, message):
+    with pytest.raises(gw.GradwoodError, match=message):
+        gw.fit(shop["regression"], "y", **keywords)
+
+
+def test_a_misspelt_keyword_is_refused(shop):
+    with pytest.raises(TypeError, match="delimiter"):
+        gw.fit(shop["regression"], "y", delimeter=";")
+
+
+def test_libsvm_brings_its_own_queries(tmp_path):
+    rng = np.random.default_rng(0)
+    grades = rng.integers(3, size=400)
+    lines = [f"{y} qid:{row // 8} 1:{y + rng.random():.3f} 4:1\n" for row, y in enumerate(grades)]
+    (tmp_path / "rows.txt").write_text("".join(lines))
+    with pytest.warns(DataWarning, match="'f1' predicts the target"):
+        model = gw.fit(tmp_path / "rows.txt", set=QUICK, report=tmp_path / "report.html")
+    assert model.task == "ranking"
+    assert model.evaluate(tmp_path / "rows.txt")["score"] == pytest.approx(1)
+
+
+def test_a_target_that_float32_blurs_is_named(shop):
+    assert "Subtract a round number" in warnings_of(shop["regression"].eval("y = y + 1e9"))

@@ -1,0 +1,229 @@
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+
+import gradwood as gw
+from gradwood.auto import DataWarning
+
+pd = pytest.importorskip("pandas")
+
+
+def outputs(model, table):
+    """Return what the forest predicts, in XGBoost's shape."""
+    if model.task == "binary":
+        return model.predict_proba(table)[:, 1]
+    if model.task == "quantile":
+        return model.predict_table(table).to_pandas().to_numpy()[:, 1:]
+    return model.predict_proba(table) if model.classes else model.predict(table)
+
+
+def test_saving_and_loading_change_nothing(shop, models, task, tmp_path):
+    model = models[task]
+    model.save(tmp_path / "first.gw")
+    loaded = gw.load(tmp_path / "first.gw")
+    loaded.save(tmp_path / "second.gw")
+    assert (tmp_path / "first.gw").read_bytes() == (tmp_path / "second.gw").read_bytes()
+    assert json.dumps(loaded.inspect(), allow_nan=False) == json.dumps(model.inspect())
+    for copy in (loaded, pickle.loads(pickle.dumps(model))):
+        assert copy.predict_table(shop[task]).equals(model.predict_table(shop[task]))
+
+
+def test_predictions_are_the_users_own_labels(shop, models):
+    model, table = models["multiclass"], shop["multiclass"]
+    chances = model.predict_proba(table)
+    assert model.predict(table).tolist() == [[4, 30, 100][i] for i in chances.argmax(axis=1)]
+    assert (model.predict(table) == table.y).mean() > 0.7
+    assert model.predict_table(table, keep="ID").column_names == [
+        *("id", "prediction", "probability_4", "probability_30", "probability_100")
+    ]
+    with pytest.raises(gw.GradwoodError, match="no classes"):
+        models["regression"].predict_proba(table)
+
+
+def test_columns_match_by_name_and_a_row_stands_alone(shop, models):
+    model, table = models["binary"], shop["binary"]
+    expected = model.predict_proba(table)
+    other = table.drop(columns=["y", "id"]).iloc[:, ::-1].assign(extra=1)
+    np.testing.assert_array_equal(model.predict_proba(other), expected)
+    np.testing.assert_array_equal(model.predict_proba(other[5:6]), expected[5:6])
+    assert model.predict_proba(other[:0]).shape == (0, 2)
+
+
+def test_unseen_categories_are_missing_and_drift_is_announced(shop, models):
+    model, table = models["regression"], shop["regression"]
+    with pytest.warns(DataWarning, match="'town'"):
+        unseen = model.predict(table.assign(town="Atlantis"))
+    np.testing.assert_array_equal(unseen, model.predict(table.assign(town=None)))
+    with pytest.warns(DataWarning, match="'size'"):
+        model.predict(table.assign(size=table["size"] * 1000))
+
+
+def test_quantiles_cover_their_share(shop, models):
+    below = shop["quantile"].y.to_numpy()[:, None] < outputs(models["quantile"], shop["quantile"])
+    np.testing.assert_allclose(below.mean(axis=0), [0.1, 0.5, 0.9], atol=0.06)
+
+
+def test_export_predicts_the_same_in_xgboost(shop, models, task, tmp_path, xgboost):
+    model, table = models[task], shop[task]
+    for name in ("model.json", "model.ubj"):
+        path, beside = model.export(tmp_path / name)
+        theirs = xgboost.Booster(model_file=path).predict(xgboost.DMatrix(model.transform(table)))
+        theirs = np.sort(theirs) if task == "quantile" else theirs  # 3.2 lets quantiles cross
+        np.testing.assert_allclose(theirs, outputs(model, table), rtol=1e-5, atol=1e-5)
+    encoding = json.loads(beside.read_text())
+    assert len(encoding["features"]) == model.transform(table).shape[1]
+
+
+def test_export_predicts_the_same_in_onnxruntime(shop, models, task, tmp_path):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    model, table = models[task], shop[task]
+    path, _ = model.export(tmp_path / "model.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (theirs,) = session.run(["prediction"], {"features": model.transform(table)})
+    np.testing.assert_allclose(theirs.squeeze(), outputs(model, table), rtol=1e-5, atol=1e-5)
+
+
+def test_explanations_are_xgboosts_added_up_by_column(shop, models, task, tmp_path, xgboost):
+    model, table = models[task], shop[task][:60]
+    path, beside = model.export(tmp_path / "model.json")
+    theirs = xgboost.Booster(model_file=path).predict(
+        xgboost.DMatrix(model.transform(table)), pred_contribs=True, strict_shape=True
+    )
+    output = {"multiclass": outputs(model, table).argmax(axis=-1), "quantile": 1}.get(task, 0)
+    theirs = theirs[np.arange(60), output]
+    features = [*json.loads(beside.read_text())["features"], "baseline"]
+    ours = model.explain(table).to_pandas()
+    assert list(ours)[-5:] == ["baseline", "size", "town", "day", "noise[0]"]
+    for column in list(ours)[-5:]:
+        own = [name.startswith(column) for name in features]
+        np.testing.assert_allclose(ours[column], theirs[:, own].sum(axis=1), atol=2e-4)
+
+
+def test_either_of_two_classes_can_be_explained(shop, models):
+    model, table = models["binary"], shop["binary"][:20]
+    for index, name in enumerate(model.classes):
+        explained = model.explain(table, output=name).to_pandas()
+        assert set(explained.explained) == {name}
+        chances = 1 / (1 + np.exp(-explained.iloc[:, 2:].sum(axis=1)))
+        np.testing.assert_allclose(chances, model.predict_proba(table)[:, index], atol=1e-5)
+
+
+def test_clashing_names_lose_no_column():
+    rng = np.random.default_rng(0)
+    table = {name: rng.random(200) for name in ("prediction", "baseline", "y")}
+    explained = gw.fit(table, "y", set={"rounds": 2}).explain(table, keep="baseline")
+    assert explained.column_names == [
+        *("baseline__", "prediction_", "baseline_", "prediction", "baseline")
+    ]
+    np.testing.assert_array_equal(explained["baseline__"], table["baseline"])
+
+
+@pytest.mark.parametrize("objective", ["binary:logistic", "multi:softmax", "reg:squarederror"])
+def test_a_plain_xgboost_file_predicts_explains_and_inspects(shop, objective, tmp_path, xgboost):
+    frame = shop["binary"][["size", "town"]].astype({"town": "category"})
+    data = xgboost.DMatrix(frame, shop["binary"].y == "yes", enable_categorical=True)
+    classes = {"num_class": 2} if "multi" in objective else {}
+    booster = xgboost.train({"objective": objective, "nthread": 1, **classes}, data, 5)
+    booster.save_model(tmp_path / "theirs.ubj")
+    model, table = gw.load(tmp_path / "theirs.ubj"), shop["binary"]
+    ours = outputs(model, table) if not classes else model.predict(table)
+    np.testing.assert_allclose(ours, booster.predict(data), atol=1e-5)
+    assert model.explain(table[:3]).column_names[-2:] == ["size", "town"]
+    assert model.inspect()["columns"] == {"size": "numeric", "town": "categorical"}
+    assert "XGBoost" in model._repr_html_()
+
+
+def test_every_stored_xgboost_model_predicts_from_a_plain_table(shared):
+    folder = shared / "cases" / "xgboost-models"
+    paths = [path for path in sorted(folder.iterdir()) if path.suffix in (".json", ".ubj")]
+    for path in paths:
+        if path.name != "index.json":
+            model = gw.load(path)
+            table = {name: [None, None] for name in model.inspect()["columns"]}
+            assert len(model.predict_table(table)) == 2
+
+
+def rewrite(source, target, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        manifest = json.loads(old.read("manifest.json"))
+        change(manifest)
+        new.writestr("manifest.json", json.dumps(manifest))
+        new.writestr("trees.ubj", old.read("trees.ubj"))
+
+
+def test_any_cut_is_refused(models, tmp_path):
+    path = tmp_path / "model.gw"
+    models["binary"].save(path)
+    content = path.read_bytes()
+    for size in np.linspace(0, len(content) - 1, 12).astype(int):
+        path.write_bytes(content[:size])
+        with pytest.raises(gw.GradwoodError, match="cut off"):
+            gw.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(version=99), "Upgrade gradwood"),
+        (lambda m: m.pop("schema"), "damaged"),
+        (lambda m: m.update(members=[]), "damaged"),
+        (lambda m: m["members"][0].update(curves=3), "damaged"),
+        (lambda m: m["target"]["classes"].pop(), "damaged"),
+        (lambda m: m["schema"]["columns"].pop(), "damaged"),
+        (lambda m: m["training"].update(constant=[]), "damaged"),
+    ],
+)
+def test_a_damaged_manifest_is_refused(models, tmp_path, change, message):
+    models["multiclass"].save(tmp_path / "good.gw")
+    rewrite(tmp_path / "good.gw", tmp_path / "bad.gw", change)
+    with pytest.raises(gw.GradwoodError, match=message):
+        gw.load(tmp_path / "bad.gw")
+
+
+@pytest.mark.parametrize(
+    ("task", "heading"),
+    [("binary", "Calibration"), ("quantile", "Residuals"), ("ranking", "Relevance by score")],
+)
+def test_a_loaded_model_reports_on_new_rows(shop, models, task, heading, tmp_path):
+    models[task].save(tmp_path / "model.gw")
+    model, path = gw.load(tmp_path / "model.gw"), tmp_path / "report.html"
+    assert "held-out rows" in model._repr_html_()
+    facts = model.evaluate(shop[task], report=path)
+    page = path.read_text(encoding="utf-8")
+    for text in (facts["verdict"][0], heading, "Learning curves", "SHAP", "noise[0]"):
+        assert text in page
+
+
+def test_a_nameless_xgboost_model_takes_columns_in_order(shop, models, tmp_path):
+    model, table = models["regression"], shop["regression"]
+    path, _ = model.export(tmp_path / "model.json")
+    encoded = pd.DataFrame(model.transform(table)).add_prefix("any ")
+    np.testing.assert_array_equal(gw.load(path).predict(encoded), model.predict(table))
+    with pytest.raises(gw.GradwoodError, match="f0"):
+        gw.load(path).predict(encoded.iloc[:, 1:])
+
+
+def test_the_documented_encoding_rebuilds_the_matrix(shop, models, tmp_path):
+    model, table = models["binary"], shop["binary"]
+    _, beside = model.export(tmp_path / "model.json")
+    columns = []
+    for entry in json.loads(beside.read_text())["schema"]["columns"]:
+        values, offset = table[entry["name"]], entry.get("offset", 0)
+        if entry["kind"] == "numeric":
+            columns.append(values - offset)
+        elif entry["kind"] == "categorical":
+            columns.append(values.map({name: i for i, name in enumerate(entry["categories"])}))
+        for part in entry.get("parts", ()):
+            elapsed = (values - pd.Timestamp(offset, unit="s")) / pd.Timedelta(days=1)
+            columns.append(elapsed if part == "elapsed" else getattr(values.dt, part))
+    np.testing.assert_array_equal(np.array(columns, np.float32).T, model.transform(table))
+
+
+def test_evaluation_keeps_the_spelling_of_codes(tmp_path):
+    (tmp_path / "a.csv").write_text("code,y\n" + "007,1.5\n7,9.5\nx7,4.5\n" * 40)
+    (tmp_path / "b.csv").write_text("CODE,Y\n007,1.5\n7,9.5\n")
+    assert gw.fit(tmp_path / "a.csv", "y").evaluate(tmp_path / "b.csv")["score"] < 0.1
