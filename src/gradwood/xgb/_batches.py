@@ -44,7 +44,7 @@ class DataIter(ABC):
 
     @abstractmethod
     def next(self, input_data: Callable[..., None]) -> bool:
-        """Call `input_data(data=..., label=..., ...)` and return True, or return False at the end."""
+        """Call `input_data(data=..., label=..., ...)` and return True; at the end, False."""
 
 
 def join_batches(source: DataIter, **options: Any) -> tuple[Features, dict[str, Any]]:
@@ -86,8 +86,10 @@ def join_batches(source: DataIter, **options: Any) -> tuple[Features, dict[str, 
 def _batches(source: DataIter, options: dict[str, Any]) -> Iterator[DMatrix]:
     given: list[DMatrix] = []
 
-    def input_data(*, data: Any, **info: Any) -> None:
-        given.append(DMatrix(data, **info, **options))
+    def input_data(*positional: Any, **arguments: Any) -> None:
+        if positional:
+            raise TypeError("Keyword arguments are required, as in input_data(data=X, label=y).")
+        given.append(DMatrix(**arguments, **options))
 
     source.reset()
     while source.next(input_data):

@@ -19,7 +19,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 from gradwood.xgb import _tree_table
-from gradwood.xgb._matrices import QuantileDMatrix
+from gradwood.xgb._matrices import QuantileDMatrix, exported
 from gradwood.xgb._positional import tolerate_positional
 from gradwood.xgb.config import get_config
 from gradwood.xgb.objective import Objective, PlainObjective, with_round
@@ -51,7 +51,8 @@ class Booster:
         inherited = [("nthread", settings["nthread"] or None)]
         if settings["verbosity"] != 1:
             inherited.append(("verbosity", settings["verbosity"]))
-        self.learner.set_params(inherited + as_pairs(params or ()))
+        self.learner.set_params(inherited)
+        self.learner.set_params(params or ())
 
     def _around(self, learner: Learner) -> Self:
         other = object.__new__(type(self))
@@ -90,8 +91,15 @@ class Booster:
         return (self[index] for index in range(self.num_boosted_rounds()))
 
     def set_param(self, params: Arguments | str, value: Any = None) -> None:
-        """Set parameters from a dict or a list of pairs, or set one by name."""
-        self.learner.set_params([(params, value)] if isinstance(params, str) else params)
+        """Set parameters from a dict or a list of pairs, or one by name.
+
+        `eval_metric` adds to the metrics in use, which in a trained model include the default.
+        """
+        pairs = [(params, value)] if isinstance(params, str) else as_pairs(params)
+        if self.num_boosted_rounds() and dict(pairs).get("eval_metric"):
+            in_use = self.learner.parameters["eval_metric"]
+            pairs.insert(0, ("eval_metric", in_use or [each.name for each in self.learner.metrics]))
+        self.learner.set_params(pairs)
 
     def save_config(self) -> str:
         """Return all parameters as JSON."""
@@ -159,7 +167,7 @@ class Booster:
 
     def get_categories(self, export_to_arrow: bool = False) -> Categories:
         """Return the categories of the frame that the model was trained on."""
-        return self.learner.get_categories()
+        return exported(self.learner.get_categories(), export_to_arrow)
 
     def num_boosted_rounds(self) -> int:
         return self.learner.boosted_rounds
@@ -387,4 +395,7 @@ def _require_matrix(data: Any, complaint: str) -> None:
 
 
 def _feature_map(path: StrPath | None) -> FeatureMap | None:
-    return FeatureMap.load(os.path.expanduser(path)) if path else None
+    try:
+        return FeatureMap.load(os.path.expanduser(path)) if path else None
+    except OSError as error:
+        raise GradwoodError(f"Can't open the feature map {path}: {error.strerror}.") from None

@@ -67,9 +67,9 @@ def encode(labels: Array, classes: Array, where: str) -> Array:
     if (codes < 0).any():
         row = int(codes.argmin())
         raise GradwoodError(
-            f"Invalid classes: row {row} of {where} has the label {labels[row : row + 1].tolist()[0]!r}, "
-            f"which is not among the model's classes {classes}. Drop such rows, or split the data "
-            "so that training sees every class."
+            f"Invalid classes: row {row} of {where} has the label {labels.item(row)!r}, which is "
+            f"not among the model's classes {classes}. Drop such rows, or split the data so that "
+            "training sees every class."
         )
     return codes
 

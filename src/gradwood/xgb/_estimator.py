@@ -40,7 +40,6 @@ _NOT_FOR_THE_BOOSTER = {
 _FOR_THE_NEXT_FIT = {
     "base_score",
     "booster",
-    "eval_metric",
     "num_class",
     "objective",
     "random_state",
@@ -175,7 +174,9 @@ class XGBModel(BaseEstimator):
                 self.kwargs = {**getattr(self, "kwargs", {}), name: value}
         if self.__sklearn_is_fitted__():
             withheld = _NOT_FOR_THE_BOOSTER | _FOR_THE_NEXT_FIT
-            self._Booster.set_param({name: params[name] for name in params if name not in withheld})
+            changed = {name: params[name] for name in params if name not in withheld}
+            changed["eval_metric"] = split_metrics(params.get("eval_metric"))[0]
+            self._Booster.set_param(changed)
         return self
 
     def get_xgb_params(self) -> dict[str, Any]:

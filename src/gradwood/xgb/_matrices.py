@@ -16,6 +16,16 @@ from gradwood.xgb._positional import tolerate_positional
 from gradwood.xgb.config import get_config
 
 
+class _Unexported(Categories):
+    def to_arrow(self) -> NoReturn:
+        raise GradwoodError("Call `get_categories` with `export_to_arrow=True` to use `to_arrow`.")
+
+
+def exported(categories: Categories, to_arrow: bool) -> Categories:
+    """Return categories that, as XGBoost's, give Arrow arrays only if those were asked for."""
+    return categories if to_arrow else _Unexported(*categories)
+
+
 class DMatrix(dmatrix.DMatrix):
     """Features with their labels, weights, margins and groups.
 
@@ -83,6 +93,10 @@ class DMatrix(dmatrix.DMatrix):
         self._start(features)
         self.set_info(**info)
 
+    def get_categories(self, export_to_arrow: bool = False) -> Categories:
+        """Return the categories that came with a frame."""
+        return exported(super().get_categories(), export_to_arrow)
+
     def _own_features(self) -> None:
         """Let the caller go on to change or reuse their array, as XGBoost does."""
         x = self.features.x
@@ -100,6 +114,7 @@ class QuantileDMatrix(DMatrix):
     must equal training's. A matrix to evaluate on takes the training matrix as `ref`.
     """
 
+    ref: DMatrix | None = None
     _copies = False
 
     @tolerate_positional

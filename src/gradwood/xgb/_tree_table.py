@@ -66,7 +66,7 @@ def _rows(
         missing = left if default_left else right
         yes, no = left, right
         if size:
-            row["Category"] = [str(code) for code in tree.categories[start : start + size]]
+            row["Category"] = tree.categories[start : start + size].tolist()
             yes, no = right, left
         elif types and types[feature] == "i":
             yes, no = right if default_left else left, missing

@@ -227,7 +227,7 @@ class XGBRanker(XGBModel):
         base_margin_eval_set: Sequence[Any] | None = None,
         feature_weights: Any = None,
     ) -> Self:
-        """Train on rows sorted by query. `group` holds the queries' sizes; weights are per query."""
+        """Train on rows sorted by query. `group` holds their sizes; weights are per query."""
         rows = {"data": X, "label": y, "weight": sample_weight, "base_margin": base_margin}
         evaluations = evaluation_rows(
             eval_set,
@@ -318,7 +318,7 @@ class _RandomForest(XGBModel):
     def _refuse_callbacks(self) -> None:
         if self.early_stopping_rounds is not None or self.callbacks is not None:
             raise NotImplementedError(
-                "A random forest is one round, so it takes no `early_stopping_rounds` or `callbacks`."
+                "A random forest is one round: it takes no `early_stopping_rounds` or `callbacks`."
             )
 
     def get_xgb_params(self) -> dict[str, Any]:

@@ -121,10 +121,11 @@ def cv(
     )
     best = packed.attr("best_iteration")
     end = int(best) + 1 if hooks.stopped_early and best is not None else None
+    built_in = {metric.name for metric in packs[0].bst.learner.metrics}
+    columns = [(data, metric) for data in hooks.log for metric in hooks.log[data]]
     table = {
-        f"{data}-{metric}-{statistic}": [score[position] for score in scores[:end]]
-        for data, by_metric in hooks.log.items()
-        for metric, scores in by_metric.items()
+        f"{data}-{metric}-{statistic}": [score[position] for score in hooks.log[data][metric][:end]]
+        for data, metric in sorted(columns, key=lambda column: column[1] not in built_in)
         for position, statistic in enumerate(("mean", "std"))
     }
     if not (as_pandas and has_pandas()):

@@ -1,0 +1,120 @@
+"""QuantileDMatrix and DataIter give the model that one plain DMatrix does."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+from scipy import sparse
+
+from gradwood import xgb
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(90, 4)).astype(np.float32)
+Y, WEIGHT = X[:, 0] * X[:, 1], RNG.random(90)
+PARTS = [slice(0, 20), slice(20, 20), slice(20, 75), slice(75, 90)]
+
+
+class Batches(xgb.DataIter):
+    def __init__(self, batches, **options):
+        super().__init__(**options)
+        self.batches = batches
+
+    def reset(self):
+        self.left = iter(self.batches)
+
+    def next(self, input_data):
+        batch = next(self.left, None)
+        if batch is not None:
+            input_data(**batch)
+        return batch is not None
+
+
+def model_of(data, **params):
+    return xgb.train(params, data, 3).save_raw()
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("kind", [xgb.DMatrix, xgb.QuantileDMatrix, xgb.ExtMemQuantileDMatrix])
+@pytest.mark.parametrize("forms", ["dddd", "ssss", "dsds"])
+def test_batches_equal_the_whole(kind, forms, on_disk, tmp_path):
+    convert = {"d": np.asarray, "s": sparse.csr_matrix}
+    batches = [
+        {"data": convert[form](X[part]), "label": Y[part], "weight": WEIGHT[part]}
+        for form, part in zip(forms, PARTS, strict=True)
+    ]
+    data = kind(Batches(batches, cache_prefix=tmp_path / "cache" if on_disk else None))
+
+    assert_array_equal(data.get_data().toarray(), X)
+    whole = X if forms == "dddd" else sparse.csr_matrix(X)
+    assert model_of(data) == model_of(xgb.DMatrix(whole, Y, weight=WEIGHT))
+    assert not list(tmp_path.iterdir())
+
+
+def test_batches_match_categories_by_value_and_keep_their_queries():
+    names = [["bee", "cat", "bee"], ["ant", "cat"]]
+    data = xgb.QuantileDMatrix(
+        Batches(
+            [
+                {"data": pd.DataFrame({"a": pd.Categorical(names[0])}), "qid": [0, 0, 1]},
+                {"data": pd.DataFrame({"a": pd.Categorical(names[1])}), "qid": [0, 0]},
+            ]
+        )
+    )
+
+    categories = data.get_categories(True).to_arrow()[0][1].to_pylist()
+    assert [categories[int(code)] for code in data.get_data().data] == names[0] + names[1]
+    assert data.get_group().tolist() == [2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([], "1 batch"),
+        ([{"data": X}, {"data": X[:, :2]}], "number of features"),
+        ([{"data": X}, {"data": X, "feature_types": list("qqqc")}], "feature types"),
+        ([{"data": X, "label": Y}, {"data": X}], "`label`"),
+        (iter([{"data": X}]), "second pass"),
+    ],
+)
+def test_batches_that_disagree_are_refused(batches, message):
+    with pytest.raises(xgb.core.XGBoostError, match=message):
+        xgb.QuantileDMatrix(Batches(batches))
+
+
+def test_a_label_beside_an_iterator_is_refused():
+    with pytest.raises(ValueError, match="input_data"):
+        xgb.DMatrix(Batches([{"data": X}]), Y)
+
+
+@pytest.mark.parametrize("convert", [np.array, sparse.csr_matrix])
+def test_a_dmatrix_is_unmoved_by_later_changes_to_its_input(convert):
+    x = convert(X)
+    data = xgb.DMatrix(x)
+    x *= 2
+
+    assert_array_equal(data.get_data().toarray(), X)
+
+
+def test_a_quantile_matrix_trains_the_same_model_and_lends_its_cuts():
+    data = xgb.QuantileDMatrix(X, Y, max_bin=8)
+    valid = xgb.QuantileDMatrix(X[:30] * 3, Y[:30], ref=data)
+
+    assert model_of(data, max_bin=8) == model_of(xgb.DMatrix(X, Y), max_bin=8)
+    for ours, reference in zip(valid.get_quantile_cut(), data.get_quantile_cut(), strict=True):
+        assert_array_equal(ours, reference)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda data: xgb.train({"max_bin": 9}, data), "Inconsistent `max_bin`"),
+        (lambda data: xgb.train({"tree_method": "exact"}, data), "Only the `hist`"),
+        (lambda data: xgb.train({}, data, evals=[(xgb.QuantileDMatrix(X, Y), "a")]), "reference"),
+        (lambda data: xgb.QuantileDMatrix(X, ref=data, max_bin=9), "Inconsistent `max_bin`"),
+        (lambda data: xgb.QuantileDMatrix(X[:, :2], ref=data), "number of features"),
+        (lambda data: xgb.cv({}, data), "QuantileDMatrix"),
+    ],
+)
+def test_a_quantile_matrix_has_xgboosts_limits(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(xgb.QuantileDMatrix(X, Y))
