@@ -157,6 +157,7 @@ def test_fields_are_copied_in_and_out():
         ({"label": [1, NAN, 2]}, "Label contains NaN.*position 1"),
         ({"label": [1, 2]}, "Invalid size for `label`"),
         ({"label": ["a", "b", "c"]}, "label must be"),
+        ({"label": pl.Series(["a", "b", "c"])}, "label must be numbers"),
         ({"weight": [1, -1, 1]}, "negative"),
         ({"base_margin": [1, 2]}, "base_margin"),
         ({"qid": [2, 1, 3]}, "falls at row 1"),

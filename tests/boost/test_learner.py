@@ -192,6 +192,15 @@ def test_bad_gradients_are_refused_and_leave_no_trace(booster):
     assert fit(learner, data, 2).save_raw() == fit(params, data, 4).save_raw()
 
 
+def test_an_update_that_fails_keeps_the_trees():
+    learner = fit({"objective": "binary:logistic"}, gw.DMatrix(X, Y))
+    saved = learner.save_raw()
+    learner.set_params({"process_type": "update", "updater": "refresh"})
+    with pytest.raises(gw.GradwoodError, match="from 0 to 1"):
+        learner.update_one_iter(0, gw.DMatrix(X, Y + 2))
+    assert learner.save_raw() == saved
+
+
 def test_each_stage_of_a_round_reaches_the_debugger():
     data = gw.DMatrix(X, Y)
     with gw.debug.trace(gw.debug.Always()) as trace:

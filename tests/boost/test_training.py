@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gradwood as gw
 from gradwood import loop
+from gradwood.boost.model import ModelData
 from gradwood.boost.training import train
 
 BOOSTERS = {
@@ -114,6 +115,12 @@ def test_a_custom_objective_and_metric_see_margins():
 
     learner, _ = run("gbtree", 1, metric=spread)
     assert_array_equal(seen[-1], learner.predict(make(1)))
+
+
+def test_a_round_never_goes_back_over_earlier_trees(monkeypatch):
+    monkeypatch.delattr(ModelData, "forest")
+    learner, _ = run("gbtree", 20, metric=lambda values, data: ("mean", values.mean()))
+    assert learner.boosted_rounds == 20
 
 
 def test_a_custom_objective_that_returns_nan_is_blamed():

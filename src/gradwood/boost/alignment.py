@@ -43,8 +43,8 @@ def align(
 ) -> Features:
     """Return a table with the model's columns and codes. If `narrow`, the last may be absent."""
     x, names, types, given = features
-    if check_names and names and model.feature_names and names != model.feature_names:
-        raise _mismatch(model.feature_names, names)
+    if check_names and other_names(features, model):
+        raise _mismatch(model.feature_names, names or [])
     if x.shape[1] > model.n_features or (x.shape[1] < model.n_features and not narrow):
         raise wrong_width(model, x.shape[1])
     # Without names for its categories, a table that calls a column categorical holds codes.
@@ -53,6 +53,11 @@ def align(
     if x.shape[1] < model.n_features:
         return Features(widen(x, model.n_features), None, model.feature_types or None)
     return Features(x, names, types or model.feature_types or None)
+
+
+def other_names(features: Features, model: ModelData) -> bool:
+    """Return whether both name their columns, and differ."""
+    return bool(features.names and model.feature_names) and features.names != model.feature_names
 
 
 def require_names(features: Features, model: ModelData) -> None:

@@ -184,14 +184,15 @@ class RevisingBooster(_WithTrees):
         self.gradients = np.empty((*cache.margin.shape, 2), np.float32)
 
     def margins(self, ensemble: Ensemble, cache: MatrixCache) -> Array:
-        if ensemble.original is None:
-            ensemble.original = replace(ensemble.model)
-            ensemble.keep_rounds(0)
-        return super().margins(ensemble, cache)
+        if ensemble.original is not None:
+            return super().margins(ensemble, cache)
+        margin = np.empty_like(cache.margin)  # the model keeps its trees until a round succeeds
+        ensemble.restart(cache, margin)
+        return margin
 
     def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
-        original, number = ensemble.original, ensemble.model.n_rounds
-        assert original is not None
+        original = ensemble.original or replace(ensemble.model)
+        number = ensemble.model.n_rounds if ensemble.original else 0
         if number >= original.n_rounds:
             raise GradwoodError(
                 f"No more trees are left to update: the model had {original.n_rounds} rounds. "
@@ -202,8 +203,10 @@ class RevisingBooster(_WithTrees):
         trees = list(map(self._revised, original.trees[begin:end], outputs))
         if watcher:
             _show_leaves(watcher, trees)
-        scale = original.tree_scales[begin] if original.tree_scales and trees else 1.0
-        ensemble.append_round(trees, outputs, scale)
+        if ensemble.original is None:
+            ensemble.original = original
+            ensemble.keep_rounds(0)
+        ensemble.append_round(trees, outputs)
         if original.tree_scales and ensemble.model.tree_scales:
             ensemble.model.tree_scales[begin:end] = original.tree_scales[begin:end]
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 
 from gradwood.boost import linear
-from gradwood.boost.alignment import adopt_columns, align, categories_of
+from gradwood.boost.alignment import adopt_columns, align, categories_of, other_names
 from gradwood.boost.configuration import Configuration
 from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.features import Features
@@ -216,6 +216,8 @@ class Ensemble:
     def cached_margins(self, data: DMatrix, threads: int) -> Array | None:
         """Return a copy of a matrix's (n_rows, n_outputs) margins, if they are being kept."""
         if data not in self.caches and data not in self.expected:
+            return None
+        if other_names(data.features, self.model):  # the caller decides whether that is an error
             return None
         with self.lock:
             return self.margins(self.cache_for(data), threads).T.copy()

@@ -59,10 +59,12 @@ def _numbers(field: str, values: Any) -> Array:
         return to_float32(values, field)
     if getattr(getattr(values, "dtype", None), "name", "") == "category":
         return to_float32(np.asarray(values), field)
-    x, _, _, categories = frames.read_frame(values, True)
-    if categories is not None:
-        raise GradwoodError(f"{field} must be numbers, but it has a categorical column.")
-    return x
+    try:
+        return frames.read_frame(values, enable_categorical=False)[0]
+    except GradwoodError as error:
+        raise GradwoodError(
+            f"{field} must be numbers, not text, categories or dates. Number any classes from 0."
+        ) from error
 
 
 def _refuse(field: str, bad: Array, what: str) -> None:

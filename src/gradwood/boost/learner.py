@@ -202,7 +202,7 @@ class Learner:
             dropped = dropout.dropped_trees(ensemble.model, configuration.values)
             ensemble = Ensemble(dropout.without(ensemble.model, dropped))
             ensemble.base_margin = self._ensemble.base_margin
-        elif type in SUMS and not (layer_begin or layer_end) and validate_features:
+        elif type in SUMS and not (layer_begin or layer_end):
             margin = ensemble.cached_margins(data, configuration.threads)
             if margin is not None:
                 return prediction.finish(margin, configuration, type, strict_shape)
