@@ -145,7 +145,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--only", default="", help="run what has this in its objective or table")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", module="xgboost")
+    warnings.filterwarnings("ignore", ".*deprecated")
     index = json.loads((TABLES / "index.json").read_text())
     parts = {
         "tables": [(USUAL[t["task"]], {}, name) for name, t in index.items() if t["task"] in USUAL],

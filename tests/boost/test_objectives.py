@@ -279,6 +279,8 @@ def test_agrees_with_xgboost(request, xgboost, name, kind, parameters, weighted)
     expected = model.predict(shifted, strict_shape=True)
     np.testing.assert_allclose(objective.transform(margin.T), expected, 1e-6, 1e-6)
     if name != "binary:logitraw":  # its log loss is of margins, which here pass 1
+        if "aft_loss_distribution_scale" in parameters:  # which its trained models score without
+            model = xgboost.Booster({**settings, "eval_metric": "aft-nloglik"}, [shifted])
         printed, value = model.eval(shifted, "x").split("x-", 1)[1].split(":")
         metric = get_metric(objective.default_metric, parameters)
         score = metric(objective.transform_for_metrics(margin.T), labels)
