@@ -26,8 +26,6 @@ def test_bins_match_searchsorted(order, sample_rows, monkeypatch):
     for j, column in enumerate(x.T):
         expected = np.searchsorted(cuts.thresholds(j), column, side="right") + 1
         np.testing.assert_array_equal(cells.by_column[j], np.where(np.isnan(column), 0, expected))
-    by_row = cells.by_row.view(np.uint8).reshape(len(x), -1)
-    np.testing.assert_array_equal(by_row[:, :11], cells.by_column.T)
     np.testing.assert_array_equal(cuts.edges, cut(np.ascontiguousarray(x)).edges)
 
 

@@ -9,7 +9,7 @@ import pytest
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for
 from gradwood.trees import grower as grower_module
-from gradwood.trees import workspace
+from gradwood.trees import bundles, workspace
 from gradwood.trees.bins import BinnedMatrix, find_cuts
 from gradwood.trees.grower import Grower
 from gradwood.trees.matrix import SparseRows
@@ -268,3 +268,26 @@ def test_a_gradient_that_is_not_finite_is_named(bad):
     gradients[0, 41, 1] = bad
     with pytest.raises(GradwoodError, match="first at row 41"):
         grow(x, gradients, GrowthSettings())
+
+
+@pytest.mark.parametrize("rows", [3000, 20_000])
+def test_bundled_features_give_the_trees_of_separate_ones(rows, monkeypatch):
+    x, gradients = make_table(8, rows=rows, columns=20, levels=60, missing=0.1)
+    x %= np.arange(1, 21) // 3 + 1
+    x[:, ::2], x[:, 7] = np.nan_to_num(x[:, ::2]), np.nan
+    bundled = grow(x, gradients, GrowthSettings(), (10, 11), threads=3)[0]
+    assert len(BinnedMatrix(x, find_cuts(x, 256, np.zeros(20, bool))).cells.bundles.sizes) <= 12
+    monkeypatch.setattr(bundles, "_ROWS_FOR_A_CELL", 10**9)
+    assert as_bytes(grow(x, gradients, GrowthSettings(), (10, 11))[0]) == as_bytes(bundled)
+
+
+def test_a_round_is_the_same_when_threads_take_whole_classes():
+    x, gradients = make_table(9, rows=2000, width=7)
+    binned, results = BinnedMatrix(x, find_cuts(x, 256, np.zeros(5, bool))), []
+    keys = [[key_for(output, copy) for copy in range(2)] for output in range(7)]
+    for threads in (1, 3, 4):
+        grower = Grower(binned, 7, threads=threads)
+        grower.gradients[:] = gradients
+        trees = grower.grow_round(GrowthSettings(subsample=0.8), keys, True)
+        results.append((list(map(as_bytes, trees)), grower.margin.tobytes()))
+    assert results[0] == results[1] == results[2] and len(results[0][0]) == 14

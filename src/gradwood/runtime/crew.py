@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.jit import inline
+from gradwood.runtime.jit import compiled_for, inline
 from gradwood.runtime.threads import MOST_THREADS, submit
 
 # The board has a cache line for each row. Rows from _MEMBERS on belong to a task and a member.
@@ -33,7 +33,8 @@ class Crew:
 
     def __init__(self, size: int, work: Callable[..., int], *arguments: Any) -> None:
         self._board = np.zeros((_MEMBERS + size, 16), np.int64)
-        self._work, self._arguments = work, (*arguments, self._board)
+        self._arguments = (*arguments, self._board)
+        self._work = compiled_for(work, *self._arguments, 0)
         self._helpers = range(1, size)
         self._failure: BaseException | None = None
 

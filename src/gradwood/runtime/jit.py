@@ -36,8 +36,28 @@ def inline(function: F) -> F:
 
 
 def subroutine(function: F) -> F:
-    """Compile a larger part of a kernel."""
+    """Compile a part of a kernel that stays a function, so its loops have all the registers."""
     return cast(F, _Part(function))
+
+
+def compiled_for(function: F, *arguments: Any) -> F:
+    """Return a kernel's machine code for arguments like these. It takes them unchecked.
+
+    Numba spends microseconds on each call working out the types inside named tuples.
+    """
+    key = (function, _describe(arguments))
+    if key not in _entry_points:
+        _entry_points[key] = cast(Any, function).compile(tuple(map(numba.typeof, arguments)))
+    return _entry_points[key]
+
+
+_entry_points: dict[Any, Any] = {}
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.carray
+    return tuple(map(_describe, value)) if isinstance(value, tuple) else type(value)
 
 
 class _Part(CPUDispatcher):
@@ -72,6 +92,15 @@ class _PartCompiler(Compiler):
 
 
 class _PartLibrary(JITCodeLibrary):
+    def add_ir_module(self, module: Any) -> None:
+        attributes = next(f for f in module.functions if not f.is_declaration).attributes
+        if "alwaysinline" not in attributes:
+            attributes.add("noinline")
+        super().add_ir_module(module)
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
     def _optimize_final_module(self) -> None:
         pass
 

@@ -1,5 +1,7 @@
 """A matrix of bin numbers, laid out for histograms and for partitioning."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +10,14 @@ from gradwood.runtime.arrays import Array, aligned_zeros, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import kernel
 from gradwood.runtime.threads import run_over_range
+from gradwood.trees.bundles import Bundles, find_bundles
 from gradwood.trees.cuts import BYTE_BINS, Cuts, find_cuts
 from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
 
 __all__ = ["BinnedMatrix", "Cells", "Cuts", "find_cuts"]
 
 U = np.uint64
-STRIPE_WORDS = 8  # one cache line: 64 features
+STRIPE_WORDS = 8  # one cache line: 64 bytes
 _BATCH = 256
 _LEAST_DENSITY = 0.15  # below it, a sparse column is cheaper listed than as bytes
 _MOST_INDEX = 2**32 - 1
@@ -34,9 +37,8 @@ class Cells(NamedTuple):
 
     features     (n_features,) FEATURE
     edges        (n_bins,) float32, as in Cuts
-    byte_starts  (n_byte_features + 8,) int64: their `start`s, then zeros
-    byte_sizes   (n_byte_features,) int64: their `size`s
-    by_row       (n_stripes, n_rows * words) uint64: eight features in each word, the first lowest
+    bundles      which byte of a row holds each feature that is not listed
+    by_row       (n_stripes, n_rows * words + 8) uint64: eight bytes in a word, the first lowest
     by_column    (n_byte_features, n_rows) uint8
     row_starts   (n_rows + 1,) int64 into `entries`, or empty if no feature is listed
     entries      (n_entries,) uint32: histogram positions, ascending within a row
@@ -44,8 +46,7 @@ class Cells(NamedTuple):
 
     features: Array
     edges: Array
-    byte_starts: Array
-    byte_sizes: Array
+    bundles: Bundles
     by_row: Array
     by_column: Array
     row_starts: Array
@@ -66,52 +67,50 @@ class BinnedMatrix:
         listed = np.diff(cuts.starts) > BYTE_BINS
         if isinstance(x, SparseRows):
             listed |= np.bincount(x.columns, minlength=n_features) < _LEAST_DENSITY * n_rows
-        self.cells = cells = _empty_cells(x, cuts, listed)
-        words = cells.by_row.shape[1] // max(n_rows, 1)
+        features = np.empty(n_features, FEATURE)
+        features["start"], features["size"] = cuts.starts[:-1], np.diff(cuts.starts)
+        features["place"] = np.where(listed, np.cumsum(listed), np.cumsum(~listed)) - 1
+        features["listed"], features["categorical"] = listed, cuts.categorical
+        row_starts = _row_starts(x, listed)
+        entries = np.empty(row_starts[-1] if len(row_starts) else 0, np.uint32)
+        by_column = np.zeros((np.count_nonzero(~listed), n_rows), np.uint8)
+        out = (features, cuts.edges, by_column, row_starts, entries)
 
-        def fill(start: int, stop: int) -> None:
+        def find_bins(start: int, stop: int) -> None:
             if isinstance(x, SparseRows):
                 starts, columns = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
-                _bin_sparse(starts, columns, read_only(x.values, np.float32), cells, start, stop)
+                _bin_sparse(starts, columns, read_only(x.values, np.float32), *out, start, stop)
             else:
                 scratch = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.uint32)
-                _bin_dense(*flat_cells(x), cells, start, stop, *scratch)
-            _transpose(cells.by_column, cells.by_row, words, start, stop)
+                _bin_dense(*flat_cells(x), *out, start, stop, *scratch)
 
-        def fill_in_steps(start: int, stop: int) -> None:  # short calls let Ctrl-C through
-            for first in range(start, stop, 16 * grain):
-                fill(first, min(first + 16 * grain, stop))
+        _over_rows(find_bins, n_rows, 1 if isinstance(x, SparseRows) else n_features, threads)
+        as_bytes = features[~listed]
+        bundles = find_bundles(by_column, as_bytes["start"], as_bytes["size"], len(cuts.edges))
+        n_words = -(-len(bundles.sizes) // 8)
+        n_stripes, words = max(1, -(-n_words // STRIPE_WORDS)), min(n_words, STRIPE_WORDS)
+        by_row = aligned_zeros((n_stripes, n_rows * words + STRIPE_WORDS), np.uint64)
+        transpose = partial(_transpose, by_column, bundles.digits, by_row, words)
+        _over_rows(transpose, n_rows, len(by_column) // 8, threads)
+        self.cells = Cells(features, cuts.edges, bundles, by_row, by_column, row_starts, entries)
 
-        grain = _BATCH * max(1, 256 // max(n_features, 1))
-        run_over_range(fill_in_steps, n_rows, threads, grain)
 
-
-def _empty_cells(x: Matrix, cuts: Cuts, listed: Array) -> Cells:
-    n_rows = x.shape[0]
-    features = np.empty(len(listed), FEATURE)
-    features["start"], features["size"] = cuts.starts[:-1], np.diff(cuts.starts)
-    features["place"] = np.where(listed, np.cumsum(listed), np.cumsum(~listed)) - 1
-    features["listed"], features["categorical"] = listed, cuts.categorical
-    n_bytes = int(np.count_nonzero(~listed))
-    n_words = -(-n_bytes // 8)
-    n_stripes = max(1, -(-n_words // STRIPE_WORDS))
-    words = min(n_words, STRIPE_WORDS)
+def _row_starts(x: Matrix, listed: Array) -> Array:
     if not listed.any():
-        row_starts = np.empty(0, np.int64)
-    elif isinstance(x, SparseRows):
-        row_starts = np.concatenate([[0], np.cumsum(listed[x.columns])])[x.starts]
-    else:
-        row_starts = np.arange(n_rows + 1) * (len(listed) - n_bytes)
-    return Cells(
-        features,
-        cuts.edges,
-        np.concatenate([cuts.starts[:-1][~listed], np.zeros(8, np.int64)]),
-        features["size"][~listed],
-        aligned_zeros((n_stripes, n_rows * words), np.uint64),
-        np.zeros((n_bytes, n_rows), np.uint8),
-        row_starts,
-        np.empty(row_starts[-1] if len(row_starts) else 0, np.uint32),
-    )
+        return np.empty(0, np.int64)
+    if isinstance(x, SparseRows):
+        return np.concatenate([[0], np.cumsum(listed[x.columns])])[x.starts]
+    return np.arange(len(x) + 1) * np.count_nonzero(listed)
+
+
+def _over_rows(job: Callable[[int, int], None], n_rows: int, row_cost: int, threads: int) -> None:
+    grain = _BATCH * max(1, 256 // max(row_cost, 1))
+
+    def in_steps(start: int, stop: int) -> None:  # short calls let Ctrl-C through
+        for first in range(start, stop, 16 * grain):
+            job(first, min(first + 16 * grain, stop))
+
+    run_over_range(in_steps, n_rows, threads, grain)
 
 
 @kernel
@@ -119,7 +118,11 @@ def _bin_dense(
     x: Array,
     row_step: int,
     column_step: int,
-    cells: Cells,
+    features: Array,
+    all_edges: Array,
+    by_column: Array,
+    row_starts: Array,
+    entries: Array,
     start: int,
     stop: int,
     values: Array,
@@ -128,9 +131,9 @@ def _bin_dense(
     """Search the edges for many rows in step, which leaves no branch to mispredict."""
     for first in range(start, stop, _BATCH):
         size = U(_BATCH if first + _BATCH < stop else stop - first)
-        for j in range(len(cells.features)):
-            feature = cells.features[j]
-            edges, at = cells.edges[feature.start :], U(first * row_step + j * column_step)
+        for j in range(len(features)):
+            feature = features[j]
+            edges, at = all_edges[feature.start :], U(first * row_step + j * column_step)
             for i in range(size):
                 values[i], bins[i] = x[at + i * U(row_step)], 0
             candidates = feature.size - 1
@@ -143,41 +146,53 @@ def _bin_dense(
                 bins[i] = bins[i] + candidates if values[i] == values[i] else 0
             if feature.listed:
                 for i in range(size):
-                    entry = cells.row_starts[U(first) + i] + feature.place
-                    cells.entries[U(entry)] = feature.start + bins[i]
+                    entry = row_starts[U(first) + i] + feature.place
+                    entries[U(entry)] = feature.start + bins[i]
             else:
-                column = cells.by_column[feature.place]
+                column = by_column[feature.place]
                 for i in range(size):
                     column[U(first) + i] = bins[i]
 
 
 @kernel
 def _bin_sparse(
-    starts: Array, columns: Array, values: Array, cells: Cells, start: int, stop: int
+    starts: Array,
+    columns: Array,
+    values: Array,
+    features: Array,
+    all_edges: Array,
+    by_column: Array,
+    row_starts: Array,
+    entries: Array,
+    start: int,
+    stop: int,
 ) -> None:
     for row in range(start, stop):
-        entry = cells.row_starts[row] if len(cells.row_starts) else 0
+        entry = row_starts[row] if len(row_starts) else 0
         for at in range(starts[row], starts[row + 1]):
-            feature, value = cells.features[columns[at]], values[at]
+            feature, value = features[columns[at]], values[at]
             below, candidates = 0, feature.size - 1
             while candidates > 1:
                 half = candidates // 2
                 candidates -= half
-                below += half * (cells.edges[feature.start + below + half] <= value)
+                below += half * (all_edges[feature.start + below + half] <= value)
             number = below + candidates if value == value else 0
             if feature.listed:
-                cells.entries[entry] = feature.start + number
+                entries[entry] = feature.start + number
                 entry += 1
             else:
-                cells.by_column[feature.place, row] = number
+                by_column[feature.place, row] = number
 
 
 @kernel
-def _transpose(by_column: Array, by_row: Array, words: int, start: int, stop: int) -> None:
+def _transpose(
+    by_column: Array, digits: Array, by_row: Array, words: int, start: int, stop: int
+) -> None:
     for first in range(start, stop, _BATCH):
         last = first + _BATCH if first + _BATCH < stop else stop
         for place in range(len(by_column)):
-            column, stripe = by_column[place], by_row[place // 8 // STRIPE_WORDS]
-            word, shift = U(place // 8 % STRIPE_WORDS), U(place % 8 * 8)
+            byte, lowest = digits[place, 0], digits[place, 1]
+            column, stripe = by_column[place], by_row[byte // 8 // STRIPE_WORDS]
+            word, unit = U(byte // 8 % STRIPE_WORDS), U(digits[place, 2]) << U(byte % 8 * 8)
             for row in range(U(first), U(last)):
-                stripe[row * U(words) + word] |= U(column[row]) << shift
+                stripe[row * U(words) + word] += U(column[row] - lowest) * unit

@@ -1,5 +1,6 @@
 """Grow trees on a binned matrix."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,14 +9,15 @@ from gradwood.runtime.arrays import Array, aligned_zeros
 from gradwood.runtime.crew import Crew, announce, await_tasks, claim, next_ticket, report_done
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import kernel
-from gradwood.trees.bins import BinnedMatrix
+from gradwood.runtime.threads import run_parallel
+from gradwood.trees.bins import BinnedMatrix, Cells
 from gradwood.trees.histogram import fill_histograms
 from gradwood.trees.partition import add_leaves, partition_segment, start_shard
 from gradwood.trees.plan import advance
 from gradwood.trees.sampling import gradient_sample
 from gradwood.trees.search import search_splits
 from gradwood.trees.settings import GrowthSettings
-from gradwood.trees.tree import Tree
+from gradwood.trees.tree import NODE, Tree
 from gradwood.trees.workspace import (
     DONE,
     FILL,
@@ -34,6 +36,7 @@ from gradwood.trees.workspace import (
 _CELLS_FOR_A_THREAD = 8192
 _STEPWISE_CELLS = 100_000_000  # such a tree takes long enough that Ctrl-C shouldn't wait for it
 _LINGER_ROWS = 100_000  # with more rows, the work between trees wants the cores for itself
+_BY_CLASS_ROWS = 200_000
 _FIRST_CAPACITY = 1023
 _N_NODES, _N_CODES = (list(STATE.fields or ()).index(name) for name in ("n_nodes", "n_codes"))
 
@@ -44,23 +47,59 @@ class Grower:
     def __init__(
         self, binned: BinnedMatrix, n_outputs: int, vector_leaves: bool = False, threads: int = 1
     ) -> None:
-        n_rows, self._cells = binned.shape[0], binned.cells
+        n_rows, width = binned.shape[0], n_outputs if vector_leaves else 1
         self.gradients = aligned_zeros((n_outputs, n_rows, 2), np.float32)
         self.margin = aligned_zeros((n_outputs, n_rows), np.float32)
-        self._width = n_outputs if vector_leaves else 1
-        cells = self._cells.by_column.size + len(self._cells.entries) + 64 * len(self._cells.edges)
-        self._stepwise = cells * self._width > _STEPWISE_CELLS
-        self._tasks = max(1, min(threads, cells // _CELLS_FOR_A_THREAD))
-        self._settings: GrowthSettings | None = None
-        self._capacity = 0
+        # On a small table, threads do better with a class each than by sharing every tree.
+        by_class = n_outputs // width >= 2 * threads and n_rows <= _BY_CLASS_ROWS
+        self._benches = [
+            _Bench(binned.cells, self.gradients, self.margin, width, 1 if by_class else threads)
+            for _ in range(threads if by_class else 1)
+        ]
 
     def grow(
         self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool = True
     ) -> Tree:
-        """Return a tree for one output, or for all of them if leaves are vectors."""
+        return self._benches[0].grow(settings, output, key, add_to_margin)
+
+    def grow_round(
+        self, settings: GrowthSettings, keys: Sequence[Sequence[np.uint64]], add_to_margin: bool
+    ) -> list[Tree]:
+        """Return a tree for each of keys[output], output by output. Vector leaves are one output.
+
+        A key decides the rows and features that its tree samples.
+        """
+        trees: list[list[Tree]] = [[] for _ in keys]
+        waiting = iter(range(len(keys)))  # shared: each output goes to whichever thread is free
+
+        def take_outputs(bench: int) -> None:
+            grow = self._benches[bench].grow
+            for output in waiting:
+                trees[output] = [grow(settings, output, key, add_to_margin) for key in keys[output]]
+
+        run_parallel(take_outputs, len(self._benches))
+        return [tree for own in trees for tree in own]
+
+
+class _Bench:
+    """A workspace, and the threads that grow one tree at a time in it."""
+
+    def __init__(
+        self, cells: Cells, gradients: Array, margin: Array, width: int, threads: int
+    ) -> None:
+        self._cells, self._gradients, self._margin, self._width = cells, gradients, margin, width
+        work = cells.by_column.size + len(cells.entries) + 64 * len(cells.edges)
+        self._stepwise = work * width > _STEPWISE_CELLS
+        self._tasks = max(1, min(threads, work // _CELLS_FOR_A_THREAD))
+        self._settings: GrowthSettings | None = None
+        self._capacity = 0
+
+    def grow(
+        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
+    ) -> Tree:
         if not (settings.gradient_sampling and settings.subsample < 1):
             return self._grow(settings, output, key, add_to_margin)
-        gradients = self.gradients[output : output + self._width]
+        gradients = self._gradients[output : output + self._width]
         self._require_finite(output)
         original = gradients.copy()
         try:
@@ -74,7 +113,7 @@ class Grower:
     ) -> Tree:
         if settings is not self._settings:
             self._adopt(settings)
-        n_outputs, n_rows = self.margin.shape
+        n_outputs, n_rows = self._margin.shape
         linger = n_rows * n_outputs < _LINGER_ROWS or output + self._width < n_outputs
         self._fields[:5] = output, int(key) >> 1, add_to_margin, self._stepwise, START
         while (phase := self._crew.lead(linger or self._stepwise)) < DONE:
@@ -86,7 +125,7 @@ class Grower:
             return self._grow(settings, output, key, add_to_margin)
         nodes, count = self._workspace.nodes, self._fields[_N_NODES]
         return Tree(
-            nodes.tree[:count].copy(),
+            self._node_bytes[: count * NODE.itemsize].copy().view(NODE),
             nodes.values[:count].copy(),
             nodes.weights[:count].copy(),
             nodes.categories[: self._fields[_N_CODES]].copy(),
@@ -101,9 +140,10 @@ class Grower:
 
     def _make_room(self, settings: GrowthSettings, capacity: int) -> None:
         self._workspace = make_workspace(
-            self._cells, self.gradients, self.margin, self._width, settings, capacity, self._tasks
+            self._cells, self._gradients, self._margin, self._width, settings, capacity, self._tasks
         )
         self._capacity, self._fields = capacity, self._workspace.state.view(np.int64)
+        self._node_bytes = self._workspace.nodes.tree.view(np.uint8)  # far quicker to copy
         self._crew = Crew(self._tasks, _work, self._workspace)
         self._set_rules(settings)
 
@@ -112,7 +152,7 @@ class Grower:
         self._settings = settings
 
     def _require_finite(self, output: int) -> None:
-        gradients = self.gradients[output : output + self._width]
+        gradients = self._gradients[output : output + self._width]
         rows = np.flatnonzero(~np.isfinite(gradients).all(axis=(0, 2)))
         if len(rows):
             raise GradwoodError(
@@ -154,7 +194,7 @@ def _work(w: Workspace, board: Array, member: int) -> int:
                     elif state.phase != SURVEY:
                         add_leaves(state, w.cells, w.rows, w.nodes, segment, flags)
                     elif segment % 2 == 0:
-                        start_shard(state, rules.subsample, w.rows, segment // 2, flags[0], spare)
+                        start_shard(state, rules.subsample, w.rows, segment // 2, flags, spare)
             report_done(board)
             task = claim(board, member, ticket)
         if member == 0:

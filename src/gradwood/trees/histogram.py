@@ -6,8 +6,17 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.jit import inline, subroutine
-from gradwood.trees.bins import Cells
-from gradwood.trees.intrinsics import add_pair, load_pair, low_float, prefetch, round_to_integer
+from gradwood.trees.bins import STRIPE_WORDS, Cells
+from gradwood.trees.bundles import separate
+from gradwood.trees.intrinsics import (
+    add_pair,
+    copy_four,
+    flat,
+    load_pair,
+    low_float,
+    prefetch,
+    round_to_integer,
+)
 from gradwood.trees.workspace import (
     BATCH_ROWS,
     BLOCK_ROWS,
@@ -19,7 +28,7 @@ from gradwood.trees.workspace import (
 )
 
 U = np.uint64
-_PACKED_STARTS = tuple(range(0, 8 * PACKED_STRIDE, PACKED_STRIDE))
+_CACHED_WORDS = 65_536  # a table this small is never far away
 
 
 class _Near(NamedTuple):
@@ -33,13 +42,21 @@ class _Near(NamedTuple):
     packed_sums: Array
 
 
+class _Tile(NamedTuple):
+    """Up to eight features of a batch, whose bins are words[0], words[stride], and so on."""
+
+    words: Array
+    stride: Any
+    rows: Any
+    features: int
+
+
 class _Ahead(NamedTuple):
     """A tile's share of the next batch: one of `rows` is fetched every 2 ** pace steps."""
 
     rows: Array
     pace: Any
     words: Array
-    row_words: Any
     gradients: Array
 
 
@@ -61,7 +78,9 @@ def fill_histograms(
         scratch.packed_pairs[task],
         scratch.packed_sums[task],
     )
-    batch.spare_jobs[task] = NONE
+    batch.spare_jobs[task], byte_bins = NONE, 0
+    for bins in cells.bundles.sizes:
+        byte_bins += bins
     for index in range(state.n_jobs):
         job = batch.jobs[index]
         note = notes[job.built]
@@ -75,22 +94,24 @@ def fill_histograms(
         else:
             continue
         for k in range(len(histograms)):
-            histogram = histograms[k]
-            for b in range(len(histogram)):
-                histogram[b, 0] = histogram[b, 1] = 0
+            sums = flat(histograms[k])
+            for b in range(len(sums)):
+                sums[b] = 0
         for start in range(first, last, BLOCK_ROWS):
             size = BLOCK_ROWS if start + BLOCK_ROWS < last else last - start
             _collect_rows(rows, job.built, start, size + BATCH_ROWS, own.rows)
             # Packed sums must be unpacked afterwards, which only pays with enough rows.
-            packed = state.packed and size * len(cells.by_column) > 3 * len(cells.edges)
+            packed = state.packed and size * len(cells.bundles.sizes) > 3 * byte_bins
             for k in range(len(histograms)):
                 gradients = rows.gradients[state.output + k]
                 _add_block(cells, gradients, rows.scales[k], packed, size, own, histograms[k])
+        for k in range(len(histograms)):
+            separate(cells.bundles.members, histograms[k])
 
 
 @inline
 def _collect_rows(rows: Rows, node: int, skip: int, size: int, out: Array) -> None:
-    """Copy up to `size` of a node's sampled rows, after the first `skip`, from wherever they lie."""
+    """Copy up to `size` of a node's sampled rows, after the first `skip`, from all shards."""
     done = 0
     for segment in range(0, len(rows.spans), 2):
         begin, end = np.int64(rows.spans[segment, node, 0]), np.int64(rows.spans[segment, node, 1])
@@ -118,34 +139,39 @@ def _add_block(
     Rows are copied near a batch at a time, and counted in tiles of eight features, whose sums
     together fit the first-level cache.
     """
-    n_bytes, row_words = len(cells.by_column), cells.by_row.shape[1] // len(gradients)
-    any_listed = len(cells.row_starts) > 0
+    n_bytes, row_words = (
+        len(cells.bundles.sizes),
+        (cells.by_row.shape[1] - STRIPE_WORDS) // len(gradients),
+    )
+    any_listed, stride = len(cells.row_starts) > 0, U(row_words)
     for stripe in range(len(cells.by_row)):
         first = stripe * row_words * 8
         width = row_words * 8 if first + row_words * 8 < n_bytes else n_bytes - first
         words, pace = cells.by_row[stripe], 2 if width > 24 else 1 if width > 8 else 0
         for start in range(0, size, BATCH_ROWS):
-            count = BATCH_ROWS if start + BATCH_ROWS < size else size - start
-            _copy_words(words, U(row_words), near.rows[start:], count, near.words)
+            count = U(BATCH_ROWS if start + BATCH_ROWS < size else size - start)
+            _copy_rows(
+                words, stride, gradients, near.rows[start:], count, near.words, near.gradients
+            )
             if stripe == 0:
-                _quantize(
-                    gradients, scales, start, count, any_listed or not packed, near, histogram
-                )
-            for tile in range((width + 7) // 8):
-                features, tile_words = width - 8 * tile, near.words[tile]
-                share = start + BATCH_ROWS + (tile * BATCH_ROWS >> pace) % BATCH_ROWS
-                ahead = _Ahead(near.rows[share:], U(pace), words, U(row_words), gradients)
+                pairs, wide = near.packed_pairs[start:], flat(near.pairs)[2 * start :]
                 if packed:
-                    sums, pairs = near.packed_sums[8 * tile * PACKED_STRIDE :], near.packed_pairs
-                    _add_tile(
-                        sums, _PACKED_STARTS, tile_words, pairs[start:], count, features, ahead
-                    )
+                    _pack(near.gradients, count, scales, pairs, histogram[-1])
+                if any_listed or not packed:
+                    _widen(near.gradients, count, scales, wide, histogram[-1], not packed)
+            for word in range((width + 7) // 8):
+                tile = _Tile(near.words[word:], stride, count, width - 8 * word)
+                share = start + BATCH_ROWS + (word * BATCH_ROWS >> pace) % BATCH_ROWS
+                ahead = _Ahead(near.rows[share:], U(pace), words, gradients)
+                starts = cells.bundles.starts[first + 8 * word :]
+                if packed:
+                    sums = near.packed_sums[8 * word * PACKED_STRIDE :]
+                    _add_tile(sums, starts, near.packed_pairs[start:], tile, ahead)
                 else:
-                    starts, wide = cells.byte_starts[first + 8 * tile :], near.pairs[start:]
-                    _add_tile(histogram, starts, tile_words, wide, count, features, ahead)
+                    _add_tile(histogram, starts, near.pairs[start:], tile, ahead)
         for place in range(width if packed else 0):
-            begin, bins = cells.byte_starts[first + place], cells.byte_sizes[first + place]
-            _unpack(near.packed_sums[place * PACKED_STRIDE :], histogram[begin:], bins)
+            begin, bins = cells.bundles.starts[first + place], cells.bundles.sizes[first + place]
+            _unpack(near.packed_sums[place * PACKED_STRIDE :], flat(histogram)[2 * begin :], bins)
 
     for i in range(U(size if any_listed else 0)):
         pair, row = load_pair(near.pairs, i), U(near.rows[i])
@@ -154,59 +180,79 @@ def _add_block(
 
 
 @inline
-def _copy_words(stripe: Array, row_words: Any, rows: Array, count: int, out: Array) -> None:
-    for i in range(U(count)):
-        at = U(rows[i]) * row_words
-        for word in range(8):
-            if word < np.int64(row_words):
-                out[word, i] = stripe[at + U(word)]
+def _copy_rows(
+    stripe: Array,
+    stride: Any,
+    gradients: Array,
+    rows: Array,
+    count: Any,
+    near_words: Array,
+    near_gradients: Array,
+) -> None:
+    for i in range(count):
+        row = U(rows[i])
+        near_gradients[i] = gradients[row]
+        copy_four(
+            stripe, row * stride, near_words, i * stride
+        )  # the next row overwrites any excess
+        if stride > 4:
+            copy_four(stripe, row * stride + U(4), near_words, i * stride + U(4))
 
 
 @inline
-def _quantize(
-    gradients: Array, scales: Array, start: int, count: int, wide: bool, near: _Near, out: Array
-) -> None:
-    """Round a batch of gradients to integer pairs, and add them to the histogram's total."""
-    for i in range(U(count)):
-        near.gradients[i] = gradients[near.rows[U(start) + i]]
-    g_scale, h_scale, g_total, h_total = scales[0], scales[1], 0, 0
-    for i in range(U(count)):
-        g = round_to_integer(low_float(near.gradients[i]) * g_scale)
-        h = round_to_integer(low_float(near.gradients[i] >> U(32)) * h_scale)
-        near.packed_pairs[U(start) + i] = (g << 32) + h
-        g_total, h_total = g_total + g, h_total + h
-    out[-1, 0] += g_total
-    out[-1, 1] += h_total
-    for i in range(U(count if wide else 0)):
-        near.pairs[U(start) + i, 0] = round_to_integer(low_float(near.gradients[i]) * g_scale)
-        near.pairs[U(start) + i, 1] = round_to_integer(
-            low_float(near.gradients[i] >> U(32)) * h_scale
-        )
+def _quantize(pair: Any, g_scale: float, h_scale: float) -> tuple[int, int]:
+    g, h = low_float(pair), low_float(pair >> U(32))
+    return round_to_integer(g * g_scale), round_to_integer(h * h_scale)
 
 
 @inline
-def _add_tile(
-    sums: Array, starts: Any, words: Array, pairs: Array, size: int, features: int, ahead: _Ahead
+def _pack(gradients: Array, count: Any, scales: Array, out: Array, total: Array) -> None:
+    g_scale, h_scale, g_total, h_total = scales[0], scales[1], total[0], total[1]
+    for i in range(count):
+        g, h = _quantize(gradients[i], g_scale, h_scale)
+        out[i], g_total, h_total = (g << 32) + h, g_total + g, h_total + h
+    total[0], total[1] = g_total, h_total
+
+
+@inline
+def _widen(
+    gradients: Array, count: Any, scales: Array, out: Array, total: Array, add_up: bool
 ) -> None:
-    if features >= 8:  # a constant count leaves no branch in the loop
-        _count(sums, starts, words, pairs, size, np.int64(8), ahead)
-    else:
-        _count(sums, starts, words, pairs, size, features, ahead)
+    g_scale, h_scale, g_total, h_total = scales[0], scales[1], total[0], total[1]
+    for i in range(count):
+        g, h = _quantize(gradients[i], g_scale, h_scale)
+        out[U(2) * i], out[U(2) * i + U(1)], g_total, h_total = g, h, g_total + g, h_total + h
+    if add_up:
+        total[0], total[1] = g_total, h_total
+
+
+@subroutine
+def _add_tile(sums: Array, starts: Array, pairs: Array, tile: _Tile, ahead: _Ahead) -> None:
+    far, eight = len(ahead.words) > _CACHED_WORDS, np.int64(8)
+    if tile.features < 8:
+        _count(sums, starts, pairs, tile, tile.features, ahead, far)
+    else:  # a constant count leaves no branch in the loop
+        _count(sums, starts, pairs, tile, eight, ahead, far)
 
 
 @inline
 def _count(
-    sums: Array, starts: Any, words: Array, pairs: Array, size: int, features: int, ahead: _Ahead
+    sums: Array, starts: Array, pairs: Array, tile: _Tile, features: int, ahead: _Ahead, far: bool
 ) -> None:
     """The innermost loop. Fetching the next batch from inside it hides the wait for memory."""
-    s0, s1, s2, s3 = U(starts[0]), U(starts[1]), U(starts[2]), U(starts[3])
-    s4, s5, s6, s7 = U(starts[4]), U(starts[5]), U(starts[6]), U(starts[7])
+    step = U(PACKED_STRIDE)
+    s0, s1, s2, s3 = U(0), step, U(2) * step, U(3) * step
+    s4, s5, s6, s7 = U(4) * step, U(5) * step, U(6) * step, U(7) * step
+    if pairs.ndim == 2:  # wide pairs go straight to the histogram
+        s0, s1, s2, s3 = U(starts[0]), U(starts[1]), U(starts[2]), U(starts[3])
+        s4, s5, s6, s7 = U(starts[4]), U(starts[5]), U(starts[6]), U(starts[7])
     byte = U(255)
-    for i in range(U(size)):
-        row = U(ahead.rows[i >> ahead.pace])
-        prefetch(ahead.words, row * ahead.row_words)
-        prefetch(ahead.gradients, row)
-        word, pair = words[i], load_pair(pairs, i)
+    for i in range(tile.rows):
+        if far:
+            row = U(ahead.rows[i >> ahead.pace])
+            prefetch(ahead.words, row * tile.stride)
+            prefetch(ahead.gradients, row)
+        word, pair = tile.words[i * tile.stride], load_pair(pairs, i)
         add_pair(sums, s0, word & byte, pair)
         if features > 1:
             add_pair(sums, s1, word >> U(8) & byte, pair)
@@ -230,6 +276,6 @@ def _unpack(packed_sums: Array, histogram: Array, bins: int) -> None:
     for b in range(U(bins)):
         pair = packed_sums[b]
         h = np.int64(np.int32(pair))
-        histogram[b, 0] += np.int32(U(pair - h) >> U(32))
-        histogram[b, 1] += h
+        histogram[U(2) * b] += np.int32(U(pair - h) >> U(32))
+        histogram[U(2) * b + U(1)] += h
         packed_sums[b] = 0

@@ -65,6 +65,38 @@ def _address(context: Any, builder: Any, kind: Any, value: Any, *offsets: Any) -
     return address
 
 
+def _flat(_: Any, array: Any) -> Any:
+    """View a C-ordered array in one dimension, where the compiler knows every stride."""
+    if array.layout != "C":
+        return None
+    kind = array.copy(ndim=1)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        whole = context.make_array(array)(context, builder, arguments[0])
+        view = context.make_array(kind)(context, builder)
+        size = whole.itemsize
+        context.populate_array(
+            view, data=whole.data, shape=[whole.nitems], strides=[size], itemsize=size, meminfo=None
+        )
+        return view._getvalue()
+
+    return kind(array), emit
+
+
+def _copy_four(_: Any, source: Any, start: Any, target: Any, at: Any) -> Any:
+    """target[at : at + 4] = source[start : start + 4] for 64-bit words, as one move."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        places = []
+        for kind, (array, index) in ((source, arguments[:2]), (target, arguments[2:])):
+            _address(context, builder, kind, array, index, _INT64(3))
+            address = _address(context, builder, kind, array, index)
+            places.append(builder.bitcast(address, ir.VectorType(_INT64, 4).as_pointer()))
+        builder.store(builder.load(places[0], align=8), places[1], align=8)
+
+    return types.void(source, types.uint64, target, types.uint64), emit
+
+
 def _load_pair(_: Any, pairs: Any, index: Any) -> Any:
     """Return pairs[index]: one int64 from packed pairs (n,), or two from wide ones (n, 2)."""
 
@@ -111,6 +143,8 @@ round_to_integer: Any = intrinsic(_round_to_integer)
 to_float: Any = intrinsic(_to_float)
 bits_of: Any = intrinsic(_bits_of)
 low_float: Any = intrinsic(_low_float)
+flat: Any = intrinsic(_flat)
+copy_four: Any = intrinsic(_copy_four)
 load_pair: Any = intrinsic(_load_pair)
 add_pair: Any = intrinsic(_add_pair)
 prefetch: Any = intrinsic(_prefetch)

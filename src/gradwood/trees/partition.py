@@ -1,6 +1,6 @@
 """Send each shard's rows down the tree, and add the leaves that they reach to their margins."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,12 +8,21 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.runtime.keyed import mix
 from gradwood.trees.bins import Cells
+from gradwood.trees.intrinsics import flat
 from gradwood.trees.quantize import survey_gradients
 from gradwood.trees.tree import LEAF
 from gradwood.trees.workspace import Nodes, Rows, Splits
 
 U = np.uint64
 _mix = inline(mix)
+
+
+class _Router(NamedTuple):
+    """A row goes right if goes_right[column[row - first]]."""
+
+    goes_right: Array
+    column: Array
+    first: Any
 
 
 @subroutine
@@ -28,10 +37,11 @@ def start_shard(
     for i in range(len(order)):
         order[i] = begin + i
     if subsample < 1:
-        limit = U(subsample * 2.0**53)
+        key, limit, left_out = U(state.key), U(subsample * 2.0**53), flags[1]
         for i in range(len(order)):
-            flags[i] = _mix(U(state.key), U(begin + i)) >> U(11) >= limit
-        middle = begin + _divide(order, flags, spare)
+            left_out[i] = _mix(key, U(begin + i)) >> U(11) >= limit
+        flags[0, 0], flags[0, 1] = 0, 1
+        middle = begin + _divide(order, _Router(flags[0], left_out, U(begin)), spare)
     rows.spans[2 * shard, 0, 0], rows.spans[2 * shard, 0, 1] = begin, middle
     rows.spans[2 * shard + 1, 0, 0], rows.spans[2 * shard + 1, 0, 1] = middle, end
 
@@ -48,8 +58,7 @@ def partition_segment(
             begin, end = np.int64(spans[node, 0]), np.int64(spans[node, 1])
             order, middle = rows.order[begin:end], begin
             if begin < end:
-                _route(cells, nodes.splits, node, order, flags[1], flags[0])
-                middle += _divide(order, flags[0], spare)
+                middle += _divide(order, _route(cells, nodes.splits, node, order, flags), spare)
             spans[left, 0], spans[left, 1] = begin, middle
             spans[left + 1, 0], spans[left + 1, 1] = middle, end
 
@@ -63,66 +72,69 @@ def add_leaves(
     A split whose children could only be leaves was never partitioned: its rows just take one of
     two values.
     """
-    spans, goes_right = rows.spans[segment], flags[0]
+    spans, values, width = rows.spans[segment], flat(nodes.values), len(rows.scales)
     for node in range(state.n_nodes):
         note, left = nodes.notes[node], nodes.tree[node].left
         if note.divided or (node > 0 and not nodes.notes[note.parent].divided):
             continue
         order = rows.order[spans[node, 0] : spans[node, 1]]
-        if left != LEAF and len(order):
-            _route(cells, nodes.splits, node, order, flags[1], goes_right)
-        for k in range(len(rows.scales)):
-            margin, values = rows.margin[state.output + k], nodes.values
-            if left == LEAF:
-                value = values[node, k]
+        if left == LEAF:
+            for k in range(width):
+                margin, value = rows.margin[state.output + k], values[node * width + k]
                 for i in range(len(order)):
                     margin[order[i]] += value
-            else:
+        elif len(order):
+            router = _route(cells, nodes.splits, node, order, flags)
+            for k in range(width):
+                margin, both = rows.margin[state.output + k], values[left * width + k :]
                 for i in range(len(order)):
-                    margin[order[i]] += values[U(left) + U(goes_right[i]), U(k)]
+                    row = U(order[i])
+                    side = router.goes_right[router.column[row - router.first]]
+                    margin[row] += both[U(side) * U(width)]
 
 
 @subroutine
-def _route(
-    cells: Cells, splits: Splits, node: int, order: Array, by_bin: Array, goes_right: Array
-) -> None:
-    """Set goes_right[i] for the row order[i]. `by_bin` is scratch."""
-    split = splits.records[node]
+def _route(cells: Cells, splits: Splits, node: int, order: Array, flags: Array) -> _Router:
+    """Return a node's split as a router for its rows in one shard, which `order` lists."""
+    split, goes_right = splits.records[node], flags[0]
     feature = cells.features[split.feature]
-    last_left = feature.size if split.set_size else split.bin
-    for b in range(U(feature.size)):
-        by_bin[b] = np.int64(b) > last_left
+    start, size = feature.start, feature.size
+    for b in range(U(size)):
+        goes_right[b] = 0
+    for b in range(U(size if split.set_size else split.bin + 1), U(size)):
+        goes_right[b] = 1
     for i in range(split.set_size):
-        by_bin[splits.sets[node, i]] = 1
-    by_bin[0] = not split.default_left
-
+        goes_right[splits.sets[node, i]] = 1
+    goes_right[0] = not split.default_left
     if not feature.listed:
-        column = cells.by_column[feature.place]
-        for i in range(len(order)):
-            goes_right[i] = by_bin[column[order[i]]]
-        return
-    n_listed = len(cells.features) - len(cells.by_column)
+        return _Router(goes_right, cells.by_column[feature.place], U(0))
+
+    n_listed, sides, first = len(cells.features) - len(cells.by_column), flags[1], U(order[0])
     for i in range(len(order)):
-        at = cells.row_starts[order[i]]
-        count = cells.row_starts[U(order[i]) + U(1)] - at
+        row = U(order[i])
+        at = cells.row_starts[row]
+        count = cells.row_starts[row + U(1)] - at
         if count == n_listed:
             at, count = at + feature.place, 1
         while count > 1:  # find the last entry before the next feature's
             half = count >> 1
             count -= half
-            at += half * (cells.entries[U(at + half)] < feature.start + feature.size)
-        number = cells.entries[U(at)] - feature.start if count else 0
-        goes_right[i] = by_bin[U(number) if U(number) < U(feature.size) else U(0)]
+            at += half * (cells.entries[U(at + half)] < start + size)
+        number = U(cells.entries[U(at)] - start if count else 0)
+        sides[row - first] = goes_right[number if number < U(size) else U(0)]
+    goes_right[0], goes_right[1] = 0, 1
+    return _Router(goes_right, sides, first)
 
 
 @subroutine
-def _divide(order: Array, goes_right: Array, spare: Array) -> int:
+def _divide(order: Array, router: _Router, spare: Array) -> int:
     """Move the rows that go right to the end, keeping both sides in order. Count the others."""
-    left = right = U(0)
-    for i in range(len(order)):
-        order[left] = spare[right] = order[i]  # writing to both sides saves a branch
-        right += U(goes_right[i])
-        left = U(i + 1) - right
+    right = U(0)
+    for i in range(U(len(order))):
+        row = order[i]
+        order[i - right] = spare[right] = row  # writing to both sides saves a branch
+        right += U(router.goes_right[router.column[U(row) - router.first]])
+    left = U(len(order)) - right
     for i in range(right):
         order[left + i] = spare[i]
     return np.int64(left)

@@ -52,11 +52,11 @@ def advance(w: Workspace) -> None:
             for segment in range(0, len(w.rows.spans), 2):
                 span = w.rows.spans[segment, node]
                 nodes.notes[node].rows += np.int64(span[1]) - np.int64(span[0])
-        row_cost = (len(w.cells.by_column) + 2 * len(w.cells.entries) // (n_rows + 1)) // 2 + 2
+        row_cost = (len(w.cells.bundles.sizes) + 2 * len(w.cells.entries) // (n_rows + 1)) // 2 + 2
         _plan_jobs(state, nodes, batch, n_bins // (2 * row_cost) + 1)
         state.phase, work = FILL, state.fill_cost * row_cost * width
     elif state.phase == FILL:
-        keys, by_tree = w.scratch.scores[0, 0], batch.allowed[-1]
+        keys, by_tree = w.scratch.keys[0], batch.allowed[-1]
         if state.n_nodes == 1:
             _sum_root(nodes, batch)
             start_leaf(nodes, np.int64(0), np.int64(NONE), w.rows.scales, rules)

@@ -11,7 +11,7 @@ from gradwood.trees.workspace import Rows
 
 _SUM_BITS = 50  # what a sum over all rows may fill, so that it converts to float64 exactly
 _PACKED_BITS = 18
-_PACKED_LEAST_ROWS = 16_384  # fewer rows gain little from packing, and average out less rounding
+_PACKED_LEAST_ROWS = 4096  # fewer rows gain little from packing, and average out less rounding
 _PACKED_MOST_SPREAD = 7  # typical values keep at least _PACKED_BITS less this many bits
 _NOT_FINITE = 255  # the exponent field of a float32 infinity or NaN
 

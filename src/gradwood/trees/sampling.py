@@ -8,7 +8,7 @@ import numpy as np
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.runtime.keyed import mix, uniforms
-from gradwood.trees.intrinsics import bits_of
+from gradwood.trees.selection import index_in, select_lowest, sort_key
 from gradwood.trees.workspace import Constraints, Nodes
 
 U = np.uint64
@@ -27,25 +27,17 @@ def sample_features(
         return
     draw_key, available = _mix(U(key), U(draw)), 0
     for j in range(len(allowed)):
-        keys[j] = np.inf
         if allowed[j]:
+            value = (np.int64(_mix(draw_key, U(j)) >> U(11)) + 1) * 2.0**-53
+            if len(weights):  # the lowest of these exponential values are a weighted sample
+                value = -math.log(value) / (weights[j] if weights[j] > 1e-6 else 1e-6)
+            keys[available] = sort_key(value, j)
             available += 1
-            keys[j] = (np.int64(_mix(draw_key, U(j)) >> U(11)) + 1) * 2.0**-53
-            if len(weights):  # the lowest of these exponential keys are a weighted sample
-                keys[j] = abs(math.log(keys[j])) / (weights[j] if weights[j] > 1e-6 else 1e-6)
     wanted = int(np.float32(share) * np.float32(available))
     wanted = wanted if wanted else 1
-    low, high = 0, bits_of(np.inf) - 1
-    while low < high:  # bisect for a limit with just enough keys below it
-        limit, count = low + (high - low) // 2, 0
-        for j in range(len(allowed)):
-            count += bits_of(keys[j]) <= limit
-        if count >= wanted:
-            high = limit
-        if count <= wanted:
-            low = limit + 1
-    for j in range(len(allowed)):
-        allowed[j] = bits_of(keys[j]) <= high
+    select_lowest(keys[:available], wanted)
+    for i in range(wanted, available):
+        allowed[index_in(keys[i])] = 0
 
 
 @subroutine

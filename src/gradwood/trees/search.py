@@ -10,7 +10,8 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.jit import inline, subroutine
-from gradwood.trees.intrinsics import bits_of, to_float
+from gradwood.trees.intrinsics import bits_of, flat, to_float
+from gradwood.trees.selection import list_in_order, select_lowest, sort_key
 from gradwood.trees.weights import best_weight, score_at
 from gradwood.trees.workspace import NONE, Batch, Nodes, Scratch
 
@@ -42,10 +43,11 @@ def search_splits(
     task: int,
 ) -> None:
     """Complete and search this task's equal share of the jobs' bins."""
-    n_bins = batch.histograms.shape[2] - 1
+    n_bins = features[-1].start + features[-1].size if len(features) else 1
     total = state.n_jobs * n_bins
     low, high = total * task // state.tasks, total * (task + 1) // state.tasks
-    sides, order, scores = scratch.sides[task], scratch.order[task], scratch.scores[task]
+    sides, order = scratch.sides[task], scratch.order[task]
+    keys, scores = scratch.keys[task], scratch.scores[task]
     found, first_found = batch.candidates, task * len(batch.nodes)
     for place in range(state.n_batch):
         found.records[first_found + place].feature = NONE
@@ -65,12 +67,12 @@ def search_splits(
                 node = _Node(nodes.sums[number], nodes.bounds[number], scales)
                 histograms = batch.histograms[nodes.notes[number].slot]
                 if feature.categorical:
-                    half = _offer_sets(histograms, feature, node, rules, sides, order, scores)
+                    half = _offer_sets(histograms, feature, node, rules, sides, order, keys, scores)
                     count, sign = 2 * half, 0
                 else:
                     half, count = _offer_thresholds(histograms, feature, node, sides, order)
                     sign = monotone[j]
-                winner, score = _pick(sides, count, node, sign, rules, best.score, scores[0])
+                winner, score = _pick(sides, count, node, sign, rules, best.score, scores)
                 if winner == NONE:
                     continue
                 best.feature, best.score = j, score
@@ -82,23 +84,21 @@ def search_splits(
                 )
 
 
-@subroutine
+@inline
 def _complete(batch: Batch, notes: Array, index: int, first: int, last: int) -> None:
     """Add the spare slots to a job's histogram, and subtract it to get its sibling's."""
     job, histograms = batch.jobs[index], batch.histograms
     for k in range(histograms.shape[1]):
-        built = histograms[notes[job.built].slot, k]
+        built = flat(histograms[notes[job.built].slot, k])
         for task in range(len(batch.spare_jobs)):
             if batch.spare_jobs[task] == index:
-                spare = histograms[len(batch.free_slots) + task, k]
-                for b in range(U(first), U(last)):
-                    built[b, 0] += spare[b, 0]
-                    built[b, 1] += spare[b, 1]
+                spare = flat(histograms[len(batch.free_slots) + task, k])
+                for b in range(U(2 * first), U(2 * last)):
+                    built[b] += spare[b]
         if job.derived != NONE:
-            derived = histograms[notes[job.derived].slot, k]
-            for b in range(U(first), U(last)):
-                derived[b, 0] -= built[b, 0]
-                derived[b, 1] -= built[b, 1]
+            derived = flat(histograms[notes[job.derived].slot, k])
+            for b in range(U(2 * first), U(2 * last)):
+                derived[b] -= built[b]
 
 
 @inline
@@ -110,16 +110,20 @@ def _offer_thresholds(
 
     Return the number of occupied bins, which are listed in `order`, and the number of candidates.
     """
-    keep_all = np.int64(len(sides) > 1)  # a bin that is empty for one output may not be for all
     occupied, any_missing = U(0), False
     for k in range(len(sides)):
-        histogram, left_g, left_h = histograms[k], sides[k, 0], sides[k, 1]
+        histogram, left_g, left_h = (
+            flat(histograms[k])[2 * feature.start :],
+            sides[k, 0],
+            sides[k, 1],
+        )
         occupied, g, h = U(0), 0, 0
         for b in range(U(1), U(feature.size)):
-            bin_g, bin_h = histogram[U(feature.start) + b, 0], histogram[U(feature.start) + b, 1]
+            bin_g, bin_h = histogram[U(2) * b], histogram[U(2) * b + U(1)]
             g, h = g + bin_g, h + bin_h
             left_g[occupied], left_h[occupied], order[occupied] = g, h, b
-            occupied += U((bin_g | bin_h | keep_all) != 0)
+            # A bin that is empty for one output may not be so for all.
+            occupied += U(len(sides) > 1 or (bin_g | bin_h) != 0)
         any_missing |= g != node.sums[k, 0] or h != node.sums[k, 1]
     half = np.int64(occupied)
     if half == 0 or not any_missing:
@@ -142,7 +146,8 @@ def _offer_sets(
     rules: Any,
     sides: Array,
     order: Array,
-    scores: Array,
+    keys: Array,
+    weights: Array,
 ) -> int:
     """Offer sets of categories to send right, in two halves. Return the size of a half.
 
@@ -158,14 +163,20 @@ def _offer_sets(
         for i in range(n):
             order[i] = order[half + i] = i + 1
     else:
-        _rank_categories(histograms, start, n, node, rules, scores[0])
-        if half == n - 1:
-            _select_lowest(scores[0], n, n, 1, scores[1], order)
-            for i in range(1, half):
-                order[half + i] = order[half - i]
+        _weigh_categories(histograms, start, n, node, rules, weights)
+        for i in range(U(n)):
+            keys[i] = sort_key(weights[i], np.int64(i) + 1)
+        if n > 2 * half:  # only the two ends matter
+            select_lowest(keys[:n], half)
+            select_lowest(keys[half:n], n - 2 * half)
+            list_in_order(keys, half, order)
+            list_in_order(keys[n - half :], half, order[n - half :])
         else:
-            _select_lowest(scores[0], n, half, 1, scores[1], order)
-            _select_lowest(scores[0], n, half, -1, scores[1], order[half:])
+            list_in_order(keys, n, order)
+        for i in range(half):
+            keys[i] = order[n - 1 - i]
+        for i in range(half):
+            order[half + i] = keys[i]
     for k in range(len(sides)):
         for part in range(2):
             left, total = sides[k, part], node.sums[k, part]
@@ -181,40 +192,23 @@ def _offer_sets(
 
 
 @inline
-def _rank_categories(
-    histograms: Array, start: int, n: int, node: _Node, rules: Any, keys: Array
+def _weigh_categories(
+    histograms: Array, start: int, n: int, node: _Node, rules: Any, out: Array
 ) -> None:
     """Write each category's weight; for vector leaves, along the direction of the node's own."""
     for i in range(n):
-        keys[i] = 0.0
+        out[i] = 0.0
     for k in range(len(histograms)):
-        histogram, g_unit, h_unit = histograms[k], 1 / node.scales[k, 0], 1 / node.scales[k, 1]
+        histogram = flat(histograms[k])[2 * start + 2 :]
+        g_unit, h_unit = 1 / node.scales[k, 0], 1 / node.scales[k, 1]
         along = 1.0
         if len(histograms) > 1 and node.sums[k, 0] != 0:
             g, h = node.sums[k, 0] * g_unit, node.sums[k, 1] * h_unit
             along = weight_of(g, h, -np.inf, np.inf, rules)
         for i in range(U(n)):
-            g = to_float(histogram[U(start + 1) + i, 0]) * g_unit
-            h = to_float(histogram[U(start + 1) + i, 1]) * h_unit
-            keys[i] += along * weight_of(g, h, -np.inf, np.inf, rules)
-
-
-@subroutine
-def _select_lowest(keys: Array, n: int, count: int, sign: int, kept: Array, out: Array) -> None:
-    """List the bins of the first `count` keys of a stable sort, or with sign -1 of its reverse."""
-    size = 0
-    for step in range(n):
-        i = step if sign > 0 else n - 1 - step
-        key = keys[U(i)] * sign
-        if size < count:
-            size += 1
-        elif key >= kept[U(count - 1)]:
-            continue
-        at = size - 1
-        while at > 0 and kept[U(at - 1)] > key:
-            kept[U(at)], out[U(at)] = kept[U(at - 1)], out[U(at - 1)]
-            at -= 1
-        kept[U(at)], out[U(at)] = key, i + 1
+            g = to_float(histogram[U(2) * i]) * g_unit
+            h = to_float(histogram[U(2) * i + U(1)]) * h_unit
+            out[i] += along * weight_of(g, h, -np.inf, np.inf, rules)
 
 
 @inline

@@ -10,11 +10,9 @@ from gradwood.trees.settings import GrowthSettings
 
 def best_weight(g: float, h: float, low: float, high: float, settings: Any) -> float:
     """Return the weight in [low, high] that lowers the regularised loss most."""
-    weight = 0.0
-    if h > 0 and abs(g) > settings.reg_alpha:
-        weight = (-g - settings.reg_alpha if g < 0 else -g + settings.reg_alpha) / (
-            h + settings.reg_lambda
-        )
+    pull = abs(g) - settings.reg_alpha
+    weight = (pull if g < 0 else -pull) / (h + settings.reg_lambda if h > 0 else 1.0)
+    weight = weight if (h > 0) & (pull > 0) else 0.0
     step = settings.max_delta_step
     if step > 0:
         weight = step if weight > step else -step if weight < -step else weight

@@ -13,7 +13,7 @@ from gradwood.trees.tree import NODE
 START, SURVEY, FILL, SEARCH, PARTITION, ADD_LEAVES, DONE, OUT_OF_NODES, NOT_FINITE = range(9)
 
 BLOCK_ROWS = 7680  # rows counted at once; as many packed gradients cannot overflow their halves
-BATCH_ROWS = 512  # rows whose bins are copied near at once
+BATCH_ROWS = 256  # rows whose bins are copied near at once
 PACKED_STRIDE = (
     264  # between features' packed sums; 256 would put their first bins in one cache set
 )
@@ -144,6 +144,7 @@ class Scratch(NamedTuple):
     packed_sums: Array
     sides: Array
     order: Array
+    keys: Array
     scores: Array
 
 
@@ -193,7 +194,9 @@ def make_workspace(
         np.zeros(capacity, np.int64),
         _make_splits(capacity, width, set_size),
     )
-    n_bins = len(cells.edges) + 1
+    n_bins = (
+        int((cells.bundles.starts[:-8] + cells.bundles.sizes).max(initial=len(cells.edges))) + 1
+    )
     n_slots = max(4, min(capacity // 2 + 2, _HISTOGRAM_BYTES // (16 * width * n_bins)))
     places = min(n_slots, _MOST_BATCH)
     batch = Batch(
@@ -211,13 +214,14 @@ def make_workspace(
         np.zeros((tasks, shard_rows), np.uint32),
         np.zeros((tasks, 2, max(shard_rows, candidates)), np.uint8),
         aligned_zeros((tasks, BATCH_ROWS), np.uint64),
-        aligned_zeros((tasks, 8, BATCH_ROWS + 8), np.uint64),
+        aligned_zeros((tasks, STRIPE_WORDS * (BATCH_ROWS + 1)), np.uint64),
         aligned_zeros((tasks, BLOCK_ROWS, 2), np.int64),
         aligned_zeros((tasks, BLOCK_ROWS), np.int64),
         aligned_zeros((tasks, 8 * STRIPE_WORDS * PACKED_STRIDE), np.int64),
         np.zeros((tasks, width, 2, candidates), np.int64),
         np.zeros((tasks, candidates), np.int64),
-        np.zeros((tasks, 2, max(candidates, n_features))),
+        np.zeros((tasks, max(candidates, n_features)), np.int64),
+        np.zeros((tasks, candidates)),
     )
     constraints = _make_constraints(settings, n_features)
     state, rules = np.zeros(1, STATE), np.zeros(1, RULES)
