@@ -46,6 +46,7 @@ def test_float32_is_not_copied(order):
     ],
     ids=lambda given: type(given).__name__,
 )
+@pytest.mark.filterwarnings("ignore:The LazyFrame")
 def test_every_kind_of_table_gives_the_same_cells(given):
     data = gw.DMatrix(given)
     assert_array_equal(cells(data), np.array([[1, NAN], [3, 4]], np.float32), strict=True)
@@ -224,7 +225,7 @@ def test_cuts_are_kept_until_what_they_came_from_changes():
     data.set_weight(np.arange(100) ** 2)
     assert data.cuts(4).thresholds(0)[0] > cuts.thresholds(0)[0]
     bounds, edges = data.get_quantile_cut()
-    assert bounds.tolist() == [0, 5] and edges[-1] > 99
+    assert bounds.tolist() == [0, 5] and edges[0] == -np.inf and edges[-1] > 99
     coded = gw.DMatrix([[0, 0], [1, 1], [2, 1]], feature_types=["c", "c"])
     assert [part.tolist() for part in coded.get_quantile_cut()] == [[0, 3, 5], [0, 1, 2, 0, 1]]
 

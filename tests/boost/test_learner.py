@@ -376,6 +376,8 @@ def test_the_linear_model_stops_moving_within_its_tolerance():
     learner = fit({"booster": "gblinear", "tolerance": 0.01}, data, 20)
     settled = learner.calc_feature_score("weight")
     assert fit(learner, data).calc_feature_score("weight") == settled
+    with pytest.warns(UserWarning, match="latest weights"):
+        assert_array_equal(learner.predict(data, layer_end=2), learner.predict(data))
     assert fit({"booster": "gblinear"}, data, 24).calc_feature_score("weight") != settled
 
 

@@ -75,8 +75,8 @@ def wrong_width(model: ModelData, width: int) -> GradwoodError:
     if not model.n_features:
         return GradwoodError("The model has seen no data yet. Train it, or load one, first.")
     return GradwoodError(
-        f"Feature shape mismatch, expected: {model.n_features}, got {width}. The number of "
-        "columns must be the one that the model was trained on."
+        f"Feature shape mismatch, expected: {model.n_features}, got {width}. "
+        "Number of columns must be the one that the model was trained on."
     )
 
 

@@ -241,9 +241,11 @@ class DMatrix:
     def get_quantile_cut(self) -> tuple[Array, Array]:
         """Return (bounds, edges): feature f has the bin edges edges[bounds[f] : bounds[f + 1]]."""
         cuts = self.cuts(self.bins.max_bin)
-        # A categorical feature shows only its codes, without the edge above the last.
+        # As in XGBoost: numbers start from -inf, and categories show only their codes.
         removed = np.concatenate([[0], np.cumsum(cuts.categorical)])
-        edges = np.delete(cuts.edges, cuts.starts[1:][cuts.categorical] - 1)
+        edges = cuts.edges.copy()
+        edges[cuts.starts[:-1][~cuts.categorical]] = -np.inf
+        edges = np.delete(edges, cuts.starts[1:][cuts.categorical] - 1)
         return (cuts.starts - removed).astype(np.uint64), edges
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> "DMatrix":

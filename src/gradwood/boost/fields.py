@@ -48,7 +48,7 @@ def float_field(field: str, values: Any, n_rows: int) -> Array | None:
     else:
         _refuse(field, ~np.isfinite(array), "NaN, infinity or a value too large for float32")
     if "weight" in field:
-        _refuse(field, array < 0, "a negative value")
+        _refuse(field, array < 0, "a negative value", "Weights must be positive or zero.")
     return read_only(array, np.float32)
 
 
@@ -67,12 +67,12 @@ def _numbers(field: str, values: Any) -> Array:
         ) from error
 
 
-def _refuse(field: str, bad: Array, what: str) -> None:
+def _refuse(field: str, bad: Array, what: str, fix: str = "Drop or correct those rows.") -> None:
     if bad.any():
         rows = np.nonzero(bad)[0]
         raise GradwoodError(
             f"{field.capitalize()} contains {what} in {len(rows)} of {bad.size} entries (first at "
-            f"position {rows[0]}). Drop those rows or correct the values."
+            f"position {rows[0]}). {fix}"
         )
 
 

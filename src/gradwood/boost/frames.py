@@ -4,6 +4,7 @@ pandas is read directly. Polars and any other frame pass through Arrow, which sh
 """
 
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -59,6 +60,12 @@ def _read_pandas(frame: Any) -> Frame:
     if all(isinstance(dtype, np.dtype) for dtype in dtypes):
         x = frame.to_numpy(np.float32)
         return x if x.flags.forc else np.asfortranarray(x), names, types, None
+    if any(hasattr(dtype, "fill_value") for dtype in dtypes):
+        warnings.warn(
+            "Sparse arrays from pandas are converted into dense. Their fill value counts as a "
+            "value; for absent to mean missing, pass a SciPy matrix.",
+            stacklevel=5,
+        )
     x = np.empty(frame.shape, np.float32, order="F")
     categories: list[Any] = [None] * len(names)
     for index, (_, column) in enumerate(frame.items()):
@@ -89,6 +96,7 @@ def _arrow_table(data: Any) -> Any:
     import pyarrow as pa
 
     if _is_from(data, "polars", "LazyFrame"):
+        warnings.warn("The LazyFrame is collected at each use. Collect it once.", stacklevel=6)
         data = data.collect()
     if _is_from(data, "polars", "Series"):
         data = data.to_frame()
@@ -155,7 +163,7 @@ def _category_names(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
 
 def _unusable(name: str, dtype: Any) -> GradwoodError:
     return GradwoodError(
-        f"Column {name!r} has type {dtype}, but columns must be int, float, bool or category. "
-        "Make text a category, as with .astype('category') and enable_categorical=True, and "
-        "make dates numbers. gradwood.fit does both for you."
+        f"Column {name!r} has type {dtype}, but DataFrame.dtypes for data must be int, float, bool "
+        "or category. Make text a category, as with .astype('category') and "
+        "enable_categorical=True, and make dates numbers. gradwood.fit does both for you."
     )

@@ -188,8 +188,8 @@ def parse_parameters(arguments: Arguments, *, strict: bool = True) -> dict[str, 
             parsed[parameter.name] = value
     if parsed.get("device", "cpu") != "cpu":
         raise GradwoodError(
-            f"device={parsed['device']!r} is not available: gradwood trains and predicts trees "
-            "on the CPU only. Set device='cpu', or leave it out."
+            f"Invalid argument for `device`: device={parsed['device']!r} is not available, as "
+            "gradwood runs trees on the CPU only. Set device='cpu', or leave it out."
         )
     return parsed
 

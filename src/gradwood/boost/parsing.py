@@ -134,8 +134,10 @@ def as_text(value: Any) -> str:
         return repr(value).removesuffix(".0")
     if isinstance(value, tuple) and value and all(isinstance(item, str) for item in value):
         return ",".join(value)
+    if isinstance(value, tuple) and value and all(isinstance(item, int) for item in value):
+        return f"({','.join(map(str, value))})"
     if isinstance(value, tuple | dict):
-        return json.dumps(value, separators=(",", ":"), ensure_ascii=False) if value else ""
+        return json.dumps(value, ensure_ascii=False) if value else ""
     return str(value)
 
 

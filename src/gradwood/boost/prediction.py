@@ -1,5 +1,6 @@
 """The seven kinds of prediction, in XGBoost's shapes."""
 
+import warnings
 from enum import IntEnum
 
 import numpy as np
@@ -39,8 +40,11 @@ def tree_range(model: ModelData, begin: int, end: int) -> tuple[int, int | None]
         raise LayerRangeError(begin, end, rounds)
     if model.linear_weights is None:
         return model.round_bounds[begin], model.round_bounds[end or rounds]
-    if begin or end not in (0, rounds):
-        raise GradwoodError("gblinear keeps only its latest weights, so it can't select rounds.")
+    only_latest = "gblinear keeps only its latest weights, so it can't select rounds."
+    if begin:
+        raise GradwoodError(only_latest)
+    if 0 < end < rounds:  # scripts pass the best iteration whatever the booster
+        warnings.warn(f"{only_latest} It predicts with all {rounds}.", UserWarning, stacklevel=4)
     return 0, None
 
 

@@ -17,7 +17,7 @@ Source = Target | bytes | bytearray | memoryview
 
 def model_bytes(model: ModelData, format: str) -> bytes:
     if format not in ("json", "ubj"):
-        raise GradwoodError(f"A model's format is 'json' or 'ubj', not {format!r}.")
+        raise GradwoodError(f"Unknown model format {format!r}. Use 'json' or 'ubj'.")
     if not model.n_features:
         raise GradwoodError("The model has seen no data, so there is nothing to save. Train it.")
     return encode_model(model, format)
@@ -29,7 +29,7 @@ def write_model(model: ModelData, target: Target, format: str | None) -> None:
         path = os.path.expanduser(target)
         if format is None and (format := _format_of(path)) is None:
             warnings.warn(
-                f"Saving {path} in the UBJSON format. End its name in .json or .ubj to choose.",
+                f"Saving model in the UBJSON format as {path}. End it in .json or .ubj to choose.",
                 UserWarning,
                 stacklevel=3,
             )
