@@ -1,6 +1,7 @@
 import csv
 import io
 import math
+import os
 import signal
 import threading
 import zipfile
@@ -265,6 +266,23 @@ def test_sigterm_reaches_the_programs_own_handler_after_the_checkpoint(tmp_path)
     finally:
         signal.signal(signal.SIGTERM, usual)
     assert result.stopped_early and seen == [tmp_path / "last.ckpt"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_step_can_still_be_terminated():
+    statuses = []
+
+    def fork():
+        if child := os.fork():
+            statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            return
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            os._exit(0)
+
+    loop.run(Counting(), 1, [Listener("step_begin", 0, fork)])
+    assert statuses == [-signal.SIGTERM]
 
 
 def test_it_runs_off_the_main_thread():

@@ -1,5 +1,6 @@
 """Holding Ctrl-C and SIGTERM back until a step is over."""
 
+import os
 import signal
 import threading
 from types import FrameType
@@ -12,6 +13,7 @@ class HeldSignals:
     def __init__(self) -> None:
         self.pending: int | None = None
         self._usual: dict[int, Any] = {}
+        self._process = os.getpid()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -31,5 +33,5 @@ class HeldSignals:
     def _hold(self, number: int, _: FrameType | None) -> None:
         repeated = self.pending is not None
         self.pending = number
-        if repeated:
+        if repeated or os.getpid() != self._process:  # a forked child has no step to finish
             self.__exit__()

@@ -65,7 +65,8 @@ def _map(function: Callable[..., Tensor], *nests: Any) -> Any:
     if isinstance(first, Tensor):
         return function(*nests)
     if isinstance(first, torch.nn.utils.rnn.PackedSequence) and len(nests) == 1:
-        return first.to(function(first.data))  # its batch sizes must stay on the CPU
+        # Its own `to` knows that its batch sizes must stay on the CPU.
+        return first.to(device=function(first.data).device)
     if isinstance(first, Mapping):
         result = copy.copy(first) if isinstance(first, MutableMapping) else {}
         for key in first:
