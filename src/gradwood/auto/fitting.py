@@ -19,7 +19,7 @@ from gradwood.auto.rows import Rows
 from gradwood.auto.settings import MOST_ROUNDS, Request, read_request, tree_parameters
 from gradwood.auto.storage import Contents, Training
 from gradwood.auto.tasks import choose_metrics
-from gradwood.loop import Callback, EarlyStopping, Progress
+from gradwood.loop import Callback, CallbackContext, EarlyStopping, Progress
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 
@@ -120,7 +120,7 @@ def _train(
     least_gain = _LEAST_GAIN * abs(start.constant)
     callbacks: list[Callback] = [EarlyStopping(request.patience, least_gain, restore_best=True)]
     if sys.stderr is not None and sys.stderr.isatty():
-        callbacks.append(Progress(unit="round"))
+        callbacks.append(_Bar(f"held-out {scores.plain_name(metric)}"))
     categorical = [feature.categorical for feature in encoding.schema.features]
     return boost(
         training,
@@ -132,6 +132,18 @@ def _train(
         callbacks,
         request.threads,
     )
+
+
+class _Bar(Progress):
+    """Shows only the score that stops training, so that it fits a narrow terminal."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(unit="round")
+        self._name = name
+
+    def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
+        shown = {} if context.val_loss is None else {self._name: context.val_loss}
+        super().write(context, steps, shown)
 
 
 def _doubts(training: Rows, held_out: Rows, encoding: Encoding, trees: Trees) -> list[str]:

@@ -35,5 +35,5 @@ def warm_up() -> None:
             model.report(Path(folder, "report.html"))
         sparse = Path(folder, "rows.libsvm")
         sparse.write_text("".join(f"{row % 2} {row % 50}:{row % 7}\n" for row in range(_ROWS)))
-        model = fit(sparse, set={"rounds": 30}, report=Path(folder, "report.html"))
+        model = fit(sparse, task="binary", set={"rounds": 30}, report=Path(folder, "report.html"))
         model.predict(sparse)

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -50,7 +51,7 @@ def say(text: str = "") -> None:
 
 
 def remark(text: str) -> None:
-    click.echo(printable(text), err=True)
+    click.echo(printable(text), file=sys.stderr)  # as it is now: a progress bar replaces it
 
 
 def say_json(facts: Mapping[str, Any]) -> None:
