@@ -120,9 +120,9 @@ class TreeBooster(_WithTrees):
                 self._grower.margin[...] = cache.margin
             cache.margin = self._grower.margin
         self.gradients = self._grower.gradients
-        outputs, parallel = range(1 if vector_leaves else n_outputs), values["num_parallel_tree"]
-        self._plan = [(output, copy) for output in outputs for copy in range(parallel)]
-        self._outputs = [output for output, _ in self._plan]
+        self._grown = range(1 if vector_leaves else n_outputs)
+        self._copies = range(values["num_parallel_tree"])
+        self._outputs = [output for output in self._grown for _ in self._copies]
 
     def _dropped(self, ensemble: Ensemble) -> list[int]:
         if not self.configuration.drops:
@@ -146,11 +146,8 @@ class TreeBooster(_WithTrees):
         in_place = cache.rounds == number and not dropped and not self._revisers
         if in_place:
             cache.rounds = STALE
-        grow, settings = self._grower.grow, self._settings
-        trees = [
-            grow(settings, output, key_for(seed, number, output, copy), in_place)
-            for output, copy in self._plan
-        ]
+        keys = [[key_for(seed, number, k, copy) for copy in self._copies] for k in self._grown]
+        trees = self._grower.grow_round(self._settings, keys, in_place)
         if self._revisers:
             trees = list(map(self._revised, trees, self._outputs))
         if watcher:
