@@ -66,7 +66,7 @@ def _map(function: Callable[..., Tensor], *nests: Any) -> Any:
         return function(*nests)
     if isinstance(first, torch.nn.utils.rnn.PackedSequence) and len(nests) == 1:
         # Its own `to` knows that its batch sizes must stay on the CPU.
-        return first.to(device=function(first.data).device)
+        return first.to(device=function(first.data).device)  # type: ignore[call-arg]
     if isinstance(first, Mapping):
         result = copy.copy(first) if isinstance(first, MutableMapping) else {}
         for key in first:
