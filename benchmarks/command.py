@@ -42,8 +42,8 @@ def start_up(folder):
 
 
 def first_run(folder):
-    caches = {"NUMBA_CACHE_DIR": f"{folder}/numba", "MPLCONFIGDIR": f"{folder}/matplotlib"}
-    print(f"train, with its report and empty caches: {run(TRAIN, folder, **caches)[0]:.1f} s")
+    seconds, _ = run(TRAIN, folder, NUMBA_CACHE_DIR=f"{folder}/cache")
+    print(f"train, with its report and an empty cache: {seconds:.1f} s")
 
 
 def memory(folder):

@@ -3,6 +3,7 @@ import pytest
 
 from gradwood.report import Effect, Predictions, Report, format_number, render_page
 from gradwood.report.diagnostics import effect_figure, prediction_figures, roc_curve
+from gradwood.report.figures import Chart, Series
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -65,3 +66,16 @@ def test_one_row_and_undefined_values_still_draw():
 )
 def test_numbers_are_short(value, text):
     assert format_number(value) == text
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-3e-7, 4e-6), (1990, 2024), (-7.3, -7.1)])
+def test_a_point_at_a_ticks_value_lies_on_that_tick(low, high):
+    def layout(values):
+        return Chart("", "", "", "", [Series(values, values, "dots")]).layout()
+
+    ticks = layout([low, high]).y_ticks
+    assert 2 <= len(ticks) <= 6
+    inside = [(y, float(label)) for y, label in ticks if low <= float(label) <= high]
+    points = layout([low, high, np.inf, *(value for _, value in inside)]).marks[0].points
+    assert [y for _, y in points[2:]] == pytest.approx([y for y, _ in inside], abs=0.11)
+    assert points[0][0] < points[1][0] and points[0][1] > points[1][1]

@@ -16,7 +16,7 @@ _ROWS = 5000
 
 
 def warm_up() -> None:
-    """Train, predict, explain and report for every task, which fills the caches."""
+    """Train, predict, explain and report for every task, which fills the cache."""
     size, shade, noise = (uniforms(key_for(name), np.arange(_ROWS)) for name in range(3))
     grade = (2 * size + shade + noise).astype(np.int64)
     columns = {

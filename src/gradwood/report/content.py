@@ -42,7 +42,7 @@ class Effect(NamedTuple):
     values         (n,) NaN where missing; positions in `levels` if there are any
     contributions  (n,) SHAP values
     towards        what a positive contribution favours, such as a class
-    axis           what the values are; never the user's own text
+    axis           what the values are
     """
 
     name: str

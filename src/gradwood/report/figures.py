@@ -1,44 +1,22 @@
 """The three kinds of figure on a page.
 
-Only a `Chart` goes through matplotlib, and only its numbers and axis labels, which are ours.
-Users' text stays in the HTML, where it is escaped, wraps on a phone and finds a font.
+The template draws them. matplotlib would add over a second, a third of a small table's whole run.
 """
 
-import io
-import re
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gradwood.runtime.arrays import Array
+
 SERIES_COLOURS = 6
 
-# matplotlib draws in these stand-ins, which then become the page's variables for light and dark.
-_STAND_INS = {
-    name: f"#0102{number:02x}"
-    for number, name in enumerate(["muted", "rule", *(f"c{i}" for i in range(SERIES_COLOURS))])
-}
-_STYLE: dict[str, Any] = {
-    "svg.fonttype": "none",
-    "font.size": 10,
-    "text.usetex": False,
-    "text.parse_math": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.labelcolor": _STAND_INS["muted"],
-    "grid.color": _STAND_INS["rule"],
-    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
-    **{f"{axis}tick.major.size": 0 for axis in "xy"},
-    **{f"{axis}tick.color": _STAND_INS["muted"] for axis in "xy"},
-}
-_STROKES: dict[str, dict[str, Any]] = {
-    "line": {"linewidth": 1.8},
-    "marked": {"linewidth": 1.8, "marker": "o", "markersize": 4},
-    "dots": {"linestyle": "", "marker": "o", "markersize": 4, "markeredgewidth": 0, "alpha": 0.45},
-    "guide": {"linewidth": 1, "linestyle": "--"},
-}
+# The plotting area within a chart's 300 by 210 drawing: left to right, and bottom to top.
+_ACROSS, _UP = (52, 290), (176, 8)
 
 
 class Series(NamedTuple):
@@ -46,6 +24,42 @@ class Series(NamedTuple):
     y: ArrayLike
     stroke: Literal["line", "marked", "dots", "guide"]
     name: str = ""
+
+
+class Marks(NamedTuple):
+    series: Series
+    colour: str
+    points: list[tuple[float, float]]
+
+
+class Layout(NamedTuple):
+    """A chart in the drawing's own units. A tick is a place and its label."""
+
+    across: tuple[int, int]
+    up: tuple[int, int]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marks: list[Marks]
+
+
+class _Scale:
+    """Maps the range of some values, with a small margin, onto one side of the plotting area."""
+
+    def __init__(self, values: Array, start: int, end: int) -> None:
+        low, high = (values.min(), values.max()) if values.size else (0, 1)
+        margin = max(0.04 * (high - low), 1e-9 * abs(low)) or 1
+        self._range, self._side = (low - margin, high + margin), (start, end)
+
+    def place(self, values: ArrayLike) -> list[float]:
+        return np.interp(np.asarray(values, float), self._range, self._side).round(1).tolist()
+
+    def ticks(self) -> list[tuple[float, str]]:
+        """Return up to six round numbers."""
+        low, high = self._range
+        unit = 10.0 ** math.floor(math.log10((high - low) / 5.5))
+        step = next(unit * m for m in (1, 2, 5, 10, 20) if (high - low) / (unit * m) <= 5.5)
+        values = [step * i for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
+        return list(zip(self.place(values), map(_tick, values), strict=True))
 
 
 @dataclass(frozen=True)
@@ -57,37 +71,20 @@ class Chart:
     y_label: str
     series: Sequence[Series]
 
-    def coloured(self) -> list[tuple[Series, str]]:
-        """Return each series with the name of its colour."""
-        return [
-            (series, "muted" if series.stroke == "guide" else f"c{index % SERIES_COLOURS}")
-            for index, series in enumerate(self.series)
+    def layout(self) -> Layout:
+        lines = [np.array([series.x, series.y], float) for series in self.series]
+        lines = [line[:, np.isfinite(line).all(axis=0)] for line in lines]
+        every_x, every_y = np.concatenate(lines, axis=1)
+        across, up = _Scale(every_x, *_ACROSS), _Scale(every_y, *_UP)
+        marks = [
+            Marks(
+                series,
+                "muted" if series.stroke == "guide" else f"c{index % SERIES_COLOURS}",
+                list(zip(across.place(x), up.place(y), strict=True)),
+            )
+            for index, (series, (x, y)) in enumerate(zip(self.series, lines, strict=True))
         ]
-
-    def svg(self, salt: str) -> str:
-        """Draw the chart. A different salt for each keeps the ids on a page apart."""
-        from matplotlib import rc_context
-        from matplotlib.backends.backend_svg import FigureCanvasSVG
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
-
-        text = io.StringIO()
-        with rc_context({**_STYLE, "svg.hashsalt": salt}):  # type: ignore[arg-type,unused-ignore]
-            figure = Figure(figsize=(4.2, 2.9), frameon=False)
-            # Fixed margins and labels, and few ticks: measuring text is most of a figure's time.
-            axes = figure.add_axes((0.17, 0.16, 0.79, 0.81), frameon=False)
-            for series, colour in self.coloured():
-                axes.plot(series.x, series.y, color=_STAND_INS[colour], **_STROKES[series.stroke])
-            for axis, label, place in (
-                (axes.xaxis, self.x_label, (0.5, -0.12)),
-                (axes.yaxis, self.y_label, (-0.16, 0.5)),
-            ):
-                axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-                axis.set_major_formatter(lambda value, _: _tick(value))
-                axis.set_label_text(label)
-                axis.set_label_coords(*place)
-            FigureCanvasSVG(figure).print_svg(text)
-        return _for_page(text.getvalue())
+        return Layout(_ACROSS, _UP, across.ticks(), up.ticks(), marks)
 
 
 @dataclass(frozen=True)
@@ -133,13 +130,3 @@ def _tick(value: float) -> str:
         if max(size, 1e4) <= abs(value) < 1e12:
             return f"{value / size:.6g}{suffix}"
     return f"{value:.6g}"
-
-
-def _for_page(document: str) -> str:
-    drawing = document[document.index("<svg") :]
-    drawing = re.sub(r"<metadata>.*?</metadata>|<style.*?</style>", "", drawing, flags=re.S)
-    drawing = re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"|font-family: [^;"]*;?', "", drawing)
-    drawing = re.sub(r"(\.\d\d)\d+(?=[ \"\n)])", r"\1", drawing)  # a hundredth of a point will do
-    for name, stand_in in _STAND_INS.items():
-        drawing = drawing.replace(stand_in, f"var(--{name})")
-    return re.sub(r">\s+<", "><", drawing.replace("xlink:href", "href"))

@@ -1,7 +1,6 @@
 """Fills the templates."""
 
 from functools import cache
-from itertools import count
 from typing import TYPE_CHECKING
 
 from gradwood.report import diagnostics
@@ -25,7 +24,6 @@ def render_page(report: Report) -> str:
             checks=checks,
             importance=diagnostics.importance_bars(report) if report.importance else None,
             effects=[diagnostics.effect_figure(effect) for effect in report.effects],
-            salts=map(str, count()),
         )
     )
 
@@ -48,5 +46,4 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
     )
     environment.filters["number"] = format_number
-    environment.globals["next"] = next
     return environment
