@@ -46,6 +46,7 @@ CASES = [
     ("rank:ndcg", "graded queries", {"lambdarank_normalization": 0}),
     ("rank:ndcg", "queries", {"lambdarank_unbiased": 1, "lambdarank_num_pair_per_sample": 8}),
     ("rank:map", "queries", {}),
+    ("rank:map", "queries", {"lambdarank_num_pair_per_sample": 40}),
     ("rank:pairwise", "graded queries", {}),
     ("rank:pairwise", "graded queries", {"lambdarank_score_normalization": 0}),
 ]

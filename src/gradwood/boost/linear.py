@@ -184,7 +184,10 @@ class LinearTrainer:
         lanes, everything = np.empty((2, _LANES)), np.arange(self._n_features)
 
         def descend(features: Array, eta: float) -> Array:
-            steps, rates = np.empty(features.size), (float(eta), *map(float, penalties))
+            steps, rates = (
+                np.empty(features.size),
+                (float(eta), float(penalties[0]), float(penalties[1])),
+            )
             _descend(*self._columns, features, pairs, weights, rates, lanes, steps)
             return steps
 
@@ -239,8 +242,9 @@ def add_margins(weights: Array, x: Matrix, out: Array, threads: int = 1) -> None
     sums = np.add(out.T, weights[-1, :, None], dtype=np.float32, order="C")
 
     if isinstance(x, SparseRows):
-        parts = map(read_only, x[:3], (np.int64, np.int32, np.float32))
-        job, n_cells = partial(_add_sparse, *parts, slopes, sums), x.values.size
+        starts, columns = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
+        values = read_only(x.values, np.float32)
+        job, n_cells = partial(_add_sparse, starts, columns, values, slopes, sums), values.size
     else:
         cells, row_step, column_step = flat_cells(x)
         job, n_cells = partial(_add_dense, cells, (row_step, column_step), slopes, sums), x.size

@@ -192,7 +192,7 @@ def gamma_deviance(request: Request) -> Score:
 
 @inline
 def _tweedie(predicted: float32, label: float32, power: float32) -> float:
-    logarithm, low, high = log64(float64(predicted)), 1.0 - power, 2.0 - power
+    logarithm, low, high = log64(float64(predicted)), 1.0 - float64(power), 2.0 - float64(power)
     # At a power of 1, x**low / low is log x plus an infinite constant, which is left out.
     first = logarithm if low == 0 else exp64(low * logarithm) / low
     return exp64(high * logarithm) / high - (float64(label) * first if label != 0 else 0.0)

@@ -54,7 +54,7 @@ def levels(parameters: Parameters, name: str) -> Array:
     try:
         values = np.array(items, np.float32).reshape(-1)
     except (TypeError, ValueError):
-        values = np.empty(0)
+        values = np.empty(0, np.float32)
     if not values.size or not ((values >= 0) & (values <= 1)).all():
         raise GradwoodError(
             f"{name} must be a number from 0 to 1, or a list of them such as [0.1, 0.5, 0.9], "

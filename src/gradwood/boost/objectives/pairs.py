@@ -24,11 +24,15 @@ from gradwood.runtime.templates import formula
 
 NDCG, MAP, PAIRWISE = range(3)
 
-# Rows of `work`. A row's sums as the earlier and as the later of a pair are kept apart, so that
-# the pairs at one distance don't depend on each other. PUSH is the sum of |gradient|.
-SCORE, GAIN, EARLY, LATE, EARLY_G, EARLY_H, LATE_G, LATE_H, PUSH = range(9)
-WORK_ROWS = 9
-LANES = 8
+# Rows of `work`. PUSH is the sum of |gradient| over the pairs in which a row is the earlier.
+SCORE, GAIN, EARLY, LATE, GRADIENT, HESSIAN, PUSH = range(7)
+# One more row holds a strip of the top rows: _STRIP cells of each row above, then the latest pairs.
+# With their distances fixed, LLVM vectorises without testing dozens of arrays for overlap.
+WORK_ROWS = 8
+_STRIP = 32
+_PAIR_G, _PAIR_H = 7, 8
+_LANES = 8
+SPARE_COLUMNS = 9 * _STRIP
 
 _LN2 = math.log(2)
 _mix = inline(keyed.mix)
@@ -56,7 +60,7 @@ class Queries(NamedTuple):
 class Pairing(NamedTuple):
     measure: int
     sampled: bool
-    count: int  # the top rows to pair with all others, or the pairs to draw for each row
+    quota: int  # the top rows to pair with all others, or the pairs to draw for each row
     normalize: bool
     by_score_gap: bool
 
@@ -74,11 +78,13 @@ class Bias(NamedTuple):
 
 @inline
 def _pair(
-    work: Array, i: uint64, j: uint64, gain_cap: float32, by_gap: bool
+    gap: float32, lead: float32, swing: float32, gain_cap: float32, by_gap: bool
 ) -> tuple[float32, float32, float32]:
-    """Return the gradient of the row at rank i < j, the hessian of both, and the pair's stake."""
-    gap, lead = work[SCORE, i] - work[SCORE, j], work[GAIN, i] - work[GAIN, j]
-    stake = (abs(lead) if abs(lead) < gain_cap else gain_cap) * abs(work[EARLY, i] - work[LATE, j])
+    """Return the earlier row's gradient, the hessian of both rows, and the pair's stake.
+
+    gap, lead and swing are the differences in SCORE, in GAIN, and of EARLY from LATE.
+    """
+    stake = (abs(lead) if abs(lead) < gain_cap else gain_cap) * abs(swing)
     stake /= gap + float32(0.01) if by_gap else ONE
     odds = exp32(-gap if gap < float32(60) else float32(-60))  # subnormal numbers are slow
     agrees = ONE / (ONE + odds)
@@ -88,12 +94,8 @@ def _pair(
 
 
 @inline
-def _add(work: Array, i: uint64, j: uint64, gradient: float32, hessian: float32) -> None:
-    work[EARLY_G, i] += gradient
-    work[EARLY_H, i] += hessian
-    work[PUSH, i] += abs(gradient)
-    work[LATE_G, j] -= gradient
-    work[LATE_H, j] += hessian
+def _cell(row: int, i: int) -> uint64:
+    return uint64(row * _STRIP + i)
 
 
 @inline
@@ -110,12 +112,33 @@ def top_pairs(
     key: uint64,
 ) -> None:
     """Pair each top row with all below it, one distance at a time: that has no running sum."""
-    for distance in range(1, keys.size):
-        count = uint64(min(pairing.count, keys.size - distance))
-        for i in range(uint64((count + uint64(LANES - 1)) & ~uint64(LANES - 1))):
-            j = i + uint64(distance)
-            gradient, hessian, _ = _pair(work, i, j, gain_cap, by_gap)
-            _add(work, i, j, gradient if i < count else ZERO, hessian if i < count else ZERO)
+    strip, top = work[WORK_ROWS - 1], min(pairing.quota, keys.size)
+    for first in range(0, top, _STRIP):
+        height = min(_STRIP, top - first)
+        for row in range(PUSH + 1):
+            for i in range(height):
+                strip[_cell(row, i)] = work[row, first + i] if row < GRADIENT else ZERO
+        for later in range(first + 1, keys.size):
+            count = min(height, keys.size - later)
+            padded = (count + _LANES - 1) & -_LANES
+            for i in range(padded):
+                j = uint64(later + i)
+                gap = strip[_cell(SCORE, i)] - work[SCORE, j]
+                lead = strip[_cell(GAIN, i)] - work[GAIN, j]
+                swing = strip[_cell(EARLY, i)] - work[LATE, j]
+                gradient, hessian, _ = _pair(gap, lead, swing, gain_cap, by_gap)
+                strip[_cell(_PAIR_G, i)] = gradient if i < count else ZERO
+                strip[_cell(_PAIR_H, i)] = hessian if i < count else ZERO
+            for i in range(padded):
+                gradient, hessian = strip[_cell(_PAIR_G, i)], strip[_cell(_PAIR_H, i)]
+                strip[_cell(GRADIENT, i)] += gradient
+                strip[_cell(HESSIAN, i)] += hessian
+                strip[_cell(PUSH, i)] += abs(gradient)
+                work[GRADIENT, uint64(later + i)] -= gradient
+                work[HESSIAN, uint64(later + i)] += hessian
+        for row in range(GRADIENT, PUSH + 1):
+            for i in range(height):
+                work[row, first + i] += strip[_cell(row, i)]
 
 
 @inline
@@ -138,9 +161,10 @@ def _add_debiased(
     bias: Bias,
 ) -> None:
     """Add one pair. A row's position is its place in the query as the data lists it."""
-    gradient, hessian, stake = _pair(work, uint64(i), uint64(j), gain_cap, by_gap)
+    gap, lead = work[SCORE, i] - work[SCORE, j], work[GAIN, i] - work[GAIN, j]
+    gradient, hessian, stake = _pair(gap, lead, work[EARLY, i] - work[LATE, j], gain_cap, by_gap)
     if bias.chances.size:
-        high, low = (i, j) if work[GAIN, i] > work[GAIN, j] else (j, i)
+        high, low = (i, j) if lead > ZERO else (j, i)
         better, worse = np.int64(row_of(keys[high])), np.int64(row_of(keys[low]))
         if max(better, worse) < bias.chances.shape[1]:
             clicked, passed = bias.chances[0, better], bias.chances[1, worse]
@@ -151,7 +175,11 @@ def _add_debiased(
                 bias.costs[1, begin + worse] += cost / clicked
             if min(clicked, passed) > SMALLEST_HESSIAN:
                 gradient, hessian = gradient / (clicked * passed), hessian / (clicked * passed)
-    _add(work, uint64(i), uint64(j), gradient, hessian)
+    work[GRADIENT, i] += gradient
+    work[GRADIENT, j] -= gradient
+    work[HESSIAN, i] += hessian
+    work[HESSIAN, j] += hessian
+    work[PUSH, i] += abs(gradient)
 
 
 @inline
@@ -167,7 +195,7 @@ def debiased_top_pairs(
     bias: Bias,
     key: uint64,
 ) -> None:
-    for i in range(min(pairing.count, keys.size)):
+    for i in range(min(pairing.quota, keys.size)):
         for j in range(i + 1, keys.size):
             if work[GAIN, i] != work[GAIN, j]:
                 _add_debiased(work, keys, begin, i, j, gain_cap, by_gap, bias)
@@ -197,7 +225,7 @@ def sampled_pairs(
         for member in range(place, past if past - place < ideal.size else place):
             row = row_of(ideal[member])
             own, row_key = ranks[row], _mix(key, uint64(begin) + row)
-            for sample in range(pairing.count):
+            for sample in range(pairing.quota):
                 other = _partner(ranks, ideal, place, past, _mix(row_key, uint64(sample)))
                 i, j = min(own, other), max(own, other)
                 _add_debiased(work, keys, begin, i, j, gain_cap, by_gap, bias)
@@ -229,7 +257,7 @@ def _lay_out(
         else:
             work[EARLY, rank] = by_rank[rank] * scale if measure == NDCG else 1.0
             work[LATE, rank] = by_rank[rank] * scale if measure == NDCG else 0.0
-    for sums in range(EARLY_G, WORK_ROWS):
+    for sums in range(GRADIENT, PUSH + 1):
         for rank in range(keys.size):
             work[sums, rank] = 0
     return finite
@@ -250,7 +278,7 @@ def fill_queries(
 ) -> None:
     """Write the gradients of queries first to last. `formula` is one of the three pairings.
 
-    work   (WORK_ROWS, longest query + LANES) scratch
+    work   (WORK_ROWS, longest query + SPARE_COLUMNS) scratch
     ranks  (longest query,) int64 scratch
     out    (2 * n_rows,)
     """
@@ -267,14 +295,14 @@ def fill_queries(
 
         factor = queries.weights[query] if finite else np.nan
         if pairing.normalize and pairing.sampled:
-            factor /= pairing.count
+            factor /= pairing.quota
         elif pairing.normalize:
             push = 0.0
-            for rank in range(min(pairing.count, order.size)):
+            for rank in range(min(pairing.quota, order.size)):
                 push += 2.0 * work[PUSH, rank]
             factor *= log1p64(push) / (_LN2 * push) if push > 0 else 1.0
         pairs = out[2 * begin : 2 * end]
         for rank in range(order.size):
             cell = uint64(2) * row_of(order[rank])
-            pairs[cell] = (work[EARLY_G, rank] + work[LATE_G, rank]) * factor
-            pairs[cell + uint64(1)] = (work[EARLY_H, rank] + work[LATE_H, rank]) * factor
+            pairs[cell] = work[GRADIENT, rank] * factor
+            pairs[cell + uint64(1)] = work[HESSIAN, rank] * factor

@@ -35,7 +35,7 @@ def _queries(labels: Labels, name: str, pairing: Pairing, exponential: bool) -> 
     if pairing.measure == NDCG:
         gains = labels.derive(graded_gains, exponential, name)
         best = ideal_gains(
-            labels, exponential, ALL_ROWS if pairing.sampled else pairing.count, name
+            labels, exponential, ALL_ROWS if pairing.sampled else pairing.quota, name
         )
     elif pairing.measure == MAP:
         gains = binary_gains(labels, name)
@@ -85,7 +85,7 @@ class LambdaRank(Objective):
             raise GradwoodError(f"lambdarank_bias_norm must be 0 or more, not {self._bias_norm:g}.")
         self._chances = _NO_BIAS.chances
         metric = "map" if name == "rank:map" else "ndcg"
-        self.default_metric = metric if sampled else f"{metric}@{self._pairing.count}"
+        self.default_metric = metric if sampled else f"{metric}@{self._pairing.quota}"
 
     def _queries(self, labels: Labels) -> Queries:
         return labels.derive(_queries, self.name, self._pairing, self._exponential)
@@ -106,7 +106,7 @@ class LambdaRank(Objective):
         inputs = (queries, self._pairing, bias, np.uint64(key))
 
         def job(keys: Array, first: int, last: int) -> None:
-            work = np.zeros((pairs.WORK_ROWS, longest + pairs.LANES), np.float32)
+            work = np.zeros((pairs.WORK_ROWS, longest + pairs.SPARE_COLUMNS), np.float32)
             fill(margin[0], keys, *inputs, work, np.empty(longest, np.int64), out[0], first, last)
 
         over_sorted_queries(job, margin[0], labels, threads)
@@ -114,7 +114,7 @@ class LambdaRank(Objective):
             self._learn_bias(bias, labels)
 
     def _bias(self, labels: Labels) -> Bias:
-        tracked = TOP_ROWS if self._pairing.sampled else self._pairing.count
+        tracked = TOP_ROWS if self._pairing.sampled else self._pairing.quota
         chances = np.ones((2, min(tracked, labels.derive(longest_query))), np.float32)
         known = self._chances[:, : chances.shape[1]]
         chances[:, : known.shape[1]] = known
