@@ -1,6 +1,7 @@
 """Objectives whose gradient depends on one margin and one label."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,8 @@ class Setting(NamedTuple):
 POSITIVE_WEIGHT = Setting("reg_loss_param", "scale_pos_weight", 1, "0 or more", lambda x: x >= 0)
 
 
-class Loss(NamedTuple):
+@dataclass(frozen=True)
+class Loss:
     """An entry in the table of objectives."""
 
     formula: Callable[..., Any]

@@ -146,7 +146,7 @@ class LambdaRank(Objective):
         try:
             chances = np.array([saved.get("ti+", []), saved.get("tj-", [])], np.float32)
         except (TypeError, ValueError):
-            chances = np.empty(0)
+            chances = np.empty(0, np.float32)
         if chances.ndim != 2 or not np.isfinite(chances).all():
             raise GradwoodError("The model's ti+ and tj- must be equally long lists of numbers.")
         self._chances = chances
