@@ -1,9 +1,10 @@
 """What the always-on check and tracing add to the training step of a small transformer.
 
-Run: python benchmarks/debugger.py [--width 256] [--rounds 20] [--threads 1]
+Run: python benchmarks/debugger.py [--width 256] [--rounds 12] [--threads 1]
 """
 
 import argparse
+import random
 import statistics
 import time
 import warnings
@@ -86,7 +87,7 @@ def share_outside_pytorch(step, steps=10):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -95,14 +96,15 @@ def main():
 
     # Taking turns, and comparing within each round, cancels the machine's drift.
     seconds = {name: [] for name in runs}
-    for round_ in range(options.rounds + 1):
-        names = list(runs)
-        for name in names[round_ % len(names) :] + names[: round_ % len(names)]:
+    order = random.Random(0)
+    for _ in range(options.rounds):
+        for name in order.sample(list(runs), len(runs)):
             context, step = runs[name]
             with context():
-                start = time.perf_counter()
-                step()
-                if round_:  # the first warms up
+                step()  # untimed: the first step pays for the heap that another contender left
+                for _ in range(2):
+                    start = time.perf_counter()
+                    step()
                     seconds[name].append(time.perf_counter() - start)
     assert tracer.blame is None
 

@@ -1,6 +1,5 @@
 """The dispatch mode that shows every PyTorch operation to a trace."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,12 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradwood.debug.blame import Blame
 from gradwood.debug.entries import IntermediateValue
 from gradwood.debug.hints import BAD_DATA, UNINITIALISED, hint_for
+from gradwood.debug.hooks import hooks
 from gradwood.debug.inheritance import Event, inherit
 from gradwood.debug.operators import Operator, describe
 from gradwood.debug.origins import Kind, Ledger, Marks, Origin, Source
 from gradwood.debug.recorder import Hit
 from gradwood.debug.scan import (
     NAN,
+    PLAIN,
     is_plainly_finite,
     leaves_of,
     scan,
@@ -29,7 +30,7 @@ from gradwood.debug.scan import (
 )
 from gradwood.debug.sinks import Sinks
 from gradwood.debug.sites import Locator, Site
-from gradwood.debug.tracing import Trace, open_traces
+from gradwood.debug.tracing import Trace
 
 _current_node = torch._C._current_autograd_node
 _AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -61,7 +62,7 @@ class Tracer(TorchDispatchMode):
     def attached(self) -> Iterator[None]:
         self._locator.start()
         try:
-            with _hooks.installed(), self:
+            with hooks.installed(), self:
                 yield
         finally:
             self._locator.stop()
@@ -134,12 +135,22 @@ class Tracer(TorchDispatchMode):
         result = operator.run(*args, **kwargs)
         # Nearly every operation ends here: one finite result, and nobody watching.
         watched = trace._breakpoints or self._sinks.pending or site.in_scaler or _other_modes()
-        if operator.simple and not watched and is_plainly_finite(result):
-            trace._recent.append((step, operator.name, result.shape, site[0], site[1]))
+        routine = operator.simple and not watched and type(result) in PLAIN
+        if routine and (self._needs_no_scan(operator, args, before) or is_plainly_finite(result)):
+            trace._recent.append((step, operator.name, shape_of(result), site[0], site[1]))
             return result
         with _hidden():
             self._observe(step, operator, args, kwargs, site, result, written, before)
         return result
+
+    def _needs_no_scan(
+        self, operator: Operator, args: Any, before: dict[int, Source | None]
+    ) -> bool:
+        if operator.copies:  # of bad data, a copy is as good as the original to whatever uses it
+            return not self._ledger.knows(args[0])
+        if operator.name == "aten.mul_" and type(args[1]) is float:  # an optimizer's decay
+            return abs(args[1]) <= 1 and not any(before.values())
+        return False
 
     def _observe_silent(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], node: Any, result: Any
@@ -325,7 +336,7 @@ class Tracer(TorchDispatchMode):
             reached="",
             module=site.module,
             step=self._trace.step_count - 1 if operator.is_step else None,
-            steps=self._trace._recent_steps(),
+            steps=self._trace._recent_steps() if operator.is_step else (),
             **details,
         )
 
@@ -356,46 +367,3 @@ def _own_arguments(args: Any, result: Any, output: Tensor) -> Any:
                     for arg in args
                 ]
     return args
-
-
-class _Hooks:
-    """What must hold for the whole process while any trace is open."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        autograd: Any = torch.autograd
-        with self._lock:
-            if not self._users:
-                # A function that first meets a dispatch mode would stay uncompiled for good.
-                self._stance = torch.compiler.set_stance("force_eager")
-                self._run_backward = autograd._engine_run_backward
-                autograd._engine_run_backward = self._backward
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    autograd._engine_run_backward = self._run_backward
-                    self._stance.__exit__(None, None, None)
-
-    def _backward(self, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
-        """Both backward() and grad() come through here; no dispatch mode sees their results."""
-        # A backward pass inside another, as in checkpointing, starts from no loss.
-        traces = () if _current_node() is not None else open_traces()
-        for trace in traces:
-            if trace._tracer is not None and trace._blame is None:
-                trace._tracer.before_backward(roots, seeds)
-        results = self._run_backward(roots, seeds, *args, **kwargs)
-        for trace in traces:
-            if trace._tracer is not None and trace._blame is None:
-                trace._tracer.after_backward(results)
-        return results
-
-
-_hooks = _Hooks()

@@ -44,6 +44,7 @@ class Operator:
     allocates: bool = False
     carries: bool = False  # no step, yet it can start or pass on an origin
     always_finite: bool = False
+    copies: bool = False  # its result holds only zeros and its first argument's values
     simple: bool = False  # if its result is finite, nothing else needs noting
     written: tuple[tuple[int, str], ...] = ()  # positions and names of the arguments it changes
     unread: frozenset[int | str] = frozenset()  # those of the arguments whose values it ignores
@@ -85,6 +86,7 @@ def describe(func: Any) -> Operator:
         may_copy=may_copy,
         carries=may_copy or base in ("lift_fresh", "_local_scalar_dense", "item"),
         always_finite=base in _ALWAYS_FINITE,
+        copies=short in ("clone", "select_backward", "slice_backward"),
         simple=not unread and (not written or short.endswith("_")) and len(written) <= 1,
         written=tuple(written),
         unread=frozenset(unread),

@@ -11,7 +11,7 @@ from torch import Tensor
 NEGATIVE_INF, POSITIVE_INF, NAN = 1, 2, 4
 
 _SCANNABLE = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _PYTHON = torch._C.DispatchKey.Python
 _functorch = torch._C._functorch
 
@@ -37,7 +37,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def stored(tensor: Tensor) -> Tensor | None:
     """The strided tensor that holds this one's values, or None if there is none to read."""
-    if type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(_PYTHON):
+    if type(tensor) not in PLAIN and torch._C._dispatch_keys(tensor).has(_PYTHON):
         # A wrapper, such as a jagged or a distributed tensor, lists the tensors inside it.
         inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
         return stored(getattr(tensor, inner[0])) if inner else None
@@ -65,7 +65,7 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 def is_plainly_finite(value: Any) -> bool:
     """The fastest pass there is. False decides nothing: finite values can add up to Inf."""
-    if type(value) not in _PLAIN or value.dtype not in _SCANNABLE:
+    if type(value) not in PLAIN or value.dtype not in _SCANNABLE:
         return False
     try:
         # A zero tensor, which forward-mode autograd makes, has no memory to read.

@@ -100,7 +100,7 @@ class Trace(Recorder):
             self._report(blame)
 
     def _recent_steps(self) -> tuple[Step, ...]:
-        return tuple(Step(i, name, tuple(shape), *line) for i, name, shape, *line in self._recent)
+        return tuple(map(Step._make, self._recent))
 
     def _report(self, blame: Blame) -> None:
         if self._blame is None:
