@@ -84,8 +84,8 @@ def rare_classes(training: Rows, held_out: Rows, classes: Sequence[object]) -> l
     )
     counts = learnt + held
     is_rare = (counts < 10) | (counts < 0.01 * counts.max())
-    rare = [f"{classes[i]!r} ({counted(counts[i], 'row')})" for i in np.flatnonzero(is_rare)]
-    unlearnt = [repr(classes[index]) for index in np.flatnonzero(learnt == 0)]
+    rare = [f"{it!r} ({counted(counts[i], 'row')})" for i, it in enumerate(classes) if is_rare[i]]
+    unlearnt = [repr(it) for it, count in zip(classes, learnt, strict=True) if not count]
     found = []
     if rare:
         found.append(

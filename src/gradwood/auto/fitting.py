@@ -111,7 +111,7 @@ def _train(
     metric: str,
     constant: list[float],
 ) -> Trees:
-    guesses = np.tile(np.float32(constant), (len(held_out), 1))
+    guesses = np.tile(np.array(constant, np.float32), (len(held_out), 1))
     (start,) = scores.score([metric], parameters, held_out, guesses, constant)
     if not np.isfinite(start.constant):
         raise GradwoodError(

@@ -1,6 +1,7 @@
 """From the user's table to labelled rows: which column plays which part, and what it holds."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
@@ -62,7 +63,7 @@ class Encoding:
         return Rows(self.matrix(table, threads, drift), labels, weights, queries)
 
 
-def opened(table: Any, reading: Reading, threads: int | None) -> Source:
+def opened(table: Any, reading: Reading, threads: int | None) -> AbstractContextManager[Source]:
     if unknown := sorted(reading.keys() - Reading.__annotations__):
         hint = suggest(unknown[0], Reading.__annotations__)
         raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.{hint}")

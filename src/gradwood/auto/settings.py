@@ -65,7 +65,8 @@ def read_request(
         check_task(task)
     if "quantile_alpha" in given and task != "quantile":
         raise GradwoodError(f"quantile_alpha is for --task quantile, not {task}.")
-    *_, metric = metric, *given.pop("eval_metric", ())  # as in XGBoost, the last one stops training
+    if named := given.pop("eval_metric", ()):
+        metric = named[-1]  # as in XGBoost, the last one stops training
     seed, threads = given.pop("seed", 0), given.pop("nthread", None)
     return Request(task, metric, seed, threads, loop["rounds"], loop["patience"], given)
 

@@ -10,6 +10,7 @@ from gradwood.auto.fitting import fit
 from gradwood.auto.messages import DataWarning
 from gradwood.auto.tasks import TASKS
 from gradwood.runtime.keyed import key_for, uniforms
+from gradwood.trees.forest import compile_kernels
 
 # Enough for the paths that only batches take.
 _ROWS = 5000
@@ -17,6 +18,7 @@ _ROWS = 5000
 
 def warm_up() -> None:
     """Train, predict, explain and report for every task, which fills the cache."""
+    compile_kernels()  # those that only far larger jobs would reach
     size, shade, noise = (uniforms(key_for(name), np.arange(_ROWS)) for name in range(3))
     grade = (2 * size + shade + noise).astype(np.int64)
     columns = {
