@@ -38,7 +38,7 @@ def grow(x, gradients, settings, categorical=(), threads=1, max_bin=256, seed=0)
     binned = BinnedMatrix(x, find_cuts(x, max_bin, flags, None, threads), threads)
     grower = Grower(binned, len(gradients), len(gradients) > 1, threads)
     grower.gradients[:] = gradients
-    tree = grower.grow(settings, 0, key_for(seed))
+    (tree,) = grower.grow_round(settings, [[key_for(seed)]], True)
     np.testing.assert_array_equal(grower.gradients, gradients)
     return tree, grower.margin
 

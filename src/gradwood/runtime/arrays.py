@@ -8,6 +8,10 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
+# Casts for kernels. An unsigned index spares Numba's test for a negative one, so loops vectorise.
+U: Any = np.uint64
+S: Any = np.int64
+
 
 def read_only(values: npt.ArrayLike, dtype: npt.DTypeLike) -> Array:
     """Return a contiguous, read-only view, copying only if the type or layout differs.

@@ -133,11 +133,7 @@ def _atomic(operation: str) -> Any:
     return intrinsic(update)
 
 
-_add, _raise_to = _atomic("add"), _atomic("max")
-
-
-@intrinsic
-def _load(_: Any, line: Any) -> Any:
+def _load_first(_: Any, line: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         cell = _first_cell(context, builder, signature, arguments)
         return builder.load_atomic(cell, "acquire", 8, typ=ir.IntType(64))
@@ -145,11 +141,15 @@ def _load(_: Any, line: Any) -> Any:
     return types.int64(line), emit
 
 
-@intrinsic
-def _offer_core(_: Any) -> Any:
+def _yield_to_others(_: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         name = "SwitchToThread" if os.name == "nt" else "sched_yield"
         kind = ir.FunctionType(ir.IntType(32), [])
         builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
 
     return types.void(), emit
+
+
+_add, _raise_to = _atomic("add"), _atomic("max")
+_load: Any = intrinsic(_load_first)
+_offer_core: Any = intrinsic(_yield_to_others)

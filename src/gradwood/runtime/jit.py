@@ -19,12 +19,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Without Numba's runtime a kernel cannot allocate, and in return counts no references:
 # those atomic updates are slow, and threads that share an array would contend for them.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": False, "_nrt": False}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": False,
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+}
 
 
 def kernel(function: F) -> F:
     """Compile a serial function over arrays that its caller allocated and validated."""
-    dispatcher = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write: run without a cache
         dispatcher._cache = _DependencyCache(function)
     return cast(F, dispatcher)
@@ -67,7 +73,7 @@ class _Part(CPUDispatcher):
     """
 
     def __init__(self, function: Callable[..., Any], **options: bool) -> None:
-        options |= {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        options |= {"nopython": True, "no_cpython_wrapper": True}
         super().__init__(function, targetoptions=options | _OPTIONS, pipeline_class=_PartCompiler)
 
     def add_overload(self, result: Any) -> None:
@@ -119,7 +125,11 @@ class _DependencyCache(FunctionCache):
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         parts = sorted({_digest(__file__), *_dependencies(self._py_func, set())})
         digest = hashlib.sha256("".join(parts).encode()).hexdigest()
-        return (*super()._index_key(signature, codegen), digest, bool(numba.config.BOUNDSCHECK))
+        return (
+            *super()._index_key(signature, codegen),
+            digest,
+            bool(vars(numba.config)["BOUNDSCHECK"]),
+        )
 
 
 class _KeyedFiles(IndexDataCacheFile):

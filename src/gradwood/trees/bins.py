@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array, aligned_zeros, read_only
+from gradwood.runtime.arrays import Array, U, aligned_zeros, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import kernel
 from gradwood.runtime.threads import run_over_range
@@ -16,7 +16,6 @@ from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
 
 __all__ = ["BinnedMatrix", "Cells", "Cuts", "find_cuts"]
 
-U = np.uint64
 STRIPE_WORDS = 8  # one cache line: 64 bytes
 _BATCH = 256
 _LEAST_DENSITY = 0.15  # below it, a sparse column is cheaper listed than as bytes
@@ -84,7 +83,8 @@ class BinnedMatrix:
                 scratch = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.uint32)
                 _bin_dense(*flat_cells(x), *out, start, stop, *scratch)
 
-        _over_rows(find_bins, n_rows, 1 if isinstance(x, SparseRows) else n_features, threads)
+        row_cost = len(x.values) // max(n_rows, 1) if isinstance(x, SparseRows) else n_features
+        _over_rows(find_bins, n_rows, row_cost, threads)
         as_bytes = features[~listed]
         bundles = find_bundles(by_column, as_bytes["start"], as_bytes["size"], len(cuts.edges))
         n_words = -(-len(bundles.sizes) // 8)

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import subroutine
 from gradwood.trees.cuts import BYTE_BINS
 from gradwood.trees.intrinsics import flat
 
-U = np.uint64
 _ROWS_FOR_A_CELL = 100  # each node pays for every cell of a bundle, and saves only by the row
 
 
@@ -83,7 +82,7 @@ def separate(members: Array, histogram: Array) -> None:
         start, unit = U(2 * members[member, 0]), U(2 * members[member, 3])
         for value in range(members[member, 2]):
             g = h = 0
-            at, folds = start + U(value) * unit, -np.int64(value > 0)
+            at, folds = start + U(value) * unit, -S(value > 0)
             for cell in range(U(0), unit, U(2)):
                 cell_g, cell_h = sums[at + cell], sums[at + cell + U(1)]
                 g, h = g + cell_g, h + cell_h

@@ -198,7 +198,7 @@ def _choose_edges(
             value = values[i]
             if value != value:
                 break
-            greatest, weight = value, weights[i] if len(weights) else np.float32(1)
+            greatest, weight = value, float(weights[i]) if len(weights) else 1.0
             # A number gets no edge from rows that weigh nothing, just as if they were dropped.
             counted = weight > 0 or limits[j] == _NO_LIMIT
             if size == 0 or (counted and value != last and last == last):

@@ -57,11 +57,6 @@ class Grower:
             for _ in range(threads if by_class else 1)
         ]
 
-    def grow(
-        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool = True
-    ) -> Tree:
-        return self._benches[0].grow(settings, output, key, add_to_margin)
-
     def grow_round(
         self, settings: GrowthSettings, keys: Sequence[Sequence[np.uint64]], add_to_margin: bool
     ) -> list[Tree]:
@@ -74,8 +69,12 @@ class Grower:
 
         def take_outputs(bench: int) -> None:
             grow = self._benches[bench].grow
-            for output in waiting:
-                trees[output] = [grow(settings, output, key, add_to_margin) for key in keys[output]]
+            try:
+                for output in waiting:
+                    own = keys[output]
+                    trees[output] = [grow(settings, output, key, add_to_margin) for key in own]
+            finally:
+                list(waiting)  # after an error or Ctrl-C, the others stop too
 
         run_parallel(take_outputs, len(self._benches))
         return [tree for own in trees for tree in own]
@@ -89,7 +88,7 @@ class _Bench:
     ) -> None:
         self._cells, self._gradients, self._margin, self._width = cells, gradients, margin, width
         work = cells.by_column.size + len(cells.entries) + 64 * len(cells.edges)
-        self._stepwise = work * width > _STEPWISE_CELLS
+        self._work = work * width
         self._tasks = max(1, min(threads, work // _CELLS_FOR_A_THREAD))
         self._settings: GrowthSettings | None = None
         self._capacity = 0
@@ -143,6 +142,7 @@ class _Bench:
             self._cells, self._gradients, self._margin, self._width, settings, capacity, self._tasks
         )
         self._capacity, self._fields = capacity, self._workspace.state.view(np.int64)
+        self._stepwise = self._work * (1 + capacity // 1024) > _STEPWISE_CELLS
         self._node_bytes = self._workspace.nodes.tree.view(np.uint8)  # far quicker to copy
         self._crew = Crew(self._tasks, _work, self._workspace)
         self._set_rules(settings)

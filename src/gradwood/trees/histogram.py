@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.bins import STRIPE_WORDS, Cells
 from gradwood.trees.bundles import separate
@@ -27,7 +27,6 @@ from gradwood.trees.workspace import (
     Scratch,
 )
 
-U = np.uint64
 _CACHED_WORDS = 65_536  # a table this small is never far away
 
 
@@ -114,7 +113,7 @@ def _collect_rows(rows: Rows, node: int, skip: int, size: int, out: Array) -> No
     """Copy up to `size` of a node's sampled rows, after the first `skip`, from all shards."""
     done = 0
     for segment in range(0, len(rows.spans), 2):
-        begin, end = np.int64(rows.spans[segment, node, 0]), np.int64(rows.spans[segment, node, 1])
+        begin, end = S(rows.spans[segment, node, 0]), S(rows.spans[segment, node, 1])
         count = end - begin - skip
         if count > 0:
             count = count if count < size - done else size - done
@@ -228,7 +227,7 @@ def _widen(
 
 @subroutine
 def _add_tile(sums: Array, starts: Array, pairs: Array, tile: _Tile, ahead: _Ahead) -> None:
-    far, eight = len(ahead.words) > _CACHED_WORDS, np.int64(8)
+    far, eight = len(ahead.words) > _CACHED_WORDS, S(8)
     if tile.features < 8:
         _count(sums, starts, pairs, tile, tile.features, ahead, far)
     else:  # a constant count leaves no branch in the loop
@@ -275,7 +274,7 @@ def _unpack(packed_sums: Array, histogram: Array, bins: int) -> None:
     """Move packed sums to the histogram, and leave zeros behind."""
     for b in range(U(bins)):
         pair = packed_sums[b]
-        h = np.int64(np.int32(pair))
+        h = S(np.int32(pair))
         histogram[U(2) * b] += np.int32(U(pair - h) >> U(32))
         histogram[U(2) * b + U(1)] += h
         packed_sums[b] = 0

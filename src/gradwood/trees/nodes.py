@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.bins import Cells
 from gradwood.trees.search import score_of, weight_of
@@ -67,7 +67,7 @@ def split_leaf(
         start_leaf(nodes, child, node, scales, rules)
         nodes.notes[child].slot = NONE
     if monotone[split.feature] and not split.set_size:
-        rising = np.int64(monotone[split.feature] > 0)
+        rising = S(monotone[split.feature] > 0)
         for k in range(len(scales)):
             middle = (np.float64(nodes.weights[left, k]) + nodes.weights[left + 1, k]) / 2
             nodes.bounds[left, k, rising] = nodes.bounds[left + 1, k, 1 - rising] = middle

@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.runtime.keyed import mix
 from gradwood.trees.bins import Cells
@@ -13,7 +11,6 @@ from gradwood.trees.quantize import survey_gradients
 from gradwood.trees.tree import LEAF
 from gradwood.trees.workspace import Nodes, Rows, Splits
 
-U = np.uint64
 _mix = inline(mix)
 
 
@@ -55,7 +52,7 @@ def partition_segment(
     for left in range(state.first_new, state.n_nodes, 2):
         node = nodes.notes[left].parent
         if nodes.notes[node].divided:
-            begin, end = np.int64(spans[node, 0]), np.int64(spans[node, 1])
+            begin, end = S(spans[node, 0]), S(spans[node, 1])
             order, middle = rows.order[begin:end], begin
             if begin < end:
                 middle += _divide(order, _route(cells, nodes.splits, node, order, flags), spare)
@@ -137,4 +134,4 @@ def _divide(order: Array, router: _Router, spare: Array) -> int:
     left = U(len(order)) - right
     for i in range(right):
         order[left + i] = spare[i]
-    return np.int64(left)
+    return S(left)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.nodes import pop_open, push_open, split_leaf, start_leaf
 from gradwood.trees.quantize import choose_scales
@@ -24,6 +24,7 @@ from gradwood.trees.workspace import (
     NOT_FINITE,
     OUT_OF_NODES,
     PARTITION,
+    ROOT,
     SEARCH,
     START,
     SURVEY,
@@ -51,7 +52,7 @@ def advance(w: Workspace) -> None:
             nodes.notes[node].rows = 0
             for segment in range(0, len(w.rows.spans), 2):
                 span = w.rows.spans[segment, node]
-                nodes.notes[node].rows += np.int64(span[1]) - np.int64(span[0])
+                nodes.notes[node].rows += S(span[1]) - S(span[0])
         row_cost = (len(w.cells.bundles.sizes) + 2 * len(w.cells.entries) // (n_rows + 1)) // 2 + 2
         _plan_jobs(state, nodes, batch, n_bins // (2 * row_cost) + 1)
         state.phase, work = FILL, state.fill_cost * row_cost * width
@@ -59,11 +60,11 @@ def advance(w: Workspace) -> None:
         keys, by_tree = w.scratch.keys[0], batch.allowed[-1]
         if state.n_nodes == 1:
             _sum_root(nodes, batch)
-            start_leaf(nodes, np.int64(0), np.int64(NONE), w.rows.scales, rules)
+            start_leaf(nodes, ROOT, NONE, w.rows.scales, rules)
             for j in range(len(by_tree)):
                 by_tree[j] = 1
-            weights, draw = w.constraints.feature_weights, np.int64(TREE_DRAW)
-            sample_features(by_tree, rules.colsample_bytree, weights, state.key, draw, keys)
+            weights = w.constraints.feature_weights
+            sample_features(by_tree, rules.colsample_bytree, weights, state.key, TREE_DRAW, keys)
         for place in range(state.n_batch):
             node, allowed = batch.nodes[place], batch.allowed[place]
             allow_features(state.key, rules, w.constraints, nodes, node, by_tree, allowed, keys)
@@ -122,10 +123,10 @@ def _plan_jobs(state: Any, nodes: Nodes, batch: Batch, job_cost: int) -> None:
     state.n_jobs = state.n_batch = state.fill_cost = 0
     for task in range(len(batch.spare_jobs)):
         batch.spare_jobs[task] = NONE
-    notes, none = nodes.notes, np.int64(NONE)
+    notes = nodes.notes
     if state.n_nodes == 1:
         notes[0].splittable = True
-        _add_job(state, notes, batch, np.int64(0), none, job_cost)
+        _add_job(state, notes, batch, ROOT, NONE, job_cost)
         return
     for left in range(state.first_new, state.n_nodes, 2):
         parent = notes[notes[left].parent]
@@ -140,7 +141,7 @@ def _plan_jobs(state: Any, nodes: Nodes, batch: Batch, job_cost: int) -> None:
         _release(state, batch, parent)
         for child in range(left, left + 2):
             if notes[child].splittable:
-                _add_job(state, notes, batch, child, none, job_cost)
+                _add_job(state, notes, batch, child, NONE, job_cost)
 
 
 @subroutine

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.workspace import Rows
 
@@ -26,8 +26,8 @@ def survey_gradients(gradients: Array, out: Array) -> None:
     whole = np.int32
     g_top = g_sum = g_count = h_top = h_sum = h_count = whole(0)
     for i in range(len(gradients)):
-        g = whole((np.int64(gradients[i]) >> 23) & 255)
-        h = whole((np.int64(gradients[i]) >> 55) & 255)
+        g = whole((S(gradients[i]) >> 23) & 255)
+        h = whole((S(gradients[i]) >> 55) & 255)
         g_top, h_top = g if g > g_top else g_top, h if h > h_top else h_top
         g_sum, h_sum = whole(g_sum + g), whole(h_sum + h)
         g_count, h_count = whole(g_count + (g > 0)), whole(h_count + (h > 0))

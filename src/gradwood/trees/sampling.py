@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.runtime.keyed import mix, uniforms
 from gradwood.trees.selection import index_in, select_lowest, sort_key
 from gradwood.trees.workspace import Constraints, Nodes
 
-U = np.uint64
 _mix = inline(mix)
 
 # Rows draw at their own index, so the other draws count down from far above any row.
-TREE_DRAW, _LEVEL_DRAWS, _NODE_DRAWS = -1, -(2**40), -(2**41)
+TREE_DRAW: Any = np.int64(-1)
+_LEVEL_DRAWS, _NODE_DRAWS = -(2**40), -(2**41)
 
 
 @subroutine
@@ -28,7 +28,7 @@ def sample_features(
     draw_key, available = _mix(U(key), U(draw)), 0
     for j in range(len(allowed)):
         if allowed[j]:
-            value = (np.int64(_mix(draw_key, U(j)) >> U(11)) + 1) * 2.0**-53
+            value = (S(_mix(draw_key, U(j)) >> U(11)) + 1) * 2.0**-53
             if len(weights):  # the lowest of these exponential values are a weighted sample
                 value = -math.log(value) / (weights[j] if weights[j] > 1e-6 else 1e-6)
             keys[available] = sort_key(value, j)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.intrinsics import bits_of, flat, to_float
 from gradwood.trees.selection import list_in_order, select_lowest, sort_key
 from gradwood.trees.weights import best_weight, score_at
 from gradwood.trees.workspace import NONE, Batch, Nodes, Scratch
 
-U = np.uint64
 weight_of, score_of = inline(best_weight), inline(score_at)
 
 _SLACK = 1 + 1e-9  # covers the rounding between a candidate's bound and its score
@@ -125,7 +124,7 @@ def _offer_thresholds(
             # A bin that is empty for one output may not be so for all.
             occupied += U(len(sides) > 1 or (bin_g | bin_h) != 0)
         any_missing |= g != node.sums[k, 0] or h != node.sums[k, 1]
-    half = np.int64(occupied)
+    half = S(occupied)
     if half == 0 or not any_missing:
         return half, half
     for k in range(len(sides)):
@@ -165,7 +164,7 @@ def _offer_sets(
     else:
         _weigh_categories(histograms, start, n, node, rules, weights)
         for i in range(U(n)):
-            keys[i] = sort_key(weights[i], np.int64(i) + 1)
+            keys[i] = sort_key(weights[i], S(i) + 1)
         if n > 2 * half:  # only the two ends matter
             select_lowest(keys[:n], half)
             select_lowest(keys[half:n], n - 2 * half)

@@ -1,12 +1,9 @@
 """Pick the lowest of many distinct keys, with no branch that depends on them."""
 
-import numpy as np
-
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.intrinsics import bits_of
 
-U = np.uint64
 _INDEX_MASK = 2**28 - 1
 
 
@@ -36,10 +33,10 @@ def select_lowest(keys: Array, count: int) -> None:
             keys[i], keys[below] = keys[below], key
             below += U(key < pivot)
         keys[high - 1], keys[below] = keys[below], pivot
-        if np.int64(below) < count:
-            low = np.int64(below) + 1
+        if S(below) < count:
+            low = S(below) + 1
         else:
-            high = np.int64(below)
+            high = S(below)
 
 
 @subroutine

@@ -1,6 +1,6 @@
 """All the state of a growing tree. Kernels cannot allocate, so it is made here, once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,8 @@ BATCH_ROWS = 256  # rows whose bins are copied near at once
 PACKED_STRIDE = (
     264  # between features' packed sums; 256 would put their first bins in one cache set
 )
-NONE = -1
+NONE: Any = np.int64(-1)  # Numba would compile a callee again for each plain constant
+ROOT: Any = np.int64(0)
 
 _SHARD_ROWS = 65_536  # a shard's margins and a few of its columns fit the second-level cache
 _HISTOGRAM_BYTES = 256 << 20
