@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from trees.random_trees import N_FEATURES, as_sparse, leaf_of, random_rows, random_tree
 
-from gradwood.trees import sweep, walk
-from gradwood.trees.forest import Forest, add_tree, tree_leaves
+from gradwood.trees import shap, sweep, walk
+from gradwood.trees.forest import Forest, add_tree, compile_kernels, tree_leaves
 from gradwood.trees.sweep_plan import plan_sweep
 from gradwood.trees.tree import LEAF
 
@@ -56,11 +56,12 @@ def test_walk_matches_plain_python(layout, widths):
     np.testing.assert_array_equal(tree_leaves(trees[3], given), leaves[:, 3])
     np.testing.assert_array_equal(margins(forest, given), expected)
     np.testing.assert_array_equal(margins(forest, given, order="F"), expected)
+    np.testing.assert_array_equal(margins(forest, LAYOUTS[layout](x[:1])), expected[:1])
     cache = np.full((3, len(x)), 0.1, np.float32)
     for tree, output, scale in zip(trees, outputs, scales, strict=True):
         add_tree(tree, given, cache[output : output + tree.values.shape[1]], scale, 2)
     np.testing.assert_array_equal(cache.T, expected)
-    assert len(walk.walk.signatures) == 1
+    assert len(walk._walk.signatures) == 1
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -96,10 +97,33 @@ def test_results_depend_on_neither_batch_nor_threads_nor_path(largest):
 
     with ThreadPoolExecutor(3) as pool:
         wholes = list(pool.map(lambda threads: margins(forest, x, 0, None, threads), (1, 2, 5)))
-    assert (forest._plan_for(x, 0, len(trees)) is not None) == (largest <= 256)
+    assert (forest._plan is not None) == (largest <= 256)
     for whole in wholes:
         np.testing.assert_array_equal(whole, walked(forest, x, 0, len(trees)))
+    leaves = forest.leaves(x[:300], 3, None, 2)
+    np.testing.assert_array_equal(leaves[:40], forest.leaves(x[:40])[:, 3:])
     np.testing.assert_array_equal(np.concatenate(pieces), wholes[0][:500])
+
+
+def test_wide_sparse_rows_match_their_dense_form():
+    rng = np.random.default_rng(5)
+    places = np.sort(rng.choice(3000, N_FEATURES, replace=False))
+    trees = [random_tree(rng, 20) for _ in range(90)]
+    for tree in trees:
+        tree.nodes["feature"] = places[tree.nodes["feature"]]
+    x = np.where(rng.random((800, 3000)) < 0.1, np.float32(1), np.float32(np.nan))
+    x[:, places] = random_rows(rng, len(x))
+    x[::50] = np.nan
+    forest, sparse = Forest(trees, np.arange(90) % 2, 2, 3000), as_sparse(x)
+    for end in 30, 90:  # searched, and spread out
+        expected = walked(forest, x, 0, end)
+        np.testing.assert_array_equal(margins(forest, sparse, 0, end, 2, order="F"), expected)
+
+
+def test_compiling_ahead_covers_every_kernel():
+    compile_kernels()
+    kernels = walk._walk, walk._link, sweep._sweep, shap._add_exact, shap._add_approximate
+    assert [len(each.signatures) for each in kernels] == [1] * len(kernels)
 
 
 def test_absent_columns_are_missing():

@@ -135,7 +135,8 @@ def _visit(tree: Tree, model: ModelData, fmap: FeatureMap, with_stats: bool) -> 
         stats = {"gain": f"{gain:.9g}", **stats} if with_stats else {}
         name, kind = _feature(feature, model, fmap)
         missing = left if default_left else right
-        shown, codes, yes, no = "", (), left, right
+        codes: tuple[str, ...] = ()
+        shown, yes, no = "", left, right
         if size:
             codes, yes, no = tuple(map(str, tree.categories[start : start + size])), right, left
         elif kind == "i":
@@ -237,11 +238,13 @@ def _dot(nodes: Iterable[_Node], style: dict[str, dict[str, Any]]) -> Iterator[s
     for node in nodes:
         label = f"leaf={node.value}" if node.value else _dot_text(node.name) + node.condition
         label += "".join(f"\n{key}={value}" for key, value in node.stats.items())
-        yield f'\n    {node.number} [ label="{label}" {leaf_style if node.value else split_style}]\n'
+        own_style = leaf_style if node.value else split_style
+        yield f'\n    {node.number} [ label="{label}" {own_style}]\n'
         for child in node.children:
             # As in XGBoost, the colours mark the way of missing values, whatever their names say.
             is_default = child == node.missing
-            answer = ("yes" if child == node.yes else "no") + (", missing" if is_default else "")
+            is_yes = child == node.children[bool(node.codes)]
+            answer = ("yes" if is_yes else "no") + (", missing" if is_default else "")
             colour = _dot_text(style["edge"]["yes_color" if is_default else "no_color"])
             yield f'    {node.number} -> {child} [label="{answer}" color="{colour}"]\n'
     yield "}"

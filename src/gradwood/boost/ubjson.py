@@ -19,6 +19,7 @@ _ARRAY_HEADS = {
 _LENGTHS = {marker: _SCALARS[marker] for marker in b"iUIlL"}
 _CONSTANTS = {ord("Z"): None, ord("T"): True, ord("F"): False}
 _OBJECT, _END_OBJECT, _ARRAY, _END_ARRAY, _TYPED, _COUNTED, _STRING, _CHARACTER = b"{}[]$#SC"
+_CONTAINERS = (_ARRAY, _OBJECT)
 
 
 def dumps(value: Any) -> bytes:
@@ -77,7 +78,7 @@ def _read(content: bytes, at: int, depth: int) -> tuple[Any, int]:
     """Return the value that starts at byte `at`, and the position after it."""
     marker = content[at]
     at += 1
-    if marker == _ARRAY or marker == _OBJECT:
+    if marker in _CONTAINERS:
         if depth == DEEPEST_NESTING:
             raise GradwoodError(f"it is nested more than {DEEPEST_NESTING} levels deep")
         return (_read_array if marker == _ARRAY else _read_object)(content, at, depth + 1)

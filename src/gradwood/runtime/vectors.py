@@ -11,12 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import make_array, populate_array
 
 _INDEX = ir.IntType(32)
+
+# Callers don't pass the typing context, which Numba's annotations fail to say.
+intrinsic: Any = extending.intrinsic
 
 
 class Vector(types.Type):
@@ -71,7 +74,7 @@ def load(typing: Any, array: Any, start: Any, size: Any) -> Any:
     """Return array[start : start + size], for a constant size."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, array, *arguments[:2], size.literal_value)
+        address = _address(context, builder, array, arguments[0], arguments[1], size.literal_value)
         return builder.load(address, align=1)
 
     return Vector(array.dtype, size.literal_value)(array, types.intp, size), generate
@@ -82,7 +85,7 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     """Write a vector of the array's type at array[start:]."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, array, *arguments[:2], vector.size)
+        address = _address(context, builder, array, arguments[0], arguments[1], vector.size)
         builder.store(arguments[2], address, align=1)
 
     return types.void(array, types.intp, Vector(array.dtype, vector.size)), generate
@@ -122,6 +125,18 @@ def where(typing: Any, mask: Any, if_true: Any, if_false: Any) -> Any:
         return builder.select(arguments[0], first, second)
 
     return result(mask, if_true, if_false), generate
+
+
+@intrinsic
+def choose(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Choose between scalars without a branch, which LLVM would otherwise often prefer."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        chosen = builder.select(*arguments)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return if_false(types.boolean, if_false, if_false), generate
 
 
 @intrinsic

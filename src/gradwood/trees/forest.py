@@ -17,17 +17,21 @@ from gradwood.trees.walk import (
     FlatTrees,
     add_tree,
     check_margin,
-    frozen,
+    flat_trees,
+    run_blocks,
     tree_leaves,
+    walk_row,
     walk_rows,
 )
 
-__all__ = ["Forest", "add_tree", "tree_leaves"]
+__all__ = ["Forest", "add_tree", "compile_kernels", "tree_leaves"]
 
 _FEWEST_SWEPT_ROWS = 32
 #: A sweep is planned, and its kernels are loaded, only once batches have taken about as long as
 #: that does: this many rows through every tree, and this many pairs of a row and a tree in all.
 _ROWS_BEFORE_PLANNING, _WORK_BEFORE_PLANNING = 2_000, 4_000_000
+#: Sparse rows are spread out, this many cells at a time, if there are trees enough to repay it.
+_DENSE_CELLS, _COLUMNS_PER_TREE = 2**20, 40
 
 
 class Forest:
@@ -54,15 +58,28 @@ class Forest:
     ) -> None:
         """Add the trees, one by one in float32, to `out`: (n_rows, n_outputs), in either layout."""
         end = self._checked_end(begin, end)
-        n_rows = x.shape[0]
-        steps = self.n_outputs, 1
-        if out.flags.fnc:
-            out, steps = out.T, (1, n_rows)
+        n_rows, n_columns = x.shape
         check_margin(out, n_rows * self.n_outputs)
-        if n_rows >= _FEWEST_SWEPT_ROWS and (plan := self._plan_for(x, begin, end)):
-            sweep_rows(x, plan, begin, end, out.ravel(), *steps, threads)
+        if n_rows == 1 and x.__class__ is np.ndarray:
+            walk_row(x, self._flat, begin, end, out.ravel())
+        elif isinstance(x, SparseRows) and n_columns <= _COLUMNS_PER_TREE * (end - begin):
+
+            def add_block(start: int, stop: int) -> None:
+                margins = out[start:stop].copy()
+                self.add_margins(_dense_rows(x, start, stop), margins, begin, end)
+                out[start:stop] = margins
+
+            block = max(_DENSE_CELLS // max(n_columns, end - begin, 1), 1)
+            run_blocks(add_block, n_rows, block, threads)
         else:
-            walk_rows(x, self._flat, begin, end, out.ravel(), *steps, NO_LEAVES, threads)
+            flat = out.ravel("K")
+            row_step, output_step = (1, n_rows) if out.flags.fnc else (self.n_outputs, 1)
+            if plan := self._plan_for(x, begin, end):
+                sweep_rows(x, plan, begin, end, flat, row_step, output_step, threads)
+            else:
+                walk_rows(
+                    x, self._flat, begin, end, flat, row_step, output_step, NO_LEAVES, threads
+                )
 
     def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
         """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""
@@ -100,7 +117,7 @@ class Forest:
 
     def _plan_for(self, x: Matrix, begin: int, end: int) -> SweepPlan | None:
         """Return the plan for a sweep if that beats the walk. Either gives the same bits."""
-        if isinstance(x, SparseRows):
+        if isinstance(x, SparseRows) or len(x) < _FEWEST_SWEPT_ROWS:
             return None
         self._batch_work += x.shape[0] * (end - begin)
         if self._batch_work < max(_WORK_BEFORE_PLANNING, _ROWS_BEFORE_PLANNING * self.n_trees):
@@ -121,6 +138,25 @@ class Forest:
         if not 0 <= begin <= end <= self.n_trees:
             raise IndexError(f"Trees {begin} to {end} are not among the forest's {self.n_trees}.")
         return end
+
+
+def compile_kernels() -> None:
+    """Fill the cache with every kernel that prediction may use, even those of large batches."""
+    nodes, values = np.zeros(1, NODE), np.zeros((1, 1), np.float32)
+    nodes["left"] = LEAF
+    trees = _join([Tree(nodes, values, values, NO_LEAVES)], [0], 1, None)
+    for approximate in False, True:
+        Explainer(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
+    if plan := plan_sweep(trees, 1):
+        sweep_rows(values, plan, 0, 1, np.zeros(1, np.float32), 1, 1, 1)
+
+
+def _dense_rows(x: SparseRows, start: int, stop: int) -> Array:
+    dense = np.full((stop - start, x.shape[1]), np.nan, np.float32)
+    entries = slice(x.starts[start], x.starts[stop])
+    firsts = np.repeat(np.arange(stop - start) * x.shape[1], np.diff(x.starts[start : stop + 1]))
+    dense.ravel()[firsts + x.columns[entries]] = x.values[entries]
+    return dense
 
 
 def _join(
@@ -153,9 +189,4 @@ def _join(
         with np.errstate(over="ignore", invalid="ignore"):
             joined *= np.repeat(np.array(scales, np.float32), sizes)[:, None]
     categories = np.concatenate([NO_LEAVES, *(tree.categories for tree in trees)])
-    return FlatTrees(
-        frozen(nodes, NODE),
-        frozen(joined, np.float32),
-        frozen(categories, np.int32),
-        frozen(heads, np.int32),
-    )
+    return flat_trees(nodes, joined, categories, heads)

@@ -22,7 +22,7 @@ from gradwood.trees.tree import LEAF
 from gradwood.trees.walk import NO_MARGINS, FlatTrees, goes_right, run_blocks, walk_rows
 
 #: Rows that go through the trees together.
-LANES = 32
+LANES = 16
 #: Exact up to 128 features on one path. Beyond that the error is still far below float32's.
 _MOST_POINTS = 64
 #: Nodes that one call of the kernel may visit before it returns to Python, where Ctrl-C is heard.
@@ -98,7 +98,7 @@ class Explainer:
             follows = np.ones((2, n_levels, LANES))
             sums = np.zeros((3, n_levels, len(self._points), LANES))
             sums[0, 0] = self._weights[:, None]
-            scratch = path, reach, *follows, *sums
+            scratch = path, reach, follows[0], follows[1], sums[0], sums[1], sums[2]
             for output, column, batches in tasks:
                 single = np.zeros((len(features), LANES))
                 double = np.zeros((len(features), len(features), 0 if out is None else n_rows))

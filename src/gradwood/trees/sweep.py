@@ -44,7 +44,7 @@ def sweep_rows(
     threads: int,
 ) -> None:
     """Add trees [begin, end) to the flat `margins`, with the same bits as the walk."""
-    cells, _, _, *layout = cells_of(x)
+    cells, _, _, cell_row_step, column_step, n_columns = cells_of(x)
     steps = plan.steps[plan.tree_steps[begin] : plan.tree_steps[end]]
     n_lines = plan.first_ranking + 2 * len(plan.features)
 
@@ -53,7 +53,9 @@ def sweep_rows(
         table[:BLOCK] = -1
         _sweep(
             cells,
-            *layout,
+            cell_row_step,
+            column_step,
+            n_columns,
             plan.features,
             plan.thresholds,
             plan.first_ranking,
@@ -178,7 +180,9 @@ def _sweep(
                 for row in range(0, n_rows, 32):
                     ranks = load(table, line + row, 32)
                     is_member = (look_up(members, ranks) & look_up(bits, ranks >> 4)) != 0
-                    store(table, target + row, where(is_member, 0, load(table, otherwise + row, 32)))
+                    store(
+                        table, target + row, where(is_member, 0, load(table, otherwise + row, 32))
+                    )
             else:
                 offset = step[LEAVES]
                 for row in range(0, n_rows, _FLOATS):

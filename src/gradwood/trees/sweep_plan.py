@@ -212,7 +212,10 @@ def _steps(trees: FlatTrees, outline: _Outline, tests: _Tests) -> tuple[Array, A
     is_own = ~is_high[heads, None] | (np.arange(7) == 0)
     user, position = np.nonzero(is_own & (nodes["set_size"][heap] > 0) & (outline.height[heap] > 0))
     lines, head_of = tests.lines.copy(), np.full(len(nodes), -1)
-    lines[heap[user, position]], head_of[heap[user, position]] = _FIRST_MATCH + position, heads[user]
+    lines[heap[user, position]], head_of[heap[user, position]] = (
+        _FIRST_MATCH + position,
+        heads[user],
+    )
 
     splits = np.zeros((len(heads), STEP_SIZE), np.int32)
     splits[:, KIND] = np.where(is_high[heads], JOIN, TWIG)
@@ -238,5 +241,7 @@ def _steps(trees: FlatTrees, outline: _Outline, tests: _Tests) -> tuple[Array, A
     # Children come before their parent; the stable sort keeps the kinds of one node in this order.
     at = np.concatenate([head_of[owners], heads, np.tile(roots, width)])
     after_leaf = outline.first_leaf[at] + outline.n_leaves[at]
-    order = np.argsort((outline.tree[at] << 20) + (after_leaf << 10) - outline.depth[at], kind="stable")
+    order = np.argsort(
+        (outline.tree[at] << 20) + (after_leaf << 10) - outline.depth[at], kind="stable"
+    )
     return np.concatenate([matches, splits, adds])[order], outline.tree[at[order]]

@@ -1,14 +1,15 @@
 """The plain walk: each row follows its own path down each tree."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.jit import inline, kernel
+from gradwood.runtime.jit import compiled_for, inline, kernel
 from gradwood.runtime.threads import run_parallel
-from gradwood.runtime.vectors import stack_array
+from gradwood.runtime.vectors import choose, stack_array
 from gradwood.trees.matrix import Matrix, SparseRows
 from gradwood.trees.tree import LEAF, NODE, Tree
 
@@ -18,9 +19,19 @@ CATEGORY_LIMIT = 2**24
 
 #: In pairs of a row and a tree: what is worth waking a thread for, and what one call may do
 #: before it returns to Python, where Ctrl-C is heard.
-_SMALLEST_JOB, _LARGEST_JOB = 8_000, 1_000_000
+_SMALLEST_JOB, _LARGEST_JOB = 8_000, 2_000_000
 
-_U = np.uint64
+_CACHED_NODES = 6_000
+
+#: A node's five words in `links`: its feature, marked if categorical; its threshold; and the links
+#: for going left, going right and a missing value. A link is twice the place of a node's first
+#: word, plus one unless that is a leaf. A leaf links to itself.
+_LINK, _HAS_SET = 5, 2**31
+
+_ROW_WORDS = 16
+_FILTER_WORDS = LANES * _ROW_WORDS
+
+_U, _FLOAT32 = np.uint64, np.dtype(np.float32)
 
 
 def frozen(values: Array, dtype: Any) -> Array:
@@ -28,7 +39,7 @@ def frozen(values: Array, dtype: Any) -> Array:
     view = np.ascontiguousarray(values, dtype).view()
     if not view.flags.aligned:
         view = view.copy()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 
@@ -44,19 +55,35 @@ class FlatTrees(NamedTuple):
     values      (n_nodes, width) float32, scaled
     categories  (n_codes,) int32
     heads       (n_trees, 2) int32: each tree's root, and the first output that it adds to
+    links       (n_nodes * 5,) uint32: the nodes again, in the form that is quickest to follow
     """
 
     nodes: Array
     values: Array
     categories: Array
     heads: Array
+    links: Array
+
+
+def flat_trees(nodes: Array, values: Array, categories: Array, heads: Array) -> FlatTrees:
+    nodes, links = frozen(nodes, NODE), np.empty(len(nodes) * _LINK, np.uint32)
+    _link(nodes, links)
+    return FlatTrees(
+        nodes,
+        frozen(values, np.float32),
+        frozen(categories, np.int32),
+        frozen(heads, np.int32),
+        links,
+    )
 
 
 def add_tree(tree: Tree, x: Matrix, margin: Array, scale: float = 1.0, threads: int = 1) -> None:
     """Add one tree's scaled values to `margin`, a contiguous (width, n_rows) float32 array."""
-    n_rows = x.shape[0]
-    check_margin(margin, n_rows * tree.values.shape[1])
-    walk_rows(x, _flat(tree, scale), 0, 1, margin.ravel(), 1, n_rows, NO_LEAVES, threads)
+    n_rows, width = x.shape[0], tree.values.shape[1]
+    check_margin(margin, n_rows * width)
+    row_step, output_step = (width, 1) if margin.flags.fnc else (1, n_rows)
+    flat = margin.ravel("K")
+    walk_rows(x, _flat(tree, scale), 0, 1, flat, row_step, output_step, NO_LEAVES, threads)
 
 
 def tree_leaves(tree: Tree, x: Matrix, threads: int = 1) -> Array:
@@ -68,18 +95,14 @@ def tree_leaves(tree: Tree, x: Matrix, threads: int = 1) -> Array:
 
 def check_margin(margin: Array, size: int) -> None:
     """Refuse an array that a kernel could not safely add `size` margins to."""
-    if margin.size != size or margin.dtype != np.float32 or not margin.flags.carray:
+    flags = margin.flags
+    if margin.size != size or margin.dtype != _FLOAT32 or not (flags.forc and flags.behaved):
         raise ValueError(f"Margins must be {size} contiguous, writable float32 values.")
 
 
 def _flat(tree: Tree, scale: float) -> FlatTrees:
     values = tree.values if scale == 1 else tree.values * np.float32(scale)
-    return FlatTrees(
-        frozen(tree.nodes, NODE),
-        frozen(values, np.float32),
-        frozen(tree.categories, np.int32),
-        _ONE_TREE,
-    )
+    return flat_trees(tree.nodes, values, tree.categories, _ONE_TREE)
 
 
 def cells_of(x: Matrix) -> tuple[Array, Array, Array, int, int, int]:
@@ -87,10 +110,25 @@ def cells_of(x: Matrix) -> tuple[Array, Array, Array, int, int, int]:
     n_rows, n_columns = x.shape
     if isinstance(x, SparseRows):
         index = frozen(x.starts, np.int64), frozen(x.columns, np.int32)
-        return frozen(x.values, np.float32), *index, 0, 0, int(n_columns)
+        return frozen(x.values, np.float32), *index, 1, 0, int(n_columns)
     if x.flags.fnc:
         return frozen(x.T.ravel(), np.float32), NO_STARTS, NO_COLUMNS, 1, n_rows, n_columns
     return frozen(x.ravel(), np.float32), NO_STARTS, NO_COLUMNS, n_columns, 1, n_columns
+
+
+def walk_row(row: Array, trees: FlatTrees, begin: int, end: int, margins: Array) -> None:
+    """`walk_rows` for one dense row, where a microsecond of Python is a tenth of the time."""
+    cells = row.astype(_FLOAT32).ravel()
+    cells.setflags(write=False)
+    layout = NO_STARTS, NO_COLUMNS, 0, 1, len(cells)
+    _unchecked_walk()(cells, *layout, *trees, begin, end, 0, 0, margins, 0, 1, NO_LEAVES, 0, 1)
+
+
+@cache
+def _unchecked_walk() -> Callable[..., None]:
+    trees = flat_trees(np.empty(0, NODE), np.empty((0, 1)), NO_COLUMNS, _ONE_TREE)
+    inputs = *cells_of(np.empty((1, 1), np.float32)), *trees
+    return compiled_for(_walk, *inputs, 0, 0, 0, 0, NO_MARGINS, 0, 0, NO_LEAVES, 0, 0)
 
 
 def walk_rows(
@@ -104,15 +142,22 @@ def walk_rows(
     leaves: Array,
     threads: int,
 ) -> None:
-    """Run `walk` over all rows of `x`, for trees [begin, end)."""
-    arguments = (*cells_of(x), *trees, begin, end, margins, row_step, output_step, leaves)
+    """Add trees [begin, end) to the flat `margins`; or, unless it is empty, fill `leaves`."""
+    inputs, outputs = (*cells_of(x), *trees), (margins, row_step, output_step, leaves)
     n_rows, n_trees = x.shape[0], end - begin
     if n_rows * n_trees <= 2 * _SMALLEST_JOB:
-        walk(*arguments, 0, n_rows)
+        _walk(*inputs, begin, end, n_trees, 0, *outputs, 0, n_rows)
         return
+    # Many rows go through a few trees, which stay in the cache, before the next few are begun.
+    group = max(_CACHED_NODES * len(trees.heads) // len(trees.nodes), 1)
+
+    def job(start: int, stop: int) -> None:
+        for first in range(begin, end, group):
+            last = min(first + group, end)
+            _walk(*inputs, first, last, n_trees, first - begin, *outputs, start, stop)
+
     share = max(-(-n_rows // threads), _SMALLEST_JOB // n_trees)
-    block = min(share, max(_LARGEST_JOB // n_trees, LANES))
-    run_blocks(lambda start, stop: walk(*arguments, start, stop), n_rows, block, threads)
+    run_blocks(job, n_rows, min(share, max(_LARGEST_JOB // n_trees, LANES)), threads)
 
 
 def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: int) -> None:
@@ -134,11 +179,11 @@ def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: 
 
 
 @inline
-def last_not_above(ascending: Array, start: int, size: int, wanted: int) -> int:
+def last_not_above(ascending: Array, start: Any, size: Any, wanted: Any) -> int:
     """Search size >= 1 entries from `start`, which is also the answer if all are above."""
     while size > 1:
         half = size >> 1
-        start += half * (ascending[_U(start + half)] <= wanted)
+        start = choose(ascending[_U(start + half)] <= wanted, start + half, start)
         size -= half
     return start
 
@@ -154,8 +199,27 @@ def goes_right(node: Any, value: float, categories: Array) -> bool:
     return right | ((value != value) & (node.default_left == 0))
 
 
+@inline
+def _filter_word(row: int, column: int) -> np.uint64:
+    return _U((row & (LANES - 1)) * _ROW_WORDS + (column >> 6 & (_ROW_WORDS - 1)))
+
+
 @kernel
-def walk(
+def _link(nodes: Array, links: Array) -> None:
+    for number in range(len(nodes)):
+        node, first = nodes[number], number * _LINK
+        feature, left, right = 0, 2 * first, 2 * first
+        if node.left != LEAF:
+            feature = node.feature + _HAS_SET * (node.set_size != 0)
+            left = 2 * _LINK * node.left + (nodes[node.left].left != LEAF)
+            right = 2 * _LINK * node.right + (nodes[node.right].left != LEAF)
+        links[first], links[first + 1] = feature, np.float32(node.threshold).view(np.uint32)
+        links[first + 2], links[first + 3] = left, right
+        links[first + 4] = left if node.default_left else right
+
+
+@kernel
+def _walk(
     cells: Array,
     starts: Array,
     columns: Array,
@@ -166,8 +230,11 @@ def walk(
     values: Array,
     categories: Array,
     heads: Array,
+    links: Array,
     begin: int,
     end: int,
+    leaves_row_step: int,
+    leaves_offset: int,
     margins: Array,
     margin_row_step: int,
     margin_output_step: int,
@@ -179,58 +246,76 @@ def walk(
 
     The matrix is as `cells_of` gives it, and the trees are `FlatTrees`, without cycles (not
     checked). If `leaves` is empty, leaf values are added to `margins` in the order of the trees.
-    Otherwise it is (n_rows * (end - begin),) and receives the leaves' numbers within their trees.
+    Otherwise it receives the leaves' numbers within their trees.
 
     A lane is a pair of a row and a tree: many rows in one tree, or a few rows in many.
     """
-    at, row_of = stack_array(LANES, np.uint32), stack_array(LANES, np.int64)
-    moving = stack_array(LANES, np.uint32)
-    first_row = start
-    while first_row < stop:
+    ends = stack_array(LANES, np.uint32)
+    # Of the lanes still under way: the link, the lane, and the row (if dense, its first cell).
+    at, lane_of = stack_array(LANES, np.uint32), stack_array(LANES, np.uint32)
+    row_of = stack_array(LANES, np.int64)
+    # For each sparse row, a bit for each stored column's hash: most searches need not be made.
+    stored = stack_array(_FILTER_WORDS, np.int64)
+    is_sparse = len(starts) > 0
+    n_dense_columns = 0 if is_sparse else min(n_columns, _HAS_SET)
+    for first_row in range(start, stop, LANES):
         n_rows = min(LANES, stop - first_row)
-        first_tree = begin
-        while first_tree < end:
-            n_trees = min(LANES // n_rows, end - first_tree)
-            n_moving = 0
-            for tree in range(n_trees):
-                root = heads[_U(first_tree + tree), 0]
-                for row in range(n_rows):
-                    lane = _U(tree * n_rows + row)
-                    at[lane], row_of[lane] = root, first_row + row
-                    moving[_U(n_moving)] = lane
-                    n_moving += nodes[_U(root)].left != LEAF
+        for row in range(first_row, first_row + n_rows if is_sparse else 0):
+            for word in range(_ROW_WORDS):
+                stored[_filter_word(row, word << 6)] = 0
+            for entry in range(starts[_U(row)], starts[_U(row + 1)]):
+                column = np.int64(columns[_U(entry)])
+                stored[_filter_word(row, column)] |= 1 << (column & 63)
 
-            while n_moving:
-                n_before, n_moving = n_moving, 0
-                for index in range(n_before):
-                    lane = _U(moving[index])
-                    node, row = nodes[at[lane]], row_of[lane]
-                    value = np.float32(np.nan)
-                    if len(starts):
-                        first = starts[_U(row)]
-                        size = starts[_U(row + 1)] - first
-                        if size > 0:
-                            entry = _U(last_not_above(columns, first, size, np.int64(node.feature)))
-                            value = cells[entry] if columns[entry] == node.feature else value
-                    elif node.feature < n_columns:
-                        value = cells[_U(row * row_step + node.feature * column_step)]
-                    right = goes_right(node, value, categories)
-                    child = node.left + right * (node.right - node.left)
-                    at[lane] = child
-                    moving[_U(n_moving)] = lane
-                    n_moving += nodes[_U(child)].left != LEAF
+        for first_tree in range(begin, end, LANES // n_rows):
+            last_tree = min(first_tree + LANES // n_rows, end)
+            n_lanes = 0
+            for tree in range(first_tree, last_tree):
+                root = 2 * _LINK * heads[_U(tree), 0]
+                for row in range(first_row, first_row + n_rows):
+                    at[_U(n_lanes)], lane_of[_U(n_lanes)] = root, n_lanes
+                    row_of[_U(n_lanes)] = row * row_step
+                    n_lanes += 1
 
-            for tree in range(first_tree, first_tree + n_trees):
-                lane = _U((tree - first_tree) * n_rows)
-                if len(leaves):
-                    for row in range(n_rows):
-                        cell = (first_row + row) * (end - begin) + tree - begin
-                        leaves[_U(cell)] = at[lane + _U(row)] - heads[_U(tree), 0]
-                    continue
-                for output in range(values.shape[1]):
+            while n_lanes:
+                n_moving = 0
+                for lane in range(n_lanes):
+                    here, row = _U(at[lane] >> 1), row_of[lane]
+                    feature = np.int64(links[here])
+                    if feature < n_dense_columns:
+                        value = cells[_U(row + feature * column_step)]
+                        threshold = np.uint32(links[here + _U(1)]).view(np.float32)
+                        way = (value >= threshold) + 2 * (value != value)
+                    else:
+                        feature, value = feature & (_HAS_SET - 1), np.float32(np.nan)
+                        if not is_sparse:
+                            if feature < n_columns:
+                                value = cells[_U(row + feature * column_step)]
+                        elif stored[_filter_word(row, feature)] >> (feature & 63) & 1:
+                            first, after = starts[_U(row)], starts[_U(row + 1)]
+                            found = _U(last_not_above(columns, first, after - first, feature))
+                            value = cells[found] if columns[found] == feature else value
+                        way = np.int64(goes_right(nodes[here // _U(_LINK)], value, categories))
+                    link = at[lane] = links[here + _U(2 + way)]
+                    n_moving += link & 1
+                # Lanes that have arrived idle for a while. Dropping them in the loop above would
+                # make each store's address wait for the lanes before.
+                if 3 * n_moving <= 2 * n_lanes:
+                    for lane in range(n_lanes):
+                        ends[lane_of[lane]] = at[lane] // (2 * _LINK)
+                    n_before, n_lanes = n_lanes if n_moving else 0, 0
+                    for lane in range(n_before):
+                        link, kept = at[lane], _U(n_lanes)
+                        at[kept], lane_of[kept], row_of[kept] = link, lane_of[lane], row_of[lane]
+                        n_lanes += link & 1
+
+            for tree in range(first_tree, last_tree):
+                first_lane = (tree - first_tree) * n_rows
+                for row in range(n_rows if len(leaves) else 0):
+                    cell = (first_row + row) * leaves_row_step + leaves_offset + tree - begin
+                    leaves[_U(cell)] = ends[_U(first_lane + row)] - heads[_U(tree), 0]
+                for output in range(0 if len(leaves) else values.shape[1]):
                     offset = (heads[_U(tree), 1] + output) * margin_output_step
                     for row in range(n_rows):
                         cell = (first_row + row) * margin_row_step + offset
-                        margins[_U(cell)] += values[at[lane + _U(row)], output]
-            first_tree += n_trees
-        first_row += n_rows
+                        margins[_U(cell)] += values[ends[_U(first_lane + row)], output]
