@@ -168,7 +168,8 @@ def _text(nodes: Iterable[_Node]) -> Iterator[str]:
             body = f"[{_quoted(node.name)[1:-1]}{node.condition}] yes={node.yes},no={node.no}"
             body += f",missing={node.missing}" if node.condition else ""
         stats = "".join(f",{key}={value}" for key, value in node.stats.items())
-        yield "\t" * node.depth + f"{node.number}:{body}{stats}\n"
+        indent = node.depth if node.value or node.condition else 0  # XGBoost's way with indicators
+        yield "\t" * indent + f"{node.number}:{body}{stats}\n"
 
 
 def _json_number(text: str) -> str:

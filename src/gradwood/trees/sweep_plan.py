@@ -174,9 +174,13 @@ def _rankings(trees: FlatTrees, first_ranking: int) -> tuple[Array, Array, _Test
     sizes = nodes["set_size"][categorical]
     owners = np.repeat(categorical, sizes)
     codes = trees.categories[spans(nodes["set_start"][categorical], sizes)]
-    keys = np.concatenate([_keys(nodes["feature"][owners], codes + edge) for edge in (0, 1)])
+    # Sets repeat the same few categories, so these are ranked once each.
+    pairs = np.repeat(nodes["feature"][categorical].astype(np.int64) << 32, sizes) + codes
+    known = np.unique(pairs)
+    keys = np.concatenate([_keys(known >> 32, (known & 0xFFFFFFFF) + edge) for edge in (0, 1)])
     set_features, set_thresholds, set_ranking, set_place = _group(keys, _MOST_CATEGORIES, overlap=1)
-    set_ranking, set_rank = set_ranking[: len(codes)] + len(features), set_place[: len(codes)] + 1
+    of_code = np.searchsorted(known, pairs)
+    set_ranking, set_rank = (set_ranking + len(features))[of_code], (set_place + 1)[of_code]
 
     features = np.concatenate([features, set_features])
     thresholds = np.concatenate([thresholds, set_thresholds])

@@ -200,7 +200,7 @@ def goes_right(node: Any, value: float, categories: Array) -> bool:
 
 
 @inline
-def _filter_word(row: int, column: int) -> np.uint64:
+def _filter_word(row: int, column: Any) -> np.uint64:
     return _U((row & (LANES - 1)) * _ROW_WORDS + (column >> 6 & (_ROW_WORDS - 1)))
 
 
