@@ -79,7 +79,8 @@ def join_batches(source: DataIter, **options: Any) -> tuple[Features, dict[str, 
             raise GradwoodError(f"Some batches have `{field}` and some don't. Give it in all.")
         info[field] = arrays[0] if field == "feature_weights" else np.concatenate(arrays)
     if isinstance(x, SparseRows):
-        x = SparseRows(*(read_only(array, array.dtype.type) for array in x[:3]), x.shape)
+        starts, columns, values = (read_only(part, part.dtype.type) for part in x[:3])
+        x = SparseRows(starts, columns, values, x.shape)
     return Features(x, layout.names, layout.types, layout.categories), info
 
 

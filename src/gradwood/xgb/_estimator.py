@@ -275,8 +275,8 @@ class XGBModel(BaseEstimator):
             callbacks=self.callbacks,
             custom_metric=metric and as_metric(metric, per_group=self._kind == "ranker"),
         )
-        vars(self).pop("evals_result_", None)
-        vars(self).update(fitted, **({"evals_result_": history} if history else {}))
+        self.__dict__.pop("evals_result_", None)
+        self.__dict__.update(fitted, **({"evals_result_": history} if history else {}))
         return self
 
     def _prepare(
@@ -401,7 +401,7 @@ class XGBModel(BaseEstimator):
         self.feature_types = booster.feature_types
         self.enable_categorical = self.enable_categorical or "c" in model.feature_types
         self._Booster = booster
-        vars(self).pop("evals_result_", None)
+        self.__dict__.pop("evals_result_", None)
 
     @property
     def n_features_in_(self) -> int:

@@ -83,7 +83,7 @@ class DMatrix(dmatrix.DMatrix):
         if not isinstance(data, DataIter):
             super().__init__(data, **info, **options)
             if self._copies:
-                self._own_features()
+                self._own_features(data)
             return
         if given := [name for name, value in info.items() if value is not None]:
             raise GradwoodError(
@@ -97,12 +97,13 @@ class DMatrix(dmatrix.DMatrix):
         """Return the categories that came with a frame."""
         return exported(super().get_categories(), export_to_arrow)
 
-    def _own_features(self) -> None:
+    def _own_features(self, data: Any) -> None:
         """Let the caller go on to change or reuse their array, as XGBoost does."""
         x = self.features.x
         if isinstance(x, SparseRows):
-            x = SparseRows(*(read_only(part.copy(), part.dtype.type) for part in x[:3]), x.shape)
-        else:
+            starts, columns, values = (read_only(part.copy(), part.dtype.type) for part in x[:3])
+            x = SparseRows(starts, columns, values, x.shape)
+        elif not isinstance(data, np.ndarray) or np.may_share_memory(x, data):
             x = x.copy(order="K")
         self.features = self.features._replace(x=x)
 

@@ -104,7 +104,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
 
     def set_params(self, **params: Any) -> Self:
         if "objective" in params:
-            vars(self).pop("_chosen", None)
+            self.__dict__.pop("_chosen", None)
         return super().set_params(**params)
 
     def _describe(self) -> dict[str, Any]:
