@@ -97,7 +97,7 @@ def test_every_metric_has_a_case():
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_agrees_with_xgboost(request, xgboost, name, kind, parameters, weighted):
-    if name == "expectile":
+    if name == "expectile" or (name.startswith("auc") and kind == "tags"):
         request.getfixturevalue("xgboost34")
     weighted &= kind != "binary" or name not in ("ndcg", "pre@9")  # these weigh queries
     predictions, labels = sample(kind, weighted)
