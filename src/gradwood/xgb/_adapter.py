@@ -6,7 +6,7 @@ from typing import Any
 from gradwood import loop
 from gradwood.boost.training import Boosting
 from gradwood.xgb._folds import FoldBoosting
-from gradwood.xgb.callback import EarlyStopping, EvalsLog, EvaluationMonitor
+from gradwood.xgb.callback import EarlyStopping, EvalsLog, EvaluationMonitor, TrainingCallback
 
 Scored = Boosting | FoldBoosting
 
@@ -22,6 +22,7 @@ class Callbacks(loop.Callback):
     def __init__(
         self,
         given: Sequence[Any] | None,
+        evaluates: bool,
         verbose_eval: bool | int | None,
         show_stdv: bool,
         early_stopping_rounds: int | None,
@@ -35,7 +36,8 @@ class Callbacks(loop.Callback):
                 raise TypeError(
                     f"A callback must be an instance of `TrainingCallback`, not {each!r}."
                 )
-        if verbose_eval:
+        self._evaluates = evaluates
+        if verbose_eval and evaluates:
             self._adapted.append(EvaluationMonitor(period=int(verbose_eval), show_stdv=show_stdv))
         if early_stopping_rounds:
             self._adapted.append(EarlyStopping(rounds=early_stopping_rounds, maximize=maximize))
@@ -47,7 +49,11 @@ class Callbacks(loop.Callback):
         """Train, and return the model that the callbacks hand back."""
         self._model = self._pass_through("before_training", model)
         self._trainable = make_trainable(self._model)
-        result = loop.run(self._trainable, max(rounds, 0), [self, *self._native])
+        # Each event that has a listener costs microseconds a round.
+        listeners: list[loop.Callback] = [self] if self._adapted or self._evaluates else []
+        if early := [each for each in self._adapted if _acts_before_rounds(each)]:
+            listeners.append(_BeforeRounds(early, self._model, self.log))
+        result = loop.run(self._trainable, max(rounds, 0), listeners + self._native)
         self.stopped_early = result.stopped_early
         return self._pass_through("after_training", self._model)
 
@@ -59,16 +65,26 @@ class Callbacks(loop.Callback):
             model = returned
         return model
 
-    def on_epoch_begin(self, context: loop.CallbackContext) -> loop.CallbackAction | None:
-        stop = False
-        for each in self._adapted:
-            stop = each.before_iteration(self._model, context.epoch, self.log) or stop
-        return loop.CallbackAction.STOP if stop else None
-
     def on_epoch_end(self, context: loop.CallbackContext) -> loop.CallbackAction | None:
         for data, metric, score in self._trainable.scores:
             self.log.setdefault(data, {}).setdefault(metric, []).append(score)
         stop = False
         for each in self._adapted:
             stop = each.after_iteration(self._model, context.epoch, self.log) or stop
+        return loop.CallbackAction.STOP if stop else None
+
+
+def _acts_before_rounds(callback: Any) -> bool:
+    function = getattr(callback.before_iteration, "__func__", None)
+    return function is not TrainingCallback.before_iteration
+
+
+class _BeforeRounds(loop.Callback):
+    def __init__(self, callbacks: Sequence[Any], model: Any, log: EvalsLog) -> None:
+        self._callbacks, self._model, self._log = callbacks, model, log
+
+    def on_epoch_begin(self, context: loop.CallbackContext) -> loop.CallbackAction | None:
+        stop = False
+        for each in self._callbacks:
+            stop = each.before_iteration(self._model, context.epoch, self._log) or stop
         return loop.CallbackAction.STOP if stop else None

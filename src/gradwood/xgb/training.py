@@ -49,7 +49,7 @@ def train(
                 "Training dataset should be used as a reference when constructing the "
                 f"`QuantileDMatrix` for evaluation. Give {name!r} ref=dtrain, or make it a DMatrix."
             )
-    hooks = Callbacks(callbacks, verbose_eval, False, early_stopping_rounds, maximize)
+    hooks = Callbacks(callbacks, bool(evals), verbose_eval, False, early_stopping_rounds, maximize)
     booster = Booster(params, [dtrain, *(data for data, _ in evals)], xgb_model)
     check_trainable(booster, dtrain)
     if num_boost_round > 0:  # or estimators would go on ignoring all rounds after the old best
@@ -97,7 +97,7 @@ def cv(
         raise TypeError(f"cv takes a DMatrix, not {type(dtrain).__name__}.")
     if isinstance(dtrain, QuantileDMatrix):
         raise GradwoodError("`QuantileDMatrix` is not yet supported by cv. Use a DMatrix.")
-    hooks = Callbacks(callbacks, verbose_eval, show_stdv, early_stopping_rounds, maximize)
+    hooks = Callbacks(callbacks, True, verbose_eval, show_stdv, early_stopping_rounds, maximize)
     pairs = as_pairs(params)
     metrics = metrics or [
         metric
