@@ -3,15 +3,18 @@
 import atexit
 import gc
 import json
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
 
 from gradwood.runtime.errors import GradwoodError, MissingExtraError
+
+_SILENT: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
 
 
 class Command(click.Command):
@@ -119,10 +122,18 @@ def _messages_shown() -> Iterator[None]:
 def _compiling_announced() -> Iterator[None]:
     from numba.core import event
 
+    from gradwood.runtime.threads import thread_count
+
     class Announcer(event.Listener):
         has_spoken = False
 
-        def on_start(self, _: Any) -> None:
+        def on_start(self, started: Any) -> None:
+            if started.data["dispatcher"].__name__ == "_work" and thread_count() > 1:
+                # The grower takes the longest, so another core compiles what follows training.
+                script = "from gradwood.trees.forest import compile_kernels; compile_kernels()"
+                beside = subprocess.Popen([sys.executable, "-Pc", script], **_SILENT)
+                stack.enter_context(beside)
+                stack.callback(beside.kill)
             if not self.has_spoken:
                 self.has_spoken = True
                 remark("Compiling kernels for this machine. They are cached for later runs.")
@@ -130,5 +141,5 @@ def _compiling_announced() -> Iterator[None]:
         def on_end(self, _: Any) -> None:
             pass
 
-    with event.install_listener("numba:compile", Announcer()):
+    with ExitStack() as stack, event.install_listener("numba:compile", Announcer()):
         yield

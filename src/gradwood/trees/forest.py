@@ -145,6 +145,7 @@ def compile_kernels() -> None:
     nodes, values = np.zeros(1, NODE), np.zeros((1, 1), np.float32)
     nodes["left"] = LEAF
     trees = _join([Tree(nodes, values, values, NO_LEAVES)], [0], 1, None)
+    walk_rows(values, trees, 0, 1, np.zeros(1, np.float32), 1, 1, NO_LEAVES, 1)
     for approximate in False, True:
         Explainer(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
     if plan := plan_sweep(trees, 1):
