@@ -201,13 +201,13 @@ def test_importance_bars_ascend():
     assert (ax.get_title(), ax.get_xlabel()) == ("", "Importance score")
 
 
-def test_the_graph_is_xgboosts(xgboost):
+def test_the_graph_is_xgboosts(xgboost34):
     pytest.importorskip("graphviz")
     ours = trained()
-    theirs = xgboost.Booster(model_file=ours.save_raw())
+    theirs = xgboost34.Booster(model_file=ours.save_raw())
     style = {"tree_idx": 1, "yes_color": "green", "leaf_node_params": {"shape": "box"}}
 
-    assert xgb.to_graphviz(ours, **style).source == xgboost.to_graphviz(theirs, **style).source
+    assert xgb.to_graphviz(ours, **style).source == xgboost34.to_graphviz(theirs, **style).source
 
 
 @pytest.mark.skipif(shutil.which("dot") is None, reason="needs Graphviz's dot")

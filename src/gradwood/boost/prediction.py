@@ -111,6 +111,6 @@ def _by_round(leaves: Array, model: ModelData, rounds: int) -> Array:
     if leaves.shape[1] != np.prod(shape[1:]):
         raise GradwoodError(
             "strict_shape needs the same number of trees for each output in each round, which "
-            "this model doesn't have. Predict its leaves without strict_shape."
+            "a model with vector leaf trees doesn't have. Predict its leaves without strict_shape."
         )
     return leaves.reshape(shape)
