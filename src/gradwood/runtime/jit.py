@@ -30,7 +30,7 @@ _OPTIONS: dict[str, Any] = {
 
 def kernel(function: F) -> F:
     """Compile a serial function over arrays that its caller allocated and validated."""
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(pipeline_class=_KernelCompiler, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write: run without a cache
         dispatcher._cache = _DependencyCache(function)
     return cast(F, dispatcher)
@@ -97,15 +97,33 @@ class _PartCompiler(Compiler):
         return result
 
 
-class _PartLibrary(JITCodeLibrary):
+class _KernelCompiler(Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _KernelLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(function)
+
+
+class _KernelLibrary(JITCodeLibrary):
+    """Optimises once. Numba's two earlier rounds serve to prune references, and here are none."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage.name == "linkonce_odr":
+                function.linkage = "internal"  # so that a part's unused arguments are dropped
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class _PartLibrary(_KernelLibrary):
     def add_ir_module(self, module: Any) -> None:
         attributes = next(f for f in module.functions if not f.is_declaration).attributes
         if "alwaysinline" not in attributes:
             attributes.add("noinline")
         super().add_ir_module(module)
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         pass
