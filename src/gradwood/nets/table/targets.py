@@ -1,0 +1,81 @@
+"""For each task, the loss of the net's margins and the way from margins to predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gradwood.runtime.arrays import Array
+
+TASKS = ("binary", "multiclass", "regression", "count", "quantile")
+_MOST_LOG_COUNT = 20.0  # over the mean; the exponential must not overflow
+
+
+@dataclass(frozen=True)
+class Target:
+    """The net learns (label - center) / spread. Margins are (folds, members, outputs, rows)."""
+
+    task: str
+    center: float = 0.0
+    spread: float = 1.0
+    quantiles: Sequence[float] = ()
+
+    @classmethod
+    def learn(
+        cls, task: str, labels: Array, weights: Array | None, quantiles: Sequence[float] = ()
+    ) -> "Target":
+        if task in ("binary", "multiclass"):
+            return cls(task)
+        mean = float(np.average(labels, weights=weights))
+        if task == "count":
+            return cls(task, 0.0, mean or 1e-6)
+        deviation = float(np.sqrt(np.average((labels - mean) ** 2, weights=weights)))
+        return cls(task, mean, deviation or 1e-30, tuple(quantiles))
+
+    def scaled(self, labels: Array) -> Tensor:
+        return torch.from_numpy(((labels - self.center) / self.spread).astype(np.float32))
+
+    def margin_of(self, constant: Sequence[float]) -> Tensor:
+        """Return the margins that give this prediction."""
+        scaled = self.scaled(np.array(constant))
+        if self.task == "binary":
+            return scaled.logit(1e-6)
+        return scaled.clamp(min=1e-6).log() if self.task in ("multiclass", "count") else scaled
+
+    def losses(self, margins: Tensor, scaled: Tensor) -> Tensor:
+        """Return (folds, rows): the mean of the members' own losses, so that each learns alone."""
+        labels = scaled[:, None, None].expand(-1, margins.shape[1], -1, -1)
+        if self.task == "binary":
+            each = functional.binary_cross_entropy_with_logits(margins, labels, reduction="none")
+        elif self.task == "multiclass":
+            each = -margins.log_softmax(2).gather(2, labels.long())
+        elif self.task == "count":
+            each = margins.clamp(max=_MOST_LOG_COUNT).exp() * (1 + _excess(margins))
+            each = each - labels * margins
+        elif self.task == "quantile":
+            errors = labels - margins
+            each = errors * (margins.new_tensor(self.quantiles)[:, None] - (errors < 0).float())
+        else:
+            each = (margins - labels).square()
+        return each.mean(dim=(1, 2))
+
+    def predictions(self, margins: Tensor) -> Tensor:
+        """Return (folds, rows, outputs) in float64: the mean of the members' predictions."""
+        each = margins.double()
+        if self.task == "binary":
+            each = each.sigmoid()
+        elif self.task == "multiclass":
+            each = each.softmax(2)
+        elif self.task == "count":
+            each = each.clamp(max=_MOST_LOG_COUNT).exp()
+        elif self.task == "quantile":
+            each = each.sort(2).values  # so that they never cross
+        return self.center + self.spread * each.mean(1).mT
+
+
+def _excess(margins: Tensor) -> Tensor:
+    """Past the limit the exponential goes on as its tangent, which still pulls a margin back."""
+    return (margins - _MOST_LOG_COUNT).relu()
