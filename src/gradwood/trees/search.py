@@ -10,15 +10,17 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
+from gradwood.runtime.keyed import mix
 from gradwood.trees.intrinsics import bits_of, flat, to_float
 from gradwood.trees.selection import list_in_order, select_lowest, sort_key
 from gradwood.trees.weights import best_weight, score_at
 from gradwood.trees.workspace import NONE, Batch, Nodes, Scratch
 
-weight_of, score_of = inline(best_weight), inline(score_at)
+weight_of, score_of, _mix = inline(best_weight), inline(score_at), inline(mix)
 
 _SLACK = 1 + 1e-9  # covers the rounding between a candidate's bound and its score
 _TINY = 1e-100
+_THRESHOLD_DRAWS = -(2**42)  # clear of the draws for rows and features
 
 
 class _Node(NamedTuple):
@@ -69,8 +71,12 @@ def search_splits(
                     half = _offer_sets(histograms, feature, node, rules, sides, order, keys, scores)
                     count, sign = 2 * half, 0
                 else:
-                    half, count = _offer_thresholds(histograms, feature, node, sides, order)
-                    sign = monotone[j]
+                    if rules.max_thresholds:
+                        draw = _mix(_mix(U(state.key), U(_THRESHOLD_DRAWS + number)), U(j))
+                        half = _offer_drawn(histograms, feature, rules, draw, sides, order)
+                    else:
+                        half = _offer_thresholds(histograms, feature, sides, order)
+                    count, sign = _offer_missing_left(node, half, sides), monotone[j]
                 winner, score = _pick(sides, count, node, sign, rules, best.score, scores)
                 if winner == NONE:
                     continue
@@ -101,15 +107,12 @@ def _complete(batch: Batch, notes: Array, index: int, first: int, last: int) -> 
 
 
 @inline
-def _offer_thresholds(
-    histograms: Array, feature: Any, node: _Node, sides: Array, order: Array
-) -> tuple[int, int]:
-    """Offer a cut after each occupied bin with missing values on the right, then, if there are
-    any, a cut before each with them on the left, from the top down.
+def _offer_thresholds(histograms: Array, feature: Any, sides: Array, order: Array) -> int:
+    """Offer a cut after each occupied bin, with missing values on the right.
 
-    Return the number of occupied bins, which are listed in `order`, and the number of candidates.
+    Return the number of those bins, which are listed in `order`.
     """
-    occupied, any_missing = U(0), False
+    occupied = U(0)
     for k in range(len(sides)):
         histogram, left_g, left_h = (
             flat(histograms[k])[2 * feature.start :],
@@ -123,10 +126,52 @@ def _offer_thresholds(
             left_g[occupied], left_h[occupied], order[occupied] = g, h, b
             # A bin that is empty for one output may not be so for all.
             occupied += U(len(sides) > 1 or (bin_g | bin_h) != 0)
-        any_missing |= g != node.sums[k, 0] or h != node.sums[k, 1]
-    half = S(occupied)
-    if half == 0 or not any_missing:
-        return half, half
+    return S(occupied)
+
+
+@inline
+def _offer_drawn(
+    histograms: Array, feature: Any, rules: Any, draw: Any, sides: Array, order: Array
+) -> int:
+    """As `_offer_thresholds`, but offer only a few cuts, spaced evenly over the node's occupied
+    range from a random start, and the one after its last bin."""
+    low, high = feature.size, 0
+    for k in range(len(sides)):
+        histogram, first, last = flat(histograms[k])[2 * feature.start :], 1, feature.size - 1
+        while first < low and (histogram[U(2 * first)] | histogram[U(2 * first + 1)]) == 0:
+            first += 1
+        while last > high and (histogram[U(2 * last)] | histogram[U(2 * last + 1)]) == 0:
+            last -= 1
+        low, high = first, last
+    if high < low:
+        return 0
+    gaps = high - low
+    count = gaps if gaps < rules.max_thresholds else rules.max_thresholds
+    step, start = gaps / _at_least(count, 1.0), S(draw >> U(44)) * 2.0**-20
+    for i in range(count):
+        order[i] = low + S((i + start) * step)
+    order[count] = high
+    for k in range(len(sides)):
+        histogram, g, h, begin = flat(histograms[k])[2 * feature.start :], 0, 0, low
+        for i in range(count + 1):
+            for b in range(U(begin), U(order[i] + 1)):
+                g, h = g + histogram[U(2) * b], h + histogram[U(2) * b + U(1)]
+            sides[k, 0, i], sides[k, 1, i], begin = g, h, order[i] + 1
+    return count + 1
+
+
+@inline
+def _offer_missing_left(node: _Node, half: int, sides: Array) -> int:
+    """If any values are missing, offer the cuts again with them on the left, from the top down.
+
+    Return the number of candidates in all.
+    """
+    any_missing = False
+    for k in range(len(sides) if half else 0):
+        for part in range(2):
+            any_missing |= sides[k, part, half - 1] != node.sums[k, part]
+    if not any_missing:
+        return half
     for k in range(len(sides)):
         for part in range(2):
             left = sides[k, part]
@@ -134,7 +179,7 @@ def _offer_thresholds(
             for i in range(half - 1):
                 left[U(half + i)] = left[U(half - 2 - i)] + missing
             left[2 * half - 1] = missing
-    return half, 2 * half
+    return 2 * half
 
 
 @subroutine
@@ -284,7 +329,13 @@ def _describe(
     second = winner >= half
     if not feature.categorical:
         split.set_size, split.default_left = 0, second
-        split.bin = order[2 * half - 1 - winner] - 1 if second else order[winner]
+        above = 2 * half - 1 - winner
+        if not second:
+            split.bin = order[winner]
+        elif rules.max_thresholds:
+            split.bin = order[above - 1] if above else 0
+        else:
+            split.bin = order[above] - 1
         return
     one_hot = feature.size - 1 < rules.max_cat_to_onehot
     first = winner if one_hot else half if second else 0

@@ -23,6 +23,7 @@ class GrowthSettings:
     colsample_bynode: float = 1.0
     max_cat_to_onehot: int = 4
     max_cat_threshold: int = 64
+    max_thresholds: int = 0  # not XGBoost's: 0 tries every threshold
     monotone: tuple[int, ...] = ()
     interactions: tuple[tuple[int, ...], ...] = ()
     feature_weights: tuple[float, ...] = ()

@@ -32,7 +32,7 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 
 #: GrowthSettings' numbers, where kernels can read them.
 RULES = _record(
-    "max_depth max_leaves leafwise max_cat_to_onehot max_cat_threshold",
+    "max_depth max_leaves leafwise max_cat_to_onehot max_cat_threshold max_thresholds",
     "eta gamma reg_lambda reg_alpha min_child_weight max_delta_step subsample "
     "colsample_bytree colsample_bylevel colsample_bynode",
 )
