@@ -10,6 +10,8 @@ _HOMES = {
     "fit": "auto",
     "load": "auto",
     "Model": "auto",
+    "GradwoodClassifier": "auto.estimators",
+    "GradwoodRegressor": "auto.estimators",
     "DMatrix": "boost",
     "FeatureMap": "boost",
     "Learner": "boost",

@@ -1,23 +1,25 @@
-"""A model's forest, and the training of one. Nothing else in this package drives the engine."""
+"""A model's forest, and the training of one."""
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gradwood.auto.rows import Rows
+from gradwood import loop
+from gradwood.auto.derived import Derived, LevelTable
+from gradwood.auto.job import Job
+from gradwood.auto.levels import encode_folds
+from gradwood.auto.lockstep import Lockstep
+from gradwood.auto.racing import race
 from gradwood.boost import DMatrix, Learner, PredictionType
 from gradwood.boost.model import ModelData
 from gradwood.boost.model_file import decode_model, encode_model
 from gradwood.boost.objectives import get_objective
-from gradwood.boost.training import train
-from gradwood.loop import Callback, MetricsTracker
+from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.keyed import key_for
+from gradwood.runtime.threads import thread_count
 from gradwood.trees.matrix import Matrix
-
-# The training curve is there to be looked at, so a sample will do.
-_CURVE_ROWS = 5000
 
 _LINKS = {
     "sigmoid": ("binary:logistic", "reg:logistic"),
@@ -28,11 +30,15 @@ _LINKS = {
 
 
 class Trees:
-    """A trained forest over the encoded matrix, with the settings and curves of its training."""
+    """A trained forest with the settings and curves of its training.
+
+    Its methods take the schema's matrix, add the derived features, and answer in its terms.
+    """
 
     def __init__(self, data: ModelData, threads: int | None) -> None:
         self.data = data
         self.threads = threads
+        self.derived = Derived()
         self.parameters: dict[str, Any] = {}
         self.curves: dict[str, list[float]] = {}
         self._learner = Learner.from_model(data, {"nthread": threads})
@@ -47,20 +53,33 @@ class Trees:
     def to_bytes(self) -> bytes:
         return encode_model(self.data, "ubj")
 
+    @property
+    def n_features(self) -> int:
+        """The width of the schema's matrix."""
+        return self.data.n_features - len(self.derived.sources)
+
     def predict(self, x: Matrix) -> Array:
         """Return (rows, outputs) predictions; for two classes, the second one's probability."""
-        return self._learner.inplace_predict(x, validate_features=False, strict_shape=True)
+        wide = self.derived.widen(x)
+        return self._learner.inplace_predict(wide, validate_features=False, strict_shape=True)
 
     def contributions(self, x: Matrix) -> Array:
         """Return SHAP values as (rows, outputs, features + baseline)."""
-        return self._learner.predict(
-            DMatrix(x), PredictionType.CONTRIBUTION, validate_features=False, strict_shape=True
+        wide = DMatrix(self.derived.widen(x), nthread=self.threads)
+        values = self._learner.predict(
+            wide, PredictionType.CONTRIBUTION, validate_features=False, strict_shape=True
         )
+        if not self.derived.sources:
+            return values
+        return np.dstack([self.derived.credit(values, self.n_features), values[:, :, -1:]])
 
     @cached_property
     def gains(self) -> dict[int, float]:
         """The total gain of each feature that is used."""
-        return self._learner.calc_feature_score("total_gain") if self.data.trees else {}
+        used = self._learner.calc_feature_score("total_gain") if self.data.trees else {}
+        totals = np.array([used.get(index, 0.0) for index in range(self.data.n_features)])
+        credited = self.derived.credit(totals, self.n_features).tolist()
+        return {index: gain for index, gain in enumerate(credited) if gain or index in used}
 
     @cached_property
     def quantiles(self) -> tuple[float, ...]:
@@ -77,41 +96,48 @@ class Trees:
         return np.broadcast_to(objective.to_margin(self.data.base_score), self.data.n_outputs)
 
 
-def boost(
-    training: Rows,
-    held_out: Rows,
-    categorical: Sequence[bool],
-    parameters: Mapping[str, Any],
-    metric: str,
-    rounds: int,
-    callbacks: Sequence[Callback],
-    threads: int | None,
-) -> Trees:
-    """Train one forest. Its callbacks see `metric` on the held-out rows as the validation loss."""
-
-    def matrix(rows: Rows) -> DMatrix:
-        bounds = rows.query_bounds()
-        return DMatrix(
-            rows.x,
-            rows.labels,
-            weight=rows.unit_weights(),
-            group=None if bounds is None else np.diff(bounds),
-            feature_types=["c" if flag else "q" for flag in categorical],
-            nthread=threads,
+def train_trees(job: Job) -> tuple[Trees, Array]:
+    """Return the folds' average as one forest, and the held-out rows' out-of-fold predictions."""
+    request = job.request
+    tables: list[LevelTable] = []
+    folds = job.validation.folds
+    if request.target_means:
+        features, n_classes = job.encoding.schema.features, len(job.encoding.label.classes)
+        tables, folds = encode_folds(
+            job.validation, features, n_classes, request.seed, request.threads
         )
+    recipe = race(job, folds[0])
+    parameters, pairs, _ = recipe
+    folds = [recipe.applied_to(fold) for fold in folds]
+    shared = {"base_score": _base_score(job), **parameters} if len(folds) > 1 else parameters
+    seeds = [request.seed, *(int(key_for(request.seed, k)) >> 33 for k in range(1, len(folds)))]
+    boosting = Lockstep(
+        job,
+        folds,
+        [{**shared, "seed": seed} for seed in seeds],
+        thread_count(request.threads),
+        training_curve=True,
+    )
+    stopping = loop.EarlyStopping(request.patience, job.least_gain, restore_best=True)
+    history = loop.MetricsTracker()
+    callbacks = [stopping, *job.time_limit(), *job.progress()]
+    loop.run(boosting, request.rounds, callbacks, history=history)
 
-    data, sample = matrix(training), training.sample(_CURVE_ROWS)
-    evals = [
-        (data if sample is training else matrix(sample), "training"),
-        (matrix(held_out), "held_out"),
-    ]
-    learner = Learner({**parameters, "eval_metric": metric, "nthread": threads})
-    history = MetricsTracker()
-    train(learner, data, rounds, evals=evals, callbacks=callbacks, history=history)
-    trees = Trees(learner.model, threads)
-    trees.parameters = dict(parameters)
+    trees = Trees(boosting.average(), request.threads)
+    trees.derived = Derived(tables, pairs)
+    trees.parameters = {**parameters, "folds": len(folds), "pairs": len(pairs)}
     trees.curves = {
-        name: [float(f"{value:.6g}") for value in curve]
-        for name, curve in zip(("training", "held-out"), history.metrics.values(), strict=True)
+        name: [float(f"{value:.6g}") for value in curve] for name, curve in history.metrics.items()
     }
-    return trees
+    return trees, boosting.predictions()
+
+
+def _base_score(job: Job) -> Array:
+    """Folds start from one score, so that their average is a plain sum of trees."""
+    rows, learner = job.validation.training, Learner(job.parameters)
+    if not learner.parameters["boost_from_average"]:
+        return np.full(1, 0.5, np.float32)
+    objective = get_objective(job.parameters["objective"], learner.parameters)
+    return objective.estimate_base_score(
+        Labels(rows.labels, rows.unit_weights(), rows.query_bounds())
+    )

@@ -1,11 +1,12 @@
 """The warnings that a careful colleague would give about a training run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from gradwood.auto.messages import counted, listed
-from gradwood.auto.rows import Rows, feature_values
+from gradwood.auto.rows import Rows, dense, feature_values
+from gradwood.auto.validation import Fold, Validation
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, mix
 from gradwood.tables import Feature
@@ -50,39 +51,45 @@ def likely_leaks(
     ]
 
 
-def shared_duplicates(training: Rows, held_out: Rows) -> list[str]:
+def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
     """Warn if held-out rows repeat training rows more often than chance would have them do."""
-    known = np.sort(_fingerprints(training))
+    known = [np.sort(_fingerprints(fold.training)) for fold in folds]
 
-    def repeats(rows: Rows) -> int:
-        prints = _fingerprints(rows)
-        return int((known[np.searchsorted(known, prints) % len(known)] == prints).sum())
+    def repeats(parts: Iterable[Rows]) -> int:
+        return sum(
+            int((own[np.searchsorted(own, prints) % len(own)] == prints).sum())
+            for own, prints in zip(known, map(_fingerprints, parts), strict=True)
+        )
 
-    count = repeats(held_out)
-    if count < max(2, 0.01 * len(held_out)):
+    held_out = [fold.held_out for fold in folds]
+    count, total = repeats(held_out), sum(map(len, held_out))
+    if count < max(2, 0.01 * total):
         return []
-    if not isinstance(held_out.x, SparseRows):
-        # A table of a few coarse columns repeats itself even when its columns are shuffled apart.
-        rows = np.arange(len(held_out))
-        shuffled = np.empty_like(held_out.x)
-        for feature, values in enumerate(held_out.x.T):
-            shuffled[:, feature] = values[np.argsort(mix(key_for(feature), rows.astype(np.uint64)))]
-        if count < 2 * repeats(Rows(shuffled, held_out.labels)):
-            return []
+    # A table of a few coarse columns repeats itself even when its columns are shuffled apart.
+    if not isinstance(held_out[0].x, SparseRows) and count < 2 * repeats(map(_shuffled, held_out)):
+        return []
     return [
-        f"{count:,} of the {len(held_out):,} held-out rows are duplicates of training rows, so the "
+        f"{count:,} of the {total:,} held-out rows are duplicates of training rows, so the "
         "score may be too good. Remove the copies, or keep them together with --split-by."
     ]
 
 
-def rare_classes(training: Rows, held_out: Rows, classes: Sequence[object]) -> list[str]:
+def _shuffled(rows: Rows) -> Rows:
+    x, numbers = dense(rows.x), np.arange(len(rows), dtype=np.uint64)
+    shuffled = np.empty_like(x)
+    for feature, values in enumerate(x.T):
+        shuffled[:, feature] = values[np.argsort(mix(key_for(feature), numbers))]
+    return Rows(shuffled, rows.labels)
+
+
+def rare_classes(validation: Validation, classes: Sequence[object]) -> list[str]:
     if not classes:
         return []
     learnt, held = (
         np.bincount(rows.labels.astype(np.intp), minlength=len(classes))
-        for rows in (training, held_out)
+        for rows in (validation.training, validation.held_out)
     )
-    counts = learnt + held
+    counts = learnt + held if validation.parts is None else learnt
     is_rare = (counts < 10) | (counts < 0.01 * counts.max())
     rare = [f"{it!r} ({counted(counts[i], 'row')})" for i, it in enumerate(classes) if is_rare[i]]
     unlearnt = [repr(it) for it, count in zip(classes, learnt, strict=True) if not count]

@@ -32,12 +32,14 @@ def export(contents: Contents, path: Path, format: str | None) -> tuple[Path, Pa
         # With no names in the file, XGBoost takes the plain matrix that `transform` gives.
         unnamed = replace(trees.data, feature_names=[], categories=[])
         content = encode_model(unnamed, "json" if suffix == ".json" else "ubj")
+    names = [feature.name for feature in contents.encoding.schema.features]
     encoding = {
         "format": FORMAT,
         "version": VERSION,
-        "features": [feature.name for feature in contents.encoding.schema.features],
+        "features": [*names, *trees.derived.names(names)],
         "quantiles": list(trees.quantiles),
         **encoding_to_json(contents.encoding),
+        "derived": trees.derived.to_json(),
     }
     beside = path.with_suffix(".encoding.json")
     with atomic_writer(path) as stream, atomic_writer(beside) as text:

@@ -1,30 +1,31 @@
 """`fit`: read, split, train, judge, save."""
 
 import os
-import sys
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any, Unpack
 
-import numpy as np
-
 from gradwood.auto import cautions, scores
-from gradwood.auto.boosting import Trees, boost
+from gradwood.auto.boosting import Trees, train_trees
+from gradwood.auto.intervals import Residuals
+from gradwood.auto.job import Job
 from gradwood.auto.messages import note, warn
 from gradwood.auto.model import Model
 from gradwood.auto.paths import check_outputs
-from gradwood.auto.preparing import Roles, hold_out, prepare
-from gradwood.auto.reading import Encoding, Names, Reading, opened, read_labelled
+from gradwood.auto.preparing import Roles, prepare
+from gradwood.auto.reading import Names, Reading, opened, read_labelled
 from gradwood.auto.reporting import Trial
-from gradwood.auto.rows import Rows
-from gradwood.auto.settings import MOST_ROUNDS, Request, read_request, tree_parameters
+from gradwood.auto.settings import MOST_ROUNDS, fold_count, read_request, tree_parameters
 from gradwood.auto.storage import Contents, Training
 from gradwood.auto.tasks import choose_metrics
-from gradwood.loop import Callback, CallbackContext, EarlyStopping, Progress
+from gradwood.auto.validation import divide, one_split
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 
-# A gain below this share of the constant guess's score is not worth more rounds.
-_LEAST_GAIN = 1e-4
+# Of a time limit, training gets this share. Judging and saving a model take longer as it grows.
+_TRAINING_SHARE = 0.75
+REPORT_SECONDS = 0.5
 
 
 def fit(
@@ -40,6 +41,9 @@ def fit(
     split_by: str | None = None,
     time: str | None = None,
     metric: str | None = None,
+    model: str = "trees",
+    effort: str = "normal",
+    time_limit: float | None = None,
     set: Mapping[str, Any] | None = None,
     threads: int | None = None,
     seed: int = 0,
@@ -54,13 +58,18 @@ def fit(
     `out` or `report` names a file.
     """
     arguments = dict(locals())
-    request = read_request(set or {}, task, metric, seed, threads)
+    request = read_request(set or {}, task, metric, seed, threads, model, effort, time_limit)
+    deadline = None if request.time_limit is None else monotonic() + request.time_limit
+    if deadline is not None and report is not None:
+        deadline -= REPORT_SECONDS
     roles = Roles(target, drop, categorical, weight, query, split_by, time)
     if valid is not None and (split_by is not None or time is not None):
         raise GradwoodError(
             "--valid gives the held-out rows, so --split-by and --time have nothing to choose. "
             "Use one or the other."
         )
+    if (request.folds or 1) > 1 and (valid is not None or time is not None):
+        raise GradwoodError("--valid and --time make one split. Leave out --set folds.")
     check_outputs([out, report], [table, valid])
 
     with opened(table, reading, request.threads) as source:
@@ -69,91 +78,70 @@ def fit(
     notes, warnings = prepared.notes, prepared.warnings
     metrics = choose_metrics(encoding.label.task, request.metric)
     if valid is None:
-        training, held_out, validation = hold_out(prepared, request.seed)
+        n_folds = fold_count(request, encoding.label, prepared.rows)
+        validation = divide(prepared, n_folds, request.seed)
     else:
         with opened(valid, reading, request.threads) as source:
             held_out, more_notes, more_warnings = read_labelled(source, encoding, request.threads)
         notes, warnings = [*notes, *more_notes], [*warnings, *more_warnings]
-        training, validation = prepared.rows, "The held-out rows are those given as --valid."
+        validation = one_split(prepared.rows, held_out, "those given as --valid")
     del prepared  # frees the whole matrix, now that it has been divided
+    training, held_out = validation.training, validation.held_out
     parameters = tree_parameters(request, encoding.label, encoding.schema.features, training)
     constant = scores.constant_guess(encoding.label, training, parameters.get("quantile_alpha", ()))
     note(notes)
     warn(warnings)
 
-    trees = _train(training, held_out, encoding, request, parameters, metrics[0], constant)
-    if trees.data.n_rounds == request.rounds == MOST_ROUNDS:
-        notes.append("The score was still improving at the last round. --set rounds=N allows more.")
-        note(notes[-1:])
-    outputs = trees.predict(held_out.x)
+    job = Job(validation, encoding, request, parameters, metrics[0], constant, deadline)
+    job = job.share_of_time(_TRAINING_SHARE)
+    trees, outputs = _train(job)
+    if ending := _ending(job, trees):
+        notes.append(ending)
+        note([ending])
     found = scores.score(metrics, parameters, held_out, outputs, constant)
-    doubts = _doubts(training, held_out, encoding, trees)
+    doubts = _doubts(job, trees)
     warn(doubts)
 
-    record = Training(
-        n_rows, len(held_out), validation, found, constant, left_out, [*warnings, *doubts]
-    )
-    contents = Contents(encoding, trees, record)
-    model = Model(contents, Trial.of(contents, held_out, outputs, found, "held-out row"), notes)
+    how, warnings = validation.description, [*warnings, *doubts]
+    record = Training(n_rows, len(held_out), how, found, constant, left_out, warnings)
+    has_intervals = encoding.label.task == "regression"
+    residuals = Residuals.of(held_out, outputs[:, 0]) if has_intervals else None
+    contents = Contents(encoding, trees, record, residuals)
+    trained = Model(contents, Trial.of(contents, held_out, outputs, found, "held-out row"), notes)
     if out is not None:
-        model.save(out)
+        trained.save(out)
     if report is not None:
-        model.report(report, command=_call_text(arguments))
-    return model
+        trained.report(report, command=_call_text(arguments))
+    return trained
 
 
-def _train(
-    training: Rows,
-    held_out: Rows,
-    encoding: Encoding,
-    request: Request,
-    parameters: Mapping[str, Any],
-    metric: str,
-    constant: list[float],
-) -> Trees:
-    guesses = np.tile(np.array(constant, np.float32), (len(held_out), 1))
-    (start,) = scores.score([metric], parameters, held_out, guesses, constant)
-    if not np.isfinite(start.constant):
-        raise GradwoodError(
-            f"The metric {metric} is not defined on the held-out rows. Choose another --metric."
-        )
-    least_gain = _LEAST_GAIN * abs(start.constant)
-    callbacks: list[Callback] = [EarlyStopping(request.patience, least_gain, restore_best=True)]
-    if sys.stderr is not None and sys.stderr.isatty():
-        callbacks.append(_Bar(f"held-out {scores.plain_name(metric)}"))
-    categorical = [feature.categorical for feature in encoding.schema.features]
-    return boost(
-        training,
-        held_out,
-        categorical,
-        parameters,
-        metric,
-        request.rounds,
-        callbacks,
-        request.threads,
-    )
+def _train(job: Job) -> tuple[Trees, Array]:
+    if job.request.model != "trees":
+        raise GradwoodError(f"--model {job.request.model} is not available. Use --model trees.")
+    return train_trees(job)
 
 
-class _Bar(Progress):
-    """Shows only the score that stops training, so that it fits a narrow terminal."""
+def _ending(job: Job, trees: Trees) -> str | None:
+    """Say so if training ended before the score had stopped improving."""
+    rounds, request = len(trees.curves["held-out"]), job.request
+    if rounds - trees.data.n_rounds >= request.patience:
+        return None
+    if rounds < request.rounds:
+        return "The time limit ended training. The model is the best one so far."
+    if trees.data.n_rounds == request.rounds == MOST_ROUNDS:
+        return "The score was still improving at the last round. --set rounds=N allows more."
+    return None
 
-    def __init__(self, name: str) -> None:
-        super().__init__(unit="round")
-        self._name = name
 
-    def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
-        shown = {} if context.val_loss is None else {self._name: context.val_loss}
-        super().write(context, steps, shown)
-
-
-def _doubts(training: Rows, held_out: Rows, encoding: Encoding, trees: Trees) -> list[str]:
-    classes, features = encoding.label.classes, encoding.schema.features
+def _doubts(job: Job, trees: Trees) -> list[str]:
+    classes, features = job.encoding.label.classes, job.encoding.schema.features
+    first = job.validation.folds[0]
     return [
-        *cautions.likely_leaks(training, held_out, features, trees.gains, len(classes)),
-        *cautions.shared_duplicates(training, held_out),
-        *cautions.rare_classes(training, held_out, classes),
-        *cautions.coarse_labels(training),
-        *cautions.few_held_out(held_out),
+        *cautions.likely_leaks(first.training, first.held_out, features, trees.gains, len(classes)),
+        *cautions.shared_duplicates(job.validation.folds),
+        *cautions.rare_classes(job.validation, classes),
+        *cautions.coarse_labels(job.validation.training),
+        *cautions.few_held_out(job.validation.held_out),
     ]
 
 
@@ -168,6 +156,10 @@ def _call_text(arguments: dict[str, Any]) -> str:
 
     defaults = fit.__kwdefaults__ or {}
     keywords = arguments.pop("reading")
-    given = {name: value for name, value in arguments.items() if value is not defaults.get(name)}
+    given = {name: value for name, value in arguments.items() if not _is(value, defaults.get(name))}
     parts = [f"{name}={text(name, value)}" for name, value in {**given, **keywords}.items()]
     return f"gradwood.fit({', '.join(parts)})"
+
+
+def _is(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(value, str) and value == default)

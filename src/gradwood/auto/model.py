@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -57,18 +58,23 @@ class Model:
             raise GradwoodError(f"A {self.task} model has no classes. Call predict instead.")
         return results.probabilities(self._outputs(table, reading))
 
+    def predict_interval(self, table: Any, level: float = 0.9, **reading: Unpack[Reading]) -> Array:
+        """Return (rows, 2): lower and upper bounds that hold this share of new rows' targets."""
+        return results.bounds(self._contents, self.predict(table, **reading), level)
+
     def predict_table(
         self,
         table: Any,
         *,
+        interval: float | None = None,
         keep: Names = (),
         out: StrPath | None = None,
         raw: bool = False,
         **reading: Unpack[Reading],
     ) -> Any:
         """Return what `gradwood predict` writes, as an Arrow table; or stream it to `out`."""
-        batches = self._columns(table, reading, keep, results.prediction_columns)
-        return _deliver(batches, table, out, raw)
+        compute = partial(results.prediction_columns, interval=interval)
+        return _deliver(self._columns(table, reading, keep, compute), table, out, raw)
 
     def explain(
         self,
@@ -92,8 +98,9 @@ class Model:
 
     def transform(self, table: Any, **reading: Unpack[Reading]) -> Array:
         """Return the float32 matrix that the trees, and their exports, take. NaN is missing."""
+        widen = self._contents.trees.derived.widen
         return np.ascontiguousarray(
-            np.concatenate([dense(x) for x, _ in self._batches(table, reading)])
+            np.concatenate([dense(widen(x)) for x, _ in self._batches(table, reading)])
         )
 
     def evaluate(

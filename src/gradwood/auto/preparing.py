@@ -1,12 +1,10 @@
-"""Reads the training table: decides what each column means, and which rows to hold out."""
+"""Reads the training table: decides what each column means, and which rows belong together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gradwood.auto import splits
-from gradwood.auto.messages import counted
 from gradwood.auto.reading import Encoding, Names, find, find_all, labelled, present
 from gradwood.auto.rows import Rows
 from gradwood.auto.settings import Request
@@ -34,13 +32,11 @@ class Roles:
 class Prepared:
     """Every labelled row, encoded, with what a split needs to know.
 
-    groups  (n,) numbers from 0 for rows that must stay together, or None
-    times   (n,) float64, or None
+    times  (n,) float64, or None
     """
 
     encoding: Encoding
     rows: Rows
-    groups: Array | None
     group_column: str | None
     times: Array | None
     time_column: str | None
@@ -83,8 +79,7 @@ def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
     groups = rows.queries if split_by is None else read_groups(table, split_by)
     return Prepared(
         encoding,
-        rows,
-        None if groups is None else _numbered(groups),
+        rows if groups is None else replace(rows, groups=_numbered(groups)),
         split_by or query,
         None if time is None else read_times(table, time),
         time,
@@ -92,33 +87,6 @@ def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
         [*source.notes, *label_notes, *schema_notes],
         warnings,
     )
-
-
-def hold_out(prepared: Prepared, seed: int) -> tuple[Rows, Rows, str]:
-    """Return rows to train on, rows to hold out, and a sentence on how those were chosen."""
-    rows, label, groups = prepared.rows, prepared.encoding.label, prepared.groups
-    share = splits.held_out_share(len(rows))
-    if prepared.times is not None:
-        held = splits.latest(prepared.times, share, groups)
-        how = f"the latest by {prepared.time_column!r}"
-        lack = f"--time {prepared.time_column!r} does not set any rows later than the rest"
-    elif groups is not None:
-        held = splits.by_group(groups, rows.labels, share, seed)
-        how = f"whole groups of {prepared.group_column!r}, drawn at random"
-        lack = f"column {prepared.group_column!r} makes just one group"
-    else:
-        held = splits.stratified(rows.labels, share, seed, classes=bool(label.classes))
-        how = f"drawn at random, stratified by {label.name!r}"
-        lack = f"in {counted(len(rows), 'row')}, no value of {label.name!r} occurs twice"
-    if held.all() or not held.any():
-        raise GradwoodError(f"No rows can be held out: {lack}. Give more rows, or --valid.")
-    training = rows.take(np.flatnonzero(~held))
-    if label.classes and np.ptp(training.labels) == 0:
-        raise GradwoodError(
-            f"Once rows are held out ({how}), those left have just one value of {label.name!r}. "
-            "Split them another way."
-        )
-    return training, rows.take(np.flatnonzero(held)), f"The held-out rows are {how}."
 
 
 def _checked_task(task: str | None, query: str | None, split_by: str | None) -> str | None:

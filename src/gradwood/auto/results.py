@@ -37,9 +37,23 @@ def predictions(contents: Contents, outputs: Array) -> Array:
     return outputs[:, main_output(contents)]
 
 
-def prediction_columns(contents: Contents, x: Matrix) -> dict[str, Array]:
+def bounds(contents: Contents, predicted: Array, level: float) -> Array:
+    """Return (rows, 2) conformal bounds, or say why the model has none at this level."""
+    if contents.residuals is not None:
+        return contents.residuals.bounds(predicted, level)
+    if contents.training is None:
+        raise GradwoodError("--interval needs held-out errors, which XGBoost's models don't keep.")
+    raise GradwoodError(
+        f"--interval is for regression, and this model's task is {contents.encoding.label.task}."
+    )
+
+
+def prediction_columns(contents: Contents, x: Matrix, interval: float | None) -> dict[str, Array]:
     outputs = contents.trees.predict(x)
     predicted = predictions(contents, outputs)
+    if interval is not None:
+        lower, upper = bounds(contents, predicted, interval).T
+        return {"prediction": predicted, "lower": lower, "upper": upper}
     if predicted.ndim > 1:
         return _named("prediction", range(outputs.shape[1]), outputs)
     if classes := contents.encoding.label.classes:
@@ -82,7 +96,7 @@ def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str,
 
     names, _ = feature_owners(contents.encoding.schema)
     values = np.empty((len(outputs), len(names) + 1), np.float32, order="F")
-    step = max(1, _MOST_CELLS // (outputs.shape[1] * (x.shape[1] + 1)))
+    step = max(1, _MOST_CELLS // (outputs.shape[1] * (contents.trees.data.n_features + 1)))
     for start in range(0, len(outputs), step):
         rows = np.arange(start, min(start + step, len(outputs)))
         _, part = contributions(contents, take_rows(x, rows))

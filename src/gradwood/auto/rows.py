@@ -17,12 +17,14 @@ class Rows:
     labels   (n,) float64: numbers, or positions among the classes
     weights  (n,) float64, or None
     queries  (n,) int64, or None. Ascending, so that each query's rows lie together.
+    groups   (n,) int64, or None. Numbers from 0 for rows that validation keeps together.
     """
 
     x: Matrix
     labels: Array
     weights: Array | None = None
     queries: Array | None = None
+    groups: Array | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -33,6 +35,7 @@ class Rows:
             self.labels[positions],
             None if self.weights is None else self.weights[positions],
             None if self.queries is None else self.queries[positions],
+            None if self.groups is None else self.groups[positions],
         )
 
     def sample(self, size: int) -> "Rows":

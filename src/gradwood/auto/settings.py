@@ -9,19 +9,35 @@ import numpy as np
 from gradwood.auto.rows import Rows
 from gradwood.auto.tasks import TASKS, check_task
 from gradwood.boost.parameters import PARAMETERS, parse_parameters
-from gradwood.boost.parsing import whole
+from gradwood.boost.parsing import FLAG, Kind, number, whole
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.tables import Feature, Label
 
+MODELS = ("trees", "net", "blend")
+EFFORTS = ("normal", "fast")
 MOST_ROUNDS = 3000
-PATIENCE = 50
+_FOLDS = 5
+_MOST_FOLDED_ROWS, _MOST_FOLDED_CELLS = 150_000, 30_000_000
 
-# These belong to the loop, so the engine's table lacks them. The aliases are XGBoost's.
-_LOOP_NAMES = {
-    **dict.fromkeys(("rounds", "n_estimators", "num_boost_round", "num_round"), "rounds"),
-    **dict.fromkeys(("patience", "early_stopping_rounds"), "patience"),
+# These are not the engine's, so its table lacks them. The aliases are XGBoost's.
+_OWN_KINDS: dict[str, Kind] = {
+    "rounds": whole(1),
+    "patience": whole(1),
+    "folds": whole(1, 100),
+    "target_means": FLAG,
+    "pairs": whole(0, 1000),
+}
+_OWN_NAMES = {
+    **{name: name for name in _OWN_KINDS},
+    **dict.fromkeys(("n_estimators", "num_boost_round", "num_round"), "rounds"),
+    "early_stopping_rounds": "patience",
 }
 _NOT_FOR_USERS = ("num_class", "num_target", "process_type", "disable_default_eval_metric")
+_RULED_OUT = (
+    ("monotone_constraints", "pairs"),
+    ("interaction_constraints", "pairs"),
+    ("interaction_constraints", "target_means"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,9 +48,15 @@ class Request:
     metric: str | None
     seed: int
     threads: int | None
-    rounds: int
-    patience: int
+    model: str
+    effort: str
+    time_limit: float | None
     parameters: Mapping[str, Any]
+    rounds: int = MOST_ROUNDS
+    patience: int = 50
+    folds: int | None = None  # None leaves it to the table's size
+    target_means: bool = True
+    pairs: int | None = None  # likewise
 
 
 def read_request(
@@ -43,32 +65,60 @@ def read_request(
     metric: str | None,
     seed: int,
     threads: int | None,
+    model: str = "trees",
+    effort: str = "normal",
+    time_limit: float | None = None,
 ) -> Request:
-    known = [*PARAMETERS, *_LOOP_NAMES]
-    loop = {"rounds": MOST_ROUNDS, "patience": PATIENCE}
+    for flag, value, choices in (("--model", model, MODELS), ("--effort", effort, EFFORTS)):
+        if value not in choices:
+            raise GradwoodError(
+                f"{flag} is one of {', '.join(choices)}, not {value!r}."
+                f"{suggest(str(value), choices)}"
+            )
+    if time_limit is not None:
+        time_limit = _parse("--time-limit", number(0, above=True), time_limit)
+    known, own = [*PARAMETERS, *_OWN_NAMES], {}
     for name, value in changes.items():
         if name not in known:
             raise GradwoodError(f"Unknown parameter {name!r}.{suggest(str(name), known)}")
         if name in _NOT_FOR_USERS or (name, value) == ("booster", "gblinear"):
             raise GradwoodError(f"{name}={value} cannot be set here. Use gradwood.xgb for that.")
-        if name in _LOOP_NAMES:
-            loop[_LOOP_NAMES[name]] = _count(name, value)
-    given = {
-        **parse_parameters({"seed": seed, "nthread": threads}),
-        **parse_parameters({name: changes[name] for name in changes if name in PARAMETERS}),
-    }
-    if task is None and "quantile_alpha" in given:
-        task = "quantile"
-    elif task is None and "objective" in given:
-        task = next((name for name in TASKS if given["objective"] in TASKS[name].objectives), None)
+        if name in _OWN_NAMES:
+            kind = _OWN_KINDS[_OWN_NAMES[name]]
+            own[_OWN_NAMES[name]] = _parse(f"parameter {name!r}", kind, value)
+    given = {**parse_parameters({"seed": seed, "nthread": threads}), **_for_engine(changes)}
+    task = implied_task(changes) if task is None else task
     if task is not None:
         check_task(task)
     if "quantile_alpha" in given and task != "quantile":
         raise GradwoodError(f"quantile_alpha is for --task quantile, not {task}.")
     if named := given.pop("eval_metric", ()):
         metric = named[-1]  # as in XGBoost, the last one stops training
+    # A derived feature would let a column act in ways that its constraint forbids.
+    for constraint, name in _RULED_OUT:
+        if given.get(constraint):
+            if own.get(name):
+                raise GradwoodError(f"{name} cannot keep to {constraint}. Leave one of them out.")
+            own[name] = 0
     seed, threads = given.pop("seed", 0), given.pop("nthread", None)
-    return Request(task, metric, seed, threads, loop["rounds"], loop["patience"], given)
+    return Request(task, metric, seed, threads, model, effort, time_limit, given, **own)
+
+
+def implied_task(changes: Mapping[str, Any]) -> str | None:
+    given = _for_engine(changes)
+    if "quantile_alpha" in given:
+        return "quantile"
+    return next((name for name in TASKS if given.get("objective") in TASKS[name].objectives), None)
+
+
+def fold_count(request: Request, label: Label, rows: Rows) -> int:
+    """Return the folds to ask for. A large table gains little from more than one."""
+    if request.folds is not None:
+        return request.folds
+    stored = rows.x.size if isinstance(rows.x, np.ndarray) else len(rows.x.values)
+    cells = stored * (len(label.classes) if label.task == "multiclass" else 1)
+    small = len(rows) <= _MOST_FOLDED_ROWS and cells <= _MOST_FOLDED_CELLS
+    return _FOLDS if small and request.effort != "fast" else 1
 
 
 def tree_parameters(
@@ -91,7 +141,8 @@ def tree_parameters(
         "seed": request.seed,
     }
     if label.task == "multiclass":
-        parameters["num_class"] = n_outputs
+        # Most rows are soon sure not to be of a class, and then its hessians are tiny.
+        parameters.update({"num_class": n_outputs, "lambda": 0.3, "min_child_weight": 0.01})
     elif label.task == "quantile":
         parameters["quantile_alpha"] = (0.1, 0.5, 0.9)
     elif label.task == "ranking" and not np.isin(rows.labels, np.arange(32)).all():
@@ -125,11 +176,14 @@ def _with_feature_numbers(parameters: dict[str, Any], names: list[str]) -> dict[
     return parameters
 
 
-def _count(name: str, value: Any) -> int:
-    kind = whole(1)
+def _for_engine(changes: Mapping[str, Any]) -> dict[str, Any]:
+    return parse_parameters({name: changes[name] for name in changes if name in PARAMETERS})
+
+
+def _parse(subject: str, kind: Kind, value: Any) -> Any:
     try:
         return kind.parse(value)
-    except (OverflowError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         raise GradwoodError(
-            f"Invalid value {value!r} for parameter {name!r}: it must be {kind.allowed}."
+            f"Invalid value {value!r} for {subject}: it must be {kind.allowed}."
         ) from None

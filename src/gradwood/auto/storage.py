@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+
 from gradwood import __version__
 from gradwood.auto.boosting import Trees
+from gradwood.auto.derived import Derived
+from gradwood.auto.intervals import Residuals
 from gradwood.auto.messages import note
 from gradwood.auto.reading import Encoding
 from gradwood.auto.scores import finite, number, scores_from_json, scores_to_json
@@ -19,7 +23,15 @@ from gradwood.tables import Label, Schema
 
 FORMAT = "gradwood model"
 VERSION = 1
-_TREES_FILE = "trees.ubj"
+_TREES_FILE, _DERIVED_FILE = "trees.ubj", "derived.safetensors"
+_DAMAGE = (
+    AttributeError,
+    LookupError,
+    OverflowError,
+    TypeError,
+    ValueError,
+    safetensors.SafetensorError,
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,7 @@ class Contents:
     encoding: Encoding
     trees: Trees
     training: Training | None  # None for a model that came from XGBoost
+    residuals: Residuals | None = None  # for regression
 
 
 def save(contents: Contents, path: StrPath) -> None:
@@ -47,6 +60,7 @@ def save(contents: Contents, path: StrPath) -> None:
     member = {
         "kind": "trees",
         "file": _TREES_FILE,
+        "derived": _DERIVED_FILE if trees.derived.sources else None,
         "weight": 1.0,
         "parameters": trees.parameters,
         "curves": {name: [finite(y) for y in curve] for name, curve in trees.curves.items()},
@@ -56,8 +70,12 @@ def save(contents: Contents, path: StrPath) -> None:
         **encoding_to_json(encoding),
         "members": [member],
         "training": training and {**vars(training), "scores": scores_to_json(training.scores)},
+        "residuals": contents.residuals and contents.residuals.to_json(),
     }
-    write_container(path, FORMAT, VERSION, manifest, {_TREES_FILE: trees.to_bytes()})
+    files = {_TREES_FILE: trees.to_bytes()}
+    if trees.derived.sources:
+        files[_DERIVED_FILE] = safetensors.numpy.save(trees.derived.to_arrays())
+    write_container(path, FORMAT, VERSION, manifest, files)
 
 
 def encoding_to_json(encoding: Encoding) -> dict[str, Any]:
@@ -80,7 +98,7 @@ def load(path: StrPath, threads: int | None) -> Contents:
     manifest, members = read_container(path, FORMAT, VERSION)
     try:
         return _from_manifest(manifest, members, threads)
-    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
+    except _DAMAGE as error:
         cause = error if isinstance(error, GradwoodError) else f"{error!r}."
         raise GradwoodError(f"{name} is damaged: {cause} Copy it again, or train anew.") from error
 
@@ -95,16 +113,21 @@ def _from_manifest(
     trees.parameters = dict(member["parameters"])
     trees.curves = {name: [number(y) for y in curve] for name, curve in member["curves"].items()}
     label, schema = Label.from_json(manifest["target"]), Schema.from_json(manifest["schema"])
+    if member["derived"] is not None:
+        arrays = safetensors.numpy.load(members[member["derived"]])
+        trees.derived = Derived.from_arrays(arrays, len(schema.features))
     weight, query = (manifest["roles"][role] for role in ("weight", "query"))
     n_outputs = {"binary": len(label.classes) - 1, "multiclass": len(label.classes)}
     if (
         label.task not in TASKS
-        or len(schema.features) != trees.data.n_features
+        or len(schema.features) != trees.n_features
         or n_outputs.get(label.task, trees.data.n_outputs) != trees.data.n_outputs
     ):
         raise GradwoodError("its manifest and its trees disagree.")
     training = manifest["training"] and _training(manifest["training"], trees.data.n_outputs)
-    return Contents(Encoding(schema, label, weight, query), trees, training or None)
+    residuals = manifest["residuals"] and Residuals.from_json(manifest["residuals"])
+    encoding = Encoding(schema, label, weight, query)
+    return Contents(encoding, trees, training or None, residuals or None)
 
 
 def _training(entry: Mapping[str, Any], n_outputs: int) -> Training:

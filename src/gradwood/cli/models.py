@@ -23,6 +23,12 @@ def _load(path: str, threads: int | None = None, output: str | None = None) -> "
 @click.command(cls=Command)
 @options.model
 @options.data
+@click.option(
+    "--interval",
+    type=float,
+    metavar="LEVEL",
+    help="For regression: add bounds that hold this share of targets, such as 0.9.",
+)
 @options.writing
 @options.threads
 @options.reading

@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import click
@@ -37,6 +38,19 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 @click.option("--split-by", metavar="COL", help="Keep each group on one side of the split.")
 @click.option("--time", metavar="COL", help="Hold out the latest rows.")
 @options.metric
+@click.option("--model", default="trees", metavar="KIND", help="trees (the default), net or blend.")
+@click.option(
+    "--effort",
+    default="normal",
+    metavar="LEVEL",
+    help="normal (the default) averages folds; fast trains one model.",
+)
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Finish within this time, with the best model so far.",
+)
 @click.option(
     "--set",
     metavar="KEY=VALUE",
@@ -65,7 +79,9 @@ def train(
     DATA is CSV, TSV, Parquet, JSON Lines, Excel or LibSVM: a file, several, a glob, or - for
     standard input. The flags for columns and parameters may be repeated.
     """
+    started = monotonic()
     from gradwood.auto import fit
+    from gradwood.auto.fitting import REPORT_SECONDS
     from gradwood.auto.paths import check_outputs, default_model_path
 
     if no_report and report is not None:
@@ -77,6 +93,9 @@ def train(
     if not no_report:
         report = report or str(Path(out).with_suffix(".html"))
     check_outputs([out, report], [data, keywords["valid"]])
+    if keywords["time_limit"] is not None:  # start-up and the report count too
+        spent = monotonic() - started + (REPORT_SECONDS if report else 0)
+        keywords["time_limit"] = max(keywords["time_limit"] - spent, 1e-3)
     model = fit(data, out=out, **keywords)
     if report is not None:
         model.report(report, command=shlex.join(click.get_current_context().meta["typed"]))

@@ -1,0 +1,84 @@
+"""What every kind of model is given to train with."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from gradwood.auto import scores
+from gradwood.auto.reading import Encoding
+from gradwood.auto.settings import Request
+from gradwood.auto.validation import Validation
+from gradwood.loop import Callback, CallbackContext, Progress, TimeLimit
+from gradwood.runtime.errors import GradwoodError
+
+# A gain below this share of the constant guess's score is not worth more training.
+_LEAST_GAIN = 1e-4
+
+
+@dataclass(frozen=True)
+class Job:
+    """
+    parameters  the engine's, from the table's shape and the user's changes; metrics read them too
+    metric      the score that stops training
+    constant    the best prediction that ignores the features
+    deadline    on the clock of `time.monotonic`; or None, and then no choice reads a clock
+    """
+
+    validation: Validation
+    encoding: Encoding
+    request: Request
+    parameters: Mapping[str, Any]
+    metric: str
+    constant: list[float]
+    deadline: float | None
+
+    @cached_property
+    def least_gain(self) -> float:
+        rows = self.validation.held_out
+        guesses = np.tile(np.array(self.constant, np.float32), (len(rows), 1))
+        (start,) = scores.score([self.metric], self.parameters, rows, guesses, self.constant)
+        if not np.isfinite(start.constant):
+            raise GradwoodError(
+                f"The metric {self.metric} is not defined on the held-out rows. Choose another "
+                "--metric."
+            )
+        return _LEAST_GAIN * abs(start.constant)
+
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else max(0.0, self.deadline - monotonic())
+
+    def out_of_time(self) -> bool:
+        return self.seconds_left() == 0
+
+    def share_of_time(self, share: float) -> "Job":
+        """Return the same job, with a share of the time that is left."""
+        left = self.seconds_left()
+        return self if left is None else replace(self, deadline=monotonic() + share * left)
+
+    def time_limit(self) -> list[Callback]:
+        """Return what stops a run that starts now at the deadline."""
+        left = self.seconds_left()
+        return [] if left is None else [TimeLimit(left)]
+
+    def progress(self, unit: str = "round") -> list[Callback]:
+        """Return a bar, if standard error is a terminal."""
+        if sys.stderr is None or not sys.stderr.isatty():
+            return []
+        return [_Bar(f"held-out {scores.plain_name(self.metric)}", unit)]
+
+
+class _Bar(Progress):
+    """Shows only the score that stops training, so that it fits a narrow terminal."""
+
+    def __init__(self, name: str, unit: str) -> None:
+        super().__init__(unit=unit)
+        self._name = name
+
+    def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
+        shown = {} if context.val_loss is None else {self._name: context.val_loss}
+        super().write(context, steps, shown)

@@ -1,0 +1,156 @@
+"""Chooses how to grow the trees, by a few quick runs on the first fold or on a sample of it."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwood import loop
+from gradwood.auto.derived import Derived, NumberPair
+from gradwood.auto.job import Job
+from gradwood.auto.levels import FEW_LEVELS, MOST_MEANS
+from gradwood.auto.lockstep import Lockstep, take_turns
+from gradwood.auto.pairing import find_pairs
+from gradwood.auto.validation import Fold
+from gradwood.runtime.threads import thread_count
+
+_FEWEST_HELD_OUT = 200  # with fewer, a race is decided by luck
+_MOST_ROWS, _MOST_GRADIENTS, _MOST_CELLS = 24_000, 80_000, 2_000_000  # of the sample
+_RATE, _RATE_FOR_CLASSES, _MOST_ROUNDS, _PATIENCE = 0.2, 0.4, 400, 15
+_SHARE_OF_TIME = 0.3
+_MARGIN = 0.002  # the share of the loss that a change must save
+
+_MOST_PAIRS = 24
+_ROWS_FOR_A_LEVEL = 30  # with fewer on average, splits on sets of levels only fit noise
+_RANDOM_CUTS = {"max_thresholds": 2}
+_SHAPES = ({"max_depth": 9}, {"max_depth": 3})
+
+_ROUNDS_WANTED = 400
+_LOWEST_RATE, _HIGHEST_RATE, _HURRIED_RATE = 0.02, 0.15, 0.3
+
+
+class Recipe(NamedTuple):
+    """`hidden` are categorical features that trees see only through their means and counts."""
+
+    parameters: Mapping[str, Any]
+    pairs: Sequence[NumberPair]
+    hidden: Sequence[int]
+
+    def with_parameters(self, changes: Mapping[str, Any]) -> "Recipe":
+        return self._replace(parameters={**self.parameters, **changes})
+
+    def applied_to(self, fold: Fold) -> Fold:
+        """With hidden features this blanks them in `fold`, whose matrices `encode_folds` made."""
+        widen = Derived(pairs=self.pairs).widen
+        training, held_out = (replace(it, x=widen(it.x)) for it in (fold.training, fold.held_out))
+        if self.hidden and isinstance(training.x, np.ndarray):
+            training.x[:, self.hidden] = np.nan  # a blank feature keeps its place, and is unused
+        return Fold(training, held_out, fold.places)
+
+
+class _Result(NamedTuple):
+    recipe: Recipe
+    loss: float
+    rounds: int
+    round_seconds: float
+
+    def beats(self, other: "_Result") -> bool:
+        return self.loss < other.loss - _MARGIN * abs(other.loss)
+
+
+def race(job: Job, fold: Fold) -> Recipe:
+    """Return the recipe to train with. Whatever the user has set stands."""
+    request, n_outputs, width = job.request, len(job.constant), fold.training.x.shape[1]
+    many, thin = _many_levelled(job, len(fold.training))
+    racing = request.effort != "fast" and len(fold.held_out) >= _FEWEST_HELD_OUT
+    if not racing and not request.pairs:
+        return Recipe(job.parameters, [], thin)
+
+    size = max(1000, min(_MOST_ROWS, _MOST_GRADIENTS // n_outputs, _MOST_CELLS // width))
+    held_out = fold.held_out.sample(size // 2)
+    sample = Fold(fold.training.sample(size), held_out, np.arange(len(held_out)))
+    trial = job.share_of_time(_SHARE_OF_TIME)
+    quick = {**job.parameters, "eta": _RATE if n_outputs == 1 else _RATE_FOR_CLASSES}
+    most = min(_MOST_PAIRS, 2 * width) if request.pairs is None else request.pairs
+    pairs = find_pairs(trial, sample.training, quick, most) if most else []
+    if not racing:
+        return Recipe(job.parameters, pairs, thin)
+
+    plain = Recipe(quick, pairs if request.pairs else [], thin)
+    changes: list[dict[str, Any]] = []
+    if pairs and not request.pairs:
+        changes.append({"pairs": pairs})
+    if not request.parameters.keys() & _RANDOM_CUTS:
+        changes.append({"parameters": {**quick, **_RANDOM_CUTS}})
+    if many != thin:
+        changes.append({"hidden": many})
+    best = _best_of(trial, sample, plain, changes)
+    rate = _rate(job, best, len(fold.training) / len(sample.training))
+    return best.recipe.with_parameters({"eta": rate, **request.parameters})
+
+
+def _many_levelled(job: Job, n_rows: int) -> tuple[list[int], list[int]]:
+    """Return the features that means can stand in for, and those of them with few rows a level."""
+    if not job.request.target_means:
+        return [], []
+    sizes = [len(feature.categories) for feature in job.encoding.schema.features]
+    many = [index for index, size in enumerate(sizes) if size > FEW_LEVELS]
+    if len(job.encoding.label.classes) > MOST_MEANS:  # some classes have no mean
+        return many, []
+    return many, [index for index in many if n_rows < _ROWS_FOR_A_LEVEL * sizes[index]]
+
+
+def _best_of(job: Job, fold: Fold, plain: Recipe, changes: list[dict[str, Any]]) -> _Result:
+    """Try each change alone, then all that helped together, in trees of each depth."""
+    *changed, best = _run_all(job, fold, [*(plain._replace(**it) for it in changes), plain])
+    helpful = [
+        (it, result) for it, result in zip(changes, changed, strict=True) if result.beats(best)
+    ]
+    best = min((result for _, result in helpful), key=lambda result: result.loss, default=best)
+    if job.out_of_time():
+        return best
+    joined = plain._replace(**{name: it[name] for it, _ in helpful for name in it})
+    shaped = job.request.parameters.keys() & {"max_depth", "max_leaves", "grow_policy"}
+    finalists = [] if shaped else [joined.with_parameters(shape) for shape in _SHAPES]
+    finalists += [joined] if len(helpful) > 1 else []
+    return min([best, *_run_all(job, fold, finalists)], key=lambda result: result.loss)
+
+
+def _run_all(job: Job, fold: Fold, recipes: Sequence[Recipe]) -> list[_Result]:
+    threads, results = thread_count(job.request.threads), {}
+
+    def run(index: int) -> None:
+        results[index] = _run(job, fold, recipes[index], max(1, threads // len(recipes)))
+
+    take_turns(run, deque(range(len(recipes))), min(threads, len(recipes)))
+    return [results[index] for index in range(len(recipes))]
+
+
+def _run(job: Job, fold: Fold, recipe: Recipe, threads: int) -> _Result:
+    if recipe.hidden:
+        fold = replace(fold, training=fold.training.take(np.arange(len(fold.training))))
+    boosting = Lockstep(job, [recipe.applied_to(fold)], [recipe.parameters], threads)
+    stopping = loop.EarlyStopping(_PATIENCE, job.least_gain)
+    ran = loop.run(boosting, min(_MOST_ROUNDS, job.request.rounds), [stopping, *job.time_limit()])
+    loss = math.inf
+    if stopping.best_score is not None:
+        loss = -stopping.best_score if boosting.maximizes("val_loss") else stopping.best_score
+    rounds = (stopping.best_epoch or 0) + 1
+    return _Result(recipe, loss, rounds, ran.elapsed_secs / boosting.rounds)
+
+
+def _rate(job: Job, best: _Result, scale: float) -> float:
+    """Return the rate at which a fold, `scale` times the sample, takes about the rounds wanted."""
+    distance = best.recipe.parameters["eta"] * best.rounds * math.sqrt(scale)
+    n_folds, n_outputs = len(job.validation.folds), len(job.constant)
+    wanted = min(_ROUNDS_WANTED / math.sqrt(n_outputs), 0.7 * job.request.rounds)
+    rate = float(np.clip(distance / wanted, _LOWEST_RATE, _HIGHEST_RATE))
+    if len(job.validation.training) > _MOST_ROWS and n_folds == 1:
+        rate = max(rate, job.parameters["eta"])
+    if (left := job.seconds_left()) is not None:
+        affordable = left / (best.round_seconds * scale * n_folds)
+        rate = max(rate, min(distance / max(affordable, 1), _HURRIED_RATE))
+    return float(f"{rate:.2g}")
