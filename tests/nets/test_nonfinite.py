@@ -116,3 +116,52 @@ def test_weights_that_an_update_spoiled_are_not_called_good(on_nonfinite):
     batches = [(torch.zeros(2, 4), torch.ones(2, 1))] * 3
     with pytest.raises(gw.debug.NonFiniteError, match=r"step 1\. The weights were not finite"):
         trainer.train(1, lambda: batches, net)
+
+
+def test_an_overflow_to_minus_infinity_is_not_taken_for_a_mask():
+    weight = torch.full((2,), -3e38, requires_grad=True)
+    trainer = gw.Trainer([weight], gw.optim.SGD([weight], lr=3e38))
+    trainer.set_loss(lambda outputs, _: outputs.mean() / 2)
+    with pytest.raises(gw.debug.NonFiniteError, match="weights were not finite"):
+        trainer.train(2, lambda: [(None, [0])], lambda _: weight[:1])
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_weights_spoiled_where_no_loss_looks_are_neither_returned_nor_saved(saves, tmp_path):
+    table = torch.nn.Embedding(4, 1)
+    optimizer = torch.optim.Adam(table.parameters())
+    drop_eps = on("epoch_begin", lambda c: optimizer.param_groups[0].update(eps=1 - c.epoch))
+    callbacks = [drop_eps, gw.loop.Checkpoint(tmp_path)] if saves else [drop_eps]
+    trainer = make_trainer(table, *callbacks, optimizer=optimizer)
+    with pytest.raises(gw.debug.NonFiniteError, match="before step 1 left NaN or Inf"):
+        trainer.train(2, lambda: [(torch.tensor([0]), torch.ones(1, 1))], table)
+    if saves:
+        trainer.load(tmp_path / "last.ckpt")
+        assert table.weight.isfinite().all()
+
+
+def test_weights_that_begin_with_a_mask_or_a_placeholder_are_no_fault(tmp_path):
+    table = torch.nn.Embedding.from_pretrained(torch.tensor([[0], [-math.inf], [math.nan]]), False)
+    trainer = make_trainer(table, gw.loop.Checkpoint(tmp_path), on_nonfinite="skip")
+    batches = [(torch.tensor([0]), torch.full((1, 1), target)) for target in (1.0, math.nan)]
+    with pytest.warns(UserWarning, match="skipped"):
+        assert trainer.train(2, lambda: batches, table).final_epoch == 2
+    trainer.optimizer.param_groups[0]["weight_decay"] = 0.1  # which turns the mask into NaN
+    with pytest.raises(gw.debug.NonFiniteError, match="left NaN or Inf"):
+        trainer.train(1, lambda: batches[:1], table)
+
+
+@pytest.mark.parametrize(("later", "cause"), [([1.0], type(None)), ([], StopIteration)])
+def test_a_replay_that_differs_or_raises_does_not_hide_the_fault(later, cause):
+    net, factors = make_net(), iter([math.nan, *later])
+    with pytest.raises(gw.debug.NonFiniteError, match=r"loss is nan.*did not repeat") as caught:
+        make_trainer(net).train_step(make_batches(4)[0], lambda x: net(x) * next(factors))
+    assert caught.value.blame is None and isinstance(caught.value.__cause__, cause)
+
+
+def test_inputs_whose_graph_is_used_up_are_still_blamed():
+    net = make_net()
+    inputs = torch.full((2, 4), -1.0, requires_grad=True).sqrt()
+    with pytest.raises(gw.debug.NonFiniteError) as caught:
+        make_trainer(net).train_step((inputs, torch.ones(2, 1)))
+    assert caught.value.blame.phase == "input"

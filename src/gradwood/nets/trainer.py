@@ -148,11 +148,11 @@ class Trainer:
                 )
         if self._scorers and val_fn is None:
             raise GradwoodError("Metrics are scored on validation batches. Pass val_fn.")
-        self._updater.discard_window()
+        self._updater.begin_run()
         self._prepare(forward_fn)
         saves = any(isinstance(callback, loop.Checkpoint) for callback in self._callbacks)
         feed = Feed(batch_fn, self._device, resumable=saves or resume is not None)
-        return loop.run(
+        result = loop.run(
             Net(self, feed, forward_fn, val_fn),
             max_epochs,
             self._callbacks,
@@ -160,6 +160,8 @@ class Trainer:
             log_interval=self._config.log_interval,
             resume=resume,
         )
+        self._updater.require_finite_weights()
+        return result
 
     def train_step(self, batch: Any, forward_fn: ForwardFn | None = None) -> float:
         """Train on one batch and return its loss. It counts toward the accumulation window."""

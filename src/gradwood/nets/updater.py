@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradwood.debug import NonFiniteError, find_blame
-from gradwood.nets import gradients, modules, randomness
+from gradwood.nets import gradients, modules, randomness, soundness
 from gradwood.nets.batch import Batch
 from gradwood.nets.config import TrainConfig
 from gradwood.runtime.errors import GradwoodError
@@ -20,9 +20,13 @@ from gradwood.runtime.errors import GradwoodError
 LossOf = Callable[[Batch], Tensor]
 
 _IN_TIME = "Training stopped before it reached the weights."
+_NOT_REPEATED = (
+    "A replay of the batches did not repeat it, so no line is named: the step has state of its "
+    "own, or changes its inputs. Run the program with `gradwood debug` to find the line."
+)
+_ADVICE = "Check the learning rate, and Adam's eps. `gradwood debug` follows the optimizer too."
 _TOO_LATE = (
-    "The weights were not finite before it: they began so, or an update overflowed. Check the "
-    "learning rate, and Adam's eps. `gradwood debug` follows the optimizer too."
+    f"The weights were not finite before it: they began so, or an update overflowed. {_ADVICE}"
 )
 
 
@@ -60,6 +64,7 @@ class Updater:
         self._with_buffers: list[Module] = []
         self._window: _Window | None = None
         self._step = 0
+        self._baseline: soundness.Baseline | None = None  # taken before a run's first update
 
     def watch(self, parameters: list[Tensor], roots: list[Module]) -> None:
         """Name what is trained. The optimizer may hold more, such as a loss's own parameters."""
@@ -123,8 +128,16 @@ class Updater:
             else:
                 self._fault(window, f"The gradient norm is {norm}")
 
-    def discard_window(self) -> None:
-        self._window = None
+    def begin_run(self) -> None:
+        self._window = self._baseline = None
+
+    def require_finite_weights(self) -> None:
+        """No loss shows an overflow in the last update, or in rows that no batch looks up."""
+        if self._baseline and self._baseline.is_exceeded():
+            raise NonFiniteError(
+                f"An update at or before step {self._step} left NaN or Inf in the weights, though "
+                f"its loss and gradients were finite. No checkpoint holds them. {_ADVICE}"
+            )
 
     def _finish_gradients(self, window: _Window, loss_scale: float) -> float:
         factor = window.expected_size / window.size / loss_scale
@@ -132,6 +145,7 @@ class Updater:
         return gradients.rescale_and_clip(values, factor, self._config.max_grad_norm)
 
     def _update(self, window: _Window) -> None:
+        self._baseline = self._baseline or soundness.Baseline(self._parameters)
         if self._needs_closure:
             self.optimizer.step(self._closure(window))
         else:
@@ -170,7 +184,8 @@ class Updater:
         self._undo(window)
         what = f"{what} at step {self._step}."
         # After spoiled weights no step could be sound, so there is no use in skipping.
-        too_late = any(map(_is_spoiled, self._parameters))
+        baseline = self._baseline
+        too_late = baseline.is_exceeded() if baseline else soundness.holds_nan(self._parameters)
         if self._config.on_nonfinite == "skip" and not too_late:
             if not self.skipped:
                 warnings.warn(
@@ -180,15 +195,27 @@ class Updater:
             window.spoiled = True
             return
 
-        def replay() -> None:
-            self._replay(window, 1.0)
-
         self._window = None
+        raise self._explained(window, f"{what} {_TOO_LATE if too_late else _IN_TIME}")
+
+    def _explained(self, window: _Window, message: str) -> NonFiniteError:
+        """A replay that fails, say on a graph that is used up, must not hide the fault."""
+        failure: Exception | None = None
+
+        def replay() -> None:
+            nonlocal failure
+            try:
+                self._replay(window, 1.0)
+            except Exception as error:
+                failure = error
+
         try:
             blame = find_blame(replay)
         finally:
             self._undo(window)
-        raise NonFiniteError(f"{what} {_TOO_LATE if too_late else _IN_TIME}", blame)
+        error = NonFiniteError(message if blame else f"{message} {_NOT_REPEATED}", blame)
+        error.__cause__ = None if blame else failure
+        return error
 
     def _undo(self, window: _Window) -> None:
         modules.restore_buffers(window.buffers)
@@ -199,6 +226,7 @@ class Updater:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
+        self.require_finite_weights()  # or they would replace the last good checkpoint
         window, opened = self._window, None
         if window is not None:
             replays = window.replays if self._needs_closure else []
@@ -269,12 +297,6 @@ def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
         return gradient.to(parameter.device)
     return torch.empty_like(parameter).copy_(gradient)
-
-
-def _is_spoiled(parameter: Tensor) -> bool:
-    """-Inf alone may be a mask that was put there on purpose."""
-    values = parameter.detach().to_dense()
-    return bool((values.isnan() | (values == math.inf)).any())
 
 
 def _kind(optimizer: Any) -> str:

@@ -1,0 +1,34 @@
+"""Whether updates have put NaN or Inf in the weights, beyond any that was there on purpose."""
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+
+class Baseline:
+    """How much of each trained parameter was not finite at first: a mask, or a placeholder."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._counts = {parameter: _count(parameter) for parameter in _trained(parameters)}
+
+    def is_exceeded(self) -> bool:
+        return any(
+            now > then
+            for parameter, counts in self._counts.items()
+            for now, then in zip(_count(parameter), counts, strict=True)
+        )
+
+
+def holds_nan(parameters: list[Tensor]) -> bool:
+    return any(_count(parameter)[0] for parameter in _trained(parameters))
+
+
+def _trained(parameters: list[Tensor]) -> list[Tensor]:
+    return [each for each in parameters if each.requires_grad and not is_lazy(each)]
+
+
+def _count(parameter: Tensor) -> tuple[int, int]:
+    """Return the numbers of NaNs, and of all values that are not finite."""
+    values = parameter.detach().to_dense()
+    if values.sum().isfinite():  # far quicker, and nearly always enough
+        return 0, 0
+    return int(values.isnan().sum()), int((~values.isfinite()).sum())
