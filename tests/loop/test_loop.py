@@ -269,7 +269,8 @@ def test_sigterm_reaches_the_programs_own_handler_after_the_checkpoint(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_forked_during_a_step_can_still_be_terminated():
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, -15), (signal.SIGINT, 0)])
+def test_a_forked_worker_can_be_terminated_but_outlives_ctrl_c(number, status):
     statuses = []
 
     def fork():
@@ -277,12 +278,31 @@ def test_a_child_forked_during_a_step_can_still_be_terminated():
             statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
             return
         try:
-            signal.raise_signal(signal.SIGTERM)
-        finally:
+            signal.raise_signal(number)
             os._exit(0)
+        finally:
+            os._exit(1)
 
     loop.run(Counting(), 1, [Listener("step_begin", 0, fork)])
-    assert statuses == [-signal.SIGTERM]
+    assert statuses == [status]
+
+
+def test_workers_that_the_same_signal_killed_do_not_break_the_step(tmp_path):
+    def complain(*_):
+        raise RuntimeError("A worker was killed")
+
+    def kill_the_group():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGCHLD)
+
+    usual = signal.signal(signal.SIGCHLD, complain)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            callbacks = [Listener("step_begin", 0, kill_the_group), loop.Checkpoint(tmp_path)]
+            loop.run(Counting(), 2, callbacks)
+    finally:
+        assert signal.signal(signal.SIGCHLD, usual) is complain
+    assert (tmp_path / "last.ckpt").exists()
 
 
 def test_it_runs_off_the_main_thread():

@@ -33,5 +33,10 @@ class HeldSignals:
     def _hold(self, number: int, _: FrameType | None) -> None:
         repeated = self.pending is not None
         self.pending = number
-        if repeated or os.getpid() != self._process:  # a forked child has no step to finish
+        # Ctrl-C reaches a DataLoader's forked workers too, and the step may need their batch.
+        # SIGTERM is how a child is ended, and there it can't wait.
+        if repeated or (number == signal.SIGTERM and os.getpid() != self._process):
             self.__exit__()
+        elif hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            # If the signal killed those workers, PyTorch's handler would raise within the step.
+            self._usual[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
