@@ -220,6 +220,18 @@ def test_torch_schedulers_drive_it_and_it_still_pickles():
     assert (twin.param_groups[0]["params"][0].item(), weight.item()) == (-1.875, -1.75)
 
 
+def test_a_scheduler_may_cycle_a_momentum_that_was_not_given():
+    ours, theirs = torch.zeros(1), torch.zeros(1)
+    for weight, kind in (ours, SGD), (theirs, torch.optim.SGD):
+        optimizer = kind([weight], lr=0.1)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=10)
+        for _ in range(5):
+            weight.grad = torch.ones(1)
+            optimizer.step()
+            scheduler.step()
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_it_follows_a_module_that_changes_type():
     net = torch.nn.Linear(2, 1, bias=False)
     optimizer = SGD(net.named_parameters(), lr=1, momentum=0.5)

@@ -16,6 +16,7 @@ from gradwood.optim.update import Factors, Located, fused_step
 from gradwood.runtime.errors import GradwoodError, suggest
 
 _OPTIONS = tuple(field.name for field in fields(SGDOptions))
+_DEFAULTS = {field.name: field.default for field in fields(SGDOptions) if field.name != "lr"}
 
 
 class _Job(NamedTuple):
@@ -40,7 +41,8 @@ class SGD:
     def __init__(
         self, named_parameters: Any, options: SGDOptions | float | None = None, **keywords: Any
     ) -> None:
-        self.defaults = _merged({}, options, keywords)
+        # All but the rate are filled in: OneCycleLR looks here to see whether there is momentum.
+        self.defaults = _merged(_DEFAULTS, options, keywords)
         self.param_groups: list[dict[str, Any]] = []
         self.state: dict[str, SGDParamState] = {}
         self._parameters: dict[str, Any] = {}
@@ -67,9 +69,7 @@ class SGD:
             if type(self) is SGD:
                 self.__class__ = _torch_optimizer()
         self._parameters |= named
-        self.param_groups.append(
-            {"params": [*named.values()], "param_names": [*named], **asdict(SGDOptions(**options))}
-        )
+        self.param_groups.append({"params": [*named.values()], "param_names": [*named], **options})
 
     def _checked(self, entries: list[Any]) -> Iterator[tuple[str, Any]]:
         seen = {id(parameter): name for name, parameter in self._parameters.items()}
