@@ -473,6 +473,14 @@ def update_that_replaces_the_data():
             parameter.data = parameter.data - 0.1 * direction
 
 
+@fails("optimizer", "divisor")
+def last_update_replaces_the_data_of_a_model_that_is_then_freed():
+    model = net()
+    (model(batch()) * 0).sum().backward()
+    for parameter in model.parameters():
+        parameter.data = parameter.data - parameter.grad / parameter.grad.norm()  # culprit
+
+
 @fails("input", "already")
 def missing_cell_behind_a_loader():
     model, x = net(), np.ones((6, 4))

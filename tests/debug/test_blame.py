@@ -53,3 +53,9 @@ def test_the_public_cases(shared):
             case.run()
         found = t.blame and (t.blame.phase, t.blame.lineno)
         assert found == (case.phase and (case.phase, marked_line(case.run))), name
+
+
+def test_a_mask_that_reaches_the_loss_is_not_called_nan():
+    with trace() as t:
+        torch.ones(2, requires_grad=True).masked_fill(torch.eye(2) > 0, -torch.inf).sum().backward()
+    assert str(t.blame).startswith("NaN or Inf was born in aten.masked_fill")

@@ -142,6 +142,7 @@ def test_without_a_condition_the_result_is_never_looked_at():
         ([MagnitudeAbove(1)], [1]),
         ([OnOperation("elem_op(Relu)"), OnOperation("*Mult*")], [0, 2]),
         ([OnOperation(r"Div|Relu"), OnOperation(re.compile("^Mult"))], [0, 1]),
+        ([OnOperation("elem_op*Div*")], [1]),  # a wildcard that is a valid expression too
         ([lambda entry: entry.mean == 0.5], [0]),
     ],
 )

@@ -45,7 +45,7 @@ class Blame:
         return linecache.getline(self.filename or "", self.lineno or 0).strip()
 
     def __str__(self) -> str:
-        value = "NaN" if self.output is None or self.output.has_nan else "Inf"
+        value = "NaN or Inf" if self.output is None else "NaN" if self.output.has_nan else "Inf"
         verb = "came in with the data at" if self.phase == "input" else "was born in"
         when = f"phase: {self.phase}" if self.round is None else f"round {self.round}"
         lines = [f"{value} {verb} {self.operation} ({when}) and reached {self.reached}."]

@@ -1,10 +1,10 @@
 """When a breakpoint holds."""
 
-import fnmatch
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 from gradwood.debug.entries import IntermediateValue
@@ -86,12 +86,14 @@ class OnOperation(BreakpointCondition):
         return self.may_hold(entry.step, entry.operation, False)
 
     def may_hold(self, step: int, operation: str, known_finite: bool) -> bool:
-        literal = isinstance(self.pattern, str) and self.pattern in operation
-        return literal or self._expression.search(operation) is not None
+        pattern = self.pattern
+        if isinstance(pattern, str) and (pattern in operation or fnmatchcase(operation, pattern)):
+            return True
+        return self._expression is not None and self._expression.search(operation) is not None
 
     @cached_property
-    def _expression(self) -> re.Pattern[str]:
+    def _expression(self) -> re.Pattern[str] | None:
         try:
             return re.compile(self.pattern)
-        except re.error:
-            return re.compile("^" + fnmatch.translate(str(self.pattern)))
+        except re.error:  # such as "*softmax*"
+            return None

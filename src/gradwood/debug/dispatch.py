@@ -136,7 +136,10 @@ class Tracer(TorchDispatchMode):
         # Nearly every operation ends here: one finite result, and nobody watching.
         watched = trace._breakpoints or self._sinks.pending or site.in_scaler or _other_modes()
         routine = operator.simple and not watched and type(result) in PLAIN
-        if routine and (self._needs_no_scan(operator, args, before) or is_plainly_finite(result)):
+        if routine and (
+            ((operator.copies or operator.scales) and self._needs_no_scan(operator, args, before))
+            or is_plainly_finite(result)
+        ):
             trace._recent.append((step, operator.name, shape_of(result), site[0], site[1]))
             return result
         with _hidden():
@@ -148,9 +151,8 @@ class Tracer(TorchDispatchMode):
     ) -> bool:
         if operator.copies:  # of bad data, a copy is as good as the original to whatever uses it
             return not self._ledger.knows(args[0])
-        if operator.name == "aten.mul_" and type(args[1]) is float:  # an optimizer's decay
-            return abs(args[1]) <= 1 and not any(before.values())
-        return False
+        is_decay = type(args[1]) is float and abs(args[1]) <= 1  # as in an optimizer
+        return is_decay and not any(before.values())
 
     def _observe_silent(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], node: Any, result: Any
@@ -174,7 +176,7 @@ class Tracer(TorchDispatchMode):
             # A backward function that works outside PyTorch is handing in its result.
             birth = self._birth(operator, self._locator.locate(operator.name, node))
             self._ledger.record(result, Marks((Origin(Kind.FAULT, birth),)))
-            sinks.troubled = True
+            sinks.note_trouble()
 
     def _scan_before(
         self, operator: Operator, written: Sequence[Any], site: Site
@@ -303,7 +305,8 @@ class Tracer(TorchDispatchMode):
         origin = max(marks.origins, key=Origin.rank)
         if origin.kind is not Kind.MASK:
             self._latest = origin
-        self._sinks.troubled |= origin.kind is not Kind.MASK or site.phase == "backward"
+        if origin.kind is not Kind.MASK or site.phase == "backward":
+            self._sinks.note_trouble()
 
     def _source(self, value: Any, operator: Operator) -> Source | None:
         """What is known of a non-finite argument, be it a tensor or a Python number."""

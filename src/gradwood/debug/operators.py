@@ -45,6 +45,7 @@ class Operator:
     carries: bool = False  # no step, yet it can start or pass on an origin
     always_finite: bool = False
     copies: bool = False  # its result holds only zeros and its first argument's values
+    scales: bool = False  # `x.mul_(y)`, which keeps a finite x finite if y is a fraction
     simple: bool = False  # if its result is finite, nothing else needs noting
     written: tuple[tuple[int, str], ...] = ()  # positions and names of the arguments it changes
     unread: frozenset[int | str] = frozenset()  # those of the arguments whose values it ignores
@@ -87,6 +88,7 @@ def describe(func: Any) -> Operator:
         carries=may_copy or base in ("lift_fresh", "_local_scalar_dense", "item"),
         always_finite=base in _ALWAYS_FINITE,
         copies=short in ("clone", "select_backward", "slice_backward"),
+        scales=short == "mul_",
         simple=not unread and (not written or short.endswith("_")) and len(written) <= 1,
         written=tuple(written),
         unread=frozenset(unread),

@@ -30,10 +30,16 @@ class Sinks:
         self.pending: list[tuple[Tensor, Origin]] = []  # leaves whose gradient is not finite
         self.examined = False  # the program has looked at non-finite values since then
         self.scaling = False  # GradScaler has scaled a loss and not yet unscaled its gradients
-        self.troubled = False  # something that is not a plain forward mask has been non-finite
+        self._troubled = False  # something that is not a plain forward mask has been non-finite
+        self._kept_alive: list[Tensor] = []
 
     def learn(self, leaf: Tensor) -> None:
         self._leaves[id(leaf)] = leaf
+
+    def note_trouble(self) -> None:
+        """The leaves are looked at later, perhaps after the program has let go of its model."""
+        if not self._troubled:
+            self._troubled, self._kept_alive = True, list(self._leaves.values())
 
     def origin_of(self, tensor: Any) -> Origin | None:
         source = self._ledger.source(unwrapped(tensor)) if isinstance(tensor, Tensor) else None
@@ -46,7 +52,7 @@ class Sinks:
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         for blame in self._dropped_gradients():
             return self._report(blame)
-        for blame in self._bad_parameters() if self.troubled else ():
+        for blame in self._bad_parameters() if self._troubled else ():
             return self._report(blame)
         for root, seed in zip(roots, seeds, strict=False):
             origin = self.origin_of(root)
@@ -59,9 +65,10 @@ class Sinks:
             origin = self.origin_of(gradient)
             if origin is not None and not self.scaling:
                 return self._report(self._blame(origin, gradient, "a gradient", "backward"))
-        if self.troubled:
+        if self._troubled:
             self.pending = list(self._bad_gradients())
-            self.examined = self.troubled = False
+            self.examined = self._troubled = False
+            self._kept_alive = []
 
     def wrote(self, tensor: Tensor, site: Site) -> None:
         """An operation has left non-finite values in an existing tensor."""
@@ -107,7 +114,7 @@ class Sinks:
         """Gradients that were thrown away by a program that never knew they were bad."""
         for leaf, origin in self.pending:
             if leaf.grad is not None and scan(leaf.grad):
-                self.troubled = True
+                self.note_trouble()
             elif not (self.examined or origin.scaled):
                 yield self._gradient_blame(leaf, origin)
         self.pending = []

@@ -15,6 +15,7 @@ from gradwood.debug.blame import Phase
 from gradwood.debug.frames import FRAMEWORK, INSTALLED, USER, owner_of
 
 _MODULE, _ENGINE, _SCALER, _OPTIMIZER = range(10, 14)
+_LIBRARY = (FRAMEWORK, _OPTIMIZER)
 _TORCH = Path(torch.__file__).parent
 _ROLES = (
     (str(_TORCH / "nn" / "modules" / "module.py"), _MODULE),
@@ -50,7 +51,7 @@ class Locator:
         self._roots: weakref.WeakValueDictionary[int, torch.nn.Module] = (
             weakref.WeakValueDictionary()
         )
-        self._updating: tuple[FrameType, Site] | None = None
+        self._latest: tuple[FrameType, Site] | None = None
         self.start()
 
     def start(self) -> None:
@@ -59,7 +60,7 @@ class Locator:
         self._numbered = _next_node_number()
 
     def stop(self) -> None:
-        self._updating = None
+        self._latest = None
 
     def has_new_nodes(self) -> bool:
         return _next_node_number() > self._numbered and threading.get_ident() == self._thread
@@ -68,14 +69,15 @@ class Locator:
         """The site of the operation that is running. `node` is autograd's current one, or None."""
         # An operation's node takes its number before the operation reaches the tracer.
         differentiable = self.has_new_nodes()
-        # An optimizer runs hundreds of operations from one frame, and those around it stand still.
-        caller = sys._getframe(1).f_back
-        if self._updating is not None and self._updating[0] is caller and not differentiable:
-            return self._updating[1]
-        site = self._walk(node, differentiable)
-        self._updating = None
-        if caller is not None and self._roles.get(caller.f_code.co_filename) == _OPTIMIZER:
-            self._updating = (caller, site)
+        # An optimizer or a layer runs many operations from one frame, while those around it stand
+        # still. A frame of the user's moves from line to line, and is not remembered.
+        caller, latest = sys._getframe(1).f_back, self._latest
+        if latest is not None and latest[0] is caller and node is None:
+            site = latest[1]
+        else:
+            site, self._latest = self._walk(node, differentiable), None
+            if node is None and caller and self._roles[caller.f_code.co_filename] in _LIBRARY:
+                self._latest = (caller, site)
         if differentiable:
             # Writing to a view makes one more node afterwards, which runs in this one's place.
             end = _next_node_number() + writes_view
