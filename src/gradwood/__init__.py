@@ -18,10 +18,10 @@ _HOMES = {
     "PredictionType": "boost",
     "autograd_objective": "boost",
     "Batch": "nets",
-    "MetricsTracker": "nets",
+    "MetricsTracker": "loop",
     "TrainConfig": "nets",
     "Trainer": "nets",
-    "TrainResult": "nets",
+    "TrainResult": "loop",
     "GradwoodError": "runtime.errors",
 }
 _PACKAGES = ("debug", "loop", "optim", "xgb")
