@@ -58,6 +58,10 @@ class Trees:
         """The width of the schema's matrix."""
         return self.data.n_features - len(self.derived.sources)
 
+    @property
+    def n_outputs(self) -> int:
+        return self.data.n_outputs
+
     def predict(self, x: Matrix) -> Array:
         """Return (rows, outputs) predictions; for two classes, the second one's probability."""
         wide = self.derived.widen(x)

@@ -21,7 +21,7 @@ def export(contents: Contents, path: Path, format: str | None) -> tuple[Path, Pa
             f"There is no format {format!r}.{suggest(str(format), _FORMATS.values())} "
             "Choose xgboost or onnx."
         )
-    trees, suffix = contents.trees, path.suffix.lower()
+    trees, suffix = contents.members.only_trees("export"), path.suffix.lower()
     if suffix not in suffixes and (format is None or suffix in (*_FORMATS, ".gw")):
         raise GradwoodError(f"The name {path} must end in {' or '.join(suffixes)}.")
     if (format or _FORMATS[suffix]) == "onnx":

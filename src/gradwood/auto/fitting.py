@@ -6,11 +6,14 @@ from time import monotonic
 from typing import Any, Unpack
 
 from gradwood.auto import cautions, scores
-from gradwood.auto.boosting import Trees, train_trees
+from gradwood.auto.blending import train_members
+from gradwood.auto.boosting import Trees
 from gradwood.auto.intervals import Residuals
 from gradwood.auto.job import Job
+from gradwood.auto.members import Members
 from gradwood.auto.messages import note, warn
 from gradwood.auto.model import Model
+from gradwood.auto.net import Net
 from gradwood.auto.paths import check_outputs
 from gradwood.auto.preparing import Roles, prepare
 from gradwood.auto.reading import Names, Reading, opened, read_labelled
@@ -19,13 +22,13 @@ from gradwood.auto.settings import MOST_ROUNDS, fold_count, read_request, tree_p
 from gradwood.auto.storage import Contents, Training
 from gradwood.auto.tasks import choose_metrics
 from gradwood.auto.validation import divide, one_split
-from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 
 # Of a time limit, training gets this share. Judging and saving a model take longer as it grows.
 _TRAINING_SHARE = 0.75
 REPORT_SECONDS = 0.5
+_OUT_OF_TIME = "The time limit ended training. The model is the best one so far."
 
 
 def fit(
@@ -94,19 +97,23 @@ def fit(
 
     job = Job(validation, encoding, request, parameters, metrics[0], constant, deadline)
     job = job.share_of_time(_TRAINING_SHARE)
-    trees, outputs = _train(job)
-    if ending := _ending(job, trees):
+    members, outputs = train_members(job)
+    endings = (
+        members.trees and _ending(job, members.trees),
+        members.net and _net_ending(members.net),
+    )
+    for ending in dict.fromkeys(filter(None, endings)):
         notes.append(ending)
         note([ending])
     found = scores.score(metrics, parameters, held_out, outputs, constant)
-    doubts = _doubts(job, trees)
+    doubts = _doubts(job, members)
     warn(doubts)
 
     how, warnings = validation.description, [*warnings, *doubts]
     record = Training(n_rows, len(held_out), how, found, constant, left_out, warnings)
     has_intervals = encoding.label.task == "regression"
     residuals = Residuals.of(held_out, outputs[:, 0]) if has_intervals else None
-    contents = Contents(encoding, trees, record, residuals)
+    contents = Contents(encoding, members, record, residuals)
     trained = Model(contents, Trial.of(contents, held_out, outputs, found, "held-out row"), notes)
     if out is not None:
         trained.save(out)
@@ -115,29 +122,29 @@ def fit(
     return trained
 
 
-def _train(job: Job) -> tuple[Trees, Array]:
-    if job.request.model != "trees":
-        raise GradwoodError(f"--model {job.request.model} is not available. Use --model trees.")
-    return train_trees(job)
-
-
 def _ending(job: Job, trees: Trees) -> str | None:
     """Say so if training ended before the score had stopped improving."""
     rounds, request = len(trees.curves["held-out"]), job.request
     if rounds - trees.data.n_rounds >= request.patience:
         return None
     if rounds < request.rounds:
-        return "The time limit ended training. The model is the best one so far."
+        return _OUT_OF_TIME
     if trees.data.n_rounds == request.rounds == MOST_ROUNDS:
         return "The score was still improving at the last round. --set rounds=N allows more."
     return None
 
 
-def _doubts(job: Job, trees: Trees) -> list[str]:
+def _net_ending(net: Net) -> str | None:
+    epochs, limits = len(net.curve), net.parameters
+    was_cut = epochs < limits["net_epochs"] and epochs - net.epochs < limits["net_patience"]
+    return _OUT_OF_TIME if was_cut else None
+
+
+def _doubts(job: Job, members: Members) -> list[str]:
     classes, features = job.encoding.label.classes, job.encoding.schema.features
-    first = job.validation.folds[0]
+    first, gains = job.validation.folds[0], members.gains(features)
     return [
-        *cautions.likely_leaks(first.training, first.held_out, features, trees.gains, len(classes)),
+        *cautions.likely_leaks(first.training, first.held_out, features, gains, len(classes)),
         *cautions.shared_duplicates(job.validation.folds),
         *cautions.rare_classes(job.validation, classes),
         *cautions.coarse_labels(job.validation.training),

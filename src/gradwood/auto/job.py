@@ -14,6 +14,8 @@ from gradwood.auto.reading import Encoding
 from gradwood.auto.settings import Request
 from gradwood.auto.validation import Validation
 from gradwood.loop import Callback, CallbackContext, Progress, TimeLimit
+from gradwood.report import Score
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
 # A gain below this share of the constant guess's score is not worth more training.
@@ -38,16 +40,24 @@ class Job:
     deadline: float | None
 
     @cached_property
-    def least_gain(self) -> float:
+    def constant_score(self) -> Score:
         rows = self.validation.held_out
-        guesses = np.tile(np.array(self.constant, np.float32), (len(rows), 1))
-        (start,) = scores.score([self.metric], self.parameters, rows, guesses, self.constant)
+        start = self.score(np.tile(np.array(self.constant, np.float32), (len(rows), 1)))
         if not np.isfinite(start.constant):
             raise GradwoodError(
                 f"The metric {self.metric} is not defined on the held-out rows. Choose another "
                 "--metric."
             )
-        return _LEAST_GAIN * abs(start.constant)
+        return start
+
+    @property
+    def least_gain(self) -> float:
+        return _LEAST_GAIN * abs(self.constant_score.constant)
+
+    def score(self, outputs: Array) -> Score:
+        """Judge predictions for the held-out rows by the metric."""
+        rows = self.validation.held_out
+        return scores.score([self.metric], self.parameters, rows, outputs, self.constant)[0]
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else max(0.0, self.deadline - monotonic())
@@ -65,20 +75,21 @@ class Job:
         left = self.seconds_left()
         return [] if left is None else [TimeLimit(left)]
 
-    def progress(self, unit: str = "round") -> list[Callback]:
+    def progress(self, unit: str = "round", monitor: str = "val_loss") -> list[Callback]:
         """Return a bar, if standard error is a terminal."""
         if sys.stderr is None or not sys.stderr.isatty():
             return []
-        return [_Bar(f"held-out {scores.plain_name(self.metric)}", unit)]
+        return [_Bar(f"held-out {scores.plain_name(self.metric)}", unit, monitor)]
 
 
 class _Bar(Progress):
     """Shows only the score that stops training, so that it fits a narrow terminal."""
 
-    def __init__(self, name: str, unit: str) -> None:
+    def __init__(self, name: str, unit: str, monitor: str) -> None:
         super().__init__(unit=unit)
         self._name = name
+        self._monitor = monitor
 
     def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
-        shown = {} if context.val_loss is None else {self._name: context.val_loss}
+        shown = {self._name: scores[self._monitor]} if self._monitor in scores else {}
         super().write(context, steps, shown)

@@ -90,6 +90,7 @@ class Model:
 
         With `baseline`, a row's values add up to the margin of the class or quantile `output`.
         """
+        self._contents.members.only_trees("explain")
 
         def compute(contents: storage.Contents, x: Matrix) -> dict[str, Array]:
             return results.explanation_columns(contents, x, output)
@@ -98,7 +99,7 @@ class Model:
 
     def transform(self, table: Any, **reading: Unpack[Reading]) -> Array:
         """Return the float32 matrix that the trees, and their exports, take. NaN is missing."""
-        widen = self._contents.trees.derived.widen
+        widen = self._contents.members.first.derived.widen
         return np.ascontiguousarray(
             np.concatenate([dense(widen(x)) for x, _ in self._batches(table, reading)])
         )
@@ -120,12 +121,13 @@ class Model:
             )
         check_outputs([report], [table])
         metrics = choose_metrics(self.task, metric or training.scores[0].name)
-        with opened(table, reading, contents.trees.threads) as source:
-            rows, notes, warnings = read_labelled(source, contents.encoding, contents.trees.threads)
+        threads = contents.members.first.threads
+        with opened(table, reading, threads) as source:
+            rows, notes, warnings = read_labelled(source, contents.encoding, threads)
         note(notes)
         warn(warnings)
-        outputs = contents.trees.predict(rows.x)
-        found = scores.score(metrics, contents.trees.parameters, rows, outputs, training.constant)
+        outputs = contents.members.predict(rows.x)
+        found = scores.score(metrics, contents.members.parameters, rows, outputs, training.constant)
         trial = reporting.Trial.of(contents, rows, outputs, found, "row")
         if report is not None:
             page = reporting.with_scores(reporting.outline(contents, notes), trial)
@@ -172,7 +174,7 @@ class Model:
         return render_card(reporting.outline(self._contents, self._notes))
 
     def _outputs(self, table: Any, reading: Reading) -> Array:
-        predict = self._contents.trees.predict
+        predict = self._contents.members.predict
         return np.concatenate([predict(x) for x, _ in self._batches(table, reading)])
 
     def _columns(
@@ -189,7 +191,7 @@ class Model:
         self, table: Any, reading: Reading, keep: Names = ()
     ) -> Iterator[tuple[Matrix, dict[str, Any]]]:
         """Yield each batch's matrix and kept columns, then say what was odd about the whole."""
-        drift, threads = Drift(), self._contents.trees.threads
+        drift, threads = Drift(), self._contents.members.first.threads
         with opened(table, reading, threads) as source:
             names = find_all(source, keep, "--keep")
             encoding = self._encoding_for(source)
@@ -201,9 +203,10 @@ class Model:
 
     def _encoding_for(self, source: Source) -> Encoding:
         """An XGBoost model that has no names takes a table of its width in order."""
-        encoding, data = self._contents.encoding, self._contents.trees.data
-        nameless = self._contents.training is None and not data.feature_names
-        if nameless and not source.has("f0") and len(source.names) == data.n_features:
+        encoding, trees = self._contents.encoding, self._contents.members.trees
+        nameless = trees and self._contents.training is None and not trees.data.feature_names
+        is_as_wide = len(source.names) == len(encoding.schema.features)
+        if nameless and not source.has("f0") and is_as_wide:
             note([f"The model has no column names, so those of {source.name} are taken in order."])
             return replace(encoding, schema=Schema.for_features(source.names))
         return encoding

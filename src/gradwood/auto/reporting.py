@@ -11,10 +11,13 @@ import numpy as np
 
 from gradwood import __version__
 from gradwood.auto import results
+from gradwood.auto.boosting import Trees
+from gradwood.auto.members import Members
 from gradwood.auto.messages import counted
 from gradwood.auto.rows import Rows, feature_values
 from gradwood.auto.scores import finite, plain_name, scores_to_json, verdict
 from gradwood.auto.storage import Contents
+from gradwood.auto.tasks import TASKS
 from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
 from gradwood.runtime.arrays import Array
 
@@ -22,6 +25,8 @@ LEADING_COLUMNS = 6
 # SHAP's time goes as rows times nodes. This budget is about a third of a second.
 _SHAP_BUDGET = 30_000_000
 _SHAP_ROWS = 50, 1000
+_GAIN_CAPTION = "Each column's share of the gain from the trees' splits."
+_SHUFFLE_CAPTION = "Each column's share of how far the predictions move when one is shuffled."
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,10 @@ class Trial:
     def of(
         contents: Contents, rows: Rows, outputs: Array, scores: list[Score], noun: str
     ) -> "Trial":
-        data = contents.trees.data
-        work = sum(len(tree.nodes) for tree in data.trees) + data.n_outputs * data.n_features
+        work = _SHAP_BUDGET
+        if trees := contents.members.trees:
+            data = trees.data
+            work = sum(len(tree.nodes) for tree in data.trees) + data.n_outputs * data.n_features
         sample = Rows(rows.x, rows.labels).sample(int(np.clip(_SHAP_BUDGET // work, *_SHAP_ROWS)))
         return Trial(scores, counted(len(rows), noun), rows.labels, outputs, sample)
 
@@ -56,19 +63,21 @@ def score_facts(scores: Sequence[Score], rows: str) -> dict[str, Any]:
 
 def facts(contents: Contents) -> dict[str, Any]:
     """Return what `inspect` shows, ready for JSON."""
-    label, trees, training = contents.encoding.label, contents.trees, contents.training
-    readings = _readings(contents)
+    label, members, training = contents.encoding.label, contents.members, contents.training
+    readings, trees, net = _readings(contents), members.trees, members.net
     found = {
         "task": label.task,
         "target": label.name,
         "classes": list(label.classes) or None,
         "columns": {column.name: column.kind for column in readings},
         "column_details": {column.name: column.detail for column in readings},
-        "importance": _gain_shares(contents),
-        "objective": trees.data.objective,
-        "rounds": trees.data.n_rounds,
-        "trees": len(trees.data.trees),
-        "parameters": dict(trees.parameters),
+        "importance": _importance(contents),
+        "model": members.kind,
+        "objective": trees.data.objective if trees else TASKS[label.task].objectives[0],
+        "rounds": trees.data.n_rounds if trees else 0,
+        "trees": len(trees.data.trees) if trees else 0,
+        **({"epochs": net.epochs, "net_weight": members.net_weight} if net else {}),
+        "parameters": members.parameters,
     }
     if training is None:
         return found
@@ -84,22 +93,22 @@ def facts(contents: Contents) -> dict[str, Any]:
 
 def outline(contents: Contents, notes: Sequence[str]) -> Report:
     """Return the parts of a report that need no rows."""
-    label, trees, training = contents.encoding.label, contents.trees, contents.training
+    label, members, training = contents.encoding.label, contents.members, contents.training
     columns, _ = results.feature_owners(contents.encoding.schema)
     task = f"{label.task} ({len(label.classes):,} classes)" if label.classes[2:] else label.task
-    sizes = [counted(len(columns), "column"), counted(len(trees.data.trees), "tree")]
+    sizes = [counted(len(columns), "column"), _make_up(members)]
     report = Report(
         title=f"Predicting {label.name}" if training else "A model from XGBoost",
         subtitle=" · ".join([task, *([counted(training.rows, "row")] if training else []), *sizes]),
-        importance=_gain_shares(contents),
-        importance_caption="Each column's share of the gain from the trees' splits.",
+        importance=_importance(contents),
+        importance_caption=_GAIN_CAPTION if members.trees else _SHUFFLE_CAPTION,
         columns=_readings(contents),
         notes=notes,
-        parameters={name: str(value) for name, value in trees.parameters.items()},
+        parameters={name: str(value) for name, value in members.parameters.items()},
     )
     if training is None:
         return report
-    rows = counted(training.held_out_rows, "held-out row")
+    rows, first = counted(training.held_out_rows, "held-out row"), members.first
     honesty = "They also chose when to stop, which flatters the score a little."
     return replace(
         report,
@@ -107,8 +116,9 @@ def outline(contents: Contents, notes: Sequence[str]) -> Report:
         scores=_plainly(training.scores),
         warnings=training.warnings,
         curve_metric=plain_name(training.scores[0].name),
-        curves=trees.curves,
-        rounds=trees.data.n_rounds,
+        curves=first.curves,
+        rounds=first.data.n_rounds if isinstance(first, Trees) else first.epochs,
+        curve_unit="round" if isinstance(first, Trees) else "epoch",
     )
 
 
@@ -123,18 +133,21 @@ def with_figures(report: Report, contents: Contents, trial: Trial) -> Report:
         predicted = results.probabilities(trial.outputs)
     else:
         predicted = trial.outputs[:, results.main_output(contents)]
-    names, values = results.contributions(contents, trial.sample.x)
+    classes = [str(name) for name in label.classes]
+    predictions = Predictions(trial.truth, predicted, classes, label.task == "ranking")
+    if (trees := contents.members.trees) is None:
+        return replace(report, predictions=predictions)
+    names, values = results.contributions(contents.encoding.schema, trees, trial.sample.x)
+    whose = " of the blend's trees" if contents.members.net else ""
     sizes = np.abs(values[:, :, :-1]).mean(axis=(0, 1))
     leading = [place for place in np.argsort(-sizes)[:LEADING_COLUMNS] if sizes[place] > 0]
     return replace(
         report,
-        predictions=Predictions(
-            trial.truth, predicted, [str(name) for name in label.classes], label.task == "ranking"
-        ),
+        predictions=predictions,
         importance=dict(zip(names, sizes.tolist(), strict=True)),
         importance_caption=(
-            f"How far each column moves {_margin_name(contents)} on average: the mean absolute "
-            f"SHAP value in {counted(len(trial.sample), 'row')}."
+            f"How far each column moves {_margin_name(trees)}{whose} on average: the mean "
+            f"absolute SHAP value in {counted(len(trial.sample), 'row')}."
         ),
         effects=[_effect(contents, trial, names[place], values[:, :, place]) for place in leading],
     )
@@ -149,7 +162,7 @@ def versions() -> dict[str, str]:
 def _effect(contents: Contents, trial: Trial, column: str, contributions: Array) -> Effect:
     """Show the output that the column moves most, against its feature with the most gain."""
     label, features = contents.encoding.label, contents.encoding.schema.features
-    gains = contents.trees.gains
+    gains = contents.members.gains(features)
     own = [index for index, feature in enumerate(features) if feature.column == column]
     index = max(own, key=lambda index: gains.get(index, 0))
     if label.task == "multiclass":
@@ -172,10 +185,10 @@ def _effect(contents: Contents, trial: Trial, column: str, contributions: Array)
     return Effect(column, values, contributions[:, output], towards, levels, axis)
 
 
-def _margin_name(contents: Contents) -> str:
-    if contents.trees.link == "exp":
+def _margin_name(trees: Trees) -> str:
+    if trees.link == "exp":
         return "the logarithm of the prediction"
-    return "the prediction" if contents.trees.link == "identity" else "the log-odds"
+    return "the prediction" if trees.link == "identity" else "the log-odds"
 
 
 def _readings(contents: Contents) -> list[ColumnReading]:
@@ -184,8 +197,18 @@ def _readings(contents: Contents) -> list[ColumnReading]:
     return [*used, *(ColumnReading(name, "ignored", reason) for name, reason in left_out.items())]
 
 
-def _gain_shares(contents: Contents) -> dict[str, float]:
-    features, gains = contents.encoding.schema.features, contents.trees.gains
+def _make_up(members: Members) -> str:
+    if members.trees is None:
+        return "a net"
+    trees = counted(len(members.trees.data.trees), "tree")
+    if members.net is None:
+        return trees
+    return f"a blend of {trees} ({1 - members.net_weight:.0%}) and a net ({members.net_weight:.0%})"
+
+
+def _importance(contents: Contents) -> dict[str, float]:
+    features = contents.encoding.schema.features
+    gains = contents.members.gains(features)
     total = sum(gains.values())
     shares: dict[str, float] = {}
     for index, gain in gains.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwood.auto.boosting import Trees
 from gradwood.auto.messages import listed
 from gradwood.auto.rows import take_rows
 from gradwood.auto.storage import Contents
@@ -23,7 +24,7 @@ def probabilities(outputs: Array) -> Array:
 
 def main_output(contents: Contents) -> int:
     """Return the output that stands for the model: of several quantiles, the middlemost."""
-    levels = contents.trees.quantiles
+    levels = contents.members.first.quantiles
     return int(np.abs(np.array(levels) - 0.5).argmin()) if levels else 0
 
 
@@ -32,7 +33,7 @@ def predictions(contents: Contents, outputs: Array) -> Array:
     if classes := contents.encoding.label.classes:
         names = np.array(classes, dtype=object if isinstance(classes[0], str) else None)
         return names[probabilities(outputs).argmax(axis=1)]
-    if outputs.shape[1] > 1 and not contents.trees.quantiles:
+    if outputs.shape[1] > 1 and not contents.members.first.quantiles:
         return outputs
     return outputs[:, main_output(contents)]
 
@@ -49,7 +50,7 @@ def bounds(contents: Contents, predicted: Array, level: float) -> Array:
 
 
 def prediction_columns(contents: Contents, x: Matrix, interval: float | None) -> dict[str, Array]:
-    outputs = contents.trees.predict(x)
+    outputs = contents.members.predict(x)
     predicted = predictions(contents, outputs)
     if interval is not None:
         lower, upper = bounds(contents, predicted, interval).T
@@ -58,15 +59,15 @@ def prediction_columns(contents: Contents, x: Matrix, interval: float | None) ->
         return _named("prediction", range(outputs.shape[1]), outputs)
     if classes := contents.encoding.label.classes:
         return {"prediction": predicted, **_named("probability", classes, probabilities(outputs))}
-    if levels := contents.trees.quantiles:
+    if levels := contents.members.first.quantiles:
         return {"prediction": predicted, **_named("quantile", levels, outputs)}
     return {"prediction": predicted}
 
 
-def contributions(contents: Contents, x: Matrix) -> tuple[list[str], Array]:
+def contributions(schema: Schema, trees: Trees, x: Matrix) -> tuple[list[str], Array]:
     """Return the user's columns, and SHAP values as (rows, outputs, columns + baseline)."""
-    names, owners = feature_owners(contents.encoding.schema)
-    by_feature = contents.trees.contributions(x)
+    names, owners = feature_owners(schema)
+    by_feature = trees.contributions(x)
     if owners == list(range(len(owners))):
         return names, by_feature
     by_column = np.zeros((*by_feature.shape[:2], len(names) + 1), np.float32)
@@ -84,9 +85,10 @@ def feature_owners(schema: Schema) -> tuple[list[str], list[int]]:
 
 def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str, Array]:
     """Explain `output`: by default the second of two classes, or the predicted one of several."""
-    outputs = contents.trees.predict(x)
+    trees = contents.members.only_trees("explain")
+    outputs = trees.predict(x)
     label = contents.encoding.label
-    choices = label.classes or contents.trees.quantiles or range(outputs.shape[1])
+    choices = label.classes or contents.members.first.quantiles or range(outputs.shape[1])
     if output is not None:
         chosen = np.full(len(outputs), _find_output(output, choices))
     elif label.task == "multiclass":
@@ -96,10 +98,10 @@ def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str,
 
     names, _ = feature_owners(contents.encoding.schema)
     values = np.empty((len(outputs), len(names) + 1), np.float32, order="F")
-    step = max(1, _MOST_CELLS // (outputs.shape[1] * (contents.trees.data.n_features + 1)))
+    step = max(1, _MOST_CELLS // (outputs.shape[1] * (trees.data.n_features + 1)))
     for start in range(0, len(outputs), step):
         rows = np.arange(start, min(start + step, len(outputs)))
-        _, part = contributions(contents, take_rows(x, rows))
+        _, part = contributions(contents.encoding.schema, trees, take_rows(x, rows))
         if label.task == "binary":  # the first class's log-odds are minus the second's
             values[rows] = part[:, 0] * (2 * chosen[rows, None] - 1)
         else:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from gradwood.auto.net_settings import NET_KINDS, check_changes
 from gradwood.auto.rows import Rows
 from gradwood.auto.tasks import TASKS, check_task
 from gradwood.boost.parameters import PARAMETERS, parse_parameters
 from gradwood.boost.parsing import FLAG, Kind, number, whole
-from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 from gradwood.tables import Feature, Label
 
 MODELS = ("trees", "net", "blend")
@@ -52,8 +53,9 @@ class Request:
     effort: str
     time_limit: float | None
     parameters: Mapping[str, Any]
+    net_parameters: Mapping[str, Any]
     rounds: int = MOST_ROUNDS
-    patience: int = 50
+    patience: int = 30
     folds: int | None = None  # None leaves it to the table's size
     target_means: bool = True
     pairs: int | None = None  # likewise
@@ -77,7 +79,7 @@ def read_request(
             )
     if time_limit is not None:
         time_limit = _parse("--time-limit", number(0, above=True), time_limit)
-    known, own = [*PARAMETERS, *_OWN_NAMES], {}
+    known, own = [*PARAMETERS, *_OWN_NAMES, *NET_KINDS], {}
     for name, value in changes.items():
         if name not in known:
             raise GradwoodError(f"Unknown parameter {name!r}.{suggest(str(name), known)}")
@@ -86,6 +88,14 @@ def read_request(
         if name in _OWN_NAMES:
             kind = _OWN_KINDS[_OWN_NAMES[name]]
             own[_OWN_NAMES[name]] = _parse(f"parameter {name!r}", kind, value)
+    check_changes(changes, model)
+    for_net = {
+        name: _parse(f"parameter {name!r}", kind, changes[name])
+        for name, kind in NET_KINDS.items()
+        if name in changes
+    }
+    if model != "trees":
+        import_extra("torch", "torch", f"--model {model}")
     given = {**parse_parameters({"seed": seed, "nthread": threads}), **_for_engine(changes)}
     task = implied_task(changes) if task is None else task
     if task is not None:
@@ -101,7 +111,7 @@ def read_request(
                 raise GradwoodError(f"{name} cannot keep to {constraint}. Leave one of them out.")
             own[name] = 0
     seed, threads = given.pop("seed", 0), given.pop("nthread", None)
-    return Request(task, metric, seed, threads, model, effort, time_limit, given, **own)
+    return Request(task, metric, seed, threads, model, effort, time_limit, given, for_net, **own)
 
 
 def implied_task(changes: Mapping[str, Any]) -> str | None:

@@ -1,7 +1,8 @@
 """What a model consists of, and the files that hold it. docs/formats.md describes the manifest."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from gradwood import __version__
 from gradwood.auto.boosting import Trees
 from gradwood.auto.derived import Derived
 from gradwood.auto.intervals import Residuals
+from gradwood.auto.members import Members
 from gradwood.auto.messages import note
+from gradwood.auto.net import Net
 from gradwood.auto.reading import Encoding
 from gradwood.auto.scores import finite, number, scores_from_json, scores_to_json
 from gradwood.auto.tasks import TASKS
@@ -24,6 +27,7 @@ from gradwood.tables import Label, Schema
 FORMAT = "gradwood model"
 VERSION = 1
 _TREES_FILE, _DERIVED_FILE = "trees.ubj", "derived.safetensors"
+_NET_FILE = "net.safetensors"
 _DAMAGE = (
     AttributeError,
     LookupError,
@@ -50,32 +54,42 @@ class Training:
 @dataclass(frozen=True)
 class Contents:
     encoding: Encoding
-    trees: Trees
+    members: Members
     training: Training | None  # None for a model that came from XGBoost
     residuals: Residuals | None = None  # for regression
 
 
 def save(contents: Contents, path: StrPath) -> None:
-    encoding, trees, training = contents.encoding, contents.trees, contents.training
-    member = {
-        "kind": "trees",
-        "file": _TREES_FILE,
-        "derived": _DERIVED_FILE if trees.derived.sources else None,
-        "weight": 1.0,
-        "parameters": trees.parameters,
-        "curves": {name: [finite(y) for y in curve] for name, curve in trees.curves.items()},
-    }
+    members, training = contents.members, contents.training
+    entries, files = [], {}
+    if trees := members.trees:
+        entries.append(_trees_entry(trees, 1 - members.net_weight))
+        files[_TREES_FILE] = trees.to_bytes()
+        if trees.derived.sources:
+            files[_DERIVED_FILE] = safetensors.numpy.save(trees.derived.to_arrays())
+    if net := members.net:
+        entry = {"kind": "net", "file": _NET_FILE, "weight": members.net_weight}
+        entries.append(entry | net.to_json())
+        files[_NET_FILE] = net.to_bytes()
     manifest = {
         "written_by": __version__,
-        **encoding_to_json(encoding),
-        "members": [member],
+        **encoding_to_json(contents.encoding),
+        "members": entries,
         "training": training and {**vars(training), "scores": scores_to_json(training.scores)},
         "residuals": contents.residuals and contents.residuals.to_json(),
     }
-    files = {_TREES_FILE: trees.to_bytes()}
-    if trees.derived.sources:
-        files[_DERIVED_FILE] = safetensors.numpy.save(trees.derived.to_arrays())
     write_container(path, FORMAT, VERSION, manifest, files)
+
+
+def _trees_entry(trees: Trees, weight: float) -> dict[str, Any]:
+    return {
+        "kind": "trees",
+        "file": _TREES_FILE,
+        "derived": _DERIVED_FILE if trees.derived.sources else None,
+        "weight": weight,
+        "parameters": trees.parameters,
+        "curves": {name: [finite(y) for y in curve] for name, curve in trees.curves.items()},
+    }
 
 
 def encoding_to_json(encoding: Encoding) -> dict[str, Any]:
@@ -95,39 +109,61 @@ def load(path: StrPath, threads: int | None) -> Contents:
         start = stream.read(2)
     if start != b"PK" and (start.startswith(b"{") or not name.endswith(".gw")):
         return _from_xgboost(Trees.from_bytes(Path(path).read_bytes(), name, threads), name)
-    manifest, members = read_container(path, FORMAT, VERSION)
+    manifest, files = read_container(path, FORMAT, VERSION)
     try:
-        return _from_manifest(manifest, members, threads)
+        return _from_manifest(manifest, files, threads)
     except _DAMAGE as error:
         cause = error if isinstance(error, GradwoodError) else f"{error!r}."
         raise GradwoodError(f"{name} is damaged: {cause} Copy it again, or train anew.") from error
 
 
 def _from_manifest(
-    manifest: Mapping[str, Any], members: Mapping[str, bytes], threads: int | None
+    manifest: Mapping[str, Any], files: Mapping[str, bytes], threads: int | None
 ) -> Contents:
-    (member,) = manifest["members"]
-    if member["kind"] != "trees" or member["weight"] != 1:
-        raise GradwoodError(f"a version {VERSION} file holds one forest.")
-    trees = Trees.from_bytes(members[member["file"]], member["file"], threads)
-    trees.parameters = dict(member["parameters"])
-    trees.curves = {name: [number(y) for y in curve] for name, curve in member["curves"].items()}
     label, schema = Label.from_json(manifest["target"]), Schema.from_json(manifest["schema"])
-    if member["derived"] is not None:
-        arrays = safetensors.numpy.load(members[member["derived"]])
-        trees.derived = Derived.from_arrays(arrays, len(schema.features))
-    weight, query = (manifest["roles"][role] for role in ("weight", "query"))
-    n_outputs = {"binary": len(label.classes) - 1, "multiclass": len(label.classes)}
-    if (
-        label.task not in TASKS
-        or len(schema.features) != trees.n_features
-        or n_outputs.get(label.task, trees.data.n_outputs) != trees.data.n_outputs
-    ):
+    members = _members(manifest["members"], files, len(schema.features), threads)
+    trees, net, n_outputs = members.trees, members.net, members.first.n_outputs
+    expected = {"binary": len(label.classes) - 1, "multiclass": len(label.classes)}
+    if label.task not in TASKS or expected.get(label.task, n_outputs) != n_outputs:
+        raise GradwoodError(f"its manifest and its {members.kind} disagree.")
+    if trees and len(schema.features) != trees.n_features:
         raise GradwoodError("its manifest and its trees disagree.")
-    training = manifest["training"] and _training(manifest["training"], trees.data.n_outputs)
+    if net and (net.task, net.n_outputs) != (label.task, n_outputs):
+        raise GradwoodError("its manifest and its net disagree.")
+    training = manifest["training"] and _training(manifest["training"], n_outputs)
     residuals = manifest["residuals"] and Residuals.from_json(manifest["residuals"])
-    encoding = Encoding(schema, label, weight, query)
-    return Contents(encoding, trees, training or None, residuals or None)
+    encoding = Encoding(schema, label, *(manifest["roles"][role] for role in ("weight", "query")))
+    return Contents(encoding, members, training or None, residuals or None)
+
+
+def _members(
+    entries: Sequence[Mapping[str, Any]],
+    files: Mapping[str, bytes],
+    n_features: int,
+    threads: int | None,
+) -> Members:
+    weights = {entry["kind"]: float(entry["weight"]) for entry in entries}
+    if [entry["kind"] for entry in entries] not in (["trees"], ["net"], ["trees", "net"]):
+        raise GradwoodError(f"a version {VERSION} file holds one forest, one net, or both.")
+    if not (min(weights.values()) >= 0 and math.isclose(sum(weights.values()), 1)):
+        raise GradwoodError("its members' weights do not add up to 1.")
+    trees = _trees(entries[0], files, n_features, threads) if "trees" in weights else None
+    if "net" not in weights:
+        return Members(trees)
+    net = Net.restore(entries[-1], files[entries[-1]["file"]], n_features, threads)
+    return Members(trees, net, weights["net"])
+
+
+def _trees(
+    entry: Mapping[str, Any], files: Mapping[str, bytes], n_features: int, threads: int | None
+) -> Trees:
+    trees = Trees.from_bytes(files[entry["file"]], entry["file"], threads)
+    trees.parameters = dict(entry["parameters"])
+    trees.curves = {name: [number(y) for y in curve] for name, curve in entry["curves"].items()}
+    if entry["derived"] is not None:
+        arrays = safetensors.numpy.load(files[entry["derived"]])
+        trees.derived = Derived.from_arrays(arrays, n_features)
+    return trees
 
 
 def _training(entry: Mapping[str, Any], n_outputs: int) -> Training:
@@ -161,4 +197,4 @@ def _from_xgboost(trees: Trees, name: str) -> Contents:
         label = Label("label", "regression" if task == "binary" else task, ())
     if (best := data.attributes.get("best_iteration")) not in (None, str(data.n_rounds - 1)):
         note([f"All rounds of {name} are used, as by Booster.predict, though {best} was best."])
-    return Contents(Encoding(Schema.for_features(names, categories), label), trees, None)
+    return Contents(Encoding(Schema.for_features(names, categories), label), Members(trees), None)

@@ -101,9 +101,10 @@ def inspect(model_path: str, as_json: bool) -> None:
         [name, kind, f"{shares[name]:6.1%}" if name in shares else "", details[name]]
         for name, kind in facts["columns"].items()
     ]
-    say_table([["column", "read as", "  gain", ""], *rows])
+    say_table([["column", "read as", "effect" if facts["model"] == "net" else "  gain", ""], *rows])
     say()
-    settings = {"objective": facts["objective"], "rounds": facts["rounds"], **facts["parameters"]}
+    kept = {name: facts[name] for name in ("rounds", "epochs") if facts.get(name)}
+    settings = {"objective": facts["objective"], **kept, **facts["parameters"]}
     say(f"Settings: {' '.join(f'{name}={value}' for name, value in settings.items())}")
 
 

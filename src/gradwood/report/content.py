@@ -66,6 +66,7 @@ class Report:
     curve_metric: str = ""
     curves: Mapping[str, Sequence[float]] = field(default_factory=dict)
     rounds: int = 0
+    curve_unit: str = "round"
     importance: Mapping[str, float] = field(default_factory=dict)
     importance_caption: str = ""
     effects: Sequence[Effect] = ()

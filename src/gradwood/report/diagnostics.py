@@ -34,9 +34,10 @@ def learning_curves(report: Report) -> Chart:
         series.append(Series(shown + 1, np.asarray(values, float)[shown], "line", name))
     heights = np.concatenate([np.asarray(line.y) for line in series])
     span = [np.nanmin(heights), np.nanmax(heights)] if np.isfinite(heights).any() else [0, 1]
-    series.append(Series([report.rounds] * 2, span, "guide", f"kept: round {report.rounds:,}"))
-    caption = "Training goes on until the held-out rows stop improving, and keeps the best round."
-    return Chart("Learning curves", caption, "round", report.curve_metric, series)
+    unit = report.curve_unit
+    series.append(Series([report.rounds] * 2, span, "guide", f"kept: {unit} {report.rounds:,}"))
+    caption = f"Training goes on until the held-out rows stop improving, and keeps the best {unit}."
+    return Chart("Learning curves", caption, unit, report.curve_metric, series)
 
 
 def importance_bars(report: Report) -> Bars:

@@ -10,7 +10,7 @@ import torch
 
 from gradwood.nets.table.inputs import InputMap, Inputs
 from gradwood.nets.table.network import Network, Shape
-from gradwood.nets.table.targets import TASKS, Target
+from gradwood.nets.table.targets import NET_TASKS, Target
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import thread_count
 
@@ -57,7 +57,7 @@ class Predictor:
         shape, entry = Shape(**record["shape"]), record["target"]
         center, spread = float(entry["center"]), float(entry["spread"])
         target = Target(entry["task"], center, spread, tuple(map(float, entry["quantiles"])))
-        if target.task not in TASKS or not np.isfinite([center, spread]).all():
+        if target.task not in NET_TASKS or not np.isfinite([center, spread]).all():
             raise ValueError("the net's target is not one that it can learn")
         if not all(isinstance(size, int) and 0 < size < 2**20 for size in vars(shape).values()):
             raise ValueError("the net's shape is impossible")

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from gradwood.runtime.arrays import Array
 
-TASKS = ("binary", "multiclass", "regression", "count", "quantile")
+NET_TASKS = ("binary", "multiclass", "regression", "count", "quantile")
 _MOST_LOG_COUNT = 20.0  # over the mean; the exponential must not overflow
 
 

@@ -1,0 +1,128 @@
+"""Trains a model's net, on the folds that its trees would have."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gradwood.auto.derived import Derived
+from gradwood.auto.job import Job
+from gradwood.auto.levels import encode_folds
+from gradwood.auto.net import Net
+from gradwood.auto.net_settings import net_parameters
+from gradwood.auto.rows import Rows, dense
+from gradwood.auto.tasks import TASKS
+from gradwood.loop import Callback, CallbackContext, EarlyStopping, TimeLimit
+from gradwood.nets.table.targets import NET_TASKS, Target
+from gradwood.nets.table.training import SCORE, Part, Recipe, train
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.keyed import key_for, uniforms
+from gradwood.tables import Feature
+from gradwood.trees.matrix import SparseRows
+
+MOST_FEATURES = 5000
+MOST_SPARSE_CELLS = 250_000_000  # the net reads a sparse table as a dense one
+_MANY_LEVELS = 50  # with fewer, a category's embedding does as well without target means
+_TRAINING_SHARE = 0.9  # of a time limit; the rest is for predicting the held-out rows
+_SHUFFLED_CELLS = 2_000_000  # in all the matrices that importance is measured on
+_SHUFFLED_ROWS = 20, 256
+
+
+def check_job(job: Job) -> None:
+    """Refuse what a net can't do, before any time is spent on trees."""
+    task, x = job.encoding.label.task, job.validation.training.x
+    if task not in NET_TASKS:
+        raise GradwoodError(f"A net can't be trained for {task}. Use --model trees.")
+    if (objective := job.parameters["objective"]) != (usual := TASKS[task].objectives[0]):
+        raise GradwoodError(
+            f"A net's one objective for --task {task} is {usual}. For {objective}, use "
+            "--model trees."
+        )
+    n_rows, n_features = x.shape
+    n_cells = n_rows * n_features * len(job.validation.folds)
+    if n_features > MOST_FEATURES or (isinstance(x, SparseRows) and n_cells > MOST_SPARSE_CELLS):
+        raise GradwoodError(
+            f"A net takes up to {MOST_FEATURES:,} features and, from a sparse file, "
+            f"{MOST_SPARSE_CELLS:,} cells in all its folds. This table gives {n_features:,} and "
+            f"{n_cells:,}. Use --model trees."
+        )
+
+
+def train_net(job: Job) -> tuple[Net, Array]:
+    """Return the net, and its predictions for the held-out rows, each by a fold that lacked it."""
+    validation, request, label = job.validation, job.request, job.encoding.label
+    features, rows = job.encoding.schema.features, validation.training
+    with_means = [
+        feature
+        if request.target_means and len(feature.categories) > _MANY_LEVELS
+        else replace(feature, categories=())
+        for feature in features
+    ]
+    tables, folds = encode_folds(
+        validation, with_means, len(label.classes), request.seed, request.threads
+    )
+    parameters = net_parameters(
+        request.net_parameters, len(folds[0].training), len(features), len(folds)
+    )
+    settings = {name.removeprefix("net_"): value for name, value in parameters.items()}
+    stopping = EarlyStopping(settings.pop("patience"), job.least_gain, SCORE, restore_best=True)
+    callbacks: list[Callback] = [stopping, *job.progress("epoch", SCORE)]
+    if job.deadline is not None:
+        callbacks.append(_Deadline(job.share_of_time(_TRAINING_SHARE)))
+
+    order = np.argsort(np.concatenate([fold.places for fold in folds]))
+    quantiles = job.parameters.get("quantile_alpha", ())
+    predictor, outputs, scores = train(
+        [_part(fold.training) for fold in folds],
+        [_part(fold.held_out) for fold in folds],
+        [feature.categorical for feature in features],
+        Target.learn(label.task, rows.labels, rows.weights, quantiles),
+        job.constant,
+        Recipe(**settings),
+        lambda outputs: job.score(outputs[order]).model,
+        maximize=job.constant_score.higher_is_better,
+        callbacks=callbacks,
+        seed=request.seed,
+        threads=request.threads,
+    )
+    curve = [float(f"{score:.6g}") for score in scores]
+    epochs = 0 if stopping.best_epoch is None else stopping.best_epoch + 1
+    parameters["folds"] = len(folds)
+    if quantiles:
+        parameters["quantile_alpha"] = list(quantiles)
+    net = Net(predictor, Derived(tables), request.threads, parameters, curve, epochs, {})
+    if not job.out_of_time():
+        net = replace(net, importance=_importance(net, validation.held_out, features))
+    return net, outputs[order]
+
+
+class _Deadline(TimeLimit):
+    """Counts from the start of training, since setting it up takes time too."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(0)
+        self._job = job
+
+    def on_train_begin(self, context: CallbackContext) -> None:
+        self.seconds = self._job.seconds_left() or 0
+
+
+def _part(rows: Rows) -> Part:
+    return Part(dense(rows.x), rows.labels, rows.weights)
+
+
+def _importance(net: Net, rows: Rows, features: Sequence[Feature]) -> dict[str, float]:
+    """Return how far shuffling each column moves the predictions; nothing for a very wide table."""
+    columns = dict.fromkeys(feature.column for feature in features)
+    fewest, most = _SHUFFLED_ROWS
+    size = min(_SHUFFLED_CELLS // (len(columns) * len(features)), most)
+    if size < fewest:
+        return {}
+    x = dense(Rows(rows.x, rows.labels).sample(size).x)
+    others = x[np.argsort(uniforms(key_for("importance"), np.arange(len(x))))]
+    own = np.array([[feature.column == column for feature in features] for column in columns])
+    shuffled = np.where(own[:, None], others, x).reshape(-1, len(features))
+    outputs = net.predict(shuffled).reshape(len(columns), len(x), -1)
+    moves = np.abs(outputs - net.predict(x).astype(np.float64)).mean(axis=(1, 2))
+    return {column: float(f"{move:.6g}") for column, move in zip(columns, moves, strict=True)}
