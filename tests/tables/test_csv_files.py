@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import random
 import sys
 from pathlib import Path
 
@@ -76,6 +77,16 @@ RESAVED = {
     "trailing delimiter": TEXT.replace("\n", ",\n"),
     "trailing delimiter in rows": HEADER + "\n" + BODY.replace("\n", ",\n"),
     "trailing delimiter in header": HEADER + ",\n" + BODY,
+    "line break in the header": TEXT.replace("species", '"species\n"', 1),
+    "line break in the title": '"Penguins\nof Palmer",,,,,,,\n' + TEXT,
+    "tabs after commas": TEXT.replace(",", ",\t"),
+    "tabs before commas": TEXT.replace(",", "\t,"),
+    "R's row names": "\n".join(
+        [HEADER, *(f'"{at}",{line}' for at, line in enumerate(BODY.splitlines(), 1))]
+    ),
+    "totals": TEXT + "Total,,15021.3,5865.7,68713,1437000,,\n",
+    "footnotes": TEXT + ",,,,,,,\nSource: Palmer LTER,,,,,,,\n* not checked,,,,,,,\n",
+    "totals and a bare footnote": TEXT + "Total,,1,2,3,4,,\n\n(344 rows affected)\n\x1a",
     "header again": with_line(200, HEADER),
     "thousands": saved(rows=with_mass("{:,}".format)),
     "currency": saved(rows=with_mass("${:,.2f}".format)),
@@ -104,6 +115,10 @@ def test_resaved_file_gives_the_same_matrix(way, clean, tmp_path):
         (with_line(7, "Adelie,Dream,1,2,3,4,5,2007,NA"), "Line 7 .* 9 fields"),
         ("Title\n\n" + with_line(300, "Adelie"), "Line 302 .* ragged"),
         ("species,b,c\n" + "x,0.5,\n" * 2000 + "x,1,234.5,\n", "Line 2002 .* 4 fields"),
+        ("species,b,c\n" + "x,0.5,y\n" * 2000 + "x,1,234.5,\n", "Line 2002 .* 4 fields"),
+        ("species,b,c\nx,,y\n" + "x,0.5,y\n" * 2000 + "x,1,234.5,\n", "Line 2003 .* 4 fields"),
+        (with_line(300, "Source: Palmer LTER"), "Line 300 .* ragged"),
+        (TEXT + "\nAdelie\n", "Line 347 .* ragged"),
         (TEXT[:-12], "Line 345 .* ragged"),
         (with_line(5, 'Adelie,"Dream,1,2,3,4,male,2007'), "Line 5 .* quote"),
         ('species,b\n1,"x\n2,"y"\n3,z\n', "Line 2 .* quote"),
@@ -118,7 +133,7 @@ def test_resaved_file_gives_the_same_matrix(way, clean, tmp_path):
         (HEADER, "is empty"),
         ("species," + "x" * 2_000_000, "Line 1 .* limit"),
     ],
-    ids=range(19),
+    ids=range(23),
 )
 def test_broken_file_names_the_cause(content, message, tmp_path):
     with pytest.raises(GradwoodError, match=message) as caught:
@@ -135,8 +150,9 @@ def test_broken_file_names_the_cause(content, message, tmp_path):
         (saved(delimiter="\t"), {"delimiter": "\\t"}),
         (TEXT.replace(",", "   "), {"delimiter": "space"}),
         ("a,b,c,d,e,f,g,h\n" + TEXT, {"skip_rows": 1}),
+        ('"Palmer penguins\n' + TEXT, {"skip_rows": 1}),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_options_settle_what_cannot_be_known(content, options, clean, tmp_path):
     assert_array_equal(train(write(tmp_path, content), "species", **options).x, clean.x)
@@ -151,6 +167,31 @@ def test_bad_options_name_their_flag(options):
         ReadOptions(**options)
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_what_the_csv_module_writes_is_read_back(seed, tmp_path):
+    rng = random.Random(seed)
+    words = ["a", "b c", "d,e", "f;g", 'h"i', '"j"', "k\nl", "m\r\nn", "#o", "p\\", "'q", "é", ""]
+    words = rng.sample(words, 4)
+    names = [f"{rng.choice(words)}_{at}" for at in range(rng.randint(3, 5))]
+    rows = [
+        [f"{rng.random():.2f}", *(rng.choice(words) for _ in names[1:])]
+        for _ in range(rng.choice([1, 2, 30, 1200]))
+    ]
+    above = rng.choice([[], [[]], [[], ["Title"], []], [["Title"] + [""] * len(names[1:])]])
+    content = rng.choice(["", "\ufeff"]) + saved(
+        rows=[*above, names, *rows],
+        delimiter=rng.choice(",;\t"),
+        lineterminator=rng.choice(["\n", "\r\n"]),
+        quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+    )
+    with open_source(write(tmp_path, content.removesuffix(rng.choice(["", "\r\n"])))) as source:
+        table = source.read(text=names[1:])
+    assert table.names == names
+    first, *others = (table.column(name).to_pylist() for name in names)
+    assert list(map(float, first)) == [float(row[0]) for row in rows]
+    assert list(map(list, zip(*others, strict=True))) == [row[1:] for row in rows]
+
+
 def test_files_without_a_header_match_by_position(clean, tmp_path):
     bare = train(write(tmp_path, BODY), "0", header=False)
     assert bare.label.name == "column0"
@@ -160,10 +201,37 @@ def test_files_without_a_header_match_by_position(clean, tmp_path):
         assert_array_equal(score(schema, unlabelled, header=False), clean.x)
 
 
-def test_a_row_of_totals_is_not_trained_on(clean, tmp_path):
-    trained = train(write(tmp_path, TEXT + "Total,,15021.3,5865.7,68713,1437000,,\n"), "species")
+def test_each_file_loses_its_footer_aloud_whatever_the_batches(clean, tmp_path):
+    footer = "Total,,1,2,3,4,,\nSource: Palmer LTER,,,,,,,\n"
+    write(tmp_path, saved(rows=ROWS[:101]) + footer, "1.csv")
+    write(tmp_path, saved(rows=[ROWS[0], *ROWS[101:]]) + footer, "2.csv")
+    trained = train(tmp_path / "*.csv", "species")
     assert_array_equal(trained.x, clean.x)
-    assert "totals" in trained.notes
+    assert trained.notes.count("2 rows of totals or footnotes") == 2
+    for rows in (1, 100, 101):
+        assert_array_equal(score(clean.schema, tmp_path / "*.csv", rows=rows), clean.x)
+
+
+def test_rows_that_only_resemble_a_footer_are_kept(tmp_path):
+    for body, n_rows in (
+        ("Men,1,2\nWomen,2,3\nTotal,3,5\n" * 9, 27),
+        ("Men,1,2\nWomen,2,3\nTotal,3,5\n", 3),
+        ("Men,1,2\n" * 20 + "Total,3,5\nWomen,2,3\n", 22),
+        ("Re: one,1,2\nRe: two,2,3\nRe: three,,\n", 3),
+    ):
+        path = write(tmp_path, "who,a,b\n" + body)
+        assert len(score(train(path).schema, path, rows=1)) == n_rows
+
+
+def test_a_lone_column_keeps_its_missing_values(tmp_path):
+    schema = train(write(tmp_path, "x\n1.5\n2.5\n")).schema
+    path = write(tmp_path, 'x\n1.5\n""\n\n2.5\n')
+    assert_array_equal(score(schema, path)[:, 0], [1.5, np.nan, np.nan, 2.5])
+
+
+def test_a_wrong_encoding_is_named(tmp_path):
+    with pytest.raises(GradwoodError, match=r"not ascii text .*--encoding"):
+        train(write(tmp_path, "x,y\né,1\n"), encoding="ascii")
 
 
 def test_scoring_takes_one_row_any_order_and_an_empty_column(clean, tmp_path):

@@ -58,7 +58,7 @@ def test_every_format_gives_the_same_schema_and_matrix(frame, tmp_path):
 def test_what_a_frame_declares_survives_parquet(tmp_path):
     frame = pd.DataFrame(
         {
-            "digits": ["10", "2", "", "2"],
+            "digits": ["10", "2", None, "2"],
             "coded": pd.Categorical([3, 1, 3, None]),
             "gappy": ["1", "?", "3", "4"],
             "charge": ["1.5", " ", "3", "4"],
@@ -121,6 +121,18 @@ def test_sheets(tmp_path):
             score(trained.schema, path, sheet=sheet)
     with pytest.raises(GradwoodError, match="Did you mean 'Sales'"):
         train(path, sheet="Sale")
+
+
+def test_a_sheet_loses_its_footer(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [[at, at % 3, at / 2] for at in range(12)]
+    for row in [["a", "b", "c"], *rows, ["Total", 12, 33], [], ["Source: the ledger"]]:
+        book.active.append([None, *row])
+    book.save(path := tmp_path / "a.xlsx")
+    trained = train(path)
+    assert_array_equal(trained.x, rows)
+    assert_array_equal(score(trained.schema, path), rows)
+    assert "2 rows of totals or footnotes" in trained.notes
 
 
 def test_json_dates_are_not_guessed_and_late_keys_are_found(tmp_path):

@@ -21,6 +21,8 @@ NAN = np.nan
         (["12,34,567", "1 234", "1'234.5", "1\u202f234"], [1234567, 1234, 1234.5, 1234]),
         (["$5", "-$6.50", "$-7", "($8.00)", "US$ 9", "10 EUR"], [5, -6.5, -7, -8, 9, 10]),
         (["5,50 €", "−6,25 €", "7-"], [5.5, -6.25, -7]),
+        (["$1,234", "$56", "-$7,000"], [1234, 56, -7000]),
+        ([" $ 1,234.00 ", " $ -   ", "- €"], [1234, 0, 0]),
         (["50%", "12.5 %", "-1%"], [0.5, 0.125, -0.01]),
         (["1e3", "+2", ".5", "3.", "４２"], [1000, 2, 0.5, 3, 42]),
         (["1.234", "2.345"], [1.234, 2.345]),
@@ -96,6 +98,9 @@ def test_useless_columns_are_left_out_aloud():
             "row": np.arange(200),
             "account_number": 10**9 + rng.permutation(10**6)[:200],
             "review": [f"it was about {at // 3 * 2 + at % 2} out of ten" for at in rows],
+            "custid": 10**9 + rng.permutation(10**6)[:200],
+            "Number of visits": 10**5 + rng.permutation(10**5)[:200],
+            "amountpaid": 10**5 + rng.permutation(10**5)[:200],
             "same": ["a"] * 200,
             "nothing": [None] * 200,
             "lists": [[at] for at in rows],
@@ -106,8 +111,8 @@ def test_useless_columns_are_left_out_aloud():
         }
     )
     kept = [feature.name for feature in trained.schema.features]
-    assert kept == ["price", "store_id", "town", "flag"]
-    assert "'customer', 'OrderID', 'row', 'account_number': each is an identifier" in trained.notes
+    assert kept == ["Number of visits", "amountpaid", "price", "store_id", "town", "flag"]
+    assert "'customer', 'OrderID', 'row', 'account_number', 'custid': each is an" in trained.notes
     assert "'review': it is free text" in trained.notes
     with pytest.raises(GradwoodError, match=r"no column to learn from.*'same'"):
         train({"same": [1, 1]})
@@ -125,6 +130,11 @@ def test_useless_columns_are_left_out_aloud():
         "%a, %d %b %Y %H:%M:%S +0000",
         "%B %d, %Y at %I:%M%p",
         "%d-%b-%y %H:%M",
+        "%Y%m%dT%H%M%S",
+        "%a %b %d %H:%M:%S %Y",
+        "%a %b %d %H:%M:%S +0000 %Y",
+        "%d-%b-%Y %I.%M.%S.000000 %p",
+        "%Y-%m-%d %H:%M:%S EST",
     ],
 )
 def test_dates_become_their_calendar_parts(pattern, tmp_path):
@@ -147,6 +157,39 @@ def test_offsets_times_of_day_and_things_that_only_look_like_dates(tmp_path):
     assert_array_equal(train(one_column(tmp_path, ["9:30", "12:15 am"])).x[:, 0], [9.5, 0.25])
     for cells in (["1.2.10", "1.3.11"], ["10-19", "20-29"], ["may", "jun"], ["2011-12", "2012-13"]):
         assert train(one_column(tmp_path, cells)).schema.kinds["x"] == "categorical"
+
+
+def test_eight_digits_are_dates_if_the_name_says_so(tmp_path):
+    days = ["20240131", "20231225", "NA"]
+    trained = train(one_column(tmp_path, days, "OrderDate"))
+    assert_array_equal(trained.x[:, :3], [[37, 1, 31], [0, 12, 25], [NAN] * 3])
+    frame = {"OrderDate": [20240131.0, 20231225.0, NAN], "other": ["a", "b", "a"]}
+    assert_array_equal(score(trained.schema, frame), trained.x)
+    assert_array_equal(train(frame).x, trained.x)
+    assert train(one_column(tmp_path, days)).schema.kinds["x"] == "numeric"
+    assert train(one_column(tmp_path, [20240131, 20241399], "day")).schema.kinds["day"] == "numeric"
+    with pytest.raises(GradwoodError, match=r"'45123' on line 2 .* format the column as dates"):
+        score(trained.schema, one_column(tmp_path, [45123], "OrderDate"))
+
+
+def test_digits_are_codes_only_if_nothing_forced_them_to_be_text():
+    digits = [str(number * 7) for number in range(12)] * 2
+    stored = train({"x": digits, "z": np.arange(24.0)})
+    assert stored.schema.kinds["x"] == "categorical" and "If they are quantities" in stored.notes
+    for frame in (
+        {"x": [*digits[1:], "NA"], "z": np.arange(24.0)},  # as Polars reads a file with NA
+        {"x": [f" {cell}" for cell in digits], "z": np.arange(24.0)},
+        {"x": digits, "z": ["0.5", "1.5"] * 12},  # as pandas does with dtype=str
+    ):
+        assert train(frame).schema.kinds["x"] == "numeric"
+
+
+def test_ranges_read_plainly(tmp_path):
+    for cells, phrase in (
+        (["9:30", "0:00"], "times of day from 00:00:00 to 09:30:00"),
+        ([1 / 3, 12345678], "numbers from 0.333333 to 12345678"),
+    ):
+        assert train(one_column(tmp_path, cells)).schema.columns[0].describe().startswith(phrase)
 
 
 def test_ambiguous_dates_ask_and_the_order_is_saved(tmp_path):

@@ -1,6 +1,7 @@
 """What one column means: the record that is saved with a model."""
 
 import math
+import time
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -59,6 +60,8 @@ class Column:
             return f"left out: {self.reason}"
         if self.kind == "categorical":
             phrases = [f"{len(self.categories):,} categories: {listed(self.categories, 4)}"]
+        elif self.parts == ("hour",):
+            phrases = [f"times of day from {self.range_text()}"]
         else:
             noun = "numbers" if self.kind == "numeric" else "dates"
             phrases = [noun if self.low is None else f"{noun} from {self.range_text()}"]
@@ -75,8 +78,14 @@ class Column:
         return "; ".join(phrases)
 
     def range_text(self) -> str:
-        show = format_moment if self.kind == "datetime" else "{:.12g}".format
-        return " to ".join(show(end) for end in (self.low, self.high) if end is not None)
+        return " to ".join(self._shown(end) for end in (self.low, self.high) if end is not None)
+
+    def _shown(self, value: float) -> str:
+        if self.parts == ("hour",):
+            return time.strftime("%H:%M:%S", time.gmtime(value))
+        if self.kind == "datetime":
+            return format_moment(value)
+        return f"{value:.{15 if self.offset or abs(value) >= 1e6 else 6}g}"
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults."""

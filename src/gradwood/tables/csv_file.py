@@ -1,6 +1,7 @@
 """CSV and its relatives, read by DuckDB in the quickest of three ways that the file allows.
 
 1. Columns whose first rows are plain decimals are read as numbers, and the rest as text.
+   Once a number is seen to be missing, the file's widths are checked in a pass of their own.
 2. If a later cell is not a number, every column is read as text.
 3. If DuckDB refuses the file, Python's csv module goes through it, and either names the broken
    line or writes a regular copy (one kind of line end, no lines of spaces) for DuckDB.
@@ -31,6 +32,7 @@ from gradwood.tables.csv_layout import (
     unclosed_quote,
 )
 from gradwood.tables.files import File, Scratch
+from gradwood.tables.footer import MOST_FOOTER_ROWS, footer_note, is_footer
 from gradwood.tables.header import is_empty
 from gradwood.tables.names import counted
 from gradwood.tables.options import ReadOptions
@@ -53,9 +55,10 @@ class CsvFile(Part):
         self._regular_copy: File | None = None
         self.names = self._layout.names
         self.named = options.header
-        if self.named:
-            flag = "--delimiter" if len(self.names) == 1 else "--no-header"
-            self.advice = f" If those are not its column names, give {flag} or --skip-rows."
+        if len(self.names) == 1:
+            self.advice = " If it has more columns, give --delimiter or --skip-rows."
+        elif self.named:
+            self.advice = " If those are not its column names, give --no-header or --skip-rows."
         self.usual_mark = None if self._layout.delimiter == ";" else "."
         if self._layout.title_lines:
             self.notes.append(
@@ -70,7 +73,7 @@ class CsvFile(Part):
         rows = (
             record
             for record in self._records()
-            if not is_empty(record.cells) and not self._repeats_header(record.cells)
+            if not self._is_blank(record.cells) and not self._repeats_header(record.cells)
         )
         try:
             return f"line {next(islice(rows, row, None)).line} of {self.name}"
@@ -78,26 +81,48 @@ class CsvFile(Part):
             return super().where(row)
 
     def batches(self, request: Request) -> Iterator[Batch]:
+        for rows in self._without_footer(self._read(request)):
+            yield Batch([rows.column(at) for at in request.columns], len(rows))
+
+    def _without_footer(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Hold back rows that would be a footer, until data below them shows that they are not."""
+        held: list[Any] = []
+        for rows in batches:
+            end, least = len(rows), max(0, len(rows) - MOST_FOOTER_ROWS)
+            while end > least and is_footer(_cells_of(rows, end - 1), self._layout.sample):
+                end -= 1
+            if end:
+                yield from (*held, rows.slice(0, end))
+                held = []
+            if end < len(rows):
+                held.append(rows.slice(end))
+        if held:
+            self.note(footer_note(_cells_of(held[0], 0), sum(map(len, held)), self.name))
+
+    def _read(self, request: Request) -> Iterator[Any]:
         if self._layout.irregular and self._regular_copy is None:
             self._regular_copy = self._write_regular_copy()
         numbers = self._plain_columns(request)
+        gaps = any(row[at] in MISSING for row in self._layout.sample for at in numbers)
         done = 0  # rows yielded, which a new attempt passes over
         while True:
             seen = skipped = 0
             try:
-                if numbers and any(row[-1] in MISSING for row in self._layout.sample):
+                if gaps:
                     self._check_widths()
-                for read in duck.query(self._sql(numbers), self._threads, request.batch_rows):
+                for read in duck.query(self._sql(numbers, gaps), self._threads, request.batch_rows):
                     rows = self._data_rows(read, all_text=not numbers)
                     fresh = rows.slice(min(len(rows), max(0, done - seen)))
                     seen += len(rows)
                     skipped += len(read) - len(rows)
                     done += len(fresh)
-                    yield Batch([fresh.column(at) for at in request.columns], len(fresh))
+                    yield fresh
                 break
             except duck.ReadError as error:
-                if numbers:
-                    numbers = set()
+                if numbers and not gaps:
+                    gaps = True
+                elif numbers:
+                    numbers, gaps = set(), False
                 elif self._regular_copy is None:
                     self._regular_copy = self._write_regular_copy()
                 else:
@@ -109,11 +134,11 @@ class CsvFile(Part):
             )
 
     def _check_widths(self) -> None:
-        """DuckDB overlooks a surplus field that spells null, which reading numbers needs some to.
+        """DuckDB overlooks a surplus field that spells null, as gaps among numbers must.
 
         A stray delimiter would then shift, unseen, a row that ends in a missing value.
         """
-        for _ in duck.query(f"SELECT count(*) {self._sql(set())}", self._threads):
+        for _ in duck.query(f"SELECT count(*) {self._sql(set(), False)}", self._threads):
             pass
 
     def _data_rows(self, rows: Any, all_text: bool) -> Any:
@@ -121,12 +146,17 @@ class CsvFile(Part):
         named, surplus = rows.columns[: len(self.names)], rows.columns[len(self.names) :]
         if surplus and len(_rows_equal_to(surplus, [""] * len(surplus))) < len(rows):
             raise duck.ReadError("a row has more fields than there are names")
+        if len(named) == 1:
+            return rows  # a blank line is then a missing value
         dropped = _rows_equal_to(named, [""] * len(named))
         if len(dropped) and not all_text:
             raise duck.ReadError("only text tells an empty row from a row of NA")
         if all_text and self._repeats_header(self._layout.header):
             dropped = np.append(dropped, _rows_equal_to(named, self._layout.header))
         return rows.filter(~np.isin(np.arange(len(rows)), dropped)) if len(dropped) else rows
+
+    def _is_blank(self, cells: list[str]) -> bool:
+        return is_empty(cells) and len(self.names) > 1
 
     def _repeats_header(self, cells: list[str]) -> bool:
         """Tell whether a row is the header. Under one name, or numbers, such a row may be data."""
@@ -151,12 +181,14 @@ class CsvFile(Part):
                     plain.add(at)
         return plain
 
-    def _sql(self, numbers: set[int]) -> str:
+    def _sql(self, numbers: set[int], gaps: bool) -> str:
         file = self._regular_copy or self._file
         every = range(self._layout.width)
         types = ", ".join(f"c{at}: '{'DOUBLE' if at in numbers else 'VARCHAR'}'" for at in every)
-        nulls = ", ".join(map(duck.literal, MISSING)) if numbers else "chr(1)"  # no null
+        nulls = ", ".join(map(duck.literal, MISSING)) if gaps else "chr(1)"  # no null
         text = ", ".join(f"'c{at}'" for at in every if at not in numbers)
+        # DuckDB takes the first line break for the file's kind, even one between quotes.
+        line_end = r", new_line = '\r\n'" if self._regular_copy else ""
         return f"""
             FROM read_csv(
                 {duck.path_of(file)}, compression = {duck.compression_of(file)},
@@ -164,7 +196,7 @@ class CsvFile(Part):
                 skip = {0 if self._regular_copy else self._layout.lines_above},
                 delim = {duck.literal(self._layout.delimiter)}, quote = '"', escape = '"',
                 max_line_size = {LONGEST_LINE}, buffer_size = {2 * LONGEST_LINE},
-                columns = {{{types}}}, nullstr = [{nulls}]
+                columns = {{{types}}}, nullstr = [{nulls}]{line_end}
                 {f", force_not_null = [{text}]" if text else ""}
             )"""
 
@@ -196,18 +228,33 @@ class CsvFile(Part):
         width, named = self._layout.width, len(self.names)
         with open(copy.path, "w", encoding="utf-8", newline="") as stream:
             writer = csv.writer(stream, delimiter=self._layout.delimiter)
-            for line, _, cells in self._records():
-                if is_empty(cells):
+            short_footer = None  # the first such record; it is ragged if data follows
+            for record in self._records():
+                cells = record.cells or [""]
+                if self._is_blank(cells):
                     continue
-                if len(cells) != width or not is_empty(cells[named:]):
-                    raise GradwoodError(
-                        f"Line {line} of {self.name} is ragged: it has "
-                        f"{counted(len(cells), 'field')} where the table has {named}. Mend the "
-                        f"line (a value with {self._layout.delimiter!r} in it needs quotes), or "
-                        "give --delimiter or --skip-rows if the layout was misjudged."
-                    )
-                writer.writerow(cells)
+                padded = cells + [""] * (width - len(cells))
+                if (short_footer or len(cells) < width) and len(padded) == width:
+                    short_footer = short_footer or record
+                    if not is_footer(padded, self._layout.sample):
+                        raise self._ragged(short_footer)
+                elif len(cells) != width or not is_empty(cells[named:]):
+                    raise self._ragged(record)
+                writer.writerow(padded)
         return copy
+
+    def _ragged(self, record: Record) -> GradwoodError:
+        return GradwoodError(
+            f"Line {record.line} of {self.name} is ragged: it has "
+            f"{counted(len(record.cells), 'field')} where the table has {len(self.names)}. Mend "
+            f"the line (a value with {self._layout.delimiter!r} in it needs quotes), or give "
+            "--delimiter or --skip-rows if the layout was misjudged."
+        )
+
+
+def _cells_of(rows: Any, at: int) -> list[str]:
+    cells = (values[at].as_py() for values in rows.columns)
+    return ["" if cell is None else str(cell) for cell in cells]
 
 
 def _rows_equal_to(columns: list[Arrow], cells: list[str]) -> Array:

@@ -50,7 +50,10 @@ def lines_of(file: File) -> Iterator[str]:
         text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
         for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                file.refuse_encoding(number)
+                raise GradwoodError(
+                    f"Line {number} of {file.name} is not UTF-8 text. Give its encoding, such as "
+                    "--encoding cp1252 (Excel's CSV in western countries) or --encoding utf-16."
+                )
             if "\0" in line:
                 raise GradwoodError(
                     f"Line {number} of {file.name} has NUL bytes, which UTF-8 text does not. "
@@ -99,6 +102,8 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
     if not records:
         raise GradwoodError(f"{file.name} is empty{f' after line {skip}' if skip else ''}.")
     rows = [record.cells for record in records]
+    if options.header and _has_row_names(rows):
+        rows[0].insert(0, "")
     at = find_header(rows) if options.header and options.skip_rows is None else 0
     header = records[at]
     if options.header:
@@ -108,8 +113,10 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
         body, lines_above = rows, header.line - 1
         width = usual_width(rows)
         names = [""] * width
-    # DuckDB skips lines by the first line's kind of end, and keeps quotes that follow spaces.
-    top = islice(lines_of(file), skip + lines_above + 1)
+    # DuckDB skips lines by the first line's kind of end, counts a quoted line break as none, and
+    # keeps quotes that follow spaces.
+    top = list(islice(lines_of(file), skip + lines_above + 1))
+    quoted_breaks = any('"' in line for line in top[: skip + header.last_line - 1])
     mixed_ends = len({line[len(line.rstrip("\r\n")) :] for line in top} - {""}) > 1
     padded_quotes = bool(re.search(rf'(?m)(?:^|{re.escape(delimiter)}) {{2,}}"', "".join(lines)))
     return Layout(
@@ -120,7 +127,7 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
         skip + lines_above,
         header.line - 1 if at else 0,
         [row for row in body if len(row) == width],
-        mixed_ends or padded_quotes or any(len(row) != width for row in body),
+        mixed_ends or quoted_breaks or padded_quotes or any(len(row) != width for row in body),
     )
 
 
@@ -150,7 +157,9 @@ def _find_delimiter(lines: list[str], name: str) -> str:
         if 2 * sum(count > 1 for count in below) <= len(below) or len(below) == 1 < len(rows) - 2:
             return False, False, 0  # a stray one in a single column
         others = _DELIMITERS.replace(delimiter, "").replace(",", "")
-        stray = any(mark in cell for cell in rows[-len(below)] for mark in others)
+        names = [cell.strip() for cell in rows[-len(below)]]
+        stray = any(mark in name for name in names for mark in others)
+        stray |= names[0].endswith(",") or names[-1].startswith(",")  # a tab beside each comma
         even = below.count(width) > 0.8 * len(below)
         return even and not stray, even, widths.count(width) / len(rows)
 
@@ -159,12 +168,21 @@ def _find_delimiter(lines: list[str], name: str) -> str:
     return best if merits[best][-1] else ","
 
 
+def _has_row_names(rows: list[list[str]]) -> bool:
+    """Tell whether the first row names all columns but one of row numbers, as R writes it."""
+    header, *body = rows
+    return len(body) > 2 and all(
+        len(row) == len(header) + 1 > 2 and row[0] == str(number) and bool(row[-1])
+        for number, row in enumerate(body[:10], 1)
+    )
+
+
 def _names_and_width(header: list[str], body: list[list[str]]) -> tuple[list[str], int]:
     """Allow for a delimiter that ends the header alone, or every row but the header."""
     names = list(header)
     while not names[-1].strip() and all(is_empty(row[len(names) - 1 :]) for row in body):
         names.pop()
-    widths = {len(row) for row in body}
+    widths = {len(row) for row in body if len(row) > 1}
     if len(widths) == 1 and all(is_empty(row[len(names) :]) for row in body):
         return names, max(len(names), *widths)
     return names, len(header)

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.cells import Arrow, flags, floats, matches
+from gradwood.tables.cells import Arrow, Cells, flags, floats, matches
+from gradwood.tables.names import words_in
 
 DAY = 86_400
 
@@ -26,6 +27,15 @@ _MOMENT = (
     r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\p{Zs}?(?:(?P<half>[ap])\.?m\.?)? ?(?:z|utc|gmt)?"
     r"(?:(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?$"
 )
+#: Other programs' spellings, each with the one that `_MOMENT` takes.
+_RESPELLINGS = (
+    (r"^((?:19|20)\d\d)(\d\d)(\d\d)[t _](\d\d):?(\d\d):?(\d\d)", r"\1-\2-\3 \4:\5:\6"),
+    (r"^((?:19|20)\d\d)(\d\d)(\d\d)$", r"\1-\2-\3"),
+    (r"^(\pL{3} \pL{3} +\d\d?) (\d\d:.*) (\d{4})$", r"\1 \3 \2"),  # C's ctime
+    (r"(\d\d \d\d)\.(\d\d)\.(\d\d)", r"\1:\2:\3"),  # Oracle
+    (r"(:.*) (?:[ecmp][sd]t|[cew]es?t|ae[sd]t|[bijk]st|msk)$", r"\1"),  # the local time is kept
+)
+_DATE_WORDS = {"date", "datum", "fecha", "dt", "day", "dob", "yyyymmdd"}
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
 _IN_DIGITS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?", re.ASCII)
 _YEAR_FIRST = re.compile(r"(\d{4}) ?年 ?(\d\d?) ?月 ?(\d\d?) ?日|(\d{4})[-/](\d\d)", re.ASCII)
@@ -36,9 +46,19 @@ _PROBE = 60
 def may_hold_dates(text: Arrow) -> bool:
     """Tell cheaply whether a column's distinct texts are worth reading as dates."""
     head = text[:_PROBE]
-    if not matches(head, r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d").any():
+    if not matches(head, r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d|\d{8}[T_]\d").any():
         return False
     return any(not np.isnan(values).all() for values in parse(head, ("dmy", "mdy", "ymd")))
+
+
+def are_bare_digits(name: str, cells: Cells) -> bool:
+    """Tell whether a column that is named for dates has only such ones as 20241225."""
+    if not words_in(name) & _DATE_WORDS or cells.form == "time":
+        return False
+    text = cells.distinct.text.drop_null()
+    if not len(text) or not matches(text, r"^\d{8}$").all():
+        return False
+    return not np.isnan(parse(text, ("ymd",))[0]).any()
 
 
 def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
@@ -54,7 +74,10 @@ def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
             continue
         return [floats(ticks) / 1e6] * len(orders)
 
-    fields = pc.extract_regex(pc.ascii_lower(text), _MOMENT)
+    text = pc.ascii_lower(text)
+    for pattern, usual in _RESPELLINGS:
+        text = pc.replace_substring_regex(text, pattern, usual)
+    fields = pc.extract_regex(text, _MOMENT)
     clock = _seconds_into_day(fields)
     dates = pc.dictionary_encode(pc.struct_field(fields, "date"), null_encoding="encode")
     written, positions = dates.dictionary.to_pylist(), dates.indices.to_numpy()

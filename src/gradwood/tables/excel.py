@@ -3,6 +3,7 @@
 import datetime
 import io
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -10,10 +11,12 @@ import pyarrow as pa
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.tables.cells import MISSING, Arrow, texts
 from gradwood.tables.files import File
+from gradwood.tables.footer import MOST_FOOTER_ROWS, footer_note, is_footer
 from gradwood.tables.frames import InMemory
 from gradwood.tables.header import NO_HEADER_ADVICE, find_header
 from gradwood.tables.names import NameIndex, counted, listed, tidy_names
 from gradwood.tables.options import ReadOptions
+from gradwood.tables.part import SAMPLE_ROWS
 
 _ARROW_TYPES = (
     ({float, int}, pa.float64()),
@@ -42,12 +45,13 @@ class Sheet(InMemory):
         at = 0
         if options.header and options.skip_rows is None:
             at = find_header([list(map(_text, row)) for _, row in numbered[:200]])
-        columns = [
-            cells
-            for cells in zip(*(row for _, row in numbered[at:]), strict=True)
-            if any(map(_is_filled, cells))
-        ]
         first = int(options.header)
+        rows = [row for _, row in numbered[at:]]
+        used = [i for i in range(len(rows[0])) if any(_is_filled(row[i]) for row in rows)]
+        written = [[_text(row[i]) for i in used] for row in rows[-MOST_FOOTER_ROWS:]]
+        sample = [[_text(row[i]) for i in used] for row in rows[first:SAMPLE_ROWS]]
+        footer = list(takewhile(lambda row: is_footer(row, sample), reversed(written)))
+        columns = [[row[i] for row in rows[: len(rows) - len(footer)]] for i in used]
         names = [_text(cells[0]) if first else "" for cells in columns]
         names = tidy_names(names, name, NO_HEADER_ADVICE)
         super().__init__(name, names, [_column(cells[first:]) for cells in columns])
@@ -61,6 +65,8 @@ class Sheet(InMemory):
                 f"Skipped {counted(numbered[at][0] - 1, 'row')} above the column names in {name}; "
                 "--skip-rows sets how many."
             )
+        if footer:
+            self.notes.append(footer_note(footer[-1], len(footer), name))
 
     def where(self, row: int) -> str:
         return f"row {self._row_numbers[row]} of {self.name}"

@@ -3,6 +3,7 @@
 import codecs
 import glob
 import gzip
+import io
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO
 
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
@@ -72,33 +73,14 @@ class File:
 
     def copy_as_utf8(self, encoding: str, scratch: Scratch) -> "File":
         copy = replace(self, path=scratch.new_path(), gzipped=False)
-        with open(copy.path, "w", encoding="utf-8", newline="") as out:
-            out.writelines(self.decoded(encoding))
+        with self.open() as stream, open(copy.path, "w", encoding="utf-8", newline="") as out:
+            try:
+                shutil.copyfileobj(io.TextIOWrapper(stream, encoding, newline=""), out)
+            except UnicodeError as error:
+                raise GradwoodError(
+                    f"{self.name} is not {encoding} text ({error}). Give another --encoding."
+                ) from error
         return copy
-
-    def decoded(self, encoding: str) -> Iterator[str]:
-        """Yield the text in blocks, or name the line that is not in this encoding."""
-        decoder = codecs.getincrementaldecoder(encoding)()
-        line = 1
-        with self.open() as stream:
-            while True:
-                block = stream.read(_BLOCK)
-                try:
-                    text = decoder.decode(block, final=not block)
-                except UnicodeError as error:
-                    if isinstance(error, UnicodeDecodeError):
-                        line += error.object[: error.start].decode(encoding, "ignore").count("\n")
-                    self.refuse_encoding(line, encoding)
-                line += text.count("\n")
-                yield text
-                if not block:
-                    return
-
-    def refuse_encoding(self, line: int, encoding: str = "UTF-8") -> NoReturn:
-        raise GradwoodError(
-            f"Line {line} of {self.name} is not {encoding} text. Give its encoding, such as "
-            "--encoding cp1252 (Excel's CSV in western countries) or --encoding utf-16."
-        )
 
 
 def find_files(paths: Sequence[StrPath], scratch: Scratch) -> list[File]:

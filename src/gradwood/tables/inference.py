@@ -12,17 +12,15 @@ from gradwood.tables import dates, identifiers, numbers
 from gradwood.tables.cells import (
     Cells,
     category_keys,
-    flags,
     floats,
     loose_keys,
     matches,
     repeated,
-    texts,
 )
 from gradwood.tables.column import ORDER_WORDS, Column
 from gradwood.tables.encoding import FLOAT32_MAX, over_columns
 from gradwood.tables.names import counted, listed, quoted
-from gradwood.tables.reading import Parsed, flat_cells, parse_dates, parse_numbers
+from gradwood.tables.reading import Parsed, flat_cells, moments_of, parse_dates, parse_numbers
 from gradwood.tables.schema import Schema
 from gradwood.tables.table import SparseCells, Table
 
@@ -31,6 +29,7 @@ MOST_CATEGORIES = 2**24  # float32 holds every code below this exactly
 _CONSTANT = "has the same value in every row"
 _MOST_WORDS = 10  # different words that a column of numbers or dates may hold
 _MOST_SLIPS = 1000  # the same, if its values are too varied to be categories
+_QUANTITY = r"^(?:0|-?[1-9][\d,]*)(?:\.\d+)? ?[\pL°/]*$"  # digits stored as text, or with a unit
 
 
 def infer_schema(
@@ -73,10 +72,11 @@ def infer_schema(
 
 def holds_codes(table: Table, cells: Cells) -> bool:
     """Tell whether a column of text has digits that are names rather than quantities."""
-    if table.source.typed:
-        # Whoever stored digits as text meant them as text, unless a "?" among them forced it.
-        digits = matches(cells.distinct.text.drop_null(), r"^\d+$").all()
-        if digits and not flags(pc.is_in(cells.values, texts(["?", " "]))).any():
+    # Whoever stored digits as text meant them as text, unless an "NA" or a space among them forced
+    # it, or the whole table was read as text.
+    if table.source.typed and pc.all(pc.ascii_is_decimal(cells.values)).as_py():
+        all_text = all(table.cells(name).form == "text" for name in table.names)
+        if not (all_text and table.source.decimal_marks):
             return True
     return cells.integers is None and bool(matches(cells.distinct.text, numbers.CODE).any())
 
@@ -93,6 +93,8 @@ class _Inference:
         cells = self.cells
         if cells.form == "nested":
             return self._ignored(f"holds {cells.values.type}")
+        if cells.form != "category" and dates.are_bare_digits(self.name, cells):
+            return self._datetime(moments_of(self.table, self.name))
         if cells.form == "number":
             return self._numeric(cells.stored_numbers())
         if cells.form == "time":
@@ -102,7 +104,13 @@ class _Inference:
                 return self._numeric(floats(cells.integers))
             if column := self._numbers_in_text() or self._dates_in_text():
                 return column
-        return self.as_categories(forced=False)
+        column = self.as_categories(forced=False)
+        if len(column.categories) > _MOST_WORDS and matches(column.known, _QUANTITY).all():
+            self.notes.append(
+                f"Column {self.name!r} is taken as categories, such as "
+                f"{listed(column.categories[:2])}. If they are quantities, store plain numbers."
+            )
+        return column
 
     def as_categories(self, forced: bool = True) -> Column:
         distinct = flat_cells(self.table, self.name).distinct
@@ -146,7 +154,8 @@ class _Inference:
         if column.kind == "ignored":
             return column
         given = self.table.source.options.decimal
-        if parsed.convention and not given and not readings.marks():
+        plain = given or readings.marks() or numbers.has_point_currency(text)
+        if parsed.convention and not plain:
             row, value = distinct.first_row(readings.is_ambiguous())
             self.notes.append(
                 f"Column {self.name!r} has {quoted(value)}, read as "

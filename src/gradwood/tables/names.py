@@ -13,6 +13,11 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def words_in(name: str) -> set[str]:
+    """Return the words of a name such as `OrderID` or `order_date`, in lower case."""
+    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
+
+
 def tidy_names(written: Iterable[object], source: str, advice: str = "") -> list[str]:
     """Trim the names, call a nameless column `column<position>`, and refuse duplicates."""
     positions: dict[str, int] = {}

@@ -86,6 +86,7 @@ def parse(text: Arrow, mark: str) -> Array:
         (r"[\p{Zs}]", " "),
         (r"[−–]", "-"),
         ("’", "'"),
+        (rf"^{_CURRENCY} *- *$|^- *{_CURRENCY}$", "0"),  # accountants' zero
         (rf"^([(+-]?) ?(?:{_CURRENCY}|%) ?| ?(?:{_CURRENCY}|%)(\)?)$", r"\1\2"),
         (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),  # accountants' negatives
     ):
@@ -104,6 +105,11 @@ def has_percent_signs(cells: Cells) -> bool:
     if cells.form != "text" or cells.integers is not None:
         return False
     return bool(flags(pc.match_substring(cells.distinct.text, "%")).any())
+
+
+def has_point_currency(text: Arrow) -> bool:
+    """Tell whether commas follow a sign, such as $, whose users part thousands with them."""
+    return bool(matches(text, r"^[-(]?(?:US|CA?|AU?|NZ|HK)?[$£¥₹] ?-?\d+,\d{3}\)?$").any())
 
 
 def means_no_value(text: Arrow) -> Array:

@@ -78,6 +78,8 @@ def _decimal_mark(
             return min(source.decimal_marks)
         if saved is not None:
             return saved
+        if numbers.has_point_currency(distinct.text):
+            return "."
         if source.usual_mark and not flags(pc.match_substring(distinct.text, ",")).any():
             return source.usual_mark
     row, value = distinct.first_row(ambiguous)
@@ -141,6 +143,8 @@ def moments_of(table: Table, name: str, column: Column | None = None, fix: str =
     if cells.form == "time":
         return cells.stored_numbers()
     parsed = parse_dates(table, name, column.date_order if column else None)
+    if matches(cells.distinct.text.filter(parsed.words), r"^[2-6]\d{4}(?:[.,]\d+)?$").any():
+        fix = ", or format the column as dates if such numbers are a spreadsheet's count of days"
     return _without_words(table, name, parsed, column, "a date", fix)
 
 

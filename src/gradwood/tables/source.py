@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError, suggest
-from gradwood.tables.cells import Arrow, Cells, as_text, is_text, texts
+from gradwood.tables.cells import Arrow, Cells, as_text, texts
 from gradwood.tables.names import NameIndex, fold, listed
 from gradwood.tables.numbers import decimal_marks
 from gradwood.tables.options import ReadOptions
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 
 _BATCH_CELLS = 2_000_000
 _MOST_BATCH_ROWS = 100_000
-_TOTAL = re.compile(r"(?:(?:grand )?totals?|sum|summe|gesamt|totaal|totale|合计|合計):?", re.I)
 
 
 class Source:
@@ -101,8 +99,7 @@ class Source:
         }
         blocks = [batch.sparse for batch in batches if batch.sparse is not None]
         sparse = SparseCells.stack(blocks) if blocks else None
-        table = Table(self, columns, np.arange(n_rows), sparse)
-        return table if self.typed else self._without_total(table)
+        return Table(self, columns, np.arange(n_rows), sparse)
 
     def batches(
         self, schema: "Schema | None" = None, text: Iterable[str] = (), rows: int | None = None
@@ -179,20 +176,6 @@ class Source:
         if nearest := suggest(str(name), sorted(set(self.names) - set(taken))):
             return nearest
         return f" Its columns are {listed(self.names)}.{self._parts[0].advice}"
-
-    def _without_total(self, table: Table) -> Table:
-        """Drop a spreadsheet's closing row of totals."""
-        last = len(table) - 1
-        for name in self.names:
-            values = table.column(name)
-            cell = values[last].as_py() if is_text(values.type) else None
-            if cell is None or not cell.strip():
-                continue
-            if _TOTAL.fullmatch(cell.strip()) and pc.index(values, cell).as_py() == last > 1:
-                self._parts[-1].note(f"Skipped the last row of {self.name}, which holds totals.")
-                return table.take(np.arange(last))
-            break
-        return table
 
 
 def _concatenate(pieces: list[Arrow]) -> Arrow:
