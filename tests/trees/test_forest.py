@@ -87,17 +87,17 @@ def test_sweep_takes_a_forest_of_stumps_without_splits():
     np.testing.assert_array_equal(swept(forest, x, 0, 2), walked(forest, x, 0, 2))
 
 
-@pytest.mark.parametrize("largest", [30, 257])
+@pytest.mark.parametrize("largest", [256, 257])
 def test_results_depend_on_neither_batch_nor_threads_nor_path(largest):
     rng = np.random.default_rng(1)
-    trees = [random_tree(rng, 30) for _ in range(20)] * 10 + [random_tree(rng, largest)]
+    trees = ([random_tree(rng, 30) for _ in range(20)] * 5 + [random_tree(rng, largest)]) * 2
     forest, x = Forest(trees, [0] * len(trees), 1, N_FEATURES), random_rows(rng, 21_000)
     pieces = [margins(forest, part) for part in np.split(x[:500], [1, 2, 5, 70, 199])]
     assert "_plan" not in vars(forest), "small jobs should not pay for a plan"
 
     with ThreadPoolExecutor(3) as pool:
         wholes = list(pool.map(lambda threads: margins(forest, x, 0, None, threads), (1, 2, 5)))
-    assert (forest._plan is not None) == (largest <= 256)
+    assert forest._plan.runs(1, 202) == ([(1, 202)] if largest == 256 else [(1, 100), (101, 201)])
     for whole in wholes:
         np.testing.assert_array_equal(whole, walked(forest, x, 0, len(trees)))
     leaves = forest.leaves(x[:300], 3, None, 2)

@@ -72,14 +72,16 @@ class Forest:
             block = max(_DENSE_CELLS // max(n_columns, end - begin, 1), 1)
             run_blocks(add_block, n_rows, block, threads)
         else:
-            flat = out.ravel("K")
             row_step, output_step = (1, n_rows) if out.flags.fnc else (self.n_outputs, 1)
+            target = out.ravel("K"), row_step, output_step
             if plan := self._plan_for(x, begin, end):
-                sweep_rows(x, plan, begin, end, flat, row_step, output_step, threads)
-            else:
-                walk_rows(
-                    x, self._flat, begin, end, flat, row_step, output_step, NO_LEAVES, threads
-                )
+                for first, last in plan.runs(begin, end):
+                    if begin < first:
+                        walk_rows(x, self._flat, begin, first, *target, NO_LEAVES, threads)
+                    sweep_rows(x, plan, first, last, *target, threads)
+                    begin = last
+            if begin < end:
+                walk_rows(x, self._flat, begin, end, *target, NO_LEAVES, threads)
 
     def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
         """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""
@@ -116,14 +118,13 @@ class Forest:
         return self._explainer.explain(x, begin, end, threads, approximate, pairs=True)
 
     def _plan_for(self, x: Matrix, begin: int, end: int) -> SweepPlan | None:
-        """Return the plan for a sweep if that beats the walk. Either gives the same bits."""
+        """Return the plan for a sweep once it is worth making. The walk gives the same bits."""
         if isinstance(x, SparseRows) or len(x) < _FEWEST_SWEPT_ROWS:
             return None
         self._batch_work += x.shape[0] * (end - begin)
         if self._batch_work < max(_WORK_BEFORE_PLANNING, _ROWS_BEFORE_PLANNING * self.n_trees):
             return None
-        plan = self._plan
-        return plan if plan and plan.beats_walk(begin, end) else None
+        return self._plan
 
     @cached_property
     def _plan(self) -> SweepPlan | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, aligned_zeros
 from gradwood.runtime.jit import inline, kernel
 from gradwood.runtime.vectors import count, full, gather, load, look_up, stack_array, store, where
 from gradwood.trees.sweep_plan import (
@@ -49,7 +49,8 @@ def sweep_rows(
     n_lines = plan.first_ranking + 2 * len(plan.features)
 
     def job(start: int, stop: int) -> None:
-        table, totals = _aligned(n_lines * BLOCK), _aligned(plan.n_outputs * BLOCK * 4)
+        table = aligned_zeros((n_lines * BLOCK,), np.int8)  # so no vector straddles cache lines
+        totals = aligned_zeros((plan.n_outputs * BLOCK,), np.float32)
         table[:BLOCK] = -1
         _sweep(
             cells,
@@ -63,7 +64,7 @@ def sweep_rows(
             steps.view(np.int8),
             plan.leaf_values,
             table,
-            totals.view(np.float32),
+            totals,
             margins,
             row_step,
             output_step,
@@ -74,12 +75,6 @@ def sweep_rows(
     cost = len(steps) + 40 * len(plan.features) + 1  # a ranking takes as long as forty steps
     share = max(-(-len(x) // (BLOCK * threads)), _SMALLEST_JOB // cost)
     run_blocks(job, len(x), BLOCK * max(min(share, _LARGEST_JOB // cost), 1), threads)
-
-
-def _aligned(size: int) -> Array:
-    """Return zero bytes from the start of a cache line, so that no vector straddles two."""
-    space = np.zeros(size + 64, np.int8)
-    return space[-space.ctypes.data % 64 :][:size]
 
 
 @inline

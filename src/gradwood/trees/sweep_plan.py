@@ -53,6 +53,7 @@ class SweepPlan(NamedTuple):
     tree_steps   (n_trees + 1,) where each tree's steps start
     leaf_values  float32, by output within a leaf, then tree, then leaf from left to right
     savings      (n_trees + 1,) the cycles for each row that the trees before save on the walk
+    too_large    the trees with more leaves than a byte can number, which must be walked
     """
 
     features: Array
@@ -61,12 +62,17 @@ class SweepPlan(NamedTuple):
     tree_steps: Array
     leaf_values: Array
     savings: Array
+    too_large: Array
     first_ranking: int
     n_outputs: int
 
-    def beats_walk(self, begin: int, end: int) -> bool:
+    def runs(self, begin: int, end: int) -> list[tuple[int, int]]:
+        """Return the stretches of trees in [begin, end) for which the sweep beats the walk."""
+        breaks = self.too_large[(begin <= self.too_large) & (self.too_large < end)]
+        firsts, lasts = np.append(begin, breaks + 1), np.append(breaks, end)
         overhead = len(self.features) * _RANKING_COST + 2 * self.n_outputs
-        return bool(self.savings[end] - self.savings[begin] > overhead)
+        wins = self.savings[lasts] - self.savings[firsts] > overhead
+        return list(zip(firsts[wins].tolist(), lasts[wins].tolist(), strict=True))
 
 
 class _Outline(NamedTuple):
@@ -95,11 +101,15 @@ def plan_sweep(trees: FlatTrees, n_outputs: int) -> SweepPlan | None:
     """Return the plan, or None for a forest that is too large for bytes."""
     nodes, roots = trees.nodes, trees.heads[:, 0]
     sizes = np.diff(roots, append=len(nodes))
-    if not len(roots) or sizes.max() >= 4 * MOST_LEAVES:  # even if many were pruned away
+    is_split = nodes["left"] != LEAF
+    too_large = np.add.reduceat(is_split, roots, dtype=np.int64) >= MOST_LEAVES
+    if too_large.all():
         return None
+    if too_large.any():  # each keeps its place as a lone leaf, which is never swept
+        nodes = nodes.copy()
+        nodes["left"][np.repeat(too_large, sizes)] = LEAF
+        trees = trees._replace(nodes=nodes)
     outline = _outline(nodes, roots)
-    if outline.n_leaves[roots].max() > MOST_LEAVES:
-        return None
     first_ranking = _FIRST_RESULT + int(outline.right_turns.max()) + 1
     features, thresholds, tests = _rankings(trees, first_ranking)
 
@@ -115,9 +125,8 @@ def plan_sweep(trees: FlatTrees, n_outputs: int) -> SweepPlan | None:
     costs = np.bincount(step_trees, _STEP_COSTS[steps[:, KIND]])
     savings = np.concatenate([[0], np.cumsum(walk_costs - costs)])
     tree_steps = np.searchsorted(step_trees, np.arange(len(roots) + 1))
-    return SweepPlan(
-        features, thresholds, steps, tree_steps, leaf_values, savings, first_ranking, n_outputs
-    )
+    arrays = features, thresholds, steps, tree_steps, leaf_values, savings
+    return SweepPlan(*arrays, np.flatnonzero(too_large), first_ranking, n_outputs)
 
 
 def _outline(nodes: Array, roots: Array) -> _Outline:
