@@ -266,6 +266,17 @@ def test_damage_is_named_and_takes_no_memory(path, value, message):
             tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    ("name", "message"), [("num_target", "too few for"), ("num_feature", "disagrees with")]
+)
+def test_a_size_that_the_trees_contradict_is_refused(name, message):
+    document = json.loads(encode_model(replace(random_model(), feature_types=[]), "json"))
+    sizes = {name: "1000000", "base_score": "0.5"}
+    document["learner"]["learner_model_param"] |= sizes
+    with pytest.raises(GradwoodError, match=f"{message} .* 1000000"):
+        decode_model(json.dumps(document).encode())
+
+
 def small_model(kind):
     """A model in which a random change is likely to hit something that matters."""
     model = random_model(kind, n_leaves=4)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ _CODES = {"i": "b", "U": "B", "I": "h", "l": "i", "L": "q", "d": "f", "D": "d"}
 _SCALARS = {ord(marker): struct.Struct(">" + code) for marker, code in _CODES.items()}
 _DTYPES = {ord(marker): np.dtype(">" + code) for marker, code in _CODES.items()}
 _ARRAY_HEADS = {
-    dtype.newbyteorder("="): (b"[$%c#" % marker, dtype) for marker, dtype in _DTYPES.items()
+    dtype.newbyteorder("="): (b"[$%c#L" % marker, dtype) for marker, dtype in _DTYPES.items()
 }
+_DTYPE_OF_HEAD = dict(_ARRAY_HEADS.values())
 _LENGTHS = {marker: _SCALARS[marker] for marker in b"iUIlL"}
 _CONSTANTS = {ord("Z"): None, ord("T"): True, ord("F"): False}
 _OBJECT, _END_OBJECT, _ARRAY, _END_ARRAY, _TYPED, _COUNTED, _STRING, _CHARACTER = b"{}[]$#SC"
 _CONTAINERS = (_ARRAY, _OBJECT)
+_LONG, _LONG_LENGTH = ord("L"), struct.Struct(">Q")
 
 
 def dumps(value: Any) -> bytes:
@@ -33,18 +36,23 @@ def _length(size: int) -> bytes:
     return b"L" + size.to_bytes(8, "big")
 
 
+@lru_cache(256)  # every tree has the same keys
+def _key(key: str) -> bytes:
+    encoded = key.encode()
+    return _length(len(encoded)) + encoded
+
+
 def _write(value: Any, emit: Callable[[bytes], None]) -> None:
     if isinstance(value, np.ndarray):
         head, dtype = _ARRAY_HEADS[value.dtype]
-        emit(head + _length(value.size) + value.astype(dtype).tobytes())
+        emit(head + value.size.to_bytes(8, "big") + value.astype(dtype).tobytes())
     elif isinstance(value, str):
         encoded = value.encode()
         emit(b"S" + _length(len(encoded)) + encoded)
     elif isinstance(value, dict):
         emit(b"{")
         for key in sorted(value):
-            encoded = key.encode()
-            emit(_length(len(encoded)) + encoded)
+            emit(_key(key))
             _write(value[key], emit)
         emit(b"}")
     elif isinstance(value, list | tuple):
@@ -112,8 +120,18 @@ def _read_string(content: bytes, at: int) -> tuple[str, int]:
 
 
 def _read_object(content: bytes, at: int, depth: int) -> tuple[dict[str, Any], int]:
-    members = {}
+    members: dict[str, Any] = {}
+    size, unpack = len(content), _LONG_LENGTH.unpack_from
     while content[at] != _END_OBJECT:
+        # Nearly every entry of a model is a typed array with long lengths: read it without calls.
+        if content[at] == _LONG:
+            head = at + 9 + unpack(content, at + 1)[0]
+            if (dtype := _DTYPE_OF_HEAD.get(content[head : head + 5])) is not None:
+                (length,) = unpack(content, head + 5)
+                if (end := head + 13 + length * dtype.itemsize) <= size:
+                    key = content[at + 9 : head].decode()
+                    members[key], at = np.frombuffer(content, dtype, length, head + 13), end
+                    continue
         key, at = _read_string(content, at)
         members[key], at = _read(content, at, depth)
     return members, at + 1

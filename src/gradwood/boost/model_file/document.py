@@ -16,6 +16,8 @@ VERSION = (3, 4, 0)
 #: A file merely declares these two sizes, and memory is later taken in proportion to them.
 MOST_FEATURES = 2**28
 MOST_OUTPUTS = 2**20
+#: Up to this, either may exceed what the trees show, as in files that were widened or cut down.
+_TAKEN_ON_TRUST = 2**16
 
 _POSITION_BIASES = ("ti+", "tj-")
 
@@ -157,6 +159,7 @@ def _read_forest(booster: Fields, model: ModelData) -> None:
     for index, (tree, output) in enumerate(zip(model.trees, model.tree_outputs, strict=True)):
         if not 0 <= output <= model.n_outputs - tree.values.shape[1]:
             raise body.fault("tree_info", f"gives tree {index} an output that is out of range")
+    _check_declared_sizes(body, model)
 
     if "iteration_indptr" in body:
         bounds = body.integers("iteration_indptr").tolist() or [0]
@@ -171,6 +174,18 @@ def _read_forest(booster: Fields, model: ModelData) -> None:
     if model.booster == "dart" or len(holder.floats("weight_drop", default=[])):
         model.booster = "dart"
         model.tree_scales = holder.floats("weight_drop", n_trees).astype(np.float32).tolist()
+
+
+def _check_declared_sizes(body: Fields, model: ModelData) -> None:
+    """Refuse sizes that the trees contradict: a prediction takes memory in proportion to them."""
+    if not model.trees:
+        return
+    if model.n_outputs > max(_TAKEN_ON_TRUST, sum(tree.values.shape[1] for tree in model.trees)):
+        raise body.fault("trees", f"are too few for the {model.n_outputs} outputs it declares")
+    if model.n_features > _TAKEN_ON_TRUST:
+        declared = Fields(body.items("trees")[-1], "the last tree").child("tree_param")
+        if declared.count("num_feature") != model.n_features:
+            raise declared.fault("num_feature", f"disagrees with the model's {model.n_features}")
 
 
 def _in_order(entries: list[Any]) -> list[Any]:

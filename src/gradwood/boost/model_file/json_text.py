@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,25 @@ def dumps(value: Any) -> bytes:
 
 def _text(value: Any) -> str:
     if isinstance(value, np.ndarray):
+        if not value.size:
+            return "[]"
         if value.dtype.kind == "f":
             return f"[{_floats(value)}]"
         return repr(value.tolist()).replace(" ", "")
     if isinstance(value, str):
-        return f'"{value.translate(_ESCAPES)}"'
+        return _quoted(value)
     if isinstance(value, dict):
-        return "{" + ",".join(f"{_text(key)}:{_text(value[key])}" for key in sorted(value)) + "}"
+        return "{" + ",".join(f"{_quoted(key)}:{_text(value[key])}" for key in sorted(value)) + "}"
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(_text, value)) + "]"
     if isinstance(value, float | np.floating):
         return _floats(np.array([value], np.float32))
     return str(int(value))
+
+
+@lru_cache(256)  # every tree has the same keys
+def _quoted(text: str) -> str:
+    return f'"{text.translate(_ESCAPES)}"'
 
 
 def _floats(values: Any) -> str:
