@@ -107,3 +107,8 @@ def test_a_bad_feature_map_is_refused(tmp_path, text, message):
 def test_a_bad_format_is_refused(format, message):
     with pytest.raises(GradwoodError, match=message):
         dump_model(one_tree(2), format=format)
+
+
+def test_a_path_is_not_taken_for_a_list_of_names():
+    with pytest.raises(TypeError, match=r"FeatureMap\.load"):
+        FeatureMap("features.txt")

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwood.boost.fields import FEATURE_TYPES
 from gradwood.boost.model import ModelData
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.trees.tree import LEAF, Tree
 
 __all__ = ["FeatureMap", "dump_model"]
-
-FEATURE_TYPES = ("q", "float", "int", "i", "c")
 
 
 class FeatureMap:
@@ -27,6 +26,8 @@ class FeatureMap:
     """
 
     def __init__(self, names: Iterable[str] = (), types: Iterable[str] = ()) -> None:
+        if isinstance(names, str | os.PathLike):
+            raise TypeError("FeatureMap takes a list of names. For a file, use FeatureMap.load.")
         self._features: list[tuple[str, str]] = []
         names, types = list(names), list(types)
         if types and len(types) != len(names):

@@ -1,5 +1,6 @@
 """From parameters to what the grower takes."""
 
+import warnings
 from typing import Any
 
 from gradwood.boost.configuration import Configuration
@@ -21,7 +22,8 @@ def growth_settings(
     ):
         raise GradwoodError(
             f"feature_weights must have one entry for each of the {model.n_features} features, "
-            f"not all zero; it has {len(feature_weights)}."
+            f"not all zero; it has {len(feature_weights)}, of which "
+            f"{(feature_weights > 0).sum()} are above zero."
         )
     return GrowthSettings(
         eta=values["eta"] / values["num_parallel_tree"],
@@ -40,6 +42,7 @@ def growth_settings(
         colsample_bynode=values["colsample_bynode"],
         max_cat_to_onehot=values["max_cat_to_onehot"],
         max_cat_threshold=values["max_cat_threshold"],
+        max_thresholds=values["max_thresholds"],
         monotone=_directions(values["monotone_constraints"], model),
         interactions=tuple(
             tuple(_feature(member, model, "interaction_constraints") for member in group)
@@ -59,6 +62,14 @@ def _directions(given: tuple[int, ...] | dict[str, int], model: ModelData) -> tu
         )
     else:
         signs = dict(enumerate(given))
+    for feature, sign in signs.items():
+        if sign and model.feature_types[feature : feature + 1] == ["c"]:
+            warnings.warn(
+                f"monotone_constraints is not used for feature {feature}: categories have no "
+                "order. Make it a number, or set its entry to 0.",
+                UserWarning,
+                stacklevel=2,
+            )
     if not any(signs.values()):
         return ()
     return tuple(signs.get(feature, 0) for feature in range(model.n_features))

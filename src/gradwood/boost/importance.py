@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from gradwood.boost.model import ModelData
-from gradwood.boost.revision import splits_by_depth
 from gradwood.runtime.errors import GradwoodError, suggest
-from gradwood.trees.tree import NODE
+from gradwood.trees.tree import LEAF, NODE
 
 IMPORTANCE_TYPES = ("weight", "gain", "cover", "total_gain", "total_cover")
 
@@ -26,18 +25,18 @@ def feature_scores(model: ModelData, kind: str, trees: Iterable[int] | None) -> 
         weights = model.linear_weights[:-1]
         return dict(enumerate((weights[:, 0] if model.n_outputs == 1 else weights).tolist()))
 
-    parts = [np.empty(0, NODE)]
+    parts = []
     for index in range(len(model.trees)) if trees is None else trees:
         if not 0 <= index < len(model.trees):
             raise IndexError(f"There is no tree {index}: the model has {len(model.trees)}.")
-        tree = model.trees[index]
-        if levels := splits_by_depth(tree):
-            parts.append(tree.nodes[np.concatenate(levels)])
-    splits = np.frombuffer(b"".join(part.tobytes() for part in parts), NODE)
-    used, position, counts = np.unique(splits["feature"], return_inverse=True, return_counts=True)
+        parts.append(model.trees[index].nodes.tobytes())
+    nodes = np.frombuffer(b"".join(parts), NODE)
+    is_split = nodes["left"] != LEAF  # what is pruned away, here or in a file, is left as leaves
+    features = nodes["feature"][is_split]
+    used, position, counts = np.unique(features, return_inverse=True, return_counts=True)
     if kind == "weight":
         scores = counts.astype(np.float64)
     else:
-        totals = np.bincount(position, splits[kind.removeprefix("total_")])
+        totals = np.bincount(position, nodes[kind.removeprefix("total_")][is_split])
         scores = totals / (1 if kind.startswith("total_") else counts)
     return dict(zip(used.tolist(), scores.tolist(), strict=True))
