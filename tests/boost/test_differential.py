@@ -193,6 +193,13 @@ def test_parameters_mean_what_they_do_in_xgboost(xgboost34, few_values, params):
     assert_same_margins(xgboost34, *train_both(xgboost34, depth | params, x, y), x)
 
 
+def test_hinge_gives_xgboosts_margins(xgboost34, few_values):
+    x, y = few_values
+    weight = np.random.default_rng(0).random(len(y))  # or many splits would tie
+    both = train_both(xgboost34, {"objective": "binary:hinge"}, x, y > -2, 10, weight=weight)
+    assert_same_margins(xgboost34, *both, x)
+
+
 def test_a_base_margin_takes_the_place_of_the_base_score(xgboost, few_values):
     x, y = few_values
     ours, theirs = train_both(xgboost, {"max_depth": 3}, x, y, base_margin=x[:, 3])
