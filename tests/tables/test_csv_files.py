@@ -69,6 +69,7 @@ RESAVED = {
     "padded title": "Penguins,,,,,,,\n,,,,,,,\n" + TEXT,
     "wordy title": "Size, sex, island, year, species, by Palmer Station\n" + TEXT,
     "title and semicolons": "Penguins, all\n" + saved(lambda c: c.replace(".", ","), delimiter=";"),
+    "long preamble": "# a, b, c, 4, 5\n" * 70 + TEXT,
     "Excel's hint": "sep=;\n" + saved(delimiter=";"),
     "empty rows": "\n" + with_line(9, "\n,,,,,,,\n") + ",,,,,,,\n\n",
     "rows of spaces": with_line(9, "   \n,,"),

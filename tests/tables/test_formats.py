@@ -135,6 +135,28 @@ def test_a_sheet_loses_its_footer(tmp_path):
     assert "2 rows of totals or footnotes" in trained.notes
 
 
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_a_sheet_keeps_stored_numbers_beside_decimal_commas(decimal, tmp_path):
+    book = openpyxl.Workbook()
+    for cell in ("a", 1.125, "3,5", 7):
+        book.active.append([cell])
+    book.save(path := tmp_path / "a.xlsx")
+    assert_array_equal(train(path, decimal=decimal).x[:, 0], [1.125, 3.5, 7])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"a": 3', "line 3 is not one whole object"),
+        (b'{"a": "\xe9"}', "Line 3 .*--encoding"),
+        (b'{"A": 3}', "Line 3 .*'A'.*'a' only in letter case"),
+    ],
+)
+def test_json_names_its_faulty_line(line, message, tmp_path):
+    with pytest.raises(GradwoodError, match=message):
+        train(write(tmp_path, b'{"a": 1}\n{"a": 2}\n' + line + b'\n{"a": 4}\n', "a.jsonl"))
+
+
 def test_json_dates_are_not_guessed_and_late_keys_are_found(tmp_path):
     lines = [json.dumps({"d": f"0{at % 3 + 1}-04-2024", "n": at % 7}) for at in range(30_000)]
     path = write(tmp_path, "\n".join([*lines, '{"n": 0.5, "late": 1}']), "a.jsonl")

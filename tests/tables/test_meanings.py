@@ -208,6 +208,15 @@ def test_ambiguous_dates_ask_and_the_order_is_saved(tmp_path):
         score(schema, one_column(tmp_path, ["soon"]))
 
 
+def test_a_short_year_that_may_come_first_is_not_taken_for_a_day(tmp_path):
+    path = one_column(tmp_path, ["24-03-01", "24-04-17", "24-05-30"])
+    with pytest.raises(GradwoodError, match=r"'24-03-01' on line 2 .*--date-order ymd or dmy"):
+        train(path)
+    assert_array_equal(train(path, date_order="ymd").x[:, 0], [0, 47, 90])
+    path = one_column(tmp_path, ["01-03-24", "17-04-24", "30-05-24"])
+    assert_array_equal(train(path).x[:, 0], [0, 47, 90])
+
+
 def test_values_that_float32_would_merge_stay_apart(tmp_path):
     for values in (1_700_000_000 + np.arange(50) * 3, 48.8566 + np.arange(50) * 1e-7):
         assert (np.diff(train(one_column(tmp_path, values.tolist())).x[:, 0]) > 0).all()

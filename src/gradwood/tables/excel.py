@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
@@ -54,7 +55,9 @@ class Sheet(InMemory):
         columns = [[row[i] for row in rows[: len(rows) - len(footer)]] for i in used]
         names = [_text(cells[0]) if first else "" for cells in columns]
         names = tidy_names(names, name, NO_HEADER_ADVICE)
-        super().__init__(name, names, [_column(cells[first:]) for cells in columns])
+        super().__init__(
+            name, names, [_column(cells[first:], options.decimal) for cells in columns]
+        )
         self.named = options.header
         self._row_numbers = [number for number, _ in numbered[at + first :]]
         if others:
@@ -116,11 +119,17 @@ def _text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def _column(cells: Sequence[Any]) -> Arrow:
+def _unmistakable(number: float, decimal: str | None) -> str:
+    """Return a stored number as text that cannot be taken for thousands, as 1.125 could."""
+    text = re.sub(r"^(-?[1-9]\d?\d?\.\d{3})$", r"\g<1>0", _text(number))
+    return text.replace(".", decimal or ".")
+
+
+def _column(cells: Sequence[Any], decimal: str | None) -> Arrow:
     """Return cells in the type that they share, or else as text."""
     values = [None if type(cell) is str and cell.strip() in MISSING else cell for cell in cells]
     types = set(map(type, values)) - {type(None)}
     for allowed, arrow_type in _ARROW_TYPES:
         if types and types <= allowed:
             return pa.array(values, arrow_type)
-    return texts(list(map(_text, cells)))
+    return texts([_unmistakable(it, decimal) if type(it) is float else _text(it) for it in cells])

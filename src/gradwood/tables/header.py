@@ -8,7 +8,6 @@ Row = Sequence[str]
 
 NO_HEADER_ADVICE = ", or give --no-header if that row is data or --skip-rows if it is a title"
 
-_MOST_TITLE_ROWS = 50
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?")
 
 
@@ -32,9 +31,7 @@ def find_header(rows: Sequence[Row]) -> int:
     named = used - {0} if len(used) > 1 else used  # pandas and R leave the first name out
 
     candidates = [
-        at
-        for at, cells in enumerate(filled[:_MOST_TITLE_ROWS])
-        if 2 * len(cells) > len(used) or cells >= named
+        at for at, cells in enumerate(filled) if 2 * len(cells) > len(used) or cells >= named
     ]
     if not candidates:
         return 0
@@ -43,11 +40,11 @@ def find_header(rows: Sequence[Row]) -> int:
         return first
     # A wordy title, or headings over groups of columns, if a full row of words follows it and
     # numbers follow that. Otherwise it is a header with a fault, which is for the reader to name.
-    for at in candidates[1:4]:
+    for at in [at for at in candidates[1:] if len(rows[at]) == width][:3]:
         if _has_numbers(rows[at]):
             break
         below = rows[at + 1 : at + 6]
-        if len(rows[at]) == width and filled[at] >= named and any(map(_has_numbers, below)):
+        if filled[at] >= named and any(map(_has_numbers, below)):
             return at
     return first
 

@@ -181,7 +181,9 @@ class _Inference:
             return column
         if parsed.convention and not self.table.source.options.date_order:
             order = ORDER_WORDS[parsed.convention]
-            self.notes.append(f"Column {self.name!r} holds dates with the {order}.")
+            self.notes.append(
+                f"Column {self.name!r} holds dates with the {order}; --date-order sets it."
+            )
         words = self._words(parsed, "dates")
         return replace(column, date_order=parsed.convention, missing_words=words)
 

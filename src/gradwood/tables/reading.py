@@ -113,8 +113,17 @@ def parse_dates(table: Table, name: str, saved: str | None = None) -> Parsed:
             raise GradwoodError(
                 f"Column {name!r} is ambiguous: the date {quoted(value)} on {table.where(row)} "
                 "could have its day or its month first, and no other date settles it. Give "
-                "--date-order dmy or --date-order mdy."
+                "--date-order dmy or --date-order mdy (or ymd, if it has its year first)."
             )
+        if order != "ymd" and np.array_equal(read[order], read["ymd"]):
+            # Both fit 24/12/25. The wrong reading usually strews the dates over decades.
+            usual, other = (np.ptp(readings[it][read[it]]) for it in (order, "ymd"))
+            if other < usual:
+                row, value = distinct.first_row(read[order] & (readings[order] != readings["ymd"]))
+                raise GradwoodError(
+                    f"Column {name!r} is ambiguous: the date {quoted(value)} on {table.where(row)} "
+                    f"could have its year first or last. Give --date-order ymd or {order}."
+                )
         source.date_orders[name] = order
     if (contrary := (read["dmy"] | read["mdy"]) & ~read[order]).any():
         row, value = distinct.first_row(contrary)

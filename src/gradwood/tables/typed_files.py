@@ -1,5 +1,6 @@
 """Parquet and JSON Lines, read by DuckDB."""
 
+import json
 import re
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import duck
 from gradwood.tables.cells import Arrow, standard
+from gradwood.tables.csv_layout import lines_of
 from gradwood.tables.files import File
 from gradwood.tables.names import tidy_names
 from gradwood.tables.part import Batch, Part, Request
@@ -92,6 +94,10 @@ class JsonFile(Part):
         ]
         self.typed = any(kind != "VARCHAR" for kind in self._types)
         self.names = tidy_names(self._keys, self.name)
+        # Of two keys that differ only in case, DuckDB calls one `<key>_1` and reads nothing for it.
+        stems = {key.removesuffix("_1") for key in self._keys}
+        if len({stem.lower() for stem in stems}) < len(stems):
+            self._check_lines()
 
     def where(self, row: int) -> str:
         return f"record {row + 1} of {self.name}"
@@ -116,7 +122,24 @@ class JsonFile(Part):
         try:
             yield from duck.query(sql, self._threads, batch_rows)
         except duck.ReadError as error:
+            self._check_lines()
             reason = str(error).replace(str(self._file.path), self.name)
-            raise GradwoodError(
-                f"{self.name} cannot be read as JSON Lines, one object a line: {reason}"
-            ) from error
+            raise GradwoodError(f"{self.name} cannot be read as JSON: {reason}") from error
+
+    def _check_lines(self) -> None:
+        """Name the line at fault, which DuckDB miscounts."""
+        spellings: dict[str, str] = {}
+        for number, line in enumerate(() if self._in_array else lines_of(self._file), 1):
+            try:
+                keys = json.loads(line.strip() or "{}").keys()
+            except (AttributeError, RecursionError, ValueError):
+                raise GradwoodError(
+                    f"{self.name} cannot be read as JSON Lines: line {number} is not one whole "
+                    "object. Mend or remove it."
+                ) from None
+            for key in keys:
+                if (other := spellings.setdefault(key.lower(), key)) != key:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} has the key {key!r}, which differs from "
+                        f"{other!r} only in letter case. Rename one of them."
+                    )
