@@ -96,3 +96,9 @@ def test_importing_the_package_loads_nothing_heavy():
     code = "import gradwood, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "sklearn", "matplotlib", "duckdb", "numba"} & set(loaded)
+
+
+def test_work_goes_on_after_the_pool_has_closed():
+    code = "import atexit, gradwood.runtime.threads as t\n"
+    code += "atexit.register(lambda: print(t.run_parallel(abs, 3)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[0, 1, 2]\n"

@@ -291,3 +291,42 @@ def test_a_round_is_the_same_when_threads_take_whole_classes():
         trees = grower.grow_round(GrowthSettings(subsample=0.8), keys, True)
         results.append((list(map(as_bytes, trees)), grower.margin.tobytes()))
     assert results[0] == results[1] == results[2] and len(results[0][0]) == 14
+
+
+@pytest.mark.parametrize(("missing", "width"), [(0.0, 1), (0.2, 1), (0.2, 3)])
+def test_enough_drawn_thresholds_are_all_of_them(missing, width):
+    x, gradients = make_table(0, missing=missing, width=width)
+    settings = GrowthSettings(max_depth=3)
+    _, margin = grow(x, gradients, replace(settings, max_thresholds=7))
+    np.testing.assert_allclose(margin, grow(x, gradients, settings)[1], atol=1e-6)
+
+
+def test_drawn_thresholds_follow_the_key_and_not_the_threads():
+    x, gradients = make_table(1, rows=9000, levels=200, missing=0.1)
+    settings = GrowthSettings(max_depth=4, max_thresholds=2)
+    tree, margin = grow(x, gradients, settings)
+    assert as_bytes(tree) == as_bytes(grow(x, gradients, settings, threads=3)[0])
+    assert as_bytes(tree) != as_bytes(grow(x, gradients, settings, seed=1)[0])
+    leaves = walk(tree, x)
+    np.testing.assert_array_equal(margin[0], tree.values[leaves, 0])
+    g, h = (np.bincount(leaves, part)[leaves] for part in gradients[0].T)
+    np.testing.assert_allclose(margin[0], -0.3 * g / (h + 1), atol=1e-4)
+
+
+def test_one_drawn_threshold_falls_anywhere_in_the_range():
+    x = np.arange(100, dtype=np.float32).reshape(-1, 1) % 10
+    gradients = np.stack([x.T - 4.5, np.ones_like(x.T)], -1)
+    settings = GrowthSettings(max_depth=1, max_thresholds=1)
+    roots = [grow(x, gradients, settings, seed=seed)[0].nodes[0] for seed in range(80)]
+    assert {int((x < root["threshold"]).sum()) for root in roots} == set(range(10, 100, 10))
+
+
+def test_a_large_set_of_categories_is_the_low_side_of_the_best_threshold():
+    rng = np.random.default_rng(10)
+    x = np.arange(3000, dtype=np.float32)[:, None]
+    gradients = np.stack([rng.normal(size=(1, 3000)), np.ones((1, 3000))], -1).astype(np.float32)
+    settings = GrowthSettings(max_depth=1, max_cat_threshold=10**6)
+    tree, margin = grow(x, gradients, settings, categorical=(0,))
+    ranks = gradients[0, :, :1].argsort(0).argsort(0).astype(np.float32)
+    np.testing.assert_allclose(margin, brute_force(ranks, gradients, settings), atol=1e-6)
+    np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)

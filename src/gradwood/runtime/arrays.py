@@ -18,8 +18,10 @@ def read_only(values: npt.ArrayLike, dtype: npt.DTypeLike) -> Array:
 
     Numba compiles again for each mix of type, layout and write flag, so users' arrays pass here.
     """
-    view = np.require(values, dtype, ("C", "A", "E")).view()
-    view.flags.writeable = False
+    view = np.ascontiguousarray(values, dtype).view()
+    if not view.flags.aligned:
+        view = view.copy()
+    view.setflags(write=False)
     return view
 
 

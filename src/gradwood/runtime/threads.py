@@ -49,20 +49,23 @@ def _available_cores() -> int:
     return min(limits)
 
 
-def submit(job: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Start a job on the pool."""
-    return _pool.submit(job, *arguments)
+def submit(job: Callable[..., T], *arguments: Any) -> Future[T] | None:
+    """Start a job on the pool, or return None if the interpreter has closed it on its way out."""
+    try:
+        return _pool.submit(job, *arguments)
+    except RuntimeError:
+        return None
 
 
 def run_parallel(job: Callable[[int], T], count: int) -> list[T]:
     """Return [job(0), ..., job(count - 1)], run side by side; the caller runs the first."""
     if count <= 1:
         return [job(index) for index in range(count)]
-    others = [submit(job, index) for index in range(1, count)]
+    futures = [None, *(submit(job, index) for index in range(1, count))]
     try:
-        return [job(0), *(other.result() for other in others)]
+        return [future.result() if future else job(i) for i, future in enumerate(futures)]
     except BaseException:
-        wait(others)  # they still write to the caller's arrays
+        wait(filter(None, futures))  # they still write to the caller's arrays
         raise
 
 
@@ -78,3 +81,21 @@ def run_over_range(job: Callable[[int, int], T], size: int, threads: int, grain:
         return [job(0, size)]
     cuts = [grains * part // parts * grain for part in range(parts)] + [size]
     return run_parallel(lambda part: job(cuts[part], cuts[part + 1]), parts)
+
+
+def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: int) -> None:
+    """Call job(start, stop) on each block of range(size); an error or Ctrl-C stops all threads."""
+    pending = list(range(0, size, block))[::-1]
+
+    def work(_: int) -> None:
+        try:
+            while True:
+                try:
+                    start = pending.pop()
+                except IndexError:
+                    return
+                job(start, min(start + block, size))
+        finally:
+            pending.clear()
+
+    run_parallel(work, min(threads, len(pending)))

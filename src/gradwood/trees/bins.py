@@ -9,12 +9,12 @@ import numpy as np
 from gradwood.runtime.arrays import Array, U, aligned_zeros, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import kernel
-from gradwood.runtime.threads import run_over_range
+from gradwood.runtime.threads import run_blocks
 from gradwood.trees.bundles import Bundles, find_bundles
 from gradwood.trees.cuts import BYTE_BINS, Cuts, find_cuts
 from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
 
-__all__ = ["BinnedMatrix", "Cells", "Cuts", "find_cuts"]
+__all__ = ["BinnedMatrix", "Cells", "Cuts", "find_cuts", "lay_out"]
 
 STRIPE_WORDS = 8  # one cache line: 64 bytes
 _BATCH = 256
@@ -58,19 +58,8 @@ class BinnedMatrix:
     def __init__(self, x: Matrix, cuts: Cuts, threads: int = 1) -> None:
         self.cuts, self.shape = cuts, (x.shape[0], x.shape[1])
         n_rows, n_features = self.shape
-        if max(n_rows, len(cuts.edges)) > _MOST_INDEX:
-            raise GradwoodError(
-                f"The table has {n_rows:,} rows and {len(cuts.edges):,} bins, and the limit for "
-                f"each is {_MOST_INDEX:,}. Train on fewer rows, or lower max_bin."
-            )
-        listed = np.diff(cuts.starts) > BYTE_BINS
-        if isinstance(x, SparseRows):
-            listed |= np.bincount(x.columns, minlength=n_features) < _LEAST_DENSITY * n_rows
-        features = np.empty(n_features, FEATURE)
-        features["start"], features["size"] = cuts.starts[:-1], np.diff(cuts.starts)
-        features["place"] = np.where(listed, np.cumsum(listed), np.cumsum(~listed)) - 1
-        features["listed"], features["categorical"] = listed, cuts.categorical
-        row_starts = _row_starts(x, listed)
+        features, row_starts = lay_out(x, cuts)
+        listed = features["listed"] > 0
         entries = np.empty(row_starts[-1] if len(row_starts) else 0, np.uint32)
         by_column = np.zeros((np.count_nonzero(~listed), n_rows), np.uint8)
         out = (features, cuts.edges, by_column, row_starts, entries)
@@ -95,6 +84,24 @@ class BinnedMatrix:
         self.cells = Cells(features, cuts.edges, bundles, by_row, by_column, row_starts, entries)
 
 
+def lay_out(x: Matrix, cuts: Cuts) -> tuple[Array, Array]:
+    """Decide how each feature is stored. Return `features` and `row_starts`, as in Cells."""
+    n_rows, n_features = x.shape
+    if max(n_rows, len(cuts.edges)) > _MOST_INDEX:
+        raise GradwoodError(
+            f"The table has {n_rows:,} rows and {len(cuts.edges):,} bins, and the limit for "
+            f"each is {_MOST_INDEX:,}. Train on fewer rows, or lower max_bin."
+        )
+    listed = np.diff(cuts.starts) > BYTE_BINS
+    if isinstance(x, SparseRows):
+        listed |= np.bincount(x.columns, minlength=n_features) < _LEAST_DENSITY * n_rows
+    features = np.empty(n_features, FEATURE)
+    features["start"], features["size"] = cuts.starts[:-1], np.diff(cuts.starts)
+    features["place"] = np.where(listed, np.cumsum(listed), np.cumsum(~listed)) - 1
+    features["listed"], features["categorical"] = listed, cuts.categorical
+    return features, _row_starts(x, listed)
+
+
 def _row_starts(x: Matrix, listed: Array) -> Array:
     if not listed.any():
         return np.empty(0, np.int64)
@@ -104,13 +111,7 @@ def _row_starts(x: Matrix, listed: Array) -> Array:
 
 
 def _over_rows(job: Callable[[int, int], None], n_rows: int, row_cost: int, threads: int) -> None:
-    grain = _BATCH * max(1, 256 // max(row_cost, 1))
-
-    def in_steps(start: int, stop: int) -> None:  # short calls let Ctrl-C through
-        for first in range(start, stop, 16 * grain):
-            job(first, min(first + 16 * grain, stop))
-
-    run_over_range(in_steps, n_rows, threads, grain)
+    run_blocks(job, n_rows, _BATCH * max(1, 1024 // max(row_cost, 1)), threads)
 
 
 @kernel

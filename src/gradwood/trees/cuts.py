@@ -36,39 +36,40 @@ def find_cuts(
     x: Matrix, max_bin: int, categorical: Array, weights: Array | None = None, threads: int = 1
 ) -> Cuts:
     """Give each distinct value a bin if they fit, and otherwise cut at weighted quantiles."""
-    # At the usual 256, one bin is given up to missing values so that a cell still fits a byte.
-    most = BYTE_BINS - 1 if max_bin == BYTE_BINS else max_bin
-    limits = np.where(categorical, _NO_LIMIT, most).astype(np.int64)
+    rows, limits = plan_cuts(x.shape[0], max_bin, categorical)
     if isinstance(x, SparseRows):
         parts = [_cut_sparse(x, limits, weights)]
     else:
-        parts = _cut_dense(x, most, limits, weights, threads)
+        parts = _cut_dense(x, rows, limits, weights, threads)
     edges = np.concatenate([np.empty(0, np.float32), *(edges for edges, _ in parts)])
     starts = np.cumsum(np.concatenate([[0], *(counts for _, counts in parts)]), dtype=np.int64)
     return Cuts(edges, starts, np.array(categorical, bool))
 
 
+def plan_cuts(n_rows: int, max_bin: int, categorical: Array) -> tuple[Array, Array]:
+    """Return the rows that a dense matrix's quantiles come from, and each feature's most bins."""
+    # At the usual 256, one bin is given up to missing values so that a cell still fits a byte.
+    most = BYTE_BINS - 1 if max_bin == BYTE_BINS else max_bin
+    limits = np.where(categorical, _NO_LIMIT, most).astype(np.int64)
+    return _sample_rows(n_rows, max(_SAMPLE_ROWS, 64 * most)), limits
+
+
 def _cut_sparse(x: SparseRows, limits: Array, weights: Array | None) -> tuple[Array, Array]:
-    # One sort of (column, value) keys; flipping a negative float's bits makes it sort as a number.
-    bits = x.values.view(np.int32)
-    ordered = np.where(np.isnan(x.values), 2**31 - 1, bits ^ ((bits >> 31) & (2**31 - 1)))
-    keys = (x.columns.astype(np.int64) << 32) + ordered
+    keys = (x.columns.astype(np.int64) << 32) + _sortable(x.values)  # one sort for all columns
     if weights is None:
         keys.sort()
     else:
         order = np.argsort(keys, kind="stable")
         keys, weights = keys[order], np.repeat(weights, np.diff(x.starts))[order]
-    bits = keys.astype(np.int32)
-    values = (bits ^ ((bits >> 31) & (2**31 - 1))).view(np.float32)
+    values = _flip_negatives(keys.astype(np.int32)).view(np.float32)
     bounds = np.searchsorted(keys, (np.arange(x.shape[1] + 1) << 32) - 2**31)
     return _cut_sorted(values, weights, bounds, limits)
 
 
 def _cut_dense(
-    x: Array, most: int, limits: Array, weights: Array | None, threads: int
+    x: Array, rows: Array, limits: Array, weights: Array | None, threads: int
 ) -> list[tuple[Array, Array]]:
     n_rows, n_features = x.shape
-    rows = _sample_rows(n_rows, max(_SAMPLE_ROWS, 64 * most))
     sampled = len(rows) < n_rows
     ranges = _column_ranges(x, threads) if sampled else None
     sample_weights = None if weights is None else weights[rows]
@@ -88,7 +89,7 @@ def _cut_dense(
             return [(edges, counts)]
         each = np.split(edges, np.cumsum(counts)[:-1])
         whole = [
-            _complete(each[j - first], columns[j - first], x[:, j], limits[j], ranges[:, j])
+            complete_edges(each[j - first], columns[j - first], x[:, j], limits[j], ranges[:, j])
             for j in range(first, last)
         ]
         return [(edges, np.array([len(edges)])) for edges in whole]
@@ -110,10 +111,18 @@ def _sample_rows(n_rows: int, size: int) -> Array:
     return bounds[:-1] + (uniforms(key_for("cuts"), stretches) * np.diff(bounds)).astype(np.int64)
 
 
+def _sortable(values: Array) -> Array:
+    """Return int32s that sort as these float32s do, with NaN last."""
+    return _flip_negatives(np.where(np.isnan(values), 2**31 - 1, values.view(np.int32)))
+
+
+def _flip_negatives(bits: Array) -> Array:
+    return bits ^ ((bits >> 31) & (2**31 - 1))
+
+
 def _stable_order(columns: Array) -> Array:
     """A stable argsort of each row with NaN last, by way of NumPy's much faster plain sort."""
-    bits = np.where(np.isnan(columns), 2**31 - 1, columns.view(np.int32))
-    keys = (bits ^ ((bits >> 31) & (2**31 - 1))).astype(np.int64) << 32
+    keys = _sortable(columns).astype(np.int64) << 32
     return np.sort(keys + np.arange(columns.shape[1])) & 0xFFFFFFFF
 
 
@@ -133,9 +142,14 @@ def _column_ranges(x: Array, threads: int) -> Array:
     return np.array([np.fmin.reduce(candidates), np.fmax.reduce(candidates)])
 
 
-def _complete(edges: Array, sample: Array, column: Array, limit: int, span: Array) -> Array:
+def may_all_fit(sample: Array, limit: int) -> bool:
+    """Return whether a sorted sample has few enough values for each to get a bin."""
+    return bool(np.count_nonzero(sample[1:] > sample[:-1]) < limit)
+
+
+def complete_edges(edges: Array, sample: Array, column: Array, limit: int, span: Array) -> Array:
     """Mend the edges from a sorted sample so that they serve the whole column."""
-    if np.count_nonzero(sample[1:] > sample[:-1]) < limit:
+    if may_all_fit(sample, limit):
         distinct = np.unique(column)  # the sample may have missed a rare value
         present = np.count_nonzero(~np.isnan(distinct))
         if present <= limit or len(edges) == 1:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.threads import run_blocks
 from gradwood.trees.matrix import Matrix, SparseRows
 from gradwood.trees.shap import Explainer
 from gradwood.trees.sweep import sweep_rows
@@ -18,7 +19,6 @@ from gradwood.trees.walk import (
     add_tree,
     check_margin,
     flat_trees,
-    run_blocks,
     tree_leaves,
     walk_row,
     walk_rows,

@@ -230,8 +230,10 @@ def _add_tile(sums: Array, starts: Array, pairs: Array, tile: _Tile, ahead: _Ahe
     far, eight = len(ahead.words) > _CACHED_WORDS, S(8)
     if tile.features < 8:
         _count(sums, starts, pairs, tile, tile.features, ahead, far)
-    else:  # a constant count leaves no branch in the loop
-        _count(sums, starts, pairs, tile, eight, ahead, far)
+    elif far:  # constants leave no branch in the loop
+        _count(sums, starts, pairs, tile, eight, ahead, True)
+    else:
+        _count(sums, starts, pairs, tile, eight, ahead, False)
 
 
 @inline

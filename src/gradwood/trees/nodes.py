@@ -8,6 +8,7 @@ from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.bins import Cells
 from gradwood.trees.search import score_of, weight_of
+from gradwood.trees.selection import list_in_order
 from gradwood.trees.tree import LEAF
 from gradwood.trees.workspace import NONE, Nodes
 
@@ -49,11 +50,10 @@ def split_leaf(
     if split.set_size:
         parent.set_start, parent.set_size = state.n_codes, split.set_size
         state.n_codes += split.set_size
+        codes = nodes.categories[parent.set_start :]
+        list_in_order(members, split.set_size, codes)
         for i in range(split.set_size):
-            rank = 0
-            for other in range(split.set_size):
-                rank += members[other] < members[i]
-            nodes.categories[parent.set_start + rank] = cells.edges[start + members[i] - 1]
+            codes[i] = cells.edges[start + codes[i] - 1]
     else:
         parent.threshold = cells.edges[start + split.bin]
 

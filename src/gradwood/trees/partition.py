@@ -6,12 +6,14 @@ from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.runtime.keyed import mix
 from gradwood.trees.bins import Cells
-from gradwood.trees.intrinsics import flat
+from gradwood.trees.intrinsics import flat, prefetch
 from gradwood.trees.quantize import survey_gradients
 from gradwood.trees.tree import LEAF
 from gradwood.trees.workspace import Nodes, Rows, Splits
 
 _mix = inline(mix)
+_SCATTERED = 8  # rows this far apart outrun the processor's own prefetching
+_AHEAD = 48
 
 
 class _Router(NamedTuple):
@@ -126,8 +128,12 @@ def _route(cells: Cells, splits: Splits, node: int, order: Array, flags: Array) 
 @subroutine
 def _divide(order: Array, router: _Router, spare: Array) -> int:
     """Move the rows that go right to the end, keeping both sides in order. Count the others."""
-    right = U(0)
+    right, last = U(0), U(len(order) - 1)
+    scattered = len(order) * _SCATTERED < order[-1] - order[0] if len(order) else False
     for i in range(U(len(order))):
+        if scattered:
+            ahead = i + U(_AHEAD) if i + U(_AHEAD) < last else last
+            prefetch(router.column, U(order[ahead]) - router.first)
         row = order[i]
         order[i - right] = spare[right] = row  # writing to both sides saves a branch
         right += U(router.goes_right[router.column[U(row) - router.first]])

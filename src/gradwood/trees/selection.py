@@ -4,6 +4,7 @@ from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
 from gradwood.trees.intrinsics import bits_of
 
+_COUNTED = 128  # up to this many keys, counting the lower ones beats swapping
 _INDEX_MASK = 2**28 - 1
 
 
@@ -41,9 +42,17 @@ def select_lowest(keys: Array, count: int) -> None:
 
 @subroutine
 def list_in_order(keys: Array, count: int, out: Array) -> None:
-    """List the indices of the first `count` keys by key. For few, counting beats swapping."""
-    for i in range(U(count)):
-        key, rank = keys[i], 0
-        for other in range(U(count)):
+    """List the indices of the first `count` keys by key. The keys are left in any order."""
+    size = _COUNTED
+    while size < count:
+        size *= 2
+    while size > _COUNTED:  # halve until each stretch holds the keys that belong there
+        for start in range(0, count, size):
+            select_lowest(keys[start : start + size if start + size < count else count], size // 2)
+        size //= 2
+    for i in range(count):
+        key, start = keys[i], i // size * size
+        rank = start
+        for other in range(U(start), U(start + size if start + size < count else count)):
             rank += keys[other] < key
         out[U(rank)] = index_in(key)

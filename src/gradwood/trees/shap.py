@@ -15,11 +15,12 @@ import numpy as np
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import kernel
+from gradwood.runtime.threads import run_blocks
 from gradwood.runtime.vectors import full, load, stack_array, store, where
 from gradwood.trees.ancestry import ancestry, levels
 from gradwood.trees.matrix import Matrix, SparseRows
 from gradwood.trees.tree import LEAF
-from gradwood.trees.walk import NO_MARGINS, FlatTrees, goes_right, run_blocks, walk_rows
+from gradwood.trees.walk import NO_MARGINS, FlatTrees, goes_right, walk_rows
 
 #: Rows that go through the trees together.
 LANES = 16

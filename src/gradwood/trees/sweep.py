@@ -6,6 +6,7 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array, aligned_zeros
 from gradwood.runtime.jit import inline, kernel
+from gradwood.runtime.threads import run_blocks
 from gradwood.runtime.vectors import count, full, gather, load, look_up, stack_array, store, where
 from gradwood.trees.sweep_plan import (
     BLOCK,
@@ -23,7 +24,7 @@ from gradwood.trees.sweep_plan import (
     TWIG,
     SweepPlan,
 )
-from gradwood.trees.walk import cells_of, run_blocks
+from gradwood.trees.walk import cells_of
 
 #: Bytes in a vector, and floats in one.
 _BYTES, _FLOATS = 64, 8

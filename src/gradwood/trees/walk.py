@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.jit import compiled_for, inline, kernel
-from gradwood.runtime.threads import run_parallel
+from gradwood.runtime.threads import run_blocks
 from gradwood.runtime.vectors import choose, stack_array
 from gradwood.trees.matrix import Matrix, SparseRows
 from gradwood.trees.tree import LEAF, NODE, Tree
@@ -34,18 +34,9 @@ _FILTER_WORDS = LANES * _ROW_WORDS
 _U, _FLOAT32 = np.uint64, np.dtype(np.float32)
 
 
-def frozen(values: Array, dtype: Any) -> Array:
-    """`read_only` for an array that is expected to have the right type, in a third of the time."""
-    view = np.ascontiguousarray(values, dtype).view()
-    if not view.flags.aligned:
-        view = view.copy()
-    view.setflags(write=False)
-    return view
-
-
-NO_STARTS, NO_COLUMNS = frozen(np.empty(0), np.int64), frozen(np.empty(0), np.int32)
+NO_STARTS, NO_COLUMNS = read_only(np.empty(0), np.int64), read_only(np.empty(0), np.int32)
 NO_MARGINS, NO_LEAVES = np.empty(0, np.float32), np.empty(0, np.int32)
-_ONE_TREE = frozen(np.zeros((1, 2)), np.int32)
+_ONE_TREE = read_only(np.zeros((1, 2)), np.int32)
 
 
 class FlatTrees(NamedTuple):
@@ -66,13 +57,13 @@ class FlatTrees(NamedTuple):
 
 
 def flat_trees(nodes: Array, values: Array, categories: Array, heads: Array) -> FlatTrees:
-    nodes, links = frozen(nodes, NODE), np.empty(len(nodes) * _LINK, np.uint32)
+    nodes, links = read_only(nodes, NODE), np.empty(len(nodes) * _LINK, np.uint32)
     _link(nodes, links)
     return FlatTrees(
         nodes,
-        frozen(values, np.float32),
-        frozen(categories, np.int32),
-        frozen(heads, np.int32),
+        read_only(values, np.float32),
+        read_only(categories, np.int32),
+        read_only(heads, np.int32),
         links,
     )
 
@@ -109,11 +100,11 @@ def cells_of(x: Matrix) -> tuple[Array, Array, Array, int, int, int]:
     """Return (cells, starts, columns, row_step, column_step, n_columns), as kernels take them."""
     n_rows, n_columns = x.shape
     if isinstance(x, SparseRows):
-        index = frozen(x.starts, np.int64), frozen(x.columns, np.int32)
-        return frozen(x.values, np.float32), *index, 1, 0, int(n_columns)
+        index = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
+        return read_only(x.values, np.float32), *index, 1, 0, int(n_columns)
     if x.flags.fnc:
-        return frozen(x.T.ravel(), np.float32), NO_STARTS, NO_COLUMNS, 1, n_rows, n_columns
-    return frozen(x.ravel(), np.float32), NO_STARTS, NO_COLUMNS, n_columns, 1, n_columns
+        return read_only(x.T.ravel(), np.float32), NO_STARTS, NO_COLUMNS, 1, n_rows, n_columns
+    return read_only(x.ravel(), np.float32), NO_STARTS, NO_COLUMNS, n_columns, 1, n_columns
 
 
 def walk_row(row: Array, trees: FlatTrees, begin: int, end: int, margins: Array) -> None:
@@ -158,24 +149,6 @@ def walk_rows(
 
     share = max(-(-n_rows // threads), _SMALLEST_JOB // n_trees)
     run_blocks(job, n_rows, min(share, max(_LARGEST_JOB // n_trees, LANES)), threads)
-
-
-def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: int) -> None:
-    """Call job(start, stop) on each block of range(size); an error or Ctrl-C stops all threads."""
-    pending = list(range(0, size, block))[::-1]
-
-    def work(_: int) -> None:
-        try:
-            while True:
-                try:
-                    start = pending.pop()
-                except IndexError:
-                    return
-                job(start, min(start + block, size))
-        finally:
-            pending.clear()
-
-    run_parallel(work, min(threads, len(pending)))
 
 
 @inline
