@@ -87,9 +87,10 @@ def test_an_unknown_name_gets_the_nearest():
     assert caught[0].filename == __file__
 
 
-def test_a_gpu_is_refused():
-    with pytest.raises(gw.GradwoodError, match="device='cuda:0' is not available"):
-        gw.Learner({"device": "cuda:0"})
+@pytest.mark.parametrize("device", ["cuda:1", "sycl", "tpu"])
+def test_an_unknown_device_is_refused(device):
+    with pytest.raises(gw.GradwoodError, match=f"device='{device}' is not available"):
+        gw.Learner({"device": device})
 
 
 def test_aliases_and_later_calls():

@@ -5,6 +5,7 @@ A booster belongs to one training matrix, and holds the buffers for training on 
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from gradwood.debug.boosting import RoundWatcher
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for
+from gradwood.trees.bins import BinnedMatrix
+from gradwood.trees.cuda import on_host, require_gpu
 from gradwood.trees.grower import Grower
 from gradwood.trees.matrix import Matrix, SparseRows
 from gradwood.trees.tree import Tree
@@ -36,8 +39,12 @@ class Booster(ABC):
         self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix, configuration: Configuration
     ) -> None:
         self.configuration, self.revision = configuration, data.revision
-        self.x: Matrix = cache.features.x
+        self._given_x = cache.features.x
         self._prepare(ensemble, cache, data)
+
+    @property
+    def x(self) -> Matrix:
+        return on_host(self._given_x)
 
     @abstractmethod
     def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None: ...
@@ -49,6 +56,10 @@ class Booster(ABC):
     @abstractmethod
     def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
         """Add a round to the model, or raise and leave the model as it was."""
+
+    def step_alone(self, ensemble: Ensemble, cache: MatrixCache) -> bool:
+        """Add a round with the objective's gradients, if that needs nothing from the caller."""
+        return False
 
 
 def booster_for(
@@ -64,6 +75,11 @@ def booster_for(
         kind = LinearBooster
     elif configuration.values["process_type"] == "update":
         kind = RevisingBooster
+    elif configuration.on_gpu:
+        require_gpu()
+        from gradwood.boost.cuda import DeviceBooster
+
+        kind = DeviceBooster
     booster = cache.booster = kind(ensemble, cache, data, configuration)
     return booster
 
@@ -101,6 +117,8 @@ class TreeBooster(_WithTrees):
     """gbtree and dart: new trees for each output, or with vector leaves for all at once."""
 
     checks_gradients = True
+    _bins_class: type[Any] = BinnedMatrix
+    _grower_class: type[Any] = Grower
     _grower: Grower
 
     def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
@@ -108,14 +126,16 @@ class TreeBooster(_WithTrees):
         values, threads = self.configuration.values, self.configuration.threads
         n_outputs = ensemble.model.n_outputs
         vector_leaves = values["multi_strategy"] == "multi_output_tree" and n_outputs > 1
-        binned = data.bins.binned(cache.features, data.labels, values["max_bin"], threads)
+        binned = data.bins.binned(
+            cache.features, data.labels, values["max_bin"], threads, self._bins_class
+        )
         self._built_for = (binned, n_outputs, vector_leaves, threads)
         before, cache.booster = cache.booster, None
         if isinstance(before, TreeBooster) and _same(before._built_for, self._built_for):
             self._grower = before._grower
         else:
             del before  # its buffers go before the new ones come
-            self._grower = Grower(*self._built_for)
+            self._grower = self._grower_class(*self._built_for)
             if cache.rounds != STALE:
                 self._grower.margin[...] = cache.margin
             cache.margin = self._grower.margin

@@ -26,6 +26,15 @@ LOSS_PARAMETERS = (
     "max_delta_step",
     *(parameter.name for parameter in (*SECTIONS["Objectives"], *SECTIONS["Ranking"])),
 )
+_READ_BY_METRICS = (
+    "aft_loss_distribution",
+    "aft_loss_distribution_scale",
+    "expectile_alpha",
+    "huber_slope",
+    "ndcg_exp_gain",
+    "quantile_alpha",
+    "tweedie_variance_power",
+)
 
 
 class Context(NamedTuple):
@@ -62,6 +71,12 @@ class GivenParameters(NamedTuple):
             *({name: value for name, value in each.items() if name not in gone} for each in self)
         )
 
+    def forgetting(self, model: ModelData) -> "GivenParameters":
+        """Return these without what `for_model` added for a model that is being replaced."""
+        added = GivenParameters({}, {}).for_model(model).written
+        texts = {name: str(value) for name, value in self.written.items()}
+        return self.without(name for name in added if texts.get(name) == str(added[name]))
+
     def for_model(self, model: ModelData) -> "GivenParameters":
         """Return these with what a loaded model says about itself."""
         blocks = [block for block in model.objective_parameters.values() if isinstance(block, dict)]
@@ -88,6 +103,10 @@ class Configuration:
         self.context = Context(values["device"], thread_count(values["nthread"]), values["seed"])
         self.threads = self.context.threads
         self.linear = values["booster"] == "gblinear"
+        self.on_gpu = values["device"] != "cpu"
+        if self.on_gpu and (self.linear or values["process_type"] == "update"):
+            name = "booster='gblinear'" if self.linear else "process_type='update'"
+            raise GradwoodError(f"{name} does not run on a GPU. Set device='cpu'.")
         self.drops = not self.linear and (values["rate_drop"] > 0 or values["one_drop"])
 
         self._loss = [values.get(name) for name in LOSS_PARAMETERS]
@@ -111,6 +130,21 @@ class Configuration:
     @property
     def max_delta_step(self) -> float:
         return self.values.get("max_delta_step", self.objective.default_max_delta_step)
+
+    def unused_parameters(self) -> list[str]:
+        """Return those that differ from their default, and that nothing in this model reads."""
+        values = self.values
+        blocks = [each for each in self.objective.file_parameters().values() if type(each) is dict]
+        read = {"eta", "lambda", "alpha", "updater", *(name for block in blocks for name in block)}
+        if values["eval_metric"]:
+            read.update(_READ_BY_METRICS)
+        others = ("Trees", "Dropout") if self.linear else ("Linear model",)
+        return [
+            name
+            for section in (*others, "Objectives", "Ranking")
+            for name, default, *_ in SECTIONS[section]
+            if name not in read and values.get(name, default) != default
+        ]
 
     def output_counts(self, label_width: int) -> tuple[int, int]:
         """Return (n_classes, n_targets) for labels with this many columns."""

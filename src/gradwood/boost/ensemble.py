@@ -15,6 +15,7 @@ from gradwood.boost.features import Features
 from gradwood.boost.model import ModelData
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.cuda import OnDevice, on_host
 from gradwood.trees.forest import Forest, add_tree
 from gradwood.trees.matrix import Matrix
 from gradwood.trees.tree import Tree
@@ -35,6 +36,7 @@ class MatrixCache:
         self.start: Array | None = None  # the matrix's own base margin
         self.margin = np.empty((n_outputs, n_rows), np.float32)
         self.rounds = STALE  # how many of them `margin` holds
+        self.on_device: Any = None  # a GPU's array that takes the place of `margin` for now
         self.booster: Any = None  # the buffers for training on this matrix
 
 
@@ -230,13 +232,16 @@ class Ensemble:
         """Return the cache's own (n_outputs, n_rows) margins, brought up to date."""
         model, margin, done = self.model, cache.margin, cache.rounds
         rounds = model.n_rounds
+        if cache.on_device is not None:
+            cache.on_device.copy_to_host(margin)
+            cache.on_device = None
         if done == rounds:
             return margin
         cache.rounds = STALE  # until all is added, for Ctrl-C may come at any point
         x = cache.features.x
         if model.linear_weights is not None:
             self.restart(cache, margin)
-            linear.add_margins(model.linear_weights, x, margin.T, threads)
+            linear.add_margins(model.linear_weights, on_host(x), margin.T, threads)
         else:
             if done == STALE:
                 self.restart(cache, margin)
@@ -248,6 +253,11 @@ class Ensemble:
     def _add_rounds(self, x: Matrix, margin: Array, first: int, threads: int) -> None:
         model = self.model
         begin = model.round_bounds[first]
+        if isinstance(x, OnDevice):
+            from gradwood.boost.cuda import add_trees
+
+            add_trees(model, x, margin, begin)
+            return
         if model.n_rounds - first > _FEW_ROUNDS:
             self.forest().add_margins(x, margin.T, begin, len(model.trees), threads)
             return

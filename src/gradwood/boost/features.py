@@ -11,6 +11,7 @@ from gradwood.boost.categories import ColumnCategories
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import run_over_range
+from gradwood.trees.cuda import OnDevice, device_matrix, is_device_array, on_host, to_host
 from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
 
 _CELLS_IN_CACHE = 2**17
@@ -33,6 +34,8 @@ def read_features(data: Any, missing: float | None, enable_categorical: bool = T
         features = Features(_dense(data))
     elif (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(data):
         features = Features(_sparse(data))
+    elif is_device_array(data):
+        return Features(device_matrix(data, missing))
     elif frames.is_frame(data):
         features = Features(*frames.read_frame(data, enable_categorical))
     elif hasattr(data, "__array__"):
@@ -49,6 +52,7 @@ def read_features(data: Any, missing: float | None, enable_categorical: bool = T
 
 def to_float32(values: Any, what: str) -> Array:
     """Return numbers as float32, with NaN for masked entries and None, and inf for overflow."""
+    values = to_host(values)
     try:
         array = np.asanyarray(values)
         if array.dtype.kind not in "biufO":
@@ -109,7 +113,9 @@ def _mark_missing(features: Features, missing: float) -> Matrix:
 
 def check_no_infinity(features: Features, threads: int) -> None:
     """Raise if a cell is infinite, in one pass with no large temporary."""
-    x = features.x
+    if isinstance(features.x, OnDevice) and not np.isinf(features.x.ranges).any():
+        return
+    x = on_host(features.x)
     cells = x.values if isinstance(x, SparseRows) else flat_cells(x)[0]
 
     def any_infinite(start: int, stop: int) -> bool:
@@ -148,10 +154,3 @@ def take_rows(x: Matrix, rows: Array) -> Matrix:
         read_only(x.values[entries], np.float32),
         (len(rows), x.shape[1]),
     )
-
-
-def widen(x: Matrix, n_columns: int) -> Matrix:
-    """Return the matrix with missing columns added on the right."""
-    if isinstance(x, SparseRows):
-        return x._replace(shape=(x.shape[0], n_columns))
-    return np.pad(x, ((0, 0), (0, n_columns - x.shape[1])), constant_values=np.nan)

@@ -10,6 +10,7 @@ from gradwood.boost import frames
 from gradwood.boost.features import to_float32
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.cuda import to_host
 
 FLOAT_FIELDS = (
     "label",
@@ -53,6 +54,7 @@ def float_field(field: str, values: Any, n_rows: int) -> Array | None:
 
 
 def _numbers(field: str, values: Any) -> Array:
+    values = to_host(values)
     if hasattr(values, "toarray"):
         return to_float32(values.toarray(), field)
     if isinstance(getattr(values, "dtype", None), np.dtype) or not frames.is_frame(values):

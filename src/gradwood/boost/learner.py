@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradwood.boost import config_file, dropout, fields, prediction, storage
-from gradwood.boost.alignment import align, require_names, wrong_width
+from gradwood.boost.alignment import align, wrong_width
 from gradwood.boost.categories import Categories
 from gradwood.boost.configuration import Configuration, Context, GivenParameters
 from gradwood.boost.dmatrix import DMatrix
@@ -24,6 +24,7 @@ from gradwood.metrics import Metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.trees.cuda import to_host
 
 _STATE_VERSION = 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -196,8 +197,6 @@ class Learner:
         the axis of outputs stays even if there is only one.
         """
         configuration, ensemble = self._ready_for(data), self._ensemble
-        if validate_features:
-            require_names(data.features, ensemble.model)
         if training and configuration.drops and type in SUMS:
             dropped = dropout.dropped_trees(ensemble.model, configuration.values)
             ensemble = Ensemble(dropout.without(ensemble.model, dropped))
@@ -208,9 +207,10 @@ class Learner:
                 return prediction.finish(margin, configuration, type, strict_shape)
         x = align(data.features, ensemble.model, ensemble.categories, validate_features).x
         own = data.fields.get("base_margin")
-        return prediction.predict(
+        values = prediction.predict(
             ensemble, configuration, x, own, type, layer_begin, layer_end, strict_shape
         )
+        return to_host(values)
 
     def inplace_predict(
         self,
@@ -281,8 +281,11 @@ class Learner:
         return feature_scores(self.model, importance_type, trees)
 
     def set_attr(self, name: str, value: Any) -> None:
-        """Keep a value, as text, with the model."""
-        self._ensemble.model.attributes[str(name)] = str(value)
+        """Keep a value, as text, with the model. None removes it."""
+        if value is None:
+            self.del_attr(name)
+        else:
+            self._ensemble.model.attributes[str(name)] = str(value)
 
     def get_attr(self, name: str) -> str | None:
         return self._ensemble.model.attributes.get(name)
@@ -334,9 +337,17 @@ class Learner:
         """Return each tree as "text", "json" or "dot"."""
         return dump_model(self.model, fmap, with_stats, format)
 
-    def save_model(self, target: storage.Target, format: str | None = None) -> None:
-        """Save to a path or a stream, as "json" or "ubj"; by default as the file's name says."""
+    def save_model(
+        self, target: storage.Target | None = None, format: str | None = None
+    ) -> bytes | None:
+        """Save to a path or a stream, as "json" or "ubj"; by default as the file's name says.
+
+        With no target, return the bytes.
+        """
+        if target is None:
+            return self.save_raw(format or "ubj")
         storage.write_model(self.model, target, format)
+        return None
 
     def save_raw(self, format: str = "ubj") -> bytes:
         """Return the bytes that `save_model` writes."""
@@ -345,9 +356,22 @@ class Learner:
     def load_model(self, source: storage.Source) -> None:
         """Load from a path, a stream or bytes. The file's objective and base score replace ours."""
         model = storage.read_model(source)
-        expected = self._ensemble.expected
-        self._install(model, self._given.for_model(model))
+        expected, given = self._ensemble.expected, self._given
+        if self._ensemble.fitted:
+            given = given.forgetting(self._ensemble.model)
+        self._install(model, given.for_model(model))
         self._ensemble.expected = expected
+
+    def __copy__(self) -> "Learner":
+        """Share the trees, which never change, rather than write and read them as a pickle does."""
+        other = type(self)()
+        with self._ensemble.lock:
+            other._install(copy_model(self.model), self._given)
+            other._ensemble.original = self._ensemble.original
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Learner":
+        return self.__copy__()
 
     def __getstate__(self) -> dict[str, Any]:
         """The model in its file format, which later versions will read, and the parameters."""

@@ -25,6 +25,8 @@ class Parameter(NamedTuple):
     alias: str | None = None
 
 
+_DEVICES = ("cpu", "cuda", "cuda:0", "gpu", "gpu:0")
+_DEVICE = NAME._replace(allowed="`cpu` or `cuda`")
 _AMOUNT = number(0)
 _POSITIVE = number(0, above=True)
 _SHARE = number(0, 1, above=True)
@@ -52,7 +54,7 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("seed", 0, whole(), "The seed of all sampling.", "random_state"),
         Parameter("nthread", 0, whole(),
                   "Threads; 0 or less means all. The model never depends on it.", "n_jobs"),
-        Parameter("device", "cpu", NAME, "Where to compute. Only `cpu` is available."),
+        Parameter("device", "cpu", _DEVICE, "Where to train and predict. See [GPU](gpu.md)."),
         Parameter("verbosity", 1, whole(0, 3), "0 silences the warning about unknown names."),
         Parameter("validate_parameters", True, FLAG, "Warn of unknown parameter names."),
     ),
@@ -78,6 +80,9 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("colsample_bylevel", 1.0, _SHARE, "The share of a tree's features per level."),
         Parameter("colsample_bynode", 1.0, _SHARE, "The share of a level's features per node."),
         Parameter("max_bin", 256, whole(2), "The most bins for a numeric feature."),
+        Parameter("max_thresholds", 0, whole(0),
+                  "A node tries only this many thresholds of each numeric feature, evenly spaced "
+                  "from a random start, which smooths the model; 0 tries all. XGBoost lacks it."),
         Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
                   "All four run on the histogram grower."),
         Parameter("num_parallel_tree", 1, whole(1),
@@ -186,10 +191,10 @@ def parse_parameters(arguments: Arguments, *, strict: bool = True) -> dict[str, 
             if name == "eval_metric":
                 value = tuple(dict.fromkeys((*parsed.get(name, ()), *value)))
             parsed[parameter.name] = value
-    if parsed.get("device", "cpu") != "cpu":
+    if parsed.get("device", "cpu") not in _DEVICES:
         raise GradwoodError(
-            f"Invalid argument for `device`: device={parsed['device']!r} is not available, as "
-            "gradwood runs trees on the CPU only. Set device='cpu', or leave it out."
+            f"Invalid argument for `device`: device={parsed['device']!r} is not available. Use "
+            "'cpu' or 'cuda', and choose among GPUs with CUDA_VISIBLE_DEVICES."
         )
     return parsed
 

@@ -12,6 +12,7 @@ from gradwood.boost.model import ModelData
 from gradwood.boost.slicing import LayerRangeError
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.cuda import OnDevice, on_host, require_gpu
 from gradwood.trees.matrix import Matrix
 
 
@@ -31,6 +32,9 @@ VALUE, MARGIN, LEAF = PredictionType.VALUE, PredictionType.MARGIN, PredictionTyp
 SUMS = (VALUE, MARGIN)
 _APPROXIMATE = (PredictionType.APPROX_CONTRIBUTION, PredictionType.APPROX_INTERACTION)
 _PAIRWISE = (PredictionType.INTERACTION, PredictionType.APPROX_INTERACTION)
+
+_NO_KERNEL = "Leaves and SHAP values are computed on the CPU, even with device='cuda'."
+_COPIED = "The data is on a GPU, and is copied to the CPU. Set device='cuda' to predict there."
 
 
 def tree_range(model: ModelData, begin: int, end: int) -> tuple[int, int | None]:
@@ -61,6 +65,17 @@ def predict(
     """Predict for a matrix that has the model's columns, from rounds [begin, end)."""
     model, threads = ensemble.model, configuration.threads
     first, last = tree_range(model, begin, end) if begin or end else (0, None)
+    if configuration.on_gpu or isinstance(x, OnDevice):
+        require_gpu()
+        if kind in SUMS and configuration.on_gpu:
+            from gradwood.boost import cuda
+
+            trees, transformed = (first, last), kind == VALUE
+            return cuda.predict(
+                ensemble, configuration, x, own_margin, trees, transformed, strict_shape
+            )
+        x = on_host(x)
+        warnings.warn(_NO_KERNEL if configuration.on_gpu else _COPIED, UserWarning, stacklevel=3)
     margin = ensemble.starting_margins(own_margin, x.shape[0])
     if kind in SUMS:
         if model.linear_weights is None:

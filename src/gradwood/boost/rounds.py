@@ -1,5 +1,6 @@
 """One round of boosting, from margins to gradients to a changed model."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,12 @@ def run_round(
     if not ensemble.fitted:
         _begin(ensemble, configuration, data, estimate=source is None)
     cache = ensemble.cache_for(data)
+    if cache.booster is None:
+        _warn_of_unused(configuration)
     booster = booster_for(ensemble, cache, data, configuration)
+    on_gpu = configuration.on_gpu and source is None and not watch_round(number)
+    if on_gpu and booster.step_alone(ensemble, cache):
+        return
     margin, pairs = booster.margins(ensemble, cache), booster.gradients
 
     origin: str | CustomObjective | None = None
@@ -79,6 +85,18 @@ def _begin(ensemble: Ensemble, configuration: Configuration, data: DMatrix, esti
                 "Leave that out, or for classes set objective='multi:softprob'."
             )
         ensemble.set_base_score(objective.estimate_base_score(data.labels), configuration)
+
+
+def _warn_of_unused(configuration: Configuration) -> None:
+    values = configuration.values
+    if values["validate_parameters"] and values["verbosity"]:
+        for name in configuration.unused_parameters():
+            warnings.warn(
+                f"Parameter {name!r} is not used: it means nothing to {values['booster']} with "
+                f"{configuration.objective.name}.",
+                UserWarning,
+                stacklevel=4,
+            )
 
 
 def by_row(margin: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class Grower:
         # On a small table, threads do better with a class each than by sharing every tree.
         by_class = n_outputs // width >= 2 * threads and n_rows <= _BY_CLASS_ROWS
         self._benches = [
-            _Bench(binned.cells, self.gradients, self.margin, width, 1 if by_class else threads)
+            Bench(binned.cells, self.gradients, self.margin, width, 1 if by_class else threads)
             for _ in range(threads if by_class else 1)
         ]
 
@@ -80,7 +81,7 @@ class Grower:
         return [tree for own in trees for tree in own]
 
 
-class _Bench:
+class Bench:
     """A workspace, and the threads that grow one tree at a time in it."""
 
     def __init__(
@@ -144,8 +145,12 @@ class _Bench:
         self._capacity, self._fields = capacity, self._workspace.state.view(np.int64)
         self._stepwise = self._work * (1 + capacity // 1024) > _STEPWISE_CELLS
         self._node_bytes = self._workspace.nodes.tree.view(np.uint8)  # far quicker to copy
-        self._crew = Crew(self._tasks, _work, self._workspace)
+        self._crew = self._hire(self._workspace)
         self._set_rules(settings)
+
+    def _hire(self, workspace: Workspace) -> Any:
+        """Return what carries out the phases: its `lead` does one or more, and returns the last."""
+        return Crew(self._tasks, _work, workspace)
 
     def _set_rules(self, settings: GrowthSettings) -> None:
         self._workspace.rules[0] = tuple(getattr(settings, name) for name in RULES.names or ())

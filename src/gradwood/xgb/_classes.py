@@ -6,6 +6,7 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.cuda import to_host
 
 
 def as_labels(y: Any) -> Array:
@@ -14,7 +15,7 @@ def as_labels(y: Any) -> Array:
         raise GradwoodError(
             "Invalid classes: fit requires y to be passed, but the target y is None."
         )
-    labels = np.asarray(y.toarray() if hasattr(y, "toarray") else y)
+    labels = np.asarray(y.toarray() if hasattr(y, "toarray") else to_host(y))
     if labels.ndim not in (1, 2):
         raise GradwoodError(f"Invalid classes: y has shape {labels.shape}. Give one label per row.")
     return labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels

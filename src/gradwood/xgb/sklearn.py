@@ -9,6 +9,7 @@ import numpy as np
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.cuda import to_host
 from gradwood.xgb import _classes
 from gradwood.xgb._booster import Booster, ModelIn
 from gradwood.xgb._estimator import Rows, XGBModel, evaluation_rows
@@ -169,6 +170,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
             base_margin=base_margin,
             iteration_range=rounds,
         )
+        raw = to_host(raw)  # the classes may be text, which has no place on a GPU
         if objective not in ("multi:softmax", "binary:logitraw"):
             return raw
         from scipy.special import expit, softmax  # scikit-learn brings SciPy

@@ -5,6 +5,8 @@ can inline. `setting` is the loss's own parameter, and `scale` the typical size 
 A NaN margin always gives a NaN gradient.
 """
 
+import math
+
 import numpy as np
 from numpy import float32, float64
 
@@ -60,7 +62,7 @@ def squared_log_error(margin: float32, label: float32, _: float32, __: float32) 
 @inline
 def pseudo_huber(margin: float32, label: float32, slope: float32, _: float32) -> Pair:
     residual = float64(margin - label)  # its square can overflow a float32
-    shrink = slope / np.sqrt(float64(slope) * slope + residual * residual)
+    shrink = slope / float64(math.sqrt(float64(slope) * slope + residual * residual))
     return float32(residual * shrink), float32(shrink * shrink * shrink)
 
 

@@ -1,0 +1,87 @@
+"""Trees on an NVIDIA GPU. This file needs no CUDA; the others need `require_gpu` to have passed."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gradwood.runtime.errors import GradwoodError, import_extra
+
+_OR_CPU = "or set device='cpu'."
+
+
+@cache
+def require_gpu() -> None:
+    """Raise an error that says what is missing, unless kernels can be compiled and run."""
+    import_extra("numba_cuda", "cuda", "device='cuda'")
+    from numba import cuda
+
+    if cuda.config.ENABLE_CUDASIM:
+        return
+    from numba.cuda.cudadrv import driver, error, nvvm
+
+    try:
+        cuda.current_context()
+    except (error.CudaSupportError, error.CudaDriverError, IndexError) as cause:
+        raise GradwoodError(_why_no_context(cause)) from cause
+    if not nvvm.is_available():
+        raise GradwoodError(
+            "device='cuda' needs NVIDIA's compiler library, NVVM, which is not installed. "
+            f"Install gradwood with its 'cuda' extra, {_OR_CPU}"
+        )
+    offered, needed = driver.driver.get_version()[0], cuda.runtime.get_version()[0]
+    if offered < needed:
+        raise GradwoodError(
+            f"NVIDIA's driver is for CUDA {offered}, and the installed compiler is for CUDA "
+            f"{needed}. Update the driver, install numba-cuda[cu{offered}] instead, {_OR_CPU}"
+        )
+
+
+def _why_no_context(cause: Exception) -> str:
+    words = " ".join(str(cause).split())
+    if "cannot be found" in words:
+        return f"device='cuda' needs NVIDIA's driver, which is not installed. Install it, {_OR_CPU}"
+    if "NO_DEVICE" in words or isinstance(cause, IndexError):
+        return (
+            "device='cuda' found NVIDIA's driver, but no GPU. Check nvidia-smi and "
+            f"CUDA_VISIBLE_DEVICES, {_OR_CPU}"
+        )
+    if "OUT_OF_MEMORY" in words:
+        return f"The GPU has no memory free. Stop what else is using it, {_OR_CPU}"
+    return f"device='cuda' could not start the GPU ({words}). Check nvidia-smi, {_OR_CPU}"
+
+
+def is_device_array(data: Any) -> bool:
+    """Return whether this is a CuPy array, a CUDA tensor or the like."""
+    # A tensor that wants gradients raises when asked for the interface.
+    return getattr(data, "is_cuda", None) is True or hasattr(data, "__cuda_array_interface__")
+
+
+def to_host(data: Any) -> Any:
+    """Return a NumPy copy of an array on a GPU, and anything else as it is."""
+    if not is_device_array(data):
+        return data
+    require_gpu()
+    from gradwood.trees.cuda.matrix import download
+
+    return download(data)
+
+
+class OnDevice:
+    """A matrix in a GPU's memory. `np.asarray` copies it to the host."""
+
+    ranges: Any
+    distinct: Any
+
+
+def device_matrix(data: Any, missing: float | None) -> Any:
+    """Return an array on a GPU as a matrix of features."""
+    require_gpu()
+    from gradwood.trees.cuda.matrix import DeviceMatrix
+
+    return DeviceMatrix(data, missing)
+
+
+def on_host(x: Any) -> Any:
+    """Return a matrix in a form that the CPU's kernels take."""
+    return np.asarray(x) if isinstance(x, OnDevice) else x

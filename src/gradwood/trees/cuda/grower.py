@@ -1,0 +1,110 @@
+"""Carry out the grower's phases on a GPU. The plan, and so the tree, is the CPU's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gradwood.runtime.arrays import aligned_zeros
+from gradwood.runtime.jit import compiled_for, kernel
+from gradwood.trees.cuda.bins import DeviceBins
+from gradwood.trees.cuda.histogram import Histograms
+from gradwood.trees.cuda.memory import DeviceArray, empty
+from gradwood.trees.cuda.partition import RowLists
+from gradwood.trees.cuda.search import Search
+from gradwood.trees.grower import Bench
+from gradwood.trees.plan import advance
+from gradwood.trees.sampling import gradient_sample
+from gradwood.trees.settings import GrowthSettings
+from gradwood.trees.tree import Tree
+from gradwood.trees.workspace import ADD_LEAVES, FILL, PARTITION, SEARCH, SURVEY, Workspace
+
+
+class DeviceGrower(Bench):
+    """A Grower that reads `device_gradients` (n_outputs, 2 * n_rows) and adds to `device_margin`.
+
+    `gradients` and `margin` are their counterparts on the host, which the caller copies as needed.
+    """
+
+    def __init__(
+        self, binned: DeviceBins, n_outputs: int, vector_leaves: bool = False, threads: int = 1
+    ) -> None:
+        self._binned, n_rows = binned, binned.shape[0]
+        self.gradients = aligned_zeros((n_outputs, n_rows, 2), np.float32)
+        self.margin = aligned_zeros((n_outputs, n_rows), np.float32)
+        self._pairs = empty((n_outputs, n_rows), np.uint64)
+        self._flat_gradients = self._pairs.reshape(n_outputs * n_rows).view(np.float32)
+        self.device_gradients = self._flat_gradients.reshape(n_outputs, 2 * n_rows)
+        self.device_margin = empty((n_outputs, n_rows), np.float32)
+        width = n_outputs if vector_leaves else 1
+        super().__init__(binned.cells, self.gradients, self.margin, width, 1)
+
+    def send_gradients(self) -> None:
+        self._flat_gradients.copy_to_device(self.gradients.reshape(-1))
+
+    def grow_round(
+        self, settings: GrowthSettings, keys: Sequence[Sequence[np.uint64]], add_to_margin: bool
+    ) -> list[Tree]:
+        """As `Grower.grow_round`."""
+        requests = ((output, key) for output, own in enumerate(keys) for key in own)
+        return [self.grow(settings, output, key, add_to_margin) for output, key in requests]
+
+    def grow(
+        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
+    ) -> Tree:
+        if not (settings.gradient_sampling and settings.subsample < 1):
+            return self._grow(settings, output, key, add_to_margin)
+        self._require_finite(output)  # also fetches the gradients, which the host sorts
+        scaled = self.gradients.copy()
+        own = scaled[output : output + self._width]
+        own *= gradient_sample(own, settings.subsample, key)[:, None]
+        self._flat_gradients.copy_to_device(scaled.reshape(-1))
+        try:
+            return self._grow(replace(settings, subsample=1.0), output, key, add_to_margin)
+        finally:
+            self.send_gradients()
+
+    def _require_finite(self, output: int) -> None:
+        self._flat_gradients.copy_to_host(self.gradients.reshape(-1))
+        super()._require_finite(output)
+
+    def _hire(self, workspace: Workspace) -> "_DeviceCrew":
+        # The old buffers go first. If the new ones don't fit, the next tree starts over.
+        self._crew = self._settings = None
+        return _DeviceCrew(workspace, self._binned, self._pairs, self.device_margin)
+
+
+class _DeviceCrew:
+    """Does what the CPU's threads would. To the plan, the device is one shard and one task."""
+
+    def __init__(
+        self, w: Workspace, bins: DeviceBins, gradients: DeviceArray, margin: DeviceArray
+    ) -> None:
+        rows = w.rows._replace(spans=w.rows.spans[:2].copy(), survey=w.rows.survey[:1].copy())
+        self._w = w = w._replace(rows=rows)
+        self._rows = RowLists(w, bins.columns, gradients, margin)
+        self._histograms = Histograms(w, bins, gradients)
+        self._search = Search(w, bins.columns.features, self._histograms.sums)
+        self._advance = compiled_for(_advance, w)
+
+    def lead(self, linger: bool) -> int:
+        """Plan the next phase, carry it out, and return it."""
+        self._advance(self._w)
+        state = self._w.state[0]
+        phase, output = int(state["phase"]), int(state["output"])
+        if phase == SURVEY:
+            self._rows.start(output, int(state["key"]))
+        elif phase == FILL and state["n_jobs"]:
+            self._histograms.fill(self._rows.order, output, int(state["n_jobs"]))
+        elif phase == SEARCH and state["n_batch"]:
+            self._search.run(int(state["n_batch"]), int(state["key"]))
+        elif phase == PARTITION:
+            self._rows.partition(int(state["first_new"]), int(state["n_nodes"]))
+        elif phase == ADD_LEAVES:
+            self._rows.add_leaves(output, int(state["n_nodes"]))
+        return phase
+
+
+@kernel
+def _advance(w: Workspace) -> None:
+    advance(w)

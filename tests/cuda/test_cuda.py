@@ -1,0 +1,85 @@
+"""The GPU path, checked without a GPU. Simulating and compiling each need their own process."""
+
+import json
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gradwood as gw
+from gradwood.trees import cuda
+
+HERE = Path(__file__).parent
+needs_extra = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the 'cuda' extra")
+
+
+def run(script, *arguments):
+    done = subprocess.run(
+        [sys.executable, HERE / script, *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@needs_extra
+def test_kernels_equal_the_cpu_in_simulation_and_compile_for_hopper(tmp_path):
+    """One test, because kernels are compiled for the types that the simulation gave them."""
+    run("simulated.py", tmp_path / "launches")
+    compiled = json.loads(run("compiled.py", tmp_path / "launches"))
+    assert compiled["left_out"] == []
+    by_name = {kernel["name"]: kernel for kernel in compiled["kernels"]}
+    for name, kernel in by_name.items():
+        assert kernel["target"] == "sm_90" and kernel["machine_code"] > 0, name
+        assert kernel["shared_bytes"] <= 48 * 1024, name
+        # These would round otherwise than the CPU does, or let the assembler do so.
+        inexact = r"(fma|mad)\..*f(32|64)|(mul|add|sub)\.f(32|64)|.*\.(approx|full|ftz)\b.*"
+        assert not [each for each in kernel["instructions"] if re.fullmatch(inexact, each)], name
+    assert "mul.rn.f64" in by_name["_search"]["instructions"]
+    atomics = {each for each in by_name["_count"]["instructions"] if each.startswith("atom")}
+    assert atomics == {"atom.shared.add.u32", "atom.global.add.u64"}
+
+
+def train_on_gpu():
+    gw.Learner({"device": "cuda"}).update_one_iter(0, gw.DMatrix(np.eye(2), [0, 1]))
+
+
+def test_without_the_extra(monkeypatch):
+    cuda.require_gpu.cache_clear()
+    monkeypatch.setitem(sys.modules, "numba_cuda", None)
+    with pytest.raises(ImportError, match="'cuda' extra"):
+        train_on_gpu()
+    with pytest.raises(ImportError, match="'cuda' extra"):
+        gw.fit("never read.csv", "y", device="cuda")
+
+
+@needs_extra
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        ("CUDA driver library cannot be found.", "driver, which is not installed"),
+        ("Call to cuInit results in CUDA_ERROR_NO_DEVICE (100)", "but no GPU"),
+        ("CUDA_ERROR_OUT_OF_MEMORY", "no memory free"),
+        ("CUDA_ERROR_UNKNOWN", "could not start the GPU .CUDA_ERROR_UNKNOWN"),
+    ],
+)
+def test_without_a_usable_gpu(monkeypatch, cause, words):
+    from numba.cuda.cudadrv.error import CudaSupportError
+
+    def fail():
+        raise CudaSupportError(cause)
+
+    cuda.require_gpu.cache_clear()
+    monkeypatch.setattr("numba.cuda.current_context", fail)
+    with pytest.raises(gw.GradwoodError, match=f"{words}.*device='cpu'"):
+        train_on_gpu()
+
+
+@pytest.mark.parametrize("parameters", [{"booster": "gblinear"}, {"process_type": "update"}])
+def test_what_has_no_kernels_is_refused_by_name(parameters):
+    ((name, value),) = parameters.items()
+    with pytest.raises(gw.GradwoodError, match=f"{name}='{value}' does not run on a GPU"):
+        gw.Learner({**parameters, "device": "cuda"}).configure()
