@@ -114,6 +114,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("booster", ["gbtree", "gblinear"])
+@pytest.mark.filterwarnings("ignore:Parameter .* is not used")
 def test_no_cache_outlives_a_change(booster, change):
     data = gw.DMatrix(X, Y, base_margin=Y if change == "no margin" else None)
     learner = fit({"booster": booster, "max_bin": 16, "colsample_bynode": 0.5}, data)
@@ -268,6 +269,7 @@ def test_paths_streams_and_bytes_carry_attributes_and_names(tmp_path):
     learner.feature_names, learner.feature_types = ["é", "b", "c", "d"], ["q"] * 4
     learner.set_attr("empty", "")
     learner.set_attr("gone", 1)
+    learner.set_attr("never", None)
     assert (learner.del_attr("gone"), learner.del_attr("gone")) == (True, False)
     targets = [tmp_path / "a.json", str(tmp_path / "a.ubj"), io.BytesIO(), io.StringIO()]
     for target in targets:
@@ -279,6 +281,9 @@ def test_paths_streams_and_bytes_carry_attributes_and_names(tmp_path):
         assert other.save_raw() == learner.save_raw()
         assert (other.get_attr("empty"), other.get_attr("gone")) == ("", None)
         assert (other.feature_names[0], other.feature_types) == ("é", ["q"] * 4)
+    assert learner.save_model(format="json") == targets[0].read_bytes()
+    assert learner.save_model() == targets[2].getvalue()
+    assert_array_equal(other.predict(gw.DMatrix(X)), learner.inplace_predict(X))
     assert json.loads(targets[0].read_bytes())["learner"]["attributes"] == {"empty": ""}
 
 
@@ -417,3 +422,78 @@ def test_parameters_that_contradict_a_trained_model_are_refused(params):
     learner.set_params(params)
     with pytest.raises(gw.GradwoodError, match="Leave"):
         learner.configure()
+
+
+@each_model
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_trains_on_alike_and_apart(params, duplicate):
+    data = gw.DMatrix(X, Y)
+    learner = fit(params, data)
+    saved, other = learner.save_raw(), fit(duplicate(learner), data)
+    assert learner.save_raw() == saved
+    assert other.save_raw() == fit(learner, data).save_raw()
+
+
+@pytest.mark.parametrize("booster", ["gbtree", "gblinear"])
+def test_absent_last_columns_are_missing(booster):
+    learner, blanked = fit({"booster": booster}, gw.DMatrix(X, Y)), X.copy()
+    blanked[:, 2:] = np.nan
+    narrow = gw.DMatrix(X[:, :2], Y)
+    for kind in list(Kind)[: None if booster == "gbtree" else -1]:
+        assert_array_equal(learner.predict(narrow, kind), learner.inplace_predict(blanked, kind))
+    scores = learner.evaluate([narrow, gw.DMatrix(blanked, Y)], ["a", "b"])
+    assert scores[0][2] == scores[1][2]
+
+
+def test_importance_leaves_out_what_was_pruned():
+    learner = fit({"updater": "grow_colmaker"}, data := gw.DMatrix(X, Y))
+    learner.set_params({"process_type": "update", "updater": "prune", "max_depth": 1})
+    for each in (fit(learner, data), reloaded(learner)):
+        assert sum(each.calc_feature_score("weight").values()) == 4
+
+
+@pytest.mark.parametrize(
+    ("params", "unused"),
+    [
+        ({"booster": "gblinear", "monotone_constraints": (1,), "alpha": 1}, "monotone_constraints"),
+        ({"feature_selector": "greedy", "eval_metric": "mphe", "huber_slope": 2}, "feature_sel"),
+        ({**CLASSES, "scale_pos_weight": 5}, "scale_pos_weight"),
+        ({"quantile_alpha": 0.9}, "quantile_alpha"),
+    ],
+)
+def test_a_parameter_that_nothing_reads_warns_once(params, unused):
+    with pytest.warns(UserWarning, match=f"'{unused}.* is not used") as caught:
+        fit(params, gw.DMatrix(X, Y))
+    assert len(caught) == 1
+
+
+@each_model
+@pytest.mark.filterwarnings("error")
+def test_parameters_that_are_read_do_not_warn(params):
+    learner, other = fit(params, data := gw.DMatrix(X, Y)), gw.Learner()
+    other.load_config(learner.save_config())
+    assert fit(other, data).save_raw() == learner.save_raw()
+
+
+def test_codes_never_pass_for_values(animals):
+    frame, y = animals
+    learner, only_cat = fit({}, gw.DMatrix(frame, y)), frame[2:3].astype({"animal": str})
+    untyped = gw.DMatrix(only_cat.astype({"animal": "category"}))
+    untyped.feature_types = None
+    assert learner.predict(untyped) == learner.inplace_predict(frame)[2]
+    sizes = frame[["size"]].astype(int) + 10
+    with pytest.raises(gw.GradwoodError, match="'size' was numeric"):
+        fit({}, gw.DMatrix(sizes, y)).inplace_predict(sizes.astype("category"))
+
+
+def test_a_direction_for_categories_warns(animals):
+    with pytest.warns(UserWarning, match="not used for feature 1"):
+        fit({"monotone_constraints": {"animal": 1}}, gw.DMatrix(*animals))
+
+
+def test_a_second_load_leaves_nothing_of_the_first():
+    data = gw.DMatrix(X, Y * 9)
+    counts, plain = fit({"objective": "count:poisson", "num_parallel_tree": 2}, data), fit({}, data)
+    learner = reloaded(counts)
+    learner.load_model(plain.save_raw())
+    assert fit(learner, data).save_raw() == fit(plain, data).save_raw()

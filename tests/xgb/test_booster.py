@@ -215,3 +215,11 @@ def test_a_tree_is_drawn_on_the_axes():
     ax = pytest.importorskip("matplotlib.figure").Figure().subplots()
 
     assert len(xgb.plot_tree(trained(), ax=ax).images) == 1
+
+
+def test_a_model_with_names_wants_them_in_a_matrix():
+    x = np.eye(3)
+    booster = xgb.train({}, xgb.DMatrix(x, x[0], feature_names=["a", "b", "c"]), 1)
+    with pytest.raises(ValueError, match="did not contain feature names"):
+        booster.predict(xgb.DMatrix(x))
+    assert booster.predict(xgb.DMatrix(x), validate_features=False).shape == (3,)

@@ -118,3 +118,13 @@ def test_a_quantile_matrix_trains_the_same_model_and_lends_its_cuts():
 def test_a_quantile_matrix_has_xgboosts_limits(call, message):
     with pytest.raises(ValueError, match=message):
         call(xgb.QuantileDMatrix(X, Y))
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_values_beyond_the_reference_are_trained_as_they_are_predicted(form):
+    x = np.tile([-50, 1, 2, 50, np.nan], 9)[:, None]
+    ref = xgb.QuantileDMatrix(np.array([[1.0], [2.0]]))
+    data, history = xgb.QuantileDMatrix(form(x), np.isnan(x), ref=ref), {}
+    evals = [(xgb.DMatrix(x, np.isnan(x)), "fresh")]
+    xgb.train({"eta": 1}, data, 5, evals=evals, evals_result=history, verbose_eval=False)
+    assert history["fresh"]["rmse"][-1] < 1e-3

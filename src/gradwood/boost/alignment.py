@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from gradwood.boost.categories import ColumnCategories, recode
-from gradwood.boost.features import Features, widen
+from gradwood.boost.features import Features
 from gradwood.boost.model import ModelData
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.matrix import SparseRows
 
 
 def adopt_columns(model: ModelData, features: Features) -> None:
@@ -47,11 +48,16 @@ def align(
         raise _mismatch(model.feature_names, names or [])
     if x.shape[1] > model.n_features or (x.shape[1] < model.n_features and not narrow):
         raise wrong_width(model, x.shape[1])
+    if known is None and given and model.feature_types and "c" not in model.feature_types:
+        known = (None,) * model.n_features  # trained on numbers, which codes must not pass for
     # Without names for its categories, a table that calls a column categorical holds codes.
-    if known is not None and types is not None and (given is not None or "c" not in types):
+    if known is not None and (given is not None or (types is not None and "c" not in types)):
         x = recode(x, given, known, names)
     if x.shape[1] < model.n_features:
-        return Features(widen(x, model.n_features), None, model.feature_types or None)
+        # Prediction reads absent columns as missing, and only a sparse table may train so.
+        if isinstance(x, SparseRows):
+            x = x._replace(shape=(x.shape[0], model.n_features))
+        return Features(x, None, model.feature_types or None)
     return Features(x, names, types or model.feature_types or None)
 
 
@@ -60,12 +66,12 @@ def other_names(features: Features, model: ModelData) -> bool:
     return bool(features.names and model.feature_names) and features.names != model.feature_names
 
 
-def require_names(features: Features, model: ModelData) -> None:
+def require_names(features: Features, expected: list[str] | None) -> None:
     """Refuse a table without names if the model has them."""
-    if model.feature_names and not features.names:
+    if expected and not features.names:
         raise GradwoodError(
             "The data did not contain feature names, but the model expects "
-            f"{_listed(model.feature_names)}. Name the columns, or pass validate_features=False "
+            f"{_listed(expected)}. Name the columns, or pass validate_features=False "
             "if they are in that order."
         )
 

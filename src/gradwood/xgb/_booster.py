@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradwood.boost.alignment import require_names
 from gradwood.boost.categories import Categories
 from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.dump import FeatureMap
@@ -120,10 +121,7 @@ class Booster:
     def set_attr(self, **kwargs: Any) -> None:
         """Set attributes. None deletes one."""
         for name, value in kwargs.items():
-            if value is None:
-                self.learner.del_attr(name)
-            else:
-                self.learner.set_attr(name, str(value))
+            self.learner.set_attr(name, value)
 
     @property
     def best_iteration(self) -> int:
@@ -254,6 +252,8 @@ class Booster:
         kind, *others = [kind for kind, wished in wishes.items() if wished] or [types.VALUE]
         if others:
             raise GradwoodError("One type of prediction at a time.")
+        if validate_features:
+            require_names(data.features, self.feature_names)
         begin, end = iteration_range
         return self.learner.predict(
             data,
