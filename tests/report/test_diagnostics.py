@@ -3,7 +3,7 @@ import pytest
 
 from gradwood.report import Effect, Predictions, Report, format_number, render_page
 from gradwood.report.diagnostics import effect_figure, prediction_figures, roc_curve
-from gradwood.report.figures import Chart, Series
+from gradwood.report.figures import Bars, Chart, Series
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -79,3 +79,13 @@ def test_a_point_at_a_ticks_value_lies_on_that_tick(low, high):
     points = layout([low, high, np.inf, *(value for _, value in inside)]).marks[0].points
     assert [y for _, y in points[2:]] == pytest.approx([y for y, _ in inside], abs=0.11)
     assert points[0][0] < points[1][0] and points[0][1] > points[1][1]
+
+
+def test_the_values_of_bars_share_a_decimal_place():
+    for values, expected in (
+        ([0.6318, 0.07231, -0.0001], ["0.632", "0.072", "0.000"]),
+        ([-26657.2, 138.6], ["-26,657", "139"]),
+        ([0.0], ["0"]),
+    ):
+        bars = Bars("", "", [("", value) for value in values])
+        assert [bars.written(value) for value in values] == expected

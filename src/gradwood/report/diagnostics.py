@@ -87,7 +87,7 @@ def means_by_rank(scores: Array, outcomes: Array) -> tuple[Array, Array]:
 
 def _confusion(truth: Array, chosen: Array, classes: Sequence[str]) -> Grid:
     labels = list(classes)
-    caption = "Rows are the truth, columns are the prediction, and the diagonal is right."
+    caption = "Each cell counts rows. Those on the diagonal were predicted correctly."
     if len(classes) > MOST_GRID_CLASSES:
         shown = np.sort(_commonest(truth, len(classes))[: MOST_GRID_CLASSES - 1])
         position = np.full(len(classes), len(shown))
@@ -136,11 +136,12 @@ def _residuals(truth: Array, predicted: Array) -> list[Figure]:
     shown = _spread(len(truth))
     x = predicted[shown]
     span = [x.min(), x.max()]
+    sampled = f" These are {len(x):,} of {len(truth):,} rows." if len(x) < len(truth) else ""
     low, high = np.quantile(residuals, [0.05, 0.95])
     return [
         Chart(
             "Actual against predicted",
-            f"{len(shown):,} of {len(truth):,} rows. On the diagonal the prediction is exact.",
+            f"On the diagonal the prediction is exact.{sampled}",
             "predicted",
             "actual",
             [Series(x, truth[shown], "dots"), Series(span, span, "guide")],

@@ -103,6 +103,13 @@ class Bars:
             for label, value in self.bars
         ]
 
+    def written(self, value: float) -> str:
+        """Return a bar's value to the same decimal place as the longest's, so that they line up."""
+        longest = max(abs(length) for _, length in self.bars)
+        if not 1e-4 <= longest < 1e15:
+            return format_number(value)
+        return f"{value:z,.{max(0, 2 - math.floor(math.log10(longest)))}f}"
+
 
 @dataclass(frozen=True)
 class Grid:
