@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import gradwood as gw
 from gradwood.runtime.errors import GradwoodError, MissingExtraError
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.auto.DataWarning")
 
 SMALL = {"net_width": 32, "net_members": 2, "net_epochs": 6, "net_pieces": 8, "folds": 2}
@@ -99,6 +99,15 @@ def test_weights_decide_between_rows_that_disagree():
     table["w"] = np.repeat([1.0, 9.0], 200)
     model = gw.fit(table, "y", task="regression", weight="w", model="net", set=SMALL)
     np.testing.assert_allclose(model.predict(table), 9.5, atol=0.5)
+
+
+def test_predictions_stay_within_the_targets_range():
+    x = np.random.default_rng(0).normal(size=300)
+    table = {"x": x, "y": np.exp(3 * x)}
+    with torch.no_grad():  # the caller's own mode must not stop the learning
+        model = gw.fit(table, "y", model="net", metric="rmsle", set=SMALL)
+    assert model.predict(table).min() >= 0
+    assert model.inspect()["score"] < model.inspect()["constant_score"]
 
 
 def test_the_seed_alone_decides_the_file(shop, tmp_path):

@@ -35,7 +35,8 @@ def run(parts, recipe=RECIPE, **keywords):
     def rmse(outputs):
         return float(np.sqrt(np.mean((outputs[:, 0] - truth) ** 2)))
 
-    return train(parts, held, CATEGORICAL, Target("regression"), [0.0], recipe, rmse, **keywords)
+    target = Target("regression", (-9, 9))
+    return train(parts, held, CATEGORICAL, target, [0.0], recipe, rmse, **keywords)
 
 
 def test_inputs_are_bounded_whatever_the_cells_hold():

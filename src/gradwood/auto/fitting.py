@@ -48,6 +48,7 @@ def fit(
     effort: str = "normal",
     time_limit: float | None = None,
     set: Mapping[str, Any] | None = None,
+    device: str | None = None,
     threads: int | None = None,
     seed: int = 0,
     out: StrPath | None = None,
@@ -61,8 +62,10 @@ def fit(
     `out` or `report` names a file.
     """
     arguments = dict(locals())
-    request = read_request(set or {}, task, metric, seed, threads, model, effort, time_limit)
-    deadline = None if request.time_limit is None else monotonic() + request.time_limit
+    changes = {**(set or {}), **({} if device in (None, "cpu") else {"device": device})}
+    started = monotonic()  # before PyTorch is imported for a net
+    request = read_request(changes, task, metric, seed, threads, model, effort, time_limit)
+    deadline = None if request.time_limit is None else started + request.time_limit
     if deadline is not None and report is not None:
         deadline -= REPORT_SECONDS
     roles = Roles(target, drop, categorical, weight, query, split_by, time)
@@ -99,8 +102,8 @@ def fit(
     job = job.share_of_time(_TRAINING_SHARE)
     members, outputs = train_members(job)
     endings = (
-        members.trees and _ending(job, members.trees),
-        members.net and _net_ending(members.net),
+        _ending(job, members.trees) if members.trees else None,
+        _net_ending(members.net) if members.net else None,
     )
     for ending in dict.fromkeys(filter(None, endings)):
         notes.append(ending)

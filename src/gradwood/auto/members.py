@@ -36,12 +36,12 @@ class Members:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        both = filter(None, (self.trees, self.net))
-        return {name: value for member in both for name, value in member.parameters.items()}
+        of_trees = self.trees.parameters if self.trees else {}
+        return {**of_trees, **(self.net.parameters if self.net else {})}
 
     def predict(self, x: Matrix) -> Array:
         """Return (rows, outputs) predictions; for two classes, the second one's probability."""
-        if self.trees is None or self.net is None:
+        if self.trees is None or self.net is None or not self.net_weight:
             return self.first.predict(x)
         return blended(self.trees.predict(x), self.net.predict(x), self.net_weight)
 

@@ -56,8 +56,10 @@ class Predictor:
         inputs.check(n_features)
         shape, entry = Shape(**record["shape"]), record["target"]
         center, spread = float(entry["center"]), float(entry["spread"])
-        target = Target(entry["task"], center, spread, tuple(map(float, entry["quantiles"])))
-        if target.task not in NET_TASKS or not np.isfinite([center, spread]).all():
+        least, most = map(float, entry["bounds"])
+        quantiles = tuple(map(float, entry["quantiles"]))
+        target = Target(entry["task"], (least, most), center, spread, quantiles)
+        if target.task not in NET_TASKS or not np.isfinite([center, spread, least, most]).all():
             raise ValueError("the net's target is not one that it can learn")
         if not all(isinstance(size, int) and 0 < size < 2**20 for size in vars(shape).values()):
             raise ValueError("the net's shape is impossible")

@@ -16,9 +16,13 @@ _MOST_LOG_COUNT = 20.0  # over the mean; the exponential must not overflow
 
 @dataclass(frozen=True)
 class Target:
-    """The net learns (label - center) / spread. Margins are (folds, members, outputs, rows)."""
+    """The net learns (label - center) / spread. Margins are (folds, members, outputs, rows).
+
+    Predictions stay within `bounds`, lest a net give a price below 0, for one.
+    """
 
     task: str
+    bounds: Sequence[float] = (0.0, 1.0)
     center: float = 0.0
     spread: float = 1.0
     quantiles: Sequence[float] = ()
@@ -30,10 +34,11 @@ class Target:
         if task in ("binary", "multiclass"):
             return cls(task)
         mean = float(np.average(labels, weights=weights))
+        bounds = float(labels.min()), float(labels.max())
         if task == "count":
-            return cls(task, 0.0, mean or 1e-6)
+            return cls(task, (0.0, bounds[1]), 0.0, mean or 1e-6)
         deviation = float(np.sqrt(np.average((labels - mean) ** 2, weights=weights)))
-        return cls(task, mean, deviation or 1e-30, tuple(quantiles))
+        return cls(task, bounds, mean, deviation or 1e-30, tuple(quantiles))
 
     def scaled(self, labels: Array) -> Tensor:
         return torch.from_numpy(((labels - self.center) / self.spread).astype(np.float32))
@@ -73,7 +78,7 @@ class Target:
             each = each.clamp(max=_MOST_LOG_COUNT).exp()
         elif self.task == "quantile":
             each = each.sort(2).values  # so that they never cross
-        return self.center + self.spread * each.mean(1).mT
+        return (self.center + self.spread * each.mean(1).mT).clamp(*self.bounds)
 
 
 def _excess(margins: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def train(
     rate = _rates(recipe.learning_rate, steps * recipe.epochs)
     for callback in (Schedule(rate, per="step"), _Averaging(model), *callbacks):
         trainer.add_callback(callback)
-    with using_threads(threads):
+    with using_threads(threads), torch.enable_grad():
         trainer.train(
             recipe.epochs,
             lambda: taught.shuffled(steps, key_for(seed, "order", trainer.metrics.epoch)),
