@@ -174,6 +174,16 @@ def test_every_public_table_trains_and_predicts(shared):
             )
 
 
+def test_after_warmup_a_run_compiles_nothing():
+    assert "ready" in run("warmup").stderr
+    for line in (
+        "train penguins.csv --target sex",
+        "predict penguins.gw penguins.csv",
+        "explain penguins.gw penguins.csv",
+    ):
+        assert "Compiling" not in run(line).stderr
+
+
 def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "gradwood", "train", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
