@@ -6,12 +6,15 @@ All is as in a first launch, up to the point where the machine code would be loa
 """
 
 import json
+import os
 import pickle
 import re
 import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+
+os.environ["NUMBA_BOUNDSCHECK"] = "0"  # as users' kernels are compiled
 
 import numba
 from numba.cuda import codegen, dispatcher

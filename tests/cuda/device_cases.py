@@ -66,6 +66,8 @@ def test_categories_missing_values_and_weights():
     same_predictions(cpu, gpu, other)
     same_predictions(cpu, gpu, other, type=1, layer_begin=1, base_margin=y[:9], strict_shape=True)
     same_predictions(cpu, gpu, other[:0])
+    narrow = gw.DMatrix(other[:, :2].copy())
+    assert gpu.predict(narrow).tobytes() == cpu.predict(narrow).tobytes()
 
 
 def test_sampling_and_constraints_leaf_by_leaf():
