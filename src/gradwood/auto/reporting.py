@@ -109,7 +109,7 @@ def outline(contents: Contents, notes: Sequence[str]) -> Report:
     if training is None:
         return report
     rows, first = counted(training.held_out_rows, "held-out row"), members.first
-    honesty = "They also chose when to stop, which flatters the score a little."
+    honesty = "Those rows also guided the training, which flatters the score a little."
     return replace(
         report,
         verdict=[*verdict(training.scores, rows), f"{training.validation} {honesty}"],
@@ -171,7 +171,7 @@ def _effect(contents: Contents, trial: Trial, column: str, contributions: Array)
         output = results.main_output(contents)
     towards = "raises the prediction"
     if label.classes:
-        towards = f"favours {label.classes[1 if label.task == 'binary' else output]}"
+        towards = f"favours {label.name} = {label.classes[1 if label.task == 'binary' else output]}"
     feature = features[index]
     levels = list(feature.categories)
     values, axis = feature_values(trial.sample.x, index).astype(np.float64), "value"
