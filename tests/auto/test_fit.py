@@ -149,7 +149,7 @@ def test_constraints_take_column_names(shop):
 def test_a_tiny_table_trains_with_a_warning(y, tmp_path):
     with pytest.warns(DataWarning) as caught:
         gw.fit({"x": np.arange(len(y)) / 3, "y": y}, "y", report=tmp_path / "report.html")
-    assert "only 1 held-out row" in str(caught[-1].message)
+    assert "The score rests on only" in str(caught[-1].message)
 
 
 @pytest.mark.parametrize(

@@ -97,10 +97,11 @@ def test_explanations_are_xgboosts_added_up_by_column(shop, models, task, tmp_pa
     theirs = theirs[np.arange(60), output]
     features = [*json.loads(beside.read_text())["features"], "baseline"]
     ours = model.explain(table).to_pandas()
-    assert list(ours)[-5:] == ["baseline", "size", "town", "day", "noise[0]"]
-    for column in list(ours)[-5:]:
-        own = [name.startswith(column) for name in features]
-        np.testing.assert_allclose(ours[column], theirs[:, own].sum(axis=1), atol=2e-4)
+    columns = list(ours)[-5:]
+    assert columns == ["baseline", "size", "town", "day", "noise[0]"]
+    named = np.array([[column in name for column in columns] for name in features])
+    shares = named / named.sum(axis=1, keepdims=True)  # a pair's is divided between its columns
+    np.testing.assert_allclose(ours[columns], theirs @ shares, atol=2e-4)
 
 
 def test_either_of_two_classes_can_be_explained(shop, models):
@@ -152,7 +153,8 @@ def rewrite(source, target, change):
         manifest = json.loads(old.read("manifest.json"))
         change(manifest)
         new.writestr("manifest.json", json.dumps(manifest))
-        new.writestr("trees.ubj", old.read("trees.ubj"))
+        for name in set(old.namelist()) - {"manifest.json"}:
+            new.writestr(name, old.read(name))
 
 
 def test_any_cut_is_refused(models, tmp_path):
@@ -175,6 +177,9 @@ def test_any_cut_is_refused(models, tmp_path):
         (lambda m: m["target"]["classes"].pop(), "damaged"),
         (lambda m: m["schema"]["columns"].pop(), "damaged"),
         (lambda m: m["training"].update(constant=[]), "damaged"),
+        (lambda m: m["members"][0].update(derived=None), "damaged"),
+        (lambda m: m["members"][0].update(derived="trees.ubj"), "damaged"),
+        (lambda m: m.update(residuals={"edges": [], "errors": [[]], "rows": 9}), "damaged"),
     ],
 )
 def test_a_damaged_manifest_is_refused(models, tmp_path, change, message):
@@ -207,11 +212,14 @@ def test_a_nameless_xgboost_model_takes_columns_in_order(shop, models, tmp_path)
         gw.load(path).predict(encoded.iloc[:, 1:])
 
 
-def test_the_documented_encoding_rebuilds_the_matrix(shop, models, tmp_path):
-    model, table = models["binary"], shop["binary"]
+def test_the_documented_encoding_rebuilds_the_matrix(shop, tmp_path):
+    table = shop["binary"].assign(a=np.arange(800) % 60, b=np.arange(800) % 70)
+    changes = {"rounds": 2, "pairs": 60}
+    model = gw.fit(table[:600], "y", categorical=["a", "b"], set=changes)
     _, beside = model.export(tmp_path / "model.json")
-    columns = []
-    for entry in json.loads(beside.read_text())["schema"]["columns"]:
+    encoding, columns = json.loads(beside.read_text()), []
+    table = table.assign(a=table.a.astype(str), b=table.b.astype(str))
+    for entry in encoding["schema"]["columns"]:
         values, offset = table[entry["name"]], entry.get("offset", 0)
         if entry["kind"] == "numeric":
             columns.append(values - offset)
@@ -220,6 +228,21 @@ def test_the_documented_encoding_rebuilds_the_matrix(shop, models, tmp_path):
         for part in entry.get("parts", ()):
             elapsed = (values - pd.Timestamp(offset, unit="s")) / pd.Timedelta(days=1)
             columns.append(elapsed if part == "elapsed" else getattr(values.dt, part))
+    columns = list(np.array(columns, np.float32))
+    levels, pairs = encoding["derived"].values()
+    assert [len(entry["features"]) for entry in levels] == [1, 1, 1, 2]
+    for entry in levels:
+        keys = 0
+        for feature in entry["features"]:
+            keys = keys * 2**25 + np.nan_to_num(columns[feature], nan=-1).astype(np.int64) + 1
+        known = dict(zip(entry["keys"], entry["values"], strict=True))
+        columns += list(np.array([known.get(key, [0, 0]) for key in keys.tolist()]).T)
+    assert {pair["factor"] is None for pair in pairs} == {True, False}
+    with np.errstate(all="ignore"):
+        for pair in pairs:
+            a, b = columns[pair["first"]], columns[pair["second"]]
+            values = a / b if pair["factor"] is None else a + np.float32(pair["factor"]) * b
+            columns.append(np.where(np.isinf(values), np.nan, values))
     np.testing.assert_array_equal(np.array(columns, np.float32).T, model.transform(table))
 
 

@@ -61,3 +61,21 @@ def test_sparse_rows_behave_as_dense_ones():
 def test_a_sample_keeps_queries_whole():
     rows = Rows(np.zeros((700, 1), np.float32), np.zeros(700), queries=np.arange(700) // 7)
     assert set(np.diff(rows.sample(100).query_bounds())) == {7}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_folds_share_out_each_class_but_keep_a_lone_row_in_training(seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.repeat(np.arange(6), [1, 2, *rng.integers(3, 200, 4)]))
+    parts = splits.stratified_folds(labels.astype(float), 5, seed, classes=True)
+    assert (parts == -1).tolist() == (labels == 0).tolist()
+    for label in range(1, 6):
+        assert np.ptp(np.bincount(parts[labels == label], minlength=5)) <= 1
+
+
+def test_folds_keep_groups_whole_and_never_hold_out_a_huge_one():
+    rng = np.random.default_rng(0)
+    groups = rng.permutation(np.repeat(np.arange(11), [500, *[20] * 10]))
+    parts = splits.group_folds(groups, rng.random(700), 5, 0)
+    assert len(set(zip(groups, parts, strict=True))) == 11
+    assert np.bincount(parts + 1).tolist() == [500, 40, 40, 40, 40, 40]

@@ -48,7 +48,7 @@ class Residuals:
             raise GradwoodError(f"--interval lies between 0 and 1, such as 0.9. It is {level!r}.")
         if _rank(self.rows, level) > self.rows:
             raise GradwoodError(
-                f"--interval {level} needs at least {math.ceil(level / (1 - level) - 1e-9):,} "
+                f"--interval {level} needs at least {math.ceil(round(level / (1 - level), 4)):,} "
                 f"held-out rows, and the model had {self.rows:,}. Ask for a lower level."
             )
         largest = max(errors[-1] for errors in self.errors)  # for a level that a band can't tell

@@ -19,17 +19,18 @@ from gradwood.runtime.threads import thread_count
 
 _FEWEST_HELD_OUT = 200  # with fewer, a race is decided by luck
 _MOST_ROWS, _MOST_GRADIENTS, _MOST_CELLS = 24_000, 80_000, 2_000_000  # of the sample
-_RATE, _RATE_FOR_CLASSES, _MOST_ROUNDS, _PATIENCE = 0.2, 0.4, 400, 15
+_RATE, _MOST_ROUNDS, _PATIENCE = 0.2, 400, 12
 _SHARE_OF_TIME = 0.3
 _MARGIN = 0.002  # the share of the loss that a change must save
 
 _MOST_PAIRS = 24
 _ROWS_FOR_A_LEVEL = 30  # with fewer on average, splits on sets of levels only fit noise
 _RANDOM_CUTS = {"max_thresholds": 2}
-_SHAPES = ({"max_depth": 9}, {"max_depth": 3})
+# A deep tree spends its time on its many nodes' bins, so it gets fewer.
+_SHAPES = ({"max_depth": 9, "max_bin": 128}, {"max_depth": 3})
 
-_ROUNDS_WANTED = 400
-_LOWEST_RATE, _HIGHEST_RATE, _HURRIED_RATE = 0.02, 0.15, 0.3
+_ROUNDS_WANTED = 160
+_LOWEST_RATE, _HIGHEST_RATE, _HURRIED_RATE = 0.05, 0.15, 0.3
 
 
 class Recipe(NamedTuple):
@@ -73,7 +74,7 @@ def race(job: Job, fold: Fold) -> Recipe:
     held_out = fold.held_out.sample(size // 2)
     sample = Fold(fold.training.sample(size), held_out, np.arange(len(held_out)))
     trial = job.share_of_time(_SHARE_OF_TIME)
-    quick = {**job.parameters, "eta": _RATE if n_outputs == 1 else _RATE_FOR_CLASSES}
+    quick = {**job.parameters, "eta": _RATE * _pace(job)}
     most = min(_MOST_PAIRS, 2 * width) if request.pairs is None else request.pairs
     pairs = find_pairs(trial, sample.training, quick, most) if most else []
     if not racing:
@@ -89,7 +90,8 @@ def race(job: Job, fold: Fold) -> Recipe:
         changes.append({"hidden": many})
     best = _best_of(trial, sample, plain, changes)
     rate = _rate(job, best, len(fold.training) / len(sample.training))
-    return best.recipe.with_parameters({"eta": rate, **request.parameters})
+    given = {name: job.parameters[name] for name in request.parameters}
+    return best.recipe.with_parameters({"eta": rate, **given})
 
 
 def _many_levelled(job: Job, n_rows: int) -> tuple[list[int], list[int]]:
@@ -147,10 +149,15 @@ def _rate(job: Job, best: _Result, scale: float) -> float:
     distance = best.recipe.parameters["eta"] * best.rounds * math.sqrt(scale)
     n_folds, n_outputs = len(job.validation.folds), len(job.constant)
     wanted = min(_ROUNDS_WANTED / math.sqrt(n_outputs), 0.7 * job.request.rounds)
-    rate = float(np.clip(distance / wanted, _LOWEST_RATE, _HIGHEST_RATE))
+    rate = float(np.clip(distance / wanted, _LOWEST_RATE, _HIGHEST_RATE * _pace(job)))
     if len(job.validation.training) > _MOST_ROWS and n_folds == 1:
         rate = max(rate, job.parameters["eta"])
     if (left := job.seconds_left()) is not None:
         affordable = left / (best.round_seconds * scale * n_folds)
-        rate = max(rate, min(distance / max(affordable, 1), _HURRIED_RATE))
+        rate = max(rate, min(distance / max(affordable, 1), _HURRIED_RATE * _pace(job)))
     return float(f"{rate:.2g}")
+
+
+def _pace(job: Job) -> float:
+    """Softmax's hessians are doubled, which halves its steps."""
+    return 2.0 if job.encoding.label.task == "multiclass" else 1.0

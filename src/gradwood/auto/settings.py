@@ -13,6 +13,7 @@ from gradwood.boost.parameters import PARAMETERS, parse_parameters
 from gradwood.boost.parsing import FLAG, Kind, number, whole
 from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 from gradwood.tables import Feature, Label
+from gradwood.trees.cuda import require_gpu
 
 MODELS = ("trees", "net", "blend")
 EFFORTS = ("normal", "fast")
@@ -97,6 +98,8 @@ def read_request(
     if model != "trees":
         import_extra("torch", "torch", f"--model {model}")
     given = {**parse_parameters({"seed": seed, "nthread": threads}), **_for_engine(changes)}
+    if given.get("device", "cpu") != "cpu":
+        require_gpu()
     task = implied_task(changes) if task is None else task
     if task is not None:
         check_task(task)

@@ -60,6 +60,7 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 )
 @click.option("--report", metavar="FILE", help="The HTML report. By default, beside the model.")
 @click.option("--no-report", is_flag=True, help="Write no report.")
+@click.option("--device", metavar="DEVICE", help="cpu or cuda: where trees are trained.")
 @options.threads
 @click.option(
     "--seed", type=int, default=0, metavar="N", help="The seed of the split and sampling."
