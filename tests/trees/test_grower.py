@@ -8,8 +8,8 @@ import pytest
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for
-from gradwood.trees import grower as grower_module
 from gradwood.trees import bundles, workspace
+from gradwood.trees import grower as grower_module
 from gradwood.trees.bins import BinnedMatrix, find_cuts
 from gradwood.trees.grower import Grower
 from gradwood.trees.matrix import SparseRows
