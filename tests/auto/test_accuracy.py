@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto import job, levels, lockstep
+from gradwood.auto import job, levels, lockstep, racing
 from gradwood.auto.intervals import Residuals
 from gradwood.auto.preparing import Roles, prepare
 from gradwood.auto.reading import opened
@@ -114,6 +114,12 @@ def test_what_the_user_sets_stands():
     assert facts["trees"] == 3 * facts["rounds"] == 21
 
 
+def test_more_rows_than_were_raced_get_deeper_trees(monkeypatch):
+    monkeypatch.setattr(racing, "_MOST_ROWS", 70)  # a fold has 17 times as many
+    depth = gw.fit(slanted(), "y", set={"rounds": 5}).inspect()["parameters"]["max_depth"]
+    assert depth in (3 + 2, 6 + 2, 9 + 2)
+
+
 def test_constraints_rule_out_derived_features():
     table = {**slanted(), "d": codes(np.random.default_rng(0), 12, 1500)}
     groups = {"interaction_constraints": [["a"], ["b", "c", "d"]]}
@@ -134,7 +140,7 @@ def test_the_forest_is_the_mean_of_the_folds(shop, monkeypatch, changes):
 
     monkeypatch.setattr(lockstep.Lockstep, "average", spy)
     table = shop["multiclass"]
-    model = gw.fit(table, "y", set={"eta": 0.8, "patience": 3, **changes})
+    model = gw.fit(table, "y", set={"eta": 0.8, "patience": 3, "rounds": 15, **changes})
     x = model.transform(table)
     margins = np.mean([it.inplace_predict(x, gw.PredictionType.MARGIN) for it in learners], axis=0)
     expected = np.exp(margins) / np.exp(margins).sum(axis=1, keepdims=True)

@@ -204,3 +204,16 @@ def test_compiling_is_announced_once():
         assert numba.njit(lambda: 1)() + numba.njit(lambda: 2)() == 3
 
     assert CliRunner().invoke(compile_two).stderr.count("Compiling") == 1
+
+
+def test_effort_time_limit_and_interval_reach_the_model():
+    line = f"train penguins.csv --target body_mass_g --effort fast --time-limit 900 --json {QUICK}"
+    assert json.loads(run(line).stdout)["parameters"]["folds"] == 1
+    rows = rows_of(run("predict penguins.gw penguins.csv --interval 0.9").stdout)
+    assert all(float(it["lower"]) < float(it["prediction"]) < float(it["upper"]) for it in rows)
+    hurried = run(line.replace("900", "0.001"))
+    assert json.loads(hurried.stdout)["rounds"] == 1
+    assert (
+        "between 0 and 1"
+        in run("predict penguins.gw penguins.csv --interval 90", succeeds=False).stderr
+    )

@@ -133,7 +133,8 @@ class Derived:
             features, keys, values = (arrays[f"levels.{index}.{it}"] for it in LevelTable._fields)
             if not (
                 features.shape in ((1,), (2,))
-                and (keys.dtype, values.dtype, keys.ndim, values.ndim) == ("i8", "f4", 1, 2)
+                and (keys.dtype == np.int64 and keys.ndim == 1)
+                and (values.dtype == np.float32 and values.ndim == 2)
                 and len(keys) == len(values)
                 and values.size
                 and (keys[1:] > keys[:-1]).all()

@@ -33,7 +33,8 @@ class Residuals:
         predicted = predicted[counted].astype(np.float64)
         errors, ordered = np.abs(rows.labels[counted] - predicted), np.sort(predicted)
         n_bands = int(np.clip(len(errors) // _BAND_ROWS, 1, _MOST_BANDS))
-        edges, taken = [], 0
+        edges: list[float] = []
+        taken = 0
         for edge in ordered[np.arange(1, n_bands) * len(ordered) // n_bands]:
             below = int(np.searchsorted(ordered, edge))
             if below - taken >= _BAND_ROWS // 2:  # equal predictions can leave a band few rows

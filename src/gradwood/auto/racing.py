@@ -23,11 +23,13 @@ _RATE, _MOST_ROUNDS, _PATIENCE = 0.2, 400, 12
 _SHARE_OF_TIME = 0.3
 _MARGIN = 0.002  # the share of the loss that a change must save
 
-_MOST_PAIRS = 24
+_MOST_PAIRS, _MOST_PAIR_CELLS = 24, 50_000_000
 _ROWS_FOR_A_LEVEL = 30  # with fewer on average, splits on sets of levels only fit noise
 _RANDOM_CUTS = {"max_thresholds": 2}
 # A deep tree spends its time on its many nodes' bins, so it gets fewer.
 _SHAPES = ({"max_depth": 9, "max_bin": 128}, {"max_depth": 3})
+_SHAPING = {"max_depth", "max_leaves", "grow_policy"}
+_ROWS_FOR_A_DEPTH = 4  # so many times the rows support one more level
 
 _ROUNDS_WANTED = 160
 _LOWEST_RATE, _HIGHEST_RATE, _HURRIED_RATE = 0.05, 0.15, 0.3
@@ -75,7 +77,8 @@ def race(job: Job, fold: Fold) -> Recipe:
     sample = Fold(fold.training.sample(size), held_out, np.arange(len(held_out)))
     trial = job.share_of_time(_SHARE_OF_TIME)
     quick = {**job.parameters, "eta": _RATE * _pace(job)}
-    most = min(_MOST_PAIRS, 2 * width) if request.pairs is None else request.pairs
+    most = min(_MOST_PAIRS, 2 * width, _MOST_PAIR_CELLS // len(fold.training))
+    most = most if request.pairs is None else request.pairs
     pairs = find_pairs(trial, sample.training, quick, most) if most else []
     if not racing:
         return Recipe(job.parameters, pairs, thin)
@@ -91,7 +94,10 @@ def race(job: Job, fold: Fold) -> Recipe:
     best = _best_of(trial, sample, plain, changes)
     rate = _rate(job, best, len(fold.training) / len(sample.training))
     given = {name: job.parameters[name] for name in request.parameters}
-    return best.recipe.with_parameters({"eta": rate, **given})
+    depth = best.recipe.parameters["max_depth"]
+    if not given.keys() & _SHAPING:  # a sample favours shallower trees than all the rows would
+        depth += int(math.log(max(1, len(fold.training) / _MOST_ROWS), _ROWS_FOR_A_DEPTH))
+    return best.recipe.with_parameters({"eta": rate, "max_depth": depth, **given})
 
 
 def _many_levelled(job: Job, n_rows: int) -> tuple[list[int], list[int]]:
@@ -115,7 +121,7 @@ def _best_of(job: Job, fold: Fold, plain: Recipe, changes: list[dict[str, Any]])
     if job.out_of_time():
         return best
     joined = plain._replace(**{name: it[name] for it, _ in helpful for name in it})
-    shaped = job.request.parameters.keys() & {"max_depth", "max_leaves", "grow_policy"}
+    shaped = job.request.parameters.keys() & _SHAPING
     finalists = [] if shaped else [joined.with_parameters(shape) for shape in _SHAPES]
     finalists += [joined] if len(helpful) > 1 else []
     return min([best, *_run_all(job, fold, finalists)], key=lambda result: result.loss)
