@@ -35,6 +35,7 @@ def blend(shop):
 def test_a_net_learns_each_task_and_survives_its_file(shop, nets, name, tmp_path):
     model, table = nets[name], shop[name]
     facts = model.inspect()
+    assert facts["kind"] == "net"
     assert facts["score"] < 0.92 * facts["constant_score"]
     assert next(iter(facts["importance"])) == "size"
     assert model.evaluate(table, report=tmp_path / "page.html")["score"] < facts["score"]

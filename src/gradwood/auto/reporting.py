@@ -72,7 +72,7 @@ def facts(contents: Contents) -> dict[str, Any]:
         "columns": {column.name: column.kind for column in readings},
         "column_details": {column.name: column.detail for column in readings},
         "importance": _importance(contents),
-        "model": members.kind,
+        "kind": members.kind,
         "objective": trees.data.objective if trees else TASKS[label.task].objectives[0],
         "rounds": trees.data.n_rounds if trees else 0,
         "trees": len(trees.data.trees) if trees else 0,

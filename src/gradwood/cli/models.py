@@ -101,7 +101,7 @@ def inspect(model_path: str, as_json: bool) -> None:
         [name, kind, f"{shares[name]:6.1%}" if name in shares else "", details[name]]
         for name, kind in facts["columns"].items()
     ]
-    say_table([["column", "read as", "effect" if facts["model"] == "net" else "  gain", ""], *rows])
+    say_table([["column", "read as", "effect" if facts["kind"] == "net" else "  gain", ""], *rows])
     say()
     kept = {name: facts[name] for name in ("rounds", "epochs") if facts.get(name)}
     settings = {"objective": facts["objective"], **kept, **facts["parameters"]}
