@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 # Before Numba is imported: kernels check bounds in the tests, and cache apart from unchecked ones.
@@ -7,6 +8,12 @@ os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def answer_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and some tests send it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
