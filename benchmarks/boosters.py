@@ -109,15 +109,17 @@ LIBRARIES = {
 }
 
 
-def race(job, names=("gradwood", "XGBoost"), budget=20.0):
+def race(job, names=("gradwood", "XGBoost"), budget=20.0, least_turns=1):
     """Return each library's (median seconds, test loss).
 
     The libraries take turns, so that a drift in the machine's speed falls on all alike: up to nine
-    turns, for as long as the budget of seconds lasts.
+    turns, for as long as the budget of seconds lasts. Past it, the first two libraries go on alone
+    until they have had `least_turns`.
     """
     seconds, losses = {name: [] for name in names}, {}
-    while len(seconds[names[0]]) < 9 and sum(map(sum, seconds.values())) < budget:
-        for name in names:
+    for turn in range(9):
+        within_budget = sum(map(sum, seconds.values())) < budget
+        for name in names if within_budget else names[:2] if turn < least_turns else ():
             time.sleep(0.05)  # lets the last library's threads stop spinning
             start = time.perf_counter()
             predict = LIBRARIES[name](job)

@@ -58,7 +58,8 @@ def shapes(threads, budget):
 
     def rows():
         for shape in jobs.shape_names():
-            result = results[shape] = race(jobs.shape(shape, threads), list(LIBRARIES), budget)
+            job = jobs.shape(shape, threads)
+            result = results[shape] = race(job, list(LIBRARIES), budget, least_turns=3)
             for name, (seconds, loss) in result.items():
                 speed = "" if name == "gradwood" else f"**{seconds / result['gradwood'][0]:.1f}×**"
                 yield [f"`{shape}`, {name}", f"{seconds:.3g}", speed, f"{loss:.4f}"]
