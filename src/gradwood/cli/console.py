@@ -3,18 +3,15 @@
 import atexit
 import gc
 import json
-import subprocess
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from gradwood.runtime.errors import GradwoodError, MissingExtraError
-
-_SILENT: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
 
 
 class Command(click.Command):
@@ -122,18 +119,10 @@ def _messages_shown() -> Iterator[None]:
 def _compiling_announced() -> Iterator[None]:
     from numba.core import event
 
-    from gradwood.runtime.threads import thread_count
-
     class Announcer(event.Listener):
         has_spoken = False
 
-        def on_start(self, started: Any) -> None:
-            if started.data["dispatcher"].__name__ == "_work" and thread_count() > 1:
-                # The grower takes the longest, so another core compiles what follows training.
-                script = "from gradwood.trees.forest import compile_kernels; compile_kernels()"
-                beside = subprocess.Popen([sys.executable, "-Pc", script], **_SILENT)
-                stack.enter_context(beside)
-                stack.callback(beside.kill)
+        def on_start(self, _: Any) -> None:
             if not self.has_spoken:
                 self.has_spoken = True
                 remark("Compiling kernels for this machine. They are cached for later runs.")
@@ -141,5 +130,5 @@ def _compiling_announced() -> Iterator[None]:
         def on_end(self, _: Any) -> None:
             pass
 
-    with ExitStack() as stack, event.install_listener("numba:compile", Announcer()):
+    with event.install_listener("numba:compile", Announcer()):
         yield
