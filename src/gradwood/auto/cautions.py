@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from gradwood.auto.messages import counted, listed
+from gradwood.auto.messages import listed
 from gradwood.auto.rows import Rows, dense, feature_values
 from gradwood.auto.validation import Fold, Validation
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, mix
 from gradwood.tables import Feature
+from gradwood.tables.names import counted
 from gradwood.trees.matrix import SparseRows
 
 SAMPLE_ROWS = 10_000

@@ -21,10 +21,6 @@ def warn(texts: Iterable[str]) -> None:
         warnings.warn(text, DataWarning, stacklevel=3)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def listed(items: Sequence[str], most: int = 5) -> str:
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more

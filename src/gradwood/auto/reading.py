@@ -7,7 +7,6 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from gradwood.auto.messages import counted
 from gradwood.auto.rows import Rows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
@@ -23,6 +22,7 @@ from gradwood.tables import (
     read_groups,
     read_numbers,
 )
+from gradwood.tables.names import counted
 from gradwood.trees.matrix import Matrix, SparseRows
 
 Names = str | Iterable[str]

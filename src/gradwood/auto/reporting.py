@@ -13,13 +13,13 @@ from gradwood import __version__
 from gradwood.auto import results
 from gradwood.auto.boosting import Trees
 from gradwood.auto.members import Members
-from gradwood.auto.messages import counted
 from gradwood.auto.rows import Rows, feature_values
 from gradwood.auto.scores import finite, plain_name, scores_to_json, verdict
 from gradwood.auto.storage import Contents
 from gradwood.auto.tasks import TASKS
 from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
 from gradwood.runtime.arrays import Array
+from gradwood.tables.names import counted
 
 LEADING_COLUMNS = 6
 # SHAP's time goes as rows times nodes. This budget is about a third of a second.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradwood.auto import splits
-from gradwood.auto.messages import counted
 from gradwood.auto.preparing import Prepared
 from gradwood.auto.rows import Rows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.names import counted
 
 
 @dataclass(frozen=True)
