@@ -23,6 +23,7 @@ _HOMES = {
     "Trainer": "nets",
     "TrainResult": "loop",
     "GradwoodError": "runtime.errors",
+    "distributed": "runtime.cluster",
 }
 _PACKAGES = ("debug", "loop", "optim", "xgb")
 

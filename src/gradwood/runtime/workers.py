@@ -1,0 +1,58 @@
+"""The processes that train one model together. On its own, a process is a group of one.
+
+Every worker must make the same calls in the same order, and from one thread.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
+
+from gradwood.runtime.arrays import Array
+
+T = TypeVar("T")
+
+
+class Workers:
+    """A group of one. The overall order of the rows is rank 0's, then rank 1's, and so on."""
+
+    rank, size = 0, 1
+
+    def add_up(self, integers: Array) -> None:
+        """Replace a contiguous integer array by its sum over the workers."""
+
+    def gather(self, value: T) -> list[T]:
+        """Return every worker's value, in the order of their ranks."""
+        return [value]
+
+    def from_first(self, value: T) -> T:
+        """Return rank 0's value."""
+        return value
+
+    def place(self, count: int) -> tuple[int, int]:
+        """Given a count of rows here, return the overall index of the first, and the total."""
+        counts = self.gather(count)
+        return sum(counts[: self.rank]), sum(counts)
+
+
+_current = Workers()
+
+
+def current() -> Workers:
+    """Return the group that this process is training with."""
+    return _current
+
+
+@contextmanager
+def joined(workers: Workers) -> Iterator[Workers]:
+    """Make `workers` the current group, on every thread."""
+    global _current
+    before, _current = _current, workers
+    try:
+        yield workers
+    finally:
+        _current = before
+
+
+def alone() -> AbstractContextManager[Workers]:
+    """Leave the group for a while, to work on rows that every worker has."""
+    return joined(Workers())
