@@ -1,28 +1,123 @@
-"""The two forms of feature matrix that the tree code takes."""
+"""The forms of feature matrix that the tree code takes: dense or sparse, whole or in batches."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+from gradwood.runtime.sparse import SparseRows
 
-
-class SparseRows(NamedTuple):
-    """Compressed rows. An absent or NaN entry is missing; a stored zero is zero.
-
-    starts   (n_rows + 1,) int64, ascending from 0
-    columns  (n_entries,) int32, strictly ascending within a row, each < shape[1]
-    values   (n_entries,) float32
-    """
-
-    starts: Array
-    columns: Array
-    values: Array
-    shape: tuple[int, int]
-
+__all__ = ["Batches", "Matrix", "SparseRows", "blocks", "flat_cells", "is_sparse", "whole"]
 
 #: Dense matrices are float32, contiguous by rows or by columns, with NaN for missing.
 Matrix = Array | SparseRows
+
+
+class Batches:
+    """A matrix that is never held whole. Each call of `read` gives the same blocks of rows.
+
+    Blocks may be of any size, and SparseRows only if `sparse`. With a `folder`, what is made from
+    the batches is kept in scratch files there, whatever the memory limit.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        read: Callable[[], Iterable[Matrix]],
+        sparse: bool = False,
+        folder: StrPath | None = None,
+    ) -> None:
+        self.shape, self.sparse, self.folder = (int(shape[0]), int(shape[1])), sparse, folder
+        self._read: Callable[[], Iterable[Matrix]] | None = read
+
+    def close(self) -> None:
+        """Let go of the source. A DMatrix that has its bins lives on without it."""
+        self._read = None
+
+    def __iter__(self) -> Iterator[Matrix]:
+        """Yield the blocks that have rows, checked so that kernels can trust their shapes."""
+        if self._read is None:
+            raise GradwoodError(
+                "This needs the values of a matrix that was made from batches, and only its bins "
+                "are left. Make the matrix again."
+            )
+        rows, columns = self.shape
+        for block in self._read():
+            rows -= block.shape[0]
+            if rows < 0 or block.shape[1] != columns or is_sparse(block) > self.sparse:
+                raise not_repeated()
+            if not isinstance(block, SparseRows):
+                block = np.require(block, np.float32, "A" if block.flags.forc else "AC")
+            if block.shape[0]:
+                yield as_sparse(block) if self.sparse else block
+        if rows:
+            raise not_repeated()
+
+
+def not_repeated() -> GradwoodError:
+    """Return the error for a source that changed between two passes."""
+    return GradwoodError(
+        "The source gave other batches on a later pass than on its first. It must repeat itself: "
+        "leave its data unchanged, and make an iterator's `reset` go back to the start."
+    )
+
+
+def is_sparse(x: Matrix | Batches) -> bool:
+    """Return whether the rows come as SparseRows."""
+    return x.sparse if isinstance(x, Batches) else isinstance(x, SparseRows)
+
+
+def blocks(x: Matrix | Batches) -> Iterator[tuple[slice, Matrix]]:
+    """Yield each block with the rows that it holds. A matrix in memory is one block."""
+    first = 0
+    for block in x if isinstance(x, Batches) else [x]:
+        yield slice(first, first + block.shape[0]), block
+        first += block.shape[0]
+
+
+def as_sparse(x: Matrix) -> SparseRows:
+    """Return the cells that are present."""
+    if isinstance(x, SparseRows):
+        return x
+    present = ~np.isnan(x)
+    return SparseRows(
+        read_only(np.concatenate([[0], np.cumsum(present.sum(axis=1))]), np.int64),
+        read_only(np.nonzero(present)[1], np.int32),
+        read_only(x[present], np.float32),
+        (x.shape[0], x.shape[1]),
+    )
+
+
+def whole(x: Matrix | Batches) -> Matrix:
+    """Return the batches as one matrix, in scratch space."""
+    if not isinstance(x, Batches):
+        return x
+    if not x.sparse:
+        cells = scratch.zeros(x.shape, np.float32, folder=x.folder)
+        for rows, block in blocks(x):
+            cells[rows] = block
+        return cells
+    size = sum(len(as_sparse(block).values) for block in x)
+    starts = scratch.zeros(x.shape[0] + 1, np.int64, folder=x.folder)
+    columns, values = (scratch.zeros(size, t, folder=x.folder) for t in (np.int32, np.float32))
+    for rows, block in blocks(x):
+        part, first = as_sparse(block), starts[rows.start]
+        last = first + len(part.values)
+        if last > size:
+            raise not_repeated()
+        starts[rows.start : rows.stop + 1] = first + part.starts
+        columns[first:last], values[first:last] = part.columns, part.values
+    if starts[-1] < size:
+        raise not_repeated()
+    return SparseRows(
+        read_only(starts, np.int64),
+        read_only(columns, np.int32),
+        read_only(values, np.float32),
+        x.shape,
+    )
 
 
 def flat_cells(x: Array) -> tuple[Array, int, int]:

@@ -1,0 +1,154 @@
+"""Large arrays: in memory while the limit allows, and past it in memory-mapped files.
+
+The files have no names, so their space is freed with the arrays, however the process ends.
+"""
+
+import math
+import mmap
+import os
+import re
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from gradwood.runtime.arrays import Array, aligned_zeros
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+
+_MACHINE_SHARE = 0.8
+# How much of the limit may be in use once an array is added. What is written once makes way for
+# what every round rewrites, and the rest is left for temporaries.
+_SHARE, _REWRITTEN_SHARE = 0.5, 0.75
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?")
+
+
+class _Budget(NamedTuple):
+    limit: int | None = None
+    folder: StrPath | None = None
+    others: int = 0  # the memory that was in use, other than by these arrays, when it was set
+
+
+_budget = _Budget()
+_held: dict[int, int] = {}  # the size of each array that is in memory
+
+
+@contextmanager
+def limited(limit: int | None, folder: StrPath | None = None) -> Iterator[None]:
+    """Set the bytes that this process may use, and the folder for the rest. None keeps either."""
+    global _budget
+    before = _budget
+    _budget = _Budget(
+        before.limit if limit is None else limit,
+        before.folder if folder is None else folder,
+        max(0, own_memory() - _held_bytes()),
+    )
+    try:
+        yield
+    finally:
+        _budget = before
+
+
+def limit() -> int:
+    """Return the limit in force, in bytes."""
+    return default_limit() if _budget.limit is None else _budget.limit
+
+
+def folder() -> StrPath:
+    """Return the folder for scratch files."""
+    return tempfile.gettempdir() if _budget.folder is None else _budget.folder
+
+
+@cache
+def default_limit() -> int:
+    """Return a share of the machine's or container's memory, split among the workers on it."""
+    sizes = [2**62]
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return int(min(sizes) * _MACHINE_SHARE) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def parse_size(size: str | float) -> int:
+    """Return the bytes in "1GB" (10**9), "1.5 GiB", "512M" or a plain number."""
+    found = _SIZE.fullmatch(str(size).strip().lower())
+    if found is None:
+        raise GradwoodError(f"{size!r} is not an amount of memory. Write it like 1GB or 512MB.")
+    number, prefix, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def own_memory() -> int:
+    """Return the bytes of this process that no file backs, or 0 if the system doesn't say."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as stream:
+            _, resident, shared, *_ = stream.read().split()
+    except OSError:
+        return 0
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+def zeros(
+    shape: int | tuple[int, ...],
+    dtype: npt.DTypeLike,
+    *,
+    rewritten: bool = False,
+    folder: StrPath | None = None,
+) -> Array:
+    """Return zeros that start on a cache line.
+
+    An array that is `rewritten` every round is the last to go to disk. With a `folder`, the array
+    is in a file there whatever the limit.
+    """
+    shape = shape if isinstance(shape, tuple) else (shape,)
+    size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
+    if size < (mmap.PAGESIZE if folder is None else 1):
+        return aligned_zeros(shape, dtype)
+    # The system doesn't count zeros until they are written to, hence our own count beside its.
+    used = max(own_memory(), _budget.others + _held_bytes())
+    if folder is not None or used + size > limit() * (_REWRITTEN_SHARE if rewritten else _SHARE):
+        return np.frombuffer(_mapped_file(size, folder), dtype).reshape(shape)
+    array = aligned_zeros(shape, dtype)
+    _held[id(array.base)] = size
+    weakref.finalize(array.base, _held.pop, id(array.base), None)
+    return array
+
+
+def on_disk(array: Array) -> bool:
+    """Return whether an array is, or is a view of, one that `zeros` put in a file."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(getattr(base, "obj", base), mmap.mmap)
+
+
+def _held_bytes() -> int:
+    return sum(_held.copy().values())  # any thread may free an array meanwhile
+
+
+def _mapped_file(size: int, where: StrPath | None) -> mmap.mmap:
+    where = folder() if where is None else where
+    try:
+        with tempfile.TemporaryFile(dir=where, prefix="gradwood-") as file:
+            # With the space reserved, a full disk is an error here and not a SIGBUS later.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            else:
+                for start in range(0, size, 2**20):
+                    file.write(bytes(min(2**20, size - start)))
+                file.flush()
+            return mmap.mmap(file.fileno(), size)
+    except OSError as error:
+        raise GradwoodError(
+            f"Could not put {size / 1e6:,.1f} MB of scratch data in {os.fspath(where)}: "
+            f"{error.strerror}. Make room there, raise the memory limit, or choose another folder "
+            "(with TMPDIR, or a DataIter's cache_prefix)."
+        ) from error
