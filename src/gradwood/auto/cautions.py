@@ -4,13 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from gradwood.auto.messages import listed
 from gradwood.auto.rows import Rows, dense, feature_values
 from gradwood.auto.validation import Fold, Validation
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, mix
 from gradwood.tables import Feature
-from gradwood.tables.names import counted
+from gradwood.tables.names import counted, listed
 from gradwood.trees.matrix import SparseRows
 
 SAMPLE_ROWS = 10_000
@@ -97,11 +96,12 @@ def rare_classes(validation: Validation, classes: Sequence[object]) -> list[str]
     found = []
     if rare:
         found.append(
-            f"Very rare classes: {listed(rare)}. The model will seldom predict them, and the score "
+            f"Very rare classes: {listed(rare, 5, str)}. The model will seldom predict them, and the score "
             "says little about them. Gather more rows, or merge them with other classes."
         )
     if unlearnt:
-        found.append(f"All rows of {listed(unlearnt)} were held out, so the model never saw any.")
+        unseen = listed(unlearnt, 5, str)
+        found.append(f"All rows of {unseen} were held out, so the model never saw any.")
     return found
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 LOG = logging.getLogger("gradwood")
 
@@ -19,8 +19,3 @@ def note(texts: Iterable[str]) -> None:
 def warn(texts: Iterable[str]) -> None:
     for text in texts:
         warnings.warn(text, DataWarning, stacklevel=3)
-
-
-def listed(items: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more

@@ -43,9 +43,13 @@ class Prepared:
     left_out: dict[str, str]
     notes: list[str]
     warnings: list[str]
+    large: bool = False
+    first_row: int = 0
+    total_rows: int = 0
+    fingerprint: str = ""
 
 
-def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
+def prepare(source: Source, roles: Roles, request: Request, whole: bool = False) -> Prepared:
     target = find(source, roles.target, "--target") or source.default_target
     if target is None:
         raise GradwoodError(f"Name the column of {source.name} to predict with --target.")
@@ -86,6 +90,7 @@ def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
         left_out,
         [*source.notes, *label_notes, *schema_notes],
         warnings,
+        total_rows=len(rows),
     )
 
 

@@ -102,7 +102,7 @@ def labelled(
 
 
 def read_labelled(
-    source: Source, encoding: Encoding, threads: int | None
+    source: Source, encoding: Encoding, threads: int | None, shared: bool = False
 ) -> tuple[Rows, list[str], list[str]]:
     """Return rows to judge a model by, with the notes and warnings from reading them."""
     target = source.find(encoding.label.name, "The target")

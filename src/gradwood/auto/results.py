@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto.boosting import Trees
-from gradwood.auto.messages import listed
 from gradwood.auto.rows import take_rows
 from gradwood.auto.storage import Contents
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.tables import Schema
+from gradwood.tables.names import listed
 from gradwood.trees.matrix import Matrix
 
 _MOST_CELLS = 2**23  # of one call's contributions, which has a cell for each class and feature
@@ -134,6 +134,6 @@ def _find_output(output: Any, choices: Sequence[Any]) -> int:
     if str(output) not in names:
         raise GradwoodError(
             f"The model has no class or output {output!r}.{suggest(str(output), names)} "
-            f"It has {listed(names, 10)}."
+            f"It has {listed(names, 10, str)}."
         )
     return names.index(str(output))

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from gradwood.runtime.errors import GradwoodError
 
@@ -32,9 +33,9 @@ def tidy_names(written: Iterable[object], source: str, advice: str = "") -> list
     return list(positions)
 
 
-def listed(names: Sequence[object], most: int = 8) -> str:
-    """Return the first few names or values, quoted, for a message."""
-    shown = ", ".join(quoted(name) for name in names[:most])
+def listed(names: Sequence[object], most: int = 8, show: Callable[[Any], str] | None = None) -> str:
+    """Return the first few names or values for a message: quoted, or as `show` writes them."""
+    shown = ", ".join(map(show or quoted, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
