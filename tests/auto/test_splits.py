@@ -6,6 +6,10 @@ from gradwood.auto.rows import Rows, dense, feature_values, take_rows
 from gradwood.trees.matrix import SparseRows
 
 
+def blank(n_rows, **columns):
+    return Rows(np.zeros((n_rows, 1), np.float32), np.zeros(n_rows), **columns)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_each_class_is_held_out_in_proportion_and_never_entirely(seed):
     rng = np.random.default_rng(seed)
@@ -36,14 +40,15 @@ def test_groups_stay_whole_and_most_rows_stay_in_training(seed):
 def test_the_latest_rows_are_held_out_and_ties_stay_together():
     times = np.random.default_rng(0).integers(20, size=1000).astype(float)
     times[:30] = np.nan
-    held = splits.latest(times, 0.2)
+    held = splits.latest(blank(1000), times, 200)
     assert times[held].min() > np.nanmax(times[~held])
     assert 0.15 < held.mean() < 0.25
-    assert not splits.latest(np.ones(10), 0.2).any()
+    assert not splits.latest(blank(10), np.ones(10), 2).any()
 
 
 def test_a_group_is_as_late_as_its_last_row():
-    held = splits.latest(np.array([1, 9, 2, 3, 4, 5.0]), 0.3, np.array([0, 0, 1, 1, 2, 2]))
+    rows = blank(6, groups=np.array([0, 0, 1, 1, 2, 2]))
+    held = splits.latest(rows, np.array([1, 9, 2, 3, 4, 5.0]), 1.8)
     assert held.tolist() == [True, True, False, False, False, False]
 
 

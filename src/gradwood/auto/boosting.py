@@ -142,6 +142,5 @@ def _base_score(job: Job) -> Array:
     if not learner.parameters["boost_from_average"]:
         return np.full(1, 0.5, np.float32)
     objective = get_objective(job.parameters["objective"], learner.parameters)
-    return objective.estimate_base_score(
-        Labels(rows.labels, rows.unit_weights(), rows.query_bounds())
-    )
+    labels = Labels(rows.labels, rows.unit_weights(), rows.query_bounds())
+    return objective.estimate_base_score(labels.among(rows.workers) if rows.place else labels)

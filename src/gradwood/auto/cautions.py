@@ -4,17 +4,19 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from gradwood.auto import totals
 from gradwood.auto.rows import Rows, dense, feature_values
 from gradwood.auto.validation import Fold, Validation
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, mix
 from gradwood.tables import Feature
 from gradwood.tables.names import counted, listed
-from gradwood.trees.matrix import SparseRows
+from gradwood.trees.matrix import Matrix, SparseRows, blocks, whole
 
 SAMPLE_ROWS = 10_000
 SUSPECTS = 5
 FEW_HELD_OUT = 30
+_SIEVE_BITS = 21
 
 
 def likely_leaks(
@@ -53,15 +55,11 @@ def likely_leaks(
 
 def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
     """Warn if held-out rows repeat training rows more often than chance would have them do."""
-    known = [np.sort(_fingerprints(fold.training)) for fold in folds]
+    held_out = [fold.held_out for fold in folds]
 
     def repeats(parts: Iterable[Rows]) -> int:
-        return sum(
-            int((own[np.searchsorted(own, prints) % len(own)] == prints).sum())
-            for own, prints in zip(known, map(_fingerprints, parts), strict=True)
-        )
+        return sum(_repeats(fold.training, part) for fold, part in zip(folds, parts, strict=True))
 
-    held_out = [fold.held_out for fold in folds]
     count, total = repeats(held_out), sum(map(len, held_out))
     if count < max(2, 0.01 * total):
         return []
@@ -72,6 +70,24 @@ def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
         f"{count:,} of the {total:,} held-out rows are duplicates of training rows, so the "
         "score may be too good. Remove the copies, or keep them together with --split-by."
     ]
+
+
+def _repeats(training: Rows, held_out: Rows) -> int:
+    """Return how many held-out rows are also training rows."""
+    prints, counts = np.unique(
+        _fingerprints(whole(held_out.x), held_out.labels), return_counts=True
+    )
+    # Few training rows get past this sieve, which spares them the search.
+    sieve, found = np.zeros(2**_SIEVE_BITS, bool), np.zeros(len(prints), np.int64)
+    shift = np.uint64(64 - _SIEVE_BITS)
+    sieve[prints >> shift] = True
+    for span, block in blocks(training.x):
+        own = _fingerprints(block, training.labels[span])
+        own = own[sieve[own >> shift]]
+        places = np.searchsorted(prints, own) % len(prints)
+        found[places[prints[places] == own]] = 1
+    training.workers.add_up(found)
+    return int(counts[found > 0].sum())
 
 
 def _shuffled(rows: Rows) -> Rows:
@@ -86,7 +102,7 @@ def rare_classes(validation: Validation, classes: Sequence[object]) -> list[str]
     if not classes:
         return []
     learnt, held = (
-        np.bincount(rows.labels.astype(np.intp), minlength=len(classes))
+        totals.class_counts(rows, len(classes))
         for rows in (validation.training, validation.held_out)
     )
     counts = learnt + held if validation.parts is None else learnt
@@ -96,8 +112,8 @@ def rare_classes(validation: Validation, classes: Sequence[object]) -> list[str]
     found = []
     if rare:
         found.append(
-            f"Very rare classes: {listed(rare, 5, str)}. The model will seldom predict them, and the score "
-            "says little about them. Gather more rows, or merge them with other classes."
+            f"Very rare classes: {listed(rare, 5, str)}. The model will seldom predict them, and "
+            "the score says little about them. Gather more rows, or merge them with other classes."
         )
     if unlearnt:
         unseen = listed(unlearnt, 5, str)
@@ -106,7 +122,8 @@ def rare_classes(validation: Validation, classes: Sequence[object]) -> list[str]
 
 
 def coarse_labels(training: Rows) -> list[str]:
-    size, spread = np.abs(training.labels).max(), training.labels.std()
+    labels = training.without_features().sample(10 * SAMPLE_ROWS).labels
+    size, spread = np.abs(labels).max(), labels.std()
     if not 0 < spread < 100 * np.spacing(np.float32(size)):
         return []
     return [
@@ -144,14 +161,12 @@ def _explained(cells: Array, outcomes: Array, cut: int) -> float:
     return 1 - left / total if total else 0.0
 
 
-def _fingerprints(rows: Rows) -> Array:
+def _fingerprints(x: Matrix, labels: Array) -> Array:
     """Return a 64-bit hash of each row's features and label."""
-    x = rows.x
-    prints = mix(np.uint64(0), rows.labels.view(np.uint64))
     if isinstance(x, SparseRows):
         entries = mix(x.columns.astype(np.uint64) << np.uint64(32), x.values.view(np.uint32))
-        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(entries)])
-        return prints + np.diff(sums[x.starts])
-    for values in x.T:
-        prints = mix(prints, values.view(np.uint32))
-    return prints
+        sums = np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(entries)])[x.starts])
+    else:
+        factors = mix(key_for("prints"), np.arange(x.shape[1], dtype=np.uint64)) | np.uint64(1)
+        sums = np.einsum("ij,j->i", x.view(np.uint32), factors)
+    return mix(sums, labels.view(np.uint64))

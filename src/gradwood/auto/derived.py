@@ -27,7 +27,7 @@ class LevelTable(NamedTuple):
     values: Array
 
     def look_up(self, x: Array) -> Array:
-        keys = level_keys(x, self.features)
+        keys = level_keys([x[:, feature] for feature in self.features])
         places = np.searchsorted(self.keys, keys) % len(self.keys)
         return np.where((self.keys[places] == keys)[:, None], self.values[places], np.float32(0))
 
@@ -50,11 +50,11 @@ class NumberPair(NamedTuple):
         return values
 
 
-def level_keys(x: Array, features: Sequence[int]) -> Array:
-    """Return one int64 for each row's level. Missing is a level of its own."""
-    keys = np.zeros(len(x), np.int64)
-    for feature in features:
-        keys = keys * _KEY_BASE + np.fmax(x[:, feature] + 1, 0).astype(np.int64)
+def level_keys(codes: Sequence[Array]) -> Array:
+    """Return one int64 for each row's level in these columns. Missing is a level of its own."""
+    keys = np.zeros(len(codes[0]), np.int64)
+    for column in codes:
+        keys = keys * _KEY_BASE + np.fmax(column + 1, 0).astype(np.int64)
     return keys
 
 

@@ -6,7 +6,9 @@ A fold that stopped at its own best round would fit its held-out rows' noise, an
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,8 +21,10 @@ from gradwood.auto.validation import Fold
 from gradwood.boost import DMatrix, Learner
 from gradwood.boost.model import ModelData
 from gradwood.boost.training import Boosting
+from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_parallel
+from gradwood.runtime.workers import Workers, current, joined
 from gradwood.trees.tree import Tree
 
 _CURVE_ROWS = 2000  # the training curve is there to be looked at, so a sample will do
@@ -52,17 +56,26 @@ class Lockstep(loop.Trainable):
         *,
         training_curve: bool = False,
     ) -> None:
-        self._job, self._folds, self._threads = job, folds, threads
-        each = max(1, threads // len(folds))
+        self._job, self._folds, shared = job, folds, current().size > 1
+        # Workers must meet in the same order, so with several the folds take turns on one thread.
+        self._threads = 1 if shared else threads
+        each = threads if shared else max(1, threads // len(folds))
+        # Every worker has all the rows that are scored, so they agree without a word.
+        self._scoring = partial(joined, Workers()) if shared else nullcontext
         categorical = [feature.categorical for feature in job.encoding.schema.features]
-        self._runs: list[Boosting] = []
-        for fold, own in zip(folds, parameters, strict=True):
-            evals = [(matrix(fold.held_out, categorical, each), "held_out")]
-            if training_curve and not self._runs:
-                sample = fold.training.sample(_CURVE_ROWS)
-                evals.insert(0, (matrix(sample, categorical, each), "training"))
-            learner = Learner({**own, "eval_metric": job.metric, "nthread": each})
-            self._runs.append(Boosting(learner, matrix(fold.training, categorical, each), evals))
+        scored = [[fold.held_out] for fold in folds]
+        if training_curve:
+            scored[0].insert(0, folds[0].training.sample(_CURVE_ROWS))
+        with self._scoring():
+            self._evals = [[matrix(rows, categorical, each) for rows in own] for own in scored]
+        self._runs = [
+            Boosting(
+                Learner({**own, "eval_metric": job.metric, "nthread": each}),
+                matrix(fold.training.share(), categorical, each),
+            )
+            for fold, own in zip(folds, parameters, strict=True)
+        ]
+        self._maximizes = get_metric(job.metric, job.parameters).maximize
         self._sizes = [len(fold.held_out) for fold in folds]
         self._ahead = max(1, _TREES_AHEAD // len(job.constant)) if len(folds) > 1 else 1
         #: For each fold and round, the score on each of its evaluation sets.
@@ -91,8 +104,10 @@ class Lockstep(loop.Trainable):
         def add_round(index: int) -> None:
             run, scores = self._runs[index], self._scores[index]
             run.step(len(scores))
-            run.end_epoch()
-            scores.append([value for _, _, value in run.scores])
+            evals = self._evals[index]
+            with self._scoring():
+                found = run.learner.evaluate(evals, [""] * len(evals))
+            scores.append([value for _, _, value in found])
             self._marks[index][len(scores)] = run.snapshot()
             if len(scores) < goal:
                 waiting.append(index)  # back in line, so that five folds keep two threads busy
@@ -109,7 +124,7 @@ class Lockstep(loop.Trainable):
         return loop.Evaluation(mean, {**curves, "held-out": mean})
 
     def maximizes(self, metric: str) -> bool:
-        return self._runs[0].maximizes("val_loss")
+        return self._maximizes
 
     def snapshot(self) -> list[Any]:
         return [marks[self.rounds] for marks in self._marks]
@@ -136,10 +151,11 @@ class Lockstep(loop.Trainable):
         outputs = np.empty((sum(self._sizes), len(self._job.constant)), np.float32)
 
         def predict(index: int) -> None:
-            learner, (held_out, _) = self._runs[index].learner, self._runs[index].evals[-1]
+            learner, held_out = self._runs[index].learner, self._evals[index][-1]
             outputs[self._folds[index].places] = learner.predict(held_out, strict_shape=True)
 
-        self._on_threads(predict, deque(range(len(self._runs))))
+        with self._scoring():
+            self._on_threads(predict, deque(range(len(self._runs))))
         return outputs
 
     def average(self) -> ModelData:

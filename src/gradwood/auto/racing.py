@@ -14,8 +14,11 @@ from gradwood.auto.job import Job
 from gradwood.auto.levels import FEW_LEVELS, MOST_MEANS
 from gradwood.auto.lockstep import Lockstep, take_turns
 from gradwood.auto.pairing import find_pairs
+from gradwood.auto.rows import dense
 from gradwood.auto.validation import Fold
 from gradwood.runtime.threads import thread_count
+from gradwood.runtime.workers import alone, current
+from gradwood.trees.matrix import Matrix
 
 _FEWEST_HELD_OUT = 200  # with fewer, a race is decided by luck
 _MOST_ROWS, _MOST_GRADIENTS, _MOST_CELLS = 24_000, 80_000, 2_000_000  # of the sample
@@ -47,11 +50,17 @@ class Recipe(NamedTuple):
 
     def applied_to(self, fold: Fold) -> Fold:
         """With hidden features this blanks them in `fold`, whose matrices `encode_folds` made."""
-        widen = Derived(pairs=self.pairs).widen
-        training, held_out = (replace(it, x=widen(it.x)) for it in (fold.training, fold.held_out))
-        if self.hidden and isinstance(training.x, np.ndarray):
-            training.x[:, self.hidden] = np.nan  # a blank feature keeps its place, and is unused
-        return Fold(training, held_out, fold.places)
+        if not (self.pairs or self.hidden):
+            return fold
+
+        def change(x: Matrix, _: object) -> Matrix:
+            wide = dense(Derived(pairs=self.pairs).widen(x))
+            wide[:, self.hidden] = np.nan  # a blank feature keeps its place, and is unused
+            return wide
+
+        width = fold.training.x.shape[1] + len(self.pairs)
+        held_out = fold.held_out.changed(lambda x, _: Derived(pairs=self.pairs).widen(x), width)
+        return Fold(fold.training.changed(change, width), held_out, fold.places)
 
 
 class _Result(NamedTuple):
@@ -67,7 +76,8 @@ class _Result(NamedTuple):
 def race(job: Job, fold: Fold) -> Recipe:
     """Return the recipe to train with. Whatever the user has set stands."""
     request, n_outputs, width = job.request, len(job.constant), fold.training.x.shape[1]
-    many, thin = _many_levelled(job, len(fold.training))
+    n_rows, workers = fold.training.total, current()
+    many, thin = _many_levelled(job, n_rows)
     racing = request.effort != "fast" and len(fold.held_out) >= _FEWEST_HELD_OUT
     if not racing and not request.pairs:
         return Recipe(job.parameters, [], thin)
@@ -77,9 +87,11 @@ def race(job: Job, fold: Fold) -> Recipe:
     sample = Fold(fold.training.sample(size), held_out, np.arange(len(held_out)))
     trial = job.share_of_time(_SHARE_OF_TIME)
     quick = {**job.parameters, "eta": _RATE * _pace(job)}
-    most = min(_MOST_PAIRS, 2 * width, _MOST_PAIR_CELLS // len(fold.training))
+    most = min(_MOST_PAIRS, 2 * width, _MOST_PAIR_CELLS // n_rows)
     most = most if request.pairs is None else request.pairs
-    pairs = find_pairs(trial, sample.training, quick, most) if most else []
+    with alone():
+        pairs = find_pairs(trial, sample.training, quick, most) if most else []
+    pairs = workers.from_first(pairs)  # here and below, a clock may have had a say
     if not racing:
         return Recipe(job.parameters, pairs, thin)
 
@@ -92,11 +104,11 @@ def race(job: Job, fold: Fold) -> Recipe:
     if many != thin:
         changes.append({"hidden": many})
     best = _best_of(trial, sample, plain, changes)
-    rate = _rate(job, best, len(fold.training) / len(sample.training))
+    rate = workers.from_first(_rate(job, best, n_rows / len(sample.training)))
     given = {name: job.parameters[name] for name in request.parameters}
     depth = best.recipe.parameters["max_depth"]
     if not given.keys() & _SHAPING:  # a sample favours shallower trees than all the rows would
-        depth += int(math.log(max(1, len(fold.training) / _MOST_ROWS), _ROWS_FOR_A_DEPTH))
+        depth += int(math.log(max(1, n_rows / _MOST_ROWS), _ROWS_FOR_A_DEPTH))
     return best.recipe.with_parameters({"eta": rate, "max_depth": depth, **given})
 
 
@@ -118,7 +130,7 @@ def _best_of(job: Job, fold: Fold, plain: Recipe, changes: list[dict[str, Any]])
         (it, result) for it, result in zip(changes, changed, strict=True) if result.beats(best)
     ]
     best = min((result for _, result in helpful), key=lambda result: result.loss, default=best)
-    if job.out_of_time():
+    if current().from_first(job.out_of_time()):
         return best
     joined = plain._replace(**{name: it[name] for it, _ in helpful for name in it})
     shaped = job.request.parameters.keys() & _SHAPING
@@ -128,13 +140,17 @@ def _best_of(job: Job, fold: Fold, plain: Recipe, changes: list[dict[str, Any]])
 
 
 def _run_all(job: Job, fold: Fold, recipes: Sequence[Recipe]) -> list[_Result]:
-    threads, results = thread_count(job.request.threads), {}
+    """Share out the recipes among the workers, which all have the fold, and their threads."""
+    threads, workers, results = thread_count(job.request.threads), current(), {}
+    own = range(workers.rank, len(recipes), workers.size)
 
     def run(index: int) -> None:
-        results[index] = _run(job, fold, recipes[index], max(1, threads // len(recipes)))
+        results[index] = _run(job, fold, recipes[index], max(1, threads // len(own)))
 
-    take_turns(run, deque(range(len(recipes))), min(threads, len(recipes)))
-    return [results[index] for index in range(len(recipes))]
+    with alone():
+        take_turns(run, deque(own), min(threads, len(own)))
+    shares = workers.gather(results)
+    return [shares[index % workers.size][index] for index in range(len(recipes))]
 
 
 def _run(job: Job, fold: Fold, recipe: Recipe, threads: int) -> _Result:
@@ -156,7 +172,7 @@ def _rate(job: Job, best: _Result, scale: float) -> float:
     n_folds, n_outputs = len(job.validation.folds), len(job.constant)
     wanted = min(_ROUNDS_WANTED / math.sqrt(n_outputs), 0.7 * job.request.rounds)
     rate = float(np.clip(distance / wanted, _LOWEST_RATE, _HIGHEST_RATE * _pace(job)))
-    if len(job.validation.training) > _MOST_ROWS and n_folds == 1:
+    if job.validation.training.total > _MOST_ROWS and n_folds == 1:
         rate = max(rate, job.parameters["eta"])
     if (left := job.seconds_left()) is not None:
         affordable = left / (best.round_seconds * scale * n_folds)

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from gradwood.auto import totals
 from gradwood.auto.rows import Rows
 from gradwood.metrics import Labels, get_metric
 from gradwood.report import Score, format_number
 from gradwood.runtime.arrays import Array
 from gradwood.tables import Label
 
+_QUANTILE_ROWS = 1_000_000
 _PLAIN_NAMES = {
     "logloss": "log loss",
     "mlogloss": "log loss",
@@ -27,16 +29,16 @@ _PLAIN_NAMES = {
 def constant_guess(label: Label, rows: Rows, quantiles: Sequence[float]) -> list[float]:
     """Return the best prediction that ignores the features, in the form of the model's own."""
     if label.classes:
-        sums = np.bincount(rows.labels.astype(np.intp), rows.weights, len(label.classes))
+        sums = totals.class_weights(rows, len(label.classes))
         sums = np.where(sums > 0, sums, 0.5)  # an unseen class is unlikely, not impossible
         shares = (sums / sums.sum()).tolist()
         return shares[1:] if label.task == "binary" else shares
     if quantiles:
-        levels = np.array(quantiles)
+        some = rows.without_features().sample(_QUANTILE_ROWS)
         return np.quantile(
-            rows.labels, levels, weights=rows.weights, method="inverted_cdf"
+            some.labels, np.array(quantiles), weights=some.weights, method="inverted_cdf"
         ).tolist()
-    return [float(np.average(rows.labels, weights=rows.weights))]
+    return [totals.mean(rows, rows.labels.__getitem__)]
 
 
 def score(

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gradwood.auto import totals
 from gradwood.auto.net_settings import NET_KINDS, check_changes
-from gradwood.auto.rows import Rows
+from gradwood.auto.rows import Rows, View
 from gradwood.auto.tasks import TASKS, check_task
 from gradwood.boost.parameters import PARAMETERS, parse_parameters
 from gradwood.boost.parsing import FLAG, Kind, number, whole
@@ -128,6 +129,8 @@ def fold_count(request: Request, label: Label, rows: Rows) -> int:
     """Return the folds to ask for. A large table gains little from more than one."""
     if request.folds is not None:
         return request.folds
+    if isinstance(rows.x, View):
+        return 1
     stored = rows.x.size if isinstance(rows.x, np.ndarray) else len(rows.x.values)
     cells = stored * (len(label.classes) if label.task == "multiclass" else 1)
     small = len(rows) <= _MOST_FOLDED_ROWS and cells <= _MOST_FOLDED_CELLS
@@ -141,7 +144,7 @@ def tree_parameters(
     objectives = TASKS[label.task].objectives
     n_outputs = len(label.classes) if label.task == "multiclass" else 1
     # A lower rate gains a little accuracy for proportionally more rounds, which large jobs feel.
-    work = len(rows) * n_outputs
+    work = rows.total * n_outputs
     parameters: dict[str, Any] = {
         "objective": objectives[0],
         "eta": 0.05 if work < 100_000 else 0.1 if work < 2_000_000 else 0.2,
@@ -158,7 +161,9 @@ def tree_parameters(
         parameters.update({"num_class": n_outputs, "lambda": 0.3, "min_child_weight": 0.01})
     elif label.task == "quantile":
         parameters["quantile_alpha"] = (0.1, 0.5, 0.9)
-    elif label.task == "ranking" and not np.isin(rows.labels, np.arange(32)).all():
+    elif label.task == "ranking" and totals.count(
+        rows, lambda span: ~np.isin(rows.labels[span], np.arange(32))
+    ):
         parameters["ndcg_exp_gain"] = False  # 2 ** label suits only small grades
     parameters.update(request.parameters)
     if parameters["objective"] not in objectives:

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradwood.auto import splits
+from gradwood.auto import splits, totals
 from gradwood.auto.preparing import Prepared
-from gradwood.auto.rows import Rows
+from gradwood.auto.rows import Rows, join
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.names import counted
+from gradwood.trees.matrix import is_sparse
+
+_MOST_JUDGED_CELLS, _FEWEST_JUDGED = 10_000_000, 5000
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Validation:
     """One split, or several folds that hold out each row in turn.
 
     training  the rows that any fold learns from
-    held_out  the rows that any fold holds out
+    held_out  the rows that any fold is judged on. Every worker has them all, in memory, so of a
+              large table they may be a sample of those that are held out.
     parts     for several folds, the one that holds out each row of `training`, or -1 for none
     """
 
@@ -38,8 +42,10 @@ class Validation:
 
 
 def one_split(training: Rows, held_out: Rows, how: str) -> Validation:
-    fold = Fold(training, held_out, np.arange(len(held_out)))
-    return Validation([fold], training, held_out, f"The held-out rows are {how}.")
+    judged = held_out if held_out.place is None else held_out.sample(_most_judged(held_out))
+    fold = Fold(training, judged, np.arange(len(judged)))
+    description = f"The held-out rows are {how}.{_sampling(len(judged), held_out.total)}"
+    return Validation([fold], training, judged, description)
 
 
 def divide(prepared: Prepared, n_folds: int, seed: int) -> Validation:
@@ -50,59 +56,99 @@ def divide(prepared: Prepared, n_folds: int, seed: int) -> Validation:
 
 def _cross(prepared: Prepared, n_folds: int, seed: int) -> Validation | None:
     rows, label = prepared.rows, prepared.encoding.label
-    if rows.groups is None:
-        parts = splits.stratified_folds(rows.labels, n_folds, seed, classes=bool(label.classes))
-        how = f"drawn at random, stratified by {label.name!r}"
-    else:
+    how = "drawn at random"
+    if rows.place is not None:
+        parts = splits.drawn_folds(rows, n_folds, seed, len(label.classes))
+    elif rows.groups is not None:
         parts = splits.group_folds(rows.groups, rows.labels, n_folds, seed)
+    else:
+        parts = splits.stratified_folds(rows.labels, n_folds, seed, classes=bool(label.classes))
+        how += f", stratified by {label.name!r}"
+    if rows.groups is not None:
         how = f"of whole groups of {prepared.group_column!r}"
-    count = int(parts.max()) + 1
-    if count < 2 or not all(_can_train(rows, parts == k, label.classes) for k in range(count)):
+    sizes = totals.sums(rows, lambda span: parts[span] + 1, n_folds + 1)[1:]
+    count = int(np.count_nonzero(sizes))
+    if count < 2 or not all(_can_train(rows, parts, k, len(label.classes)) for k in range(count)):
         return None
-    held = np.flatnonzero(parts >= 0)
-    folds = [
-        Fold(
-            rows.take(np.flatnonzero(parts != k)),
-            rows.take(np.flatnonzero(parts == k)),
-            np.flatnonzero(parts[held] == k),
-        )
-        for k in range(count)
-    ]
+
+    def divided(k: int) -> tuple[Rows, Rows]:
+        return rows.where(lambda span: parts[span] != k), rows.where(lambda span: parts[span] == k)
+
+    learnt, judged = zip(*map(divided, range(count)), strict=True)
+    if rows.place is None:
+        held = np.flatnonzero(parts >= 0)
+        held_out, owners = rows if len(held) == len(rows) else rows.take(held), parts[held]
+    else:
+        judged = tuple(part.sample(_most_judged(rows) // count) for part in judged)
+        held_out, owners = join(judged), np.repeat(np.arange(count), list(map(len, judged)))
+    folds = [Fold(learnt[k], judged[k], np.flatnonzero(owners == k)) for k in range(count)]
     description = (
         f"The score is out of fold: the rows were held out in turn, in {count} folds {how}, and "
-        "the model is the average of the folds' own."
+        f"the model is the average of the folds' own.{_sampling(len(held_out), sizes.sum())}"
     )
-    held_out = rows if len(held) == len(rows) else rows.take(held)
     return Validation(folds, rows, held_out, description, parts)
 
 
-def _can_train(rows: Rows, held: Array, classes: object) -> bool:
-    if rows.weights is not None and not (rows.weights[held].any() and rows.weights[~held].any()):
-        return False
-    return not classes or bool(np.ptp(rows.labels[~held]) > 0)
+def _can_train(rows: Rows, parts: Array, fold: int, n_classes: int) -> bool:
+    """Return whether the fold has weight on both sides, and two classes to learn."""
+    weights = rows.weights
+    sides = totals.sums(
+        rows,
+        lambda span: parts[span] == fold,
+        2,
+        None if weights is None else lambda span: (weights[span] > 0).astype(np.int64),
+    )
+    if not (n_classes and sides.all()):
+        return bool(sides.all())
+    learnt = totals.sums(
+        rows,
+        rows.labels.__getitem__,
+        n_classes,
+        lambda span: (parts[span] != fold).astype(np.int64),
+    )
+    return bool(np.count_nonzero(learnt) > 1)
 
 
 def _hold_out(prepared: Prepared, seed: int) -> Validation:
     rows, label, groups = prepared.rows, prepared.encoding.label, prepared.rows.groups
-    share = splits.held_out_share(len(rows))
-    if prepared.times is not None:
-        held = splits.latest(prepared.times, share, groups)
-        how = f"the latest by {prepared.time_column!r}"
-        lack = f"--time {prepared.time_column!r} does not set any rows later than the rest"
-    elif groups is not None:
-        held = splits.by_group(groups, rows.labels, share, seed)
+    share, n_classes = splits.held_out_share(rows.total), len(label.classes)
+    count = share * rows.total
+    if rows.place is not None:
+        count = min(round(count) or 1, _most_judged(rows))
+    how = "drawn at random"
+    lack = f"in {counted(rows.total, 'row')}, no value of {label.name!r} occurs twice"
+    if groups is not None:
         how = f"whole groups of {prepared.group_column!r}, drawn at random"
         lack = f"column {prepared.group_column!r} makes just one group"
+    if prepared.times is not None:
+        held = splits.latest(rows, prepared.times, count)
+        how = f"the latest by {prepared.time_column!r}"
+        lack = f"--time {prepared.time_column!r} does not set any rows later than the rest"
+    elif rows.place is not None:
+        held = splits.drawn(rows, count, seed, n_classes)
+    elif groups is not None:
+        held = splits.by_group(groups, rows.labels, share, seed)
     else:
-        held = splits.stratified(rows.labels, share, seed, classes=bool(label.classes))
-        how = f"drawn at random, stratified by {label.name!r}"
-        lack = f"in {counted(len(rows), 'row')}, no value of {label.name!r} occurs twice"
-    if held.all() or not held.any():
+        held = splits.stratified(rows.labels, share, seed, classes=bool(n_classes))
+        how += f", stratified by {label.name!r}"
+    training = rows.where(lambda span: ~held[span])
+    if training.total in (0, rows.total):
         raise GradwoodError(f"No rows can be held out: {lack}. Give more rows, or --valid.")
-    training = rows.take(np.flatnonzero(~held))
-    if label.classes and np.ptp(training.labels) == 0:
+    if n_classes and np.count_nonzero(totals.class_counts(training, n_classes)) < 2:
         raise GradwoodError(
             f"Once rows are held out ({how}), those left have just one value of {label.name!r}. "
             "Split them another way."
         )
-    return one_split(training, rows.take(np.flatnonzero(held)), how)
+    return one_split(training, rows.where(held.__getitem__), how)
+
+
+def _most_judged(rows: Rows) -> int:
+    """Return how many held-out rows of a large table are kept in memory."""
+    width = 1 if is_sparse(rows.x) else rows.x.shape[1]
+    return min(splits.MOST_HELD_OUT, max(_FEWEST_JUDGED, _MOST_JUDGED_CELLS // width))
+
+
+def _sampling(judged: int, held_out: int) -> str:
+    if judged == held_out:
+        return ""
+    return f" The score is that of {judged:,} of those {held_out:,} rows, drawn at random."
