@@ -11,6 +11,7 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import subroutine
+from gradwood.runtime.workers import current
 from gradwood.trees.cuts import BYTE_BINS
 from gradwood.trees.intrinsics import flat
 
@@ -35,12 +36,14 @@ class Bundles(NamedTuple):
 
 
 def find_bundles(by_column: Array, starts: Array, sizes: Array, first_free: int) -> Bundles:
-    """Bundle the features with these bins, counting the bundles from `first_free` on."""
-    most_cells = min(BYTE_BINS, by_column.shape[1] // _ROWS_FOR_A_CELL)
+    """Bundle the features alike on all workers, counting the bundles from `first_free` on."""
+    workers = current()
+    most_cells = min(BYTE_BINS, workers.place(by_column.shape[1])[1] // _ROWS_FOR_A_CELL)
     lowest = [
-        int(column.min()) if size <= most_cells // 2 + 1 and most_cells else 0
+        int(column.min(initial=255)) if size <= most_cells // 2 + 1 and most_cells else 0
         for column, size in zip(by_column, sizes.tolist(), strict=True)
     ]
+    lowest = np.min(workers.gather(lowest), axis=0).tolist()
     values = (sizes - np.array(lowest, np.int64)).tolist()
     groups: list[list[int]] = []
     cells = BYTE_BINS + 1
