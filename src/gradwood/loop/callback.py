@@ -57,7 +57,12 @@ class CallbackContext:
 
 
 class Callback:
-    """Override any hook. Callbacks run in the order added, and every one sees every event."""
+    """Override any hook. Callbacks run in the order added, and every one sees every event.
+
+    Among several workers, what one worker's hook returns holds for all.
+    """
+
+    every_worker = True  # False for one that only prints or writes: then it runs on rank 0 alone
 
     def on_train_begin(self, context: CallbackContext) -> CallbackAction | None:
         """Before the first epoch of a call."""

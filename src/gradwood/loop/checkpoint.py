@@ -19,6 +19,8 @@ class Checkpoint(Callback):
     ends or is interrupted. The best is written when the monitored score improves.
     """
 
+    every_worker = False
+
     def __init__(
         self,
         directory: StrPath,

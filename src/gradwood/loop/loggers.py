@@ -19,6 +19,8 @@ class Logger(Callback, ABC):
     Where an epoch is one step, its end is that step's line, and the run's last is always written.
     """
 
+    every_worker = False
+
     def __init__(self, log_interval: int | None = None) -> None:
         require_at_least(1, log_interval=log_interval)
         self.log_interval = log_interval

@@ -9,18 +9,25 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
 from gradwood.loop.checkpoint import LAST
 from gradwood.loop.history import MetricsTracker, TrainResult
 from gradwood.loop.signals import HeldSignals
 from gradwood.loop.state_file import read_state, write_state
 from gradwood.loop.trainable import Trainable
+from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.files import StrPath
+from gradwood.runtime.files import StrPath, remove_partials
 
 Hook = Callable[[CallbackContext], Any]
+State = dict[str, Any]
+#: Where a checkpoint goes: a file, or a function that takes the state.
+Destination = Path | Callable[[State], None]
 
 _STOP, _SKIP_EPOCH = CallbackAction.STOP, CallbackAction.SKIP_EPOCH
+_EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 def run(
@@ -30,11 +37,12 @@ def run(
     *,
     history: MetricsTracker | None = None,
     log_interval: int = 10,
-    resume: StrPath | None = None,
+    resume: StrPath | State | None = None,
 ) -> TrainResult:
     """Train until `max_epochs` epochs have passed or a callback stops it.
 
     Each epoch is recorded in `history`. `resume` is a checkpoint, or the folder of a `Checkpoint`.
+    Among several workers, all must take the same number of steps.
     """
     require_at_least(0, max_epochs=max_epochs)
     require_at_least(1, log_interval=log_interval)
@@ -67,49 +75,52 @@ class Run:
         self.history = history
         self.log_interval = log_interval
         self.resumed = False
+        self.interrupted = False  # by a signal, to any worker
         self._max_epochs = max_epochs
-        self._callbacks = callbacks
+        self._workers = workers.current()
+        is_first = not self._workers.rank
+        self._callbacks = [it for it in callbacks if is_first or getattr(it, "every_worker", True)]
         self._position = _Position()
         self._length: int | None = None
         self._loss: float | None = 0.0
         self._best_loss: float | None = None
         self._val_loss: float | None = None
         self._metrics: Mapping[str, float] = {}
-        self._due: list[Path] = []
-        self._due_at_end: list[Path] = []
-        self._saved: dict[Path, tuple[int, int]] = {}
+        self._due: list[Destination] = []
+        self._due_at_end: list[Destination] = []
+        self._saved: dict[Destination, tuple[int, int]] = {}
         self._signals = HeldSignals()
         self._started = perf_counter()
-        self._epoch_begin = self._hooks("on_epoch_begin")
-        self._step_begin = self._hooks("on_step_begin")
-        self._step_end = self._hooks("on_step_end")
-        self._validation = self._hooks("on_validation")
-        self._epoch_end = self._hooks("on_epoch_end")
+        self._listeners = {event: self._hooks(event) for event in _EVENTS}
+        # Workers may have different callbacks, and must still agree at the same moments.
+        own = {event for event, hooks in self._listeners.items() if hooks}
+        self._heard = set().union(*self._workers.gather(own))
 
-    def save(self, path: Path, *, at_end: bool = False) -> None:
+    def save(self, path: Destination, *, at_end: bool = False) -> None:
         """Write a checkpoint once every callback has seen this step's or epoch's end.
 
         With `at_end`, write it when the run finishes, stops or is interrupted.
         """
         (self._due_at_end if at_end else self._due).append(path)
 
-    def execute(self, resume: StrPath | None) -> TrainResult:
-        callback_states = {} if resume is None else self._resume(Path(resume))
+    def execute(self, resume: StrPath | State | None) -> TrainResult:
+        callback_states = {} if resume is None else self._resume(resume)
         with self._signals, ExitStack() as cleanup:
             for close in self._hooks("close"):
                 cleanup.callback(close)  # type: ignore[call-arg]
-            if self._fire(self._hooks("on_train_begin")) is _STOP:
+            if self._agreed(self._fire("on_train_begin")) is _STOP:
                 return TrainResult(0, 0.0, 0.0, True, perf_counter() - self._started)
             for name, callback in self._stateful_callbacks():
                 if name in callback_states:
                     callback.load_state_dict(callback_states[name])
             stopped = False
             while not stopped and self._position.epoch < self._max_epochs:
-                stopped = self._signals.pending is not None or not self._run_epoch()
+                stopped = self.interrupted or not self._run_epoch()
             self._due += self._due_at_end
-            self._write_due()
-            if self._signals.pending is None:
-                self._fire(self._hooks("on_train_end"))
+            self._agreed(None, write=True)
+            self._agreed(None)  # none leaves before the checkpoint is whole
+            if not self.interrupted:
+                self._fire("on_train_end")
         final_loss = self.history.losses[-1] if self.history.losses else 0.0
         best_loss = final_loss if self._best_loss is None else self._best_loss
         elapsed = perf_counter() - self._started
@@ -118,8 +129,8 @@ class Run:
     def _run_epoch(self) -> bool:
         """Run the epoch at hand, or the rest of it. Return whether training goes on."""
         position = self._position
-        if self._epoch_begin and not position.step:  # a resumed epoch has begun already
-            action = self._fire(self._epoch_begin)
+        if "on_epoch_begin" in self._heard and not position.step:  # a resumed one has begun
+            action = self._agreed(self._fire("on_epoch_begin"))
             if action is _STOP:
                 return False
             if action is _SKIP_EPOCH:
@@ -130,8 +141,9 @@ class Run:
     def _run_steps(self) -> bool:
         position, history, model = self._position, self.history, self.model
         batches, self._length = model.batches(position.epoch, position.step)
+        announced = "on_step_begin" in self._heard
         for batch in batches:
-            if self._step_begin and self._fire(self._step_begin) is _STOP:
+            if announced and self._agreed(self._fire("on_step_begin")) is _STOP:
                 # The batch is drawn but not trained on, so no resume from here would be exact.
                 self._due_at_end.clear()
                 return False
@@ -145,11 +157,9 @@ class Run:
                     position.weight += weight
             position.step += 1
             history.steps += 1
-            action = self._fire(self._step_end, behind=1) if self._step_end else None
-            if self._due:
-                self._write_due()
+            action = self._agreed(self._fire("on_step_end", behind=1), write=True)
             # An epoch of one step, such as a boosting round, is finished and recorded.
-            if action is _STOP or (self._signals.pending is not None and self._length != 1):
+            if action is _STOP or (self.interrupted and self._length != 1):
                 return False
         return True
 
@@ -178,15 +188,30 @@ class Run:
             if loss < (math.inf if self._best_loss is None else self._best_loss):
                 self._best_loss = loss
         history.epoch += 1
-        stop = False
-        if self._validation and (self._val_loss is not None or self._metrics):
-            stop = self._fire(self._validation) is _STOP
-        if self._epoch_end and self._fire(self._epoch_end) is _STOP:
-            stop = True
+        action = None
+        if self._val_loss is not None or self._metrics:
+            action = self._fire("on_validation")
+        if self._fire("on_epoch_end") is _STOP:
+            action = _STOP
         self._position = _Position(position.epoch + 1)
-        if self._due:
-            self._write_due()
-        return not stop
+        return self._agreed(action, write=True) is not _STOP
+
+    def _agreed(self, action: CallbackAction | None, write: bool = False) -> CallbackAction | None:
+        """Take on any worker's action or signal. With `write`, write what rank 0 has due."""
+        due = self._take_due() if write and self._due else []
+        signal, saving = self._signals.pending, bool(due)
+        if self._workers.size > 1:
+            votes = np.array([action is _STOP, action is _SKIP_EPOCH, bool(signal), saving], "i8")
+            self._workers.add_up(votes)
+            stop, skip, signalled, saving = votes.tolist()
+            action = _STOP if stop else _SKIP_EPOCH if skip else None
+            signal = max(self._workers.gather(signal or 0)) if signalled else None
+        if signal:
+            self.interrupted = True
+            self._signals.adopt(signal)
+        if saving:
+            self._write(due)
+        return action
 
     def _hooks(self, event: str) -> list[Hook]:
         """Return the hooks that do something, so that an event nobody wants costs nothing."""
@@ -194,8 +219,10 @@ class Run:
         idle = getattr(Callback, event)
         return [hook for hook in hooks if hook and getattr(hook, "__func__", None) is not idle]
 
-    def _fire(self, hooks: list[Hook], behind: int = 0) -> CallbackAction | None:
+    def _fire(self, event: str, behind: int = 0) -> CallbackAction | None:
         """Tell every hook. `behind` is 1 for an event about the step that was just counted."""
+        if not (hooks := self._listeners[event]):
+            return None
         context = CallbackContext(
             self._position.epoch,
             self._max_epochs,
@@ -230,12 +257,13 @@ class Run:
                 seen[kind := type(callback).__name__] += 1
                 yield f"{kind} {seen[kind]}", callback
 
-    def _write_due(self) -> None:
+    def _take_due(self) -> list[Destination]:
         here = (self._position.epoch, self._position.step)
-        paths = [path for path in dict.fromkeys(self._due) if self._saved.get(path) != here]
-        self._due.clear()
-        if not paths:
-            return
+        due, self._due = dict.fromkeys(self._due), []
+        return [] if self._workers.rank else [it for it in due if self._saved.get(it) != here]
+
+    def _write(self, destinations: list[Destination]) -> None:
+        """Called on every worker, since a model's state may be spread over them."""
         state = {
             "kind": self.model.kind,
             "position": vars(self._position),
@@ -244,14 +272,21 @@ class Run:
             "model": self.model.state_dict(),
             "callbacks": {name: each.state_dict() for name, each in self._stateful_callbacks()},
         }
-        for path in paths:
-            write_state(path, state)
-            self._saved[path] = here
+        for destination in destinations:
+            if callable(destination):
+                destination(state)
+            else:
+                if destination not in self._saved:
+                    remove_partials(destination)
+                write_state(destination, state)
+            self._saved[destination] = (self._position.epoch, self._position.step)
 
-    def _resume(self, path: Path) -> dict[str, Any]:
+    def _resume(self, source: StrPath | State) -> State:
         """Load the model and the position, and return the callbacks' states."""
-        path = path / LAST if path.is_dir() else path
-        state = read_state(path)
+        if isinstance(source, dict):
+            path, state = "the checkpoint", source
+        else:  # other machines may not have the file
+            path, state = self._workers.on_first(lambda: _read(Path(source)))
         try:
             if state["kind"] != self.model.kind:
                 raise GradwoodError("It was written for another kind of model.")
@@ -269,3 +304,8 @@ class Run:
         vars(self.history).update(vars(history))
         self.resumed = True
         return callback_states
+
+
+def _read(path: Path) -> tuple[str, State]:
+    path = path / LAST if path.is_dir() else path
+    return str(path), read_state(path)

@@ -12,6 +12,7 @@ class HeldSignals:
 
     def __init__(self) -> None:
         self.pending: int | None = None
+        self._adopted: int | None = None
         self._usual: dict[int, Any] = {}
         self._process = os.getpid()
 
@@ -26,9 +27,13 @@ class HeldSignals:
     def __exit__(self, *_: object) -> None:
         while self._usual:
             signal.signal(*self._usual.popitem())
-        if self.pending is not None:
-            number, self.pending = self.pending, None
+        number, self.pending, self._adopted = self.pending or self._adopted, None, None
+        if number is not None:
             signal.raise_signal(number)
+
+    def adopt(self, number: int) -> None:
+        """Deliver another worker's signal on exit too. It doesn't count as a first one here."""
+        self._adopted = number
 
     def _hold(self, number: int, _: FrameType | None) -> None:
         repeated = self.pending is not None

@@ -1,47 +1,198 @@
-"""Workers that talk through torch.distributed."""
+"""Workers that talk through torch.distributed.
+
+A worker that fails leaves its message in the group's store and closes its connections. That wakes
+the others from whichever exchange they are waiting in, and they look the message up.
+"""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.workers import T, Workers, current, joined
+
+TIMEOUT = 600.0
+#: Names the file through which the workers of `--workers` find each other.
+STORE_FILE = "GRADWOOD_STORE_FILE"
+
+# A launcher ends every worker once one exits, so that one gives the rest time to read its message.
+_LINGER_SECONDS = 5.0
+_inside = False
+
+
+class WorkerError(GradwoodError):
+    """Another worker has failed, or has stopped answering."""
+
+
+@contextmanager
+def distributed(timeout: float = TIMEOUT) -> Iterator[Workers]:
+    """Train with the other processes of torchrun, or of PyTorch's default group. Else, alone.
+
+    The value has this worker's `rank` and the group's `size`. An exception that leaves the block on
+    one worker is raised on all, and so is a wait of over `timeout` seconds for another worker.
+    """
+    global _inside
+    if not 0 < timeout <= 1e9:
+        raise GradwoodError(f"timeout is a number of seconds above 0, not {timeout!r}.")
+    if _inside or current().size > 1 or _group_size() == 1:
+        yield current()
+        return
+    workers = _TorchWorkers(timeout)
+    _inside = True
+    try:
+        with joined(workers):
+            yield workers
+        workers.finish()
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            workers.finish()
+        elif (cause := workers.fail(error)) is not None:
+            raise cause from None
+        raise
+    finally:
+        _inside = False
+        workers.close()
+
+
+def _group_size() -> int:
+    library = sys.modules.get("torch.distributed")
+    if library is not None and library.is_available() and library.is_initialized():
+        return library.get_world_size()
+    # Some clusters set WORLD_SIZE for every process of a job, launched as a worker or not.
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
 class _TorchWorkers(Workers):
-    def __init__(self) -> None:
-        import torch
+    """Has a gloo group of its own, since the default one may be NCCL's, or busy with gradients."""
 
-        self._torch = torch
-        self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    def __init__(self, timeout: float) -> None:
+        self._torch = import_extra("torch", "torch", "Training on several workers")
+        self._library = library = self._torch.distributed
+        self._timeout = timeout
+        self._made = ExitStack()
+        wait = timedelta(seconds=timeout)
+        try:
+            if not library.is_initialized():
+                store, rank, size = _rendezvous(library, wait)
+                store = library.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
+                has_nccl = library.is_nccl_available() and self._torch.cuda.is_available()
+                backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+                hook = sys.excepthook  # each new default group would wrap it once more
+                library.init_process_group(backend, None, wait, size, rank, store)
+                sys.excepthook = hook
+                self._made.callback(library.destroy_process_group)
+            self._group = library.new_group(backend="gloo", timeout=wait)
+        except (RuntimeError, TimeoutError, ValueError) as error:
+            self._made.close()
+            raise WorkerError(
+                f"The workers could not all meet, with a time-out of {timeout:g} s: {error}"
+            ) from None
+        self.rank, self.size = library.get_rank(), library.get_world_size()
+        self._store = self._group.get_group_store()
 
     def add_up(self, integers: Array) -> None:
-        self._torch.distributed.all_reduce(self._torch.from_numpy(integers))
+        signed = integers.view(f"i{integers.itemsize}")  # the same bits, in a type that gloo has
+        self._exchange(self._library.all_reduce, self._torch.from_numpy(signed))
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        self._torch.distributed.all_gather_object(values, value)
+        self._exchange(self._library.all_gather_object, values, value)
         return values
 
     def from_first(self, value: T) -> T:
         values = [value]
-        self._torch.distributed.broadcast_object_list(values)
+        self._exchange(self._library.broadcast_object_list, values, 0)
         return values[0]
 
+    def finish(self) -> None:
+        """Wait for the others, who may yet fail."""
+        self._exchange(self._library.all_reduce, self._torch.zeros(1, device="cpu"))
 
-@contextmanager
-def distributed(timeout: float = 600) -> Iterator[Workers]:
-    """Train with the other processes that torchrun started. Without torchrun, train alone."""
-    if current().size > 1 or int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield current()
-        return
-    import torch.distributed
+    def _exchange(self, collective: Callable[..., Any], *arguments: Any) -> None:
+        if self._group is None:
+            raise GradwoodError("These workers have parted. Train inside `with gw.distributed()`.")
+        started = time.monotonic()
+        try:
+            collective(*arguments, group=self._group)
+            return
+        except RuntimeError as error:  # not chained: its frames would keep the connections open
+            if "gloo" not in str(error).lower():
+                raise
+        if time.monotonic() - started >= self._timeout:
+            reason = f"A worker has not answered for {self._timeout:g} s, which is the time-out."
+        else:
+            reason = "A worker is gone: it was killed, it crashed, or its network failed."
+        raise WorkerError(self._first_failure(reason))
 
-    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
-    try:
-        with joined(_TorchWorkers()) as workers:
-            yield workers
-    finally:
-        torch.distributed.destroy_process_group()
+    def _first_failure(self, message: str) -> str:
+        try:
+            return self._store.compare_set("failure", "", message).decode()
+        except RuntimeError:  # the store has gone with its machine
+            return message
+
+    def fail(self, error: BaseException) -> WorkerError | None:
+        """Tell the others. If `error` is only PyTorch's sign of another's failure, return that."""
+        text = str(error)
+        if not isinstance(error, GradwoodError | OSError):
+            text = "".join(traceback.format_exception_only(error)).strip()
+        own = text if isinstance(error, WorkerError) else f"Worker {self.rank} failed: {text}"
+        first = self._first_failure(own := own.encode(errors="backslashreplace").decode())
+        self.close()
+        with suppress(RuntimeError):
+            self._store.add("told", 1)
+            _wait_until(lambda: self._store.add("told", 0) >= self.size, _LINGER_SECONDS)
+        return WorkerError(first) if first != own and isinstance(error, RuntimeError) else None
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if group is not None and self._library.is_initialized():
+            self._library.destroy_process_group(group)
+            self._made.close()
+
+
+@cache  # where rank 0 hosts the store, it must outlast one block for the next to find it
+def _rendezvous(library: Any, wait: timedelta) -> tuple[Any, int, int]:
+    if path := os.environ.get(STORE_FILE):
+        store = library.FileStore(path)
+        store.set_timeout(wait)
+        return store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return next(library.rendezvous("env://", timeout=wait))
+
+
+def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
+    """Agree on keys that no earlier group has used.
+
+    torchrun's store keeps the addresses of workers from before a restart, and its machines count
+    restarts differently. So each worker draws a ticket, and rank 0 answers all with its own.
+    """
+    ticket = store.add("gradwood/tickets", 1)
+    answered = 0
+
+    def all_are_here() -> bool:
+        nonlocal answered
+        while answered < store.add("gradwood/tickets", 0):
+            answered += 1
+            store.compare_set(f"gradwood/answer/{answered}", "", str(ticket))
+        return store.add(f"gradwood/{ticket}/here", 0) == size - 1
+
+    answer = f"gradwood/answer/{ticket}"
+    if not _wait_until((lambda: store.check([answer])) if rank else all_are_here, timeout):
+        raise TimeoutError("some never came. Check that each machine has started its own.")
+    prefix = f"gradwood/{store.get(answer).decode()}"
+    if rank:
+        store.add(f"{prefix}/here", 1)
+    return prefix
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return met

@@ -1,5 +1,6 @@
 """Atomic files, and the zip container behind models and checkpoints."""
 
+import glob
 import io
 import json
 import os
@@ -8,7 +9,7 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -42,6 +43,15 @@ def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(path: StrPath) -> None:
+    """Remove what writers of `path` left behind when they were killed."""
+    target = Path(path).resolve()
+    pattern = f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.partial"
+    with suppress(OSError):
+        for partial in target.parent.glob(pattern):
+            partial.unlink()
 
 
 def write_container(

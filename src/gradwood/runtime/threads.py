@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gradwood.runtime.workers import on_this_machine
+
 T = TypeVar("T")
 
 MOST_THREADS = 256
@@ -35,9 +37,6 @@ def thread_count(requested: int | None = None) -> int:
 def _available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1, MOST_THREADS]
-    # joblib sets this in its workers so that nested pools don't oversubscribe the machine.
-    if (shared := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(shared) > 0:
-        limits.append(int(shared))
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
@@ -46,7 +45,14 @@ def _available_cores() -> int:
         quota, period = text.split()
         if quota.isdecimal():
             limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+    workers = on_this_machine()
+    share = max(1, min(limits) // workers)
+    # joblib sets this so that nested pools don't oversubscribe the machine. torchrun sets it to 1
+    # unasked, which would leave cores idle.
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked) > (1 if workers > 1 else 0):
+        return min(*limits, int(asked))
+    return share
 
 
 def submit(job: Callable[..., T], *arguments: Any) -> Future[T] | None:

@@ -3,11 +3,13 @@
 Every worker must make the same calls in the same order, and from one thread.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
 
 T = TypeVar("T")
 
@@ -28,6 +30,22 @@ class Workers:
         """Return rank 0's value."""
         return value
 
+    def on_first(self, job: Callable[[], T]) -> T:
+        """Do a job on rank 0 alone. Every worker gets its result, or its refusal."""
+        if self.size == 1:
+            return job()
+        result: Any = None
+        refusal = None
+        if not self.rank:
+            try:
+                result = job()
+            except (GradwoodError, OSError) as error:
+                refusal = error
+        result, told = self.from_first((result, refusal))
+        if told is not None:
+            raise refusal or told
+        return result
+
     def place(self, count: int) -> tuple[int, int]:
         """Given a count of rows here, return the overall index of the first, and the total."""
         counts = self.gather(count)
@@ -40,6 +58,12 @@ _current = Workers()
 def current() -> Workers:
     """Return the group that this process is training with."""
     return _current
+
+
+def on_this_machine() -> int:
+    """Return how many workers the launcher has started here, to share the cores and the memory."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(count)) if count.isdecimal() else 1
 
 
 @contextmanager

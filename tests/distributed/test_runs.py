@@ -1,0 +1,86 @@
+"""The group itself, and the loop within one."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import gradwood as gw
+from distributed.launching import launch
+from gradwood.loop.state_file import read_state
+from gradwood.runtime import threads
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def seen(folder):
+    """For each case, what each of three workers saw."""
+    outcomes = launch(3, Path(__file__).with_name("runs_cases.py"), folder, check=False)
+    assert [it.returncode for it in outcomes] == [0, -signal.SIGKILL, 0], outcomes
+    found = {}
+    for outcome in outcomes:
+        for name, value in map(json.loads, outcome.stdout.splitlines()):
+            found.setdefault(name, []).append(value)
+    return found
+
+
+def test_exchanges_and_nesting(seen):
+    assert seen["exchanges"] == [[[3, 2**63], [0, 1, 2], 0, [3, 1]]] * 3
+
+
+def test_a_group_that_the_user_made_is_joined(seen):
+    assert seen["own_group"] == [[[0, 1, 2], True]] * 3
+
+
+def test_one_workers_stop_or_skip_holds_for_all(seen):
+    assert seen["stops"] == [[4, 5, 6, 9, 1]] * 3
+
+
+def test_only_rank_0_prints_and_writes_and_all_resume_from_its_disk(seen):
+    assert seen["writing"] == [[True, True, 36], [False, False, 36], [False, False, 36]]
+    assert all("There is no checkpoint at" in message for message in seen["no_checkpoint"])
+
+
+def test_a_signal_to_one_worker_leaves_a_checkpoint_and_ends_all(seen, folder):
+    assert seen["interrupt"] == ["KeyboardInterrupt: "] * 3
+    assert read_state(folder / "interrupted" / "last.ckpt")["history"]["steps"] == 5
+
+
+def test_an_error_ends_all_with_its_message(seen):
+    told = "WorkerError: Worker 1 failed: KeyError: 'a bad row'"
+    assert seen["error"] == [told, "KeyError: 'a bad row'", told]
+    for case, text in (("late_error", "Too late."), ("error_beside_torch", "No gradients.")):
+        told = f"WorkerError: Worker 2 failed: {text}"
+        assert seen[case] == [told, told, f"GradwoodError: {text}"]
+
+
+def test_a_hung_or_killed_worker_ends_the_others(seen):
+    assert all("has not answered for 2 s" in message for message in seen["hang"])
+    assert len(seen["kill"]) == 2 and all("A worker is gone" in it for it in seen["kill"])
+
+
+def test_without_a_launcher_it_is_a_group_of_one(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with gw.distributed() as group:
+        assert (group.rank, group.size) == (0, 1)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ImportError, match="several workers needs torch"), gw.distributed():
+        pass
+
+
+@pytest.mark.parametrize(
+    ("workers", "omp", "expected"), [(1, "", 8), (1, "1", 1), (4, "1", 2), (2, "3", 3), (9, "", 1)]
+)
+def test_a_machines_workers_share_its_cores(monkeypatch, tmp_path, workers, omp, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(threads, "Path", lambda *_: tmp_path / "no quota")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(workers))
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    assert threads._available_cores.__wrapped__() == expected
