@@ -43,8 +43,7 @@ def encode_folds(
     if not chosen:
         return [], validation.folds
     width, codes = n_means + 1, _codes(rows, [own[0] for own in chosen if len(own) == 1])
-    draws = rows.draws(key_for(seed, "means"), rows.groups)
-    inner = rows.column(lambda span: draws(span) * _PARTS, np.int8)
+    inner = _inner_parts(rows, seed)
     amounts = _amounts(rows, n_classes, n_means)
     learnt = [_with_room(fold.training, width * len(chosen)) for fold in validation.folds]
     judged = [_with_room(fold.held_out, width * len(chosen)) for fold in validation.folds]
@@ -54,24 +53,24 @@ def encode_folds(
         own, columns = chosen[index], slice(index * width, (index + 1) * width)
         levels = _Levels(rows, inner, [codes[i] for i in own], len(features[own[0]].categories))
         means, seen = levels.means(amounts), levels.counts.whole > 0
-        values = np.column_stack([means.overall(seen), levels.counts.whole[seen]])
+        values = np.column_stack([*means.overall(seen), levels.counts.whole[seen]])
         table = tables[index] = LevelTable(own, levels.keys[seen], values.astype(np.float32))
         for k, ((_, training), (held_out, held)) in enumerate(zip(learnt, judged, strict=True)):
             if parts is None:
                 held[:, columns] = table.look_up(dense(held_out.x))
             else:
                 means = levels.means(amounts, parts, k)
-                places = levels.find([dense(held_out.x)[:, i] for i in own])
-                groups = held_out.draws(key_for(seed, "means"), held_out.groups)
-                cells = levels.cells(places, groups(slice(0, len(held_out))) * _PARTS)
-                others = levels.others(places, cells)
-                held[:, columns] = np.column_stack([means.overall(places), others])
+                if rows.place is None:
+                    cells, places = levels.of(np.flatnonzero(parts == k))
+                else:  # they have been gathered from all workers
+                    keys = level_keys([dense(held_out.x)[:, i] for i in own])
+                    cells, places = levels.find(keys, _inner_parts(held_out, seed))
+                held[:, columns] = levels.features(means.overall(places), cells, places)
             at = 0
             for span in rows.spans():
-                kept = slice(None) if parts is None else np.flatnonzero(parts[span] != k)
-                places = levels.places[span][kept]
-                cells = levels.cells(places, inner[span][kept])
-                found = np.column_stack([means.apart(places, cells), levels.others(places, cells)])
+                kept = span if parts is None else np.flatnonzero(parts[span] != k) + span.start
+                cells, places = levels.of(kept)
+                found = levels.features(means.apart(cells, places), cells, places)
                 training[at : at + len(found), columns] = found
                 at += len(found)
 
@@ -101,6 +100,11 @@ def _codes(rows: Rows, features: list[int]) -> dict[int, Array]:
     for span, block in blocks(rows.x):
         columns[:, span] = dense(block).T[features]
     return dict(zip(features, columns, strict=True))
+
+
+def _inner_parts(rows: Rows, seed: int) -> Array:
+    draws = rows.draws(key_for(seed, "means"), rows.groups)
+    return rows.column(lambda span: draws(span) * _PARTS, np.int8)
 
 
 def _amounts(rows: Rows, n_classes: int, n_means: int) -> list[totals.Amounts]:
@@ -141,72 +145,66 @@ class _Sums(NamedTuple):
     def of(cls, by_cell: Array) -> "_Sums":
         return cls(by_cell.reshape(_PARTS, -1).sum(axis=0), by_cell)
 
-    def apart(self, places: Array, cells: Array) -> Array:
+    def apart(self, cells: Array, places: Array) -> Array:
         return self.whole[places] - self.by_cell[cells]
 
 
-class _Means(NamedTuple):
-    """The sums of the weights, and then of each outcome, with the units that they count."""
+class _Means:
+    """Smoothed means of each outcome, less its mean over all levels."""
 
-    sums: list[_Sums]
-    units: list[float]
+    def __init__(self, sums: list[_Sums], units: list[float]) -> None:
+        """The sums are of the weights, and then of each outcome, in these units."""
+        self._sums, self._units = sums, units
+        mass, *outcomes = self._scaled([it.whole.sum() for it in sums])
+        self._centres = [outcome / mass for outcome in outcomes]
 
-    def overall(self, places: Array) -> Array:
-        return self._smoothed([it.whole[places] for it in self.sums])
+    def overall(self, places: Array) -> list[Array]:
+        return self._smoothed([it.whole[places] for it in self._sums])
 
-    def apart(self, places: Array, cells: Array) -> Array:
+    def apart(self, cells: Array, places: Array) -> list[Array]:
         """Return rows' means as the other inner parts give them."""
-        return self._smoothed([it.apart(places, cells) for it in self.sums])
+        return self._smoothed([it.apart(cells, places) for it in self._sums])
 
-    def _smoothed(self, found: list[Array]) -> Array:
-        mass, *outcomes = (it * unit for it, unit in zip(found, self.units, strict=True))
-        all_mass, *all_outcomes = (
-            int(it.whole.sum()) * unit for it, unit in zip(self.sums, self.units, strict=True)
-        )
-        excess = [
-            it - mass * (of / all_mass) for it, of in zip(outcomes, all_outcomes, strict=True)
-        ]
-        return np.column_stack(excess) / (mass + _PRIOR_ROWS)[:, None]
+    def _scaled(self, sums: list[Array]) -> list[Array]:
+        return [it * unit for it, unit in zip(sums, self._units, strict=True)]
+
+    def _smoothed(self, sums: list[Array]) -> list[Array]:
+        mass, *outcomes = self._scaled(sums)
+        centred = zip(outcomes, self._centres, strict=True)
+        return [(outcome - mass * centre) / (mass + _PRIOR_ROWS) for outcome, centre in centred]
 
 
 class _Levels:
-    """The levels of a feature or a pair.
+    """The levels of a feature or a pair. Their `keys` ascend, and are the same on every worker.
 
-    keys    ascending, and the same on every worker
-    places  each row's, among the keys
+    Rows are given by their cells, and by their levels' places among the keys.
     """
 
     def __init__(self, rows: Rows, inner: Array, codes: list[Array], n_categories: int) -> None:
-        self._rows, self._inner, self._single = rows, inner, len(codes) == 1
-        if self._single:
+        self._rows = rows
+        if len(codes) == 1:
             self.keys = np.arange(n_categories + 1)
-            self.places = rows.column(lambda span: level_keys([codes[0][span]]), np.intp)
+            places = rows.column(lambda span: level_keys([codes[0][span]]), np.intp)
         else:
-            self.places, found = rows.room(len(rows), np.intp), []
-            for span in rows.spans():
-                keys = level_keys([column[span] for column in codes])
-                self.keys, self.places[span] = np.unique(keys, return_inverse=True)
-                found.append(self.keys)
-            if rows.place is not None:
-                own = np.unique(np.concatenate(found))
-                self.keys = np.unique(np.concatenate(rows.workers.gather(own)))
-                for span, keys in zip(rows.spans(), found, strict=True):
-                    self.places[span] = np.searchsorted(self.keys, keys)[self.places[span]]
+            self.keys, places = _number_pairs(rows, codes)
+        self._places = places
+        self._cells = rows.column(lambda span: self._cell(places[span], inner[span]), np.intp)
         self.counts = self._sums(None)
 
-    def find(self, codes: list[Array]) -> Array:
-        """Return the places of levels that are among the rows'."""
-        keys = level_keys(codes)
-        return keys if self._single else np.searchsorted(self.keys, keys)
+    def of(self, positions: Array | slice) -> tuple[Array, Array]:
+        return self._cells[positions], self._places[positions]
 
-    def cells(self, places: Array, inner: Array) -> Array:
-        return inner.astype(np.intp) * len(self.keys) + places
+    def find(self, keys: Array, inner: Array) -> tuple[Array, Array]:
+        places = np.searchsorted(self.keys, keys)
+        return self._cell(places, inner), places
 
-    def others(self, places: Array, cells: Array) -> Array:
-        """Return rows' counts without themselves or their groups, as a new row would find them."""
+    def features(self, means: list[Array], cells: Array, places: Array) -> Array:
+        """Add rows' counts, without themselves or their groups, as a new row would find them."""
         if self._rows.groups is None:
-            return self.counts.whole[places] - 1
-        return self.counts.apart(places, cells) * (_PARTS / (_PARTS - 1))
+            others = self.counts.whole[places] - 1
+        else:
+            others = self.counts.apart(cells, places) * (_PARTS / (_PARTS - 1))
+        return np.array([*means, others], np.float32).T
 
     def means(
         self, amounts: list[totals.Amounts], parts: Array | None = None, fold: int = 0
@@ -220,8 +218,23 @@ class _Levels:
 
         return _Means([summed(it.multiples) for it in amounts], [it.unit for it in amounts])
 
-    def _sums(self, amounts: ByRow | None) -> _Sums:
-        def cells(span: slice) -> Array:
-            return self.cells(self.places[span], self._inner[span])
+    def _cell(self, places: Array, inner: Array) -> Array:
+        return inner.astype(np.intp) * len(self.keys) + places
 
-        return _Sums.of(totals.sums(self._rows, cells, _PARTS * len(self.keys), amounts))
+    def _sums(self, amounts: ByRow | None) -> _Sums:
+        size = _PARTS * len(self.keys)
+        return _Sums.of(totals.sums(self._rows, self._cells.__getitem__, size, amounts))
+
+
+def _number_pairs(rows: Rows, codes: list[Array]) -> tuple[Array, Array]:
+    """Return the distinct keys, and each row's place among them."""
+    places, found = rows.room(len(rows), np.intp), []
+    for span in rows.spans():
+        own, places[span] = np.unique(level_keys([it[span] for it in codes]), return_inverse=True)
+        found.append(own)
+    if rows.place is None:
+        return found[0], places
+    keys = np.unique(np.concatenate(rows.workers.gather(np.unique(np.concatenate(found)))))
+    for span, own in zip(rows.spans(), found, strict=True):
+        places[span] = np.searchsorted(keys, own)[places[span]]
+    return keys, places
