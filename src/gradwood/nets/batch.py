@@ -35,6 +35,18 @@ class Batch:
         return iter((self.inputs, self.targets))
 
 
+def digest(batch: Batch) -> list[tuple[tuple[int, ...], complex]]:
+    """Return a little that tells two batches apart: the shape and sum of each tensor."""
+    found = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append((tuple(tensor.shape), complex(tensor.detach().sum())))
+        return tensor
+
+    _map(note, (batch.inputs, batch.targets))
+    return found
+
+
 def as_batch(item: Any, device: torch.device | None) -> Batch:
     """Return a Batch or a pair as a Batch, moved to the device if one is given."""
     if not isinstance(item, Batch):

@@ -7,10 +7,11 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from gradwood.nets import randomness
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import current
 
 
 class Feed:
@@ -25,9 +26,12 @@ class Feed:
         self._random_at_start: randomness.RandomState | None = None
         self._loader: Callable[[], Any] = lambda: None
         self._loader_state: Any = None  # from a checkpoint, until there is a loader to take it
+        self._drawn = 0  # this epoch, by this worker
+        self._regrouped = False  # resumed on another number of workers
 
-    def open(self, done: int) -> tuple[Iterator[Any], int | None]:
-        """Return the epoch's batches after the first `done`, and their number, if it is known."""
+    def open(self, epoch: int, done: int) -> tuple[Iterator[Any], int | None]:
+        """Return this worker's batches after `done` steps, and their number, if it is known."""
+        skipped = self._drawn = self._drawn if done else 0
         random_now = randomness.get_state(self._device)
         if done and self._random_at_start is not None:
             randomness.set_state(self._random_at_start, self._device)
@@ -42,19 +46,30 @@ class Feed:
             )
         self._loader = lambda: loader
         self._check(loader)
+        for sampler in _samplers(loader):
+            if isinstance(sampler, DistributedSampler):  # or every epoch has the same order
+                sampler.set_epoch(epoch)
         state, self._loader_state = self._loader_state, None
         restored = state is not None and _has_state(loader)
         if restored:
             loader.load_state_dict(state)  # type: ignore[attr-defined]
         batches = iter(loader)
         if done:
-            if not restored and (found := sum(1 for _ in islice(batches, done))) < done:
+            found = skipped if restored else sum(1 for _ in islice(batches, skipped))
+            if found < skipped and not self._regrouped:
                 raise GradwoodError(
-                    f"The checkpoint was taken after {done} batches of an epoch, but batch_fn "
+                    f"The checkpoint was taken after {skipped} batches of an epoch, but batch_fn "
                     f"now gives {found}. Resume with the same data and batch size."
                 )
+            self._drawn = found
             randomness.set_state(random_now, self._device)
-        return batches, _length(loader)
+        length = _length(loader)
+        return self._counted(batches), None if length is None else max(length - self._drawn, 0)
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._drawn += 1
+            yield batch
 
     def release(self) -> None:
         """End the epoch. A loader's state matters to the next one only if the loader lives on."""
@@ -79,21 +94,39 @@ class Feed:
                 stacklevel=3,
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Return every worker's state. All of them call this."""
         loader = self._loader()
-        return {
+        own = {
             "random": randomness.get_state(self._device),
             "random_at_start": self._random_at_start,
+            "drawn": self._drawn,
             "loader": loader.state_dict() if _has_state(loader) else self._loader_state,
         }
+        return current().gather(own)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        randomness.set_state(state["random"], self._device)
-        self._random_at_start, self._loader_state = state["random_at_start"], state["loader"]
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        """In a group of another size, the batches drawn so far are counted out evenly."""
+        workers = current()
+        self._regrouped = len(states) != workers.size
+        if workers.rank < len(states):  # a new rank keeps the random state that it has
+            own = states[workers.rank]
+            randomness.set_state(own["random"], self._device)
+            self._random_at_start = own["random_at_start"]
+        if self._regrouped:
+            self._drawn = sum(state["drawn"] for state in states) // workers.size
+        else:
+            self._drawn, self._loader_state = own["drawn"], own["loader"]
 
 
 def _has_state(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _samplers(loader: Any) -> tuple[Any, ...]:
+    if not isinstance(loader, DataLoader):
+        return ()
+    return loader.sampler, getattr(loader.batch_sampler, "sampler", None)
 
 
 def _length(loader: Any) -> int | None:
@@ -111,8 +144,7 @@ def _hidden_state(loader: Any) -> str | None:
         return "the DataLoader has persistent_workers"
     if not getattr(loader, "in_order", True):
         return "the DataLoader has in_order=False"
-    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    generators = (getattr(owner, "generator", None) for owner in owners)
+    generators = (getattr(owner, "generator", None) for owner in (loader, *_samplers(loader)))
     if any(each is not None and each is not torch.default_generator for each in generators):
         return "the DataLoader draws from a generator of its own"
     return None

@@ -6,9 +6,20 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 # A module's table of buffers, the name in it, the buffer, and a copy of its values.
 SavedBuffer = tuple[dict[str, Tensor | None], str, Tensor, Tensor]
+# The same values in a checkpoint, by the module's place in a list and the buffer's name.
+PlacedBuffers = dict[tuple[int, str], Tensor]
+
+
+def unwrapped(module: Module) -> Module:
+    """Return the module whose names files hold: the one within DDP and torch.compile."""
+    if isinstance(module, DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
 
 
 def start_training(roots: list[Module]) -> None:
@@ -55,3 +66,19 @@ def restore_buffers(saved: list[SavedBuffer]) -> None:
             table[name] = buffer
         else:  # resized, or an expanded view that can't be written
             table[name] = values.to(buffer.device, copy=True)
+
+
+def by_place(saved: list[SavedBuffer], owners: list[Module]) -> PlacedBuffers:
+    indices = {id(owner._buffers): index for index, owner in enumerate(owners)}
+    return {(indices[id(table)], name): values for table, name, _, values in saved}
+
+
+def from_places(
+    buffers: PlacedBuffers, owners: list[Module], device: torch.device
+) -> list[SavedBuffer]:
+    saved = []
+    for (index, name), values in buffers.items():
+        table = owners[index]._buffers
+        live = table[name]
+        saved.append((table, name, values.to(device) if live is None else live, values))
+    return saved

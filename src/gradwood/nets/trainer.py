@@ -1,8 +1,8 @@
-"""The Trainer, and the adapter through which the loop drives it."""
+"""The Trainer."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,15 @@ from gradwood.nets import modules, randomness
 from gradwood.nets.batch import Batch, as_batch, concatenated, moved
 from gradwood.nets.config import TrainConfig
 from gradwood.nets.feed import Feed
+from gradwood.nets.replicas import Replicas, added_up
 from gradwood.nets.scoring import Scorer, built_in
+from gradwood.nets.session import Session
 from gradwood.nets.updater import Updater
 from gradwood.nets.weights import Weights
+from gradwood.runtime.cluster import distributed
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.runtime.workers import current
 
 BatchFn = Callable[[], Iterable[Any]]
 ForwardFn = Callable[[Any], Any]
@@ -30,7 +34,8 @@ ForwardFn = Callable[[Any], Any]
 class Trainer:
     """Trains a module, a list of tensors, or a mapping of names to tensors.
 
-    `optimizer` is `gradwood.optim.SGD` or any of `torch.optim`.
+    `optimizer` is `gradwood.optim.SGD` or any of `torch.optim`. Under torchrun, every worker
+    makes the same calls of `train`, `train_step` and `evaluate`, each with its own batches.
     """
 
     def __init__(self, params: Any, optimizer: Any, config: TrainConfig | None = None) -> None:
@@ -148,26 +153,37 @@ class Trainer:
                 )
         if self._scorers and val_fn is None:
             raise GradwoodError("Metrics are scored on validation batches. Pass val_fn.")
-        self._updater.begin_run()
-        self._prepare(forward_fn)
         saves = any(isinstance(callback, loop.Checkpoint) for callback in self._callbacks)
-        feed = Feed(batch_fn, self._device, resumable=saves or resume is not None)
-        result = loop.run(
-            Net(self, feed, forward_fn, val_fn),
-            max_epochs,
-            self._callbacks,
-            history=self._metrics,
-            log_interval=self._config.log_interval,
-            resume=resume,
+        session = Session(
+            self,
+            Feed(batch_fn, self._device, resumable=saves or resume is not None),
+            partial(self._prepare, forward_fn),
+            partial(self._loss, forward_fn),
+            None if val_fn is None else partial(self._evaluate, val_fn, forward_fn, self._scorers),
         )
-        self._updater.require_finite_weights()
+        with self._among_workers(forward_fn, afresh=True):
+            self._updater.begin_run()
+            self._prepare(forward_fn)
+            result = loop.run(
+                session,
+                max_epochs,
+                self._callbacks,
+                history=self._metrics,
+                log_interval=self._config.log_interval,
+                resume=resume,
+            )
+            self._updater.require_finite_weights()
         return result
 
     def train_step(self, batch: Any, forward_fn: ForwardFn | None = None) -> float:
         """Train on one batch and return its loss. It counts toward the accumulation window."""
         forward_fn = self._forward_or_module(forward_fn)
-        self._prepare(forward_fn)
-        loss, _ = self._step(batch, partial(self._loss, forward_fn))
+        with self._among_workers(forward_fn):
+            self._prepare(forward_fn)
+            batch = as_batch(batch, self._batch_device)
+            size = added_up(batch.size)[0] if self._updater.replicas else batch.size
+            loss_of = partial(self._loss, forward_fn)
+            loss, _ = self._updater.add(loss_of, batch, size, self._metrics.steps)
         self._metrics.steps += 1
         return loss
 
@@ -175,7 +191,9 @@ class Trainer:
         self, batches: BatchFn | Iterable[Any], forward_fn: ForwardFn | None = None
     ) -> float:
         """Return the mean loss over the examples of these batches, or 0.0 if there are none."""
-        scores = self._evaluate(batches, self._forward_or_module(forward_fn), {})
+        forward_fn = self._forward_or_module(forward_fn)
+        with self._among_workers(forward_fn):
+            scores = self._evaluate(batches, forward_fn, {})
         return 0.0 if scores is None or scores.val_loss is None else scores.val_loss
 
     def predict(self, inputs: Any, forward_fn: ForwardFn | None = None) -> Any:
@@ -210,7 +228,7 @@ class Trainer:
             self._weights.load(path)
             return
         state = read_state(path)
-        if state.get("kind") != Net.kind:
+        if state.get("kind") != Session.kind:
             raise GradwoodError(f"{path} is not a net's checkpoint.")
         self._weights.assign(state["model"]["weights"], str(path))
 
@@ -224,16 +242,31 @@ class Trainer:
         users = (self._weights.module, getattr(forward_fn, "__self__", forward_fn), self._loss_fn)
         return list(dict.fromkeys(user for user in users if isinstance(user, Module)))
 
+    @contextmanager
+    def _among_workers(self, forward_fn: ForwardFn, *, afresh: bool = False) -> Iterator[None]:
+        """Join the other workers, if there are any. All begin with rank 0's weights."""
+        with distributed() as workers:
+            if workers.size == 1:
+                self._updater.replicas = None
+                yield
+                return
+            roots, replicas = self._roots(forward_fn), self._updater.replicas
+            if replicas is None or not replicas.fits(roots):
+                replicas, afresh = Replicas(roots), True
+            if afresh:
+                self._updater.watch(self.params, roots)
+                replicas.start_alike(self._updater.parameters)
+            self._updater.replicas = replicas
+            with replicas.driving():
+                yield
+
     def _prepare(self, forward_fn: ForwardFn) -> None:
         if self._unused_seed is not None:
-            randomness.seed_all(self._unused_seed)
+            randomness.seed_all((self._unused_seed + current().rank) % 2**64)
             self._unused_seed = None
         roots = self._roots(forward_fn)
         modules.start_training(roots)
         self._updater.watch(self.params, roots)
-
-    def _step(self, item: Any, loss_of: Callable[[Batch], Tensor]) -> tuple[float, float]:
-        return self._updater.add(loss_of, as_batch(item, self._batch_device), self._metrics.steps)
 
     def _autocast(self) -> Any:
         if self._precision is torch.float32:
@@ -272,82 +305,14 @@ class Trainer:
                 size += batch.size
                 if scorers:
                     kept.append(moved((outputs, batch.targets), "cpu"))
+            loss_sum, size = added_up(loss_sum, size)
             if not size:
                 return None
+            if scorers:
+                kept = [pair for pairs in current().gather(kept) for pair in pairs]
             whole = concatenated(kept) if kept else ()
             scores = {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
         return loop.Evaluation(loss_sum / size, scores)
-
-
-class Net(loop.Trainable):
-    """One call of `Trainer.train`, as the loop sees it."""
-
-    kind = "net"
-
-    def __init__(
-        self, trainer: Trainer, feed: Feed, forward_fn: ForwardFn, val_fn: BatchFn | None
-    ) -> None:
-        self.trainer = trainer
-        self._feed = feed
-        self._forward_fn = forward_fn
-        self._val_fn = val_fn
-        self._loss_of = partial(trainer._loss, forward_fn)
-        self._steps_left: float = math.inf
-
-    @property
-    def lr(self) -> float:
-        return self.trainer.lr
-
-    def set_lr(self, lr: float) -> None:
-        self.trainer.set_lr(lr)
-
-    def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
-        self.trainer._prepare(self._forward_fn)  # a callback may have changed the model
-        batches, length = self._feed.open(done)
-        self._steps_left = math.inf if length is None else length - done
-        return batches, length
-
-    def step(self, batch: Any) -> tuple[float, float]:
-        outcome = self.trainer._step(batch, self._loss_of)
-        self._steps_left -= 1
-        if not self._steps_left:
-            self.trainer._updater.close_window()
-        return outcome
-
-    def end_epoch(self) -> loop.Evaluation | None:
-        # Looking ahead for a stream's last batch would reorder random draws, so it closes here.
-        self.trainer._updater.close_window()
-        self._feed.release()
-        if self._val_fn is None:
-            return None
-        return self.trainer._evaluate(self._val_fn, self._forward_fn, self.trainer._scorers)
-
-    def updates(self, steps: int) -> int:
-        return self.trainer._updater.updates
-
-    def maximizes(self, metric: str) -> bool:
-        return metric in self.trainer._scorers and self.trainer._scorers[metric].maximize
-
-    def snapshot(self) -> tuple[Any, Any]:
-        return self.trainer._weights.copy(), self.trainer._updater.buffers()
-
-    def restore(self, snapshot: tuple[Any, Any]) -> None:
-        weights, buffers = snapshot
-        self.trainer._weights.assign(weights, "The best epoch's model")
-        self.trainer._updater.load_buffers(buffers)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "weights": self.trainer._weights.named(),
-            "updater": self.trainer._updater.state_dict(),
-            "feed": self._feed.state_dict(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.trainer._updater.require_same_optimizer(state["updater"])
-        self.trainer._weights.assign(state["weights"], "It")
-        self.trainer._updater.load_state_dict(state["updater"], self._loss_of)
-        self._feed.load_state_dict(state["feed"])
 
 
 def _usable_device(device: str | torch.device) -> torch.device:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gradwood.nets.modules import unwrapped
+from gradwood.nets.replicas import is_first
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 
@@ -44,7 +46,9 @@ class Weights:
 
     def named(self) -> dict[str, Any]:
         """Return the live parameters and buffers under all their names."""
-        return self._named if self.module is None else self.module.state_dict(keep_vars=True)
+        if self.module is None:
+            return self._named
+        return unwrapped(self.module).state_dict(keep_vars=True)
 
     def move_to(self, device: torch.device) -> None:
         if self.module is not None:
@@ -78,7 +82,7 @@ class Weights:
                 f"{source} {faults[0]}{more}. Build the model as it was built when it was saved."
             )
         if self.module is not None:
-            self.module.load_state_dict(values)
+            unwrapped(self.module).load_state_dict(values)
         with torch.no_grad():
             for name, tensor in self._named.items():
                 tensor.copy_(values[name])
@@ -110,8 +114,9 @@ class Weights:
             if names_by_memory[memory] != name:
                 aliases[name] = names_by_memory[memory]
         header = {"format": "pt", "version": str(FILE_VERSION), "aliases": json.dumps(aliases)}
-        with atomic_writer(path) as stream:
-            stream.write(safetensors.torch.save(stored, metadata | header))
+        if is_first():
+            with atomic_writer(path) as stream:
+                stream.write(safetensors.torch.save(stored, metadata | header))
 
     def load(self, path: StrPath) -> None:
         """Read a file of ours, or any safetensors file with the same names."""

@@ -1,0 +1,117 @@
+"""One call of `Trainer.train`, as the loop sees it."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from gradwood import loop
+from gradwood.nets.batch import Batch, as_batch, digest
+from gradwood.nets.feed import Feed
+from gradwood.nets.replicas import added_up
+from gradwood.nets.window import LossOf
+from gradwood.runtime.workers import current
+
+if TYPE_CHECKING:
+    from gradwood.nets.trainer import Trainer
+
+_NOTHING = Batch(None, None, 0)  # for a worker whose batches have run out
+
+
+@dataclass
+class Session(loop.Trainable):
+    """A step is one batch on every worker that has one left, with the size of all together."""
+
+    kind = "net"
+
+    trainer: "Trainer"
+    feed: Feed
+    prepare: Callable[[], None]
+    loss_of: LossOf
+    validate: Callable[[], loop.Evaluation | None] | None
+
+    def __post_init__(self) -> None:
+        self._updater, self._weights = self.trainer._updater, self.trainer._weights
+        self._steps_left: float = math.inf
+        self._compared = False
+
+    @property
+    def lr(self) -> float:
+        return self.trainer.lr
+
+    def set_lr(self, lr: float) -> None:
+        self.trainer.set_lr(lr)
+
+    def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
+        self.prepare()  # a callback may have changed the model
+        items, left = self.feed.open(self.trainer.metrics.epoch, done)
+        self._steps_left = max(current().gather(math.inf if left is None else left))
+        length = None if self._steps_left == math.inf else done + int(self._steps_left)
+        device = self.trainer._batch_device
+        batches = (as_batch(item, device) for item in items)
+        if self._updater.replicas:
+            return self._in_step(batches), length
+        return ((batch, batch.size) for batch in batches), length
+
+    def _in_step(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, float]]:
+        while True:
+            batch = next(batches, _NOTHING)
+            n_busy, size = added_up(batch is not _NOTHING, batch.size)
+            if not n_busy:
+                return
+            if not self._compared:
+                self._compared = True
+                _warn_if_undivided(batch)
+            yield batch, size
+
+    def step(self, batch: tuple[Batch, float]) -> tuple[float, float]:
+        outcome = self._updater.add(self.loss_of, *batch, self.trainer.metrics.steps)
+        self._steps_left -= 1
+        if not self._steps_left:
+            self._updater.close_window()
+        return outcome
+
+    def end_epoch(self) -> loop.Evaluation | None:
+        # Looking ahead for a stream's last batch would reorder random draws, so it closes here.
+        self._updater.close_window()
+        self.feed.release()
+        return self.validate() if self.validate else None
+
+    def updates(self, steps: int) -> int:
+        return self._updater.updates
+
+    def maximizes(self, metric: str) -> bool:
+        return metric in self.trainer._scorers and self.trainer._scorers[metric].maximize
+
+    def snapshot(self) -> tuple[Any, Any]:
+        return self._weights.copy(), self._updater.buffers()
+
+    def restore(self, snapshot: tuple[Any, Any]) -> None:
+        weights, buffers = snapshot
+        self._weights.assign(weights, "The best epoch's model")
+        self._updater.load_buffers(buffers)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self._weights.named(),
+            "updater": self._updater.state_dict(),
+            "feeds": self.feed.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._updater.require_same_optimizer(state["updater"])
+        self._weights.assign(state["weights"], "It")
+        self._updater.load_state_dict(state["updater"], self.loss_of)
+        self.feed.load_state_dict(state["feeds"])
+
+
+def _warn_if_undivided(batch: Batch) -> None:
+    first, *others = current().gather(digest(batch))
+    if first and all(other == first for other in others) and not current().rank:
+        warnings.warn(
+            "Every worker's first batch is the same, so they may all be doing the same work. "
+            "The Trainer does not divide the data: give the DataLoader a DistributedSampler, or "
+            "make batch_fn return only this worker's share.",
+            stacklevel=2,
+        )
