@@ -73,7 +73,7 @@ def test_batches_match_categories_by_value_and_keep_their_queries():
         ([{"data": X}, {"data": X[:, :2]}], "number of features"),
         ([{"data": X}, {"data": X, "feature_types": list("qqqc")}], "feature types"),
         ([{"data": X, "label": Y}, {"data": X}], "`label`"),
-        (iter([{"data": X}]), "second pass"),
+        (iter([{"data": X}]), "later pass"),
     ],
 )
 def test_batches_that_disagree_are_refused(batches, message):

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from gradwood.boost.categories import ColumnCategories, recode
-from gradwood.boost.features import Features
+from gradwood.boost.features import Features, widened
 from gradwood.boost.model import ModelData
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.matrix import SparseRows
 
 
 def adopt_columns(model: ModelData, features: Features) -> None:
@@ -55,9 +54,7 @@ def align(
         x = recode(x, given, known, names)
     if x.shape[1] < model.n_features:
         # Prediction reads absent columns as missing, and only a sparse table may train so.
-        if isinstance(x, SparseRows):
-            x = x._replace(shape=(x.shape[0], model.n_features))
-        return Features(x, None, model.feature_types or None)
+        return Features(widened(x, model.n_features), None, model.feature_types or None)
     return Features(x, names, types or model.feature_types or None)
 
 

@@ -6,50 +6,65 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.features import Features, column_values
+from gradwood.boost.batches import BatchedRows
+from gradwood.boost.features import Features
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import Workers, current
 from gradwood.trees.bins import BinnedMatrix, Cuts, find_cuts
 from gradwood.trees.cuda import OnDevice, on_host
-from gradwood.trees.matrix import SparseRows
+from gradwood.trees.reduced import Reduced
 from gradwood.trees.walk import CATEGORY_LIMIT
 
 
 class MatrixBins:
-    """The latest cuts and bins of one matrix. Learners on any thread may share them."""
+    """The latest cuts and bins of one matrix. Learners on any thread may share them.
+
+    Among several workers they are those of all the rows, so all must ask for them together.
+    """
 
     def __init__(self) -> None:
         self.max_bin = 256
-        #: Another matrix's cuts, to use rather than finding any.
-        self.reference: Cuts | None = None
+        #: Gives another matrix's cuts for (max_bin, threads), to use rather than finding any.
+        self.reference: Callable[[int, int], Cuts] | None = None
+        #: Which workers last agreed on the matrix's columns, and at which revision.
+        self.agreed: tuple[Workers, int] | None = None
         self._lock = threading.RLock()
-        self._sources: tuple[Any, ...] = (None,) * 4
+        self._sources: tuple[Any, ...] = (None,) * 5
         self._types: list[str] | None = None
         self._cuts: Cuts | None = None
-        self._binned: Any = None
+        self._binned: dict[type[Any], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MatrixBins, ()
 
+    @property
+    def trained_cuts(self) -> Cuts | None:
+        """The cuts of the latest bins, if there are any."""
+        return next((binned.cuts for binned in self._binned.values()), None)
+
     def cuts(self, features: Features, labels: Labels, max_bin: int, threads: int) -> Cuts:
         """Return the bin edges, which give each bin about the same weight."""
-        sources = (features.x, labels.weights, labels.groups, self.reference)
+        workers = current()
+        group = workers if workers.size > 1 else None
+        sources = (features.x, labels.weights, labels.groups, self.reference, group)
         with self._lock:
-            if (
+            stale = (
                 self._cuts is None
                 or (max_bin, features.types) != (self.max_bin, self._types)
                 or any(new is not old for new, old in zip(sources, self._sources, strict=True))
-            ):
-                self._cuts = self._binned = None
-                categorical = categorical_flags(features)
-                _check_codes(features, categorical)
-                cuts = self.reference
-                if cuts is None:
+            )
+            if any(workers.gather(stale)) or self._cuts is None:
+                self._cuts, self._binned = None, {}
+                if self.reference is None:
                     weights = None if labels.weights is None else _row_weights(features, labels)
-                    cuts = _cut_finder(features.x)(
-                        features.x, max_bin, categorical, weights, threads
-                    )
+                    find, categorical = _cut_finder(features.x), categorical_flags(features)
+                    cuts = find(features.x, max_bin, categorical, weights, threads)
+                    _check_codes(cuts, features.names)
+                else:
+                    cuts = self.reference(max_bin, threads)
+                    check_reference(len(cuts.categorical), features.x.shape[1])
                 self._cuts, self._sources = cuts, sources
                 self.max_bin, self._types = max_bin, features.types
             return self._cuts
@@ -64,13 +79,28 @@ class MatrixBins:
     ) -> Any:
         """Return the bins of every cell, as a BinnedMatrix or its like on a GPU."""
         with self._lock:
-            cuts = self.cuts(features, labels, max_bin, threads)
-            if not isinstance(self._binned, kind):
-                if cuts is self.reference:
-                    cuts = _stretched(cuts, features.x, threads)
-                x = on_host(features.x) if kind is BinnedMatrix else features.x
-                self._binned = kind(x, cuts, threads)
-            return self._binned
+            x, cuts = features.x, self.cuts(features, labels, max_bin, threads)
+            if kind in self._binned:
+                return self._binned[kind]
+            if isinstance(x, BatchedRows) and kind is not BinnedMatrix:
+                on_cpu = self.binned(features, labels, max_bin, threads)
+                return self._binned.setdefault(kind, kind.from_host(on_cpu))
+            self._binned = {}
+            if self.reference is not None:
+                cuts = _stretched(cuts, x, threads)
+            binned = kind(on_host(x) if kind is BinnedMatrix else x, cuts, threads)
+            if isinstance(x, BatchedRows):
+                x.own = Reduced(cuts, binned.columns)
+            return self._binned.setdefault(kind, binned)
+
+
+def check_reference(theirs: int, ours: int) -> None:
+    """Refuse to take cuts from a matrix with another number of columns."""
+    if theirs != ours:
+        raise GradwoodError(
+            f"Invalid ref DMatrix: it has {theirs} columns and this data has {ours}, but they "
+            "need the same number of features."
+        )
 
 
 def _cut_finder(x: Any) -> Callable[..., Cuts]:
@@ -107,19 +137,12 @@ def _row_weights(features: Features, labels: Labels) -> Array:
     return labels.row_weights
 
 
-def _check_codes(features: Features, categorical: Array) -> None:
-    x = features.x
-    if isinstance(x, SparseRows) and _are_codes(x.values[categorical[x.columns]]):
-        return  # in one pass, rather than one for each column
-    for column in np.flatnonzero(categorical).tolist():
-        values = x.distinct(column) if isinstance(x, OnDevice) else column_values(x, column)
-        if not _are_codes(values):
-            name = repr(features.names[column]) if features.names else column
+def _check_codes(cuts: Cuts, names: list[str] | None) -> None:
+    for column in np.flatnonzero(cuts.categorical).tolist():
+        codes = cuts.edges[cuts.starts[column] : cuts.starts[column + 1] - 1]
+        if ((codes < 0) | (codes >= CATEGORY_LIMIT) | (np.floor(codes) < codes)).any():
+            name = repr(names[column]) if names else column
             raise GradwoodError(
                 f"Invalid categorical value in column {name}: categories must be whole numbers "
                 f"from 0 to {CATEGORY_LIMIT - 1}. Use NaN for a missing one."
             )
-
-
-def _are_codes(values: Array) -> bool:
-    return not ((values < 0) | (values >= CATEGORY_LIMIT) | (np.floor(values) < values)).any()

@@ -5,6 +5,7 @@ A booster belongs to one training matrix, and holds the buffers for training on 
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from gradwood.runtime.keyed import key_for
 from gradwood.trees.bins import BinnedMatrix
 from gradwood.trees.cuda import on_host, require_gpu
 from gradwood.trees.grower import Grower
-from gradwood.trees.matrix import Matrix, SparseRows
+from gradwood.trees.matrix import Matrix, is_sparse, whole
 from gradwood.trees.tree import Tree
 
 
@@ -42,9 +43,9 @@ class Booster(ABC):
         self._given_x = cache.features.x
         self._prepare(ensemble, cache, data)
 
-    @property
+    @cached_property
     def x(self) -> Matrix:
-        return on_host(self._given_x)
+        return whole(on_host(self._given_x))
 
     @abstractmethod
     def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None: ...
@@ -87,7 +88,7 @@ def booster_for(
 def _check_trainable(ensemble: Ensemble, data: DMatrix) -> None:
     x, weights = data.features.x, data.labels.weights
     # A sparse file shows only the columns that it uses.
-    if x.shape[1] != ensemble.model.n_features and not isinstance(x, SparseRows):
+    if x.shape[1] != ensemble.model.n_features and not is_sparse(x):
         raise wrong_width(ensemble.model, x.shape[1])
     if not x.shape[0]:
         raise GradwoodError("The training data has 0 rows. Training needs at least one.")
@@ -155,8 +156,8 @@ class TreeBooster(_WithTrees):
             return ensemble.margins(cache, threads)
         margin = np.empty_like(cache.margin)
         ensemble.restart(cache, margin)
-        forest = dropout.without(ensemble.model, dropped).forest()
-        forest.add_margins(self.x, margin.T, threads=threads)
+        kept = dropout.without(ensemble.model, dropped)
+        ensemble.add_trees(kept, self._given_x, margin, 0, threads)
         return margin
 
     def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
@@ -253,7 +254,7 @@ class LinearBooster(Booster):
             values["feature_selector"],
             values["top_k"],
         )
-        reusable = isinstance(before, LinearBooster) and before.x is self.x
+        reusable = isinstance(before, LinearBooster) and before._given_x is self._given_x
         self._trainer = before._trainer if reusable else linear.LinearTrainer(self.x)
         labels = data.labels
         self._total_weight = labels.total_weight if labels.n_rows else float(data.num_row())

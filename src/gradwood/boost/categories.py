@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.matrix import Matrix, SparseRows
+from gradwood.trees.matrix import Batches, Matrix, SparseRows, whole
 
 #: For each feature, its categories in the order of their codes, or None if it is numeric.
 ColumnCategories = tuple[tuple[Any, ...] | None, ...]
@@ -33,11 +33,17 @@ class Categories(NamedTuple):
 
 
 def recode(
-    x: Matrix, given: ColumnCategories | None, known: ColumnCategories, names: Sequence[str] | None
-) -> Matrix:
+    x: Matrix | Batches,
+    given: ColumnCategories | None,
+    known: ColumnCategories,
+    names: Sequence[str] | None,
+    first_row: int = 0,
+) -> Matrix | Batches:
     """Return a frame's matrix with `known`'s codes in place of `given`'s; `x` if they agree."""
     if given == known or isinstance(x, SparseRows):
         return x
+    if isinstance(x, Batches):
+        return x.mapped(lambda block, first: whole(recode(block, given, known, names, first)))
     recoded = x
     for index, (ours, theirs) in enumerate(zip(given or [None] * x.shape[1], known, strict=False)):
         if ours == theirs:
@@ -65,8 +71,8 @@ def recode(
             row = int((codes < 0).argmax())
             raise GradwoodError(
                 f"Found a category not in the training set: {ours[positions[row]]!r} in column "
-                f"{name!r}, first in row {row}. Make it a missing value, or list it among the "
-                "column's categories when training."
+                f"{name!r}, first in row {first_row + row}. Make it a missing value, or list it "
+                "among the column's categories when training."
             )
         if recoded is x:
             recoded = x.copy(order="F")

@@ -6,17 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost import fields, matrix_files
+from gradwood.boost import agreement, fields, matrix_files
+from gradwood.boost.batches import BatchedRows
 from gradwood.boost.binning import MatrixBins
 from gradwood.boost.categories import Categories, recode
-from gradwood.boost.features import Features, check_no_infinity, read_features, take_rows
+from gradwood.boost.features import (
+    Features,
+    check_no_infinity,
+    read_batches,
+    read_features,
+    take_rows,
+)
 from gradwood.metrics import Labels
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.threads import thread_count
+from gradwood.runtime.workers import current
 from gradwood.trees.bins import Cuts
-from gradwood.trees.matrix import SparseRows
+from gradwood.trees.checksums import Checksum, chained, checksum_of
+from gradwood.trees.cuda import on_host
+from gradwood.trees.matrix import Batches, SparseRows, as_sparse, blocks, whole
 
 
 class DMatrix:
@@ -25,6 +35,8 @@ class DMatrix:
     `data` is a NumPy array, a SciPy sparse matrix, a pandas, Polars or Arrow table, or a file such
     as "rows.txt?format=libsvm". Float32 features are used in place, so don't change them while the
     matrix is in use. Everything else is copied. Bins are built on first use and kept.
+
+    Among several workers, it holds this worker's rows, and may have none.
     """
 
     def __init__(
@@ -53,9 +65,12 @@ class DMatrix:
         if isinstance(data, str | os.PathLike):
             features, stored = matrix_files.read_matrix(data)
             features = features._replace(x=read_features(features.x, missing).x)
+        elif isinstance(data, Batches):
+            features = read_batches(data, missing, thread_count(nthread))
         else:
             features = read_features(data, missing, enable_categorical)
-        check_no_infinity(features, thread_count(nthread))
+        if not isinstance(data, Batches):
+            check_no_infinity(features, thread_count(nthread))
         if isinstance(feature_types, Categories):
             if (known := feature_types.columns) is not None and features.names is not None:
                 x = recode(features.x, features.categories, known, features.names)
@@ -92,6 +107,61 @@ class DMatrix:
         self.revision += 1
         self._labels = None
 
+    def agree(self) -> None:
+        """Take on the columns, categories and fields of all the workers' rows. All must call it."""
+        workers = current()
+        if workers.size == 1 or self.bins.agreed == (workers, self.revision):
+            return
+        own = agreement.describe(self.features, self.row_fields())
+        parts, weights = zip(
+            *workers.gather((own, self.fields.get("feature_weights"))), strict=True
+        )
+        table = agreement.merged(parts, "worker")
+        features = agreement.conformed(self.features, table)
+        if features.x is not self.features.x or features[1:] != self.features[1:]:
+            self.features = features
+        if not self.num_row():
+            self.fields = {
+                field: read_only(np.empty((0, *shape)), np.float32)
+                for field, shape in table.fields.items()
+            }
+            grouped = self.fields.pop("group", None) is not None
+            self._group_bounds = read_only([0], np.int64) if grouped else None
+        if given := [each for each in weights if each is not None]:
+            if not all(np.array_equal(each, given[0]) for each in given):
+                raise GradwoodError("Give every worker the same feature_weights.")
+            self.set_float_info("feature_weights", given[0])
+        self._changed()
+        self.bins.agreed = workers, self.revision
+
+    def row_fields(self) -> dict[str, Array]:
+        """Return the fields that are set, and any sizes of groups, as `set_info` takes them."""
+        return self.fields | ({} if self._group_bounds is None else {"group": self.get_group()})
+
+    def checksums(self) -> dict[str, Checksum]:
+        """Return a checksum of the features, and of each field, of this worker's rows."""
+        x = self.features.x
+        return {
+            "features": x.checksum() if isinstance(x, BatchedRows) else checksum_of(on_host(x))
+        } | {
+            field: checksum_of(values.astype(np.float32, copy=False).reshape(len(values), -1))
+            for field, values in self.row_fields().items()
+            if values.size
+        }
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Return the size and checksums of all the workers' rows, however they are divided."""
+        self.agree()
+        parts = current().gather(self.checksums())
+        for part in parts[1:]:
+            part.pop("feature_weights", None)
+        found = {
+            name: chained(part[name] for part in parts if name in part)
+            for name in sorted(set().union(*parts))
+        }
+        size = found["features"].n_rows, self.num_col()
+        return {"size": str(size)} | {name: checksum.value for name, checksum in found.items()}
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.num_row()} rows and {self.num_col()} features>"
 
@@ -102,9 +172,8 @@ class DMatrix:
         return self.features.x.shape[1]
 
     def num_nonmissing(self) -> int:
-        x = self.features.x
-        values = x.values if isinstance(x, SparseRows) else x
-        return int(values.size - np.count_nonzero(np.isnan(values)))
+        stored = (x.values if isinstance(x, SparseRows) else x for _, x in blocks(self.features.x))
+        return sum(int(values.size - np.count_nonzero(np.isnan(values))) for values in stored)
 
     @property
     def feature_names(self) -> list[str] | None:
@@ -225,17 +294,14 @@ class DMatrix:
         """Return the features as a SciPy CSR matrix, with missing values left out."""
         from scipy.sparse import csr_matrix
 
-        x = self.features.x
-        if isinstance(x, SparseRows):
-            present = ~np.isnan(x.values)
-            starts = np.concatenate([[0], np.cumsum(present)])[x.starts]
-            return csr_matrix((x.values[present], x.columns[present], starts), x.shape)
-        present = ~np.isnan(x)
-        starts = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
-        return csr_matrix((x[present], np.nonzero(present)[1], starts), x.shape)
+        x = as_sparse(on_host(whole(self.features.x)))
+        present = ~np.isnan(x.values)
+        starts = np.concatenate([[0], np.cumsum(present)])[x.starts]
+        return csr_matrix((x.values[present], x.columns[present], starts), x.shape)
 
     def cuts(self, max_bin: int, threads: int | None = None) -> Cuts:
-        """Return the bin edges that training with `max_bin` uses."""
+        """Return the bin edges that training with `max_bin` uses. All workers must call it."""
+        self.agree()
         return self.bins.cuts(self.features, self.labels, max_bin, thread_count(threads))
 
     def get_quantile_cut(self) -> tuple[Array, Array]:
@@ -262,7 +328,7 @@ class DMatrix:
             raise GradwoodError(f"slice takes row numbers from 0 to {self.num_row() - 1}.")
         rows = rows.astype(np.intp)
         part = object.__new__(type(self))
-        part._start(self.features._replace(x=take_rows(self.features.x, rows)))
+        part._start(self.features._replace(x=take_rows(whole(self.features.x), rows)))
         for field, values in self.fields.items():
             if field == "feature_weights":
                 part.fields[field] = values
@@ -274,8 +340,7 @@ class DMatrix:
 
     def save_binary(self, fname: StrPath, silent: bool = True) -> None:
         """Save the matrix to a file that the constructor reads. XGBoost doesn't read it."""
-        groups = {} if self._group_bounds is None else {"group": self.get_group()}
-        matrix_files.write_matrix(fname, self.features, {**self.fields, **groups})
+        matrix_files.write_matrix(fname, self.features, self.row_fields())
 
 
 def _check_field(field: str, known: Sequence[str]) -> None:

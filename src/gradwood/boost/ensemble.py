@@ -9,15 +9,18 @@ import numpy as np
 
 from gradwood.boost import linear
 from gradwood.boost.alignment import adopt_columns, align, categories_of, other_names
+from gradwood.boost.batches import add_to_batches
 from gradwood.boost.configuration import Configuration
 from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.features import Features
 from gradwood.boost.model import ModelData
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.bins import Cuts
 from gradwood.trees.cuda import OnDevice, on_host
 from gradwood.trees.forest import Forest, add_tree
-from gradwood.trees.matrix import Matrix
+from gradwood.trees.matrix import Batches, Matrix, blocks
 from gradwood.trees.tree import Tree
 
 STALE = -1
@@ -34,7 +37,7 @@ class MatrixCache:
         self.source: Features | None = None
         self.features: Features  # `source`, with the model's columns and codes
         self.start: Array | None = None  # the matrix's own base margin
-        self.margin = np.empty((n_outputs, n_rows), np.float32)
+        self.margin = scratch.zeros((n_outputs, n_rows), np.float32, rewritten=True)
         self.rounds = STALE  # how many of them `margin` holds
         self.on_device: Any = None  # a GPU's array that takes the place of `margin` for now
         self.booster: Any = None  # the buffers for training on this matrix
@@ -241,27 +244,38 @@ class Ensemble:
         x = cache.features.x
         if model.linear_weights is not None:
             self.restart(cache, margin)
-            linear.add_margins(model.linear_weights, on_host(x), margin.T, threads)
+            for rows, block in blocks(on_host(x)):
+                linear.add_margins(model.linear_weights, block, margin.T[rows], threads)
         else:
             if done == STALE:
                 self.restart(cache, margin)
                 done = 0
-            self._add_rounds(x, margin, done, threads)
+            self.add_trees(model, x, margin, done, threads)
         cache.rounds = rounds
         return margin
 
-    def _add_rounds(self, x: Matrix, margin: Array, first: int, threads: int) -> None:
-        model = self.model
+    def add_trees(
+        self, model: ModelData, x: Matrix | Batches, margin: Array, first: int, threads: int
+    ) -> None:
+        """Add a model's rounds from `first` on to (n_outputs, n_rows) margins."""
         begin = model.round_bounds[first]
+        if isinstance(x, Batches):
+            add_to_batches(model, x, margin.T, (begin, None), self._training_cuts(), threads)
+            return
         if isinstance(x, OnDevice):
             from gradwood.boost.cuda import add_trees
 
             add_trees(model, x, margin, begin)
             return
         if model.n_rounds - first > _FEW_ROUNDS:
-            self.forest().add_margins(x, margin.T, begin, len(model.trees), threads)
+            forest = self.forest() if model is self.model else model.forest()
+            forest.add_margins(x, margin.T, begin, len(model.trees), threads)
             return
         for index in range(begin, len(model.trees)):
             tree, output = model.trees[index], model.tree_outputs[index]
             scale = 1.0 if model.tree_scales is None else model.tree_scales[index]
             add_tree(tree, x, margin[output : output + tree.values.shape[1]], scale, threads)
+
+    def _training_cuts(self) -> Cuts | None:
+        trained = (data for data, cache in self.caches.items() if cache.booster is not None)
+        return next((data.bins.trained_cuts for data in trained), None)

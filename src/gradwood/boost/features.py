@@ -2,17 +2,19 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwood.boost import frames
+from gradwood.boost.batches import BatchedRows
 from gradwood.boost.categories import ColumnCategories
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import run_over_range
 from gradwood.trees.cuda import OnDevice, device_matrix, is_device_array, on_host, to_host
-from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
+from gradwood.trees.matrix import Batches, Matrix, SparseRows, blocks, flat_cells, whole
 
 _CELLS_IN_CACHE = 2**17
 
@@ -20,7 +22,7 @@ _CELLS_IN_CACHE = 2**17
 class Features(NamedTuple):
     """A matrix, and what a frame says about its columns."""
 
-    x: Matrix
+    x: Matrix | Batches
     names: list[str] | None = None
     types: list[str] | None = None
     categories: ColumnCategories | None = None
@@ -48,6 +50,18 @@ def read_features(data: Any, missing: float | None, enable_categorical: bool = T
     if missing is None or math.isnan(missing):
         return features
     return features._replace(x=_mark_missing(features, missing))
+
+
+def read_batches(source: Batches, missing: float | None, threads: int) -> Features:
+    """Return features whose blocks are converted and checked as they pass."""
+
+    def read() -> Iterator[Matrix]:
+        for rows, block in blocks(source):
+            features = read_features(block, missing)
+            check_no_infinity(features, threads, rows.start)
+            yield whole(features.x)
+
+    return Features(BatchedRows(source.shape, read, source.sparse, source.folder))
 
 
 def to_float32(values: Any, what: str) -> Array:
@@ -100,7 +114,7 @@ def _sparse(data: Any) -> SparseRows:
 
 
 def _mark_missing(features: Features, missing: float) -> Matrix:
-    x = features.x
+    x = whole(features.x)
     values = x.values if isinstance(x, SparseRows) else x
     absent = values == to_float32(missing, "missing")
     if features.categories is not None:  # a frame's codes are ours, not values of the user's
@@ -111,7 +125,7 @@ def _mark_missing(features: Features, missing: float) -> Matrix:
     return x._replace(values=read_only(values, np.float32)) if isinstance(x, SparseRows) else values
 
 
-def check_no_infinity(features: Features, threads: int) -> None:
+def check_no_infinity(features: Features, threads: int, first_row: int = 0) -> None:
     """Raise if a cell is infinite, in one pass with no large temporary."""
     if isinstance(features.x, OnDevice) and not np.isinf(features.x.ranges).any():
         return
@@ -131,14 +145,19 @@ def check_no_infinity(features: Features, threads: int) -> None:
         row, column = np.unravel_index(np.isinf(x).argmax(), x.shape)
     name = repr(features.names[column]) if features.names else column
     raise GradwoodError(
-        f"Input data contains `inf` or a value too large for float32, first in row {row}, column "
-        f"{name}. Replace such values with NaN or a finite number, or pass missing=np.inf."
+        "Input data contains `inf` or a value too large for float32, first in row "
+        f"{first_row + row}, column {name}. Replace such values with NaN or a finite number, or "
+        "pass missing=np.inf."
     )
 
 
-def column_values(x: Matrix, column: int) -> Array:
-    """Return one column's stored values."""
-    return x.values[x.columns == column] if isinstance(x, SparseRows) else x[:, column]
+def widened(x: Matrix | Batches, width: int) -> Matrix | Batches:
+    """Give a sparse matrix more columns, with nothing in them. A dense one stays as it is."""
+    if x.shape[1] < width and isinstance(x, SparseRows):
+        return x._replace(shape=(x.shape[0], width))
+    if x.shape[1] < width and isinstance(x, Batches) and x.sparse:
+        return x.mapped(lambda block, _: whole(widened(block, width)), width)
+    return x
 
 
 def take_rows(x: Matrix, rows: Array) -> Matrix:

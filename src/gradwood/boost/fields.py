@@ -8,6 +8,7 @@ import numpy as np
 
 from gradwood.boost import frames
 from gradwood.boost.features import to_float32
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import to_host
@@ -25,7 +26,7 @@ FEATURE_TYPES = ("int", "float", "i", "q", "c")
 
 def float_field(field: str, values: Any, n_rows: int) -> Array | None:
     """Return a checked, read-only copy, or None if empty. Labels and margins have two axes."""
-    array = np.array(_numbers(field, values), order="C", ndmin=1)
+    array = np.atleast_1d(_numbers(field, values))
     if array.size == 0:
         return read_only(np.empty((0, 1)), np.float32) if field == "label" and not n_rows else None
     if field in ("label", "base_margin"):
@@ -50,7 +51,9 @@ def float_field(field: str, values: Any, n_rows: int) -> Array | None:
         _refuse(field, ~np.isfinite(array), "NaN, infinity or a value too large for float32")
     if "weight" in field:
         _refuse(field, array < 0, "a negative value", "Weights must be positive or zero.")
-    return read_only(array, np.float32)
+    copy = scratch.zeros(array.shape, np.float32)
+    copy[...] = array
+    return read_only(copy, np.float32)
 
 
 def _numbers(field: str, values: Any) -> Array:

@@ -13,7 +13,7 @@ from gradwood.boost.features import Features
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, read_container, write_container
-from gradwood.trees.matrix import SparseRows
+from gradwood.trees.matrix import SparseRows, whole
 
 _KIND = "gradwood matrix"
 _VERSION = 1
@@ -89,7 +89,7 @@ def _read_csv(path: str, options: dict[str, str]) -> Contents:
 
 def write_matrix(path: StrPath, features: Features, fields: Mapping[str, Array]) -> None:
     """Save features, and arguments for `DMatrix.set_info`."""
-    x = features.x
+    x = whole(features.x)
     sparse = isinstance(x, SparseRows)
     arrays = {name: getattr(x, name) for name in _SPARSE_PARTS} if sparse else {"x": x}
     members = {}

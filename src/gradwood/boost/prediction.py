@@ -6,6 +6,7 @@ from enum import IntEnum
 import numpy as np
 
 from gradwood.boost import linear
+from gradwood.boost.batches import BatchedRows, add_to_batches
 from gradwood.boost.configuration import Configuration
 from gradwood.boost.ensemble import Ensemble
 from gradwood.boost.model import ModelData
@@ -13,7 +14,7 @@ from gradwood.boost.slicing import LayerRangeError
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import OnDevice, on_host, require_gpu
-from gradwood.trees.matrix import Matrix
+from gradwood.trees.matrix import Batches, Matrix, blocks
 
 
 class PredictionType(IntEnum):
@@ -55,7 +56,7 @@ def tree_range(model: ModelData, begin: int, end: int) -> tuple[int, int | None]
 def predict(
     ensemble: Ensemble,
     configuration: Configuration,
-    x: Matrix,
+    x: Matrix | Batches,
     own_margin: Array | None,
     kind: int,
     begin: int,
@@ -65,6 +66,18 @@ def predict(
     """Predict for a matrix that has the model's columns, from rounds [begin, end)."""
     model, threads = ensemble.model, configuration.threads
     first, last = tree_range(model, begin, end) if begin or end else (0, None)
+    if isinstance(x, Batches):
+        margin = ensemble.starting_margins(own_margin, x.shape[0])
+        if kind in SUMS and model.linear_weights is None:
+            add_to_batches(model, x, margin, (first, last), None, threads)
+            return finish(margin, configuration, kind, strict_shape)
+        assert isinstance(x, BatchedRows)
+        request = kind, begin, end, strict_shape
+        with x.lock:
+            parts = blocks(x if x.shape[0] else np.empty(x.shape, np.float32))
+            return np.concatenate(
+                [predict(ensemble, configuration, x, margin[rows], *request) for rows, x in parts]
+            )
     if configuration.on_gpu or isinstance(x, OnDevice):
         require_gpu()
         if kind in SUMS and configuration.on_gpu:

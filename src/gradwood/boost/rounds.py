@@ -31,6 +31,7 @@ def run_round(
     so a resumed run equals an unbroken one wherever the caller starts counting.
     """
     model, objective = ensemble.model, configuration.objective
+    data.agree()
     if not ensemble.fitted:
         _begin(ensemble, configuration, data, estimate=source is None)
     cache = ensemble.cache_for(data)

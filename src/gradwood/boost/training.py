@@ -1,11 +1,8 @@
 """Boosting under the shared loop: an epoch is a round."""
 
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial, update_wrapper
 from typing import Any
-
-import numpy as np
 
 from gradwood import loop
 from gradwood.boost.dmatrix import DMatrix
@@ -16,7 +13,6 @@ from gradwood.metrics import METRICS
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
-from gradwood.trees.matrix import SparseRows
 
 #: Takes the round, the margins and the matrix; returns gradients and hessians.
 Objective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
@@ -158,27 +154,13 @@ class Boosting(loop.Trainable):
     def _fingerprints(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for data, name in [(self.data, "training"), *self.evals]:
-            x = data.features.x
-            found[f"size of the {name} set"] = str(x.shape)
-            arrays = {
-                "features": x[:3] if isinstance(x, SparseRows) else [x],
-                "groups": [data.get_group()],
-                **{field: [values] for field, values in data.fields.items()},
-            }
-            for field, parts in arrays.items():
-                found[f"checksum of the {name} set's {field}"] = _checksum(parts)
+            for part, value in data.fingerprint().items():
+                what = (
+                    "size of the {} set" if part == "size" else f"checksum of the {{}} set's {part}"
+                )
+                found[what.format(name)] = str(value)
         return found
 
 
 def _as_texts(parameters: Mapping[str, Any]) -> dict[str, str]:
     return {name: as_text(value) for name, value in parameters.items()}
-
-
-def _checksum(arrays: Sequence[Array]) -> int:
-    """The same for either layout, and with no large copy."""
-    checksum = 0
-    for array in arrays:
-        rows = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
-        for start in range(0, len(array), rows):
-            checksum = zlib.crc32(np.ascontiguousarray(array[start : start + rows]).data, checksum)
-    return checksum

@@ -21,6 +21,7 @@ import numpy.typing as npt
 from gradwood.runtime.arrays import Array, aligned_zeros
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.runtime.workers import on_this_machine
 
 _MACHINE_SHARE = 0.8
 # How much of the limit may be in use once an array is added. What is written once makes way for
@@ -74,7 +75,7 @@ def default_limit() -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):  # absent, or "max"
             sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return int(min(sizes) * _MACHINE_SHARE) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(min(sizes) * _MACHINE_SHARE) // on_this_machine()
 
 
 def parse_size(size: str | float) -> int:

@@ -6,15 +6,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array, U, aligned_zeros, read_only
+from gradwood.runtime import scratch
+from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import kernel
 from gradwood.runtime.threads import run_blocks
+from gradwood.runtime.workers import Workers, current
 from gradwood.trees.bundles import Bundles, find_bundles
 from gradwood.trees.cuts import BYTE_BINS, Cuts, find_cuts
-from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
+from gradwood.trees.matrix import (
+    Batches,
+    Matrix,
+    SparseRows,
+    as_sparse,
+    blocks,
+    cells_of,
+    flat_cells,
+    is_sparse,
+    not_repeated,
+)
 
-__all__ = ["BinnedMatrix", "Cells", "Cuts", "find_cuts", "lay_out"]
+__all__ = ["BinnedMatrix", "Cells", "Columns", "Cuts", "bin_columns", "find_cuts", "lay_out"]
 
 STRIPE_WORDS = 8  # one cache line: 64 bytes
 _BATCH = 256
@@ -52,54 +64,108 @@ class Cells(NamedTuple):
     entries: Array
 
 
+class Columns(NamedTuple):
+    """Every cell's bin, stored once. The parts are as in Cells."""
+
+    features: Array
+    edges: Array
+    by_column: Array
+    row_starts: Array
+    entries: Array
+
+
 class BinnedMatrix:
-    """A feature matrix reduced to the bins of `cuts`."""
+    """This worker's rows reduced to the bins of `cuts`, laid out as on every other worker."""
 
-    def __init__(self, x: Matrix, cuts: Cuts, threads: int = 1) -> None:
+    def __init__(self, x: Matrix | Batches, cuts: Cuts, threads: int = 1) -> None:
         self.cuts, self.shape = cuts, (x.shape[0], x.shape[1])
-        n_rows, n_features = self.shape
-        features, row_starts = lay_out(x, cuts)
-        listed = features["listed"] > 0
-        entries = np.empty(row_starts[-1] if len(row_starts) else 0, np.uint32)
-        by_column = np.zeros((np.count_nonzero(~listed), n_rows), np.uint8)
-        out = (features, cuts.edges, by_column, row_starts, entries)
-
-        def find_bins(start: int, stop: int) -> None:
-            if isinstance(x, SparseRows):
-                starts, columns = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
-                _bin_sparse(starts, columns, read_only(x.values, np.float32), *out, start, stop)
-            else:
-                scratch = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.uint32)
-                _bin_dense(*flat_cells(x), *out, start, stop, *scratch)
-
-        row_cost = len(x.values) // max(n_rows, 1) if isinstance(x, SparseRows) else n_features
-        _over_rows(find_bins, n_rows, row_cost, threads)
-        as_bytes = features[~listed]
+        self.columns = bin_columns(x, cuts, threads, current())
+        features, _, by_column, row_starts, entries = self.columns
+        as_bytes, n_rows = features[features["listed"] == 0], x.shape[0]
         bundles = find_bundles(by_column, as_bytes["start"], as_bytes["size"], len(cuts.edges))
         n_words = -(-len(bundles.sizes) // 8)
         n_stripes, words = max(1, -(-n_words // STRIPE_WORDS)), min(n_words, STRIPE_WORDS)
-        by_row = aligned_zeros((n_stripes, n_rows * words + STRIPE_WORDS), np.uint64)
+        by_row = _zeros_for(x, (n_stripes, n_rows * words + STRIPE_WORDS), np.uint64)
         transpose = partial(_transpose, by_column, bundles.digits, by_row, words)
         _over_rows(transpose, n_rows, len(by_column) // 8, threads)
         self.cells = Cells(features, cuts.edges, bundles, by_row, by_column, row_starts, entries)
 
 
+def bin_columns(
+    x: Matrix | Batches,
+    cuts: Cuts,
+    threads: int,
+    workers: Workers,
+    watch: Callable[[Matrix, int], None] | None = None,
+) -> Columns:
+    """Find every cell's bin, block by block. `watch` is shown each block and its first row."""
+    features, n_entries = _plan_features(x, cuts, workers)
+    listed, n_rows = features["listed"] > 0, x.shape[0]
+    by_column = _zeros_for(x, (np.count_nonzero(~listed), n_rows), np.uint8)
+    row_starts = _zeros_for(x, n_rows + 1 if listed.any() else 0, np.int64)
+    entries, used = _zeros_for(x, n_entries, np.uint32), 0
+    for rows, block in blocks(x):
+        if watch:
+            watch(block, rows.start)
+        starts, size = _row_starts(block, listed), block.shape[0]
+        own = entries[used:]
+        if len(starts):
+            row_starts[rows.start : rows.stop + 1] = used + starts
+            used += starts[-1]
+            if used > n_entries:
+                raise not_repeated()
+        part = by_column if size == n_rows else np.zeros((len(by_column), size), np.uint8)
+        _bin_block(block, Columns(features, cuts.edges, part, starts, own), threads)
+        if part is not by_column:
+            by_column[:, rows] = part
+    return Columns(features, cuts.edges, by_column, row_starts, entries)
+
+
+def _zeros_for(x: Matrix | Batches, shape: int | tuple[int, ...], dtype: type) -> Array:
+    return scratch.zeros(shape, dtype, folder=x.folder if isinstance(x, Batches) else None)
+
+
+def _bin_block(x: Matrix, out: Columns, threads: int) -> None:
+    def find_bins(start: int, stop: int) -> None:
+        if isinstance(x, SparseRows):
+            values, starts, columns = cells_of(x)[:3]
+            _bin_sparse(starts, columns, values, *out, start, stop)
+        else:
+            buffers = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.uint32)
+            _bin_dense(*flat_cells(x), *out, start, stop, *buffers)
+
+    n_rows, n_features = x.shape
+    row_cost = len(x.values) // max(n_rows, 1) if isinstance(x, SparseRows) else n_features
+    _over_rows(find_bins, n_rows, row_cost, threads)
+
+
 def lay_out(x: Matrix, cuts: Cuts) -> tuple[Array, Array]:
-    """Decide how each feature is stored. Return `features` and `row_starts`, as in Cells."""
+    """Return `features` and `row_starts`, as in Cells, for binning a whole matrix elsewhere."""
+    features, _ = _plan_features(x, cuts, Workers())
+    return features, _row_starts(x, features["listed"] > 0)
+
+
+def _plan_features(x: Matrix | Batches, cuts: Cuts, workers: Workers) -> tuple[Array, int]:
+    """Decide how each feature is stored. Return `features`, and how many entries are listed."""
     n_rows, n_features = x.shape
     if max(n_rows, len(cuts.edges)) > _MOST_INDEX:
         raise GradwoodError(
             f"The table has {n_rows:,} rows and {len(cuts.edges):,} bins, and the limit for "
-            f"each is {_MOST_INDEX:,}. Train on fewer rows, or lower max_bin."
+            f"each is {_MOST_INDEX:,}. Train on fewer rows or more workers, or lower max_bin."
         )
-    listed = np.diff(cuts.starts) > BYTE_BINS
-    if isinstance(x, SparseRows):
-        listed |= np.bincount(x.columns, minlength=n_features) < _LEAST_DENSITY * n_rows
+    listed, stored = np.diff(cuts.starts) > BYTE_BINS, np.full(n_features, n_rows)
+    if is_sparse(x):
+        stored[:] = 0
+        for _, block in blocks(x):
+            stored += np.bincount(as_sparse(block).columns, minlength=n_features)
+        overall = np.append(stored, n_rows)
+        workers.add_up(overall)
+        listed |= overall[:-1] < _LEAST_DENSITY * overall[-1]
     features = np.empty(n_features, FEATURE)
     features["start"], features["size"] = cuts.starts[:-1], np.diff(cuts.starts)
     features["place"] = np.where(listed, np.cumsum(listed), np.cumsum(~listed)) - 1
     features["listed"], features["categorical"] = listed, cuts.categorical
-    return features, _row_starts(x, listed)
+    return features, int(stored[listed].sum())
 
 
 def _row_starts(x: Matrix, listed: Array) -> Array:

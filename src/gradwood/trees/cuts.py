@@ -8,7 +8,9 @@ from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.jit import kernel
 from gradwood.runtime.keyed import key_for, uniforms
 from gradwood.runtime.threads import run_over_range
-from gradwood.trees.matrix import Matrix, SparseRows, flat_cells
+from gradwood.runtime.workers import current
+from gradwood.trees.matrix import Batches, Matrix, SparseRows, flat_cells, is_sparse
+from gradwood.trees.survey import DenseSurvey, SparseSurvey, sortable, split_keys, survey_sparse
 
 BYTE_BINS = 256
 _NO_LIMIT = 2**62  # on the bins of a categorical feature
@@ -33,16 +35,27 @@ class Cuts(NamedTuple):
 
 
 def find_cuts(
-    x: Matrix, max_bin: int, categorical: Array, weights: Array | None = None, threads: int = 1
+    x: Matrix | Batches,
+    max_bin: int,
+    categorical: Array,
+    weights: Array | None = None,
+    threads: int = 1,
 ) -> Cuts:
-    """Give each distinct value a bin if they fit, and otherwise cut at weighted quantiles."""
-    rows, limits = plan_cuts(x.shape[0], max_bin, categorical)
-    if isinstance(x, SparseRows):
-        parts = [_cut_sparse(x, limits, weights)]
+    """Give each distinct value a bin if they fit, and otherwise cut at weighted quantiles.
+
+    `x` is this worker's rows, and every worker gets the cuts of all the rows. They must all have
+    the same columns, and all be dense or all be sparse.
+    """
+    first, total = current().place(x.shape[0])
+    rows, limits = plan_cuts(total, max_bin, categorical)
+    if is_sparse(x):
+        found = survey_sparse(x, weights, first, len(rows), max_bin, limits)
+        edges, counts = _cut_sparse(found, limits)
     else:
-        parts = _cut_dense(x, rows, limits, weights, threads)
-    edges = np.concatenate([np.empty(0, np.float32), *(edges for edges, _ in parts)])
-    starts = np.cumsum(np.concatenate([[0], *(counts for _, counts in parts)]), dtype=np.int64)
+        assert not isinstance(x, SparseRows)
+        survey = DenseSurvey(x, rows, first, total, limits, threads)
+        edges, counts = _cut_dense(survey, limits, weights, threads)
+    starts = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
     return Cuts(edges, starts, np.array(categorical, bool))
 
 
@@ -54,52 +67,63 @@ def plan_cuts(n_rows: int, max_bin: int, categorical: Array) -> tuple[Array, Arr
     return _sample_rows(n_rows, max(_SAMPLE_ROWS, 64 * most)), limits
 
 
-def _cut_sparse(x: SparseRows, limits: Array, weights: Array | None) -> tuple[Array, Array]:
-    keys = (x.columns.astype(np.int64) << 32) + _sortable(x.values)  # one sort for all columns
-    if weights is None:
-        keys.sort()
-    else:
-        order = np.argsort(keys, kind="stable")
-        keys, weights = keys[order], np.repeat(weights, np.diff(x.starts))[order]
-    values = _flip_negatives(keys.astype(np.int32)).view(np.float32)
-    bounds = np.searchsorted(keys, (np.arange(x.shape[1] + 1) << 32) - 2**31)
-    return _cut_sorted(values, weights, bounds, limits)
+def _cut_sparse(survey: SparseSurvey, limits: Array) -> tuple[Array, Array]:
+    values, bounds = split_keys(survey.sample, len(limits))
+    edges, counts = _cut_sorted(values, survey.weights, bounds, limits)
+    if not len(survey.outline):
+        return edges, counts
+    values, bounds = split_keys(survey.outline, len(limits))
+    each = np.split(edges, np.cumsum(counts)[:-1])
+    for j in np.flatnonzero(np.diff(bounds)):
+        outline = values[bounds[j] : bounds[j + 1]]
+        each[j] = _mended(each[j], outline, limits[j], outline[[0, -1]])
+    return _joined(each)
 
 
 def _cut_dense(
-    x: Array, rows: Array, limits: Array, weights: Array | None, threads: int
-) -> list[tuple[Array, Array]]:
-    n_rows, n_features = x.shape
-    sampled = len(rows) < n_rows
-    ranges = _column_ranges(x, threads) if sampled else None
-    sample_weights = None if weights is None else weights[rows]
+    survey: DenseSurvey, limits: Array, weights: Array | None, threads: int
+) -> tuple[Array, Array]:
+    weights = survey.weights(weights)
+    parts = [(np.empty(0, np.float32), np.empty(0, np.int64), np.empty(0, bool))]
+    done = 0
+    for x, rows in survey.samples():
+        parts += _cut_sample(x, rows, limits[done:], weights, survey.partial, threads)
+        done += x.shape[1]
+    edges, counts, may_fit = map(np.concatenate, zip(*parts, strict=True))
+    if not survey.partial or not len(limits):
+        return edges, counts
+    doubtful, ranges = np.flatnonzero(may_fit).tolist(), survey.ranges()
+    most = np.where(counts == 1, _NO_LIMIT, limits)[doubtful].tolist()
+    values = dict(zip(doubtful, survey.distinct(doubtful, most), strict=True))
+    each = enumerate(np.split(edges, np.cumsum(counts)[:-1]))
+    return _joined([_mended(own, values.get(j), limits[j], ranges[:, j]) for j, own in each])
+
+
+def _cut_sample(
+    x: Array, rows: Array, limits: Array, weights: Array | None, partial: bool, threads: int
+) -> list[tuple[Array, Array, Array]]:
+    """Return the edges of x[rows], their counts, and if it is `partial`, `may_all_fit` for each."""
     cells, row_step, column_step = flat_cells(x)
     width = max(1, _CHUNK_CELLS // max(len(rows), 1))
 
-    def cut_chunk(first: int, last: int) -> list[tuple[Array, Array]]:
-        columns = np.empty((last - first, len(rows)), np.float32)
+    def cut_chunk(first: int, last: int) -> tuple[Array, Array, Array]:
+        columns, most = np.empty((last - first, len(rows)), np.float32), limits[first:last]
         _gather_columns(cells, row_step, column_step, rows, first, columns)
-        sorted_weights = None
-        if sample_weights is not None:
-            sorted_weights = sample_weights[_stable_order(columns)].reshape(-1)
+        sorted_weights = None if weights is None else weights[_stable_order(columns)].reshape(-1)
         columns.sort()
         bounds = np.arange(last - first + 1) * len(rows)
-        edges, counts = _cut_sorted(columns.reshape(-1), sorted_weights, bounds, limits[first:last])
-        if ranges is None:
-            return [(edges, counts)]
-        each = np.split(edges, np.cumsum(counts)[:-1])
-        whole = [
-            complete_edges(each[j - first], columns[j - first], x[:, j], limits[j], ranges[:, j])
-            for j in range(first, last)
-        ]
-        return [(edges, np.array([len(edges)])) for edges in whole]
+        may_fit = np.array(list(map(may_all_fit, columns, most)) if partial else (), bool)
+        return *_cut_sorted(columns.reshape(-1), sorted_weights, bounds, most), may_fit
 
-    def cut_span(start: int, stop: int) -> list[tuple[Array, Array]]:
-        firsts = range(start, stop, width)
-        return [part for first in firsts for part in cut_chunk(first, min(first + width, stop))]
+    def cut_span(start: int, stop: int) -> list[tuple[Array, Array, Array]]:
+        return [cut_chunk(first, min(first + width, stop)) for first in range(start, stop, width)]
 
     grain = max(1, 50_000 // max(len(rows), 1))
-    return [part for span in run_over_range(cut_span, n_features, threads, grain) for part in span]
+    return [part for span in run_over_range(cut_span, x.shape[1], threads, grain) for part in span]
+
+
+def _joined(each: list[Array]) -> tuple[Array, Array]:
+    return np.concatenate(each), np.array(list(map(len, each)))
 
 
 def _sample_rows(n_rows: int, size: int) -> Array:
@@ -111,35 +135,10 @@ def _sample_rows(n_rows: int, size: int) -> Array:
     return bounds[:-1] + (uniforms(key_for("cuts"), stretches) * np.diff(bounds)).astype(np.int64)
 
 
-def _sortable(values: Array) -> Array:
-    """Return int32s that sort as these float32s do, with NaN last."""
-    return _flip_negatives(np.where(np.isnan(values), 2**31 - 1, values.view(np.int32)))
-
-
-def _flip_negatives(bits: Array) -> Array:
-    return bits ^ ((bits >> 31) & (2**31 - 1))
-
-
 def _stable_order(columns: Array) -> Array:
     """A stable argsort of each row with NaN last, by way of NumPy's much faster plain sort."""
-    keys = _sortable(columns).astype(np.int64) << 32
+    keys = sortable(columns).astype(np.int64) << 32
     return np.sort(keys + np.arange(columns.shape[1])) & 0xFFFFFFFF
-
-
-def _column_ranges(x: Array, threads: int) -> Array:
-    """Return each column's least and greatest value, as (2, n_features)."""
-    if x.flags.f_contiguous:
-        return np.array([np.fmin.reduce(x), np.fmax.reduce(x)])
-
-    def scan(start: int, stop: int) -> Array:
-        # NumPy is slow over short rows, so a thousand at a time are read as one long row.
-        whole = start + (stop - start) // 1024 * 1024
-        long_rows = x[start:whole].reshape(-1, 1024 * x.shape[1])
-        ends = [end.reduce(long_rows).reshape(1024, -1) for end in (np.fmin, np.fmax)]
-        return np.concatenate([*ends, x[whole:stop]])
-
-    candidates = np.concatenate(run_over_range(scan, len(x), threads, 16_384))
-    return np.array([np.fmin.reduce(candidates), np.fmax.reduce(candidates)])
 
 
 def may_all_fit(sample: Array, limit: int) -> bool:
@@ -149,8 +148,12 @@ def may_all_fit(sample: Array, limit: int) -> bool:
 
 def complete_edges(edges: Array, sample: Array, column: Array, limit: int, span: Array) -> Array:
     """Mend the edges from a sorted sample so that they serve the whole column."""
-    if may_all_fit(sample, limit):
-        distinct = np.unique(column)  # the sample may have missed a rare value
+    return _mended(edges, column if may_all_fit(sample, limit) else None, limit, span)
+
+
+def _mended(edges: Array, values: Array | None, limit: int, span: Array) -> Array:
+    if values is not None:
+        distinct = np.unique(values)  # the sample may have missed a rare value
         present = np.count_nonzero(~np.isnan(distinct))
         if present <= limit or len(edges) == 1:
             return _cut_sorted(distinct, None, np.array([0, len(distinct)]), np.array([limit]))[0]

@@ -1,6 +1,7 @@
 """The forms of feature matrix that the tree code takes: dense or sparse, whole or in batches."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Self
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.sparse import SparseRows
 
-__all__ = ["Batches", "Matrix", "SparseRows", "blocks", "flat_cells", "is_sparse", "whole"]
+__all__ = ["SparseRows"]
+
+NO_STARTS, NO_COLUMNS = read_only((), np.int64), read_only((), np.int32)
 
 #: Dense matrices are float32, contiguous by rows or by columns, with NaN for missing.
 Matrix = Array | SparseRows
@@ -36,6 +39,17 @@ class Batches:
     def close(self) -> None:
         """Let go of the source. A DMatrix that has its bins lives on without it."""
         self._read = None
+
+    def mapped(
+        self, change: Callable[[Matrix, int], Matrix], width: int = 0, sparse: bool = False
+    ) -> Self:
+        """Return batches of `change(block, its first row)`, which may be wider or sparse."""
+
+        def read() -> Iterator[Matrix]:
+            return (change(block, rows.start) for rows, block in blocks(self))
+
+        shape = self.shape[0], width or self.shape[1]
+        return type(self)(shape, read, sparse or self.sparse, self.folder)
 
     def __iter__(self) -> Iterator[Matrix]:
         """Yield the blocks that have rows, checked so that kernels can trust their shapes."""
@@ -128,3 +142,12 @@ def flat_cells(x: Array) -> tuple[Array, int, int]:
     if x.flags.f_contiguous and not x.flags.c_contiguous:
         return read_only(x.T, np.float32).reshape(-1), 1, x.shape[0]
     return read_only(x, np.float32).reshape(-1), x.shape[1], 1
+
+
+def cells_of(x: Matrix) -> tuple[Array, Array, Array, int, int, int]:
+    """Return (cells, starts, columns, row_step, column_step, n_columns) for either form."""
+    if isinstance(x, SparseRows):
+        index = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
+        return read_only(x.values, np.float32), *index, 1, 0, int(x.shape[1])
+    cells, row_step, column_step = flat_cells(x)
+    return cells, NO_STARTS, NO_COLUMNS, row_step, column_step, x.shape[1]

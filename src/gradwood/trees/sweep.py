@@ -8,6 +8,7 @@ from gradwood.runtime.arrays import Array, aligned_zeros
 from gradwood.runtime.jit import inline, kernel
 from gradwood.runtime.threads import run_blocks
 from gradwood.runtime.vectors import count, full, gather, load, look_up, stack_array, store, where
+from gradwood.trees.matrix import flat_cells
 from gradwood.trees.sweep_plan import (
     BLOCK,
     HIGHEST,
@@ -24,7 +25,6 @@ from gradwood.trees.sweep_plan import (
     TWIG,
     SweepPlan,
 )
-from gradwood.trees.walk import cells_of
 
 #: Bytes in a vector, and floats in one.
 _BYTES, _FLOATS = 64, 8
@@ -45,7 +45,7 @@ def sweep_rows(
     threads: int,
 ) -> None:
     """Add trees [begin, end) to the flat `margins`, with the same bits as the walk."""
-    cells, _, _, cell_row_step, column_step, n_columns = cells_of(x)
+    (cells, cell_row_step, column_step), n_columns = flat_cells(x), x.shape[1]
     steps = plan.steps[plan.tree_steps[begin] : plan.tree_steps[end]]
     n_lines = plan.first_ranking + 2 * len(plan.features)
 

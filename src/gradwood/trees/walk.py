@@ -10,7 +10,7 @@ from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.jit import compiled_for, inline, kernel
 from gradwood.runtime.threads import run_blocks
 from gradwood.runtime.vectors import choose, stack_array
-from gradwood.trees.matrix import Matrix, SparseRows
+from gradwood.trees.matrix import NO_COLUMNS, NO_STARTS, Matrix, cells_of
 from gradwood.trees.tree import LEAF, NODE, Tree
 
 #: Paths that are followed side by side, so that the processor overlaps their loads.
@@ -34,7 +34,6 @@ _FILTER_WORDS = LANES * _ROW_WORDS
 _U, _FLOAT32 = np.uint64, np.dtype(np.float32)
 
 
-NO_STARTS, NO_COLUMNS = read_only(np.empty(0), np.int64), read_only(np.empty(0), np.int32)
 NO_MARGINS, NO_LEAVES = np.empty(0, np.float32), np.empty(0, np.int32)
 _ONE_TREE = read_only(np.zeros((1, 2)), np.int32)
 
@@ -94,17 +93,6 @@ def check_margin(margin: Array, size: int) -> None:
 def _flat(tree: Tree, scale: float) -> FlatTrees:
     values = tree.values if scale == 1 else tree.values * np.float32(scale)
     return flat_trees(tree.nodes, values, tree.categories, _ONE_TREE)
-
-
-def cells_of(x: Matrix) -> tuple[Array, Array, Array, int, int, int]:
-    """Return (cells, starts, columns, row_step, column_step, n_columns), as kernels take them."""
-    n_rows, n_columns = x.shape
-    if isinstance(x, SparseRows):
-        index = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
-        return read_only(x.values, np.float32), *index, 1, 0, int(n_columns)
-    if x.flags.fnc:
-        return read_only(x.T.ravel(), np.float32), NO_STARTS, NO_COLUMNS, 1, n_rows, n_columns
-    return read_only(x.ravel(), np.float32), NO_STARTS, NO_COLUMNS, n_columns, 1, n_columns
 
 
 def walk_row(row: Array, trees: FlatTrees, begin: int, end: int, margins: Array) -> None:

@@ -6,12 +6,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gradwood.boost import dmatrix
+from gradwood.boost.batches import BatchedRows
+from gradwood.boost.binning import check_reference
 from gradwood.boost.categories import Categories
 from gradwood.boost.parameters import parse_parameters
 from gradwood.runtime.arrays import read_only
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.matrix import SparseRows
-from gradwood.xgb._batches import DataIter, join_batches
+from gradwood.runtime.threads import thread_count
+from gradwood.runtime.workers import current
+from gradwood.trees.matrix import SparseRows, whole
+from gradwood.xgb._batches import DataIter, read_iterator
 from gradwood.xgb._positional import tolerate_positional
 from gradwood.xgb.config import get_config
 
@@ -89,8 +93,8 @@ class DMatrix(dmatrix.DMatrix):
             raise GradwoodError(
                 f"With a DataIter, `{given[0]}` comes with each batch: pass it to `input_data`."
             )
-        features, info = join_batches(data, **options)
-        self._start(features)
+        features, info = read_iterator(data, **options)
+        self._start(features._replace(x=whole(features.x)) if self._copies else features)
         self.set_info(**info)
 
     def get_categories(self, export_to_arrow: bool = False) -> Categories:
@@ -99,7 +103,7 @@ class DMatrix(dmatrix.DMatrix):
 
     def _own_features(self, data: Any) -> None:
         """Let the caller go on to change or reuse their array, as XGBoost does."""
-        x = self.features.x
+        x = whole(self.features.x)
         if isinstance(x, SparseRows):
             starts, columns, values = (read_only(part.copy(), part.dtype.type) for part in x[:3])
             x = SparseRows(starts, columns, values, x.shape)
@@ -112,7 +116,8 @@ class QuantileDMatrix(DMatrix):
     """A matrix for `hist` training that spends no memory on a copy.
 
     Float32 features are used in place, so don't change them while the matrix is in use. `max_bin`
-    must equal training's. A matrix to evaluate on takes the training matrix as `ref`.
+    must equal training's. A matrix to evaluate on takes the training matrix as `ref`. From a
+    `DataIter` it keeps only bins, and reads the iterator again for what they can't answer exactly.
     """
 
     ref: DMatrix | None = None
@@ -164,17 +169,24 @@ class QuantileDMatrix(DMatrix):
         inherited = self.bins.max_bin if ref is None else ref.bins.max_bin
         self.max_bin: int = parse_parameters({"max_bin": max_bin}).get("max_bin", inherited)
         self.bins.max_bin = self.max_bin
-        if ref is None:
-            return
-        if ref.num_col() != self.num_col():
-            raise GradwoodError(
-                f"Invalid ref DMatrix: it has {ref.num_col()} columns and this data has "
-                f"{self.num_col()}, but they need the same number of features."
-            )
+        if ref is not None:
+            self._refer_to(ref)
+        # Workers can only agree on cuts once they train together.
+        if isinstance(x := self.features.x, BatchedRows) and current().size == 1:
+            threads = thread_count(nthread or get_config()["nthread"])
+            if ref is None:
+                self.bins.binned(self.features, self.labels, self.max_bin, threads)
+            elif self.features.categories == ref.features.categories:
+                x.borrow(ref.cuts(self.max_bin, threads), threads)
+
+    def _refer_to(self, ref: DMatrix) -> None:
+        # Among workers, some may have no rows or narrower ones, and training checks the columns.
+        if current().size == 1:
+            check_reference(ref.num_col(), self.num_col())
         if isinstance(ref, QuantileDMatrix):
             ref.check_parameters({"max_bin": self.max_bin})
         if "c" not in (*(self.feature_types or ()), *(ref.feature_types or ())):
-            self.bins.reference = ref.cuts(self.max_bin, nthread or get_config()["nthread"])
+            self.bins.reference = ref.cuts
 
     def check_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Refuse training parameters that contradict how the matrix was made."""
@@ -193,7 +205,7 @@ class QuantileDMatrix(DMatrix):
 
 
 class ExtMemQuantileDMatrix(QuantileDMatrix):
-    """A matrix from a `DataIter`, whose features stay on disk beside its `cache_prefix`."""
+    """A matrix from a `DataIter`, whose bins stay on disk beside its `cache_prefix`."""
 
     @tolerate_positional
     def __init__(
