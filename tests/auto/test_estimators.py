@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import gradwood as gw
 
 checks = pytest.importorskip("sklearn.utils.estimator_checks")
 model_selection = pytest.importorskip("sklearn.model_selection")
+pd = pytest.importorskip("pandas")
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.auto.DataWarning")
 
@@ -29,21 +32,83 @@ def test_a_raw_frame_gives_the_model_that_fit_does(shop, models):
     np.testing.assert_array_equal(classifier.predict(polars.from_pandas(x)), classifier.predict(x))
 
 
-@pytest.mark.parametrize("names", [("NA", ""), (True, False), ("1", "01"), (-7, 2**40)])
-def test_any_labels_come_back_as_they_were(names):
+@pytest.mark.parametrize("names", [("NA", ""), (True, False), ("1", "01"), (-7, 2**40), (0.5, 1.5)])
+def test_any_labels_come_back_as_they_were(names, tmp_path):
     x = np.random.default_rng(0).normal(size=(200, 2))
     y = np.where(x[:, 0] > 0, *names)
-    predicted = gw.GradwoodClassifier(set=QUICK).fit(x, y).predict(x)
+    classifier = gw.GradwoodClassifier(set=QUICK).fit(x, y)
+    predicted = classifier.predict(x)
     assert predicted.dtype == y.dtype
     assert (predicted == y).mean() > 0.95
+    classifier.model_.save(tmp_path / "saved.gw")
+    saved = gw.load(tmp_path / "saved.gw").predict({"f0": x[:, 0], "f1": x[:, 1]})
+    assert saved.tolist() == predicted.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "boolean", "object", "category", "datetime64[s]"])
+def test_labels_of_every_pandas_type_keep_their_values(dtype):
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    y = pd.Series((x[:, 0] > 0).astype(int), name="Sold").astype(dtype)
+    classifier = gw.GradwoodClassifier(set=QUICK).fit(x, y)
+    assert classifier.classes_.dtype == np.asarray(y).dtype
+    assert (classifier.predict(x) == np.asarray(y)).mean() > 0.95
+    assert classifier.model_.inspect()["target"] == "Sold"
+
+
+@pytest.mark.parametrize("odd", [None, np.nan, pd.NA, 3])
+def test_a_missing_or_stray_label_is_refused(odd):
+    y = np.array(["a", "b"] * 10 + [odd], object)
+    with pytest.raises(gw.GradwoodError, match="Give every row a label"):
+        gw.GradwoodClassifier().fit(np.arange(21.0)[:, None], y)
+
+
+def test_a_regressor_refuses_an_objective_for_classes():
+    regressor = gw.GradwoodRegressor(set={"objective": "binary:logistic"})
+    with pytest.raises(gw.GradwoodError, match="GradwoodClassifier"):
+        regressor.fit(np.arange(20.0)[:, None], np.arange(20) % 2)
+
+
+def test_an_arrays_columns_are_named_by_position():
+    x = np.random.default_rng(0).integers(5, size=(200, 3))
+    regressor = gw.GradwoodRegressor(set=QUICK, categorical=[0], drop=2).fit(x, x[:, 0] * 1.5)
+    kinds = regressor.model_.inspect()["columns"]
+    assert kinds == {"f0": "categorical", "f1": "numeric", "f2": "ignored"}
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_sample_weights_pass_through_a_pipeline_and_move_the_mean(routing):
+    from sklearn import config_context
+    from sklearn.pipeline import make_pipeline
+
+    x, y = np.random.default_rng(0).normal(size=(600, 2)), np.arange(600) % 2 * 10.0
+    with config_context(enable_metadata_routing=routing):
+        regressor = gw.GradwoodRegressor(set=QUICK)
+        name = "sample_weight" if routing else "gradwoodregressor__sample_weight"
+        pipeline = make_pipeline(
+            regressor.set_fit_request(sample_weight=True) if routing else regressor
+        )
+        pipeline.fit(x, y, **{name: np.where(y > 0, 4, 1)})
+    copied = pickle.loads(pickle.dumps(pipeline))
+    assert copied.predict(x).mean() == pytest.approx(8, abs=0.3)
+
+
+@pytest.mark.parametrize("kind", ["GradwoodClassifier", "GradwoodRegressor"])
+def test_sample_weights_pass_the_checks_that_apply(kind):
+    for check in ("pandas_series", "not_an_array", "list", "shape", "not_overwritten"):
+        getattr(checks, f"check_sample_weights_{check}")(kind, getattr(gw, kind)(set=QUICK))
+    x, y = np.arange(20.0)[:, None], np.arange(20) % 2
+    with pytest.raises(gw.GradwoodError, match="above zero"):
+        getattr(gw, kind)().fit(x, y, sample_weight=np.zeros(20))
+    with pytest.raises(TypeError, match="Did you mean 'sample_weight'"):
+        getattr(gw, kind)().fit(x, y, sample_weights=np.ones(20))
 
 
 def test_roles_are_names_or_values_and_reach_through_a_search(shop):
     table = shop["regression"].rename(columns={"size": "Target"})
     x, weights = table.drop(columns="y"), np.arange(800) % 3 + 1.0
-    by_values = gw.GradwoodRegressor(set=QUICK).fit(x, table.y, weight=weights)
-    by_name = gw.GradwoodRegressor(set=QUICK).fit(x.assign(w=weights), table.y, weight="w")
+    by_values = gw.GradwoodRegressor(set=QUICK).fit(x, table.y, sample_weight=weights)
+    by_name = gw.GradwoodRegressor(set=QUICK).fit(x.assign(w=weights), table.y, sample_weight="w")
     np.testing.assert_array_equal(by_values.predict(x), by_name.predict(x.assign(w=0)))
     assert by_values.predict_interval(x).shape == (800, 2)
     search = model_selection.GridSearchCV(by_values, {"effort": ["fast", "normal"]}, cv=2)
-    assert search.fit(x, table.y, weight=weights).best_score_ > 0.5
+    assert search.fit(x, table.y, sample_weight=weights).best_score_ > 0.5

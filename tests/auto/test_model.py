@@ -250,3 +250,10 @@ def test_evaluation_keeps_the_spelling_of_codes(tmp_path):
     (tmp_path / "a.csv").write_text("code,y\n" + "007,1.5\n7,9.5\nx7,4.5\n" * 40)
     (tmp_path / "b.csv").write_text("CODE,Y\n007,1.5\n7,9.5\n")
     assert gw.fit(tmp_path / "a.csv", "y").evaluate(tmp_path / "b.csv")["score"] < 0.1
+
+
+@pytest.mark.parametrize("name", ["data.csv", "report.html"])
+def test_a_table_or_a_report_in_the_models_place_is_named_as_such(name, tmp_path):
+    (tmp_path / name).write_text("a,b\n1,2\n")
+    with pytest.raises(gw.GradwoodError, match=r"is not a model\. Give the \.gw file"):
+        gw.load(tmp_path / name)

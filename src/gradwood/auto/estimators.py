@@ -1,16 +1,15 @@
 """`fit` as scikit-learn's estimators."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack
 
 import numpy as np
 
 from gradwood.auto.fitting import fit
-from gradwood.auto.model import Model
-from gradwood.auto.reading import Names
+from gradwood.auto.model import Model, with_classes
 from gradwood.auto.settings import implied_task
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 
 if not TYPE_CHECKING:
     import_extra("sklearn", "sklearn", "An estimator")
@@ -18,11 +17,22 @@ if not TYPE_CHECKING:
 import narwhals
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+_Columns = str | int | Iterable[str | int]
+_MOST_FRACTIONAL_CLASSES = 20
+_INFINITE = {np.inf, -np.inf}
+
+
+class _Weights(TypedDict, total=False):
+    """Kept out of `fit`'s signature, where it would promise that a weight of 2 equals two copies
+    of a row, bit for bit. Here the copies could fall in different folds."""
+
+    sample_weight: Any
 
 
 class _Estimator(BaseEstimator):
+    __metadata_request__fit: ClassVar[dict[str, None]] = {"sample_weight": None}
     model_: Model
 
     def __init__(
@@ -33,8 +43,8 @@ class _Estimator(BaseEstimator):
         time_limit: float | None = None,
         metric: str | None = None,
         set: Mapping[str, Any] | None = None,
-        drop: Names = (),
-        categorical: Names = (),
+        drop: _Columns = (),
+        categorical: _Columns = (),
         threads: int | None = None,
         random_state: Any = 0,
     ) -> None:
@@ -58,17 +68,28 @@ class _Estimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def fit(
-        self, X: Any, y: Any, *, weight: Any = None, split_by: Any = None, time: Any = None
+        self, X: Any, y: Any, *, split_by: Any = None, time: Any = None, **weights: Unpack[_Weights]
     ) -> Self:
-        """Train on an array or a raw data frame. Each keyword is a column's name, or its values."""
+        """Train on an array or a raw data frame.
+
+        `sample_weight`, `split_by` and `time` are each a column's name, or a value for each row.
+        """
+        if unknown := sorted(weights.keys() - {"sample_weight"}):
+            hint = suggest(unknown[0], ["sample_weight", "split_by", "time"])
+            raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}.{hint}")
         table = self._table(X, reset=True)
         self._columns = list(table)
         if y is None:
             raise GradwoodError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        task, labels = self._labels(column_or_1d(y, warn=True))
-        target = _add_column(table, "target", labels)
+        # Left to scikit-learn, pandas's nullable integers and booleans would become floats.
+        task, labels = self._labels(column_or_1d(np.asarray(y), warn=True))
+        name = getattr(y, "name", None)
+        target = _add_column(table, (isinstance(name, str) and name.strip()) or "target", labels)
+        weight = weights.get("sample_weight")
+        if weight is not None and not isinstance(weight, str):
+            weight = _checked_weights(weight)
         roles: dict[str, Any] = {
             role: given
             if given is None or isinstance(given, str)
@@ -76,10 +97,13 @@ class _Estimator(BaseEstimator):
             for role, given in {"weight": weight, "split_by": split_by, "time": time}.items()
         }
         keywords = self.get_params(deep=False)
+        keywords.update(drop=self._named(self.drop), categorical=self._named(self.categorical))
         seed = keywords.pop("random_state")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
-        self.model_ = fit(table, target, task=task, seed=int(seed), **roles, **keywords)
+        self.model_ = self._finished(
+            fit(table, target, task=task, seed=int(seed), **roles, **keywords)
+        )
         return self
 
     @property
@@ -92,6 +116,17 @@ class _Estimator(BaseEstimator):
     def _labels(self, y: Array) -> tuple[str, Array]:
         """Return the task, and the labels as numbers."""
         raise NotImplementedError
+
+    def _finished(self, model: Model) -> Model:
+        return model
+
+    def _named(self, columns: _Columns) -> list[str]:
+        """Take a whole number for a position, unless a column has it as its name."""
+        places = range(len(self._columns))
+        return [
+            self._columns[int(it)] if it in places and str(it) not in self._columns else str(it)
+            for it in ([columns] if isinstance(columns, str | int) else columns)
+        ]
 
     def _table(self, X: Any, *, reset: bool = False) -> dict[str, Any]:
         """Return the columns by name. As in all of scikit-learn, they keep training's order."""
@@ -119,13 +154,18 @@ class GradwoodClassifier(ClassifierMixin, _Estimator):
     """A classifier for any labels. Its parameters are `gradwood.fit`'s, and `model_` the result."""
 
     def _labels(self, y: Array) -> tuple[str, Array]:
-        if any(label is None or label != label for label in y.tolist()):
-            raise GradwoodError("Input y contains NaN or None. Drop those rows, or label them.")
-        check_classification_targets(y)
-        self.classes_, positions = np.unique(y, return_inverse=True)
+        self.classes_, positions = _classes(y)
         if len(self.classes_) < 2:
             raise GradwoodError("y has only one class, and a classifier needs two or more.")
         return "binary" if len(self.classes_) == 2 else "multiclass", positions
+
+    def _finished(self, model: Model) -> Model:
+        """Training saw positions, since it would read a label such as "NA" as a missing one."""
+        names = self.classes_.tolist()
+        if {*map(type, names)} not in ({bool}, {int}, {float}, {str}):
+            names = [str(name) for name in names]
+        is_storable = names == sorted({*names})
+        return with_classes(model, names) if is_storable else model
 
     def predict_proba(self, X: Any) -> Array:
         """Return (rows, classes) probabilities, in the order of `classes_`."""
@@ -144,7 +184,10 @@ class GradwoodRegressor(RegressorMixin, _Estimator):
 
     def _labels(self, y: Array) -> tuple[str, Array]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-        return implied_task(self.set or {}) or "regression", y
+        task = implied_task(self.set or {}) or "regression"
+        if task in ("binary", "multiclass"):
+            raise GradwoodError("That objective is for classes. Use GradwoodClassifier.")
+        return task, y
 
     def predict(self, X: Any) -> Array:
         """Return a number for each row."""
@@ -157,10 +200,39 @@ class GradwoodRegressor(RegressorMixin, _Estimator):
         return self.model_.predict_interval(table, level).astype(np.float64)
 
 
+def _classes(y: Array) -> tuple[Array, Array]:
+    """Return the distinct labels in order, and each row's position among them."""
+    try:
+        classes, positions = np.unique(y, return_inverse=True)
+        is_whole = all(it is not None and it == it and it not in _INFINITE for it in classes)
+    except TypeError:  # None and pandas's NA don't sort, nor does text among numbers
+        is_whole = False
+    if not is_whole:
+        raise GradwoodError(
+            "Input y contains NaN, None or infinity, or mixes text with numbers. Give every row a "
+            "label, and all of one type."
+        )
+    is_fractional = any(isinstance(it, float) and it % 1 for it in classes.tolist())
+    if is_fractional and len(classes) > _MOST_FRACTIONAL_CLASSES:
+        raise GradwoodError(
+            "Unknown label type: y is continuous. Use GradwoodRegressor to predict a number."
+        )
+    return classes, positions
+
+
+def _checked_weights(values: Any) -> Array:
+    weights = check_array(values, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.ndim != 1 or weights.min() < 0 or not weights.any():
+        raise GradwoodError(
+            "sample_weight needs one weight for each row: none negative, and some above zero."
+        )
+    return weights
+
+
 def _add_column(table: dict[str, Any], name: str, values: Any) -> str:
     """Add a column under a name that is free, and return the name."""
     check_consistent_length(next(iter(table.values()), values), values)
-    while name in (taken.lower() for taken in table):
+    while name.lower() in (taken.lower() for taken in table):
         name += "_"
     table[name] = values
     return name

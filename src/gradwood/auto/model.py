@@ -217,6 +217,13 @@ def load(path: StrPath, *, threads: int | None = None) -> Model:
     return Model(storage.load(path, threads))
 
 
+def with_classes(model: Model, classes: Sequence[Any]) -> Model:
+    """Return the same model, with other names for its classes."""
+    encoding = model._contents.encoding
+    encoding = replace(encoding, label=replace(encoding.label, classes=tuple(classes)))
+    return Model(replace(model._contents, encoding=encoding), model._trial, model._notes)
+
+
 def _deliver(batches: Iterator[dict[str, Any]], table: Any, out: StrPath | None, raw: bool) -> Any:
     if out is None:
         import pyarrow

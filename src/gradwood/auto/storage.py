@@ -28,6 +28,7 @@ FORMAT = "gradwood model"
 VERSION = 1
 _TREES_FILE, _DERIVED_FILE = "trees.ubj", "derived.safetensors"
 _NET_FILE = "net.safetensors"
+_NOT_MODELS = (".csv", ".tsv", ".csv.gz", ".parquet", ".html")
 _DAMAGE = (
     AttributeError,
     LookupError,
@@ -107,6 +108,10 @@ def load(path: StrPath, threads: int | None) -> Contents:
         raise GradwoodError(f"There is no model file {name}. Check the path.")
     with open(path, "rb") as stream:
         start = stream.read(2)
+    if start[:1] != b"{" and start != b"PK" and name.lower().endswith(_NOT_MODELS):
+        raise GradwoodError(
+            f"{name} is not a model. Give the .gw file that training wrote first, then the data."
+        )
     if start != b"PK" and (start.startswith(b"{") or not name.endswith(".gw")):
         return _from_xgboost(Trees.from_bytes(Path(path).read_bytes(), name, threads), name)
     manifest, files = read_container(path, FORMAT, VERSION)
