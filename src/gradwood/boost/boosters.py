@@ -19,9 +19,11 @@ from gradwood.boost.ensemble import STALE, Ensemble, MatrixCache
 from gradwood.boost.growth_settings import growth_settings, revising_steps
 from gradwood.boost.revision import prune, reachable_leaves, refresh
 from gradwood.debug.boosting import RoundWatcher
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for
+from gradwood.runtime.workers import Workers, current
 from gradwood.trees.bins import BinnedMatrix
 from gradwood.trees.cuda import on_host, require_gpu
 from gradwood.trees.grower import Grower
@@ -40,6 +42,7 @@ class Booster(ABC):
         self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix, configuration: Configuration
     ) -> None:
         self.configuration, self.revision = configuration, data.revision
+        self.group = _group()
         self._given_x = cache.features.x
         self._prepare(ensemble, cache, data)
 
@@ -66,9 +69,10 @@ class Booster(ABC):
 def booster_for(
     ensemble: Ensemble, cache: MatrixCache, data: DMatrix, configuration: Configuration
 ) -> Booster:
-    """Return the matrix's booster, made anew if the parameters or the matrix have changed."""
+    """Return the matrix's booster, made anew if the parameters, matrix or workers have changed."""
     booster = cache.booster
-    if booster and booster.configuration is configuration and booster.revision == data.revision:
+    wanted = configuration, data.revision, _group()
+    if booster and (booster.configuration, booster.revision, booster.group) == wanted:
         return booster
     _check_trainable(ensemble, data)
     kind: type[Booster] = TreeBooster
@@ -85,15 +89,24 @@ def booster_for(
     return booster
 
 
+def _group() -> Workers | None:
+    return workers if (workers := current()).size > 1 else None
+
+
 def _check_trainable(ensemble: Ensemble, data: DMatrix) -> None:
-    x, weights = data.features.x, data.labels.weights
+    model, x, weights = ensemble.model, data.features.x, data.labels.weights
     # A sparse file shows only the columns that it uses.
-    if x.shape[1] != ensemble.model.n_features and not is_sparse(x):
-        raise wrong_width(ensemble.model, x.shape[1])
-    if not x.shape[0]:
+    if x.shape[1] != model.n_features and not is_sparse(x):
+        raise wrong_width(model, x.shape[1])
+    weighs = x.shape[0] and (weights is None or weights.any())
+    start = model.n_rounds, model.base_score.tobytes()
+    rows, weighing, starts = zip(*current().gather((x.shape[0], weighs, start)), strict=True)
+    if not any(rows):
         raise GradwoodError("The training data has 0 rows. Training needs at least one.")
-    if weights is not None and not weights.any():
+    if not any(weighing):
         raise GradwoodError("Sample weights must contain at least one non-zero value.")
+    if len(set(starts)) > 1:
+        raise GradwoodError("The workers start from different models. Give all of them the same.")
 
 
 class _WithTrees(Booster):
@@ -132,7 +145,7 @@ class TreeBooster(_WithTrees):
         )
         self._built_for = (binned, n_outputs, vector_leaves, threads)
         before, cache.booster = cache.booster, None
-        if isinstance(before, TreeBooster) and _same(before._built_for, self._built_for):
+        if isinstance(before, TreeBooster) and self._can_take_over(before):
             self._grower = before._grower
         else:
             del before  # its buffers go before the new ones come
@@ -145,6 +158,10 @@ class TreeBooster(_WithTrees):
         self._copies = range(values["num_parallel_tree"])
         self._outputs = [output for output in self._grown for _ in self._copies]
 
+    def _can_take_over(self, before: "TreeBooster") -> bool:
+        (binned, *shape), (old_binned, *old_shape) = self._built_for, before._built_for
+        return binned is old_binned and shape == old_shape and self.group is before.group
+
     def _dropped(self, ensemble: Ensemble) -> list[int]:
         if not self.configuration.drops:
             return []
@@ -154,7 +171,7 @@ class TreeBooster(_WithTrees):
         threads = self.configuration.threads
         if not (dropped := self._dropped(ensemble)):
             return ensemble.margins(cache, threads)
-        margin = np.empty_like(cache.margin)
+        margin = _like(cache.margin)
         ensemble.restart(cache, margin)
         kept = dropout.without(ensemble.model, dropped)
         ensemble.add_trees(kept, self._given_x, margin, 0, threads)
@@ -184,8 +201,8 @@ class TreeBooster(_WithTrees):
             cache.rounds = number + 1
 
 
-def _same(old: tuple[object, ...], new: tuple[object, ...]) -> bool:
-    return old[0] is new[0] and old[1:] == new[1:]
+def _like(margin: Array, *more_axes: int) -> Array:
+    return scratch.zeros((*margin.shape, *more_axes), np.float32, rewritten=True)
 
 
 def _show_leaves(watcher: RoundWatcher, trees: list[Tree]) -> None:
@@ -199,12 +216,12 @@ class RevisingBooster(_WithTrees):
 
     def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
         super()._prepare(ensemble, cache, data)
-        self.gradients = np.empty((*cache.margin.shape, 2), np.float32)
+        self.gradients = _like(cache.margin, 2)
 
     def margins(self, ensemble: Ensemble, cache: MatrixCache) -> Array:
         if ensemble.original is not None:
             return super().margins(ensemble, cache)
-        margin = np.empty_like(cache.margin)  # the model keeps its trees until a round succeeds
+        margin = _like(cache.margin)  # the model keeps its trees until a round succeeds
         ensemble.restart(cache, margin)
         return margin
 
@@ -258,7 +275,7 @@ class LinearBooster(Booster):
         self._trainer = before._trainer if reusable else linear.LinearTrainer(self.x)
         labels = data.labels
         self._total_weight = labels.total_weight if labels.n_rows else float(data.num_row())
-        self.gradients = np.empty((*cache.margin.shape, 2), np.float32)
+        self.gradients = _like(cache.margin, 2)
 
     def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
         model, configuration = ensemble.model, self.configuration

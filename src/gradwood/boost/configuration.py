@@ -15,10 +15,14 @@ from gradwood.boost.parameters import (
     parse_parameters,
     with_defaults,
 )
+from gradwood.boost.parsing import as_text
 from gradwood.metrics import Labels, Metric, get_metric
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
+from gradwood.runtime.workers import Workers
 
+#: These never change the model, so they may differ between workers, and when a run resumes.
+INCIDENTAL = ("nthread", "device", "verbosity", "validate_parameters")
 #: What an objective or a metric may read. While these stay the same, so do those objects.
 LOSS_PARAMETERS = (
     "objective",
@@ -108,6 +112,7 @@ class Configuration:
             name = "booster='gblinear'" if self.linear else "process_type='update'"
             raise GradwoodError(f"{name} does not run on a GPU. Set device='cpu'.")
         self.drops = not self.linear and (values["rate_drop"] > 0 or values["one_drop"])
+        self._agreed_by: Workers | None = None
 
         self._loss = [values.get(name) for name in LOSS_PARAMETERS]
         self._metric_names = values["eval_metric"], values["disable_default_eval_metric"]
@@ -126,6 +131,25 @@ class Configuration:
         if not names and not values["disable_default_eval_metric"]:
             names = [self.objective.default_metric]
         self.metrics = [get_metric(name, values) for name in names]
+
+    def require_agreement(self, workers: Workers) -> None:
+        """Raise on every worker unless all can train with these parameters, and have them."""
+        if workers.size == 1 or workers is self._agreed_by:
+            return
+        own = {name: as_text(x) for name, x in self.values.items() if name not in INCIDENTAL}
+        first, *others = workers.gather(own)
+        for rank, other in enumerate(others, 1):
+            for name in {**first, **other}:
+                if first.get(name) != other.get(name):
+                    raise GradwoodError(
+                        f"Worker 0 has {name}={first.get(name) or 'unset'}, and worker {rank} has "
+                        f"{name}={other.get(name) or 'unset'}. Give all the same parameters."
+                    )
+        if self.linear:  # coordinate descent would need an exchange for every feature
+            raise GradwoodError(
+                "booster='gblinear' does not train on several workers. Use trees, or one process."
+            )
+        self._agreed_by = workers
 
     @property
     def max_delta_step(self) -> float:

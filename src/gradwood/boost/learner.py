@@ -24,6 +24,7 @@ from gradwood.metrics import Metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.runtime.workers import current
 from gradwood.trees.cuda import to_host
 
 _STATE_VERSION = 1
@@ -35,6 +36,8 @@ class Learner:
 
     Margins are kept for the matrices in `cache`, and for any that is trained or evaluated on, for
     as long as the matrix lives. Any number of threads may predict at once.
+
+    Inside `gradwood.distributed()`, every worker trains and evaluates together, on its own rows.
     """
 
     def __init__(self, params: Arguments | None = None, cache: Iterable[DMatrix] = ()) -> None:
@@ -151,12 +154,14 @@ class Learner:
         ensemble, scores = self._ensemble, []
         with ensemble.lock:
             for data, name in zip(datasets, names, strict=True):
+                _matrix(data).agree()
                 configuration = self._ready_for(data)
                 threads = configuration.threads
                 margin = ensemble.margins(ensemble.cache_for(data), threads)
                 values = configuration.objective.transform_for_metrics(margin.T, threads)
+                labels = data.labels.among(current())
                 for metric in configuration.metrics:
-                    scores.append((name, metric.name, metric(values, data.labels, threads)))
+                    scores.append((name, metric.name, metric(values, labels, threads)))
         return scores
 
     def eval_one_iter(self, i: int, datasets: Sequence[DMatrix], names: Sequence[str]) -> str:

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from gradwood.metrics.sums import sums_by
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.workers import current
 from gradwood.trees.forest import tree_leaves
 from gradwood.trees.matrix import Matrix
 from gradwood.trees.settings import GrowthSettings
@@ -30,7 +32,7 @@ def reachable_leaves(tree: Tree) -> Array:
 def refresh(
     tree: Tree, x: Matrix, gradients: Array, settings: GrowthSettings, leaves: bool, threads: int
 ) -> Tree:
-    """Return the tree with the covers, gains and weights that these rows give it.
+    """Return the tree with the covers, gains and weights that all workers' rows give it.
 
     gradients  (width, n_rows, 2), for the tree's own outputs
     leaves     whether the leaves take their new values
@@ -38,8 +40,8 @@ def refresh(
     nodes = tree.nodes.copy()
     ends = tree_leaves(tree, x, threads)
     sums = np.array(
-        [[np.bincount(ends, pairs[:, part], len(nodes)) for pairs in gradients] for part in (0, 1)]
-    ).transpose(2, 0, 1)  # (n_nodes, 2, width)
+        [[sums_by(ends, part, len(nodes), current()) for part in pairs.T] for pairs in gradients]
+    ).T  # (n_nodes, 2, width)
     levels = splits_by_depth(tree)
     for level in reversed(levels):
         sums[level] = sums[nodes["left"][level]] + sums[nodes["right"][level]]

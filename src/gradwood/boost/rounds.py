@@ -9,10 +9,13 @@ from gradwood.boost.configuration import Configuration
 from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.ensemble import Ensemble
 from gradwood.boost.features import to_float32
+from gradwood.debug.blame import NonFiniteError
 from gradwood.debug.boosting import refuse_nonfinite, watch_round
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for
+from gradwood.runtime.workers import current
+from gradwood.trees.grower import GradientError
 
 #: Takes margins, as (n_rows,) or (n_rows, n_outputs), and returns gradients and hessians.
 CustomObjective = Callable[[Array, DMatrix], tuple[Any, Any]]
@@ -30,7 +33,8 @@ def run_round(
     `number` only names the round in reports. Random draws follow the model's own count of rounds,
     so a resumed run equals an unbroken one wherever the caller starts counting.
     """
-    model, objective = ensemble.model, configuration.objective
+    model, objective, workers = ensemble.model, configuration.objective, current()
+    configuration.require_agreement(workers)
     data.agree()
     if not ensemble.fitted:
         _begin(ensemble, configuration, data, estimate=source is None)
@@ -47,7 +51,7 @@ def run_round(
     if source is None:
         origin = objective.name
         key = key_for(configuration.context.seed, "objective", model.n_rounds)
-        objective.gradients(margin, data.labels, pairs, key, configuration.threads)
+        objective.gradients(margin, data.labels.among(workers), pairs, key, configuration.threads)
     elif callable(source):
         origin = source
         _store(source(by_row(margin), data), pairs)
@@ -58,39 +62,54 @@ def run_round(
     if watcher:
         watcher.gradients(pairs, margin)
     if not booster.checks_gradients:
-        refuse_nonfinite(number, pairs, origin, margin)
+        _refuse_everywhere(number, pairs, origin, margin)
     try:
         booster.step(ensemble, cache, watcher)
-    except GradwoodError:
-        if booster.checks_gradients:
-            refuse_nonfinite(number, pairs, origin, margin)
+    except GradientError:
+        _refuse_everywhere(number, pairs, origin, margin)
         raise
     if watcher:
         watcher.margins(ensemble.margins(cache, configuration.threads))
 
 
+def _refuse_everywhere(number: int, pairs: Array, origin: Any, margin: Array) -> None:
+    """If any worker has a gradient that is not finite, raise that worker's error on all."""
+    workers, found = current(), None
+    try:
+        refuse_nonfinite(number, pairs, origin, margin)
+    except NonFiniteError as error:
+        if workers.size == 1:
+            raise
+        found = NonFiniteError(f"On worker {workers.rank}, {error.args[0]}", error.blame)
+    for each in workers.gather(found):
+        if each is not None:
+            raise each
+
+
 def _begin(ensemble: Ensemble, configuration: Configuration, data: DMatrix, estimate: bool) -> None:
-    if not data.num_row() or not data.num_col():
+    workers = current()
+    _, all_rows = workers.place(data.num_row())
+    if not all_rows or not data.num_col():
         raise GradwoodError(
-            f"The training data has {data.num_row()} rows and {data.num_col()} features. "
+            f"The training data has {all_rows} rows and {data.num_col()} features. "
             "Training needs at least one of each."
         )
     ensemble.adopt(data)
     ensemble.apply(configuration)
     if estimate and ensemble.model.boost_from_average:
-        objective = configuration.objective
-        if objective.n_outputs(data.labels) != ensemble.model.n_outputs:
+        objective, labels = configuration.objective, data.labels.among(workers)
+        if objective.n_outputs(labels) != ensemble.model.n_outputs:
             raise GradwoodError(
-                f"{objective.name} gives {objective.n_outputs(data.labels)} output(s) for these "
+                f"{objective.name} gives {objective.n_outputs(labels)} output(s) for these "
                 f"labels, but num_class or num_target asks for {ensemble.model.n_outputs}. "
                 "Leave that out, or for classes set objective='multi:softprob'."
             )
-        ensemble.set_base_score(objective.estimate_base_score(data.labels), configuration)
+        ensemble.set_base_score(objective.estimate_base_score(labels), configuration)
 
 
 def _warn_of_unused(configuration: Configuration) -> None:
     values = configuration.values
-    if values["validate_parameters"] and values["verbosity"]:
+    if values["validate_parameters"] and values["verbosity"] and not current().rank:
         for name in configuration.unused_parameters():
             warnings.warn(
                 f"Parameter {name!r} is not used: it means nothing to {values['booster']} with "
@@ -113,6 +132,8 @@ def _store(derivatives: Any, pairs: Array) -> None:
         raise GradwoodError("A custom objective must return (gradients, hessians).") from None
     for part, (name, given) in enumerate([("gradients", gradients), ("hessians", hessians)]):
         values = to_float32(given, f"The {name}")
+        if n_rows == values.size == 0:
+            continue
         if values.shape not in ((n_rows, n_outputs), (n_rows * n_outputs,)):
             raise GradwoodError(
                 f"Mismatched size between the {name} and the training data: their shape is "

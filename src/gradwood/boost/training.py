@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial, update_wrapper
 from typing import Any
 
+import numpy as np
+
 from gradwood import loop
+from gradwood.boost.configuration import INCIDENTAL
 from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.learner import Learner
 from gradwood.boost.parsing import as_text
@@ -13,17 +16,14 @@ from gradwood.metrics import METRICS
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.runtime.workers import Workers, alone, current
 
 #: Takes the round, the margins and the matrix; returns gradients and hessians.
 Objective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
 #: Takes predictions (margins under a custom objective) and the matrix; returns a pair of a name
-#: and a value, or a list of them.
+#: and a value, or a list of them. Under several workers it gets all their rows, without features.
 Metric = Callable[[Array, DMatrix], Any]
 Evals = Iterable[tuple[DMatrix, str]]
-
-#: These never change the model, so a run may resume with other values.
-_INCIDENTAL = ("nthread", "device", "verbosity", "validate_parameters")
-_BLOCK_BYTES = 2**22
 
 
 def train(
@@ -68,6 +68,7 @@ class Boosting(loop.Trainable):
         if len(set(names)) < len(names):
             raise GradwoodError(f"Evaluation sets need different names, and these are {names}.")
         self._first_parameters = _as_texts(learner.parameters)
+        self._gathered: dict[tuple[int, int], DMatrix] = {}
         #: The latest round's (set, metric, value), in order.
         self.scores: list[tuple[str, str, float]] = []
 
@@ -102,14 +103,35 @@ class Boosting(loop.Trainable):
 
     def _custom_scores(self, metric: Metric, data: DMatrix) -> list[tuple[str, float]]:
         kind = VALUE if self._objective is None else MARGIN
-        result = metric(self.learner.predict(data, kind, validate_features=False), data)
+        predictions = self.learner.predict(data, kind, validate_features=False)
+        if (workers := current()).size == 1:
+            result = metric(predictions, data)
+        else:  # only all the rows together give what one process would get
+            parts = workers.gather(predictions)
+            whole = self._without_features(data, workers)
+            with alone():
+                result = metric(np.concatenate([p for p in parts if len(p)] or parts), whole)
         try:
             pairs = result if isinstance(result, list) else [result]
-            return [(str(name), float(value)) for name, value in pairs]
+            scores = [(str(name), float(value)) for name, value in pairs]
         except (TypeError, ValueError):
             raise GradwoodError(
                 f"A custom metric must return (name, value) or a list of them, not {result!r}."
             ) from None
+        return workers.from_first(scores)
+
+    def _without_features(self, data: DMatrix, workers: Workers) -> DMatrix:
+        """Return a matrix with the labels, weights, margins and groups of every worker's rows."""
+        key = id(data), data.revision
+        if key not in self._gathered:
+            everyone = workers.gather(data.row_fields())
+            joined: dict[str, Any] = {
+                name: np.concatenate([fields[name] for fields in everyone]) for name in everyone[0]
+            }
+            _, all_rows = workers.place(data.num_row())
+            with alone():
+                self._gathered[key] = DMatrix(np.empty((all_rows, 0), np.float32), **joined)
+        return self._gathered[key]
 
     def maximizes(self, metric: str) -> bool:
         """A custom metric is minimised, unless it has the name of one that is not."""
@@ -139,13 +161,13 @@ class Boosting(loop.Trainable):
                 raise GradwoodError(f"It was written for other data: the {part} differs.")
         given, first = self._first_parameters, state["first_parameters"]
         last = state["learner"]["written"]  # a schedule may have changed them since
-        for name in sorted({*given, *first}.difference(_INCIDENTAL)):
+        for name in sorted({*given, *first}.difference(INCIDENTAL)):
             if given.get(name) not in (first.get(name), last.get(name, first.get(name))):
                 raise GradwoodError(
                     f"It was written with {name}={first.get(name) or 'unset'}, and this run has "
                     f"{name}={given.get(name) or 'unset'}. Use the same parameters."
                 )
-        incidental = {name: self.learner.parameters[name] for name in _INCIDENTAL}
+        incidental = {name: self.learner.parameters[name] for name in INCIDENTAL}
         self.learner.__setstate__(state["learner"])
         self.learner.set_params(incidental)
         self._first_parameters = first
@@ -154,11 +176,9 @@ class Boosting(loop.Trainable):
     def _fingerprints(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for data, name in [(self.data, "training"), *self.evals]:
-            for part, value in data.fingerprint().items():
-                what = (
-                    "size of the {} set" if part == "size" else f"checksum of the {{}} set's {part}"
-                )
-                found[what.format(name)] = str(value)
+            parts = data.fingerprint()
+            found[f"size of the {name} set"] = parts.pop("size")
+            found |= {f"checksum of the {name} set's {part}": str(parts[part]) for part in parts}
         return found
 
 

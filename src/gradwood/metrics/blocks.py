@@ -1,12 +1,12 @@
 """Running a metric's kernel over fixed blocks of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradwood.metrics.labels import Labels
-from gradwood.metrics.sums import BLOCK, ratio
+from gradwood.metrics.sums import BLOCK, ratio, sum_of_blocks
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.jit import inline
 from gradwood.runtime.threads import run_over_range
@@ -34,18 +34,30 @@ def weighted_total(losses: Array, weights: Array, begin: int, end: int) -> float
 
 
 def mean_over_blocks(
-    add_blocks: Callable[..., None], labels: Labels, threads: int, *arguments: Any
+    add_blocks: Callable[..., None],
+    labels: Labels,
+    threads: int,
+    per_row: tuple[Array, Array],
+    *settings: Any,
 ) -> float:
-    """Return the weighted mean of a loss over the rows.
+    """Return the weighted mean of a loss of predictions and truths, which have the rows last.
 
-    add_blocks(*arguments, weights, losses, sums, start, stop) adds to sums[b] the total of each
-    block b of the rows from start to stop. `losses` is its scratch space.
+    add_blocks(*per_row, *settings, weights, losses, sums, start, stop) takes the rows from start
+    to stop a block at a time, and adds to sums[begin // BLOCK]. `losses` is its scratch space.
     """
-    sums = np.zeros(-(-labels.n_rows // BLOCK))
-    weights = labels.row_weights
 
-    def add(start: int, stop: int) -> None:
-        add_blocks(*arguments, weights, np.empty(BLOCK), sums, start, stop)
+    def add(arrays: Sequence[Array], start: int, stop: int) -> list[float]:
+        predictions, truth, weights = arrays
+        sums = np.zeros(-(-(stop - start) // BLOCK))
 
-    run_over_range(add, labels.n_rows, threads, _GRAIN)
-    return ratio(np.add.reduce(sums), labels.total_weight)
+        def job(begin: int, end: int) -> None:
+            losses = np.empty(BLOCK)
+            add_blocks(
+                predictions, truth, *settings, weights, losses, sums, start + begin, start + end
+            )
+
+        run_over_range(job, stop - start, threads, _GRAIN)
+        return sums.tolist()
+
+    total = sum_of_blocks(add, (*per_row, labels.row_weights), labels.workers, labels.first_row)
+    return ratio(total, labels.total_weight)

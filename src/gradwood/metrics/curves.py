@@ -15,7 +15,7 @@ from gradwood.metrics.order import (
     row_of,
     sorted_keys,
 )
-from gradwood.metrics.sums import block_sum
+from gradwood.metrics.sums import UNWEIGHTED, block_sum
 from gradwood.metrics.table import Request, Score, require_outputs
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.elementary import log1p64
@@ -24,7 +24,6 @@ from gradwood.runtime.jit import inline, kernel
 from gradwood.runtime.templates import formula, specialise
 from gradwood.runtime.threads import run_over_range
 
-_UNWEIGHTED = read_only([], np.float32)
 _GRAIN = 16384
 
 
@@ -147,7 +146,7 @@ def _over_queries(
         labels.derive(_unit_labels, name)
         for query in range(first, last):
             rows = slice(bounds[query], bounds[query + 1])
-            areas[query] = _area(piece, keys[rows], truth[rows], _UNWEIGHTED)[0]
+            areas[query] = _area(piece, keys[rows], truth[rows], UNWEIGHTED)[0]
 
     job = agreements if piece is _trapezoid else curves
     over_sorted_queries(job, predictions[0], labels, threads)

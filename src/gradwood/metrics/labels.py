@@ -1,19 +1,19 @@
 """What predictions are compared with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gradwood.metrics.sums import block_sum, ratio
+from gradwood.metrics.sums import ALONE, UNWEIGHTED, block_sum, ratio
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import Workers
 
 T = TypeVar("T")
-
-_UNWEIGHTED = read_only([], np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,7 @@ class Labels:
     lower, upper  (n_rows,) bounds on a survival time
 
     What is worked out from them is kept for later rounds, so make a new record when they change.
+    Sums cover these rows alone, unless the record came from `among`.
     """
 
     values: Array | None = None
@@ -33,6 +34,7 @@ class Labels:
     groups: Array | None = None
     lower: Array | None = None
     upper: Array | None = None
+    workers: Workers = field(default=ALONE, kw_only=True, repr=False)
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,6 +43,46 @@ class Labels:
     @cached_property
     def n_rows(self) -> int:
         return next((len(part) for part in (self.values, self.lower) if part is not None), 0)
+
+    def among(self, workers: Workers) -> "Labels":
+        """Return these as one worker's part of the rows, so that sums cover every worker's.
+
+        All workers must have the same parts set, and go on to ask the same of the result.
+        """
+        return self if workers.size == 1 else self.derive(_among, workers)
+
+    @cached_property
+    def _place(self) -> tuple[int, int]:
+        return self.workers.place(self.n_rows)
+
+    @property
+    def first_row(self) -> int:
+        """The overall index of the first row here."""
+        return self._place[0]
+
+    @property
+    def all_rows(self) -> int:
+        """The number of rows on all workers."""
+        return self._place[1]
+
+    def gathered(self, per_row: Array) -> Array:
+        """Return every worker's array, joined along the rows on the last axis."""
+        return read_only(np.concatenate(self.workers.gather(per_row), axis=-1), per_row.dtype)
+
+    @cached_property
+    def whole(self) -> "Labels":
+        """Every worker's rows in one record, for what cannot be put together from parts."""
+        sizes = None if self.groups is None else np.diff(self.query_bounds)
+        everyone = self.workers.gather((self.values, self.weights, sizes, self.lower, self.upper))
+        present = (
+            [each for each in part if each is not None] for part in zip(*everyone, strict=True)
+        )
+        values, weights, sizes, *bounds = (
+            np.concatenate(part) if part else None for part in present
+        )
+        return Labels(
+            values, weights, sizes if sizes is None else np.append(0, sizes.cumsum()), *bounds
+        )
 
     @property
     def n_targets(self) -> int:
@@ -57,7 +99,7 @@ class Labels:
     def row_weights(self) -> Array:
         """A float32 weight for each row, or an empty array if the rows are not weighted."""
         if self.weights is None or len(self.weights) == 0:
-            return _UNWEIGHTED
+            return UNWEIGHTED
         if self.groups is not None and len(self.weights) == len(self.groups) - 1:
             return read_only(np.repeat(self.weights, np.diff(self.query_bounds)), np.float32)
         if np.shape(self.weights) != (self.n_rows,):
@@ -68,8 +110,12 @@ class Labels:
         return read_only(self.weights, np.float32)
 
     @cached_property
+    def weighted(self) -> bool:
+        return any(self.workers.gather(self.row_weights.size))
+
+    @cached_property
     def total_weight(self) -> float:
-        return block_sum(self.row_weights) if self.row_weights.size else float(self.n_rows)
+        return block_sum(self.row_weights, self.workers) if self.weighted else float(self.all_rows)
 
     @cached_property
     def query_bounds(self) -> Array:
@@ -127,9 +173,7 @@ class Labels:
 
     def mean(self, per_row: Array) -> float:
         """Return the weighted mean of one value for each row."""
-        if self.row_weights.size:
-            per_row = np.multiply(per_row, self.row_weights, dtype=np.float64)
-        return ratio(block_sum(per_row), self.total_weight)
+        return ratio(block_sum(per_row, self.workers, self.row_weights), self.total_weight)
 
     def require(self, valid: Array, user: str, rule: str) -> None:
         """Raise, naming the first row at fault, unless `valid` is true all over `columns`."""
@@ -140,6 +184,10 @@ class Labels:
                 f"{user} needs labels that are {rule}, but row {rows[0]} has {value:g} "
                 f"({rows.size} of {self.n_rows} rows are at fault)."
             )
+
+
+def _among(labels: Labels, workers: Workers) -> Labels:
+    return replace(labels, workers=workers)
 
 
 def one_target(labels: Labels, user: str) -> Array:
@@ -155,6 +203,9 @@ def one_target(labels: Labels, user: str) -> Array:
 def class_numbers(labels: Labels, n_classes: int, user: str) -> Array:
     """Return the labels as int32, each of them below `n_classes`."""
     column, values = one_target(labels, user), labels.columns
-    valid = (values >= 0) & (values < n_classes) & (values == np.floor(values))
+    classes = scratch.zeros(len(column), np.int32)
+    with np.errstate(invalid="ignore"):
+        classes[:] = column
+    valid = (values == classes) & (classes >= 0) & (classes < n_classes)
     labels.require(valid, user, f"whole numbers from 0 to num_class - 1 = {n_classes - 1}")
-    return read_only(column, np.int32)
+    return read_only(classes, np.int32)

@@ -70,7 +70,7 @@ def _mean(name: str, add_blocks: Callable[..., None]) -> Score:
                 "For binary classification use logloss or error."
             )
         classes = labels.derive(class_numbers, len(probabilities), name)
-        return mean_over_blocks(add_blocks, labels, threads, probabilities, classes)
+        return mean_over_blocks(add_blocks, labels, threads, (probabilities, classes))
 
     return score
 

@@ -56,7 +56,7 @@ def _mean(request: Request, loss: Callable[..., Any], setting: float | Array = 0
                 f"{request.name} takes several levels or several targets, not both."
             )
         require_outputs(request.name, predictions, len(targets) * len(settings))
-        total = mean_over_blocks(add_blocks, labels, threads, predictions, targets, settings)
+        total = mean_over_blocks(add_blocks, labels, threads, (predictions, targets), settings)
         return total / len(predictions)
 
     return score
@@ -72,7 +72,11 @@ def typical_errors(predictions: Array, labels: Labels, threads: int) -> list[flo
     add_blocks, targets = specialise(_add_blocks, _root_error), labels.columns
     means = (
         mean_over_blocks(
-            add_blocks, labels, threads, predicted[None], targets[k % len(targets), None], _NOTHING
+            add_blocks,
+            labels,
+            threads,
+            (predicted[None], targets[k % len(targets), None]),
+            _NOTHING,
         )
         for k, predicted in enumerate(predictions)
     )

@@ -115,6 +115,10 @@ def _precision(keys: Array, relevant: Array, _: Array, top: int) -> float:
     return hits / max(top, 1)
 
 
+def total_query_weight(labels: Labels) -> float:
+    return block_sum(labels.query_weights, labels.workers)
+
+
 def _cutoff(request: Request) -> int:
     if request.argument is None:
         # As in XGBoost, only the default metric of an objective that samples pairs sees all rows.
@@ -135,10 +139,11 @@ def _mean_over_queries(
         require_outputs(request.name, predictions, 1)
         weights = labels.query_weights
         values = each(predictions[0], labels, cutoff, threads)
-        if np.isnan(predictions).any():
-            return math.nan
         terms = np.where(values < 0, empty * weights if weigh_empty else empty, values * weights)
-        return min(ratio(block_sum(terms), block_sum(weights)), 1.0)
+        if np.isnan(predictions).any():
+            terms[:] = math.nan
+        total = block_sum(terms, labels.workers)
+        return min(ratio(total, labels.derive(total_query_weight)), 1.0)
 
     return score
 

@@ -1,17 +1,100 @@
-"""Sums over rows, taken in fixed blocks so that it never matters who added which rows."""
+"""Sums over rows, with the same bits however threads and workers divide the rows.
+
+Rows are added up in blocks that their overall index fixes, and the blocks' sums are added exactly.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.workers import Workers
 
 BLOCK = 1024
+ALONE = Workers()
+UNWEIGHTED = read_only([], np.float32)
+_CHUNK = 64 * BLOCK  # rows whose temporaries stay in the cache
+
+#: Takes arrays of rows, a start below BLOCK and a stop. Returns the sum of each block from there.
+BlockSums = Callable[[Sequence[Array], int, int], list[float]]
 
 
-def block_sum(values: Array) -> float:
-    """Return the float64 sum of a vector."""
-    whole = len(values) // BLOCK * BLOCK
-    sums = values[:whole].reshape(-1, BLOCK).sum(axis=1, dtype=np.float64)
-    return float(np.append(sums, values[whole:].sum(dtype=np.float64)).sum())
+def sum_of_blocks(add: BlockSums, per_row: Sequence[Array], workers: Workers, first: int) -> float:
+    """Return the total over all workers. `first` is the overall index of the first row here.
+
+    The arrays have the rows on their last axis; any but the first may be empty.
+    """
+    n_rows = per_row[0].shape[-1]
+    if workers.size == 1:
+        return _exact_sum(add(per_row, 0, n_rows))
+    start = min(-first % BLOCK, n_rows)
+    stop = n_rows - (n_rows - start) % BLOCK
+    # The rows outside whole blocks travel. End to end, they make up the blocks that are missing.
+    ends = [np.concatenate([each[..., :start], each[..., stop:]], axis=-1) for each in per_row]
+    terms, all_ends = zip(*workers.gather((_fewest(add(per_row, start, stop)), ends)), strict=True)
+    rest = [np.concatenate(parts, axis=-1) for parts in zip(*all_ends, strict=True)]
+    rest = [read_only(each, each.dtype) for each in rest]
+    return _exact_sum([term for own in terms for term in own] + add(rest, 0, rest[0].shape[-1]))
+
+
+def _exact_sum(terms: list[float]) -> float:
+    try:
+        return math.fsum(terms)
+    except ValueError:  # infinities of both signs
+        return math.nan
+
+
+def _fewest(terms: list[float]) -> list[float]:
+    """Return two or three numbers with exactly the same sum."""
+    parts: list[float] = []
+    while part := _exact_sum(terms + [-each for each in parts]):
+        parts.append(part)
+        if not math.isfinite(part):
+            break
+    return parts
+
+
+def block_sum(values: Array, workers: Workers = ALONE, weights: Array = UNWEIGHTED) -> float:
+    """Return the float64 sum of every worker's vector, times its weights if there are any."""
+    return sum_of_blocks(_add_products, (values, weights), workers, workers.place(len(values))[0])
+
+
+def _add_products(per_row: Sequence[Array], start: int, stop: int) -> list[float]:
+    (values, weights), sums = per_row, []
+    for begin in range(start, stop, _CHUNK):
+        rows = slice(begin, min(begin + _CHUNK, stop))
+        terms = values[rows].astype(np.float64)
+        if weights.size:
+            terms *= weights[rows]
+        whole = len(terms) // BLOCK * BLOCK
+        sums += [*terms[:whole].reshape(-1, BLOCK).sum(axis=1).tolist(), float(terms[whole:].sum())]
+    return sums
+
+
+def sums_by(groups: Array, values: Array | None, size: int, workers: Workers = ALONE) -> Array:
+    """As `np.bincount` over every worker's rows, for groups below `size`.
+
+    Each value is cut into two integers, which together keep about 60 bits of the largest.
+    """
+    extent = 1 if values is None else np.abs([values.min(initial=0), values.max(initial=0)]).max()
+    extents, counts = zip(*workers.gather((extent, len(groups))), strict=True)
+    if not np.isfinite(extents).all():
+        return np.full(size, np.nan)
+    bits = min(36, 62 - sum(counts).bit_length())  # exact in a chunk's float64s, and then in int64
+    shift = 0 if values is None else bits - math.frexp(max(extents))[1]
+    sums = np.zeros((2, size), np.int64)
+    for begin in range(0, len(groups), _CHUNK):
+        rows = slice(begin, begin + _CHUNK)
+        if values is None:
+            sums[0] += np.bincount(groups[rows], minlength=size)
+            continue
+        scaled = np.ldexp(values[rows].astype(np.float64), shift)
+        high = np.rint(scaled)
+        for total, part in zip(sums, (high, np.rint((scaled - high) * 2.0**bits)), strict=True):
+            total += np.bincount(groups[rows], part, size).astype(np.int64)
+    workers.add_up(sums)
+    return np.ldexp(sums[0] + sums[1] * 2.0**-bits, -shift)
 
 
 def ratio(top: float, bottom: float) -> float:

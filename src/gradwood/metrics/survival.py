@@ -110,7 +110,7 @@ def aft_nloglik(request: Request) -> Score:
     def score(margins: Array, labels: Labels, threads: int) -> float:
         require_outputs(request.name, margins, 1)
         bounds = labels.derive(log_intervals)
-        return mean_over_blocks(add_blocks, labels, threads, margins[0], bounds, scale)
+        return mean_over_blocks(add_blocks, labels, threads, (margins[0], bounds), scale)
 
     return score
 
@@ -120,6 +120,6 @@ def interval_accuracy(request: Request) -> Score:
         require_outputs(request.name, margins, 1)
         lower, upper = labels.derive(log_intervals)
         inside = (lower <= margins[0]) & (margins[0] <= upper)
-        return math.nan if np.isnan(margins).any() else labels.mean(inside)
+        return labels.mean(np.where(np.isnan(margins[0]), margins[0], inside))
 
     return score

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +16,8 @@ from gradwood.runtime.errors import GradwoodError, suggest
 
 #: Takes float32 predictions as (n_outputs, n_rows), their labels and a number of threads.
 Score = Callable[[Array, Labels, int], float]
+#: The least that is scored on its own. Workers add up their units, or gather a whole table.
+Unit = Literal["row", "query", "table"]
 
 
 class Request(NamedTuple):
@@ -34,6 +36,7 @@ class Entry(NamedTuple):
     maximize: bool = False
     argument: str = ""  # what a number after "@" means
     minus: bool = False  # whether a trailing "-" scores a query with nothing relevant as 0
+    unit: Unit = "row"
 
 
 METRICS = {
@@ -52,13 +55,15 @@ METRICS = {
     "error": Entry("pointwise.error", argument="threshold"),
     "mlogloss": Entry("multiclass.mlogloss"),
     "merror": Entry("multiclass.merror"),
-    "auc": Entry("curves.auc", maximize=True),
-    "aucpr": Entry("curves.aucpr", maximize=True),
-    "ams": Entry("curves.ams", maximize=True, argument="share of rows"),
-    "ndcg": Entry("ranking.ndcg", maximize=True, argument="cut-off", minus=True),
-    "map": Entry("ranking.average_precision", maximize=True, argument="cut-off", minus=True),
-    "pre": Entry("ranking.precision", maximize=True, argument="cut-off", minus=True),
-    "cox-nloglik": Entry("survival.cox_nloglik"),
+    "auc": Entry("curves.auc", maximize=True, unit="table"),
+    "aucpr": Entry("curves.aucpr", maximize=True, unit="table"),
+    "ams": Entry("curves.ams", maximize=True, argument="share of rows", unit="table"),
+    "ndcg": Entry("ranking.ndcg", maximize=True, argument="cut-off", minus=True, unit="query"),
+    "map": Entry(
+        "ranking.average_precision", maximize=True, argument="cut-off", minus=True, unit="query"
+    ),
+    "pre": Entry("ranking.precision", maximize=True, argument="cut-off", minus=True, unit="query"),
+    "cox-nloglik": Entry("survival.cox_nloglik", unit="table"),
     "aft-nloglik": Entry("survival.aft_nloglik"),
     "interval-regression-accuracy": Entry("survival.interval_accuracy", maximize=True),
 }
@@ -71,6 +76,7 @@ class Metric:
     name: str
     maximize: bool
     _score: Score
+    _unit: Unit
 
     def __call__(self, predictions: npt.ArrayLike, labels: Labels, threads: int = 1) -> float:
         """Score predictions of shape (n_rows,) or (n_rows, n_outputs). No rows score NaN."""
@@ -82,7 +88,15 @@ class Metric:
                 f"{self.name} got predictions of shape {np.shape(predictions)} and labels for "
                 f"{labels.n_rows} rows. Every row that is scored needs a label."
             )
-        return self._score(columns, labels, threads) if labels.n_rows else math.nan
+        if not labels.all_rows:
+            return math.nan
+        if (
+            labels.workers.size > 1
+            and self._unit != "row"
+            and (self._unit == "table" or labels.groups is None)
+        ):
+            columns, labels = labels.gathered(columns), labels.whole
+        return self._score(columns, labels, threads)
 
 
 def get_metric(name: str, parameters: Parameters | None = None) -> Metric:
@@ -100,7 +114,7 @@ def get_metric(name: str, parameters: Parameters | None = None) -> Metric:
     module, function = entry.builder.split(".")
     build = getattr(import_module(f"{__package__}.{module}"), function)
     request = Request(name, argument, name.endswith("-"), parameters or {})
-    return Metric(name, entry.maximize, build(request))
+    return Metric(name, entry.maximize, build(request), entry.unit)
 
 
 def _argument(name: str, text: str, entry: Entry) -> float:

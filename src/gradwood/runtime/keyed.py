@@ -22,6 +22,11 @@ def mix(key: Any, index: Any) -> Any:
     return x ^ (x >> np.uint64(31))
 
 
+def skipping(key: np.uint64, count: int) -> np.uint64:
+    """Return the key whose draw at index i is this key's at count + i."""
+    return np.uint64((int(key) + count * 0x9E3779B97F4A7C15) % 2**64)
+
+
 def uniforms(key: np.uint64, indices: Array) -> Array:
     """Return a float64 in [0, 1) for each index."""
     return (mix(key, indices.astype(np.uint64)) >> np.uint64(11)) * 2.0**-53

@@ -62,8 +62,8 @@ def _element(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> A
     return builder.gep(fields.data, [index])
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, size: int) -> Any:
-    """Point at `size` elements from `start`."""
+def address_of(context: Any, builder: Any, kind: Any, array: Any, start: Any, size: int) -> Any:
+    """For an intrinsic: point at `size` elements from `start`, as a vector."""
     _element(context, builder, kind, array, builder.add(start, start.type(size - 1)))
     vector = ir.VectorType(context.get_data_type(kind.dtype), size)
     return builder.bitcast(_element(context, builder, kind, array, start), vector.as_pointer())
@@ -72,12 +72,13 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, size
 @intrinsic(prefer_literal=True)
 def load(typing: Any, array: Any, start: Any, size: Any) -> Any:
     """Return array[start : start + size], for a constant size."""
+    result = Vector(array.dtype, size.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, array, arguments[0], arguments[1], size.literal_value)
+        address = address_of(context, builder, array, arguments[0], arguments[1], result.size)
         return builder.load(address, align=1)
 
-    return Vector(array.dtype, size.literal_value)(array, types.intp, size), generate
+    return result(array, types.intp, size), generate
 
 
 @intrinsic
@@ -85,7 +86,7 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     """Write a vector of the array's type at array[start:]."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, array, arguments[0], arguments[1], vector.size)
+        address = address_of(context, builder, array, arguments[0], arguments[1], vector.size)
         builder.store(arguments[2], address, align=1)
 
     return types.void(array, types.intp, Vector(array.dtype, vector.size)), generate

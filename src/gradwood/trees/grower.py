@@ -6,30 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.runtime.arrays import Array, aligned_zeros
-from gradwood.runtime.crew import Crew, announce, await_tasks, claim, next_ticket, report_done
+from gradwood.runtime import scratch
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.crew import Crew
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import kernel
 from gradwood.runtime.threads import run_parallel
+from gradwood.runtime.workers import current
 from gradwood.trees.bins import BinnedMatrix, Cells
-from gradwood.trees.histogram import fill_histograms
-from gradwood.trees.partition import add_leaves, partition_segment, start_shard
-from gradwood.trees.plan import advance
-from gradwood.trees.sampling import gradient_sample
-from gradwood.trees.search import search_splits
+from gradwood.trees.exchange import exchange
+from gradwood.trees.gradient_sampling import sample_by_gradient
+from gradwood.trees.phases import run_phases
 from gradwood.trees.settings import GrowthSettings
 from gradwood.trees.tree import NODE, Tree
 from gradwood.trees.workspace import (
     DONE,
-    FILL,
     NOT_FINITE,
     OUT_OF_NODES,
-    PARTITION,
     RULES,
-    SEARCH,
     START,
     STATE,
-    SURVEY,
     Workspace,
     make_workspace,
 )
@@ -42,17 +37,25 @@ _FIRST_CAPACITY = 1023
 _N_NODES, _N_CODES = (list(STATE.fields or ()).index(name) for name in ("n_nodes", "n_codes"))
 
 
+class GradientError(GradwoodError):
+    """A gradient is not finite. Every worker raises it, whichever has the row."""
+
+
 class Grower:
-    """Fits trees to `gradients` (n_outputs, n_rows, 2), and adds them to `margin`."""
+    """Fits trees to `gradients` (n_outputs, n_rows, 2), and adds them to `margin`.
+
+    The rows are this worker's, and each of the current workers gets the trees of all their rows.
+    """
 
     def __init__(
         self, binned: BinnedMatrix, n_outputs: int, vector_leaves: bool = False, threads: int = 1
     ) -> None:
         n_rows, width = binned.shape[0], n_outputs if vector_leaves else 1
-        self.gradients = aligned_zeros((n_outputs, n_rows, 2), np.float32)
-        self.margin = aligned_zeros((n_outputs, n_rows), np.float32)
+        self.gradients = scratch.zeros((n_outputs, n_rows, 2), np.float32, rewritten=True)
+        self.margin = scratch.zeros((n_outputs, n_rows), np.float32, rewritten=True)
         # On a small table, threads do better with a class each than by sharing every tree.
         by_class = n_outputs // width >= 2 * threads and n_rows <= _BY_CLASS_ROWS
+        by_class &= current().size == 1  # workers must exchange their sums in one order
         self._benches = [
             Bench(binned.cells, self.gradients, self.margin, width, 1 if by_class else threads)
             for _ in range(threads if by_class else 1)
@@ -92,7 +95,8 @@ class Bench:
         self._work = work * width
         self._tasks = max(1, min(threads, work // _CELLS_FOR_A_THREAD))
         self._settings: GrowthSettings | None = None
-        self._capacity = 0
+        self._workspace: Any = None
+        self._capacity, self._workers = 0, current()
 
     def grow(
         self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
@@ -101,9 +105,10 @@ class Bench:
             return self._grow(settings, output, key, add_to_margin)
         gradients = self._gradients[output : output + self._width]
         self._require_finite(output)
-        original = gradients.copy()
+        original = scratch.zeros(gradients.shape, np.float32, rewritten=True)
+        original[:] = gradients
         try:
-            gradients *= gradient_sample(gradients, settings.subsample, key)[:, None]
+            sample_by_gradient(gradients, settings.subsample, key, self._workers)
             return self._grow(replace(settings, subsample=1.0), output, key, add_to_margin)
         finally:
             gradients[:] = original
@@ -117,7 +122,8 @@ class Bench:
         linger = n_rows * n_outputs < _LINGER_ROWS or output + self._width < n_outputs
         self._fields[:5] = output, int(key) >> 1, add_to_margin, self._stepwise, START
         while (phase := self._crew.lead(linger or self._stepwise)) < DONE:
-            pass
+            if self._workers.size > 1:
+                exchange(self._workspace, phase, self._workers)
         if phase == NOT_FINITE:
             self._require_finite(output)
         if phase == OUT_OF_NODES:
@@ -139,18 +145,20 @@ class Bench:
         self._set_rules(settings)
 
     def _make_room(self, settings: GrowthSettings, capacity: int) -> None:
-        self._workspace = make_workspace(
-            self._cells, self._gradients, self._margin, self._width, settings, capacity, self._tasks
-        )
+        # The old buffers go first. If the new ones don't fit, the next tree starts over.
+        self._workspace = self._crew = self._settings = None
+        buffers = self._cells, self._gradients, self._margin, self._width
+        self._workspace = make_workspace(*buffers, settings, capacity, self._tasks, self._workers)
         self._capacity, self._fields = capacity, self._workspace.state.view(np.int64)
-        self._stepwise = self._work * (1 + capacity // 1024) > _STEPWISE_CELLS
+        slow = self._work * (1 + capacity // 1024) > _STEPWISE_CELLS
+        self._stepwise = slow or self._workers.size > 1
         self._node_bytes = self._workspace.nodes.tree.view(np.uint8)  # far quicker to copy
         self._crew = self._hire(self._workspace)
         self._set_rules(settings)
 
     def _hire(self, workspace: Workspace) -> Any:
         """Return what carries out the phases: its `lead` does one or more, and returns the last."""
-        return Crew(self._tasks, _work, workspace)
+        return Crew(self._tasks, run_phases, workspace)
 
     def _set_rules(self, settings: GrowthSettings) -> None:
         self._workspace.rules[0] = tuple(getattr(settings, name) for name in RULES.names or ())
@@ -158,52 +166,12 @@ class Bench:
 
     def _require_finite(self, output: int) -> None:
         gradients = self._gradients[output : output + self._width]
-        rows = np.flatnonzero(~np.isfinite(gradients).all(axis=(0, 2)))
-        if len(rows):
-            raise GradwoodError(
-                f"The gradient or hessian is not finite in {len(rows)} of {gradients.shape[1]} "
-                f"rows (first at row {rows[0]}). Check the objective, and rescale labels or "
-                "weights that are near the float32 limit."
+        bad = np.flatnonzero(~np.isfinite(gradients).all(axis=(0, 2)))
+        first_row, all_rows = self._workers.place(gradients.shape[1])
+        counts, firsts = zip(*self._workers.gather((len(bad), bad[:1] + first_row)), strict=True)
+        if sum(counts):
+            raise GradientError(
+                f"The gradient or hessian is not finite in {sum(counts)} of {all_rows} rows "
+                f"(first at row {np.concatenate(firsts)[0]}). Check the objective, and rescale "
+                "labels or weights that are near the float32 limit."
             )
-
-
-@kernel
-def _work(w: Workspace, board: Array, member: int) -> int:
-    """Do tasks until the tree is done. Member 0 also plans the phases, and returns the last."""
-    state, rules, scratch, ticket = w.state[0], w.rules[0], w.scratch, 0
-    while True:
-        if member == 0:
-            advance(w)
-            if state.phase >= DONE:
-                return state.phase
-            ticket = announce(board, state.tasks)
-        else:
-            ticket = next_ticket(board, member, ticket)
-            if ticket == 0:
-                return DONE
-        task = claim(board, member, ticket)
-        while task >= 0:
-            if state.phase == FILL:
-                fill_histograms(state, w.cells, w.rows, w.nodes.notes, w.batch, scratch, task)
-            elif state.phase == SEARCH:
-                features, monotone, scales = w.cells.features, w.constraints.monotone, w.rows.scales
-                search_splits(
-                    state, rules, features, monotone, scales, w.nodes, w.batch, scratch, task
-                )
-            else:
-                n_shards, flags, spare = len(w.rows.survey), scratch.flags[task], scratch.rows[task]
-                first, last = n_shards * task // state.tasks, n_shards * (task + 1) // state.tasks
-                for segment in range(2 * first, 2 * last):
-                    if state.phase == PARTITION:
-                        partition_segment(state, w.cells, w.rows, w.nodes, segment, flags, spare)
-                    elif state.phase != SURVEY:
-                        add_leaves(state, w.cells, w.rows, w.nodes, segment, flags)
-                    elif segment % 2 == 0:
-                        start_shard(state, rules.subsample, w.rows, segment // 2, flags, spare)
-            report_done(board)
-            task = claim(board, member, ticket)
-        if member == 0:
-            if not await_tasks(board, ticket):
-                return DONE
-            if state.stepwise:
-                return state.phase

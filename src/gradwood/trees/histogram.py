@@ -6,11 +6,11 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
+from gradwood.runtime.vectors import load, store
 from gradwood.trees.bins import STRIPE_WORDS, Cells
 from gradwood.trees.bundles import separate
 from gradwood.trees.intrinsics import (
     add_pair,
-    copy_four,
     flat,
     load_pair,
     low_float,
@@ -191,11 +191,9 @@ def _copy_rows(
     for i in range(count):
         row = U(rows[i])
         near_gradients[i] = gradients[row]
-        copy_four(
-            stripe, row * stride, near_words, i * stride
-        )  # the next row overwrites any excess
+        store(near_words, i * stride, load(stripe, row * stride, 4))  # later rows overwrite excess
         if stride > 4:
-            copy_four(stripe, row * stride + U(4), near_words, i * stride + U(4))
+            store(near_words, i * stride + U(4), load(stripe, row * stride + U(4), 4))
 
 
 @inline

@@ -37,8 +37,9 @@ def start_shard(
         order[i] = begin + i
     if subsample < 1:
         key, limit, left_out = U(state.key), U(subsample * 2.0**53), flags[1]
+        first = state.first_row + begin
         for i in range(len(order)):
-            left_out[i] = _mix(key, U(begin + i)) >> U(11) >= limit
+            left_out[i] = _mix(key, U(first + i)) >> U(11) >= limit
         flags[0, 0], flags[0, 1] = 0, 1
         middle = begin + _divide(order, _Router(flags[0], left_out, U(begin)), spare)
     rows.spans[2 * shard, 0, 0], rows.spans[2 * shard, 0, 1] = begin, middle

@@ -4,7 +4,8 @@
                 ^        |
                 PARTITION
 
-The tree never depends on the number of tasks, or on how many histograms fit in memory.
+The tree never depends on the number of tasks, or on how many histograms fit in memory. The
+plan depends on nothing that is a worker's own but how tasks share a phase, so all follow one plan.
 """
 
 from typing import Any
@@ -49,10 +50,13 @@ def advance(w: Workspace) -> None:
         state.phase = NOT_FINITE
     elif state.phase in (SURVEY, PARTITION):
         for node in range(state.first_new if state.phase == PARTITION else 0, state.n_nodes):
-            nodes.notes[node].rows = 0
+            note = nodes.notes[node]
+            note.rows = 0
             for segment in range(0, len(w.rows.spans), 2):
                 span = w.rows.spans[segment, node]
-                nodes.notes[node].rows += S(span[1]) - S(span[0])
+                note.rows += S(span[1]) - S(span[0])
+            if state.n_workers == 1:  # or else the exchange has counted them
+                note.all_rows = note.rows
         row_cost = (len(w.cells.bundles.sizes) + 2 * len(w.cells.entries) // (n_rows + 1)) // 2 + 2
         _plan_jobs(state, nodes, batch, n_bins // (2 * row_cost) + 1)
         state.phase, work = FILL, state.fill_cost * row_cost * width
@@ -132,7 +136,7 @@ def _plan_jobs(state: Any, nodes: Nodes, batch: Batch, job_cost: int) -> None:
         parent = notes[notes[left].parent]
         if not parent.divided:
             continue
-        smaller = left + (notes[left].rows > notes[left + 1].rows)
+        smaller = left + (notes[left].all_rows > notes[left + 1].all_rows)
         larger = 2 * left + 1 - smaller
         if parent.slot != NONE and notes[larger].splittable:
             notes[larger].slot, parent.slot = parent.slot, NONE

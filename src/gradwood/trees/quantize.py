@@ -51,7 +51,7 @@ def choose_scales(rows: Rows, state: Any) -> bool:
     Packing a gradient and a hessian into one int64 is a quarter faster, but leaves each 18 bits.
     That is plenty unless the largest dwarfs the typical, as with heavy-tailed labels or weights.
     """
-    n_rows = len(rows.order)
+    n_rows = state.all_rows
     packed = n_rows >= _PACKED_LEAST_ROWS
     for index in range(2 * len(rows.scales)):
         top, total, count = _combine(rows.survey, index // 2, index % 2)

@@ -1,4 +1,4 @@
-"""Choose the features that a node may split on, and rows in proportion to their gradients."""
+"""Choose the features that a node may split on."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.jit import inline, subroutine
-from gradwood.runtime.keyed import mix, uniforms
+from gradwood.runtime.keyed import mix
 from gradwood.trees.selection import index_in, select_lowest, sort_key
 from gradwood.trees.workspace import Constraints, Nodes
 
@@ -72,20 +72,3 @@ def allow_features(
             keys[j] += constraints.groups[group, j]
     for j in range(len(allowed)):
         allowed[j] &= keys[j] > 0
-
-
-def gradient_sample(gradients: Array, share: float, key: np.uint64) -> Array:
-    """Return a factor for each row of gradients (width, n, 2): 0, or 1 over its chance to be kept.
-
-    This is minimal-variance sampling: the chance grows with the size of the gradient, up to 1.
-    """
-    g, h = gradients[..., 0].astype(np.float64), gradients[..., 1].astype(np.float64)
-    sizes = np.sqrt(g * g + 0.1 * h * h).sum(axis=0)
-    ascending = np.sort(sizes)
-    # If all but the i + 1 smallest rows are certain, those share what is left of the sample.
-    left_over = share * len(sizes) - np.arange(len(sizes))[::-1]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        limits = np.cumsum(ascending) / left_over
-        fitting = np.flatnonzero((left_over > 0) & (limits >= ascending))
-        chances = np.minimum(sizes / limits[fitting[-1]], 1) if len(fitting) else sizes * 0 + 1
-        return np.where(uniforms(key, np.arange(len(sizes))) < chances, 1 / chances, 0)

@@ -64,29 +64,62 @@ def search_splits(
             for place in (job.built_place, job.derived_place):
                 if place == NONE or not batch.allowed[place, j]:
                     continue
-                number, best = batch.nodes[place], found.records[first_found + place]
-                node = _Node(nodes.sums[number], nodes.bounds[number], scales)
-                histograms = batch.histograms[nodes.notes[number].slot]
-                if feature.categorical:
-                    half = _offer_sets(histograms, feature, node, rules, sides, order, keys, scores)
-                    count, sign = 2 * half, 0
-                else:
-                    if rules.max_thresholds:
-                        draw = _mix(_mix(U(state.key), U(_THRESHOLD_DRAWS + number)), U(j))
-                        half = _offer_drawn(histograms, feature, rules, draw, sides, order)
-                    else:
-                        half = _offer_thresholds(histograms, feature, sides, order)
-                    count, sign = _offer_missing_left(node, half, sides), monotone[j]
-                winner, score = _pick(sides, count, node, sign, rules, best.score, scores)
-                if winner == NONE:
-                    continue
-                best.feature, best.score = j, score
-                for k in range(len(sides)):
-                    found.left_sums[first_found + place, k, 0] = sides[k, 0, winner]
-                    found.left_sums[first_found + place, k, 1] = sides[k, 1, winner]
-                _describe(
-                    best, found.sets[first_found + place], feature, rules, order, half, winner
+                number, at = batch.nodes[place], first_found + place
+                search_feature(
+                    batch.histograms[nodes.notes[number].slot],
+                    features,
+                    j,
+                    monotone,
+                    _Node(nodes.sums[number], nodes.bounds[number], scales),
+                    number,
+                    state.key,
+                    rules,
+                    sides,
+                    order,
+                    keys,
+                    scores,
+                    found.records[at],
+                    found.left_sums[at],
+                    found.sets[at],
                 )
+
+
+@inline
+def search_feature(
+    histograms: Array,
+    features: Array,
+    j: int,
+    monotone: Array,
+    node: _Node,
+    number: int,
+    key: int,
+    rules: Any,
+    sides: Array,
+    order: Array,
+    keys: Array,
+    scores: Array,
+    best: Any,
+    left_sums: Array,
+    members: Array,
+) -> None:
+    """If feature j has a split that beats `best`, put it there, with its sums and its set."""
+    feature = features[j]
+    if feature.categorical:
+        half = _offer_sets(histograms, feature, node, rules, sides, order, keys, scores)
+        count, sign = 2 * half, 0
+    else:
+        if rules.max_thresholds:
+            draw = _mix(_mix(U(key), U(_THRESHOLD_DRAWS + number)), U(j))
+            half = _offer_drawn(histograms, feature, rules, draw, sides, order)
+        else:
+            half = _offer_thresholds(histograms, feature, sides, order)
+        count, sign = _offer_missing_left(node, half, sides), monotone[j]
+    winner, score = _pick(sides, count, node, sign, rules, best.score, scores)
+    if winner != NONE:
+        best.feature, best.score = j, score
+        for k in range(len(sides)):
+            left_sums[k, 0], left_sums[k, 1] = sides[k, 0, winner], sides[k, 1, winner]
+        _describe(best, members, feature, rules, order, half, winner)
 
 
 @inline

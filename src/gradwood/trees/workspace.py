@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwood.runtime import scratch as spill
 from gradwood.runtime.arrays import Array, aligned_zeros
+from gradwood.runtime.workers import Workers
 from gradwood.trees.bins import STRIPE_WORDS, Cells
 from gradwood.trees.settings import GrowthSettings
 from gradwood.trees.tree import NODE
@@ -14,9 +16,7 @@ START, SURVEY, FILL, SEARCH, PARTITION, ADD_LEAVES, DONE, OUT_OF_NODES, NOT_FINI
 
 BLOCK_ROWS = 7680  # rows counted at once; as many packed gradients cannot overflow their halves
 BATCH_ROWS = 256  # rows whose bins are copied near at once
-PACKED_STRIDE = (
-    264  # between features' packed sums; 256 would put their first bins in one cache set
-)
+PACKED_STRIDE = 264  # between features' packed sums; at 256 their bins would share cache sets
 NONE: Any = np.int64(-1)  # Numba would compile a callee again for each plain constant
 ROOT: Any = np.int64(0)
 
@@ -38,15 +38,16 @@ RULES = _record(
 )
 
 #: The first four fields are the request: the output to fit, the random key, whether to add the
-#: tree to the margin, and whether to return to Python after every phase.
+#: tree to the margin, and whether to return to Python after every phase. `first_row` is the overall
+#: index of this worker's first row, and `all_rows` counts those of all workers.
 STATE = _record(
-    "output key add_to_margin stepwise phase tasks packed "
+    "output key add_to_margin stepwise phase tasks packed n_workers first_row all_rows "
     "n_nodes n_codes n_open n_free n_jobs n_batch fill_cost first_new"
 )
 
-#: Per node. `rows` counts its sampled rows on all shards. `divided` is set once its rows have been
-#: handed to its children, and `slot` is its histogram, if it has one.
-NOTE = _record("parent depth rows splittable divided slot", "score")
+#: Per node. `rows` counts its sampled rows here, and `all_rows` on all workers. `divided` is set
+#: once its rows have been handed to its children, and `slot` is its histogram, if it has one.
+NOTE = _record("parent depth rows all_rows splittable divided slot", "score")
 
 #: A split sends bins up to `bin` left, or else its set of categories right.
 SPLIT = _record("feature bin default_left set_size", "score gain")
@@ -168,6 +169,7 @@ def make_workspace(
     settings: GrowthSettings,
     capacity: int,
     tasks: int,
+    workers: Workers,
 ) -> Workspace:
     """Make room for trees of up to `capacity` nodes, with `width` values in each leaf."""
     n_rows, n_features = margin.shape[1], len(cells.features)
@@ -176,7 +178,7 @@ def make_workspace(
         gradients.view(np.uint64).reshape(margin.shape),
         margin,
         np.arange(n_shards + 1) * n_rows // n_shards,
-        np.empty(n_rows, np.uint32),
+        spill.zeros(n_rows, np.uint32, rewritten=True),
         np.zeros((2 * n_shards, capacity, 2), np.uint32),
         np.zeros((n_shards, width, 2, 3), np.int64),
         np.ones((width, 2)),
@@ -199,6 +201,7 @@ def make_workspace(
         int((cells.bundles.starts[:-8] + cells.bundles.sizes).max(initial=len(cells.edges))) + 1
     )
     n_slots = max(4, min(capacity // 2 + 2, _HISTOGRAM_BYTES // (16 * width * n_bins)))
+    n_slots = min(workers.gather(n_slots))  # the plan depends on it, and all must follow one plan
     places = min(n_slots, _MOST_BATCH)
     batch = Batch(
         aligned_zeros((n_slots + tasks, width, n_bins, 2), np.int64),
@@ -226,6 +229,8 @@ def make_workspace(
     )
     constraints = _make_constraints(settings, n_features)
     state, rules = np.zeros(1, STATE), np.zeros(1, RULES)
+    state["n_workers"] = workers.size
+    state["first_row"], state["all_rows"] = workers.place(n_rows)
     return Workspace(state, rules, cells, rows, nodes, batch, constraints, scratch)
 
 

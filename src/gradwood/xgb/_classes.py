@@ -6,6 +6,7 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import current
 from gradwood.trees.cuda import to_host
 
 
@@ -22,9 +23,10 @@ def as_labels(y: Any) -> Array:
 
 
 def find_classes(labels: Array) -> Array:
-    """Return the distinct labels in order. Numbers 0 to K - 1 come back as integers."""
+    """Return all workers' distinct labels in order. Numbers 0 to K - 1 come back as integers."""
     try:
-        classes = np.unique(labels) if labels.dtype != object else _objects(sorted(set(labels)))
+        parts = current().gather(_distinct(labels))
+        classes = _distinct(np.concatenate([part for part in parts if len(part)] or parts))
         incomplete = any(label is None or label != label for label in classes)
     except TypeError:
         incomplete = True
@@ -44,6 +46,10 @@ def find_classes(labels: Array) -> Array:
     if classes.dtype.kind in "biuf" and set(classes[:3].tolist()) in ({0}, {1}):
         classes = np.array([0, 1], classes.dtype)  # a fold of a binary problem may lack a class
     return np.arange(len(classes)) if are_codes(classes) else classes
+
+
+def _distinct(labels: Array) -> Array:
+    return np.unique(labels) if labels.dtype != object else _objects(sorted(set(labels)))
 
 
 def _objects(values: list[Any]) -> Array:

@@ -197,7 +197,8 @@ class TrainingCheckPoint(TrainingCallback):
         self._starting_round = 0
 
     def before_training(self, model: Any) -> Any:
-        os.makedirs(self._directory, exist_ok=True)
+        if collective.get_rank() == 0:
+            os.makedirs(self._directory, exist_ok=True)
         self._starting_round = model.num_boosted_rounds()
         return model
 

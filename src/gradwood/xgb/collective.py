@@ -1,16 +1,18 @@
-"""This process's place among the workers. Training runs in one process, which is rank 0."""
+"""This process's place among the workers of `gradwood.distributed()`. Alone, it is rank 0 of 1."""
+
+from gradwood.runtime.workers import current
 
 __all__ = ["communicator_print", "get_rank", "get_world_size", "is_distributed"]
 
 
 def get_rank() -> int:
     """Return this worker's number."""
-    return 0
+    return current().rank
 
 
 def get_world_size() -> int:
     """Return the number of workers."""
-    return 1
+    return current().size
 
 
 def is_distributed() -> bool:

@@ -7,6 +7,7 @@ from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.parameters import Arguments, as_pairs
 from gradwood.boost.training import Boosting
 from gradwood.runtime.errors import GradwoodError
+from gradwood.xgb import collective
 from gradwood.xgb._adapter import Callbacks
 from gradwood.xgb._booster import Booster, Metric, ModelIn, check_evals, check_trainable
 from gradwood.xgb._folds import CVPack, FoldBoosting, PackedBooster, split_rows, take_fold
@@ -93,6 +94,11 @@ def cv(
     `eval_metric`. `fpreproc(dtrain, dtest, params)` returns those three for one fold. After an
     early stop, the table ends at the best round.
     """
+    if collective.is_distributed():  # a fold's rows are shuffled, so they are not in rank order
+        raise GradwoodError(
+            "xgb.cv does not run on several workers. Call it outside gradwood.distributed(), or "
+            "call xgb.train on each fold."
+        )
     if not isinstance(dtrain, DMatrix):
         raise TypeError(f"cv takes a DMatrix, not {type(dtrain).__name__}.")
     if isinstance(dtrain, QuantileDMatrix):

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.workers import current
 
 _SMALLEST_HESSIAN = 1e-16
 
@@ -40,6 +41,9 @@ class _AutogradObjective:
     def __call__(
         self, first: Any, second: Any, sample_weight: npt.ArrayLike | None = None
     ) -> tuple[Array, Array]:
+        if not len(first):  # a worker with no rows
+            current().gather(None)
+            return np.empty(np.shape(first)), np.empty(np.shape(first))
         if isinstance(getattr(second, "labels", None), Labels):
             margin, labels = first, second.labels
         elif hasattr(second, "get_label"):
@@ -53,7 +57,8 @@ class _AutogradObjective:
         if labels.columns.shape[1] != len(margins) or not labels.n_targets:
             raise GradwoodError(f"The objective needs a label for each of the {len(margins)} rows.")
         gradient, hessian = self._derivatives(margins, labels.columns.T.copy())
-        hessian = np.where(hessian.any(axis=0), np.maximum(abs(hessian), _SMALLEST_HESSIAN), 1)
+        curved = [each for each in current().gather(hessian.any(axis=0)) if each is not None]
+        hessian = np.where(np.any(curved, axis=0), np.maximum(abs(hessian), _SMALLEST_HESSIAN), 1)
         weight = labels.row_weights[:, None] if labels.row_weights.size else 1
         shape = np.shape(margin)
         return (gradient * weight).reshape(shape), (hessian * weight).reshape(shape)

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from gradwood.boost.objectives.links import IDENTITY, Link
 from gradwood.metrics import Labels
 from gradwood.metrics.sums import block_sum
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 
@@ -56,9 +57,17 @@ class Objective(ABC):
                 f"rows, but the model gives {margin.shape[0]} for each of {margin.shape[-1]}."
             )
         assert out.flags.c_contiguous and out.dtype == np.float32
-        if out.size:
-            pairs = out.reshape(shape[0], -1)
+        if labels.workers.size > 1 and self._couples_all_rows(labels):
+            everyone = np.empty((shape[0], labels.all_rows, 2), np.float32)
+            self.gradients(labels.gathered(margin), labels.whole, everyone, key, threads)
+            out[:] = everyone[:, labels.first_row :][:, : labels.n_rows]
+        elif labels.all_rows:  # a worker with no rows still takes part in the sums
+            pairs = out.reshape(shape[0], 2 * shape[1])
             self._fill(read_only(margin, np.float32), labels, pairs, key, threads)
+
+    def _couples_all_rows(self, labels: Labels) -> bool:
+        """Whether a row's gradient depends on all the others, so that workers must gather them."""
+        return False
 
     @abstractmethod
     def _fill(
@@ -79,11 +88,12 @@ class Objective(ABC):
 
     def _newton_step(self, labels: Labels, start: Array) -> Array:
         """Return -ΣG / ΣH for each output, where every row has the margins `start`."""
-        margin = np.repeat(start.astype(np.float32)[:, None], labels.n_rows, axis=1)
-        out = np.empty((*margin.shape, 2), np.float32)
+        margin = scratch.zeros((len(start), labels.n_rows), np.float32)
+        margin[:] = start[:, None]
+        out = scratch.zeros((*margin.shape, 2), np.float32)
         self.gradients(margin, labels, out)
-        steps = [-block_sum(pairs[:, 0]) / max(block_sum(pairs[:, 1]), 1e-6) for pairs in out]
-        return np.array(steps, np.float32)
+        sums = [[block_sum(part, labels.workers) for part in pairs.T] for pairs in out]
+        return np.array([-g / max(h, 1e-6) for g, h in sums], np.float32)
 
     def to_margin(self, base_score: npt.ArrayLike) -> Array:
         """Return the float32 margins that a base score stands for."""

@@ -18,8 +18,10 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.elementary import softplus64
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import inline
+from gradwood.runtime.workers import Workers
 
 _LEAST_GAP = 1e-6
+_INFINITY_BITS = 0x7F800000
 
 
 class AbsoluteError(Pointwise):
@@ -73,14 +75,39 @@ class QuantileError(_Levels, Pointwise):
 
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
         values, alphas = labels.columns[0], self._alphas.astype(np.float64)
-        if not labels.row_weights.size:
-            return np.quantile(values, alphas, method="weibull")
-        order = np.argsort(values, kind="stable")
-        reached = np.cumsum(labels.row_weights[order], dtype=np.float64)
-        return values[order[np.searchsorted(reached, alphas * reached[-1])]]
+        if not labels.weighted:  # as np.quantile's method "weibull"
+            places = np.clip(alphas * (labels.all_rows + 1), 1, labels.all_rows)
+            ends = np.stack([np.floor(places), np.ceil(places)])
+            below, above = _reaching(ends, np.sort(values), None, labels.workers)
+            return below + (above - below) * (places - ends[0])
+        order, shift = np.argsort(values), 52 - math.frexp(labels.total_weight)[1]
+        units = np.rint(np.ldexp(labels.row_weights[order], shift)).astype(np.int64)
+        reached = np.append(0, units.cumsum())
+        goals = np.maximum(alphas * sum(labels.workers.gather(int(reached[-1]))), 1)
+        return _reaching(goals, values[order], reached, labels.workers)
 
     def transform(self, margin: Array, threads: int = 1) -> Array:
         return np.sort(margin, axis=1) if self._ascending and len(self._alphas) > 1 else margin
+
+
+def _reaching(goals: Array, ascending: Array, reached: Array | None, workers: Workers) -> Array:
+    """Return the least label at which the count of all workers' rows reaches each goal.
+
+    With `reached`, the first i rows here count as reached[i]. Halving the range of float32 takes
+    32 small sums, where sorting would need every label in one place.
+    """
+
+    def value_of(keys: Array) -> Array:
+        return np.copysign(np.abs(keys).astype(np.int32).view(np.float32), keys).astype(np.float32)
+
+    low, high = np.full(goals.shape, -_INFINITY_BITS), np.full(goals.shape, _INFINITY_BITS)
+    for _ in range(32):
+        middle = (low + high) >> 1
+        rows = ascending.searchsorted(value_of(middle), "right")
+        counts = rows if reached is None else reached[rows]
+        workers.add_up(counts)
+        low, high = np.where(counts >= goals, (low, middle), (middle, high))
+    return value_of(high).astype(np.float64)
 
 
 @inline

@@ -19,11 +19,13 @@ from gradwood.metrics.ranking import (
     discounts,
     graded_gains,
     ideal_gains,
+    total_query_weight,
 )
 from gradwood.metrics.settings import Parameters, choice, flag, number, positive
-from gradwood.metrics.sums import block_sum
+from gradwood.metrics.sums import sums_by
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.keyed import skipping
 from gradwood.runtime.templates import specialise
 
 _MEASURES = {"rank:ndcg": NDCG, "rank:map": MAP, "rank:pairwise": PAIRWISE}
@@ -44,11 +46,12 @@ def _queries(labels: Labels, name: str, pairing: Pairing, exponential: bool) -> 
         labels.require(np.isfinite(labels.columns), name, "finite")
         gains = read_only(np.unique(one_target(labels, name), return_inverse=True)[1], np.float32)
         best = np.ones(len(weights))
+    _, all_queries = labels.workers.place(len(weights))
     return Queries(
         bounds,
         gains,
         np.divide(1, best, out=np.zeros_like(best), where=best > 0),
-        weights * (len(weights) / (block_sum(weights) or 1)),
+        weights * (all_queries / (labels.derive(total_query_weight) or 1)),
         labels.derive(discounts),
         labels.derive(ideal_keys) if pairing.sampled else np.empty(0, np.int64),
     )
@@ -57,6 +60,10 @@ def _queries(labels: Labels, name: str, pairing: Pairing, exponential: bool) -> 
 def _positions(labels: Labels) -> Array:
     bounds = labels.query_bounds
     return np.arange(labels.n_rows) - np.repeat(bounds[:-1], np.diff(bounds))
+
+
+def _longest_anywhere(labels: Labels) -> int:
+    return max(labels.workers.gather(labels.derive(longest_query)))
 
 
 class LambdaRank(Objective):
@@ -93,6 +100,9 @@ class LambdaRank(Objective):
     def check(self, labels: Labels) -> None:
         self._queries(labels)
 
+    def _couples_all_rows(self, labels: Labels) -> bool:
+        return labels.groups is None
+
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
         return [0]  # the gradients of a query add up to nothing
 
@@ -103,7 +113,7 @@ class LambdaRank(Objective):
         bias = self._bias(labels) if self._unbiased else _NO_BIAS
         top = pairs.debiased_top_pairs if self._unbiased else pairs.top_pairs
         fill = specialise(pairs.fill_queries, pairs.sampled_pairs if self._pairing.sampled else top)
-        inputs = (queries, self._pairing, bias, np.uint64(key))
+        inputs = (queries, self._pairing, bias, skipping(key, labels.first_row))
 
         def job(keys: Array, first: int, last: int) -> None:
             work = np.zeros((pairs.WORK_ROWS, longest + pairs.SPARE_COLUMNS), np.float32)
@@ -115,7 +125,7 @@ class LambdaRank(Objective):
 
     def _bias(self, labels: Labels) -> Bias:
         tracked = TOP_ROWS if self._pairing.sampled else self._pairing.quota
-        chances = np.ones((2, min(tracked, labels.derive(longest_query))), np.float32)
+        chances = np.ones((2, min(tracked, labels.derive(_longest_anywhere))), np.float32)
         known = self._chances[:, : chances.shape[1]]
         chances[:, : known.shape[1]] = known
         return Bias(chances, np.zeros((2, labels.n_rows)))
@@ -123,8 +133,9 @@ class LambdaRank(Objective):
     def _learn_bias(self, bias: Bias, labels: Labels) -> None:
         """Set each position's chance from its loss against the first's (Unbiased LambdaMART)."""
         power = 1 / (1 + self._bias_norm)
+        positions, longest = labels.derive(_positions), labels.derive(_longest_anywhere)
         for chances, costs in zip(bias.chances, bias.costs, strict=True):
-            totals = np.bincount(labels.derive(_positions), costs)[: chances.size]
+            totals = sums_by(positions, costs, longest, labels.workers)[: chances.size]
             if totals[0] >= 1e-16 and np.isfinite(totals).all():
                 chances[:] = (totals / totals[0]) ** power
         self._chances = bias.chances

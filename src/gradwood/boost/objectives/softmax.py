@@ -11,6 +11,7 @@ from gradwood.boost.objectives.links import GRAIN, logarithms
 from gradwood.metrics import Labels
 from gradwood.metrics.labels import class_numbers
 from gradwood.metrics.settings import Parameters, number
+from gradwood.metrics.sums import sums_by
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.elementary import ONE, ZERO, exp32
 from gradwood.runtime.errors import GradwoodError
@@ -115,9 +116,9 @@ class Softprob(Objective):
 
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
         """Unlike other base scores this one is a margin, as the model file has it."""
-        weights = labels.row_weights if labels.row_weights.size else None
-        shares = np.bincount(self._classes(labels), weights, self._n_classes) / labels.total_weight
-        margins = logarithms(shares + 1e-6)
+        weights = labels.row_weights if labels.weighted else None
+        totals = sums_by(self._classes(labels), weights, self._n_classes, labels.workers)
+        margins = logarithms(totals / labels.total_weight + 1e-6)
         return margins - margins.mean(dtype=np.float64)
 
     def transform_for_metrics(self, margin: Array, threads: int = 1) -> Array:

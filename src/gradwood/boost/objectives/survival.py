@@ -72,6 +72,9 @@ class Cox(Objective):
     def check(self, labels: Labels) -> None:
         labels.derive(timeline, self.name)
 
+    def _couples_all_rows(self, labels: Labels) -> bool:
+        return True
+
     def _fill(
         self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
     ) -> None:

@@ -12,9 +12,9 @@ from gradwood.trees.cuda.histogram import Histograms
 from gradwood.trees.cuda.memory import DeviceArray, empty
 from gradwood.trees.cuda.partition import RowLists
 from gradwood.trees.cuda.search import Search
+from gradwood.trees.gradient_sampling import sample_by_gradient
 from gradwood.trees.grower import Bench
 from gradwood.trees.plan import advance
-from gradwood.trees.sampling import gradient_sample
 from gradwood.trees.settings import GrowthSettings
 from gradwood.trees.tree import Tree
 from gradwood.trees.workspace import ADD_LEAVES, FILL, PARTITION, SEARCH, SURVEY, Workspace
@@ -57,7 +57,7 @@ class DeviceGrower(Bench):
         self._require_finite(output)  # also fetches the gradients, which the host sorts
         scaled = self.gradients.copy()
         own = scaled[output : output + self._width]
-        own *= gradient_sample(own, settings.subsample, key)[:, None]
+        sample_by_gradient(own, settings.subsample, key, self._workers)
         self._flat_gradients.copy_to_device(scaled.reshape(-1))
         try:
             return self._grow(replace(settings, subsample=1.0), output, key, add_to_margin)
