@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto import cautions, levels, scores, splits, totals
+from gradwood.auto import cautions, levels, scores, splits
 from gradwood.auto import rows as rows_module
 from gradwood.auto.rows import Rows, dense
 from gradwood.auto.validation import divide, one_split
@@ -56,13 +56,13 @@ def test_a_sample_is_that_of_the_rows_in_memory(form, queries):
     np.testing.assert_array_equal(spread.query_bounds(), whole.query_bounds())
 
 
-def test_a_mean_is_nearly_exact():
+def test_the_constant_guess_weighs_the_rows():
     rng = np.random.default_rng(0)
     labels, weights = rng.normal(size=N) * 1e9, rng.random(N)
     exact = sum(map(Fraction, labels * weights)) / sum(map(Fraction, weights))
     rows = large(labels, weights=weights)
-    assert totals.mean(rows, labels.__getitem__) == pytest.approx(float(exact), rel=1e-12)
-    assert totals.mean(large(), np.zeros(N).__getitem__) == 0
+    mean = scores.constant_guess(Label("y", "regression"), rows, [])
+    assert mean == pytest.approx([float(exact)], rel=1e-12)
     median = np.quantile(labels, 0.5, weights=weights, method="inverted_cdf")
     assert scores.constant_guess(Label("y", "quantile"), rows, [0.5]) == [median]
 

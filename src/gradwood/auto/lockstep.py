@@ -137,14 +137,19 @@ class Lockstep(loop.Trainable):
         self._marks = [{self.rounds: mark} for mark in snapshot]
 
     def state_dict(self) -> dict[str, Any]:
-        self.restore(self.snapshot())  # drops the rounds that folds have run ahead
-        return {"folds": [run.state_dict() for run in self._runs], "scores": self._scores}
+        """Rounds that folds have run ahead are kept, since undoing them would cost the margins."""
+        return {
+            "folds": [run.state_dict() for run in self._runs],
+            "scores": [list(scores) for scores in self._scores],
+            "marks": [list(marks.items()) for marks in self._marks],
+            "rounds": self.rounds,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for run, own in zip(self._runs, state["folds"], strict=True):
             run.load_state_dict(own)
-        self._scores = state["scores"]
-        self.restore([run.snapshot() for run in self._runs])
+        self._scores = [list(scores) for scores in state["scores"]]
+        self._marks, self.rounds = [dict(marks) for marks in state["marks"]], state["rounds"]
 
     def predictions(self) -> Array:
         """Return each held-out row's outputs, from the fold that held it out."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
+from gradwood.metrics.sums import ALONE
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, uniforms
@@ -21,7 +22,6 @@ from gradwood.trees.matrix import Batches, Matrix, SparseRows, whole
 ByRow = Callable[[slice], Array]
 
 _SPAN_ROWS, _BLOCK_CELLS = 2**18, 2**20
-_ONE = Workers()
 
 
 class View(Batches):
@@ -79,7 +79,7 @@ class Rows:
     @property
     def workers(self) -> Workers:
         """The group that the rows are divided among."""
-        return _ONE if self.place is None else current()
+        return ALONE if self.place is None else current()
 
     def spans(self) -> list[slice]:
         """Return at least one slice, and enough that temporaries for one are small."""

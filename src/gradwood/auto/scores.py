@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.auto import totals
 from gradwood.auto.rows import Rows
 from gradwood.metrics import Labels, get_metric
+from gradwood.metrics.sums import block_sum, sums_by
 from gradwood.report import Score, format_number
 from gradwood.runtime.arrays import Array
 from gradwood.tables import Label
@@ -29,7 +29,8 @@ _PLAIN_NAMES = {
 def constant_guess(label: Label, rows: Rows, quantiles: Sequence[float]) -> list[float]:
     """Return the best prediction that ignores the features, in the form of the model's own."""
     if label.classes:
-        sums = totals.class_weights(rows, len(label.classes))
+        classes = rows.column(rows.labels.__getitem__, np.int16)
+        sums = sums_by(classes, rows.weights, len(label.classes), rows.workers)
         sums = np.where(sums > 0, sums, 0.5)  # an unseen class is unlikely, not impossible
         shares = (sums / sums.sum()).tolist()
         return shares[1:] if label.task == "binary" else shares
@@ -38,7 +39,10 @@ def constant_guess(label: Label, rows: Rows, quantiles: Sequence[float]) -> list
         return np.quantile(
             some.labels, np.array(quantiles), weights=some.weights, method="inverted_cdf"
         ).tolist()
-    return [totals.mean(rows, rows.labels.__getitem__)]
+    if rows.weights is None:
+        return [block_sum(rows.labels, rows.workers) / rows.total]
+    mass = block_sum(rows.weights, rows.workers)
+    return [block_sum(rows.labels, rows.workers, rows.weights) / mass]
 
 
 def score(

@@ -48,20 +48,3 @@ def count(rows: Rows, chosen: ByRow) -> int:
 
 def class_counts(rows: Rows, n_classes: int) -> Array:
     return sums(rows, rows.labels.__getitem__, n_classes)
-
-
-def class_weights(rows: Rows, n_classes: int) -> Array:
-    if rows.weights is None:
-        return class_counts(rows, n_classes)
-    multiples, unit = weighted(rows)
-    return sums(rows, rows.labels.__getitem__, n_classes, multiples.__getitem__) * unit
-
-
-def mean(rows: Rows, values: ByRow) -> float:
-    """Return the weighted mean."""
-
-    def total(amounts: Amounts) -> float:
-        return sum(rows.workers.gather(int(amounts.multiples.sum()))) * amounts.unit
-
-    mass = rows.total if rows.weights is None else total(weighted(rows))
-    return total(weighted(rows, values)) / mass
