@@ -1,39 +1,90 @@
 """Test loss and training time of the defaults, over default CatBoost's.
 
-    python benchmarks/accuracy.py FOLDER [--model trees net blend] [--tables adult magic]
+    python benchmarks/accuracy.py FOLDER [--model trees] [--tables adult magic]
 
 FOLDER has splits.py, and tables/ with index.json and baselines.json. CatBoost is trained in the
 same run on the same threads; --stored takes its loss from baselines.json instead, and gives no
 ratio of times. With --log, each table's figures are added to a file and tables that it already
 holds are not run again, so a long run can be made in parts.
+
+A blend trains the very members that `trees` and `net` would, so by default one fit gives all three.
+Each member's time is that of the whole fit, less the training of the other member.
 """
 
 import argparse
 import json
 import runpy
+import sys
 import time
 import warnings
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import gradwood as gw
-from gradwood.auto import DataWarning
+from gradwood.auto import DataWarning, blending
+from gradwood.auto.intervals import Residuals
+from gradwood.auto.members import Members
 from gradwood.runtime.threads import thread_count
 
 LEVEL = 0.9
 
 
-def run_gradwood(splits, name, task, model, effort, threads):
+@contextmanager
+def watched(module, name):
+    """Note how long a member's training takes, and the errors that its intervals would rest on."""
+    seen, train = {}, getattr(module, name)
+
+    def timed(job, *others, **keywords):
+        started = time.perf_counter()
+        member, outputs = train(job, *others, **keywords)
+        seen.update(seconds=time.perf_counter() - started, member=member)
+        seen.update(rows=job.validation.held_out, predicted=outputs[:, 0])
+        return member, outputs
+
+    with mock.patch.object(module, name, timed):
+        yield seen
+
+
+def fit(table, model, **keywords):
+    """Return each kind of model that one fit gives, with its seconds."""
+    if model != "blend":
+        started = time.perf_counter()
+        trained = gw.fit(table, "target", model=model, **keywords)
+        return {model: (trained, time.perf_counter() - started)}
+
+    from gradwood.auto import net_training
+
+    with watched(blending, "train_trees") as trees, watched(net_training, "train_net") as net:
+        started = time.perf_counter()
+        blend = gw.fit(table, "target", model=model, **keywords)
+        seconds = time.perf_counter() - started
+
+    def alone(members, seen):
+        residuals = blend._contents.residuals and Residuals.of(seen["rows"], seen["predicted"])
+        return type(blend)(replace(blend._contents, members=members, residuals=residuals))
+
+    return {
+        "trees": (alone(Members(trees["member"]), trees), seconds - net["seconds"]),
+        "net": (alone(Members(None, net["member"], 1.0), net), seconds - trees["seconds"]),
+        "blend": (blend, seconds),
+    }
+
+
+def run_gradwood(splits, name, task, model, **keywords):
     x, y, x_test, y_test = splits["load"](name)
-    table, started = x.assign(target=y), time.perf_counter()
-    trained = gw.fit(table, "target", task=task, model=model, effort=effort, threads=threads)
-    found = {"seconds": time.perf_counter() - started}
-    if task == "regression":
-        lower, upper = trained.predict_interval(x_test, LEVEL).T
-        found |= {"covered": int(((lower <= y_test) & (y_test <= upper)).sum()), "rows": len(lower)}
-    predicted = trained.predict(x_test) if task == "regression" else trained.predict_proba(x_test)
-    return {**found, "loss": splits["loss"](task, y_test, predicted)}
+    results = {}
+    for kind, (trained, seconds) in fit(x.assign(target=y), model, task=task, **keywords).items():
+        predict = trained.predict if task == "regression" else trained.predict_proba
+        results[kind] = {"seconds": seconds, "loss": splits["loss"](task, y_test, predict(x_test))}
+        if task == "regression":
+            lower, upper = trained.predict_interval(x_test, LEVEL).T
+            covered = int(((lower <= y_test) & (y_test <= upper)).sum())
+            results[kind] |= {"covered": covered, "rows": len(lower)}
+    return results
 
 
 def run_catboost(splits, name, task, threads):
@@ -54,43 +105,53 @@ def run_catboost(splits, name, task, threads):
     return {"seconds": seconds, "loss": splits["loss"](task, y_test, predicted)}
 
 
-def warm_up(models, threads):
+def warm_up(model, threads):
     """Load the libraries and the compiled kernels, which is no part of any one table's time."""
     rng = np.random.default_rng(0)
-    table = {"a": rng.random(1200), "b": rng.random(1200), "c": rng.choice(list("xyz"), 1200)}
-    for model in models:
-        for y in (table["a"], table["a"] > table["b"], table["c"]):
-            gw.fit({**table, "y": y}, "y", model=model, threads=threads, time_limit=0.5)
+    table = {"a": rng.random(1200), "b": rng.random(1200), "c": rng.integers(60, size=1200)}
+    short = {"trees": {"rounds": 5}, "net": {"net_epochs": 1}}
+    changes = short.get(model, short["trees"] | short["net"])
+    for y in (table["a"], table["a"] > table["b"], table["c"] % 3):
+        gw.fit({**table, "y": y}, "y", categorical="c", model=model, threads=threads, set=changes)
 
 
 def geometric_mean(values):
     return float(np.exp(np.mean(np.log(values))))
 
 
-def show(model, results, names):
-    print(f"\n| Table | `{model}` loss | CatBoost's | Ratio | Seconds | CatBoost's | Ratio |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    pairs = [(results[name, model], results[name, "catboost"]) for name in names]
-    losses = [ours["loss"] / theirs["loss"] for ours, theirs in pairs]
-    times = [ours["seconds"] / theirs.get("seconds", np.nan) for ours, theirs in pairs]
-    for name, (ours, theirs), loss, share in zip(names, pairs, losses, times, strict=True):
-        print(
-            f"| {name} | {ours['loss']:.5g} | {theirs['loss']:.5g} | {loss:.3f} | "
-            f"{ours['seconds']:.1f} | {theirs.get('seconds', np.nan):.1f} | {share:.2f} |"
-        )
-    print(
-        f"| **Geometric mean** | | | **{geometric_mean(losses):.3f}** | | | "
-        f"**{geometric_mean(times):.2f}** |"
-    )
-    if rows := sum(ours.get("rows", 0) for ours, _ in pairs):
-        covered = sum(ours.get("covered", 0) for ours, _ in pairs)
-        print(f"\nThe {LEVEL:.0%} intervals cover {covered / rows:.1%} of {rows:,} test rows.")
+def show(results, kinds):
+    """Print the table of docs/accuracy.md, from each table's results by kind of model."""
+
+    def ratios(kind, figure):
+        return [it[kind][figure] / it["catboost"].get(figure, np.nan) for it in results.values()]
+
+    def line(cells):
+        print(f"| {' | '.join(cells)} |")
+
+    print()
+    quoted = [f"`{kind}`" for kind in kinds]
+    line(["Table", "CatBoost's loss", *quoted, "CatBoost's seconds", *quoted])
+    print("|---|" + "--:|" * (2 + 2 * len(kinds)))
+    for row, (name, found) in enumerate(results.items()):
+        theirs = found["catboost"]
+        losses = [f"{ratios(kind, 'loss')[row]:.3f}" for kind in kinds]
+        times = [f"{ratios(kind, 'seconds')[row]:.2f}" for kind in kinds]
+        seconds = f"{theirs.get('seconds', np.nan):.1f}"
+        line([name, f"{theirs['loss']:.5g}", *losses, seconds, *times])
+    losses = [f"**{geometric_mean(ratios(kind, 'loss')):.3f}**" for kind in kinds]
+    times = [f"**{geometric_mean(ratios(kind, 'seconds')):.2f}**" for kind in kinds]
+    line(["**Geometric mean**", "", *losses, "", *times])
+    print()
+    for kind in kinds:
+        if rows := sum(it[kind].get("rows", 0) for it in results.values()):
+            share = sum(it[kind].get("covered", 0) for it in results.values()) / rows
+            print(f"The {LEVEL:.0%} intervals of `{kind}` cover {share:.1%} of {rows:,} test rows.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", nargs="+", default=["trees"], choices=["trees", "net", "blend"])
+    parser.add_argument("--model", default="blend", choices=["trees", "net", "blend"])
     parser.add_argument("--effort", default="normal")
     parser.add_argument("--tables", nargs="+")
     parser.add_argument("--threads", type=int, default=thread_count())
@@ -105,27 +166,33 @@ def main():
         for name in ("index", "baselines")
     )
     names = options.tables or [name for name in index if baselines.get(name, {}).get("catboost")]
+    kinds = ["trees", "net", "blend"] if options.model == "blend" else [options.model]
     logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
-    results = {(it["table"], it["model"]): it for it in map(json.loads, logged)}
+    results = {name: {} for name in names}
+    for name, found in map(json.loads, logged):
+        results.get(name, {}).update(found)
+
+    def record(name, found):
+        results[name].update(found)
+        figures = [
+            f"{kind} {it['loss']:.5g} in {it['seconds']:.1f} s" for kind, it in found.items()
+        ]
+        place = f"{names.index(name) + 1}/{len(names)}"
+        print(f"{place} {name}: {', '.join(figures)}", file=sys.stderr, flush=True)
+        if options.log:
+            with options.log.open("a") as log:
+                print(json.dumps([name, found]), file=log)
+
     warm_up(options.model, options.threads)
     for name in names:
-        task = index[name]["task"]
+        task, keywords = index[name]["task"], {"effort": options.effort, "threads": options.threads}
+        if options.model not in results[name]:
+            record(name, run_gradwood(splits, name, task, options.model, **keywords))
         if options.stored:
-            results.setdefault((name, "catboost"), {"loss": baselines[name]["catboost"]["loss"]})
-        for model in (*options.model, "catboost"):
-            if (name, model) in results:
-                continue
-            if model == "catboost":
-                found = run_catboost(splits, name, task, options.threads)
-            else:
-                found = run_gradwood(splits, name, task, model, options.effort, options.threads)
-            results[name, model] = {"table": name, "model": model, **found}
-            print(json.dumps(results[name, model]), flush=True)
-            if options.log:
-                with options.log.open("a") as log:
-                    print(json.dumps(results[name, model]), file=log)
-    for model in options.model:
-        show(model, results, names)
+            results[name]["catboost"] = {"loss": baselines[name]["catboost"]["loss"]}
+        elif "catboost" not in results[name]:
+            record(name, {"catboost": run_catboost(splits, name, task, options.threads)})
+    show(results, kinds)
 
 
 if __name__ == "__main__":
