@@ -141,7 +141,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for each in (exchanges, stops, writing, interrupt, no_checkpoint, error, late_error):
     attempt(each)
 attempt(error_beside_torch)
-assert not torch.distributed.is_initialized()
 torch.distributed.init_process_group("gloo")
 attempt(own_group)
 torch.distributed.barrier()  # it is still the user's

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from gradwood import loop
-from gradwood.auto.derived import Derived, LevelTable
+from gradwood.auto.derived import Derived, LevelTable, NumberPair
 from gradwood.auto.job import Job
 from gradwood.auto.levels import encode_folds
 from gradwood.auto.lockstep import Lockstep
-from gradwood.auto.racing import race
+from gradwood.auto.racing import Recipe, race
+from gradwood.auto.validation import Fold
 from gradwood.boost import DMatrix, Learner, PredictionType
 from gradwood.boost.model import ModelData
 from gradwood.boost.model_file import decode_model, encode_model
@@ -110,7 +111,7 @@ def train_trees(job: Job) -> tuple[Trees, Array]:
         tables, folds = encode_folds(
             job.validation, features, n_classes, request.seed, request.threads
         )
-    recipe = race(job, folds[0])
+    recipe = _raced(job, folds[0])
     parameters, pairs, _ = recipe
     folds = [recipe.applied_to(fold) for fold in folds]
     shared = {"base_score": _base_score(job), **parameters} if len(folds) > 1 else parameters
@@ -124,8 +125,8 @@ def train_trees(job: Job) -> tuple[Trees, Array]:
     )
     stopping = loop.EarlyStopping(request.patience, job.least_gain, restore_best=True)
     history = loop.MetricsTracker()
-    callbacks = [stopping, *job.time_limit(), *job.progress()]
-    loop.run(boosting, request.rounds, callbacks, history=history)
+    callbacks = [stopping, *job.time_limit(), *job.callbacks("trees")]
+    loop.run(boosting, request.rounds, callbacks, history=history, resume=job.resume("trees"))
 
     trees = Trees(boosting.average(), request.threads)
     trees.derived = Derived(tables, pairs)
@@ -136,6 +137,18 @@ def train_trees(job: Job) -> tuple[Trees, Array]:
     return trees, boosting.predictions()
 
 
+def _raced(job: Job, fold: Fold) -> Recipe:
+    """Race once: a resumed run takes the choices from its checkpoint."""
+
+    def choices() -> tuple[Any, ...]:
+        parameters, pairs, hidden = race(job, fold)
+        changes = {name: it for name, it in parameters.items() if job.parameters.get(name) != it}
+        return changes, list(pairs), list(hidden)
+
+    changes, pairs, hidden = job.checkpoints.remembered("race", choices)
+    return Recipe({**job.parameters, **changes}, [NumberPair(*pair) for pair in pairs], hidden)
+
+
 def _base_score(job: Job) -> Array:
     """Folds start from one score, so that their average is a plain sum of trees."""
     rows, learner = job.validation.training, Learner(job.parameters)
@@ -143,4 +156,4 @@ def _base_score(job: Job) -> Array:
         return np.full(1, 0.5, np.float32)
     objective = get_objective(job.parameters["objective"], learner.parameters)
     labels = Labels(rows.labels, rows.unit_weights(), rows.query_bounds())
-    return objective.estimate_base_score(labels.among(rows.workers) if rows.place else labels)
+    return objective.estimate_base_score(labels.among(rows.workers))

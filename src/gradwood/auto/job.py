@@ -1,8 +1,8 @@
 """What every kind of model is given to train with."""
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import monotonic
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto import scores
+from gradwood.auto.checkpoints import Checkpoints
 from gradwood.auto.reading import Encoding
 from gradwood.auto.settings import Request
 from gradwood.auto.validation import Validation
 from gradwood.loop import Callback, CallbackContext, Progress, TimeLimit
+from gradwood.loop.runner import State
 from gradwood.report import Score
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -29,6 +31,8 @@ class Job:
     metric      the score that stops training
     constant    the best prediction that ignores the features
     deadline    on the clock of `time.monotonic`; or None, and then no choice reads a clock
+    listeners   the user's callbacks
+    is_first    whether this is rank 0, even while a stage is trained alone
     """
 
     validation: Validation
@@ -38,6 +42,9 @@ class Job:
     metric: str
     constant: list[float]
     deadline: float | None
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    listeners: Sequence[Callback] = ()
+    is_first: bool = True
 
     @cached_property
     def constant_score(self) -> Score:
@@ -75,11 +82,19 @@ class Job:
         left = self.seconds_left()
         return [] if left is None else [TimeLimit(left)]
 
-    def progress(self, unit: str = "round", monitor: str = "val_loss") -> list[Callback]:
-        """Return a bar, if standard error is a terminal."""
-        if sys.stderr is None or not sys.stderr.isatty():
-            return []
-        return [_Bar(f"held-out {scores.plain_name(self.metric)}", unit, monitor)]
+    def callbacks(
+        self, stage: str, unit: str = "round", monitor: str = "val_loss"
+    ) -> list[Callback]:
+        """Return the user's callbacks, a bar on a terminal, and what checkpoints the stage."""
+        found = list(self.listeners)
+        if sys.stderr is not None and sys.stderr.isatty():
+            found.append(_Bar(f"held-out {scores.plain_name(self.metric)}", unit, monitor))
+        found = [each for each in found if self.is_first or each.every_worker]
+        return found + self.checkpoints.savers(stage)
+
+    def resume(self, stage: str) -> State | None:
+        """Return what the stage's loop resumes from, if anything."""
+        return self.checkpoints.state(stage)
 
 
 class _Bar(Progress):

@@ -21,7 +21,7 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
             raise GradwoodError(f"Cannot write {path}: it is a folder. Name a file.")
         if not path.parent.is_dir():
             raise GradwoodError(f"Cannot write {path}: there is no folder {path.parent}.")
-        if path.exists() and not path.is_file():  # a pipe or a device
+        if _is_special(path):
             continue
         if path.resolve() in taken:
             raise GradwoodError(
@@ -29,6 +29,20 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
                 "Choose another name."
             )
         taken.add(path.resolve())
+
+
+def checkpoint_path(checkpoint: StrPath | None, out: StrPath | None) -> Path | None:
+    """Return the checkpoint's name: by default beside the model, if that is a file."""
+    if checkpoint is not None:
+        if checkpoint == "-" or _is_special(Path(checkpoint)):
+            raise GradwoodError(f"The checkpoint must be a file, and {checkpoint} is not one.")
+        return Path(checkpoint)
+    return None if out is None or _is_special(Path(out)) else Path(f"{os.fspath(out)}.ckpt")
+
+
+def _is_special(path: Path) -> bool:
+    """Say whether this is a pipe, a device or a folder."""
+    return path.exists() and not path.is_file()
 
 
 def default_model_path(data: str | list[str]) -> str:

@@ -1,6 +1,8 @@
 """`gradwood train` and `gradwood warmup`."""
 
+import os
 import shlex
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -65,9 +67,63 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 @click.option(
     "--seed", type=int, default=0, metavar="N", help="The seed of the split and sampling."
 )
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    default=1,
+    metavar="N",
+    help="Train with this many processes on this machine. For several machines, use torchrun.",
+)
+@click.option(
+    "--worker-timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="How long workers wait for one that doesn't answer. By default, 600.",
+)
+@click.option(
+    "--memory-limit",
+    metavar="SIZE",
+    help="Each worker's memory, such as 4GB; the rest goes to disk. By default, 80% in all.",
+)
+@click.option("--scratch", metavar="FOLDER", help="Where that goes. By default, the temporary one.")
+@click.option("--resume", is_flag=True, help="Carry on from the checkpoint, if there is one.")
+@click.option("--checkpoint", metavar="FILE", help="By default, the model's name plus .ckpt.")
+@click.option(
+    "--checkpoint-every",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="By default, 5 or more: as often as 2% of the time allows.",
+)
 @options.as_json
 @options.reading
-def train(
+def train(workers: int, worker_timeout: float | None, **keywords: Any) -> None:
+    """Train a model on a table, and write it with a report.
+
+    DATA is CSV, TSV, Parquet, JSON Lines, Excel or LibSVM: a file, several, a glob, or - for
+    standard input. The flags for columns and parameters may be repeated.
+    """
+    started = monotonic()
+    from gradwood.cli import launching
+    from gradwood.runtime.cluster import distributed
+
+    typed = click.get_current_context().meta["typed"]
+    if launching.is_launched():
+        launching.end_with_launcher()
+    elif workers > 1:
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            raise click.ClickException("torchrun has started the workers. Leave out --workers.")
+        launching.launch(workers, typed[1:])
+    with distributed(worker_timeout) as group, ExitStack() as silence:
+        if group.rank:
+            nowhere = silence.enter_context(open(os.devnull, "w", encoding="utf-8"))
+            silence.enter_context(redirect_stdout(nowhere))
+            silence.enter_context(redirect_stderr(nowhere))
+        _train(shlex.join(typed), started, **keywords)
+
+
+def _train(
+    command: str,
+    started: float,
     data: str | list[str],
     out: str | None,
     report: str | None,
@@ -75,32 +131,26 @@ def train(
     as_json: bool,
     **keywords: Any,
 ) -> None:
-    """Train a model on a table, and write it with a report.
-
-    DATA is CSV, TSV, Parquet, JSON Lines, Excel or LibSVM: a file, several, a glob, or - for
-    standard input. The flags for columns and parameters may be repeated.
-    """
-    started = monotonic()
-    from gradwood.auto import fit
-    from gradwood.auto.fitting import REPORT_SECONDS
+    from gradwood.auto.fitting import COMMAND, fit
     from gradwood.auto.paths import check_outputs, default_model_path
+    from gradwood.runtime.workers import current
 
     if no_report and report is not None:
         raise click.ClickException("Give --report or --no-report, not both.")
     if "-" in (out, report):
         raise click.ClickException("The model and the report need file names, not -.")
     out = out or default_model_path(data)
-    check_outputs([out], [])
+    current().on_first(lambda: check_outputs([out], []))
     if not no_report:
         report = report or str(Path(out).with_suffix(".html"))
-    check_outputs([out, report], [data, keywords["valid"]])
-    if keywords["time_limit"] is not None:  # start-up and the report count too
-        spent = monotonic() - started + (REPORT_SECONDS if report else 0)
+    if keywords["time_limit"] is not None:  # start-up counts too
+        spent = monotonic() - started
         keywords["time_limit"] = max(keywords["time_limit"] - spent, 1e-3)
-    model = fit(data, out=out, **keywords)
-    if report is not None:
-        model.report(report, command=shlex.join(click.get_current_context().meta["typed"]))
-    facts = model.inspect()
+    quoting = COMMAND.set(command)
+    try:
+        facts = fit(data, out=out, report=report, **keywords).inspect()
+    finally:
+        COMMAND.reset(quoting)
     if as_json:
         say_json({**facts, "model": out, "report": report})
     else:

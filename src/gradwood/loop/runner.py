@@ -75,6 +75,7 @@ class Run:
         self.history = history
         self.log_interval = log_interval
         self.resumed = False
+        self.finished = False  # it was resumed from a state that says so, and trains no further
         self.interrupted = False  # by a signal, to any worker
         self._max_epochs = max_epochs
         self._workers = workers.current()
@@ -87,7 +88,7 @@ class Run:
         self._val_loss: float | None = None
         self._metrics: Mapping[str, float] = {}
         self._due: list[Destination] = []
-        self._due_at_end: list[Destination] = []
+        self._due_at_end: dict[Destination, Callable[[], bool]] = {}
         self._saved: dict[Destination, tuple[int, int]] = {}
         self._signals = HeldSignals()
         self._started = perf_counter()
@@ -96,12 +97,16 @@ class Run:
         own = {event for event, hooks in self._listeners.items() if hooks}
         self._heard = set().union(*self._workers.gather(own))
 
-    def save(self, path: Destination, *, at_end: bool = False) -> None:
+    def save(self, path: Destination, *, at_end: bool | Callable[[], bool] = False) -> None:
         """Write a checkpoint once every callback has seen this step's or epoch's end.
 
-        With `at_end`, write it when the run finishes, stops or is interrupted.
+        With `at_end`, write it when the run finishes, stops or is interrupted; a function is
+        asked then whether it is still wanted.
         """
-        (self._due_at_end if at_end else self._due).append(path)
+        if at_end:
+            self._due_at_end[path] = at_end if callable(at_end) else lambda: True
+        else:
+            self._due.append(path)
 
     def execute(self, resume: StrPath | State | None) -> TrainResult:
         callback_states = {} if resume is None else self._resume(resume)
@@ -113,10 +118,10 @@ class Run:
             for name, callback in self._stateful_callbacks():
                 if name in callback_states:
                     callback.load_state_dict(callback_states[name])
-            stopped = False
+            stopped = self.finished
             while not stopped and self._position.epoch < self._max_epochs:
                 stopped = self.interrupted or not self._run_epoch()
-            self._due += self._due_at_end
+            self._due += [path for path, is_wanted in self._due_at_end.items() if is_wanted()]
             self._agreed(None, write=True)
             self._agreed(None)  # none leaves before the checkpoint is whole
             if not self.interrupted:
@@ -302,7 +307,7 @@ class Run:
                 f"{path} is damaged or does not fit this run: {error!r}."
             ) from error
         vars(self.history).update(vars(history))
-        self.resumed = True
+        self.resumed, self.finished = True, bool(state.get("finished"))
         return callback_states
 
 

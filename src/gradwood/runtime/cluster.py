@@ -4,12 +4,14 @@ A worker that fails leaves its message in the group's store and closes its conne
 the others from whichever exchange they are waiting in, and they look the message up.
 """
 
+import atexit
 import os
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -25,6 +27,7 @@ STORE_FILE = "GRADWOOD_STORE_FILE"
 # A launcher ends every worker once one exits, so that one gives the rest time to read its message.
 _LINGER_SECONDS = 5.0
 _inside = False
+_kept: "_TorchWorkers | None" = None  # the Trainer enters for each call, even for a single step
 
 
 class WorkerError(GradwoodError):
@@ -32,20 +35,24 @@ class WorkerError(GradwoodError):
 
 
 @contextmanager
-def distributed(timeout: float = TIMEOUT) -> Iterator[Workers]:
+def distributed(timeout: float | None = None) -> Iterator[Workers]:
     """Train with the other processes of torchrun, or of PyTorch's default group. Else, alone.
 
     The value has this worker's `rank` and the group's `size`. An exception that leaves the block on
-    one worker is raised on all, and so is a wait of over `timeout` seconds for another worker.
+    one worker is raised on all, and so is a wait of over `timeout` seconds (at first 600) for
+    another worker. The connections last until then, or until the process ends.
     """
-    global _inside
-    if not 0 < timeout <= 1e9:
+    global _inside, _kept
+    if timeout is not None and not 0 < timeout <= 1e9:
         raise GradwoodError(f"timeout is a number of seconds above 0, not {timeout!r}.")
     if _inside or current().size > 1 or _group_size() == 1:
         yield current()
         return
-    workers = _TorchWorkers(timeout)
-    _inside = True
+    timeout = timeout or (TIMEOUT if _kept is None else _kept.timeout)
+    if _kept is None or not _kept.is_open():
+        _kept = _TorchWorkers(timeout)
+    workers, _inside = _kept, True
+    workers.set_timeout(timeout)
     try:
         with joined(workers):
             yield workers
@@ -58,7 +65,6 @@ def distributed(timeout: float = TIMEOUT) -> Iterator[Workers]:
         raise
     finally:
         _inside = False
-        workers.close()
 
 
 def _group_size() -> int:
@@ -75,11 +81,11 @@ class _TorchWorkers(Workers):
     def __init__(self, timeout: float) -> None:
         self._torch = import_extra("torch", "torch", "Training on several workers")
         self._library = library = self._torch.distributed
-        self._timeout = timeout
-        self._made = ExitStack()
+        self.timeout = timeout
+        self._owns_world = not library.is_initialized()
         wait = timedelta(seconds=timeout)
         try:
-            if not library.is_initialized():
+            if self._owns_world:
                 store, rank, size = _rendezvous(library, wait)
                 store = library.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
                 has_nccl = library.is_nccl_available() and self._torch.cuda.is_available()
@@ -87,15 +93,26 @@ class _TorchWorkers(Workers):
                 hook = sys.excepthook  # each new default group would wrap it once more
                 library.init_process_group(backend, None, wait, size, rank, store)
                 sys.excepthook = hook
-                self._made.callback(library.destroy_process_group)
             self._group = library.new_group(backend="gloo", timeout=wait)
         except (RuntimeError, TimeoutError, ValueError) as error:
-            self._made.close()
             raise WorkerError(
                 f"The workers could not all meet, with a time-out of {timeout:g} s: {error}"
             ) from None
         self.rank, self.size = library.get_rank(), library.get_world_size()
         self._store = self._group.get_group_store()
+        self._world = weakref.ref(library.group.WORLD)
+        atexit.register(self.close)
+
+    def is_open(self) -> bool:
+        """The user may have destroyed the default group, which takes ours with it."""
+        world = self._library.group.WORLD
+        return self._group is not None and world is not None and world is self._world()
+
+    def set_timeout(self, seconds: float) -> None:
+        if seconds != self.timeout:
+            self.timeout = seconds
+            for group in (self._group, *[self._library.group.WORLD] * self._owns_world):
+                group.set_timeout(timedelta(seconds=seconds))
 
     def add_up(self, integers: Array) -> None:
         signed = integers.view(f"i{integers.itemsize}")  # the same bits, in a type that gloo has
@@ -125,8 +142,8 @@ class _TorchWorkers(Workers):
         except RuntimeError as error:  # not chained: its frames would keep the connections open
             if "gloo" not in str(error).lower():
                 raise
-        if time.monotonic() - started >= self._timeout:
-            reason = f"A worker has not answered for {self._timeout:g} s, which is the time-out."
+        if time.monotonic() - started >= self.timeout:
+            reason = f"A worker has not answered for {self.timeout:g} s, which is the time-out."
         else:
             reason = "A worker is gone: it was killed, it crashed, or its network failed."
         raise WorkerError(self._first_failure(reason))
@@ -151,10 +168,9 @@ class _TorchWorkers(Workers):
         return WorkerError(first) if first != own and isinstance(error, RuntimeError) else None
 
     def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None and self._library.is_initialized():
-            self._library.destroy_process_group(group)
-            self._made.close()
+        if self.is_open():
+            self._library.destroy_process_group(None if self._owns_world else self._group)
+        self._group = None
 
 
 @cache  # where rank 0 hosts the store, it must outlast one block for the next to find it

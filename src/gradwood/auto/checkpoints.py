@@ -1,0 +1,175 @@
+"""The checkpoint of a `fit`: one file with what the job is, and the state of each of its stages."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
+
+from gradwood.auto.messages import note
+from gradwood.loop import Callback, CallbackContext
+from gradwood.loop.runner import State
+from gradwood.loop.state_file import read_state, write_state
+from gradwood.runtime import workers
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import remove_partials
+
+T = TypeVar("T")
+
+_KIND = "fit"
+# Unless told an interval: this often, while that takes no more than this share of the time.
+_SECONDS, _SHARE_OF_TIME = 5.0, 0.02
+
+
+class Checkpoints:
+    """Every worker has the states, and rank 0 has the file. With no `path`, nothing is kept."""
+
+    def __init__(self, path: Path | None = None, every_seconds: float | None = None) -> None:
+        self.path = path
+        self._every_seconds = every_seconds
+        self._group = workers.current()  # a stage may be trained alone, on every worker
+        self._job: Mapping[str, str] = {}
+        self._stages: dict[str, Any] = {}
+        self._due_at = monotonic() + (_SECONDS if every_seconds is None else every_seconds)
+        self._is_ours = False  # the file is this job's
+        self._has_failed = False
+
+    def open(self, job: Mapping[str, str], *, resume: bool, unasked: bool) -> None:
+        """Take up the file if it is this job's. If it is another's, `resume` refuses to go on.
+
+        Without `resume`, this job's own file is still taken up if `unasked` allows.
+        """
+        self._job = job
+        if (path := self.path) is not None:
+            self._stages = self._group.on_first(lambda: self._read(path, resume, unasked))
+
+    def _read(self, path: Path, resume: bool, unasked: bool) -> dict[str, Any]:
+        remove_partials(path)
+        if not path.exists():
+            note([f"There is no checkpoint at {path}, so training starts afresh."] * resume)
+            return {}
+        try:
+            stages = self._own_stages(path)
+        except GradwoodError as error:
+            if resume:
+                raise GradwoodError(
+                    f"Can't resume. {error} Leave out --resume to start afresh."
+                ) from None
+            reason = str(error)
+        else:
+            if resume or unasked:
+                self._is_ours = True
+                note([f"Resuming from {path}{_place(stages)}."])
+                return stages
+            reason = f"{path} holds an unfinished run, which resume=True would carry on."
+        note([f"Starting afresh. {reason} If this run needs the name, that becomes {_old(path)}."])
+        return {}
+
+    def _own_stages(self, path: Path) -> dict[str, Any]:
+        state = read_state(path)
+        job, stages = state.get("job"), state.get("stages")
+        if state.get("kind") != _KIND or not (isinstance(job, dict) and isinstance(stages, dict)):
+            raise GradwoodError(f"{path} is not a checkpoint of gradwood train or gw.fit.")
+        for name in {**self._job, **job}:
+            then, now = job.get(name, "unset"), self._job.get(name, "unset")
+            if then != now:
+                raise GradwoodError(
+                    f"{path} is of another run: {name} was {then}, and is now {now}."
+                )
+        return stages
+
+    def state(self, stage: str) -> State | None:
+        """Return what a stage's loop resumes from, if anything."""
+        return self._stages.get(stage)
+
+    def remembered(self, stage: str, compute: Callable[[], T]) -> T:
+        """Return plain values that are computed once, and then come with the checkpoint."""
+        if stage not in self._stages:
+            self._stages[stage] = compute()
+        return self._stages[stage]
+
+    def savers(self, stage: str) -> list[Callback]:
+        """Return what keeps the state of a stage's loop in the file."""
+        return [] if self.path is None or self._group.rank else [_Saver(self, stage)]
+
+    def is_due(self) -> bool:
+        return monotonic() >= self._due_at
+
+    def is_worth_ending(self) -> bool:
+        """Say whether the job has been long enough to keep a stage that has just finished."""
+        return self._is_ours or self.is_due()
+
+    def write(self, stage: str, state: State, asked_at: float) -> bool:
+        """Write the file, and say whether that worked. A failure is no reason to stop training."""
+        assert self.path is not None
+        self._stages[stage] = state
+        try:
+            if not self._is_ours and self.path.exists():
+                os.replace(self.path, _old(self.path))
+            self._is_ours = True
+            write_state(self.path, {"kind": _KIND, "job": self._job, "stages": self._stages})
+            self._has_failed = False
+        except OSError as error:
+            if not self._has_failed:
+                warnings.warn(
+                    f"Could not write the checkpoint {self.path}: {error.strerror or error}. "
+                    "Training goes on, and will try again.",
+                    stacklevel=1,
+                )
+            self._has_failed = True
+        now, wait = monotonic(), self._every_seconds
+        self._due_at = now + (
+            max(_SECONDS, (now - asked_at) / _SHARE_OF_TIME) if wait is None else wait
+        )
+        return not self._has_failed
+
+    def remove(self) -> None:
+        """Remove this job's file, now that its model is safe."""
+        if self.path is not None and self._is_ours:
+            with suppress(OSError):
+                self.path.unlink()
+
+
+class _Saver(Callback):
+    def __init__(self, checkpoints: Checkpoints, stage: str) -> None:
+        self._checkpoints, self._stage = checkpoints, stage
+        self._asked_at = 0.0
+
+    def on_train_begin(self, context: CallbackContext) -> None:
+        run, checkpoints = context.run, self._checkpoints
+
+        def is_wanted() -> bool:
+            self._asked_at = monotonic()
+            return run.interrupted or checkpoints.is_worth_ending()
+
+        def save_last(state: State) -> None:
+            if self._save({**state, "finished": not run.interrupted}) and run.interrupted:
+                note([f"Wrote the checkpoint {checkpoints.path}. --resume carries on from it."])
+
+        if not run.finished:
+            run.save(save_last, at_end=is_wanted)
+
+    def on_step_end(self, context: CallbackContext) -> None:
+        if context.steps_per_epoch != 1:  # or else the epoch's end follows at once
+            self.on_epoch_end(context)
+
+    def on_epoch_end(self, context: CallbackContext) -> None:
+        if self._checkpoints.is_due():
+            self._asked_at = monotonic()
+            context.run.save(self._save)
+
+    def _save(self, state: State) -> bool:
+        return self._checkpoints.write(self._stage, state, self._asked_at)
+
+
+def _old(path: Path) -> Path:
+    return path.with_name(f"{path.name}.old")
+
+
+def _place(stages: Mapping[str, Any]) -> str:
+    for stage, unit in (("net", "the net's epoch"), ("trees", "round")):
+        with suppress(KeyError, TypeError):
+            return f", after {unit} {stages[stage]['position']['epoch']:,}"
+    return ""

@@ -1,0 +1,59 @@
+"""What makes one training job differ from another, in words that a refused resume can quote."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import fields
+
+import numpy as np
+
+from gradwood import __version__
+from gradwood.auto.preparing import Prepared
+from gradwood.auto.rows import Rows
+from gradwood.auto.settings import Request
+from gradwood.loop import Callback
+from gradwood.trees.matrix import SparseRows, blocks
+
+# These never change the model, so a run may resume with others.
+_INCIDENTAL = ("threads", "device", "verbosity", "validate_parameters")
+
+
+def identify(
+    request: Request,
+    prepared: Prepared,
+    metric: str,
+    valid: Rows | None,
+    callbacks: Sequence[Callback],
+) -> dict[str, str]:
+    """Causes come before their effects, since the first difference is the one that is named."""
+    encoding = prepared.encoding
+    asked = {field.name: getattr(request, field.name) for field in fields(request)}
+    asked |= {"task": encoding.label.task, "metric": metric}
+    asked["time_limit"] = None if request.time_limit is None else "set"
+    asked = {**asked.pop("parameters"), **asked.pop("net_parameters"), **asked}
+    columns = {feature.column: feature.categorical for feature in encoding.schema.features}
+    facts = {
+        "gradwood's version": __version__,
+        "the target": repr(encoding.label.name),
+        **{name: value for name, value in asked.items() if name not in _INCIDENTAL},
+        "the list of callbacks": [type(it).__name__ for it in callbacks if it.every_worker] or None,
+        "the column of weights": encoding.weight,
+        "the column of groups": prepared.group_column,
+        "the column of times": prepared.time_column,
+        **{f"column {name!r}": "left out" for name in prepared.left_out},
+        "the data's number of rows": f"{prepared.total_rows:,}",
+        **{f"column {name!r}": "categories" if it else "numbers" for name, it in columns.items()},
+        "the data's checksum": prepared.fingerprint,
+        "the checksum of the data in --valid": None if valid is None else _checksum(valid),
+    }
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def _checksum(rows: Rows) -> str:
+    checksum = 0
+    for _, block in blocks(rows.x):
+        for array in block[:3] if isinstance(block, SparseRows) else [block]:
+            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    for field in (rows.labels, rows.weights, rows.queries):
+        if field is not None:
+            checksum = zlib.crc32(np.ascontiguousarray(field).data, checksum)
+    return f"{checksum:08x}"

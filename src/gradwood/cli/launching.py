@@ -1,0 +1,116 @@
+"""`--workers N`: the processes that torchrun would start, on this machine and on loopback.
+
+torchrun itself would listen on every interface, and its workers outlive it when it is killed.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from gradwood.runtime.cluster import STORE_FILE
+from gradwood.runtime.workers import on_this_machine
+
+# Once a worker has failed: how long the others have to say so, and then to write a checkpoint.
+_TELLING_SECONDS, _SAVING_SECONDS = 3, 20
+
+
+def launch(count: int, arguments: Sequence[str]) -> NoReturn:
+    """Run gradwood with these arguments on `count` workers, and end as they end."""
+    signals: list[int] = []
+    with ExitStack() as cleanup:
+        cleanup.callback(lambda: signals and signal.raise_signal(signals[0]))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                usual = signal.signal(number, lambda number, _: signals.append(number))
+                cleanup.callback(signal.signal, number, usual)
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gradwood-")))
+        workers = []
+        for rank in range(count):
+            worker = cleanup.enter_context(_start(rank, count, arguments, folder))
+            cleanup.callback(worker.kill)
+            workers.append(worker)
+        failed = _watch(workers, signals)
+        if failed is None or signals:
+            sys.exit(0)
+        if (code := workers[failed].returncode) < 0:
+            raise click.ClickException(f"Worker {failed} was ended by signal {-code}.")
+        if failed and workers[0].returncode != 1:  # rank 0 was too busy to pass the message on
+            click.echo((folder / f"{failed}.log").read_bytes(), nl=False, err=True)
+        sys.exit(code)
+
+
+def _start(
+    rank: int, count: int, arguments: Sequence[str], folder: Path
+) -> subprocess.Popen[bytes]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    variables = {
+        **os.environ,
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
+        STORE_FILE: str(folder / "store"),
+        "PYTHONPATH": os.pathsep.join(sys.path),  # with -P, the same modules as this process
+    }
+    with open(folder / f"{rank}.log", "wb") as log:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "gradwood", *arguments],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=log if rank else None,
+            stderr=log if rank else None,
+            start_new_session=True,  # or Ctrl-C would arrive twice, and the second doesn't wait
+        )
+
+
+def _watch(workers: list[subprocess.Popen[bytes]], signals: list[int]) -> int | None:
+    """Wait for the workers to end. Return the rank of the first that failed."""
+
+    def failures() -> list[int]:
+        return [rank for rank, worker in enumerate(workers) if worker.poll()]
+
+    def wait(seconds: float, until: Callable[[], object]) -> None:
+        deadline = time.monotonic() + seconds
+        while any(worker.poll() is None for worker in workers):
+            if until() or time.monotonic() > deadline:
+                return
+            time.sleep(0.02)
+
+    wait(float("inf"), lambda: signals or failures())
+    failed = min(failures(), key=lambda rank: workers[rank].returncode, default=None)
+    wait(_TELLING_SECONDS, lambda: signals)
+    for worker in workers:
+        worker.terminate()
+    if signals:  # a round may be long, and a second signal ends the wait
+        wait(float("inf"), lambda: len(signals) > 1 or failures())
+    wait(_SAVING_SECONDS, lambda: len(signals) > 1)
+    return failed
+
+
+def is_launched() -> bool:
+    return STORE_FILE in os.environ
+
+
+def end_with_launcher() -> None:
+    """Exit as soon as the launcher's end of standard input closes, however it has died."""
+    lifeline, folder = os.dup(0), Path(os.environ[STORE_FILE]).parent
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        with suppress(OSError):  # only the launcher's own files, whatever the variable says
+            for name in ("store", *(f"{rank}.log" for rank in range(on_this_machine()))):
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
