@@ -18,7 +18,7 @@ from typing import Any
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
-from gradwood.runtime.workers import T, Workers, current, joined
+from gradwood.runtime.workers import UNJOINED, T, Workers, current, joined
 
 TIMEOUT = 600.0
 #: Names the file through which the workers of `--workers` find each other.
@@ -26,7 +26,6 @@ STORE_FILE = "GRADWOOD_STORE_FILE"
 
 # A launcher ends every worker once one exits, so that one gives the rest time to read its message.
 _LINGER_SECONDS = 5.0
-_inside = False
 _kept: "_TorchWorkers | None" = None  # the Trainer enters for each call, even for a single step
 
 
@@ -42,16 +41,16 @@ def distributed(timeout: float | None = None) -> Iterator[Workers]:
     one worker is raised on all, and so is a wait of over `timeout` seconds (at first 600) for
     another worker. The connections last until then, or until the process ends.
     """
-    global _inside, _kept
+    global _kept
     if timeout is not None and not 0 < timeout <= 1e9:
         raise GradwoodError(f"timeout is a number of seconds above 0, not {timeout!r}.")
-    if _inside or current().size > 1 or _group_size() == 1:
+    if current() is not UNJOINED or _group_size() == 1:
         yield current()
         return
     timeout = timeout or (TIMEOUT if _kept is None else _kept.timeout)
     if _kept is None or not _kept.is_open():
         _kept = _TorchWorkers(timeout)
-    workers, _inside = _kept, True
+    workers = _kept
     workers.set_timeout(timeout)
     try:
         with joined(workers):
@@ -63,8 +62,6 @@ def distributed(timeout: float | None = None) -> Iterator[Workers]:
         elif (cause := workers.fail(error)) is not None:
             raise cause from None
         raise
-    finally:
-        _inside = False
 
 
 def _group_size() -> int:

@@ -52,7 +52,7 @@ class Workers:
         return sum(counts[: self.rank]), sum(counts)
 
 
-_current = Workers()
+UNJOINED = _current = Workers()  # the current group outside any block that has chosen one
 
 
 def current() -> Workers:
