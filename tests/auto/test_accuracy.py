@@ -114,10 +114,40 @@ def test_what_the_user_sets_stands():
     assert facts["trees"] == 3 * facts["rounds"] == 21
 
 
+@pytest.mark.parametrize(("noise", "shape"), [(1, (4, 2)), (0, (6, None))])
+def test_a_small_table_gets_modest_trees_unless_its_rule_is_sharp(noise, shape):
+    rng = np.random.default_rng(0)
+    x = rng.random((5, 400))
+    y = 3 * x.sum(axis=0) + rng.normal(size=400) if noise else (x[0] > 0.3) & (x[1] < 0.6)
+    chosen = gw.fit({**dict(zip("abcde", x, strict=True)), "y": y}, "y").inspect()["parameters"]
+    assert (chosen["max_depth"], chosen.get("max_thresholds")) == shape
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scale_pos_weight": 5}, "no effect with the objective reg:squarederror"),
+        ({"huber_slope": 3}, "no effect"),
+        ({"lambdarank_unbiased": True}, "no effect"),
+        ({"top_k": 3}, "cannot be set here"),
+        ({"eval_metric": "rmse"}, "Give one"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(changes, message):
+    with pytest.raises(gw.GradwoodError, match=message):
+        gw.fit(slanted(50), "y", metric="mae", set=changes)
+
+
 def test_more_rows_than_were_raced_get_deeper_trees(monkeypatch):
     monkeypatch.setattr(racing, "_MOST_ROWS", 70)  # a fold has 17 times as many
     depth = gw.fit(slanted(), "y", set={"rounds": 5}).inspect()["parameters"]["max_depth"]
     assert depth in (3 + 2, 6 + 2, 9 + 2)
+
+
+def test_pairs_for_a_sparse_table_are_refused(tmp_path):
+    (tmp_path / "rows.txt").write_text("".join(f"{i % 2} 1:{i} 3:{i % 7}\n" for i in range(60)))
+    with pytest.raises(gw.GradwoodError, match="sparse table gets no pairs"):
+        gw.fit(tmp_path / "rows.txt", set={"pairs": 2})
 
 
 def test_constraints_rule_out_derived_features():

@@ -111,7 +111,7 @@ def train_trees(job: Job) -> tuple[Trees, Array]:
         tables, folds = encode_folds(
             job.validation, features, n_classes, request.seed, request.threads
         )
-    recipe = _raced(job, folds[0])
+    recipe = _raced(job, folds)
     parameters, pairs, _ = recipe
     folds = [recipe.applied_to(fold) for fold in folds]
     shared = {"base_score": _base_score(job), **parameters} if len(folds) > 1 else parameters
@@ -137,11 +137,11 @@ def train_trees(job: Job) -> tuple[Trees, Array]:
     return trees, boosting.predictions()
 
 
-def _raced(job: Job, fold: Fold) -> Recipe:
+def _raced(job: Job, folds: list[Fold]) -> Recipe:
     """Race once: a resumed run takes the choices from its checkpoint."""
 
     def choices() -> tuple[Any, ...]:
-        parameters, pairs, hidden = race(job, fold)
+        parameters, pairs, hidden = race(job, folds)
         changes = {name: it for name, it in parameters.items() if job.parameters.get(name) != it}
         return changes, list(pairs), list(hidden)
 

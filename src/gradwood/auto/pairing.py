@@ -16,6 +16,7 @@ from gradwood.auto.lockstep import matrix
 from gradwood.auto.rows import Rows
 from gradwood.boost import Learner
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
 from gradwood.trees.tree import LEAF
 
@@ -29,6 +30,8 @@ def find_pairs(job: Job, rows: Rows, parameters: Mapping[str, Any], most: int) -
     """Offer a few coarse trees every pair of the leading numbers, and return those most used."""
     features, rows = job.encoding.schema.features, rows.sample(_SCREEN_ROWS)
     if not isinstance(x := rows.x, np.ndarray):
+        if job.request.pairs:
+            raise GradwoodError("A sparse table gets no pairs of numbers. Leave out --set pairs.")
         return []
     present = {
         i: x[:, i][~np.isnan(x[:, i])] for i, it in enumerate(features) if not it.categorical

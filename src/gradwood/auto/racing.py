@@ -32,6 +32,8 @@ _RANDOM_CUTS = {"max_thresholds": 2}
 # A deep tree spends its time on its many nodes' bins, so it gets fewer.
 _SHAPES = ({"max_depth": 9, "max_bin": 128}, {"max_depth": 3})
 _SHAPING = {"max_depth", "max_leaves", "grow_policy"}
+_MODEST = {"max_depth": 4, **_RANDOM_CUTS}
+_CLEAN = 0.1  # a loss under this share of the constant guess's leaves little noise to smooth away
 _ROWS_FOR_A_DEPTH = 4  # so many times the rows support one more level
 
 _ROUNDS_WANTED = 160
@@ -73,14 +75,15 @@ class _Result(NamedTuple):
         return self.loss < other.loss - _MARGIN * abs(other.loss)
 
 
-def race(job: Job, fold: Fold) -> Recipe:
+def race(job: Job, folds: Sequence[Fold]) -> Recipe:
     """Return the recipe to train with. Whatever the user has set stands."""
+    fold = folds[0]
     request, n_outputs, width = job.request, len(job.constant), fold.training.x.shape[1]
     n_rows, workers = fold.training.total, current()
     many, thin = _many_levelled(job, n_rows)
     racing = request.effort != "fast" and len(fold.held_out) >= _FEWEST_HELD_OUT
     if not racing and not request.pairs:
-        return Recipe(job.parameters, [], thin)
+        return _duel(job, folds, Recipe(job.parameters, [], thin))
 
     size = max(1000, min(_MOST_ROWS, _MOST_GRADIENTS // n_outputs, _MOST_CELLS // width))
     held_out = fold.held_out.sample(size // 2)
@@ -93,7 +96,7 @@ def race(job: Job, fold: Fold) -> Recipe:
         pairs = find_pairs(trial, sample.training, quick, most) if most else []
     pairs = workers.from_first(pairs)  # here and below, a clock may have had a say
     if not racing:
-        return Recipe(job.parameters, pairs, thin)
+        return _duel(job, folds, Recipe(job.parameters, pairs, thin))
 
     plain = Recipe(quick, pairs if request.pairs else [], thin)
     changes: list[dict[str, Any]] = []
@@ -112,6 +115,25 @@ def race(job: Job, fold: Fold) -> Recipe:
     return best.recipe.with_parameters({"eta": rate, "max_depth": depth, **given})
 
 
+def _duel(job: Job, folds: Sequence[Fold], plain: Recipe) -> Recipe:
+    """One small fold can't judge a race, but all of them can tell if modest trees do better."""
+    request = job.request
+    if len(folds) == 1 or request.effort == "fast" or request.parameters.keys() & _SHAPING:
+        return plain
+    if folds[0].training.place is not None:  # a large table, whose first fold happens to be tiny
+        return plain
+    trial = job.share_of_time(_SHARE_OF_TIME)
+
+    def loss(recipe: Recipe) -> float:
+        quick = recipe.with_parameters({"eta": _RATE * _pace(job)})
+        return _run_all(trial, folds, [quick])[0].loss
+
+    modest = plain.with_parameters({k: _MODEST[k] for k in _MODEST if k not in request.parameters})
+    to_beat = loss(plain)
+    is_clean = 0 <= to_beat < _CLEAN * job.constant_score.constant
+    return plain if is_clean or loss(modest) >= to_beat else modest
+
+
 def _many_levelled(job: Job, n_rows: int) -> tuple[list[int], list[int]]:
     """Return the features that means can stand in for, and those of them with few rows a level."""
     if not job.request.target_means:
@@ -125,7 +147,7 @@ def _many_levelled(job: Job, n_rows: int) -> tuple[list[int], list[int]]:
 
 def _best_of(job: Job, fold: Fold, plain: Recipe, changes: list[dict[str, Any]]) -> _Result:
     """Try each change alone, then all that helped together, in trees of each depth."""
-    *changed, best = _run_all(job, fold, [*(plain._replace(**it) for it in changes), plain])
+    *changed, best = _run_all(job, [fold], [*(plain._replace(**it) for it in changes), plain])
     helpful = [
         (it, result) for it, result in zip(changes, changed, strict=True) if result.beats(best)
     ]
@@ -136,16 +158,16 @@ def _best_of(job: Job, fold: Fold, plain: Recipe, changes: list[dict[str, Any]])
     shaped = job.request.parameters.keys() & _SHAPING
     finalists = [] if shaped else [joined.with_parameters(shape) for shape in _SHAPES]
     finalists += [joined] if len(helpful) > 1 else []
-    return min([best, *_run_all(job, fold, finalists)], key=lambda result: result.loss)
+    return min([best, *_run_all(job, [fold], finalists)], key=lambda result: result.loss)
 
 
-def _run_all(job: Job, fold: Fold, recipes: Sequence[Recipe]) -> list[_Result]:
-    """Share out the recipes among the workers, which all have the fold, and their threads."""
+def _run_all(job: Job, folds: Sequence[Fold], recipes: Sequence[Recipe]) -> list[_Result]:
+    """Share out the recipes among the workers, which all have the folds, and their threads."""
     threads, workers, results = thread_count(job.request.threads), current(), {}
     own = range(workers.rank, len(recipes), workers.size)
 
     def run(index: int) -> None:
-        results[index] = _run(job, fold, recipes[index], max(1, threads // len(own)))
+        results[index] = _run(job, folds, recipes[index], max(1, threads // len(own)))
 
     with alone():
         take_turns(run, deque(own), min(threads, len(own)))
@@ -153,10 +175,13 @@ def _run_all(job: Job, fold: Fold, recipes: Sequence[Recipe]) -> list[_Result]:
     return [shares[index % workers.size][index] for index in range(len(recipes))]
 
 
-def _run(job: Job, fold: Fold, recipe: Recipe, threads: int) -> _Result:
+def _run(job: Job, folds: Sequence[Fold], recipe: Recipe, threads: int) -> _Result:
     if recipe.hidden:
-        fold = replace(fold, training=fold.training.take(np.arange(len(fold.training))))
-    boosting = Lockstep(job, [recipe.applied_to(fold)], [recipe.parameters], threads)
+        folds = [
+            replace(it, training=it.training.take(np.arange(len(it.training)))) for it in folds
+        ]
+    folds = [recipe.applied_to(fold) for fold in folds]
+    boosting = Lockstep(job, folds, [recipe.parameters] * len(folds), threads)
     stopping = loop.EarlyStopping(_PATIENCE, job.least_gain)
     ran = loop.run(boosting, min(_MOST_ROUNDS, job.request.rounds), [stopping, *job.time_limit()])
     loss = math.inf

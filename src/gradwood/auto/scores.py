@@ -14,6 +14,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.tables import Label
 
 _QUANTILE_ROWS = 1_000_000
+_LUCK = 0.005  # picking the best round alone gains up to this share of the score, on random labels
 _PLAIN_NAMES = {
     "logloss": "log loss",
     "mlogloss": "log loss",
@@ -105,6 +106,8 @@ def verdict(scores: Sequence[Score], rows: str) -> list[str]:
         return [f"The {plain_name(name)} is not defined on these {rows}."]
     if lead <= 0:
         judgement = "does no better than"
+    elif lead < _LUCK * abs(constant):
+        judgement = "is about level with"
     else:
         judgement = "barely beats" if lead < 0.02 * abs(constant) else "beats"
     change = ""

@@ -14,7 +14,7 @@ from gradwood.boost.parameters import PARAMETERS, parse_parameters
 from gradwood.boost.parsing import FLAG, Kind, number, whole
 from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 from gradwood.tables import Feature, Label
-from gradwood.trees.cuda import require_gpu
+from gradwood.trees.cuda import require_gpu, require_one_worker
 
 MODELS = ("trees", "net", "blend")
 EFFORTS = ("normal", "fast")
@@ -35,7 +35,19 @@ _OWN_NAMES = {
     **dict.fromkeys(("n_estimators", "num_boost_round", "num_round"), "rounds"),
     "early_stopping_rounds": "patience",
 }
-_NOT_FOR_USERS = ("num_class", "num_target", "process_type", "disable_default_eval_metric")
+_NOT_FOR_USERS = (
+    *("num_class", "num_target", "process_type", "disable_default_eval_metric"),
+    *("feature_selector", "top_k", "tolerance"),
+    *("expectile_alpha", "aft_loss_distribution", "aft_loss_distribution_scale"),
+)
+# The start of a parameter's name, and a part of the name of each objective or metric that reads it.
+_READERS = {
+    "scale_pos_weight": ("logistic",),
+    "huber_slope": ("huber", "mphe"),
+    "tweedie_variance_power": ("reg:tweedie",),
+    "lambdarank_": ("rank:",),
+    "ndcg_exp_gain": ("rank:",),
+}
 _RULED_OUT = (
     ("monotone_constraints", "pairs"),
     ("interaction_constraints", "pairs"),
@@ -100,6 +112,7 @@ def read_request(
         import_extra("torch", "torch", f"--model {model}")
     given = {**parse_parameters({"seed": seed, "nthread": threads}), **_for_engine(changes)}
     if given.get("device", "cpu") != "cpu":
+        require_one_worker()
         require_gpu()
     task = implied_task(changes) if task is None else task
     if task is not None:
@@ -107,6 +120,8 @@ def read_request(
     if "quantile_alpha" in given and task != "quantile":
         raise GradwoodError(f"quantile_alpha is for --task quantile, not {task}.")
     if named := given.pop("eval_metric", ()):
+        if metric not in (None, named[-1]):
+            raise GradwoodError(f"--metric is {metric} and eval_metric {named[-1]}. Give one.")
         metric = named[-1]  # as in XGBoost, the last one stops training
     # A derived feature would let a column act in ways that its constraint forbids.
     for constraint, name in _RULED_OUT:
@@ -171,9 +186,21 @@ def tree_parameters(
             f"The objective {parameters['objective']!r} does not serve --task {label.task}."
             f"{suggest(parameters['objective'], objectives)} Choose from {', '.join(objectives)}."
         )
+    _refuse_unused(request, parameters["objective"])
     if label.task == "quantile":
         parameters["quantile_alpha"] = sorted(set(parameters["quantile_alpha"]))
     return _with_feature_numbers(parameters, [feature.name for feature in features])
+
+
+def _refuse_unused(request: Request, objective: str) -> None:
+    in_use = f"{objective} {request.metric}"
+    for name in request.parameters:
+        for start, readers in _READERS.items():
+            if name.startswith(start) and not any(reader in in_use for reader in readers):
+                raise GradwoodError(
+                    f"{name} has no effect with the objective {objective}. Leave it out, or set "
+                    "an objective that uses it."
+                )
 
 
 def _with_feature_numbers(parameters: dict[str, Any], names: list[str]) -> dict[str, Any]:
