@@ -1,5 +1,6 @@
 """The dispatch mode that shows every PyTorch operation to a trace."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,12 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradwood.debug.blame import Blame
-from gradwood.debug.entries import IntermediateValue
-from gradwood.debug.hints import BAD_DATA, UNINITIALISED, hint_for
+from gradwood.debug.explainer import Explainer, entry_for
+from gradwood.debug.hints import UNINITIALISED
 from gradwood.debug.hooks import hooks
-from gradwood.debug.inheritance import Event, inherit
 from gradwood.debug.operators import Operator, describe
-from gradwood.debug.origins import Kind, Ledger, Marks, Origin, Source
+from gradwood.debug.origins import Kind, Ledger, Source
 from gradwood.debug.recorder import Hit
 from gradwood.debug.scan import (
     NAN,
@@ -26,6 +26,7 @@ from gradwood.debug.scan import (
     scan_number,
     shape_of,
     storage_of,
+    tensors_in,
     unobserved,
 )
 from gradwood.debug.sinks import Sinks
@@ -47,12 +48,12 @@ class Tracer(TorchDispatchMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.paused = False
-        self._latest: Origin | None = None  # of the last non-finite result that was no mask
         self._trace = trace
         self._ledger = Ledger()
         self._locator = Locator()
         self._sinks = Sinks(self._ledger, self._locator, trace._report)
-        self._read_out: tuple[int, Origin] | None = None  # the last non-finite `.item()`
+        self._explainer = Explainer(trace, self._ledger, self._sinks)
+        self._just_finite: weakref.ref[Tensor] | None = None  # the very last operation's result
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -70,8 +71,8 @@ class Tracer(TorchDispatchMode):
     def check(self, value: Any) -> bool:
         """Treat tensors as losses. Returns False if `value` is something else."""
         tensors = leaves_of(value)
-        if isinstance(value, float) and self._read_out and scan_number(value):
-            self._sinks.check(self._read_out[1], None)
+        if isinstance(value, float) and self._explainer.read_out and scan_number(value):
+            self._sinks.check(self._explainer.read_out[1], None)
             return True
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return False
@@ -85,15 +86,16 @@ class Tracer(TorchDispatchMode):
             return self._sinks.outstanding()
 
     def latest_birth(self, reached: str) -> Blame | None:
-        if self._latest is None or self._latest.birth is None:
+        origin = self._explainer.latest
+        if origin is None or origin.birth is None:
             return None
-        phase = "input" if self._latest.kind is Kind.DATA else self._latest.birth.phase
-        return replace(self._latest.birth, phase=phase, reached=reached)
+        phase = "input" if origin.kind is Kind.DATA else origin.birth.phase
+        return replace(origin.birth, phase=phase, reached=reached)
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         with unobserved():
             self._sinks.before_backward(roots, seeds)
-        self._read_out = None
+        self._explainer.read_out = None
 
     def after_backward(self, results: Sequence[Any] | None) -> None:
         with unobserved():
@@ -112,6 +114,7 @@ class Tracer(TorchDispatchMode):
         if type(node) is _AccumulateGrad:
             self._sinks.learn(node.variable)
         trace, locator = self._trace, self._locator
+        just_finite, self._just_finite = self._just_finite, None
         if not operator.is_step:
             if locator.has_new_nodes():
                 locator.locate(operator.name, node)
@@ -128,7 +131,9 @@ class Tracer(TorchDispatchMode):
             written = [args[i] if i < len(args) else kwargs.get(key) for i, key in operator.written]
             writes_view = isinstance(written[0], Tensor) and written[0]._is_view()
             site = locator.locate(operator.name, node, writes_view)
-            if trace._blame is None:
+            if just_finite and operator.simple and just_finite() is written[0]:
+                before = {id(written[0]): None}
+            elif trace._blame is None:
                 before = self._scan_before(operator, written, site)
         else:
             site = locator.locate(operator.name, node)
@@ -136,14 +141,18 @@ class Tracer(TorchDispatchMode):
         # Nearly every operation ends here: one finite result, and nobody watching.
         watched = trace._breakpoints or self._sinks.pending or site.in_scaler or _other_modes()
         routine = operator.simple and not watched and type(result) in PLAIN
-        if routine and (
-            ((operator.copies or operator.scales) and self._needs_no_scan(operator, args, before))
-            or is_plainly_finite(result)
-        ):
-            trace._recent.append((step, operator.name, shape_of(result), site[0], site[1]))
-            return result
+        if routine:
+            skipped = (operator.copies or operator.scales) and self._needs_no_scan(
+                operator, args, before
+            )
+            if skipped or is_plainly_finite(result):
+                self._just_finite = None if skipped else weakref.ref(result)
+                trace._recent.append((step, operator.name, shape_of(result), site[0], site[1]))
+                return result
         with _hidden():
             self._observe(step, operator, args, kwargs, site, result, written, before)
+        if operator.always_finite and type(result) in PLAIN:
+            self._just_finite = weakref.ref(result)
         return result
 
     def _needs_no_scan(
@@ -161,21 +170,20 @@ class Tracer(TorchDispatchMode):
         sinks = self._sinks
         if operator.allocates and result.is_floating_point():
             site = self._locator.locate(operator.name, node)
-            birth = self._birth(operator, site, hint=UNINITIALISED)
-            self._ledger.record(result, Marks((Origin(Kind.UNINITIALISED, birth),)))
+            self._explainer.start(result, Kind.UNINITIALISED, operator, site, UNINITIALISED)
         elif type(result) is float and (flags := scan_number(result)):
             origin = sinks.origin_of(args[0])
-            self._read_out = None if origin is None else (flags, origin)
+            self._explainer.read_out = None if origin is None else (flags, origin)
             sinks.examined = True
         elif operator.base == "detach" and not sinks.examined:
             sinks.examined = bool(scan(result))  # on its way to NumPy or a list
         elif _is_copy(operator, args, result) and (flags := scan(result)):
             site = self._locator.locate(operator.name, node)
-            self._explain(operator, args, kwargs, site, result, flags, {})
+            self._explainer.explain(operator, args, kwargs, site, result, flags, {})
         elif operator.base == "lift_fresh" and node is not None and scan(result) & NAN:
             # A backward function that works outside PyTorch is handing in its result.
-            birth = self._birth(operator, self._locator.locate(operator.name, node))
-            self._ledger.record(result, Marks((Origin(Kind.FAULT, birth),)))
+            site = self._locator.locate(operator.name, node)
+            self._explainer.start(result, Kind.FAULT, operator, site)
             sinks.note_trouble()
 
     def _scan_before(
@@ -187,7 +195,7 @@ class Tracer(TorchDispatchMode):
         remember = site.phase == "optimizer"
         for (position, name), argument in zip(operator.written, written, strict=True):
             read = position not in operator.unread and name not in operator.unread
-            for tensor in _tensors(argument):
+            for tensor in tensors_in(argument):
                 before[id(tensor)] = None
                 if read and not (remember and self._ledger.is_sound(tensor)):
                     with _hidden():
@@ -209,7 +217,7 @@ class Tracer(TorchDispatchMode):
         before: dict[int, Source | None],
     ) -> None:
         trace, sinks = self._trace, self._sinks
-        outputs = list({id(t): t for t in _tensors((result, written))}.values())
+        outputs = list({id(t): t for t in tensors_in((result, written))}.values())
         if not outputs:
             return
         trace._recent.append((step, operator.name, shape_of(outputs[0]), site[0], site[1]))
@@ -224,7 +232,7 @@ class Tracer(TorchDispatchMode):
                 continue
             if flags:
                 own = _own_arguments(args, result, output) if operator.listwise else args
-                self._explain(operator, own, kwargs, site, output, flags, before)
+                self._explainer.explain(operator, own, kwargs, site, output, flags, before)
                 if id(output) in before:
                     spoiled.append(output)
             elif operator.unread and id(output) in before:
@@ -233,8 +241,8 @@ class Tracer(TorchDispatchMode):
             sinks.examined = self._reads_nonfinite(operator, args, before)
 
         if trace._breakpoints and trace._wants(step, operator.name, finite):
-            inputs = tuple(_tensors((args, list(kwargs.values()))))
-            hits = [Hit(_entry(step, operator.name, t, site), inputs, t) for t in outputs]
+            inputs = tuple(tensors_in((args, list(kwargs.values()))))
+            hits = [Hit(entry_for(step, operator.name, t, site), inputs, t) for t in outputs]
             try:
                 trace._offer(hits)
             except TypeError as error:  # under `a + b`, PyTorch would say "unsupported operand"
@@ -250,109 +258,7 @@ class Tracer(TorchDispatchMode):
         self, operator: Operator, args: Any, before: dict[int, Source | None]
     ) -> bool:
         read = [arg for position, arg in enumerate(args) if position not in operator.unread]
-        return any(before[id(t)] if id(t) in before else scan(t) for t in _tensors(read))
-
-    def _explain(
-        self,
-        operator: Operator,
-        args: Any,
-        kwargs: dict[str, Any],
-        site: Site,
-        output: Tensor,
-        flags: int,
-        before: dict[int, Source | None],
-    ) -> None:
-        """Record where the non-finite elements of a result came from."""
-        named = (*enumerate(args), *kwargs.items())
-        read = leaves_of([value for key, value in named if key not in operator.unread])
-        sources = {}
-        for value in read:
-            source = before[id(value)] if id(value) in before else self._source(value, operator)
-            if source is not None:
-                sources[id(value)] = source
-        # A derivative writes the constant NaN where it is undefined; an optimizer's constants are
-        # its rates. Neither is data or a mask.
-        undefined = site.phase == "backward" and not operator.computes and flags & NAN
-        if undefined or (site.phase == "optimizer" and operator.computes):
-            for value in read:
-                source = sources.get(id(value)) if isinstance(value, float) else None
-                if source is not None and source.marks.origins[0].birth is None:
-                    del sources[id(value)]
-
-        def birth(kind: Kind) -> Blame:
-            if kind is Kind.MASK:  # routine, so it must be cheap
-                return self._birth(operator, site)
-            step = self._trace.step_count - 1
-            inputs = []
-            for position, tensor in enumerate(_tensors(read)):
-                source = before.get(id(tensor))
-                if source is not None or id(tensor) not in before:  # else it has been overwritten
-                    value = tensor if source is None else source.value
-                    inputs.append(IntermediateValue.from_tensor(step, f"input {position}", value))
-            masked = any(s.leading()[1].kind is Kind.MASK for s in sources.values())
-            hint = BAD_DATA
-            if kind is Kind.FAULT:
-                hint = hint_for(operator.base, site, args, inputs, output, masked) or ""
-            entry = _entry(step, operator.name, output, site)
-            return self._birth(
-                operator, site, inputs=tuple(inputs), output=entry, hint=hint or None
-            )
-
-        scaled = self._sinks.scaling and (site.phase == "backward" or site.in_scaler)
-        event = Event(operator, args, kwargs, site, output, flags, sources, birth, scaled)
-        marks = inherit(event)
-        self._ledger.record(output, marks)
-        origin = max(marks.origins, key=Origin.rank)
-        if origin.kind is not Kind.MASK:
-            self._latest = origin
-        if origin.kind is not Kind.MASK or site.phase == "backward":
-            self._sinks.note_trouble()
-
-    def _source(self, value: Any, operator: Operator) -> Source | None:
-        """What is known of a non-finite argument, be it a tensor or a Python number."""
-        if isinstance(value, float) and (flags := scan_number(value)):
-            origin = Origin(Kind.DATA if flags == NAN else Kind.MASK)
-            source = Source(torch.scalar_tensor(value), flags, Marks((origin,)))
-        elif isinstance(value, Tensor) and (found := self._ledger.source(value, operator.assigns)):
-            source = found
-        else:
-            return None
-        # A number that left through .item() comes back as a constant.
-        is_number = source.value.numel() == 1 and source.marks.origins[0].birth is None
-        if is_number and self._read_out is not None:
-            flags, origin = self._read_out
-            writes_mask = operator.constant or operator.assigns or operator.rearranges
-            follows = source.flags == NAN or not (writes_mask or flags == NAN)
-            if follows and origin.kind is not Kind.MASK:
-                return source._replace(marks=Marks((origin,)))
-        return source
-
-    def _birth(self, operator: Operator, site: Site, **details: Any) -> Blame:
-        operation = operator.name
-        if site.forward_operation is not None:
-            operation = f"the gradient of {site.forward_operation}"
-        return Blame(
-            phase=site.phase,
-            operation=operation,
-            filename=site.filename,
-            lineno=site.lineno,
-            reached="",
-            module=site.module,
-            step=self._trace.step_count - 1 if operator.is_step else None,
-            steps=self._trace._recent_steps() if operator.is_step else (),
-            **details,
-        )
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
-
-
-def _entry(step: int, operation: str, tensor: Tensor, site: Site) -> IntermediateValue:
-    where = {key: getattr(site, key) for key in ("phase", "module", "filename", "lineno")}
-    return IntermediateValue.from_tensor(step, operation, tensor, **where)
+        return any(before[id(t)] if id(t) in before else scan(t) for t in tensors_in(read))
 
 
 def _is_copy(operator: Operator, args: Any, result: Any) -> bool:

@@ -110,6 +110,12 @@ def blocks_of(tensor: Tensor, size: int) -> Iterator[Tensor]:
             yield (block.cpu() if block.is_mps else block).double()
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+
+
 def leaves_of(value: Any) -> list[Any]:
     """The items of nested lists and tuples."""
     if isinstance(value, list | tuple):

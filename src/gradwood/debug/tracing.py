@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
@@ -140,6 +140,13 @@ def trace(
     soon as there is a blame, and may raise to stop the run.
     """
     return Trace(*conditions, action=action, max_entries=max_entries, on_blame=on_blame)
+
+
+def find_suspect(replay: Callable[[], Any]) -> Blame | None:
+    """For a function that raises, give the origin of the last NaN or Inf that it computed."""
+    with Trace() as replayed, suppress(Exception):
+        replay()
+    return replayed._tracer and replayed._tracer.latest_birth("no loss before this error")
 
 
 def find_blame(replay: Callable[[], Any]) -> Blame | None:
