@@ -90,7 +90,8 @@ class _TorchWorkers(Workers):
                 hook = sys.excepthook  # each new default group would wrap it once more
                 library.init_process_group(backend, None, wait, size, rank, store)
                 sys.excepthook = hook
-            self._group = library.new_group(backend="gloo", timeout=wait)
+            with _threads_that_wait_their_turn():
+                self._group = library.new_group(backend="gloo", timeout=wait)
         except (RuntimeError, TimeoutError, ValueError) as error:
             raise WorkerError(
                 f"The workers could not all meet, with a time-out of {timeout:g} s: {error}"
@@ -168,6 +169,21 @@ class _TorchWorkers(Workers):
         if self.is_open():
             self._library.destroy_process_group(None if self._owns_world else self._group)
         self._group = None
+
+
+@contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """On Linux, threads started here never take the core from another thread when they wake.
+
+    Otherwise, with every core in use, gloo's threads interrupt each other in mid-exchange, and a
+    small sum takes milliseconds: about four times as long.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):  # another system, or a sandbox
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @cache  # where rank 0 hosts the store, it must outlast one block for the next to find it
