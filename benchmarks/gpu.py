@@ -14,13 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(
-    0, str(Path(__file__).resolve().parents[1] / "src")
-)  # gradwood need not be installed
+# gradwood need not be installed.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 import gradwood as gw
-from gradwood.trees.cuda import require_gpu
-from gradwood.trees.matrix import SparseRows
+from gradwood.trees.cuda import require_gpu, to_host
+from gradwood.trees.matrix import Batches, SparseRows
 
 SHAPES = {"tall": (1_000_000, 28), "wide": (200_000, 200), "10M": (10_000_000, 28)}
 DEPTH = 6
@@ -78,8 +77,11 @@ def check(cuda, rows):
         for device, features in (("cpu", here), ("cuda", there)):
             data = gw.DMatrix(features, labels, weight=weights, feature_types=types)
             learner = train({**parameters, "device": device}, data, 3)
-            fresh = learner.inplace_predict(features)
-            fresh = fresh if isinstance(fresh, np.ndarray) else fresh.copy_to_host()
+            rows = x if isinstance(features, Batches) else features
+            fresh = learner.inplace_predict(rows)
+            if not isinstance(rows, SparseRows) and type(fresh) is not type(rows):
+                return False
+            fresh = to_host(fresh)
             results.append((learner.save_raw(), learner.predict(data).tobytes(), fresh.tobytes()))
         return results[0] == results[1]
 
@@ -88,6 +90,27 @@ def check(cuda, rows):
         yield name, same(parameters, x, on_device)
     yield "uneven weights, from the host", same(BINARY, x, x, rng.lognormal(0, 4, rows))
     yield "sparse rows", same(BINARY, sparse, sparse)
+    yield "rows in batches", same(BINARY, x, Batches(x.shape, lambda: np.array_split(x, 3)))
+    if not cuda.config.ENABLE_CUDASIM:
+        for name, foreign in foreign_arrays(x):
+            yield name, same(BINARY, to_host(foreign), foreign)
+
+
+def foreign_arrays(x):
+    """Yield arrays of CuPy and PyTorch, where installed, from streams that don't wait for ours."""
+    if find_spec("cupy"):
+        import cupy
+
+        with cupy.cuda.Stream(non_blocking=True):
+            yield "CuPy, by columns", cupy.asfortranarray(cupy.asarray(x))
+            yield "CuPy, strided float64", cupy.asarray(x, np.float64).repeat(2, axis=1)[:, ::2]
+    if find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                yield "PyTorch, with gradients", torch.tensor(x, device="cuda", requires_grad=True)
+                yield "PyTorch, bfloat16", torch.tensor(x, device="cuda").bfloat16()
 
 
 def timed(work, wait=lambda: None):
@@ -119,7 +142,10 @@ def time_xgboost(x, y, rounds):
 
         x, y = cupy.asarray(x), cupy.asarray(y)
     parameters = {**BINARY, "device": "cuda"}
-    seconds, _ = timed(lambda: xgboost.train(parameters, xgboost.QuantileDMatrix(x, y), rounds))
+    try:
+        seconds, _ = timed(lambda: xgboost.train(parameters, xgboost.QuantileDMatrix(x, y), rounds))
+    except xgboost.core.XGBoostError as error:  # our own times are still worth printing
+        return f"failed: {str(error).splitlines()[0]}"
     return f"{seconds:.3g}" + (", from the host" if isinstance(x, np.ndarray) else "")
 
 

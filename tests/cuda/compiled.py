@@ -37,7 +37,7 @@ def numba_type(described):
 
 
 def report(origin, types):
-    library = find(origin).dispatcher.compile(tuple(map(numba_type, types))).library
+    library = find(origin).compile(tuple(map(numba_type, types))).library
     ptx = library.get_asm_str()
     return {
         "name": "/".join(name for _, name in origin),

@@ -12,10 +12,11 @@ from numba import cuda
 
 import gradwood as gw
 from gradwood.debug import NonFiniteError
+from gradwood.runtime import scratch, workers
 from gradwood.trees import cuts, grower, quantize
-from gradwood.trees.cuda import matrix, to_host
+from gradwood.trees.cuda import is_device_array, matrix, to_host
 from gradwood.trees.cuda.bins import find_cuts
-from gradwood.trees.matrix import SparseRows
+from gradwood.trees.matrix import Batches, SparseRows
 
 TYPES = ["q", "q", "c", "c", "q"]
 SMALL = {"max_bin": 8, "max_depth": 2, "min_child_weight": 0.1, "nthread": 1}
@@ -225,9 +226,42 @@ def test_estimators_take_arrays_on_the_device(to_device):
     x, y = table(12)
     for kind, labels in ((gw.xgb.XGBRegressor, y), (gw.xgb.XGBClassifier, 3 * (y > 0))):
         options = {"n_estimators": 1, "max_depth": 1, "min_child_weight": 0}
-        expected = kind(**options).fit(x, labels).predict(x)
+        on_cpu = kind(**options).fit(x, labels)
+        expected = on_cpu.predict(x)
         estimator = kind(**options, device="cuda").fit(to_device(x), to_device(labels))
-        assert np.array_equal(to_host(estimator.predict(to_device(x))), expected)
+        predicted = estimator.predict(to_device(x))
+        assert is_device_array(predicted) and np.array_equal(to_host(predicted), expected)
+        assert estimator.score(to_device(x), to_device(labels)) == on_cpu.score(x, labels)
+    chances = estimator.predict_proba(to_device(x))
+    assert is_device_array(chances) and np.array_equal(to_host(chances), on_cpu.predict_proba(x))
+    assert isinstance(estimator.predict(x), np.ndarray)
+    text = estimator.fit(to_device(x), np.where(y > 0, "yes", "no")).predict(to_device(x))
+    assert text.tolist() == np.where(expected, "yes", "no").tolist()
+
+
+def test_batches_with_bins_on_disk(tmp_path, monkeypatch):
+    x, y = table(24)
+    batches = Batches(x.shape, lambda: np.array_split(x, 3), folder=tmp_path)
+    cpu, data = train("cpu", {}, x, y, feature_types=TYPES)
+    with scratch.limited(1, tmp_path):
+        gpu, binned = train("cuda", {}, batches, y, feature_types=TYPES)
+    assert gpu.save_raw() == cpu.save_raw()
+    with monkeypatch.context() as patch:
+        patch.setattr("gradwood.boost.prediction.add_to_batches", None)  # the CPU's way
+        fresh = gpu.predict(gw.DMatrix(batches, feature_types=TYPES))
+    assert fresh.tobytes() == cpu.predict(data).tobytes()
+    batches.close()
+    for learner, rows in ((cpu, data), (gpu, binned)):
+        learner.update_one_iter(2, rows)
+    assert gpu.predict(binned, layer_end=3).tobytes() == cpu.predict(data).tobytes()
+
+
+def test_several_workers_are_refused():
+    class Twins(workers.Workers):
+        size = 2
+
+    with workers.joined(Twins()), pytest.raises(gw.GradwoodError, match="several workers"):
+        train("cuda", {}, *table(8))
 
 
 def test_a_tree_that_outgrows_its_room(monkeypatch):

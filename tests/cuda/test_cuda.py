@@ -1,7 +1,9 @@
 """The GPU path, checked without a GPU. Simulating and compiling each need their own process."""
 
 import json
+import platform
 import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 
 import gradwood as gw
+from gradwood.runtime import workers
 from gradwood.trees import cuda
 
 HERE = Path(__file__).parent
@@ -62,20 +65,40 @@ def test_without_the_extra(monkeypatch):
     [
         ("CUDA driver library cannot be found.", "driver, which is not installed"),
         ("Call to cuInit results in CUDA_ERROR_NO_DEVICE (100)", "but no GPU"),
-        ("CUDA_ERROR_OUT_OF_MEMORY", "no memory free"),
-        ("CUDA_ERROR_UNKNOWN", "could not start the GPU .CUDA_ERROR_UNKNOWN"),
     ],
 )
 def test_without_a_usable_gpu(monkeypatch, cause, words):
-    from numba.cuda.cudadrv.error import CudaSupportError
+    from numba.cuda.cudadrv import driver, error
 
-    def fail():
-        raise CudaSupportError(cause)
+    def fail(_):
+        raise error.CudaSupportError(cause)
 
     cuda.require_gpu.cache_clear()
-    monkeypatch.setattr("numba.cuda.current_context", fail)
-    with pytest.raises(gw.GradwoodError, match=f"{words}.*device='cpu'"):
-        train_on_gpu()
+    monkeypatch.setattr(driver.Driver, "get_version", fail)
+    data = gw.DMatrix(np.eye(2), [0, 1])
+    booster = gw.xgb.train({}, data, 1)
+    booster.set_param("device", "cuda")
+    uses = (train_on_gpu, lambda: booster.predict(data), lambda: booster.inplace_predict(np.eye(2)))
+    for use in uses:
+        with pytest.raises(gw.GradwoodError, match=f"{words}.*device='cpu'"):
+            use()
+
+
+@needs_extra
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("cc"),
+    reason="the mock driver needs x86-64 Linux and a C compiler",
+)
+def test_compiled_kernels_and_failures_on_a_mock_driver():
+    run("emulated.py", "-m", "pytest", "-q", HERE / "driver_cases.py")
+
+
+def test_fit_refuses_several_workers_before_reading():
+    class Twins(workers.Workers):
+        size = 2
+
+    with workers.joined(Twins()), pytest.raises(gw.GradwoodError, match="several workers"):
+        gw.fit("never read.csv", "y", device="cuda")
 
 
 @pytest.mark.parametrize("parameters", [{"booster": "gblinear"}, {"process_type": "update"}])

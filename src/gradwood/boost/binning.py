@@ -84,7 +84,7 @@ class MatrixBins:
                 return self._binned[kind]
             if isinstance(x, BatchedRows) and kind is not BinnedMatrix:
                 on_cpu = self.binned(features, labels, max_bin, threads)
-                return self._binned.setdefault(kind, kind.from_host(on_cpu))
+                return self._binned.setdefault(kind, kind(on_cpu, on_cpu.cuts, threads))
             self._binned = {}
             if self.reference is not None:
                 cuts = _stretched(cuts, x, threads)

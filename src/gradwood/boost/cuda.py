@@ -14,7 +14,7 @@ from gradwood.boost.model import ModelData
 from gradwood.boost.objectives.cuda import gradient_filler, transform
 from gradwood.debug.boosting import RoundWatcher
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.cuda import require_one_worker
 from gradwood.trees.cuda.bins import DeviceBins
 from gradwood.trees.cuda.compiling import Kernel
 from gradwood.trees.cuda.grower import DeviceGrower
@@ -22,6 +22,7 @@ from gradwood.trees.cuda.matrix import DeviceMatrix, in_kind
 from gradwood.trees.cuda.memory import empty, upload
 from gradwood.trees.cuda.walk import add_margins
 from gradwood.trees.forest import Forest
+from gradwood.trees.grower import GradientError
 
 
 class DeviceBooster(TreeBooster):
@@ -31,6 +32,7 @@ class DeviceBooster(TreeBooster):
     _grower: Any
 
     def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+        require_one_worker()
         super()._prepare(ensemble, cache, data)
         self._labels = data.labels
 
@@ -46,7 +48,7 @@ class DeviceBooster(TreeBooster):
         self._fill_gradients()
         try:
             super().step(ensemble, cache, None)
-        except GradwoodError:  # the host does the round again, and can say which rows are at fault
+        except GradientError:  # the host does the round again, and can say which rows are at fault
             return False
         return True
 

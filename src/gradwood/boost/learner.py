@@ -25,7 +25,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.workers import current
-from gradwood.trees.cuda import to_host
+from gradwood.trees.cuda import require_gpu, to_host
 
 _STATE_VERSION = 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -202,6 +202,8 @@ class Learner:
         the axis of outputs stays even if there is only one.
         """
         configuration, ensemble = self._ready_for(data), self._ensemble
+        if configuration.on_gpu:  # even if kept margins could answer
+            require_gpu()
         if training and configuration.drops and type in SUMS:
             dropped = dropout.dropped_trees(ensemble.model, configuration.values)
             ensemble = Ensemble(dropout.without(ensemble.model, dropped))

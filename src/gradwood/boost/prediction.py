@@ -68,10 +68,12 @@ def predict(
     first, last = tree_range(model, begin, end) if begin or end else (0, None)
     if isinstance(x, Batches):
         margin = ensemble.starting_margins(own_margin, x.shape[0])
-        if kind in SUMS and model.linear_weights is None:
+        assert isinstance(x, BatchedRows)
+        # A GPU takes the blocks one by one, unless bins stand in for a source that may be gone.
+        on_cpu = not configuration.on_gpu or x.bins_for(model.trees[first:last], None, threads)
+        if kind in SUMS and model.linear_weights is None and on_cpu:
             add_to_batches(model, x, margin, (first, last), None, threads)
             return finish(margin, configuration, kind, strict_shape)
-        assert isinstance(x, BatchedRows)
         request = kind, begin, end, strict_shape
         with x.lock:
             parts = blocks(x if x.shape[0] else np.empty(x.shape, np.float32))

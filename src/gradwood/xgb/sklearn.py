@@ -9,7 +9,7 @@ import numpy as np
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import to_host
+from gradwood.trees.cuda import to_host, to_kind
 from gradwood.xgb import _classes
 from gradwood.xgb._booster import Booster, ModelIn
 from gradwood.xgb._estimator import Rows, XGBModel, evaluation_rows
@@ -20,6 +20,7 @@ from gradwood.xgb._positional import tolerate_positional
 # isort: split
 # After `_estimator`, which names the extra to install if scikit-learn is missing.
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 
 __all__ = [
     "XGBClassifier",
@@ -46,6 +47,11 @@ class XGBRegressor(RegressorMixin, XGBModel):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the coefficient of determination, R squared."""
+        y, predicted, weights = map(to_host, (y, self.predict(X), sample_weight))
+        return float(r2_score(y, predicted, sample_weight=weights))
 
 
 class XGBClassifier(ClassifierMixin, XGBModel):
@@ -139,12 +145,14 @@ class XGBClassifier(ClassifierMixin, XGBModel):
                 base_margin=base_margin,
                 iteration_range=iteration_range,
             )
-        chances = self._probabilities(X, validate_features, base_margin, iteration_range)
+        chances, raw = self._probabilities(X, validate_features, base_margin, iteration_range)
         if chances.ndim == 1:
-            return self.classes_.take(chances > 0.5, mode="clip")
-        if self._Booster.learner.parameters["num_class"]:
-            return self.classes_.take(chances.argmax(axis=1), mode="clip")
-        return (chances > 0.5).astype(float)
+            labels = self.classes_.take(chances > 0.5, mode="clip")
+        elif self._Booster.learner.parameters["num_class"]:
+            labels = self.classes_.take(chances.argmax(axis=1), mode="clip")
+        else:
+            labels = (chances > 0.5).astype(float)
+        return to_kind(labels, raw)
 
     def predict_proba(
         self,
@@ -154,14 +162,22 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         iteration_range: tuple[int, int] | None = None,
     ) -> Array:
         """Return a column for each of `classes_`, or for each of a row's several labels."""
-        chances = self._probabilities(X, validate_features, base_margin, iteration_range)
+        chances, raw = self._probabilities(X, validate_features, base_margin, iteration_range)
         if len(self.classes_) == 1:
-            return np.ones((len(chances), 1), np.float32)
-        return np.stack([1 - chances, chances], axis=1) if chances.ndim == 1 else chances
+            chances = np.ones((len(chances), 1), np.float32)
+        elif chances.ndim == 1:
+            chances = np.stack([1 - chances, chances], axis=1)
+        return to_kind(chances, raw)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows whose label is predicted."""
+        y, predicted, weights = map(to_host, (y, self.predict(X), sample_weight))
+        return float(accuracy_score(y, predicted, sample_weight=weights))
 
     def _probabilities(
         self, X: Any, validate_features: bool, base_margin: Any, rounds: tuple[int, int] | None
-    ) -> Array:
+    ) -> tuple[Array, Any]:
+        """Return probabilities on the host, and the booster's output, which may be on a GPU."""
         objective = self.get_booster().learner.parameters["objective"]
         raw = super().predict(
             X,
@@ -170,12 +186,12 @@ class XGBClassifier(ClassifierMixin, XGBModel):
             base_margin=base_margin,
             iteration_range=rounds,
         )
-        raw = to_host(raw)  # the classes may be text, which has no place on a GPU
+        values = to_host(raw)
         if objective not in ("multi:softmax", "binary:logitraw"):
-            return raw
+            return values, raw
         from scipy.special import expit, softmax  # scikit-learn brings SciPy
 
-        return softmax(raw, axis=1) if objective == "multi:softmax" else expit(raw)
+        return softmax(values, axis=1) if objective == "multi:softmax" else expit(values), raw
 
 
 def _classes_of(booster: Booster, description: Mapping[str, Any]) -> Array:

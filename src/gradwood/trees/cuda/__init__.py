@@ -1,10 +1,14 @@
 """Trees on an NVIDIA GPU. This file needs no CUDA; the others need `require_gpu` to have passed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from gradwood.runtime import workers
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
 
 _OR_CPU = "or set device='cpu'."
@@ -18,23 +22,47 @@ def require_gpu() -> None:
 
     if cuda.config.ENABLE_CUDASIM:
         return
-    from numba.cuda.cudadrv import driver, error, nvvm
+    from numba.cuda.cudadrv import driver, nvrtc, nvvm
 
-    try:
-        cuda.current_context()
-    except (error.CudaSupportError, error.CudaDriverError, IndexError) as cause:
-        raise GradwoodError(_why_no_context(cause)) from cause
+    with _starting():
+        offered = driver.driver.get_version()[0]
     if not nvvm.is_available():
         raise GradwoodError(
             "device='cuda' needs NVIDIA's compiler library, NVVM, which is not installed. "
             f"Install gradwood with its 'cuda' extra, {_OR_CPU}"
         )
-    offered, needed = driver.driver.get_version()[0], cuda.runtime.get_version()[0]
+    with _starting():
+        needed = cuda.runtime.get_version()[0]
     if offered < needed:
         raise GradwoodError(
             f"NVIDIA's driver is for CUDA {offered}, and the installed compiler is for CUDA "
             f"{needed}. Update the driver, install numba-cuda[cu{offered}] instead, {_OR_CPU}"
         )
+    with _starting():
+        device = cuda.current_context().device
+        capability, least = device.compute_capability, nvrtc.get_lowest_supported_cc()
+    if capability < least:
+        raise GradwoodError(
+            f"This GPU, {device.name}, has compute capability {capability[0]}.{capability[1]}, and "
+            f"CUDA {needed} needs {least[0]}.{least[1]}. Use an older CUDA, {_OR_CPU}"
+        )
+
+
+def require_one_worker() -> None:
+    """Raise if this process is one of several that train a model together."""
+    if (size := workers.current().size) > 1:
+        raise GradwoodError(
+            f"device='cuda' does not run with several workers, and this job has {size}. "
+            f"Run one process, {_OR_CPU}"
+        )
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except Exception as cause:  # Numba, cuda.core and the library loader each have their own types
+        raise GradwoodError(_why_no_context(cause)) from cause
 
 
 def _why_no_context(cause: Exception) -> str:
@@ -65,6 +93,16 @@ def to_host(data: Any) -> Any:
     from gradwood.trees.cuda.matrix import download
 
     return download(data)
+
+
+def to_kind(values: Array, like: Any) -> Any:
+    """Return numbers on the GPU if `like` is there, as its sort of array. Text stays here."""
+    if not is_device_array(like) or values.dtype.kind not in "biuf":
+        return values
+    from gradwood.trees.cuda.matrix import in_kind
+    from gradwood.trees.cuda.memory import upload
+
+    return in_kind(upload(values), like)
 
 
 class OnDevice:

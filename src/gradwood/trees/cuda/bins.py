@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from gradwood.runtime import workers
 from gradwood.runtime.arrays import Array, U
 from gradwood.trees import bins, cuts
-from gradwood.trees.bins import Cells, Cuts, lay_out
+from gradwood.trees.bins import BinnedMatrix, Cells, Cuts, lay_out
 from gradwood.trees.bundles import find_bundles
 from gradwood.trees.cuda.compiling import Kernel, from_cpu
 from gradwood.trees.cuda.matrix import DeviceMatrix
@@ -35,24 +36,17 @@ class DeviceBins:
     """
 
     def __init__(self, x: Any, cuts: Cuts, threads: int = 1) -> None:
+        """Bin a matrix, or take the bins of a BinnedMatrix, whose values may be gone."""
         self.cuts, self.shape = cuts, (x.shape[0], x.shape[1])
-        n_rows = self.shape[0]
-        features, row_starts = lay_out(x, cuts)
-        as_bytes = features[features["listed"] == 0]
-        shape, sparse = (len(as_bytes), n_rows), isinstance(x, SparseRows)
-        self.columns = Columns(
-            upload(features),
-            upload(np.zeros(shape, np.uint8)) if sparse else empty(shape, np.uint8),
-            upload(row_starts),
-            empty((row_starts[-1] if len(row_starts) else 0,), np.uint32),
-        )
-        if sparse:
-            _bin_sparse.over(n_rows, *map(upload, x[:3]), upload(cuts.edges), *self.columns)
+        if isinstance(x, BinnedMatrix):
+            features = x.cells.features
+            self.columns = Columns(*(upload(getattr(x.cells, name)) for name in Columns._fields))
         else:
-            values = x.cells if isinstance(x, DeviceMatrix) else upload(x)
-            _bin_dense.over(n_rows, values, upload(cuts.edges), *self.columns)
-        self.by_row = empty((n_rows, max(1, -(-len(as_bytes) // 8))), np.uint64)
-        _transpose.over(n_rows, self.columns.by_column, self.by_row)
+            features, row_starts = lay_out(x, cuts)
+            self.columns = _find_bins(x, cuts.edges, features, row_starts)
+        as_bytes = features[features["listed"] == 0]
+        self.by_row = empty((self.shape[0], max(1, -(-len(as_bytes) // 8))), np.uint64)
+        _transpose.over(self.shape[0], self.columns.by_column, self.by_row)
         self.stretches = upload(np.stack([as_bytes["start"], as_bytes["size"]], axis=1))
 
         no_bytes, none = np.empty((0, 0), np.uint8), np.empty(0, np.int64)
@@ -61,10 +55,29 @@ class DeviceBins:
         self.cells = Cells(features, cuts.edges, bundles, no_words, no_bytes, none, no_entries)
 
 
+def _find_bins(x: Any, edges: Array, features: Array, row_starts: Array) -> Columns:
+    n_rows, sparse = x.shape[0], isinstance(x, SparseRows)
+    shape = int(np.count_nonzero(features["listed"] == 0)), n_rows
+    columns = Columns(
+        upload(features),
+        upload(np.zeros(shape, np.uint8)) if sparse else empty(shape, np.uint8),
+        upload(row_starts),
+        empty((row_starts[-1] if len(row_starts) else 0,), np.uint32),
+    )
+    if sparse:
+        _bin_sparse.over(n_rows, *map(upload, x[:3]), upload(edges), *columns)
+    else:
+        values = x.cells if isinstance(x, DeviceMatrix) else upload(x)
+        _bin_dense.over(n_rows, values, upload(edges), *columns)
+    return columns
+
+
 def find_cuts(
     x: DeviceMatrix, max_bin: int, categorical: Array, weights: Array | None, threads: int
 ) -> Cuts:
     """Return the CPU's cuts, from its sample of rows and what the device finds in the others."""
+    if workers.current().size > 1:  # they train on the CPU, and must agree
+        return cuts.find_cuts(np.asarray(x), max_bin, categorical, weights, threads)
     rows, limits = cuts.plan_cuts(len(x), max_bin, categorical)
     sample, sample_weights = x.take(rows, 0, x.shape[1]), None if weights is None else weights[rows]
     found = cuts.find_cuts(sample, max_bin, categorical, sample_weights, threads)

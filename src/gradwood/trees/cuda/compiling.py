@@ -14,8 +14,8 @@ from numba.core.registry import CPUDispatcher
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import simulation
-
-SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
+from gradwood.trees.cuda.memory import DeviceArray, enter_context, explain_shortage
+from gradwood.trees.cuda.simulation import SIMULATED
 
 #: Threads in a block. The simulator starts a Python thread for each.
 THREADS = 2 if SIMULATED else 256
@@ -28,7 +28,7 @@ _FUSED = re.compile(r"\b(?:fma\.\w+|mad\.\w+|mul)\.f(?:32|64)\b")
 _launching = threading.Lock()  # learners on several threads share the dispatchers and the stream
 
 if not SIMULATED:
-    cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0  # the top of a tree has few nodes to search
+    from cuda.core import LaunchConfig, Stream, launch
 
 
 class Kernel:
@@ -36,23 +36,67 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
-        if SIMULATED:
-            self.dispatcher = cuda.jit(function)
-        else:
-            # Link-time optimisation would make the machine code from something other than the PTX.
-            self.dispatcher = cuda.jit(function, lto=False)
-            self.dispatcher.compile = partial(_compile_unfused, self.dispatcher.compile)
+        self._loaded: dict[tuple[Any, ...], Any] = {}
+        # Link-time optimisation would make the machine code from something other than the PTX.
+        self.dispatcher = cuda.jit(function) if SIMULATED else cuda.jit(function, lto=False)
 
     def launch(self, blocks: int, threads: int, *arguments: Any) -> None:
-        if SIMULATED:
-            arguments = tuple(map(simulation.with_fields, arguments))
-        if blocks:
-            with _launching:
-                self.dispatcher[int(blocks), threads](*arguments)
+        """Start the kernel on device arrays and numbers, and return without waiting for it."""
+        if not blocks:
+            return
+        with _launching:
+            if SIMULATED:
+                self.dispatcher[int(blocks), threads](*map(simulation.with_fields, arguments))
+                return
+            try:
+                self._launch(int(blocks), threads, arguments)
+            except Exception as error:
+                explain_shortage(error, "room for a kernel")
+                raise
+
+    def _launch(self, blocks: int, threads: int, arguments: tuple[Any, ...]) -> None:
+        """Numba's own launch describes each array anew, and takes longer than most kernels."""
+        enter_context()
+        kinds, words = [], []
+        for argument in arguments:
+            if hasattr(argument, "gpu_data"):
+                kind, own = vars(argument).get("_as_argument") or _describe(argument)
+            else:
+                kind, own = type(argument), (argument,)
+            kinds.append(kind)
+            words += own
+        if (loaded := self._loaded.get(key := tuple(kinds))) is None:
+            compiled = self.compile(tuple(map(self.dispatcher.typeof_pyval, arguments)))
+            loaded = self._loaded[key] = compiled.library.get_cufunc().kernel
+        launch(_default_stream(), LaunchConfig(grid=blocks, block=threads), loaded, *words)
+
+    def compile(self, signature: tuple[Any, ...]) -> Any:
+        """Return the kernel for these types, rounding as the CPU does."""
+        with _unfused():
+            compiled = self.dispatcher.compile(signature)
+        if _FUSED.search(compiled.library.get_asm_str()):
+            raise GradwoodError(
+                "This numba-cuda fuses multiplications with additions, so its models would differ "
+                "from the CPU's. Install the version that gradwood's 'cuda' extra names."
+            )
+        return compiled
 
     def over(self, size: int, *arguments: Any) -> None:
         """Launch a kernel that strides through range(size)."""
         self.launch(blocks_for(size), THREADS, *arguments)
+
+
+def _describe(array: DeviceArray) -> tuple[str, tuple[int, ...]]:
+    """Return and keep an array's type, and the words in which Numba's kernels take it."""
+    address = array.device_ctypes_pointer.value or 0
+    words = 0, 0, array.size, array.dtype.itemsize, address, *array.shape, *array.strides
+    array._as_argument = described = str(array._numba_type_), words
+    return described
+
+
+@cache
+def _default_stream() -> Any:
+    return Stream.from_handle(0)
 
 
 def blocks_for(size: int) -> int:
@@ -98,14 +142,3 @@ def _unfused() -> Iterator[None]:
             yield
         finally:
             nvvm.compile_ir = original
-
-
-def _compile_unfused(compile_kernel: Callable[[Any], Any], signature: Any) -> Any:
-    with _unfused():
-        compiled = compile_kernel(signature)
-    if _FUSED.search(compiled.library.get_asm_str()):
-        raise GradwoodError(
-            "This numba-cuda fuses multiplications with additions, so its models would differ "
-            "from the CPU's. Install the version that gradwood's 'cuda' extra names."
-        )
-    return compiled

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradwood.runtime.arrays import aligned_zeros
+from gradwood.runtime import scratch
 from gradwood.runtime.jit import compiled_for, kernel
 from gradwood.trees.cuda.bins import DeviceBins
 from gradwood.trees.cuda.histogram import Histograms
@@ -30,8 +30,8 @@ class DeviceGrower(Bench):
         self, binned: DeviceBins, n_outputs: int, vector_leaves: bool = False, threads: int = 1
     ) -> None:
         self._binned, n_rows = binned, binned.shape[0]
-        self.gradients = aligned_zeros((n_outputs, n_rows, 2), np.float32)
-        self.margin = aligned_zeros((n_outputs, n_rows), np.float32)
+        self.gradients = scratch.zeros((n_outputs, n_rows, 2), np.float32, rewritten=True)
+        self.margin = scratch.zeros((n_outputs, n_rows), np.float32, rewritten=True)
         self._pairs = empty((n_outputs, n_rows), np.uint64)
         self._flat_gradients = self._pairs.reshape(n_outputs * n_rows).view(np.float32)
         self.device_gradients = self._flat_gradients.reshape(n_outputs, 2 * n_rows)
@@ -69,8 +69,6 @@ class DeviceGrower(Bench):
         super()._require_finite(output)
 
     def _hire(self, workspace: Workspace) -> "_DeviceCrew":
-        # The old buffers go first. If the new ones don't fit, the next tree starts over.
-        self._crew = self._settings = None
         return _DeviceCrew(workspace, self._binned, self._pairs, self.device_margin)
 
 

@@ -12,15 +12,9 @@ from numba import cuda
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.trees import histogram
 from gradwood.trees.cuda.bins import DeviceBins
-from gradwood.trees.cuda.compiling import (
-    MOST_BLOCKS,
-    SIMULATED,
-    THREADS,
-    Kernel,
-    device_function,
-    from_cpu,
-)
+from gradwood.trees.cuda.compiling import MOST_BLOCKS, THREADS, Kernel, device_function, from_cpu
 from gradwood.trees.cuda.memory import DeviceArray, Parcel, empty
+from gradwood.trees.cuda.simulation import SIMULATED
 from gradwood.trees.cuda.spans import SPAN, deal, share_of
 from gradwood.trees.cuts import BYTE_BINS
 from gradwood.trees.workspace import NONE, Workspace

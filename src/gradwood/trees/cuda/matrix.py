@@ -20,15 +20,16 @@ _SAMPLE_ROWS = THREADS**2
 
 def borrow(data: Any) -> DeviceArray:
     """View a CuPy array or a CUDA tensor, once the work that fills it is done."""
-    if (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
-        data = data.detach()
-        data = data if data.dtype in (torch.float32, torch.float64) else data.float()
-        torch.cuda.current_stream(data.device).synchronize()  # its interface names no stream
+    if _is_from("torch", "Tensor", data):
+        data = _plain(data)
+        # Its interface names no stream.
+        sys.modules["torch"].cuda.current_stream(data.device).synchronize()
     device = getattr(data, "device", None)
     number = getattr(device, "index", getattr(device, "id", None))
     if isinstance(number, int) and number != (ours := int(cuda.get_current_device().id)):
         raise GradwoodError(f"The data is on GPU {number}. Move it to GPU {ours}, which is in use.")
     view = cuda.as_cuda_array(data)
+    view.stream = 0  # it has waited for the owner's stream, which may not live as long
     if view.dtype.kind not in "biuf":
         raise GradwoodError(f"An array on the GPU must hold real numbers, not {view.dtype}.")
     if min(view.strides, default=0) < 0:
@@ -37,21 +38,31 @@ def borrow(data: Any) -> DeviceArray:
 
 
 def download(data: Any) -> Array:
-    """Return a copy on the host. Numba's own would mistake the gaps in a strided view."""
-    if hasattr(data, "is_cuda"):
-        data = data.detach().cpu()
-        return (data.float() if data.is_floating_point() else data).numpy()
-    return data.get() if hasattr(data, "get") else borrow(data).copy_to_host()
+    """Return a copy on the host. Numba's own would also copy the gaps in a strided view."""
+    if _is_from("torch", "Tensor", data):
+        return _plain(data).cpu().numpy()
+    return data.get() if _is_from("cupy", "ndarray", data) else borrow(data).copy_to_host()
+
+
+def _is_from(library: str, kind: str, data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get(library), kind, ()))
+
+
+def _plain(tensor: Any) -> Any:
+    """Return a tensor that wants no gradients, of a type that NumPy has."""
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided:
+        raise GradwoodError("A tensor on the GPU must be dense. Pass its to_dense().")
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return tensor.detach().float() if narrow else tensor.detach()
 
 
 def in_kind(result: DeviceArray, like: Any) -> Any:
     """Return our array as the sort of array that `like` is, without copying it."""
     cuda.synchronize()  # the user's streams don't wait for ours
-    if (torch := sys.modules.get("torch")) and isinstance(like, torch.Tensor):
-        return torch.as_tensor(result, device=like.device)
-    if (cupy := sys.modules.get("cupy")) and isinstance(like, cupy.ndarray):
-        return cupy.asarray(result)
-    return result
+    if _is_from("torch", "Tensor", like):
+        return sys.modules["torch"].as_tensor(result, device=like.device)
+    return sys.modules["cupy"].asarray(result) if _is_from("cupy", "ndarray", like) else result
 
 
 class DeviceMatrix(OnDevice):

@@ -7,13 +7,21 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from numba import cuda
+from numba.cuda.cudadrv import driver
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.cuda.simulation import SIMULATED
 
 DeviceArray = Any
 
 _ALIGNMENT = 16
+
+
+def enter_context() -> None:
+    """Give this thread the GPU's context if it has none, which Numba is slow to find out."""
+    if not int(driver.driver.cuCtxGetCurrent()):
+        cuda.current_context()
 
 
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> DeviceArray:
@@ -21,15 +29,20 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> DeviceArray:
     shape = tuple(map(int, shape))
     try:
         return cuda.device_array(shape, dtype)
-    except Exception as error:  # its type depends on the memory manager
-        if not isinstance(error, MemoryError) and "OUT_OF_MEMORY" not in str(error):
-            raise
-        needed = math.prod(shape) * np.dtype(dtype).itemsize
+    except Exception as error:
+        megabytes = -(-math.prod(shape) * np.dtype(dtype).itemsize // 2**20)
+        explain_shortage(error, f"{megabytes:,} MB more")
+        raise
+
+
+def explain_shortage(error: Exception, needed: str) -> None:
+    """Raise a plainer error if this one is for lack of memory. Each library has its own type."""
+    if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
         free, total = cuda.current_context().get_memory_info()
         raise GradwoodError(
-            f"The GPU has too little memory: {needed / 2**20:,.0f} MB more is needed, and "
-            f"{free / 2**20:,.0f} of its {total / 2**20:,.0f} MB are free. Free some, use fewer "
-            "rows or features, or set device='cpu'."
+            f"The GPU has too little memory: {needed} is needed, and {free / 2**20:,.0f} of its "
+            f"{total / 2**20:,.0f} MB are free. Free some (PyTorch and CuPy keep theirs in pools), "
+            "use fewer rows or features, or set device='cpu'."
         ) from error
 
 
@@ -63,8 +76,16 @@ class Parcel:
 
     def send(self) -> None:
         """Copy to the device, after the kernels launched so far and before any later one."""
-        self._there.copy_to_device(self._here)
+        if SIMULATED:
+            self._there.copy_to_device(self._here)
+        else:  # Numba's checks of the two layouts would take many times as long as the copy
+            enter_context()
+            driver.host_to_device(self._there, self._here, self._here.size)
 
     def fetch(self) -> None:
         """Wait for the kernels launched so far, and copy from the device."""
-        self._there.copy_to_host(self._here)
+        if SIMULATED:
+            self._there.copy_to_host(self._here)
+        else:
+            enter_context()
+            driver.device_to_host(self._here, self._there, self._here.size)

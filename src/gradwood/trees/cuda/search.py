@@ -3,17 +3,14 @@
 import numpy as np
 from numba import cuda
 
-from gradwood.runtime.arrays import Array, U
+from gradwood.runtime.arrays import Array
 from gradwood.trees import search
-from gradwood.trees.cuda.compiling import SIMULATED, THREADS, Kernel, device_function, from_cpu
+from gradwood.trees.cuda.compiling import THREADS, Kernel, from_cpu
 from gradwood.trees.cuda.memory import DeviceArray, Parcel, empty, upload
+from gradwood.trees.cuda.simulation import SIMULATED
 from gradwood.trees.workspace import NONE, RULES, SPLIT, Workspace
 
-_Node, _pick, _describe = search._Node, from_cpu(search._pick), from_cpu(search._describe)
-_offer_sets, _offer_thresholds = from_cpu(search._offer_sets), from_cpu(search._offer_thresholds)
-_offer_drawn, _mix = from_cpu(search._offer_drawn), from_cpu(search._mix)
-_offer_missing_left = from_cpu(search._offer_missing_left)
-_THRESHOLD_DRAWS = search._THRESHOLD_DRAWS
+_Node, _search_feature = search._Node, from_cpu(search.search_feature)
 
 _SCRATCH_BYTES = 256 << 20
 _MOST_LANES = 2 if SIMULATED else 1024  # threads for one node
@@ -112,24 +109,11 @@ def _search(
     best.feature, best.score = NONE, to_beat[place]
     best.bin = best.default_left = best.set_size = best.gain = 0
     for j in range(len(features) * lane // lanes, len(features) * (lane + 1) // lanes):
-        if not allowed[place, j]:
-            continue
-        feature = features[j]
-        if feature.categorical:
-            half = _offer_sets(histograms, feature, node, rules, sides, order, keys, scores)
-            count, sign = 2 * half, 0
-        else:
-            if rules.max_thresholds:
-                draw = _mix(_mix(U(key), U(_THRESHOLD_DRAWS + numbers[place])), U(j))
-                half = _offer_drawn(histograms, feature, rules, draw, sides, order)
-            else:
-                half = _offer_thresholds(histograms, feature, sides, order)
-            count, sign = _offer_missing_left(node, half, sides), monotone[j]
-        winner, score = _pick(sides, count, node, sign, rules, best.score, scores)
-        if winner != NONE:
-            best.feature, best.score = j, score
-            _copy_pairs(sides[:, :, winner], left_sums[worker])
-            _describe(best, sets[worker], feature, rules, order, half, winner)
+        if allowed[place, j]:
+            _search_feature(
+                histograms, features, j, monotone, node, numbers[place], key, rules,
+                sides, order, keys, scores, best, left_sums[worker], sets[worker],
+            )  # fmt: skip
 
 
 @Kernel
@@ -151,12 +135,8 @@ def _choose(
                 winner, top = other, records[other].score
         best_records[place] = records[winner]
         if records[winner].feature != NONE:
-            _copy_pairs(left_sums[winner], best_left_sums[place])
+            for k in range(left_sums.shape[1]):
+                for part in range(2):
+                    best_left_sums[place, k, part] = left_sums[winner, k, part]
             for i in range(records[winner].set_size):
                 best_sets[place, i] = sets[winner, i]
-
-
-@device_function
-def _copy_pairs(source: Array, target: Array) -> None:
-    for k in range(len(target)):
-        target[k, 0], target[k, 1] = source[k, 0], source[k, 1]

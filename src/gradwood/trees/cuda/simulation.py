@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba import cuda
+
+SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 
 #: Stand-ins for the helpers that are written in LLVM's terms.
 INTRINSICS: dict[str, Callable[..., Any]] = {
