@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gradwood import xgb
 from gradwood.trees.matrix import Batches, as_sparse
 
 TYPES = ["q", "q", "q", "q", "c", "c", "q", "q", "q"]
@@ -38,3 +39,21 @@ def batched(x, size, sparse=False):
         return (in_form(x[at : at + size], sparse) for at in range(0, len(x), size))
 
     return Batches(x.shape, read, sparse)
+
+
+class Feed(xgb.DataIter):
+    """Gives each of `batches`, which are arguments for `input_data`."""
+
+    def __init__(self, batches, **options):
+        super().__init__(**options)
+        self.batches, self.passes = list(batches), 0
+
+    def reset(self):
+        self.left = iter(self.batches)
+
+    def next(self, input_data):
+        batch = next(self.left, None)
+        if batch is not None:
+            input_data(**batch)
+        self.passes += batch is None
+        return batch is not None

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from boost.divided_tables import Feed
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
@@ -12,21 +13,6 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=(90, 4)).astype(np.float32)
 Y, WEIGHT = X[:, 0] * X[:, 1], RNG.random(90)
 PARTS = [slice(0, 20), slice(20, 20), slice(20, 75), slice(75, 90)]
-
-
-class Batches(xgb.DataIter):
-    def __init__(self, batches, **options):
-        super().__init__(**options)
-        self.batches = batches
-
-    def reset(self):
-        self.left = iter(self.batches)
-
-    def next(self, input_data):
-        batch = next(self.left, None)
-        if batch is not None:
-            input_data(**batch)
-        return batch is not None
 
 
 def model_of(data, **params):
@@ -42,7 +28,7 @@ def test_batches_equal_the_whole(kind, forms, on_disk, tmp_path):
         {"data": convert[form](X[part]), "label": Y[part], "weight": WEIGHT[part]}
         for form, part in zip(forms, PARTS, strict=True)
     ]
-    data = kind(Batches(batches, cache_prefix=tmp_path / "cache" if on_disk else None))
+    data = kind(Feed(batches, cache_prefix=tmp_path / "cache" if on_disk else None))
 
     assert_array_equal(data.get_data().toarray(), X)
     whole = X if forms == "dddd" else sparse.csr_matrix(X)
@@ -53,7 +39,7 @@ def test_batches_equal_the_whole(kind, forms, on_disk, tmp_path):
 def test_batches_match_categories_by_value_and_keep_their_queries():
     names = [["bee", "cat", "bee"], ["ant", "cat"]]
     data = xgb.QuantileDMatrix(
-        Batches(
+        Feed(
             [
                 {"data": pd.DataFrame({"a": pd.Categorical(names[0])}), "qid": [0, 0, 1]},
                 {"data": pd.DataFrame({"a": pd.Categorical(names[1])}), "qid": [0, 0]},
@@ -73,17 +59,16 @@ def test_batches_match_categories_by_value_and_keep_their_queries():
         ([{"data": X}, {"data": X[:, :2]}], "number of features"),
         ([{"data": X}, {"data": X, "feature_types": list("qqqc")}], "feature types"),
         ([{"data": X, "label": Y}, {"data": X}], "`label`"),
-        (iter([{"data": X}]), "later pass"),
     ],
 )
 def test_batches_that_disagree_are_refused(batches, message):
     with pytest.raises(xgb.core.XGBoostError, match=message):
-        xgb.QuantileDMatrix(Batches(batches))
+        xgb.QuantileDMatrix(Feed(batches))
 
 
 def test_a_label_beside_an_iterator_is_refused():
     with pytest.raises(ValueError, match="input_data"):
-        xgb.DMatrix(Batches([{"data": X}]), Y)
+        xgb.DMatrix(Feed([{"data": X}]), Y)
 
 
 @pytest.mark.parametrize("convert", [np.array, sparse.csr_matrix])

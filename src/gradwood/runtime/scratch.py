@@ -27,6 +27,7 @@ _MACHINE_SHARE = 0.8
 # How much of the limit may be in use once an array is added. What is written once makes way for
 # what every round rewrites, and the rest is left for temporaries.
 _SHARE, _REWRITTEN_SHARE = 0.5, 0.75
+_NEGLIGIBLE_SHARE = 1 / 4096  # such an array is not worth the time that counting takes
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?")
 
 
@@ -111,7 +112,7 @@ def zeros(
     """
     shape = shape if isinstance(shape, tuple) else (shape,)
     size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
-    if size < (mmap.PAGESIZE if folder is None else 1):
+    if size < (max(mmap.PAGESIZE, limit() * _NEGLIGIBLE_SHARE) if folder is None else 1):
         return aligned_zeros(shape, dtype)
     # The system doesn't count zeros until they are written to, hence our own count beside its.
     used = max(own_memory(), _budget.others + _held_bytes())
@@ -151,5 +152,5 @@ def _mapped_file(size: int, where: StrPath | None) -> mmap.mmap:
         raise GradwoodError(
             f"Could not put {size / 1e6:,.1f} MB of scratch data in {os.fspath(where)}: "
             f"{error.strerror}. Make room there, raise the memory limit, or choose another folder "
-            "(with TMPDIR, or a DataIter's cache_prefix)."
+            "(with --scratch, TMPDIR, or a DataIter's cache_prefix)."
         ) from error

@@ -4,33 +4,38 @@ Rows are chosen by their overall index, and summaries merge in any order, so the
 same however the rows are divided among blocks and workers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gradwood.runtime import scratch
-from gradwood.runtime.arrays import Array
-from gradwood.runtime.keyed import key_for, uniforms
+from gradwood.runtime.arrays import Array, U
+from gradwood.runtime.jit import inline, kernel
+from gradwood.runtime.keyed import key_for, mix
 from gradwood.runtime.threads import run_over_range
 from gradwood.runtime.workers import current
-from gradwood.trees.matrix import Batches, Matrix, as_sparse, blocks
+from gradwood.trees.matrix import Batches, Matrix, as_sparse, blocks, cells_of
 
 _EXCHANGED_CELLS = 1 << 23  # of the sample, at once
 _SPARSE_ENTRIES = 1 << 24  # beyond this many, a wide matrix's columns get smaller samples
 _LEAST_SHARE = 8  # the fewest sampled entries for each bin even then
 _UNTHINNED_ENTRIES = 1 << 20
+_mix = inline(mix)
 
 
 def entry_keys(columns: Array, values: Array) -> Array:
     """Return int64s that sort by column, and then as the float32 values do, with NaN last."""
-    return (columns.astype(np.int64) << 32) + (sortable(values).astype(np.int64) + 2**31)
+    return (columns.astype(np.int64) << 32) + sortable(values)
 
 
 def split_keys(keys: Array, n_columns: int) -> tuple[Array, Array]:
     """Return the values in sorted keys, and where each column's start and the last one's end."""
-    values = _flip_negatives(keys.astype(np.int32) ^ np.int32(-(2**31))).view(np.float32)
-    return values, np.searchsorted(keys, np.arange(n_columns + 1) << 32)
+    return _flip_negatives(keys.astype(np.int32)).view(np.float32), _bounds(keys, n_columns)
+
+
+def _bounds(keys: Array, n_columns: int) -> Array:
+    return np.searchsorted(keys, (np.arange(n_columns + 1) << 32) - 2**31)
 
 
 def sortable(values: Array) -> Array:
@@ -173,8 +178,7 @@ def survey_sparse(
     workers, n_columns = current(), x.shape[1]
     weighted = any(workers.gather(weights is not None))
     counts, outline = np.zeros(n_columns, np.int64), np.empty(0, np.int64)
-    # Each part has keys, their rows' draws, and any weights, in the order of the rows.
-    parts = [[np.empty(0, np.int64), *[np.empty(0, np.float32)] * (1 + weighted)]]
+    parts = [(outline, np.empty(0, np.uint32))]  # keys and their rows, in the order of the rows
 
     def thin() -> Array:
         """Drop what the counts so far rule out. They only grow, so it would never come back."""
@@ -182,50 +186,85 @@ def survey_sparse(
         most = size
         if counts.sum() > _SPARSE_ENTRIES:
             most = min(size, max(_SPARSE_ENTRIES // n_columns, _LEAST_SHARE * bins))
-        held = _joined(parts)
+        keys, rows = (_joined(each) for each in zip(*parts, strict=True))
         if (counts > most).any():
-            kept = held[1] * counts[held[0] >> 32] <= most
-            outline = _outlined(np.sort(np.concatenate([outline, held[0][~kept]])), limits)
-            held = [array[kept] for array in held]
-        parts[:] = [held]
+            shares, dropped = most / np.maximum(counts, 1), np.empty_like(keys)
+            kept = _thin(keys, rows, key_for("cuts"), first, shares, dropped)
+            dropped = dropped[: len(keys) - kept]
+            dropped.sort()
+            outline = _outlined(np.union1d(outline, _outlined(dropped, limits)), limits)
+            keys, rows = keys[:kept], rows[:kept]
+        parts[:] = [(keys, rows)]
         return counts > most
 
     for span, block in blocks(x):
-        if sum(len(part[0]) for part in parts) > 2 * len(parts[0][0]) + _UNTHINNED_ENTRIES:
+        if sum(len(keys) for keys, _ in parts) > 2 * len(parts[0][0]) + _UNTHINNED_ENTRIES:
             thin()
-        starts, columns, values, _ = as_sparse(block)
-        of_rows = [uniforms(key_for("cuts"), np.arange(first + span.start, first + span.stop))]
-        if weighted:
-            of_rows.append(np.ones(len(of_rows[0])) if weights is None else weights[span])
-        part = [np.repeat(each.astype(np.float32), np.diff(starts)) for each in of_rows]
-        part.insert(0, entry_keys(columns, values))
-        if (missing := np.isnan(values)).any():
-            columns, part = columns[~missing], [array[~missing] for array in part]
-        counts += np.bincount(columns, minlength=n_columns)
-        parts.append(part)
+        values, starts, columns = cells_of(as_sparse(block))[:3]
+        keys, rows = np.empty(len(values), np.int64), np.empty(len(values), np.uint32)
+        present = _list(starts, columns, values.view(np.int32), span.start, keys, rows, counts)
+        parts.append((keys[:present], rows[:present]))
     workers.add_up(counts)
     thinned = thin()
-    keys, *rest = _joined(workers.gather([parts[0][0], *parts.pop()[2:]]))
+    keys, rows = parts.pop()
+    keys = _joined(workers.gather(keys))
     if weighted:
+        own = np.ones(len(rows), np.float32) if weights is None else weights[rows]
         order = np.argsort(keys, kind="stable")
-        keys, weights = keys[order], rest[0][order]
+        keys, weights = keys[order], _joined(workers.gather(own))[order]
     else:
         keys.sort()
     if thinned.any():
-        sampled = _outlined(keys[thinned[keys >> 32]], limits)
+        sampled = _outlined(keys, limits)
+        sampled = sampled[thinned[(sampled + 2**31) >> 32]]
         outline = _outlined(np.sort(np.concatenate([sampled, *workers.gather(outline)])), limits)
     return SparseSurvey(keys, weights, outline)
 
 
-def _joined(parts: list[list[Array]]) -> list[Array]:
-    filled = [part for part in parts if len(part[0])] or parts[:1]
-    if len(filled) == 1:
-        return filled[0]
-    return [np.concatenate(arrays) for arrays in zip(*filled, strict=True)]
+def _joined(parts: Sequence[Array]) -> Array:
+    filled = [part for part in parts if len(part)] or parts[:1]
+    return filled[0] if len(filled) == 1 else np.concatenate(filled)
 
 
 def _outlined(keys: Array, limits: Array) -> Array:
-    keys = keys[np.diff(keys, prepend=-1) > 0]
-    columns, index = keys >> 32, np.arange(len(keys))
-    bounds = np.searchsorted(keys, np.arange(len(limits) + 1) << 32)
-    return keys[(index - bounds[columns] <= limits[columns]) | (index + 1 == bounds[columns + 1])]
+    """Return each column's lowest `limit` + 1 distinct keys and its greatest, from sorted ones."""
+    keys = keys[np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)]]
+    bounds = _bounds(keys, len(limits))
+    sizes = np.minimum(np.diff(bounds), limits + 2)
+    ends = np.cumsum(sizes)
+    taken = np.arange(sizes.sum()) + np.repeat(bounds[:-1] - (ends - sizes), sizes)
+    taken[ends[sizes > 0] - 1] = bounds[1:][sizes > 0] - 1
+    return keys[taken]
+
+
+@kernel
+def _list(
+    starts: Array, columns: Array, bits: Array, first: int, keys: Array, rows: Array, counts: Array
+) -> int:
+    """Write the `entry_keys` and rows of the values that are present, and count them."""
+    size = 0
+    for row in range(len(starts) - 1):
+        for at in range(starts[row], starts[row + 1]):
+            column, magnitude = np.int64(columns[at]), bits[at] & (2**31 - 1)
+            if magnitude <= 0x7F800000:
+                keys[size] = (column << 32) + (
+                    ~magnitude if bits[at] < 0 < magnitude else magnitude
+                )
+                rows[size] = first + row
+                counts[column] += 1
+                size += 1
+    return size
+
+
+@kernel
+def _thin(
+    keys: Array, rows: Array, key: np.uint64, first: int, shares: Array, dropped: Array
+) -> int:
+    """Move to the front the entries whose rows draw less than their columns' shares."""
+    kept = 0
+    for at in range(len(keys)):
+        entry, row = keys[at], rows[at]
+        draw = (_mix(key, U(first + row)) >> U(11)) * 2.0**-53
+        keys[kept], rows[kept], dropped[at - kept] = entry, row, entry
+        kept += draw < shares[(entry + 2**31) >> 32]
+    return kept
