@@ -38,8 +38,9 @@ def to_onnx(data: ModelData, link: str | None, base_margin: Array) -> bytes:
         )
     ]
     if data.objective == "reg:quantileerror" and data.n_outputs > 1:  # quantiles never cross
+        count = helper.make_tensor("count", onnx.TensorProto.INT64, [1], [data.n_outputs])
         nodes += [
-            helper.make_node("Constant", [], ["count"], value_ints=[data.n_outputs]),
+            helper.make_node("Constant", [], ["count"], value=count),
             helper.make_node("TopK", ["margin", "count"], ["prediction", "order"], largest=0),
         ]
     else:
