@@ -1,0 +1,96 @@
+"""`gradwood train` on several processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import gradwood as gw
+from distributed.launching import launch
+
+pytest.importorskip("torch")
+
+PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
+SETTINGS = {"rounds": 60, "patience": 60}
+TRAIN = ["-m", "gradwood", "train", PENGUINS, "--target", "body_mass_g", "--no-report"]
+TRAIN += [word for name, value in SETTINGS.items() for word in ("--set", f"{name}={value}")]
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def start(folder, *more):
+    (folder / "temporary").mkdir()
+    return subprocess.Popen(
+        [sys.executable, *TRAIN, "--workers", "2", *more],
+        cwd=folder,
+        env={**os.environ, "TMPDIR": str(folder / "temporary")},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate()
+        time.sleep(0.005)
+    return found
+
+
+def children(process):
+    return Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+
+
+def listening_addresses(pid):
+    sockets = {path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [path for name in ("tcp", "tcp6") if (path := Path("/proc/net", name)).exists()]
+    rows = [line.split() for path in tables for line in path.read_text().splitlines()]
+    return {it[1].split(":")[0] for it in rows if it[3] == "0A" and f"socket:[{it[9]}]" in sockets}
+
+
+@on_linux
+def test_ctrl_c_on_two_workers_then_a_resume_on_three_gives_one_processs_bytes(tmp_path):
+    gw.fit(PENGUINS, "body_mass_g", set=SETTINGS, out=tmp_path / "alone.gw")
+    with start(tmp_path, "--checkpoint-every", "0") as process:
+        try:
+            wait_for((tmp_path / "penguins.gw.ckpt").exists, process)
+            workers = children(process)
+            addresses = [listening_addresses(pid) for pid in workers]
+            process.send_signal(signal.SIGINT)
+            _, said = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert addresses == [{"0100007F"}] * 2
+    assert process.returncode and "Wrote the checkpoint" in said and "Traceback" not in said
+    assert not any(Path("/proc", pid).exists() for pid in workers)
+    assert not list((tmp_path / "temporary").glob("gradwood*"))
+
+    first, *others = launch(3, *TRAIN, "--resume", "--json", cwd=tmp_path)
+    assert "Resuming from penguins.gw.ckpt" in first.stderr
+    assert json.loads(first.stdout)["model"] == "penguins.gw"
+    assert others == [(0, "", "")] * 2
+    assert (tmp_path / "penguins.gw").read_bytes() == (tmp_path / "alone.gw").read_bytes()
+    assert sorted(os.listdir(tmp_path)) == ["alone.gw", "penguins.gw", "temporary"]
+
+
+@on_linux
+@pytest.mark.parametrize("victim", ["launcher", "worker"])
+def test_a_kill_leaves_no_process_or_file(tmp_path, victim):
+    with start(tmp_path) as process:
+        workers = wait_for(lambda: len(found := children(process)) == 2 and found, process)
+        os.kill(process.pid if victim == "launcher" else int(workers[1]), signal.SIGKILL)
+        _, said = process.communicate(timeout=100)  # the pipes close once rank 0 has gone too
+        assert said == ("" if victim == "launcher" else "Error: Worker 1 was ended by signal 9.\n")
+    assert not list((tmp_path / "temporary").glob("gradwood*"))
+
+
+def test_a_refusal_takes_one_line(tmp_path):
+    with start(tmp_path, "--drop", "beak") as process:
+        printed, said = process.communicate(timeout=300)
+    assert (process.returncode, printed, said.count("\n")) == (1, "", 1)
+    assert said.startswith("Error: ") and "'beak'" in said
