@@ -19,7 +19,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 from gradwood.tables import Drift, ResultWriter, Schema, Source
-from gradwood.trees.matrix import Matrix
+from gradwood.trees.matrix import Matrix, whole
 
 
 class Model:
@@ -126,7 +126,7 @@ class Model:
             rows, notes, warnings = read_labelled(source, contents.encoding, threads)
         note(notes)
         warn(warnings)
-        outputs = contents.members.predict(rows.x)
+        outputs = contents.members.predict(whole(rows.x))
         found = scores.score(metrics, contents.members.parameters, rows, outputs, training.constant)
         trial = reporting.Trial.of(contents, rows, outputs, found, "row")
         if report is not None:

@@ -20,6 +20,7 @@ from gradwood.auto.tasks import TASKS
 from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
 from gradwood.runtime.arrays import Array
 from gradwood.tables.names import counted
+from gradwood.trees.matrix import whole
 
 LEADING_COLUMNS = 6
 # SHAP's time goes as rows times nodes. This budget is about a third of a second.
@@ -137,7 +138,7 @@ def with_figures(report: Report, contents: Contents, trial: Trial) -> Report:
     predictions = Predictions(trial.truth, predicted, classes, label.task == "ranking")
     if (trees := contents.members.trees) is None:
         return replace(report, predictions=predictions)
-    names, values = results.contributions(contents.encoding.schema, trees, trial.sample.x)
+    names, values = results.contributions(contents.encoding.schema, trees, whole(trial.sample.x))
     whose = " of the blend's trees" if contents.members.net else ""
     sizes = np.abs(values[:, :, :-1]).mean(axis=(0, 1))
     leading = [place for place in np.argsort(-sizes)[:LEADING_COLUMNS] if sizes[place] > 0]
