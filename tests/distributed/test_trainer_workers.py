@@ -15,3 +15,7 @@ def test_every_case_passes_and_then_one_workers_error_ends_all(size, tmp_path):
         assert outcome.returncode == 1
         told = "" if rank == 1 else "Worker 1 failed: "
         assert f"{told}KeyError: 'the last case'" in outcome.stderr, report
+
+
+def test_a_tables_net_on_workers_is_that_of_one_process_and_resumes(tmp_path):
+    launch(2, Path(__file__).with_name("net_cases.py"), tmp_path)

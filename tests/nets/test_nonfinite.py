@@ -165,3 +165,46 @@ def test_inputs_whose_graph_is_used_up_are_still_blamed():
     with pytest.raises(gw.debug.NonFiniteError) as caught:
         make_trainer(net).train_step((inputs, torch.ones(2, 1)))
     assert caught.value.blame.phase == "input"
+
+
+@pytest.mark.parametrize("part", ["inputs", "targets"])
+def test_bad_data_is_named_with_its_place_in_the_batch(part):
+    net, (batch,) = make_net(), make_batches(4)
+    getattr(gw.Batch(*batch), part)[2, 0] = math.nan
+    with pytest.raises(gw.debug.NonFiniteError, match=rf"{part} hold NaN, first at \[2, 0\]"):
+        make_trainer(net).train(1, lambda: [batch])
+
+
+def test_a_step_that_spoils_its_own_batch_does_not_just_blame_the_data():
+    net = make_net()
+    with pytest.raises(gw.debug.NonFiniteError, match="changes its batch in place"):
+        make_trainer(net).train(1, lambda: make_batches(4), lambda x: net(x.sub_(9).log_()))
+
+
+def test_a_spoiled_parameter_is_named():
+    net = make_net()
+    net[2].bias.data.fill_(math.nan)
+    with pytest.raises(gw.debug.NonFiniteError, match=r"such as '2\.bias'"):
+        make_trainer(net).train(1, lambda: make_batches(4))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda outputs, y: torch.nn.functional.binary_cross_entropy(outputs, y.sigmoid()),
+        lambda outputs, y: -torch.distributions.Normal(outputs, 1).log_prob(y).mean(),
+    ],
+)
+def test_an_error_that_pytorch_raises_at_a_nan_gets_its_line(loss):
+    trainer = make_trainer(net := make_net())
+    trainer.set_loss(loss)
+    with pytest.raises((RuntimeError, ValueError)) as caught:
+        trainer.train(1, lambda: make_batches(4), lambda x: (net(x) - 9).sqrt())
+    assert "NaN was born in aten.sqrt" in caught.value.__notes__[0]
+
+
+def test_a_nan_in_validation_gets_one_warning_with_its_blame():
+    trainer, held_out = make_trainer(make_net()), poisoned(make_batches(4, 4), 1)
+    with pytest.warns(UserWarning, match="(?s)validation.*inputs hold NaN.*aten.addmm") as caught:
+        trainer.train(2, lambda: make_batches(4), val_fn=lambda: held_out)
+    assert len(caught) == 1 and all(map(math.isnan, trainer.metrics.val_losses))

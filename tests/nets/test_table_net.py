@@ -8,11 +8,13 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from gradwood.loop import Callback, CallbackAction, Checkpoint, EarlyStopping  # noqa: E402
+from gradwood.nets.table import batches  # noqa: E402
+from gradwood.nets.table.batches import LargeFolds, Part, Share  # noqa: E402
 from gradwood.nets.table.inputs import InputMap, Inputs  # noqa: E402
 from gradwood.nets.table.network import Network, Shape  # noqa: E402
 from gradwood.nets.table.optimizer import orthogonalized  # noqa: E402
 from gradwood.nets.table.targets import Target  # noqa: E402
-from gradwood.nets.table.training import SCORE, Part, Recipe, train  # noqa: E402
+from gradwood.nets.table.training import SCORE, Recipe, train  # noqa: E402
 
 CATEGORICAL = [False, True, False, False, True]
 RECIPE = Recipe(2, 16, 2, 3, 8, epochs=4, batch_size=32, learning_rate=0.02, weight_decay=0.1)
@@ -37,6 +39,41 @@ def run(parts, recipe=RECIPE, **keywords):
 
     target = Target("regression", (-9, 9))
     return train(parts, held, CATEGORICAL, target, [0.0], recipe, rmse, **keywords)
+
+
+@pytest.mark.parametrize("runs", [2**11, 8])
+def test_a_large_folds_steps_hold_each_row_once_however_the_rows_are_divided(monkeypatch, runs):
+    monkeypatch.setattr(batches, "_CHUNK_CELLS", 2000)
+    monkeypatch.setattr(batches, "_RUNS_IN_A_CHUNK", runs)
+    x, totals = table(1000)[0], (1000, 777)
+    inputs = InputMap.learn(x, CATEGORICAL, 8)
+
+    def steps(start, stop):
+        """For each step and fold, the rows that count. A row's label is its overall index."""
+
+        def take(own):
+            return Part(x[start + own], start + own * 1.0)
+
+        shares = [Share(range(start, min(stop, n)), n, 1, take, x) for n in totals]
+        epoch = LargeFolds(shares, inputs, Target("regression")).shuffled(32, np.uint64(5))
+        found = []
+        for batch in epoch:
+            labels, weights = batch.targets or (torch.empty(0, 2),) * 2
+            found.append([labels[:, k][weights[:, k] > 0].tolist() for k in range(2)])
+            assert batch.size == sum(map(len, found[-1])) / 2
+            assert not batch.size or weights.mean() == pytest.approx(1)
+        assert len(found) == len(epoch)
+        return found
+
+    whole, parts = (
+        steps(0, 1000),
+        [steps(*ends) for ends in [(0, 3), (3, 3), (3, 800), (800, 1000)]],
+    )
+    for fold, total in enumerate(totals):
+        rows = [row for step in whole for row in step[fold]]
+        assert rows != sorted(rows) == list(range(total))
+        for step, *divided in zip(whole, *parts, strict=True):
+            assert sorted(step[fold]) == sorted(row for own in divided for row in own[fold])
 
 
 def test_inputs_are_bounded_whatever_the_cells_hold():

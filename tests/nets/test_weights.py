@@ -100,3 +100,30 @@ def test_bad_loads_change_nothing(path):
     with pytest.raises(gw.GradwoodError, match="cut off"):
         of_tensors(params).load(path)
     assert not params[0].any()
+
+
+def test_load_takes_a_checkpoints_folder_and_explains_a_pickle(tmp_path):
+    trained, fresh = make_net(), make_net()
+    make_trainer(trained, gw.loop.Checkpoint(tmp_path)).train(1, lambda: make_batches(4))
+    make_trainer(fresh).load(tmp_path)
+    assert_same_bits(fresh, trained)
+    torch.save(trained.state_dict(), tmp_path / "net.pt")
+    with pytest.raises(gw.GradwoodError, match=r"written by torch\.save"):
+        make_trainer(fresh).load(tmp_path / "net.pt")
+
+
+def test_a_compiled_module_is_saved_under_its_own_names_in_a_new_folder(tmp_path):
+    net, fresh = make_net(), make_net()
+    net[0].bias.data.zero_()
+    make_trainer(torch.compile(net, backend="eager")).save(tmp_path / "new" / "net", "a", "b")
+    make_trainer(fresh).load(tmp_path / "new" / "net")
+    assert_same_bits(fresh, net)
+
+
+def test_parameters_that_would_not_be_trained_or_saved_are_noticed():
+    parameters = make_net().parameters()
+    optimizer = torch.optim.SGD(parameters)
+    with pytest.raises(gw.GradwoodError, match="used up"):
+        gw.Trainer(parameters, optimizer)
+    with pytest.warns(UserWarning, match="holds none"):
+        gw.Trainer(make_net(), optimizer)

@@ -5,21 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradwood.auto import totals
 from gradwood.auto.derived import Derived
 from gradwood.auto.job import Job
 from gradwood.auto.levels import encode_folds
 from gradwood.auto.net import Net
 from gradwood.auto.net_settings import net_parameters
-from gradwood.auto.rows import Rows, dense
+from gradwood.auto.rows import ByRow, Rows, dense
 from gradwood.auto.tasks import TASKS
 from gradwood.loop import Callback, CallbackContext, EarlyStopping, TimeLimit
+from gradwood.nets.table.batches import Part, Share
 from gradwood.nets.table.targets import NET_TASKS, Target
-from gradwood.nets.table.training import SCORE, Part, Recipe, train
+from gradwood.nets.table.training import SCORE, Recipe, train
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for, uniforms
+from gradwood.runtime.workers import alone, current
 from gradwood.tables import Feature
-from gradwood.trees.matrix import SparseRows
+from gradwood.trees.matrix import is_sparse
 
 MOST_FEATURES = 5000
 MOST_SPARSE_CELLS = 250_000_000  # the net reads a sparse table as a dense one
@@ -27,6 +30,7 @@ _MANY_LEVELS = 50  # with fewer, a category's embedding does as well without tar
 _TRAINING_SHARE = 0.9  # of a time limit; the rest is for predicting the held-out rows
 _SHUFFLED_CELLS = 2_000_000  # in all the matrices that importance is measured on
 _SHUFFLED_ROWS = 20, 256
+_SAMPLED_CELLS, _FEWEST_SAMPLED = 4_000_000, 2000  # of a large table, to scale its features by
 
 
 def check_job(job: Job) -> None:
@@ -39,9 +43,9 @@ def check_job(job: Job) -> None:
             f"A net's one objective for --task {task} is {usual}. For {objective}, use "
             "--model trees."
         )
-    n_rows, n_features = x.shape
+    n_rows, n_features = job.validation.training.total, x.shape[1]
     n_cells = n_rows * n_features * len(job.validation.folds)
-    if n_features > MOST_FEATURES or (isinstance(x, SparseRows) and n_cells > MOST_SPARSE_CELLS):
+    if n_features > MOST_FEATURES or (is_sparse(x) and n_cells > MOST_SPARSE_CELLS):
         raise GradwoodError(
             f"A net takes up to {MOST_FEATURES:,} features and, from a sparse file, "
             f"{MOST_SPARSE_CELLS:,} cells in all its folds. This table gives {n_features:,} and "
@@ -50,7 +54,19 @@ def check_job(job: Job) -> None:
 
 
 def train_net(job: Job) -> tuple[Net, Array]:
-    """Return the net, and its predictions for the held-out rows, each by a fold that lacked it."""
+    """Return the net, and its predictions for the held-out rows, each by a fold that lacked it.
+
+    Workers divide the steps on a large table. On a small one that would cost more than it saves,
+    so each trains the whole net, and all take rank 0's.
+    """
+    if job.validation.training.workers.size > 1:
+        return _train_net(job)
+    with alone():
+        trained = _train_net(job)
+    return current().from_first(trained)
+
+
+def _train_net(job: Job) -> tuple[Net, Array]:
     validation, request, label = job.validation, job.request, job.encoding.label
     features, rows = job.encoding.schema.features, validation.training
     with_means = [
@@ -63,26 +79,29 @@ def train_net(job: Job) -> tuple[Net, Array]:
         validation, with_means, len(label.classes), request.seed, request.threads
     )
     parameters = net_parameters(
-        request.net_parameters, len(folds[0].training), len(features), len(folds)
+        request.net_parameters, folds[0].training.total, len(features), len(folds)
     )
     settings = {name.removeprefix("net_"): value for name, value in parameters.items()}
     stopping = EarlyStopping(settings.pop("patience"), job.least_gain, SCORE, restore_best=True)
-    callbacks: list[Callback] = [stopping, *job.progress("epoch", SCORE)]
+    callbacks: list[Callback] = [stopping, *job.callbacks("net", "epoch", SCORE)]
     if job.deadline is not None:
         callbacks.append(_Deadline(job.share_of_time(_TRAINING_SHARE)))
 
     order = np.argsort(np.concatenate([fold.places for fold in folds]))
     quantiles = job.parameters.get("quantile_alpha", ())
+    learnt = [fold.training for fold in folds]
+    training = list(map(_part, learnt)) if rows.place is None else list(map(_share, learnt))
     predictor, outputs, scores = train(
-        [_part(fold.training) for fold in folds],
+        training,
         [_part(fold.held_out) for fold in folds],
         [feature.categorical for feature in features],
-        Target.learn(label.task, rows.labels, rows.weights, quantiles),
+        _target(label.task, rows, quantiles),
         job.constant,
         Recipe(**settings),
         lambda outputs: job.score(outputs[order]).model,
         maximize=job.constant_score.higher_is_better,
         callbacks=callbacks,
+        resume=job.resume("net"),
         seed=request.seed,
         threads=request.threads,
     )
@@ -110,6 +129,36 @@ class _Deadline(TimeLimit):
 
 def _part(rows: Rows) -> Part:
     return Part(dense(rows.x), rows.labels, rows.weights)
+
+
+def _share(rows: Rows) -> Share:
+    assert rows.place is not None
+    first, total = rows.place
+    weights, unweighted = rows.weights, replace(rows, weights=None)
+    return Share(
+        range(first, first + len(rows)),
+        total,
+        1.0 if weights is None else _mean(unweighted, weights.__getitem__),
+        lambda positions: _part(rows.take(positions)),
+        dense(rows.sample(max(_SAMPLED_CELLS // rows.x.shape[1], _FEWEST_SAMPLED)).x),
+    )
+
+
+def _target(task: str, rows: Rows, quantiles: Sequence[float]) -> Target:
+    labels = rows.labels
+    if rows.place is None:
+        return Target.learn(task, labels, rows.weights, quantiles)
+    mean = _mean(rows, labels.__getitem__)
+    variance = _mean(rows, lambda span: (labels[span] - mean) ** 2)
+    ends = np.array(rows.workers.gather((labels.min(initial=np.inf), labels.max(initial=-np.inf))))
+    return Target.of(task, mean, variance, (ends[:, 0].min(), ends[:, 1].max()), quantiles)
+
+
+def _mean(rows: Rows, values: ByRow) -> float:
+    def total(amounts: totals.Amounts) -> float:
+        return sum(rows.workers.gather(int(amounts.multiples.sum()))) * amounts.unit
+
+    return total(totals.weighted(rows, values)) / total(totals.weighted(rows))
 
 
 def _importance(net: Net, rows: Rows, features: Sequence[Feature]) -> dict[str, float]:

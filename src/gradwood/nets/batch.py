@@ -35,15 +35,14 @@ class Batch:
         return iter((self.inputs, self.targets))
 
 
-def digest(batch: Batch) -> list[tuple[tuple[int, ...], complex]]:
-    """Return a little that tells two batches apart: the shape and sum of each tensor."""
+def tensors_in(nest: Any) -> list[Tensor]:
     found = []
 
     def note(tensor: Tensor) -> Tensor:
-        found.append((tuple(tensor.shape), complex(tensor.detach().sum())))
+        found.append(tensor)
         return tensor
 
-    _map(note, (batch.inputs, batch.targets))
+    _map(note, nest)
     return found
 
 

@@ -27,11 +27,11 @@ class Feed:
         self._loader: Callable[[], Any] = lambda: None
         self._loader_state: Any = None  # from a checkpoint, until there is a loader to take it
         self._drawn = 0  # this epoch, by this worker
-        self._regrouped = False  # resumed on another number of workers
+        self._length: int | None = None
+        self._others: list[dict[str, Any]] = []  # a checkpoint's, from a group of another size
 
     def open(self, epoch: int, done: int) -> tuple[Iterator[Any], int | None]:
         """Return this worker's batches after `done` steps, and their number, if it is known."""
-        skipped = self._drawn = self._drawn if done else 0
         random_now = randomness.get_state(self._device)
         if done and self._random_at_start is not None:
             randomness.set_state(self._random_at_start, self._device)
@@ -53,18 +53,29 @@ class Feed:
         restored = state is not None and _has_state(loader)
         if restored:
             loader.load_state_dict(state)  # type: ignore[attr-defined]
-        batches = iter(loader)
+        batches, self._length = iter(loader), _length(loader)
+        others, self._others = self._others, []
         if done:
+            skipped = self._as_far_as(others) if others else self._drawn
             found = skipped if restored else sum(1 for _ in islice(batches, skipped))
-            if found < skipped and not self._regrouped:
+            if found < skipped and not others:
                 raise GradwoodError(
                     f"The checkpoint was taken after {skipped} batches of an epoch, but batch_fn "
                     f"now gives {found}. Resume with the same data and batch size."
                 )
             self._drawn = found
             randomness.set_state(random_now, self._device)
-        length = _length(loader)
-        return self._counted(batches), None if length is None else max(length - self._drawn, 0)
+        else:
+            self._drawn = 0
+        left = None if self._length is None else max(self._length - self._drawn, 0)
+        return self._counted(batches), left
+
+    def _as_far_as(self, others: list[dict[str, Any]]) -> int:
+        """Return how many batches take this worker as far through the epoch as they had come."""
+        drawn, lengths = sum(it["drawn"] for it in others), [it["length"] for it in others]
+        if self._length is None or None in lengths or not any(lengths):
+            return int(drawn // current().size)
+        return int(drawn * self._length // sum(lengths))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
@@ -101,22 +112,21 @@ class Feed:
             "random": randomness.get_state(self._device),
             "random_at_start": self._random_at_start,
             "drawn": self._drawn,
+            "length": self._length,
             "loader": loader.state_dict() if _has_state(loader) else self._loader_state,
         }
         return current().gather(own)
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
-        """In a group of another size, the batches drawn so far are counted out evenly."""
         workers = current()
-        self._regrouped = len(states) != workers.size
         if workers.rank < len(states):  # a new rank keeps the random state that it has
             own = states[workers.rank]
             randomness.set_state(own["random"], self._device)
             self._random_at_start = own["random_at_start"]
-        if self._regrouped:
-            self._drawn = sum(state["drawn"] for state in states) // workers.size
-        else:
+        if len(states) == workers.size:
             self._drawn, self._loader_state = own["drawn"], own["loader"]
+        else:
+            self._others = states
 
 
 def _has_state(loader: Any) -> bool:

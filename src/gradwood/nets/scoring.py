@@ -16,7 +16,10 @@ class Scorer(NamedTuple):
 
 def built_in(name: str) -> Scorer:
     """Return one of the metrics that trees use, such as "rmse", "merror" or "auc"."""
-    metric = get_metric(name)
+    try:
+        metric = get_metric(name)
+    except GradwoodError as error:
+        raise GradwoodError(f"{error} For any other, pass fn(outputs, targets) too.") from None
 
     def score(outputs: Any, targets: Any) -> float:
         if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):

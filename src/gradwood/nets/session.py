@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gradwood import loop
-from gradwood.nets.batch import Batch, as_batch, digest
+from gradwood.nets.batch import Batch, as_batch, tensors_in
 from gradwood.nets.feed import Feed
 from gradwood.nets.replicas import added_up
 from gradwood.nets.window import LossOf
@@ -107,7 +107,8 @@ class Session(loop.Trainable):
 
 
 def _warn_if_undivided(batch: Batch) -> None:
-    first, *others = current().gather(digest(batch))
+    tensors = (each.detach() for each in tensors_in(tuple(batch)) if not each.is_nested)
+    first, *others = current().gather([(each.shape, each.sum().item()) for each in tensors])
     if first and all(other == first for other in others) and not current().rank:
         warnings.warn(
             "Every worker's first batch is the same, so they may all be doing the same work. "

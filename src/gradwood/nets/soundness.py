@@ -10,16 +10,16 @@ class Baseline:
     def __init__(self, parameters: list[Tensor]) -> None:
         self._counts = {parameter: _count(parameter) for parameter in _trained(parameters)}
 
-    def is_exceeded(self) -> bool:
-        return any(
-            now > then
-            for parameter, counts in self._counts.items()
-            for now, then in zip(_count(parameter), counts, strict=True)
-        )
+    def spoiled(self) -> Tensor | None:
+        """Return the first parameter that has more by now."""
+        for parameter, counts in self._counts.items():
+            if any(now > then for now, then in zip(_count(parameter), counts, strict=True)):
+                return parameter
+        return None
 
 
-def holds_nan(parameters: list[Tensor]) -> bool:
-    return any(_count(parameter)[0] for parameter in _trained(parameters))
+def first_with_nan(parameters: list[Tensor]) -> Tensor | None:
+    return next((parameter for parameter in _trained(parameters) if _count(parameter)[0]), None)
 
 
 def _trained(parameters: list[Tensor]) -> list[Tensor]:

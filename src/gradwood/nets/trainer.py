@@ -1,9 +1,12 @@
 """The Trainer."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +15,9 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from gradwood import loop
+from gradwood.loop.checkpoint import LAST
 from gradwood.loop.state_file import read_state
-from gradwood.nets import modules, randomness
+from gradwood.nets import faults, modules, randomness
 from gradwood.nets.batch import Batch, as_batch, concatenated, moved
 from gradwood.nets.config import TrainConfig
 from gradwood.nets.feed import Feed
@@ -45,7 +49,18 @@ class Trainer:
                 "torch.optim optimizer, built on the same parameters."
             )
         self._config = config = TrainConfig() if config is None else config
+        if not isinstance(config, TrainConfig):
+            raise GradwoodError(f"config must be a gw.TrainConfig(...), not {config!r}.")
         self._weights = Weights(params)
+        held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        if held and not self.params and isinstance(params, Iterator):
+            raise GradwoodError("params is an iterator that has been used up. Pass the module.")
+        if self.params and held.isdisjoint(map(id, self.params)):
+            warnings.warn(
+                "The optimizer holds none of the Trainer's parameters, so they will not change. "
+                "Build it on the same model.",
+                stacklevel=2,
+            )
         if config.device is not None:
             self._weights.move_to(_usable_device(config.device))
             if optimizer.state:  # loading a state moves it to its parameters
@@ -55,12 +70,13 @@ class Trainer:
         stays = config.device is None and self._device.type == "cpu"
         self._batch_device = None if stays else self._device
         self._precision = config.dtype
-        self._updater = Updater(optimizer, config, self._device)
+        self._updater = Updater(optimizer, config, self._device, self._weights.name_of)
         self._loss_fn: Callable[[Any, Any], Tensor] | None = None
         self._scorers: dict[str, Scorer] = {}
         self._callbacks: list[loop.Callback] = []
         self._metrics = loop.MetricsTracker()
         self._unused_seed = config.seed
+        self._warned_of_validation = False
 
     @property
     def config(self) -> TrainConfig:
@@ -136,15 +152,18 @@ class Trainer:
         self,
         max_epochs: int,
         batch_fn: BatchFn,
-        forward_fn: ForwardFn,
+        forward_fn: ForwardFn | None = None,
         *,
         val_fn: BatchFn | None = None,
-        resume: StrPath | None = None,
+        resume: StrPath | dict[str, Any] | None = None,
     ) -> loop.TrainResult:
         """Train on `batch_fn()` each epoch, and validate on `val_fn()` after it.
 
         `resume` is a checkpoint or a `Checkpoint`'s folder; `max_epochs` includes its epochs.
         """
+        if not isinstance(max_epochs, Real):
+            raise GradwoodError(f"train takes the number of epochs first, not {max_epochs!r}.")
+        forward_fn = self._forward_or_module(forward_fn)
         for name, function in (("batch_fn", batch_fn), ("val_fn", val_fn)):
             if not callable(function) and (function is not None or name == "batch_fn"):
                 raise GradwoodError(
@@ -170,7 +189,7 @@ class Trainer:
                 self._callbacks,
                 history=self._metrics,
                 log_interval=self._config.log_interval,
-                resume=resume,
+                resume=resume if isinstance(resume, dict) else current().from_first(resume),
             )
             self._updater.require_finite_weights()
         return result
@@ -223,7 +242,8 @@ class Trainer:
         self._weights.save(path, {"name": name, "architecture": architecture}, param_names)
 
     def load(self, path: StrPath) -> None:
-        """Take the parameters and buffers from a safetensors file, or from a checkpoint."""
+        """Take the parameters and buffers from a safetensors file, a checkpoint or its folder."""
+        path = Path(path, LAST) if Path(path).is_dir() else path
         if not _is_checkpoint(path):
             self._weights.load(path)
             return
@@ -301,7 +321,12 @@ class Trainer:
                     continue
                 with self._autocast():
                     outputs = forward_fn(batch.inputs)
-                    loss_sum += self._loss_of_outputs(outputs, batch.targets).item() * batch.size
+                    loss = self._loss_of_outputs(outputs, batch.targets).item()
+                if not math.isfinite(loss) and not self._warned_of_validation:
+                    self._warned_of_validation = True
+                    replay = partial(self._loss, forward_fn, batch)
+                    warnings.warn(faults.in_validation(loss, batch, replay), stacklevel=2)
+                loss_sum += loss * batch.size
                 size += batch.size
                 if scorers:
                     kept.append(moved((outputs, batch.targets), "cpu"))
@@ -325,7 +350,13 @@ def _usable_device(device: str | torch.device) -> torch.device:
 
 def _is_checkpoint(path: StrPath) -> bool:
     with open(path, "rb") as stream:
-        return stream.read(4) == b"PK\x03\x04"
+        start = stream.read(512)
+    if (is_zip := start.startswith(b"PK\x03\x04")) and b"/data.pkl" in start:
+        raise GradwoodError(
+            f"{path} was written by torch.save, and gradwood opens no pickles. "
+            "Use model.load_state_dict(torch.load(path))."
+        )
+    return is_zip
 
 
 def _listed(batches: Any) -> Iterable[Any]:

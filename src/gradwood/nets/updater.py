@@ -4,30 +4,21 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gradwood.debug import NonFiniteError, find_blame
-from gradwood.nets import gradients, modules, randomness, soundness
+from gradwood.debug import NonFiniteError
+from gradwood.nets import faults, gradients, modules, randomness, soundness
 from gradwood.nets.batch import Batch
 from gradwood.nets.config import TrainConfig
 from gradwood.nets.replicas import Replicas, added_up
 from gradwood.nets.window import LossOf, Window, share_of
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
-
-_IN_TIME = "Training stopped before it reached the weights."
-_NOT_REPEATED = (
-    "A replay of the batches did not repeat it, so no line is named: the step has state of its "
-    "own, or changes its inputs. Run the program with `gradwood debug` to find the line."
-)
-_ADVICE = "Check the learning rate, and Adam's eps. `gradwood debug` follows the optimizer too."
-_TOO_LATE = (
-    f"The weights were not finite before it: they began so, or an update overflowed. {_ADVICE}"
-)
 
 
 class Updater:
@@ -36,13 +27,20 @@ class Updater:
     With `replicas`, each choice rests on losses and gradients that all the workers share.
     """
 
-    def __init__(self, optimizer: Any, config: TrainConfig, device: torch.device) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        config: TrainConfig,
+        device: torch.device,
+        name_of: Callable[[Tensor], str],
+    ) -> None:
         self.optimizer = optimizer
         self.updates = 0
         self.skipped = 0
         self.replicas: Replicas | None = None
         self._config = config
         self._device = device
+        self._name_of = name_of
         self._length = max(config.gradient_accumulation_steps, 1)
         self._scale = gradients.LossScale() if config.dtype is torch.float16 else None
         closure = inspect.signature(optimizer.step).parameters.get("closure")
@@ -68,15 +66,10 @@ class Updater:
         if window is None:
             self._zero_gradients()
             window = self._window = Window(modules.save_buffers(self._with_buffers))
-        window.count += 1
-        closing, value = window.count >= self._length, 0.0
+        closing, value = window.count + 1 >= self._length, 0.0
         if size:  # a mean over nothing is NaN, but no fault
             window.expected_size = window.expected_size or size * self._length
-            loss = None
-            if batch.size:
-                random_state = randomness.get_state(self._device, quick=True)
-                window.replays.append((loss_of, batch, random_state))
-                loss = loss_of(batch)
+            loss = self._forward(loss_of, batch, window) if batch.size else None
             weight = self._weight(batch, window) * self._loss_scale
             if self.replicas:
                 # Also a meeting point: no worker waits for gradients from one whose batch failed.
@@ -94,9 +87,22 @@ class Updater:
             if not math.isfinite(value):
                 self._fault(window, f"The loss is {value}")
                 size = 0
+        window.count += 1
         if closing:
             self.close_window()
         return value, size
+
+    def _forward(self, loss_of: LossOf, batch: Batch, window: Window) -> Tensor:
+        window.replays.append((loss_of, batch, randomness.get_state(self._device, quick=True)))
+        try:
+            return loss_of(batch)
+        except Exception as error:
+            if faults.is_symptom(error):
+                faults.add_suspect(error, partial(self._replay_unscaled, window))
+                self._undo(window)
+                self._window = None
+            window.replays.pop()
+            raise
 
     def _weight(self, batch: Batch, window: Window) -> float:
         """The workers' gradients are averaged, so each counts for that many times its share."""
@@ -147,10 +153,11 @@ class Updater:
 
     def require_finite_weights(self) -> None:
         """No loss shows an overflow in the last update, or in rows that no batch looks up."""
-        if self._baseline and self._baseline.is_exceeded():
+        if self._baseline and (spoiled := self._baseline.spoiled()) is not None:
             raise NonFiniteError(
-                f"An update at or before step {self._step} left NaN or Inf in the weights, though "
-                f"its loss and gradients were finite. No checkpoint holds them. {_ADVICE}"
+                f"An update at or before step {self._step} left NaN or Inf in the weights, such as "
+                f"{self._name_of(spoiled)}, though its loss and gradients were finite. No "
+                f"checkpoint holds them. {faults.ADVICE}"
             )
 
     def _finish_gradients(self, window: Window) -> float:
@@ -185,7 +192,7 @@ class Updater:
         return closure
 
     def _replay(self, window: Window, loss_scale: float) -> float:
-        """Run the window's batches again with the same random draws, and return their summed loss."""
+        """Run the window's batches again with the same random draws. Return their summed loss."""
         random_now, loss_sum = randomness.get_state(self._device), 0.0
         try:
             for loss_of, batch, random_state in window.replays:
@@ -201,8 +208,8 @@ class Updater:
         what = f"{what} at step {self._step}."
         # After spoiled weights no step could be sound, so there is no use in skipping.
         baseline = self._baseline
-        too_late = baseline.is_exceeded() if baseline else soundness.holds_nan(self.parameters)
-        if self._config.on_nonfinite == "skip" and not too_late:
+        spoiled = baseline.spoiled() if baseline else soundness.first_with_nan(self.parameters)
+        if self._config.on_nonfinite == "skip" and spoiled is None:
             if not self.skipped and not current().rank:
                 warnings.warn(
                     f"{what} This update is skipped, as any like it will be.", stacklevel=2
@@ -212,31 +219,16 @@ class Updater:
             return
 
         self._window = None
-        raise self._explained(window, f"{what} {_TOO_LATE if too_late else _IN_TIME}")
-
-    def _explained(self, window: Window, message: str) -> NonFiniteError:
-        """A replay that fails, say on a graph that is used up, must not hide the fault."""
-        failure: Exception | None = None
-
-        def replay() -> None:
-            nonlocal failure
-            try:
-                self._replay(window, 1.0)
-            except Exception as error:
-                failure = error
-
+        name = None if spoiled is None else self._name_of(spoiled)
+        batches = [batch for _, batch, _ in window.replays]
         try:
-            blame = find_blame(replay)
+            raise faults.explained(what, name, batches, partial(self._replay_unscaled, window))
         finally:
             self._undo(window)
-        if self.replicas:
-            found = [each for each in enumerate(current().gather(blame)) if each[1]]
-            if found:
-                rank, blame = found[0]
-                message += f" It came from worker {rank}."
-        error = NonFiniteError(message if blame else f"{message} {_NOT_REPEATED}", blame)
-        error.__cause__ = None if blame else failure
-        return error
+
+    def _replay_unscaled(self, window: Window) -> None:
+        self._undo(window)
+        self._replay(window, 1.0)
 
     def _undo(self, window: Window) -> None:
         modules.restore_buffers(window.buffers)

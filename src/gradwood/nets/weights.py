@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -49,6 +50,10 @@ class Weights:
         if self.module is None:
             return self._named
         return unwrapped(self.module).state_dict(keep_vars=True)
+
+    def name_of(self, parameter: Tensor) -> str:
+        names = (repr(name) for name, tensor in self.named().items() if tensor is parameter)
+        return next(names, f"one of shape {list(parameter.shape)}")
 
     def move_to(self, device: torch.device) -> None:
         if self.module is not None:
@@ -115,6 +120,7 @@ class Weights:
                 aliases[name] = names_by_memory[memory]
         header = {"format": "pt", "version": str(FILE_VERSION), "aliases": json.dumps(aliases)}
         if is_first():
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
             with atomic_writer(path) as stream:
                 stream.write(safetensors.torch.save(stored, metadata | header))
 

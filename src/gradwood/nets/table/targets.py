@@ -1,5 +1,6 @@
 """For each task, the loss of the net's margins and the way from margins to predictions."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,14 +32,25 @@ class Target:
     def learn(
         cls, task: str, labels: Array, weights: Array | None, quantiles: Sequence[float] = ()
     ) -> "Target":
+        mean = float(np.average(labels, weights=weights))
+        variance = float(np.average((labels - mean) ** 2, weights=weights))
+        return cls.of(task, mean, variance, (labels.min(), labels.max()), quantiles)
+
+    @classmethod
+    def of(
+        cls,
+        task: str,
+        mean: float,
+        variance: float,
+        bounds: tuple[float, float],
+        quantiles: Sequence[float],
+    ) -> "Target":
         if task in ("binary", "multiclass"):
             return cls(task)
-        mean = float(np.average(labels, weights=weights))
-        bounds = float(labels.min()), float(labels.max())
+        least, most = map(float, bounds)
         if task == "count":
-            return cls(task, (0.0, bounds[1]), 0.0, mean or 1e-6)
-        deviation = float(np.sqrt(np.average((labels - mean) ** 2, weights=weights)))
-        return cls(task, bounds, mean, deviation or 1e-30, tuple(quantiles))
+            return cls(task, (0.0, most), 0.0, mean or 1e-6)
+        return cls(task, (least, most), mean, math.sqrt(variance) or 1e-30, tuple(quantiles))
 
     def scaled(self, labels: Array) -> Tensor:
         return torch.from_numpy(((labels - self.center) / self.spread).astype(np.float32))

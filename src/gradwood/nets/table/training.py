@@ -1,10 +1,9 @@
 """Trains the nets of all folds side by side, in one run of the Trainer."""
 
 import copy
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,17 +11,18 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradwood.loop import Callback, CallbackContext, Schedule
-from gradwood.nets.batch import Batch
 from gradwood.nets.config import TrainConfig
+from gradwood.nets.table.batches import Folds, LargeFolds, Part, Share
 from gradwood.nets.table.inputs import InputMap, Inputs
 from gradwood.nets.table.network import Network, Shape
 from gradwood.nets.table.optimizer import Optimizer
-from gradwood.nets.table.predictor import ROWS_AT_ONCE, Predictor, using_threads
+from gradwood.nets.table.predictor import Predictor, using_threads
 from gradwood.nets.table.targets import Target
 from gradwood.nets.trainer import Trainer
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.files import StrPath
-from gradwood.runtime.keyed import key_for, uniforms
+from gradwood.runtime.keyed import key_for
+from gradwood.runtime.workers import current
 
 SCORE = "held_out"  # the metric's name, for callbacks to monitor
 
@@ -43,14 +43,6 @@ class Recipe:
     weight_decay: float
 
 
-class Part(NamedTuple):
-    """Labelled rows: a float32 matrix, numbers or class positions, and weights or None."""
-
-    x: Array
-    labels: Array
-    weights: Array | None = None
-
-
 class Outcome(NamedTuple):
     """`held_out` has the predictions for each fold's held-out rows in turn, by that fold's net."""
 
@@ -60,7 +52,7 @@ class Outcome(NamedTuple):
 
 
 def train(
-    training: Sequence[Part],
+    training: Sequence[Part] | Sequence[Share],
     held_out: Sequence[Part],
     categorical: Sequence[bool],
     target: Target,
@@ -72,15 +64,21 @@ def train(
     callbacks: Sequence[Callback] = (),
     seed: int = 0,
     threads: int | None = None,
-    resume: StrPath | None = None,
+    resume: StrPath | dict[str, Any] | None = None,
 ) -> Outcome:
     """Train a net on each part of `training`, starting from the prediction `constant`.
 
     After each epoch, `score` judges predictions in the form of `Outcome.held_out`. The global
-    random streams are neither used nor moved.
+    random streams are not used. Workers each bring their `Share`s, and all of `held_out`.
     """
-    inputs = InputMap.learn(training[0].x, categorical, recipe.pieces)
-    taught, tested = _Folds(training, inputs, target), _Folds(held_out, inputs, target)
+    taught: Folds | LargeFolds
+    if isinstance(first := training[0], Share):
+        inputs = InputMap.learn(first.sample, categorical, recipe.pieces)
+        taught = LargeFolds(cast(Sequence[Share], training), inputs, target)
+    else:
+        inputs = InputMap.learn(first.x, categorical, recipe.pieces)
+        taught = Folds(cast(Sequence[Part], training), inputs, target)
+    tested = Folds(held_out, inputs, target)
     sizes = recipe.members, recipe.width, recipe.depth, recipe.embedding
     network = Network(inputs, Shape(len(training), *sizes, len(constant)))
     generator = torch.Generator().manual_seed(int(key_for(seed, "net")))
@@ -100,16 +98,17 @@ def train(
     trainer = Trainer(model, optimizer, TrainConfig(max_grad_norm=None))
     trainer.set_loss(loss)
     trainer.add_metric(SCORE, lambda margins, _: score(predictions(margins)), maximize=maximize)
-    steps = math.ceil(max(taught.sizes) / recipe.batch_size)
-    rate = _rates(recipe.learning_rate, steps * recipe.epochs)
+    rate = _rates(recipe.learning_rate, taught.steps(recipe.batch_size) * recipe.epochs)
     for callback in (Schedule(rate, per="step"), _Averaging(model), *callbacks):
         trainer.add_callback(callback)
     with using_threads(threads), torch.enable_grad():
         trainer.train(
             recipe.epochs,
-            lambda: taught.shuffled(steps, key_for(seed, "order", trainer.metrics.epoch)),
+            lambda: taught.shuffled(
+                recipe.batch_size, key_for(seed, "order", trainer.metrics.epoch)
+            ),
             model,
-            val_fn=tested.in_order,
+            val_fn=lambda: tested.in_order(current().rank, current().size),
             resume=resume,
         )
         outputs = predictions(trainer.predict(tested.in_order))
@@ -147,57 +146,3 @@ class _Averaging(Callback):
         share = min(1.0, 1 / (_AVERAGED_SHARE * (context.global_step + 1)))
         for average, latest in self._pairs:
             average.lerp_(latest.detach(), share)
-
-
-class _Folds:
-    """The rows of all folds, one after another. A batch takes equally many from each."""
-
-    def __init__(self, parts: Sequence[Part], inputs: InputMap, target: Target) -> None:
-        self.sizes = [len(part.labels) for part in parts]
-        self._starts = np.cumsum([0, *self.sizes[:-1]])
-        pieces = zip(*(inputs.apply(part.x) for part in parts), strict=True)
-        self._inputs = [torch.cat(piece).contiguous() for piece in pieces]
-        self._labels = torch.cat([target.scaled(part.labels) for part in parts])
-        self._weights = torch.cat([_relative_weights(part) for part in parts])
-
-    def shuffled(self, steps: int, key: np.uint64) -> "_Batches":
-        order = self._side_by_side(
-            [
-                start + np.argsort(uniforms(key, start + np.arange(size)))
-                for start, size in zip(self._starts, self.sizes, strict=True)
-            ]
-        )
-        return _Batches(self._batch, order.tensor_split(steps, dim=1))
-
-    def in_order(self) -> "_Batches":
-        rows = np.split(np.arange(sum(self.sizes)), self._starts[1:])
-        return _Batches(self._batch, self._side_by_side(rows).split(ROWS_AT_ONCE, dim=1))
-
-    def _side_by_side(self, rows: Sequence[Array]) -> Tensor:
-        """A fold with fewer rows starts over, to keep up."""
-        return torch.from_numpy(np.stack([np.resize(own, max(self.sizes)) for own in rows]))
-
-    def _batch(self, rows: Tensor) -> Batch:
-        flat = rows.flatten()
-        parts = (part.index_select(0, flat).unflatten(0, rows.shape) for part in self._inputs)
-        return Batch(Inputs(*parts), (self._labels[rows].T, self._weights[rows].T))
-
-
-@dataclass(frozen=True)
-class _Batches:
-    """Made one at a time, yet with a length for the progress bar."""
-
-    make: Callable[[Tensor], Batch]
-    rows: Sequence[Tensor]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self.make, self.rows)
-
-
-def _relative_weights(part: Part) -> Tensor:
-    if part.weights is None:
-        return torch.ones(len(part.labels), dtype=torch.float32)
-    return torch.from_numpy((part.weights / (part.weights.mean() or 1)).astype(np.float32))

@@ -1,0 +1,86 @@
+"""`fit` with a net, on every worker. The oracle is the same call in a group of one."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+import gradwood as gw
+from gradwood.auto import fitting
+from gradwood.nets.table import batches
+from gradwood.runtime import workers
+
+FOLDER = Path(sys.argv[1])
+TABLE = FOLDER / "table.parquet"
+SETTINGS = {"net_epochs": 2, "net_width": 8, "net_depth": 2, "net_batch_size": 128}
+
+
+def write_table():
+    rng = np.random.default_rng(0)
+    a, b, level = *rng.normal(size=(2, 1500)), rng.integers(60, size=1500)
+    columns = {"a": a, "b": np.where(b > 2, np.nan, b), "level": [f"v{k}" for k in level]}
+    y = np.sort(a + rng.normal(size=1500)) * 0.1 + a + level % 2
+    pyarrow.parquet.write_table(pa.table({**columns, "w": rng.random(1500), "y": y}), TABLE)
+
+
+class Crash(gw.loop.Callback):
+    def __init__(self, step=None):
+        self.step, self.first = step, None
+
+    def on_step_begin(self, context):
+        self.first = context.global_step if self.first is None else self.first
+        if context.global_step == self.step:
+            raise InterruptedError
+
+
+def fit(folds=1, **keywords):
+    settings = SETTINGS | {"folds": folds}
+    model = gw.fit(TABLE, "y", model="net", weight="w", threads=1, set=settings, **keywords)
+    return model.predict(TABLE)
+
+
+def crash(path):
+    with pytest.raises(InterruptedError):
+        fit(checkpoint=path, checkpoint_every=0, callbacks=[Crash(15)])
+
+
+def resumed(path):
+    found = fit(checkpoint=path, resume=True, callbacks=[watcher := Crash()])
+    assert watcher.first == 15
+    return found
+
+
+def check(group, tolerance):
+    for folds in (2, 1):
+        with workers.alone():
+            expected = fit(folds)
+        found = fit(folds)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+        assert all((other == found).all() for other in group.gather(found))
+    truth = pyarrow.parquet.read_table(TABLE)["y"].to_numpy()
+    assert np.corrcoef(found, truth)[0, 1] > 0.6
+
+    crash(path := FOLDER / "together")
+    np.testing.assert_array_equal(resumed(path), found)
+    with workers.alone():
+        crash(path := FOLDER / f"alone-{group.rank}")
+    np.testing.assert_allclose(resumed(path), expected, rtol=0, atol=tolerance)
+    path.unlink(missing_ok=True)
+
+
+def as_large(*arguments, prepare=fitting.prepare):
+    prepared = prepare(*arguments)
+    own = prepared.rows.share()
+    return replace(prepared, rows=replace(own, place=workers.current().place(len(own))))
+
+
+if __name__ == "__main__":
+    with gw.distributed() as group:
+        group.on_first(write_table)
+        check(group, tolerance=0)
+        fitting.prepare, batches._CHUNK_CELLS = as_large, 2000
+        check(group, tolerance=1e-3)
