@@ -57,7 +57,8 @@ class Kernel:
     def _launch(self, blocks: int, threads: int, arguments: tuple[Any, ...]) -> None:
         """Numba's own launch describes each array anew, and takes longer than most kernels."""
         enter_context()
-        kinds, words = [], []
+        kinds: list[Any] = []
+        words: list[Any] = []
         for argument in arguments:
             if hasattr(argument, "gpu_data"):
                 kind, own = vars(argument).get("_as_argument") or _describe(argument)
