@@ -12,6 +12,7 @@ from gradwood.tables import (
     infer_label,
     infer_schema,
     open_source,
+    read_table,
 )
 
 
@@ -26,7 +27,7 @@ class Trained(NamedTuple):
 def train(data, target=None, categorical=(), task=None, **options):
     roles = [] if target is None else [target]
     with open_source(data, ReadOptions(**options)) as source:
-        table = source.read(text=[*roles, *categorical])
+        table = read_table(source, [*roles, *categorical])
         label, y, notes = None, None, []
         if target is not None:
             label, notes = infer_label(table, target, task)

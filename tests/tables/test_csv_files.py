@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from tables.table_helpers import score, train, write
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import ReadOptions, open_source
+from gradwood.tables import ReadOptions, open_source, read_table
 
 PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
 TEXT = PENGUINS.read_text()
@@ -186,7 +186,7 @@ def test_what_the_csv_module_writes_is_read_back(seed, tmp_path):
         quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
     )
     with open_source(write(tmp_path, content.removesuffix(rng.choice(["", "\r\n"])))) as source:
-        table = source.read(text=names[1:])
+        table = read_table(source, names[1:])
     assert table.names == names
     first, *others = (table.column(name).to_pylist() for name in names)
     assert list(map(float, first)) == [float(row[0]) for row in rows]
@@ -275,7 +275,7 @@ def test_globs_join_files_by_name_in_natural_order(clean, tmp_path):
     write(tmp_path, saved(rows=[row[::-1] for row in [ROWS[0], *ROWS[101:]]]), "part-10.csv")
     assert_array_equal(train(tmp_path / "part-*.csv", "species").x, clean.x)
     with open_source(tmp_path / "part-*.csv") as source:
-        assert source.read().where(100) == f"line 2 of {tmp_path / 'part-10.csv'}"
+        assert read_table(source).where(100) == f"line 2 of {tmp_path / 'part-10.csv'}"
     write(tmp_path, saved(rows=[row[1:] for row in ROWS]), "part-11.csv")
     with pytest.raises(GradwoodError, match=r"part-11.* different columns.*'species'"):
         train(tmp_path / "part-*.csv", "species")

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from tables.table_helpers import score, train, write
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import open_source
+from gradwood.tables import open_source, read_table
 from gradwood.tables.libsvm import read_libsvm
 
 NAN = np.nan
@@ -205,7 +205,7 @@ def test_libsvm_trains_and_scores_without_labels(tmp_path):
     assert list(trained.schema.kinds) == ["f1", "f3", "f900000000"]
     assert_array_equal(densified(trained.x), [[1, NAN, 2], [NAN, 4, NAN]])
     with open_source(write(tmp_path, "1:7 2:8\n3:9\n")) as source:
-        table = source.read().take([1, 0])
+        table = read_table(source).take([1, 0])
         assert_array_equal(densified(trained.schema.encode(table)), [[NAN, 9, NAN], [7, NAN, NAN]])
         with pytest.raises(GradwoodError, match="needs named columns"):
             train({"a": [1, 2]}).schema.encode(table)

@@ -5,7 +5,7 @@ import pytest
 from tables.table_helpers import one_column, train
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import Label, open_source
+from gradwood.tables import Label, open_source, read_table
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_labels_of_a_frame_keep_their_type_and_read_a_file(tmp_path):
         label = train({"x": stored, "other": [1, 2]}, "x").label
         assert label.classes == tuple(stored[::-1])
         with open_source(one_column(tmp_path, [written, "7"])) as source:
-            table = source.read()
+            table = read_table(source)
             np.testing.assert_array_equal(label.encode(table, unseen_ok=True), [1, np.nan])
             with pytest.raises(GradwoodError, match=r"7.* on line 3.* not among the classes"):
                 label.encode(table)

@@ -7,7 +7,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tables.table_helpers import one_column, score, train, write
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import Drift, Schema, open_source, read_groups, read_numbers, read_times
+from gradwood.tables import (
+    Drift,
+    Schema,
+    open_source,
+    read_groups,
+    read_numbers,
+    read_table,
+    read_times,
+)
 
 NAN = np.nan
 
@@ -264,13 +272,13 @@ def test_threads_do_not_change_the_matrix():
     values = np.random.default_rng(0).standard_normal((100_000, 6))
     schema = train(values).schema
     with open_source(values) as source:
-        assert_array_equal(schema.encode(source.read(), threads=3), np.float32(values))
+        assert_array_equal(schema.encode(read_table(source), threads=3), np.float32(values))
 
 
 def test_role_columns(tmp_path):
     path = write(tmp_path, "w,t,g\n1.5,1970-01-03,b\n,2 Jan 1970,\n$2,,a\n3,1970-01-01, b\n")
     with open_source(path) as source:
-        table = source.read()
+        table = read_table(source)
         assert_array_equal(read_numbers(table, "W"), [1.5, NAN, 2, 3])
         assert_array_equal(read_times(table, "t"), [172_800, 86_400, NAN, 0])
         assert_array_equal(read_times(table, "w"), [1.5, NAN, 2, 3])

@@ -1,18 +1,30 @@
 """Reads the training table: decides what each column means, and which rows belong together."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from gradwood.auto.reading import Encoding, Names, find, find_all, labelled, present
 from gradwood.auto.rows import Rows
 from gradwood.auto.settings import Request
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import Source, infer_label, infer_schema, read_groups, read_times
-
-MOST_CLASSES = 10_000
+from gradwood.runtime.keyed import key_for, mix
+from gradwood.tables import (
+    Divided,
+    Source,
+    infer_label,
+    infer_schema,
+    read_group_keys,
+    read_groups,
+    read_share,
+    read_times,
+)
+from gradwood.tables.names import listed
+from gradwood.trees.matrix import SparseRows, blocks
 
 
 @dataclass(frozen=True)
@@ -30,9 +42,10 @@ class Roles:
 
 @dataclass(frozen=True)
 class Prepared:
-    """Every labelled row, encoded, with what a split needs to know.
+    """The labelled rows, encoded, with what a split needs to know.
 
-    times  (n,) float64, or None
+    times        (n,) float64, or None
+    fingerprint  of all workers' rows and times, however they are divided
     """
 
     encoding: Encoding
@@ -43,16 +56,21 @@ class Prepared:
     left_out: dict[str, str]
     notes: list[str]
     warnings: list[str]
-    large: bool = False
-    first_row: int = 0
-    total_rows: int = 0
-    fingerprint: str = ""
+    fingerprint: str
+
+    @property
+    def total_rows(self) -> int:
+        return self.rows.total
 
 
-def prepare(source: Source, roles: Roles, request: Request, whole: bool = False) -> Prepared:
+def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
+    """Every worker calls this, and gets the same but for its rows of a large table."""
     target = find(source, roles.target, "--target") or source.default_target
     if target is None:
-        raise GradwoodError(f"Name the column of {source.name} to predict with --target.")
+        raise GradwoodError(
+            f"Name the column of {source.name} to predict with --target. Its columns are "
+            f"{listed(source.names)}."
+        )
     weight, query = find(source, roles.weight, "--weight"), find(source, roles.query, "--query")
     split_by, time = find(source, roles.split_by, "--split-by"), find(source, roles.time, "--time")
     has_own_queries = source.default_target is not None and source.has("qid")  # LibSVM
@@ -67,30 +85,22 @@ def prepare(source: Source, roles: Roles, request: Request, whole: bool = False)
     if target in left_out or target == time:
         raise GradwoodError(f"Column {target!r} is the target, so no other flag can name it.")
 
-    table = source.read(text=present([target, query, split_by, *categorical]))
+    table = read_share(source, present([target, query, split_by, *categorical]))
     label, label_notes = infer_label(table, target, task)
-    if len(label.classes) > MOST_CLASSES:
-        raise GradwoodError(
-            f"Column {target!r} has {len(label.classes):,} different values, and the limit is "
-            f"{MOST_CLASSES:,} classes. Merge the rare ones or, for numbers, use --task regression."
-        )
-    table, labels, warnings = labelled(table, label, query, source.name)
+    table, labels, warnings = labelled(table, label)
     schema, schema_notes = infer_schema(
         table, exclude=[target, *left_out], categorical=categorical, threads=request.threads
     )
     encoding = Encoding(schema, label, weight, query)
-    rows = encoding.rows(table, labels, request.threads)
-    groups = rows.queries if split_by is None else read_groups(table, split_by)
+    times = None if time is None else read_times(table, time)
+    rows, times = encoding.rows(table, labels, request.threads, times=times)
+    rows = replace(rows, groups=rows.queries if split_by is None else _groups(table, split_by))
+    del table
+    pa.default_memory_pool().release_unused()  # which training has better uses for
+    notes = [*source.notes, *label_notes, *schema_notes]
+    fingerprint = _fingerprint(encoding, rows, times)
     return Prepared(
-        encoding,
-        rows if groups is None else replace(rows, groups=_numbered(groups)),
-        split_by or query,
-        None if time is None else read_times(table, time),
-        time,
-        left_out,
-        [*source.notes, *label_notes, *schema_notes],
-        warnings,
-        total_rows=len(rows),
+        encoding, rows, split_by or query, times, time, left_out, notes, warnings, fingerprint
     )
 
 
@@ -106,7 +116,35 @@ def _checked_task(task: str | None, query: str | None, split_by: str | None) -> 
     return "ranking"
 
 
-def _numbered(groups: Array) -> Array:
-    """Number groups from 0 without gaps. A row that has no group is a group by itself."""
-    alone = groups.max() + 1 + np.arange(len(groups))
-    return np.unique(np.where(groups < 0, alone, groups), return_inverse=True)[1]
+def _groups(table: Divided, name: str) -> Array:
+    """Return what `Rows.groups` holds. A row that has no group is a group by itself."""
+    groups = (read_group_keys if table.large else read_groups)(table, name)
+    if not table.large:
+        alone = groups < 0
+        groups[alone] = groups.max() + 1 + np.arange(np.count_nonzero(alone))
+        return groups
+    for span in table.spans():  # a position is as good as a hash: they will not coincide
+        np.copyto(groups[span], table.positions(span), where=groups[span] < 0)
+    return groups
+
+
+def _fingerprint(encoding: Encoding, rows: Rows, times: Array | None) -> str:
+    """Sum each column's bits, times a random number for each row's overall index, modulo 2**64."""
+    first, key = 0 if rows.place is None else rows.place[0], key_for("fingerprint")
+    columns = [it for it in (rows.labels, rows.weights, rows.groups, times) if it is not None]
+    sums = np.zeros(len(columns) + rows.x.shape[1], np.uint64)
+    for span, x in blocks(rows.x):
+        odd = mix(key, np.arange(first + span.start, first + span.stop, dtype=np.uint64)) | 1
+        sums[: len(columns)] += np.array(
+            [mix(key, it[span].view(np.uint64)) @ odd for it in columns]
+        )
+        if isinstance(x, SparseRows):
+            terms = mix(odd[x.rows_of_entries()], x.values.view(np.uint32).astype(np.uint64))
+            np.add.at(sums[len(columns) :], x.columns, terms)
+        else:
+            sums[len(columns) :] += np.einsum("ij,i", x.view(np.uint32), odd)
+    rows.workers.add_up(sums.view(np.int64))
+    digest = hashlib.sha256(sums.tobytes())
+    for names in (encoding.label.classes, *(it.categories for it in encoding.schema.columns)):
+        digest.update(ascii(names).encode())
+    return digest.hexdigest()[:16]

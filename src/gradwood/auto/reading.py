@@ -1,31 +1,38 @@
 """From the user's table to labelled rows: which column plays which part, and what it holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, TypedDict
 
 import numpy as np
 
+from gradwood.auto.queries import in_query_order
 from gradwood.auto.rows import Rows
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
-from gradwood.runtime.keyed import key_for, uniforms
 from gradwood.tables import (
+    Divided,
     Drift,
     Label,
     ReadOptions,
     Schema,
     Source,
-    Table,
     open_source,
     read_groups,
     read_numbers,
+    read_share,
+    read_table,
 )
+from gradwood.tables.encoding import sparse_encoder
 from gradwood.tables.names import counted
-from gradwood.trees.matrix import Matrix, SparseRows
+from gradwood.trees.matrix import Batches, Matrix, whole
 
 Names = str | Iterable[str]
+
+_WEIGHT_STEPS = 2**44  # so that the sum of a span fits in int64
 
 
 class Reading(TypedDict, total=False):
@@ -49,18 +56,30 @@ class Encoding:
     weight: str | None = None
     query: str | None = None
 
-    def matrix(self, table: Table, threads: int | None, drift: Drift | None = None) -> Matrix:
-        x = self.schema.encode(table, drift=drift, threads=threads)
-        return x if isinstance(x, np.ndarray) else SparseRows(*x)
+    def matrix(self, table: Divided, threads: int | None, drift: Drift | None = None) -> Matrix:
+        if not (table.large and table.source.sparse):
+            return self.schema.encode(table, drift=drift, threads=threads)
+        encode = sparse_encoder(self.schema, table.source.name)
+        shape = len(table), len(self.schema.features)
+        return whole(
+            Batches(shape, lambda: map(encode, table.sparse_blocks()), True, scratch.folder())
+        )
 
     def rows(
-        self, table: Table, labels: Array, threads: int | None, drift: Drift | None = None
-    ) -> Rows:
-        """Encode a table whose rows all have labels, and lie in the order of their queries."""
+        self,
+        table: Divided,
+        labels: Array,
+        threads: int | None,
+        drift: Drift | None = None,
+        times: Array | None = None,
+    ) -> tuple[Rows, Array | None]:
+        """Encode a table whose rows all have labels. Their times keep in step with them."""
         _check_labels(self.label, table, labels)
-        queries = None if self.query is None else read_groups(table, self.query)
+        queries = None if self.query is None else _queries(table, self.query)
         weights = None if self.weight is None else _weights(table, self.weight, queries)
-        return Rows(self.matrix(table, threads, drift), labels, weights, queries)
+        place = table.workers.place(len(table)) if table.large else None
+        rows = Rows(self.matrix(table, threads, drift), labels, weights, queries, place=place)
+        return (rows, times) if queries is None else in_query_order(table, rows, times)
 
 
 def opened(table: Any, reading: Reading, threads: int | None) -> AbstractContextManager[Source]:
@@ -81,30 +100,36 @@ def find(source: Source, name: Any, flag: str) -> str | None:
 
 
 def labelled(
-    table: Table, label: Label, query: str | None, source_name: str, *, unseen_ok: bool = False
-) -> tuple[Table, Array, list[str]]:
-    """Return the rows that have a label, with each query's together; their labels; any warning."""
-    labels = label.encode(table, unseen_ok=unseen_ok)
-    kept = np.flatnonzero(~np.isnan(labels))
-    lack = "no label" + (", or a class that training did not see," if unseen_ok else "")
-    if not len(kept):
-        raise GradwoodError(f"Every row of {source_name} has {lack} in column {label.name!r}.")
-    dropped = len(labels) - len(kept)
-    warnings = [f"Dropped {counted(dropped, 'row')} with {lack} in column {label.name!r}."]
-    if query is not None:
-        queries = read_groups(table, query)[kept]
-        _require(queries >= 0, table.take(kept), f"--query {query!r} needs a value in every row")
-        # Shuffled within each query, since ties keep their order and files often list best first.
-        kept = kept[np.lexsort((uniforms(key_for("ties"), kept), queries))]
-    elif not dropped:
+    table: Divided, label: Label, *, unseen_ok: bool = False
+) -> tuple[Divided, Array, list[str]]:
+    """Return the rows that have a label, their labels, and any warning."""
+    labels, kept = label.encode(table, unseen_ok=unseen_ok), table.room(len(table), bool)
+    np.equal(labels, labels, out=kept)
+    count = int(np.count_nonzero(kept))
+    dropped = table.total - table.workers.place(count)[1]
+    if not dropped:
         return table, labels, []
-    return table.take(kept), labels[kept], warnings if dropped else []
+    lack = "no label" + (", or a class that training did not see," if unseen_ok else "")
+    if dropped == table.total:
+        raise GradwoodError(
+            f"Every row of {table.source.name} has {lack} in column {label.name!r}."
+        )
+    left, at = table.room(count, np.float64), 0
+    for span in table.spans():
+        own = labels[span][kept[span]]
+        left[at : at + len(own)] = own
+        at += len(own)
+    warning = f"Dropped {counted(dropped, 'row')} with {lack} in column {label.name!r}."
+    return table.take(kept), left, [warning]
 
 
 def read_labelled(
     source: Source, encoding: Encoding, threads: int | None, shared: bool = False
 ) -> tuple[Rows, list[str], list[str]]:
-    """Return rows to judge a model by, with the notes and warnings from reading them."""
+    """Return rows to judge a model by, with the notes and warnings from reading them.
+
+    If they are `shared`, this is a collective, and of a large table each worker gets its own rows.
+    """
     target = source.find(encoding.label.name, "The target")
     query = find(source, encoding.query, "The query column")
     notes = []
@@ -117,10 +142,11 @@ def read_labelled(
         for column in encoding.schema.columns
         if column.name in matched and (column.kind != "numeric" or column.decimal == ",")
     ]
-    table = source.read(text=present([target, query, *spelt]))
-    table, labels, warnings = labelled(table, encoding.label, query, source.name, unseen_ok=True)
+    table = (read_share if shared else read_table)(source, present([target, query, *spelt]))
+    table, labels, warnings = labelled(table, encoding.label, unseen_ok=True)
     drift = Drift()
-    rows = encoding.rows(table, labels, threads, drift)
+    rows, _ = encoding.rows(table, labels, threads, drift)
+    drift = reduce(Drift.merge, table.workers.gather(drift))
     return rows, [*source.notes, *notes], [*warnings, *drift.warnings()]
 
 
@@ -128,27 +154,50 @@ def present(names: Sequence[str | None]) -> list[str]:
     return [name for name in names if name is not None]
 
 
-def _check_labels(label: Label, table: Table, labels: Array) -> None:
-    subject = f"Column {label.name!r}"
-    _require(np.abs(labels) < 1e38, table, f"{subject} must hold numbers of a size below 1e38")
+def _check_labels(label: Label, table: Divided, labels: Array) -> None:
+    subject = f"Column {label.name!r} must"
+    rule = f"{subject} hold numbers of a size below 1e38"
+    _require(table, lambda span: np.abs(labels[span]) < 1e38, rule)
     if label.task in ("count", "ranking"):
-        _require(labels >= 0, table, f"{subject} must not be negative for --task {label.task}")
+        rule = f"{subject} not be negative for --task {label.task}"
+        _require(table, lambda span: labels[span] >= 0, rule)
 
 
-def _weights(table: Table, name: str, queries: Array | None) -> Array:
-    weights = read_numbers(table, name)
-    rule = f"--weight {name!r} needs"
-    _require(np.isfinite(weights) & (weights >= 0), table, f"{rule} a number of 0 or more")
-    if not weights.any():
+def _queries(table: Divided, name: str) -> Array:
+    queries = read_groups(table, name)
+    _require(table, lambda span: queries[span] >= 0, f"--query {name!r} needs a value in every row")
+    return queries
+
+
+def _weights(table: Divided, name: str, queries: Array | None) -> Array:
+    """Return weights whose mean is 1, which the default penalties suit."""
+    given, rule, workers = read_numbers(table, name), f"--weight {name!r} needs", table.workers
+    _require(
+        table,
+        lambda span: np.isfinite(given[span]) & (given[span] >= 0),
+        f"{rule} a number of 0 or more",
+    )
+    if not (most := max(workers.gather(given.max(initial=0)))):
         raise GradwoodError(f"{rule} some weights above 0, and all are 0.")
     if queries is not None:
-        steady = (np.diff(weights) == 0) | (np.diff(queries) != 0)
-        _require(np.append(True, steady), table, f"{rule} one value throughout each query")
-    weights = weights / weights.max()
-    return weights / weights.mean()  # the default penalties suit weights near 1
+        highest = np.zeros(max(workers.gather(queries.max(initial=0))) + 1)
+        np.maximum.at(highest, queries, given)
+        highest = reduce(np.maximum, workers.gather(highest))
+        _require(
+            table,
+            lambda span: given[span] == highest[queries[span]],
+            f"{rule} one value throughout each query",
+        )
+    # A sum of integers is the same however the rows are divided.
+    own = sum(
+        int((given[it] / most * _WEIGHT_STEPS).astype(np.int64).sum()) for it in table.spans()
+    )
+    mean = sum(workers.gather(own)) / (_WEIGHT_STEPS * table.total)
+    weights = np.divide(given, most, out=table.room(len(table), np.float64))
+    return np.divide(weights, mean, out=weights)
 
 
-def _require(valid: Array, table: Table, rule: str) -> None:
-    if not valid.all():
-        first, count = table.where(int(valid.argmin())), counted(int((~valid).sum()), "row")
+def _require(table: Divided, valid: Callable[[slice], Array], rule: str) -> None:
+    if faults := table.faults(lambda span: ~valid(span)):
+        first, count = faults[0], counted(faults[1], "row")
         raise GradwoodError(f"{rule}, but see {first} ({count} in all). Mend or remove them.")

@@ -15,7 +15,6 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, uniforms
 from gradwood.runtime.workers import Workers, current
-from gradwood.tables import SparseCells
 from gradwood.trees.matrix import Batches, Matrix, SparseRows, whole
 
 #: Gives a value for each of this worker's rows in a span.
@@ -212,7 +211,7 @@ def join(parts: Sequence[Rows]) -> Rows:
         return parts[0]
     x: Matrix
     if isinstance(parts[0].x, SparseRows):
-        x = SparseRows(*SparseCells.stack([SparseCells(*part.x) for part in parts]))
+        x = SparseRows.stack([part.x for part in parts])  # type: ignore[misc]
     else:
         x = np.concatenate([dense(part.x) for part in parts])
     columns = zip(*(part._columns for part in parts), strict=True)
@@ -223,7 +222,7 @@ def take_rows(x: Matrix | View, positions: Array) -> Matrix:
     if isinstance(x, View):
         return x.take(positions)
     if isinstance(x, SparseRows):
-        return SparseRows(*SparseCells(*x).take(positions))
+        return x.take(positions)
     if x.flags.f_contiguous:
         return np.take(x.T, positions, axis=1).T
     return np.take(x, positions, axis=0) if x.flags.c_contiguous else x[positions]

@@ -3,15 +3,16 @@
 Text is interpreted once for each distinct value, by Arrow's kernels, and never once for each cell.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
+
+T = TypeVar("T")
 
 Arrow = Any  # an Arrow array, chunked or not
 
@@ -56,34 +57,31 @@ class Cells:
         self.form = _form(values.type)
         coded = pa.types.is_dictionary(values.type)
         self.stored_type = values.type.value_type if coded else values.type
+        self._views: dict[Any, Any] = {}
 
-    @cached_property
+    def view(self, make: Callable[..., T], *arguments: Any) -> T:
+        """Return make(cells, *arguments), which is worked out only once."""
+        if (key := (make, *arguments)) not in self._views:
+            self._views[key] = self._make(make, *arguments)
+        made: T = self._views[key]
+        return made
+
+    def _make(self, view: Callable[..., Any], *arguments: Any) -> Any:
+        return view(self, *arguments)
+
+    @property
     def distinct(self) -> Distinct:
-        values = self.values
-        if pa.types.is_dictionary(values.type):
-            values = values.cast(values.type.value_type)
-        if pa.types.is_string(values.type):
-            values = values.cast(pa.large_string())  # one array of it may pass 2 GB
-        encoded = pc.dictionary_encode(_whole(values), null_encoding="encode")
-        text = as_text(encoded.dictionary)
-        if not is_ascii(text):
-            text = pc.replace_substring_regex(text, _INVISIBLE, "")
-        text = pc.utf8_trim_whitespace(text)
-        return Distinct(_without_missing(text), encoded.indices.to_numpy())
+        return self.view(_distinct)
 
-    @cached_property
+    @property
+    def keys(self) -> Arrow:
+        """The distinct cells as categories."""
+        return self.view(_keys)
+
+    @property
     def integers(self) -> Arrow | None:
         """Text as integers, if every cell is missing or a whole number with no leading zero."""
-        if self.form != "text":
-            return None
-        text, head = self.values, self.values[:_PROBE]
-        if _as_integers(_without_missing(head)) is None:
-            return None
-        numbers = None if _as_integers(head) is None else _as_integers(text)
-        if numbers is None:
-            numbers = _as_integers(text := _without_missing(text))
-        padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
-        return None if pc.any(padded).as_py() else numbers
+        return self.view(_integers) if self.form == "text" else None
 
     def stored_numbers(self) -> Array:
         """Return numbers as they are, and times and durations in seconds: float64 with NaN."""
@@ -95,6 +93,55 @@ class Cells:
         if pa.types.is_temporal(values.type):
             return floats(values.cast(pa.int64())) / _TICKS[values.type.unit]
         return floats(values)
+
+
+def _distinct(cells: Cells) -> Distinct:
+    values = cells.values
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    if pa.types.is_string(values.type):
+        values = values.cast(pa.large_string())  # one array of it may pass 2 GB
+    encoded = pc.dictionary_encode(_whole(values), null_encoding="encode")
+    text = as_text(encoded.dictionary)
+    if not is_ascii(text):
+        text = pc.replace_substring_regex(text, _INVISIBLE, "")
+    text = pc.utf8_trim_whitespace(text)
+    return Distinct(_without_missing(text), encoded.indices.to_numpy())
+
+
+def _keys(cells: Cells) -> Arrow:
+    return category_keys(cells.distinct.text)
+
+
+def _integers(cells: Cells) -> Arrow | None:
+    text, head = cells.values, cells.values[:_PROBE]
+    if _as_integers(_without_missing(head)) is None:
+        return None
+    numbers = None if _as_integers(head) is None else _as_integers(text)
+    if numbers is None:
+        numbers = _as_integers(text := _without_missing(text))
+    padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
+    return None if pc.any(padded).as_py() else numbers
+
+
+def common_type(types: set[Any]) -> Any:
+    """Return the type for a column whose batches have these, as those of different files may."""
+    if len(types) == 1:
+        return next(iter(types))
+    if all(_form(kind) == "number" for kind in types):
+        return pa.int64() if all(map(pa.types.is_signed_integer, types)) else pa.float64()
+    return pa.large_string()
+
+
+def concatenate(pieces: Iterable[Arrow], kind: Any) -> Arrow:
+    chunks: list[Arrow] = []
+    for piece in pieces:
+        if piece.null_count == len(piece):
+            piece = pa.nulls(len(piece), kind)
+        elif piece.type != kind:
+            piece = as_text(piece) if kind == pa.large_string() else piece.cast(kind, safe=False)
+        chunks.extend(piece.chunks if isinstance(piece, pa.ChunkedArray) else [piece])
+    return pa.chunked_array(chunks, kind)
 
 
 def flags(values: Arrow) -> Array:
@@ -165,6 +212,8 @@ def standard(values: Arrow) -> Arrow:
     """Return a typed source's column in one of the types that Arrow's kernels all take."""
     kind = values.type
     if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name == "arrow.uuid":
+            return texts([cell and str(cell) for cell in values.to_pylist()])
         return standard(values.cast(kind.storage_type))
     if pa.types.is_dictionary(kind):
         if isinstance(values, pa.ChunkedArray):

@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import duck
-from gradwood.tables.cells import MISSING, Arrow, Cells, flags, is_text, texts
+from gradwood.tables.cells import MISSING, Arrow, flags, is_text, texts
 from gradwood.tables.csv_layout import (
     LONGEST_LINE,
     Record,
@@ -46,6 +46,7 @@ _END = "\0"  # a line put after the last, which only an unclosed quote can swall
 
 class CsvFile(Part):
     typed = False
+    guesses_types = True
     options_used = ("encoding", "delimiter", "header", "skip_rows")
 
     def __init__(self, file: File, options: ReadOptions, scratch: Scratch, threads: int) -> None:
@@ -66,8 +67,8 @@ class CsvFile(Part):
                 f"{self.name}; --skip-rows sets how many."
             )
 
-    def sample(self) -> list[Cells]:
-        return [Cells(texts(cells)) for cells in zip(*self._layout.sample, strict=True)]
+    def sample(self) -> list[Arrow]:
+        return [texts(cells) for cells in zip(*self._layout.sample, strict=True)]
 
     def where(self, row: int) -> str:
         rows = (

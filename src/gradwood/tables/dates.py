@@ -12,6 +12,9 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.tables.cells import Arrow, Cells, flags, floats, matches
 from gradwood.tables.names import words_in
+from gradwood.tables.numbers import no_values
+from gradwood.tables.options import DATE_ORDERS
+from gradwood.tables.scan import Scan
 
 DAY = 86_400
 
@@ -43,22 +46,30 @@ _MONTH_YEAR = re.compile(r"(\d\d)/(\d{4})", re.ASCII)
 _PROBE = 60
 
 
-def may_hold_dates(text: Arrow) -> bool:
-    """Tell cheaply whether a column's distinct texts are worth reading as dates."""
-    head = text[:_PROBE]
+def may_hold_dates(scan: Scan) -> bool:
+    """Tell cheaply whether a column's text is worth reading as dates."""
+    head = scan.distinct(lambda cells: cells.distinct.text, _PROBE)
     if not matches(head, r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d|\d{8}[T_]\d").any():
         return False
-    return any(not np.isnan(values).all() for values in parse(head, ("dmy", "mdy", "ymd")))
+    return any(not np.isnan(values).all() for values in parse(head, DATE_ORDERS))
 
 
-def are_bare_digits(name: str, cells: Cells) -> bool:
+def are_bare_digits(scan: Scan) -> bool:
     """Tell whether a column that is named for dates has only such ones as 20241225."""
-    if not words_in(name) & _DATE_WORDS or cells.form == "time":
+
+    def has_others(cells: Cells) -> bool:
+        text = cells.distinct.text.drop_null()
+        return not matches(text, r"^\d{8}$").all() or np.isnan(parse(text, ("ymd",))[0]).any()
+
+    if not words_in(scan.name) & _DATE_WORDS or scan.like.form == "time":
         return False
-    text = cells.distinct.text.drop_null()
-    if not len(text) or not matches(text, r"^\d{8}$").all():
-        return False
-    return not np.isnan(parse(text, ("ymd",))[0]).any()
+    return not scan.any(has_others) and scan.any(lambda cells: cells.distinct.present())
+
+
+def readings_of(cells: Cells) -> dict[str, Array]:
+    """A view of the distinct cells as seconds since 1970, in each order of day, month and year."""
+    text = pc.if_else(cells.view(no_values), None, cells.distinct.text)
+    return dict(zip(DATE_ORDERS, parse(text, DATE_ORDERS), strict=True))
 
 
 def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:

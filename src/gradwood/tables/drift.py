@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.cells import Cells, Distinct
@@ -27,14 +28,18 @@ class Drift:
         self.far: Counter[str] = Counter()
         self._examples: dict[str, list[str]] = {}
         self._ranges: dict[str, str] = {}
-        self._percent: dict[str, bool] = {}
+        #: Whether batches had percent signs, by name and whether training did.
+        self._signs: dict[tuple[str, bool], set[bool]] = {}
 
     def count_unseen(self, column: Column, distinct: Distinct, codes: Array) -> None:
         unseen = np.isnan(codes) & distinct.present()
         if unseen.any():
             self.unseen[column.name] += int(distinct.counts()[unseen].sum())
-            examples = distinct.text.filter(unseen)[:_EXAMPLES].to_pylist()
-            self._examples.setdefault(column.name, examples)
+            examples = pc.unique(distinct.text.filter(unseen))[:_EXAMPLES].to_pylist()
+            self._add_examples(column.name, examples)
+
+    def _add_examples(self, name: str, examples: list[str]) -> None:
+        self._examples[name] = [*dict.fromkeys(self._examples.get(name, []) + examples)][:_EXAMPLES]
 
     def count_far(self, column: Column, values: Array) -> None:
         if column.low is None or column.high is None:
@@ -47,9 +52,22 @@ class Drift:
             self._ranges[column.name] = column.range_text()
 
     def compare_percent(self, column: Column, cells: Cells) -> None:
-        has_signs = has_percent_signs(cells)
-        if has_signs != column.percent and column.low is not None:
-            self._percent[column.name] = has_signs
+        if column.low is not None:
+            self._signs.setdefault((column.name, column.percent), set()).add(
+                has_percent_signs(cells)
+            )
+
+    def merge(self, later: "Drift") -> "Drift":
+        """Add the counts of another worker's rows."""
+        self.rows += later.rows
+        self.unseen += later.unseen
+        self.far += later.far
+        self._ranges |= later._ranges
+        for name, examples in later._examples.items():
+            self._add_examples(name, examples)
+        for key, signs in later._signs.items():
+            self._signs.setdefault(key, set()).update(signs)
+        return self
 
     def warnings(self) -> list[str]:
         """Return a sentence for each column with many unseen categories or any far values."""
@@ -66,8 +84,9 @@ class Drift:
             for name, count in sorted(self.far.items())
         ]
         percent = [
-            f"Column {name!r} has percent signs {'here but not in' if here else 'only in'} "
+            f"Column {name!r} has percent signs {'only in' if trained else 'here but not in'} "
             "training. 50% is read as 0.5 and a bare 50 as 50: check that the two files agree."
-            for name, here in sorted(self._percent.items())
+            for (name, trained), signs in sorted(self._signs.items())
+            if any(signs) != trained
         ]
         return unseen + far + percent

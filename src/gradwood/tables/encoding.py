@@ -7,29 +7,44 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.sparse import SparseRows
 from gradwood.runtime.threads import run_parallel, thread_count
 from gradwood.tables.column import Column
 from gradwood.tables.dates import date_part
 from gradwood.tables.drift import Drift
-from gradwood.tables.reading import codes_of, flat_cells, moments_of, numbers_of
-from gradwood.tables.table import SparseCells, Table, starts_of
+from gradwood.tables.extents import FLOAT32_MAX
+from gradwood.tables.reading import (
+    codes_of,
+    date_order,
+    decimal_mark,
+    flat,
+    flat_cells,
+    moments_of,
+    numbers_of,
+)
+from gradwood.tables.scan import agreed
+from gradwood.tables.table import Divided, Table
 
 if TYPE_CHECKING:
     from gradwood.tables.schema import Schema
 
 T = TypeVar("T")
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-
+_THREAD_MEMORY = 2**28  # of the limit, for each thread that holds pieces of a large table
 _CELLS_WORTH_A_THREAD = 200_000
 _FIX = ", or train again with --categorical if the column holds categories"
 
 
-def over_columns(job: Callable[[int], T], count: int, n_rows: int, threads: int | None) -> list[T]:
+def over_columns(
+    job: Callable[[int], T], count: int, table: Divided, threads: int | None
+) -> list[T]:
     """Return [job(0), ..., job(count - 1)], on threads if the columns are long."""
-    shares = max(1, min(thread_count(threads), count, count * n_rows // _CELLS_WORTH_A_THREAD))
+    shares = max(1, min(thread_count(threads), count, count * len(table) // _CELLS_WORTH_A_THREAD))
+    if table.large:
+        shares = min(shares, max(1, scratch.limit() // _THREAD_MEMORY))
 
     def attempt(at: int) -> T | GradwoodError:
         try:
@@ -47,18 +62,30 @@ def over_columns(job: Callable[[int], T], count: int, n_rows: int, threads: int 
     return results
 
 
-def encode_dense(schema: "Schema", table: Table, drift: Drift | None, threads: int | None) -> Array:
+def encode_dense(
+    schema: "Schema", table: Divided, drift: Drift | None, threads: int | None
+) -> Array:
     columns = [column for column in schema.columns if column.features]
     starts = [0, *accumulate(len(column.features) for column in columns)]
-    matrix = np.empty((len(table), starts[-1]), np.float32, order="F")
-    if len(table):
-        names = table.source.match(schema)
+    matrix = table.room((starts[-1], len(table)), np.float32).T
+    if not table.total:
+        return matrix
+    names = table.source.match(schema)
+    for column in columns if table.large else ():  # by the whole column, before any piece is read
+        scan = flat(table.scan(names[column.name]))
+        if column.kind == "numeric":
+            decimal_mark(scan, column.decimal)
+        elif column.kind == "datetime":
+            date_order(scan, column.date_order)
 
-        def encode(at: int) -> None:
-            out = matrix[:, starts[at] : starts[at + 1]]
-            _encode_column(columns[at], table, names[columns[at].name], out, drift)
+    def encode(at: int) -> None:
+        name, first = names[columns[at].name], 0
+        for piece in table.pieces(name):
+            out = matrix[first : first + len(piece), starts[at] : starts[at + 1]]
+            _encode_column(columns[at], piece, name, out, drift)
+            first += len(piece)
 
-        over_columns(encode, len(columns), len(table), threads)
+    agreed(table.workers, lambda: over_columns(encode, len(columns), table, threads))
     return matrix
 
 
@@ -86,8 +113,8 @@ def _encode_column(
         drift.count_far(column, values)
 
 
-def encode_sparse(schema: "Schema", table: Table, cells: SparseCells) -> SparseCells:
-    """Keep the indices that the schema knows, renumbered as its features."""
+def sparse_encoder(schema: "Schema", source_name: str) -> Callable[[SparseRows], SparseRows]:
+    """Return what keeps the indices that the schema knows, renumbered as its features."""
     features = schema.features
     if any(column.kind not in ("numeric", "ignored") or column.offset for column in schema.columns):
         indices = None
@@ -96,15 +123,19 @@ def encode_sparse(schema: "Schema", table: Table, cells: SparseCells) -> SparseC
         indices = np.array([int(match[1]) for match in found if match], np.int64)
     if indices is None or len(indices) < len(features) or (np.diff(indices) <= 0).any():
         raise GradwoodError(
-            f"{table.source.name} is a LibSVM file, which has no column names, but the model "
+            f"{source_name} is a LibSVM file, which has no column names, but the model "
             "needs named columns. Give it a table like the one it was trained on."
         )
-    positions = np.searchsorted(indices, cells.columns)
-    known = np.append(indices, -1)[positions] == cells.columns
-    lengths = np.bincount(cells.rows_of_entries()[known], minlength=len(table))
-    return SparseCells(
-        starts_of(lengths),
-        positions[known].astype(np.int32),
-        np.clip(cells.values[known], -FLOAT32_MAX, FLOAT32_MAX),
-        (len(table), len(features)),
-    )
+    ends = np.append(indices, -1)
+
+    def encode(cells: SparseRows) -> SparseRows:
+        positions = np.searchsorted(ends[:-1], cells.columns)
+        known = ends[positions] == cells.columns
+        return SparseRows.from_lengths(
+            np.bincount(cells.rows_of_entries()[known], minlength=cells.shape[0]),
+            positions[known].astype(np.int32),
+            np.clip(cells.values[known], -FLOAT32_MAX, FLOAT32_MAX),
+            len(features),
+        )
+
+    return encode

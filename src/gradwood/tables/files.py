@@ -18,6 +18,7 @@ from typing import IO
 
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
+from gradwood.runtime.scratch import folder as scratch_folder
 
 _BLOCK = 1 << 20
 
@@ -32,7 +33,9 @@ class Scratch:
 
     def new_path(self) -> Path:
         if self._folder is None:
-            self._folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwood"))
+            self._folder = self._stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="gradwood", dir=scratch_folder())
+            )
         self._count += 1
         return Path(self._folder, str(self._count))
 

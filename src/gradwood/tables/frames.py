@@ -29,7 +29,7 @@ class InMemory(Part):
 
     def batches(self, request: Request) -> Iterator[Batch]:
         columns = [_to_arrow(self._columns[at]) for at in request.columns]
-        step = request.batch_rows or max(1, self._n_rows)
+        step = request.batch_rows
         for start in range(0, self._n_rows, step):
             n_rows = min(step, self._n_rows - start)
             yield Batch([values.slice(start, n_rows) for values in columns], n_rows)

@@ -1,30 +1,29 @@
 """Deciding, once, what each column means."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import dates, identifiers, numbers
-from gradwood.tables.cells import (
-    Cells,
-    category_keys,
-    floats,
-    loose_keys,
-    matches,
-    repeated,
-)
+from gradwood.tables import dates, hashes, identifiers, numbers, reading
+from gradwood.tables.cells import Arrow, Cells, floats, loose_keys, matches, repeated, texts
 from gradwood.tables.column import ORDER_WORDS, Column
-from gradwood.tables.encoding import FLOAT32_MAX, over_columns
+from gradwood.tables.encoding import over_columns
+from gradwood.tables.extents import Extent, SparseExtents
 from gradwood.tables.names import counted, listed, quoted
-from gradwood.tables.reading import Parsed, flat_cells, moments_of, parse_dates, parse_numbers
+from gradwood.tables.scan import Scan
 from gradwood.tables.schema import Schema
-from gradwood.tables.table import SparseCells, Table
+from gradwood.tables.table import Divided
 
-MOST_CATEGORIES = 2**24  # float32 holds every code below this exactly
+#: Gives a value for each row of a piece, or for each of its distinct cells.
+Reader = Callable[[Cells], Array]
+
+_MOST_CATEGORIES = 2**18  # that are kept
+_MOST_DIFFERENT = 2**24  # past this, counting cannot tell which are the commonest
 
 _CONSTANT = "has the same value in every row"
 _MOST_WORDS = 10  # different words that a column of numbers or dates may hold
@@ -33,25 +32,26 @@ _QUANTITY = r"^(?:0|-?[1-9][\d,]*)(?:\.\d+)? ?[\pL°/]*$"  # digits stored as te
 
 
 def infer_schema(
-    table: Table,
+    table: Divided,
     exclude: Iterable[str] = (),
     categorical: Iterable[str] = (),
     threads: int | None = None,
 ) -> tuple[Schema, list[str]]:
     """Return the schema of every column but the excluded, and what the user should hear of it."""
     source = table.source
-    if table.sparse is not None:
-        return _sparse_schema(table, table.sparse, list(exclude), list(categorical))
+    if source.sparse:
+        return _sparse_schema(table, list(exclude), list(categorical))
     excluded = {source.find(name, "--drop") for name in exclude}
     forced = {source.find(name, "--categorical") for name in categorical}
     names = [name for name in table.names if name not in excluded]
 
     def decide(at: int) -> tuple[Column, list[str]]:
-        inference = _Inference(table, names[at])
+        inference = _Inference(Scan(table, names[at]))
         column = inference.as_categories() if names[at] in forced else inference.decide()
         return column, inference.notes
 
-    decided = over_columns(decide, len(names), len(table), threads)
+    # Workers ask their questions in step, and so from one thread.
+    decided = over_columns(decide, len(names), table, threads if table.workers.size == 1 else 1)
     columns = tuple(column for column, _ in decided)
     left_out: dict[str, list[str]] = {}
     for column in columns:
@@ -70,38 +70,53 @@ def infer_schema(
     return Schema(columns, tuple(source.names)), notes
 
 
-def holds_codes(table: Table, cells: Cells) -> bool:
+def holds_codes(scan: Scan) -> bool:
     """Tell whether a column of text has digits that are names rather than quantities."""
+
+    def only_digits(cells: Cells) -> bool | None:  # None if all are null
+        return pc.all(pc.ascii_is_decimal(cells.values)).as_py()  # type: ignore[no-any-return]
+
+    def has_codes(cells: Cells) -> bool:
+        return cells.integers is None and bool(matches(cells.distinct.text, numbers.CODE).any())
+
     # Whoever stored digits as text meant them as text, unless an "NA" or a space among them forced
     # it, or the whole table was read as text.
-    if table.source.typed and pc.all(pc.ascii_is_decimal(cells.values)).as_py():
-        all_text = all(table.cells(name).form == "text" for name in table.names)
-        if not (all_text and table.source.decimal_marks):
+    table = scan.table
+    if scan.source.typed and set(scan.each(only_digits)) - {None} == {True}:
+        all_text = all(table.like(name).form == "text" for name in table.names)
+        if not (all_text and scan.source.decimal_marks):
             return True
-    return cells.integers is None and bool(matches(cells.distinct.text, numbers.CODE).any())
+    return scan.any(has_codes)
+
+
+def _text(cells: Cells) -> Arrow:
+    return cells.distinct.text
+
+
+def _by_row(parse: Callable[[Cells], reading.Parsed]) -> Reader:
+    return lambda cells: parse(cells).values[cells.distinct.rows]
 
 
 class _Inference:
     """One column's decision, and the notes on it."""
 
-    def __init__(self, table: Table, name: str) -> None:
-        self.table, self.name = table, name
-        self.cells = table.cells(name)
+    def __init__(self, scan: Scan) -> None:
+        self.scan, self.name, self.options = scan, scan.name, scan.source.options
         self.notes: list[str] = []
 
     def decide(self) -> Column:
-        cells = self.cells
-        if cells.form == "nested":
-            return self._ignored(f"holds {cells.values.type}")
-        if cells.form != "category" and dates.are_bare_digits(self.name, cells):
-            return self._datetime(moments_of(self.table, self.name))
-        if cells.form == "number":
-            return self._numeric(cells.stored_numbers())
-        if cells.form == "time":
-            return self._datetime(cells.stored_numbers())
-        if cells.form == "text" and not holds_codes(self.table, cells):
-            if cells.integers is not None:
-                return self._numeric(floats(cells.integers))
+        scan, form = self.scan, self.scan.like.form
+        if form == "nested":
+            return self._ignored(f"holds {scan.like.values.type}")
+        if form != "category" and dates.are_bare_digits(scan):
+            return self._datetime(_by_row(reading.date_parser(scan)))
+        if form == "number":
+            return self._numeric(Cells.stored_numbers)
+        if form == "time":
+            return self._datetime(Cells.stored_numbers)
+        if form == "text" and not holds_codes(scan):
+            if not scan.any(lambda cells: cells.integers is None):
+                return self._numeric(lambda cells: floats(cells.integers))
             if column := self._numbers_in_text() or self._dates_in_text():
                 return column
         column = self.as_categories(forced=False)
@@ -113,18 +128,28 @@ class _Inference:
         return column
 
     def as_categories(self, forced: bool = True) -> Column:
-        distinct = flat_cells(self.table, self.name).distinct
-        levels = pc.unique(category_keys(distinct.text).drop_null())
-        n_values = int(distinct.counts()[distinct.present()].sum())
-        missing = len(self.table) - n_values
+        scan = reading.flat(self.scan)
+        levels = scan.distinct(lambda cells: cells.keys, _MOST_CATEGORIES + 1)
+        n_values = scan.count(lambda cells: cells.distinct.present())
+        missing = scan.table.total - n_values
         if n_values == 0:
             return self._ignored("is empty")
         if len(levels) == 1 and not missing:
             return self._ignored(_CONSTANT)
-        if not forced and (why := identifiers.why_text_is_useless(self.name, levels, n_values)):
+        different: float = len(levels)
+        if too_many := different > _MOST_CATEGORIES:
+            different = scan.tally(lambda cells: hashes.of_text(cells.keys.drop_null())).different
+        why = identifiers.why_text_is_useless(self.name, levels, different / n_values, n_values)
+        if why and not forced:
             return self._ignored(why)
-        if len(levels) > MOST_CATEGORIES:
-            return self._ignored(f"has more than {MOST_CATEGORIES:,} categories")
+        if different > _MOST_DIFFERENT:
+            return self._ignored(f"has more than {_MOST_DIFFERENT:,} categories")
+        if too_many:
+            levels = scan.commonest(_MOST_CATEGORIES)
+            self.notes.append(
+                f"Column {self.name!r} has more than {_MOST_CATEGORIES:,} categories. That many "
+                "of the commonest are kept, and the rest count as missing."
+            )
         levels = levels.sort()
         if alike := levels.filter(repeated(loose_keys(levels))).to_pylist():
             self.notes.append(
@@ -135,70 +160,73 @@ class _Inference:
         return Column(self.name, "categorical", missing=missing, categories=categories)
 
     def _numbers_in_text(self) -> Column | None:
-        distinct = self.cells.distinct
-        text = distinct.text
-        if not numbers.may_hold_numbers(text):
+        def is_number(cells: Cells) -> Array:
+            return cells.view(numbers.readings_of).is_number()
+
+        scan, given = self.scan, self.options.decimal
+        if not numbers.read_both_ways(scan.distinct(_text, numbers.PROBE)).is_number().any():
             return None
-        readings = numbers.read_both_ways(text)
-        is_number = readings.is_number()
         if not self._mostly(is_number, "numbers"):
             return None
-        parsed = parse_numbers(self.table, self.name, readings)
-        if (contrary := is_number & parsed.words).any():
-            row, value = distinct.first_row(contrary)
+        parse = reading.number_parser(scan)
+        if given and (found := scan.first(lambda cells: is_number(cells) & parse(cells).words)):
             raise GradwoodError(
-                f"Column {self.name!r} has {quoted(value)} on {self.table.where(row)}, which does "
-                f"not fit --decimal {self.table.source.options.decimal}. Mend it or the flag."
+                f"Column {self.name!r} has {quoted(found.text)} on {scan.where(found)}, which does "
+                f"not fit --decimal {given}. Mend it or the flag."
             )
-        column = self._numeric(parsed.values[distinct.rows])
+        column = self._numeric(_by_row(parse))
         if column.kind == "ignored":
             return column
-        given = self.table.source.options.decimal
-        plain = given or readings.marks() or numbers.has_point_currency(text)
-        if parsed.convention and not plain:
-            row, value = distinct.first_row(readings.is_ambiguous())
-            self.notes.append(
-                f"Column {self.name!r} has {quoted(value)}, read as "
-                f"{parsed.values[distinct.rows[row]]:.15g} since other columns have "
-                f"{parsed.convention!r} as their decimal mark; --decimal sets it."
-            )
-        percent = numbers.has_percent_signs(self.cells)
-        if percent:
+        mark = reading.mark_to_save(scan)
+        if mark and not (
+            given or reading.shown_marks(scan) or scan.any(numbers.has_point_currency)
+        ):
+            if found := scan.first(reading.ambiguous_numbers):
+                self.notes.append(
+                    f"Column {self.name!r} has {quoted(found.text)}, read as "
+                    f"{numbers.parse(texts([found.text]), mark)[0]:.15g} since other columns have "
+                    f"{mark!r} as their decimal mark; --decimal sets it."
+                )
+        if percent := scan.any(numbers.has_percent_signs):
             self.notes.append(f"Column {self.name!r} has percent signs: 50% is read as 0.5.")
-        words = self._words(parsed, "numbers")
-        return replace(column, decimal=parsed.convention, percent=percent, missing_words=words)
+        words = self._words(lambda cells: parse(cells).words, "numbers")
+        return replace(column, decimal=mark, percent=percent, missing_words=words)
 
     def _dates_in_text(self) -> Column | None:
-        distinct = self.cells.distinct
-        if not dates.may_hold_dates(distinct.text.drop_null()):
+        def is_date(cells: Cells) -> Array:
+            return ~np.isnan(reduce(np.fmax, cells.view(dates.readings_of).values()))
+
+        if not dates.may_hold_dates(self.scan) or not self._mostly(is_date, "dates"):
             return None
-        readings = dates.parse(distinct.text, ("dmy", "mdy", "ymd"))
-        if not self._mostly(~np.isnan(np.fmax.reduce(readings)), "dates"):
-            return None
-        parsed = parse_dates(self.table, self.name)
-        column = self._datetime(parsed.values[distinct.rows])
+        parse, order = reading.date_parser(self.scan), reading.date_order(self.scan)
+        column = self._datetime(_by_row(parse))
         if column.kind == "ignored":
             return column
-        if parsed.convention and not self.table.source.options.date_order:
-            order = ORDER_WORDS[parsed.convention]
+        if order and not self.options.date_order:
             self.notes.append(
-                f"Column {self.name!r} holds dates with the {order}; --date-order sets it."
+                f"Column {self.name!r} holds dates with the {ORDER_WORDS[order]}; --date-order "
+                "sets it."
             )
-        words = self._words(parsed, "dates")
-        return replace(column, date_order=parsed.convention, missing_words=words)
+        words = self._words(lambda cells: parse(cells).words, "dates")
+        return replace(column, date_order=order, missing_words=words)
 
-    def _mostly(self, is_value: Array, noun: str) -> bool:
+    def _mostly(self, is_value: Reader, noun: str) -> bool:
         """Tell whether these texts are the column's values, and any others stand for missing."""
-        distinct = self.cells.distinct
-        is_word = ~is_value & ~numbers.means_no_value(distinct.text)
-        if not is_word.any():
-            return bool(is_value.any())
-        counts = distinct.counts()
-        in_values, in_words = counts[is_value].sum(), counts[is_word].sum()
-        words, n_distinct = distinct.text.filter(is_word), is_value.sum()
+
+        def is_word(cells: Cells) -> Array:
+            return ~is_value(cells) & ~cells.view(numbers.no_values)
+
+        scan = self.scan
+        if (found := scan.first(is_word)) is None:
+            return scan.any(is_value)
+        in_values, in_words = scan.count(is_value), scan.count(is_word)
+        if in_words > in_values:
+            return False
+        words = scan.distinct(lambda cells: _text(cells).filter(is_word(cells)), _MOST_SLIPS + 1)
+        n_distinct = scan.tally(lambda it: hashes.of_text(_text(it).filter(is_value(it)))).different
         if in_words <= 0.05 * in_values and n_distinct > 2 * _MOST_WORDS:  # slips in typing
             most_words = _MOST_SLIPS if 2 * n_distinct > in_values else _MOST_WORDS
-        elif in_words <= in_values and n_distinct > _MOST_WORDS:  # such as "unknown"
+        elif n_distinct > _MOST_WORDS:  # such as "unknown"
             like_levels = noun == "numbers" and matches(words, r"\d").any()  # A7 or 10+
             most_words = 0 if like_levels else _MOST_WORDS
         else:
@@ -206,75 +234,83 @@ class _Inference:
         if len(words) <= most_words:
             return True
         if in_words <= 0.1 * in_values:
-            row, value = distinct.first_row(is_word)
             self.notes.append(
                 f"Column {self.name!r} is taken as text, though it is mostly {noun}: it has "
-                f"{quoted(value)} on {self.table.where(row)}. Empty such cells to have it read as "
+                f"{quoted(found.text)} on {scan.where(found)}. Empty such cells to have it read as "
                 f"{noun}."
             )
         return False
 
-    def _words(self, parsed: Parsed, noun: str) -> tuple[str, ...]:
-        if not parsed.words.any():
+    def _words(self, is_word: Reader, noun: str) -> tuple[str, ...]:
+        scan = self.scan
+        if (found := scan.first(is_word)) is None:
             return ()
-        distinct = self.cells.distinct
-        words = sorted(set(distinct.text.filter(parsed.words).to_pylist()))
-        row, _ = distinct.first_row(parsed.words)
+        every = scan.distinct(lambda cells: _text(cells).filter(is_word(cells)), _MOST_CATEGORIES)
+        words = sorted(every.to_pylist())
         self.notes.append(
             f"Column {self.name!r} holds {noun}, so {listed(words)} in "
-            f"{counted(distinct.counts()[parsed.words].sum(), 'row')} (first on "
-            f"{self.table.where(row)}) counts as missing; --categorical reads it as categories."
+            f"{counted(scan.count(is_word), 'row')} (first on {scan.where(found)}) counts as "
+            "missing; --categorical reads it as categories."
         )
         return tuple(words)
 
-    def _numeric(self, values: Array) -> Column:
-        column, present = self._ranged("numeric", values)
-        if column.kind == "ignored" or column.low is None or column.high is None:
+    def _numeric(self, read: Reader) -> Column:
+        def tally() -> hashes.Tally:
+            return self.scan.tally(lambda cells: hashes.of_numbers(Extent.within(read(cells))))
+
+        extent = self.scan.fold(lambda cells: Extent.of(read(cells)), Extent.merge)
+        column = self._ranged("numeric", extent)
+        if column.kind == "ignored" or not extent.present:
             return column
-        whole = (present[:100] % 1 == 0).all() and (np.floor(present) == present).all()
-        if whole and identifiers.numbers_identify(self.name, present):
+        low, high = extent.low, extent.high
+        if extent.whole and identifiers.numbers_identify(
+            self.name, extent.present, low, high, tally
+        ):
             return self._ignored(identifiers.IDENTIFIER)
-        if whole and identifiers.counts_rows(present):
+        if extent.counting and extent.present >= identifiers.FEWEST_ROWS:
             self.notes.append(
                 f"Column {self.name!r} goes up by one in each row. If it only numbers the rows, "
                 "leave it out with --drop."
             )
-        return replace(column, offset=_offset(column.low, column.high, bool(whole)))
+        return replace(column, offset=_offset(low, high, extent.whole))
 
-    def _datetime(self, seconds: Array) -> Column:
-        column, present = self._ranged("datetime", seconds)
-        if column.kind == "ignored" or column.low is None or column.high is None:
+    def _datetime(self, read: Reader) -> Column:
+        def some_parts(cells: Cells) -> list[set[float]]:
+            """Return the value that each part has throughout, or else two that it has."""
+            present, found = Extent.within(read(cells)), []
+            for part in dates.PARTS[1:]:
+                values = dates.date_part(part, present[:99], 0)
+                if len(values) and not np.ptp(values):
+                    values = dates.date_part(part, present, 0)
+                found.append({values.min(), values.max()} if len(values) else set())
+            return found
+
+        extent = self.scan.fold(lambda cells: Extent.of(read(cells)), Extent.merge)
+        column = self._ranged("datetime", extent)
+        if column.kind == "ignored" or not extent.present:
             return column
-        origin = column.low // dates.DAY * dates.DAY
-        if origin == 0 and column.high <= dates.DAY:
+        origin = extent.low // dates.DAY * dates.DAY
+        if origin == 0 and extent.high <= dates.DAY:
             return replace(column, parts=("hour",))
-        parts = [
-            part
-            for part in dates.PARTS[1:]
-            if any(np.ptp(dates.date_part(part, some, origin)) for some in (present[:99], present))
-        ]
+        seen = zip(dates.PARTS[1:], *self.scan.each(some_parts), strict=True)
+        parts = [part for part, *values in seen if len(set().union(*values)) > 1]
         return replace(column, offset=origin, parts=("elapsed", *parts))
 
-    def _ranged(self, kind: str, values: Array) -> tuple[Column, Array]:
-        """Return a column with its range and count of gaps, and its finite values."""
-        low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
-        present, missing = values, 0
-        if not -FLOAT32_MAX <= low <= high <= FLOAT32_MAX:
-            present = values[np.abs(values) <= FLOAT32_MAX]
-            missing = int(np.isnan(values).sum())
-            if missing == len(values):
-                return self._ignored("is empty"), present
-            if huge := len(values) - missing - len(present):
-                self.notes.append(
-                    f"Column {self.name!r} is infinite or beyond ±3.4e38 in "
-                    f"{counted(huge, 'row')}; those count as its largest or smallest value."
-                )
-            if not len(present):
-                return Column(self.name, kind, missing=missing), present
-            low, high = present.min(), present.max()
-        if low == high and len(present) == len(values):
-            return self._ignored(_CONSTANT), present
-        return Column(self.name, kind, missing=missing, low=float(low), high=float(high)), present
+    def _ranged(self, kind: str, extent: Extent) -> Column:
+        """Return a column with its range and count of gaps."""
+        n_rows, missing = self.scan.table.total, extent.missing
+        if missing == n_rows:
+            return self._ignored("is empty")
+        if huge := n_rows - missing - extent.present:
+            self.notes.append(
+                f"Column {self.name!r} is infinite or beyond ±3.4e38 in {counted(huge, 'row')}; "
+                "those count as its largest or smallest value."
+            )
+        if not extent.present:
+            return Column(self.name, kind, missing=missing)
+        if extent.low == extent.high and extent.present == n_rows:
+            return self._ignored(_CONSTANT)
+        return Column(self.name, kind, missing=missing, low=extent.low, high=extent.high)
 
     def _ignored(self, reason: str) -> Column:
         return Column(self.name, "ignored", f"it {reason}")
@@ -289,26 +325,19 @@ def _offset(low: float, high: float, whole: bool) -> float:
 
 
 def _sparse_schema(
-    table: Table, cells: SparseCells, exclude: list[str], categorical: list[str]
+    table: Divided, exclude: list[str], categorical: list[str]
 ) -> tuple[Schema, list[str]]:
     """Every index that occurs is a numeric column, since its absence from a row tells too."""
     source = table.source
     if categorical:
         raise GradwoodError(f"--categorical does not apply to {source.name}: LibSVM is numeric.")
-    present = np.isfinite(cells.values)
-    values = cells.values[present]
-    indices, owners, counts = np.unique(
-        cells.columns[present], return_inverse=True, return_counts=True
+    own = reduce(
+        SparseExtents.merge, map(SparseExtents.of, table.sparse_blocks()), SparseExtents.none()
     )
-    low = np.full(len(indices), np.inf, np.float32)
-    high = -low
-    np.minimum.at(low, owners, values)
-    np.maximum.at(high, owners, values)
+    extents = reduce(SparseExtents.merge, table.workers.gather(own))
     columns = {
-        f"f{index}": Column(f"f{index}", "numeric", missing=len(table) - n, low=least, high=most)
-        for index, n, least, most in zip(
-            *(array.tolist() for array in (indices, counts, low, high)), strict=True
-        )
+        f"f{index}": Column(f"f{index}", "numeric", missing=table.total - n, low=low, high=high)
+        for index, n, low, high in zip(*(array.tolist() for array in extents), strict=True)
     }
     for name in exclude:
         if columns.pop(name, None) is None:

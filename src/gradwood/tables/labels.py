@@ -25,11 +25,20 @@ from gradwood.tables.column import Column
 from gradwood.tables.inference import holds_codes
 from gradwood.tables.names import listed, quoted
 from gradwood.tables.options import DECIMAL_MARKS
-from gradwood.tables.reading import codes_of, flat_cells, numbers_of, parse_numbers
-from gradwood.tables.table import Table
+from gradwood.tables.reading import (
+    codes_of,
+    decimal_mark,
+    flat,
+    mark_to_save,
+    numbers_in,
+    numbers_of,
+)
+from gradwood.tables.scan import Scan, first_distinct
+from gradwood.tables.table import Divided, Table
 
 MOST_WHOLE_CLASSES = 20  # more distinct whole numbers than this are a quantity
-MOST_CLASSES = 1000  # unless --task multiclass insists
+_MOST_CLASSES, _MOST_CLASSES_IF_ASKED = 1000, 10_000
+_MOST_SPELLINGS = 10 * _MOST_CLASSES_IF_ASKED
 
 _CLASS_TASKS = ("binary", "multiclass")
 
@@ -41,15 +50,20 @@ class Label:
     classes: tuple[Any, ...] = ()  # sorted; all text, all booleans or all numbers
     decimal: str | None = None
 
-    def encode(self, table: Table, unseen_ok: bool = False) -> Array:
+    def encode(self, table: Divided, unseen_ok: bool = False) -> Array:
         """Return each row's number or the position of its class: float64, NaN where it has none.
 
         A class that is not among `classes` is an error, or NaN if `unseen_ok`.
         """
-        name = table.source.find(self.name, "the target")
+        scan = flat(table.scan(self.name, "the target"))
         if not self.classes:
-            return _finite(table, name, self._numbers(table, name))
-        cells = flat_cells(table, name)
+            return _finite(scan, numbers_in(scan, self._column))
+        if not isinstance(self.classes[0], str | bool):
+            decimal_mark(scan, self.decimal)
+        return scan.values(lambda piece: self._positions(piece, scan.name, unseen_ok))
+
+    def _positions(self, table: Table, name: str, unseen_ok: bool) -> Array:
+        cells = table.cells(name)
         if isinstance(self.classes[0], str | bool):
             known = category_keys(texts([str(value) for value in self.classes]))
             positions = codes_of(cells, known)[cells.distinct.rows]
@@ -60,7 +74,7 @@ class Label:
                 fitting = [value if abs(value) < 2**63 else None for value in self.classes]
                 values, known = stored, pa.array(fitting, pa.int64())  # floats merge long ones
             else:  # adding 0.0 turns -0.0 into 0.0
-                values = pa.array(self._numbers(table, name) + 0.0, from_pandas=True)
+                values = pa.array(numbers_of(table, name, self._column) + 0.0, from_pandas=True)
                 known = pa.array(np.array(self.classes, float))
             positions, present = positions_in(values, known), flags(pc.is_valid(values))
         unseen = present & np.isnan(positions)
@@ -73,8 +87,9 @@ class Label:
             )
         return np.array(positions)
 
-    def _numbers(self, table: Table, name: str) -> Array:
-        return numbers_of(table, name, Column(name, "numeric", decimal=self.decimal))
+    @property
+    def _column(self) -> Column:
+        return Column(self.name, "numeric", decimal=self.decimal)
 
     def to_json(self) -> dict[str, Any]:
         classes = list(self.classes)
@@ -98,18 +113,20 @@ class Label:
         return label
 
 
-def infer_label(table: Table, target: str, task: str | None = None) -> tuple[Label, list[str]]:
+def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[Label, list[str]]:
     """Return the label and notes on it. Any task but binary and multiclass takes numbers."""
-    name = table.source.find(target, "--target")
-    wants_numbers = task is not None and task not in _CLASS_TASKS
-    values, decimal = _numbers_if_any(table, name, task)
-    cells = table.cells(name)
+    scan = flat(table.scan(target, "--target"))
+    name, wants_numbers = scan.name, task is not None and task not in _CLASS_TASKS
+    values, decimal = _numbers_if_any(scan, task)
+    are_integers = not scan.any(lambda cells: _integers(cells) is None)
     if values is None:
-        found = _distinct_text(table, name)
-    elif (stored := _integers(cells)) is not None:
-        found = np.sort(pc.unique(stored).drop_null().to_numpy())
+        found = _distinct_text(scan)
+    elif are_integers:
+        found = np.sort(scan.distinct(_integers, _MOST_CLASSES_IF_ASKED + 1).to_numpy())
     else:
-        found = np.unique(values[~np.isnan(values)])
+        found = _distinct_numbers(table, values)
+    many = len(found) > _MOST_CLASSES_IF_ASKED
+    count = f"more than {_MOST_CLASSES_IF_ASKED:,}" if many else f"{len(found):,}"
     if len(found) == 0:
         raise GradwoodError(f"The target {name!r} is empty in every row of {table.source.name}.")
     if len(found) == 1:
@@ -121,7 +138,7 @@ def infer_label(table: Table, target: str, task: str | None = None) -> tuple[Lab
     if wants_numbers:
         return Label(name, str(task), decimal=decimal), []
 
-    whole = values is not None and bool((np.floor(found) == found).all())
+    whole = values is not None and (are_integers or _are_whole(table, values))
     notes = [] if values is not None else _near_duplicates(name, list(found))
     if task is None:
         few = values is None or (whole and len(found) <= MOST_WHOLE_CLASSES)
@@ -129,26 +146,31 @@ def infer_label(table: Table, target: str, task: str | None = None) -> tuple[Lab
         if whole:
             other = "multiclass" if task == "regression" else "regression"
             notes.append(
-                f"The target {name!r} has {len(found):,} distinct whole numbers, so the task is "
+                f"The target {name!r} has {count} distinct whole numbers, so the task is "
                 f"{task}; --task {other} gives the other reading."
             )
         if task == "regression":
             return Label(name, task, decimal=decimal), notes
-        if len(found) > MOST_CLASSES:
+        if len(found) > _MOST_CLASSES:
             raise GradwoodError(
-                f"The target {name!r} has {len(found):,} different values, such as "
+                f"The target {name!r} has {count} different values, such as "
                 f"{listed(list(found[:3]))}. Give --task multiclass if they really are classes, "
                 "or --task regression if they are numbers."
             )
     if task == "binary" and len(found) != 2:
         raise GradwoodError(
-            f"--task binary needs a target with two values, and {name!r} has {len(found):,}. "
+            f"--task binary needs a target with two values, and {name!r} has {count}. "
             "Give --task multiclass or --task regression, or leave it out."
+        )
+    if many:
+        raise GradwoodError(
+            f"Column {name!r} has {count} different values, which is the limit for classes. Merge "
+            "the rare ones or, for numbers, use --task regression."
         )
     if values is None:
         return Label(name, task, tuple(found)), notes
-    if cells.form == "text" and cells.integers is None:
-        written = _distinct_text(table, name)  # classes such as $5 or 5% keep their spelling
+    if scan.like.form == "text" and not are_integers:
+        written = _distinct_text(scan)  # classes such as $5 or 5% keep their spelling
         if len(written) == len(found) and matches(texts(written), r"[^-+\d.,eE]").any():
             return Label(name, task, tuple(written)), notes
     return Label(name, task, tuple(map(int if whole else float, found)), decimal), notes
@@ -159,39 +181,50 @@ def _integers(cells: Cells) -> Arrow | None:
     return cells.values if cells.values.type == pa.int64() else cells.integers
 
 
-def _numbers_if_any(table: Table, name: str, task: str | None) -> tuple[Array | None, str | None]:
+def _numbers_if_any(scan: Scan, task: str | None) -> tuple[Array | None, str | None]:
     """Return the target as numbers, with their decimal mark, or None if it is text."""
-    cells = flat_cells(table, name)
+    form, stored = scan.like.form, scan.like.stored_type
     wants_numbers = task is not None and task not in _CLASS_TASKS
-    if cells.form == "number" or (wants_numbers and cells.form != "text"):
-        return _finite(table, name, numbers_of(table, name)), None
-    if cells.form != "text":
-        stored = cells.stored_type
-        numeric = pa.types.is_integer(stored) or pa.types.is_floating(stored)
-        return _finite(table, name, numbers_of(table, name)) if numeric else None, None
-    if not wants_numbers and holds_codes(table, cells):
+    if form != "text":
+        numeric = form == "number" or pa.types.is_integer(stored) or pa.types.is_floating(stored)
+        return _finite(scan, numbers_in(scan)) if numeric or wants_numbers else None, None
+    if not wants_numbers and holds_codes(scan):
         return None, None
-    if cells.integers is not None:
-        return floats(cells.integers), None
+    if not scan.any(lambda cells: cells.integers is None):
+        return scan.values(lambda piece: floats(piece.cells(scan.name).integers)), None
 
-    distinct = cells.distinct
-    readings = numbers.read_both_ways(distinct.text)
-    is_number = readings.is_number()
-    if not wants_numbers:
-        quantity = task is None and is_number.sum() > max(MOST_WHOLE_CLASSES, 0.9 * len(is_number))
-        if not quantity and (distinct.present() & ~is_number).any():
+    def is_word(cells: Cells) -> Array:
+        return cells.distinct.present() & ~cells.view(numbers.readings_of).is_number()
+
+    if not wants_numbers and scan.any(is_word):
+        written = scan.distinct(lambda cells: cells.distinct.text, _MOST_SPELLINGS)
+        n_numbers = numbers.read_both_ways(written).is_number().sum()
+        if task is not None or n_numbers <= max(MOST_WHOLE_CLASSES, 0.9 * len(written)):
             return None, None
-    decimal = parse_numbers(table, name, readings).convention
+    decimal = mark_to_save(scan)
     fix = ", or give --task multiclass if the target's values are classes"
-    values = numbers_of(table, name, Column(name, "numeric", decimal=decimal), fix)
-    return _finite(table, name, values), decimal
+    return _finite(scan, numbers_in(scan, fix=fix)), decimal
 
 
-def _distinct_text(table: Table, name: str) -> Any:
-    cells = table.cells(name)
-    if pa.types.is_boolean(cells.stored_type):
-        return sorted(pc.unique(cells.values).drop_null().to_pylist())
-    text = cells.distinct.text.drop_null().sort()
+def _distinct_numbers(table: Divided, values: Array) -> Array:
+    """Return the first numbers to appear, as many as there can be classes and one more, sorted."""
+    found, most = pa.array([], pa.float64()), _MOST_CLASSES_IF_ASKED + 1
+    for span in table.spans():
+        if len(found) < most:  # adding 0.0 turns -0.0 into 0.0
+            found = first_distinct(found, pa.array(values[span] + 0.0, from_pandas=True), most)
+    every = pa.concat_arrays(table.workers.gather(found))
+    return np.sort(pc.unique(every)[:most].to_numpy())
+
+
+def _are_whole(table: Divided, values: Array) -> bool:
+    fractions = any((np.floor(values[span]) < values[span]).any() for span in table.spans())
+    return not any(table.workers.gather(fractions))
+
+
+def _distinct_text(scan: Scan) -> Any:
+    if pa.types.is_boolean(scan.like.stored_type):
+        return sorted(scan.distinct(lambda cells: cells.values.cast(pa.bool_()), 2).to_pylist())
+    text = scan.distinct(lambda cells: cells.distinct.text, _MOST_SPELLINGS).sort()
     keys = category_keys(text)
     firsts = positions_in(pc.unique(keys), keys).astype(np.int64)
     return text.take(firsts).to_pylist()
@@ -205,10 +238,9 @@ def _near_duplicates(name: str, classes: list[Any]) -> list[str]:
     return [f"The target {name!r} has classes that differ only in letter case: {listed(alike)}."]
 
 
-def _finite(table: Table, name: str, values: Array) -> Array:
-    if (infinite := np.isinf(values)).any():
+def _finite(scan: Scan, values: Array) -> Array:
+    if faults := scan.table.faults(lambda span: np.isinf(values[span])):
         raise GradwoodError(
-            f"The target {name!r} is infinite on {table.where(int(np.argmax(infinite)))}. "
-            "Mend or empty that cell."
+            f"The target {scan.name!r} is infinite on {faults[0]}. Mend or empty that cell."
         )
     return values

@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.runtime.sparse import SparseRows
 from gradwood.tables.cells import Arrow, flags, floats, matches
 from gradwood.tables.files import File
 from gradwood.tables.names import quoted
 from gradwood.tables.part import Batch, Part, Request
-from gradwood.tables.table import SparseCells, starts_of
 
 _BLOCK = 1 << 22  # bytes parsed at a time
 _NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?i:nan|inf))"
@@ -29,7 +29,7 @@ _LINE = rf"^{_LABEL}(?:\s+qid:\d{{1,18}})?(?:\s+\d{{1,9}}:{_NUMBER})*$"
 class LibSvmData(NamedTuple):
     """Indices are as written, so a file that counts from 1 has an empty column 0."""
 
-    cells: SparseCells
+    cells: SparseRows
     labels: Array  # (n_rows,) float64
     weights: Array | None  # (n_rows,) float64
     queries: Array | None  # (n_rows,) int64
@@ -48,7 +48,7 @@ def read_libsvm(path: StrPath) -> LibSvmData:
         where = _where(file, int(np.argmax(queries < 0)))
         raise GradwoodError(f"There is no qid: on {where}, though other lines have one.")
     return LibSvmData(
-        SparseCells.stack([block.cells for block in blocks]),
+        SparseRows.stack([block.cells for block in blocks]),
         labels,
         None if np.isnan(weights).all() else np.nan_to_num(weights, nan=1.0),
         queries if queries[0] >= 0 else None,
@@ -96,7 +96,7 @@ class LibSvmFile(Part):
 
 
 class _Block(NamedTuple):
-    cells: SparseCells
+    cells: SparseRows
     labels: Array
     weights: Array  # NaN where absent
     queries: Array  # -1 where absent
@@ -168,8 +168,8 @@ def _parse(lines: Arrow, numbers: Array, name: str) -> _Block:
                 f"Line {numbers[keys[repeated[0]] >> 32]} of {name} has index "
                 f"{columns[repeated[0]]} twice. Keep one of them."
             )
-    shape = (n_rows, int(columns.max(initial=-1)) + 1)
-    return _Block(SparseCells(starts_of(lengths), columns, values, shape), labels, weights, queries)
+    cells = SparseRows.from_lengths(lengths, columns, values, int(columns.max(initial=-1)) + 1)
+    return _Block(cells, labels, weights, queries)
 
 
 def _first_fault(line: str) -> str:

@@ -22,7 +22,7 @@ _CURRENCY = (
 )
 _GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:'\d{3})+)|[1-9]\d?(?:,\d\d)+,\d{3}"
 _NUMBER = rf"^[+-]?(?:(?:(?:\d+|{_GROUPED})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?|(?i:inf(?:inity)?))$"
-_PROBE = 500
+PROBE = 500  # distinct texts
 
 #: A whole number with a leading zero is a code, not a quantity.
 CODE = r"^0\d+$"
@@ -52,11 +52,27 @@ class Readings(NamedTuple):
         return np.where(np.isnan(first), second, first)
 
 
+def readings_of(cells: Cells) -> Readings:
+    """A view of the distinct cells."""
+    return read_both_ways(cells.distinct.text)
+
+
+def read_with(cells: Cells, mark: str) -> Array:
+    """A view of the distinct cells."""
+    return parse(cells.distinct.text, mark)
+
+
+def no_values(cells: Cells) -> Array:
+    """A view of which distinct cells are missing, in a column that holds numbers or dates."""
+    text = cells.distinct.text
+    return flags(pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(_NO_VALUE))))
+
+
 def read_both_ways(text: Arrow) -> Readings:
     """Read text with each decimal mark; where the first cells settle it, with that one only."""
-    head = text[:_PROBE]
+    head = text[:PROBE]
     readings = Readings(parse(head, "."), parse(head, ","))
-    if len(text) <= _PROBE:
+    if len(text) <= PROBE:
         return readings
     marks = readings.marks()
     if len(marks) != 1:
@@ -77,7 +93,7 @@ def parse(text: Arrow, mark: str) -> Array:
         for old, new in ((".", "\0"), (",", "."), ("\0", ",")):
             text = pc.replace_substring(text, old, new)
     try:
-        text[:_PROBE].cast(pa.float64())
+        text[:PROBE].cast(pa.float64())
         return floats(text)
     except pa.ArrowInvalid:
         pass
@@ -96,25 +112,20 @@ def parse(text: Arrow, mark: str) -> Array:
     return np.where(percent, values / 100, values)
 
 
-def may_hold_numbers(text: Arrow) -> bool:
-    """Tell cheaply whether a column's distinct texts are worth reading as numbers."""
-    return bool(read_both_ways(text[:_PROBE]).is_number().any())
-
-
 def has_percent_signs(cells: Cells) -> bool:
     if cells.form != "text" or cells.integers is not None:
         return False
     return bool(flags(pc.match_substring(cells.distinct.text, "%")).any())
 
 
-def has_point_currency(text: Arrow) -> bool:
+def has_point_currency(cells: Cells) -> bool:
     """Tell whether commas follow a sign, such as $, whose users part thousands with them."""
-    return bool(matches(text, r"^[-(]?(?:US|CA?|AU?|NZ|HK)?[$£¥₹] ?-?\d+,\d{3}\)?$").any())
+    pattern = r"^[-(]?(?:US|CA?|AU?|NZ|HK)?[$£¥₹] ?-?\d+,\d{3}\)?$"
+    return bool(matches(cells.distinct.text, pattern).any())
 
 
-def means_no_value(text: Arrow) -> Array:
-    """Return which texts are missing, in a column that holds numbers or dates."""
-    return flags(pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(_NO_VALUE))))
+def has_commas(cells: Cells) -> bool:
+    return bool(flags(pc.match_substring(cells.distinct.text, ",")).any())
 
 
 def decimal_marks(columns: Iterable[Cells]) -> set[str]:

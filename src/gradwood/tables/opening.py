@@ -9,6 +9,7 @@ from typing import Any
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
+from gradwood.runtime.workers import current
 from gradwood.tables.csv_file import CsvFile
 from gradwood.tables.excel import Sheet
 from gradwood.tables.files import File, Scratch, find_files
@@ -20,13 +21,6 @@ from gradwood.tables.source import Source
 from gradwood.tables.typed_files import JsonFile, ParquetFile
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_FORMAT_FLAGS = {
-    "encoding": "--encoding",
-    "delimiter": "--delimiter",
-    "header": "--no-header",
-    "skip_rows": "--skip-rows",
-    "sheet": "--sheet",
-}
 _PACKED = {b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -38,24 +32,23 @@ def open_source(
     options = options or ReadOptions()
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
-        part = frame_part(data)
-        yield _source(part.name, [part], options)
+        yield Source("", lambda _: frame_part(data), None, options)
         return
+    alone = current().size == 1
+    if "-" in paths and not alone:
+        raise GradwoodError("Several workers cannot share standard input. Save it to a file first.")
     with ExitStack() as stack:
         scratch = Scratch(stack)
         files = find_files(paths, scratch)
-        parts = [_file_part(file, options, scratch, thread_count(threads)) for file in files]
-        name = parts[0].name if len(parts) == 1 else ", ".join(map(os.fspath, paths[:3]))
-        yield _source(name, parts, options)
-
-
-def _source(name: str, parts: list[Part], options: ReadOptions) -> Source:
-    """Say which options had no use. That is no error: a run's other file may need them."""
-    for field, flag in _FORMAT_FLAGS.items():
-        given = getattr(options, field) != getattr(ReadOptions, field)
-        if given and not any(field in part.options_used for part in parts):
-            parts[0].note(f"{flag} does not apply to {name}.")
-    return Source(name, parts, options)
+        source = Source(
+            "" if len(files) == 1 else ", ".join(map(os.fspath, paths[:3])),
+            lambda index: _file_part(files[index], options, scratch, thread_count(threads)),
+            [max(1, file.path.stat().st_size) for file in files],
+            options,
+        )
+        for index in range(len(files) if alone else 0):  # to refuse a bad file before any is read
+            source.part(index)
+        yield source
 
 
 def _file_part(file: File, options: ReadOptions, scratch: Scratch, threads: int) -> Part:

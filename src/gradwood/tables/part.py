@@ -3,12 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
-from gradwood.tables.cells import Arrow, Cells
-from gradwood.tables.table import SparseCells
+from gradwood.runtime.sparse import SparseRows
+from gradwood.tables.cells import Arrow
 
 SAMPLE_ROWS = 1000
+
+
+class Span(NamedTuple):
+    """A run of rows, as fractions of them all."""
+
+    start: Fraction
+    stop: Fraction
+
+    def of(self, n_rows: int) -> tuple[int, int]:
+        return int(self.start * n_rows), int(self.stop * n_rows)
+
+
+WHOLE = Span(Fraction(0), Fraction(1))
 
 
 @dataclass(frozen=True)
@@ -16,19 +30,20 @@ class Request:
     """The columns to read, by position.
 
     Text files may read a column as numbers to save time, but never those in `text`. Those in
-    `numbers` are known to be numeric. With no `batch_rows`, batches may be of any size.
+    `numbers` are known to be numeric. Only a `divisible` part heeds the span.
     """
 
     columns: tuple[int, ...]
+    batch_rows: int
     text: frozenset[int] = frozenset()
     numbers: frozenset[int] = frozenset()
-    batch_rows: int | None = None
+    span: Span = WHOLE
 
 
 class Batch(NamedTuple):
     columns: list[Arrow]  # in the request's order
     n_rows: int
-    sparse: SparseCells | None = None
+    sparse: SparseRows | None = None
 
 
 class Part(ABC):
@@ -41,6 +56,8 @@ class Part(ABC):
     default_target: str | None = None
     named = True  # False if the names are only positions
     sparse = False
+    divisible = False  # whether some of its rows can be read without the rest
+    guesses_types = False  # whether it reads text as numbers to save time
     #: The fields of `ReadOptions` about a format that this one heeds.
     options_used: tuple[str, ...] = ()
     #: Added to a message about a column that is not there.
@@ -61,8 +78,8 @@ class Part(ABC):
     def where(self, row: int) -> str:
         return f"row {row + 1} of {self.name}"
 
-    def sample(self) -> list[Cells]:
+    def sample(self) -> list[Arrow]:
         """Return the first rows of every column."""
         request = Request(tuple(range(len(self.names))), batch_rows=SAMPLE_ROWS)
         first = next(self.batches(request), Batch([], 0))
-        return [Cells(values[:SAMPLE_ROWS]) for values in first.columns]
+        return [values[:SAMPLE_ROWS] for values in first.columns]

@@ -1,34 +1,51 @@
 """Columns that steer training rather than feed it: weights, times and groups."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.cells import category_keys, positions_in
+from gradwood.tables import hashes
 from gradwood.tables.dates import may_hold_dates
-from gradwood.tables.reading import flat_cells, moments_of, numbers_of
-from gradwood.tables.table import Table
+from gradwood.tables.reading import date_order, flat, moments_of, numbers_in
+from gradwood.tables.table import Divided, Table
 
 
-def read_numbers(table: Table, name: str) -> Array:
+def read_numbers(table: Divided, name: str) -> Array:
     """Return a column as float64, with NaN for missing."""
-    return numbers_of(table, table.source.find(name))
+    return numbers_in(table.scan(name))
 
 
-def read_times(table: Table, name: str) -> Array:
+def read_times(table: Divided, name: str) -> Array:
     """Return dates as seconds since 1970, or numbers as they are: float64, NaN for missing."""
-    name = table.source.find(name)
-    cells = flat_cells(table, name)
-    if cells.form == "time" or (
-        cells.form != "number" and may_hold_dates(cells.distinct.text.drop_null())
-    ):
-        return moments_of(table, name)
-    return numbers_of(table, name, fix=", or name a column of dates or numbers")
+    scan = flat(table.scan(name))
+    if scan.like.form == "time" or (scan.like.form != "number" and may_hold_dates(scan)):
+        date_order(scan)
+        return scan.values(lambda piece: moments_of(piece, scan.name))
+    return numbers_in(scan, fix=", or name a column of dates or numbers")
 
 
-def read_groups(table: Table, name: str) -> Array:
+def read_group_keys(table: Divided, name: str) -> Array:
+    """Return a hash of each row's group, as int64 from 0; -1 for missing."""
+    scan = flat(table.scan(name))
+
+    def keys(piece: Table) -> Array:
+        cells = piece.cells(scan.name)
+        hashed = (hashes.of_text(cells.keys) >> np.uint64(1)).astype(np.int64)
+        return np.where(cells.distinct.present(), hashed, -1)[cells.distinct.rows]
+
+    return scan.values(keys, np.int64)
+
+
+def read_groups(table: Divided, name: str) -> Array:
     """Return each row's group as int64, numbered in order of first appearance; -1 for missing."""
-    distinct = flat_cells(table, table.source.find(name)).distinct
-    keys = category_keys(distinct.text)
-    codes = positions_in(keys, pc.unique(keys).drop_null())
-    return np.nan_to_num(codes, nan=-1).astype(np.int64)[distinct.rows]
+    groups, spans = read_group_keys(table, name), table.spans()
+    seen = [pc.unique(pa.array(groups[span])) for span in spans]
+    own = pc.unique(pa.chunked_array(seen, pa.int64()))
+    known = pc.unique(pa.chunked_array(table.workers.gather(own))).to_numpy()
+    known = known[known >= 0]
+    numbers = np.append(-1, np.argsort(known))
+    known = np.append(-1, np.sort(known))
+    for span in spans:
+        groups[span] = numbers[np.searchsorted(known, groups[span])]
+    return groups

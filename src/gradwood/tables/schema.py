@@ -7,11 +7,12 @@ from typing import Any
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.sparse import SparseRows
 from gradwood.tables.cells import category_keys, texts
 from gradwood.tables.column import Column, Feature
 from gradwood.tables.drift import Drift
-from gradwood.tables.encoding import encode_dense, encode_sparse
-from gradwood.tables.table import SparseCells, Table
+from gradwood.tables.encoding import encode_dense, sparse_encoder
+from gradwood.tables.table import Divided, Table
 
 VERSION = 1
 
@@ -54,16 +55,17 @@ class Schema:
         return tuple(features)
 
     def encode(
-        self, table: Table, drift: Drift | None = None, threads: int | None = None
-    ) -> Array | SparseCells:
+        self, table: Divided, drift: Drift | None = None, threads: int | None = None
+    ) -> Array | SparseRows:
         """Return the (rows, features) float32 matrix, stored by columns; sparse for LibSVM.
 
-        Every cell is finite, or NaN for a missing value or an unseen category.
+        Every cell is finite, or NaN for a missing value or an unseen category. A large table
+        must be dense: this worker's rows then come in a scratch file.
         """
         if drift is not None:
             drift.rows += len(table)
-        if table.sparse is not None:
-            return encode_sparse(self, table, table.sparse)
+        if isinstance(table, Table) and table.sparse is not None:
+            return sparse_encoder(self, table.source.name)(table.sparse)
         return encode_dense(self, table, drift, threads)
 
     def to_json(self) -> dict[str, Any]:

@@ -1,55 +1,120 @@
-"""An open file, set of files or frame: its names, and its rows whole or in batches."""
+"""An open file, set of files or frame: its names, and its rows in batches."""
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
-
-import numpy as np
-import pyarrow as pa
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
 
 from gradwood.runtime.errors import GradwoodError, suggest
-from gradwood.tables.cells import Arrow, Cells, as_text, texts
+from gradwood.tables.cells import Arrow, Cells, common_type, concatenate, texts
 from gradwood.tables.names import NameIndex, fold, listed
 from gradwood.tables.numbers import decimal_marks
 from gradwood.tables.options import ReadOptions
-from gradwood.tables.part import Batch, Part, Request
-from gradwood.tables.table import SparseCells, Table
+from gradwood.tables.part import SAMPLE_ROWS, WHOLE, Batch, Part, Request, Span
+from gradwood.tables.table import Table
 
 if TYPE_CHECKING:
     from gradwood.tables.schema import Schema
 
 _BATCH_CELLS = 2_000_000
 _MOST_BATCH_ROWS = 100_000
+_FORMAT_FLAGS = {
+    "encoding": "--encoding",
+    "delimiter": "--delimiter",
+    "header": "--no-header",
+    "skip_rows": "--skip-rows",
+    "sheet": "--sheet",
+}
+
+
+class Facts(NamedTuple):
+    """What a worker that has read a part can tell the others of it."""
+
+    typed: bool
+    options_used: tuple[str, ...]
+    notes: list[str]
 
 
 class Source:
-    """Made by `open_source`. Several files are read one after another, matched by column name."""
+    """Made by `open_source`. Several files are read one after another, matched by column name.
 
-    def __init__(self, name: str, parts: Sequence[Part], options: ReadOptions) -> None:
-        self.name = name
-        self.options = options
-        self.names = parts[0].names
-        self.typed = all(part.typed for part in parts)
-        self.usual_mark = parts[0].usual_mark
-        self.default_target = parts[0].default_target
+    sizes  each file's bytes, or None for a frame
+    """
+
+    def __init__(
+        self,
+        name: str,
+        open_part: Callable[[int], Part],
+        sizes: list[int] | None,
+        options: ReadOptions,
+    ) -> None:
+        first = open_part(0)
+        self.name, self.sizes, self.options = name or first.name, sizes, options
+        self.names, self.sparse = first.names, first.sparse
+        self.usual_mark, self.default_target = first.usual_mark, first.default_target
+        self.n_parts = len(sizes or [0])
         #: The order of day and month that a column's first batch showed, for the later ones.
         self.date_orders: dict[str, str] = {}
-        self._parts = parts
-        self._index = NameIndex(self.names, name)
-        self._positions = [self._positions_in(part) for part in parts]
+        self._open_part, self._parts = open_part, {0: first}
+        self._index = NameIndex(self.names, self.name)
+        self._told: dict[int, Facts] = {}
         self._first_rows = [0]
+
+    def part(self, index: int) -> Part:
+        """Return a part, which is opened on first use."""
+        if index not in self._parts:
+            part = self._open_part(index)
+            self._positions_in(part)
+            self._parts[index] = part
+        return self._parts[index]
+
+    def facts(self) -> dict[int, Facts]:
+        own = {at: Facts(it.typed, it.options_used, it.notes) for at, it in self._parts.items()}
+        return {**own, **self._told}
+
+    def learn(self, rows: Mapping[int, int], told: Iterable[dict[int, Facts]]) -> None:
+        """Take in each part's count of rows, and the facts that each worker has found."""
+        self._first_rows = [0, *accumulate(rows.get(at, 0) for at in range(self.n_parts - 1))]
+        # Whoever has read a part has more notes than one who has only opened it.
+        pairs = [pair for facts in told for pair in facts.items()]
+        self._told = dict(sorted(pairs, key=lambda pair: len(pair[1].notes)))
+
+    @cached_property
+    def typed(self) -> bool:
+        return all(facts.typed for facts in self.facts().values())
 
     @property
     def notes(self) -> list[str]:
         """What was skipped or assumed so far."""
-        return [note for part in self._parts for note in part.notes]
+        parts = [facts for _, facts in sorted(self.facts().items())]
+        unused = [  # no error, since a run's other file may need them
+            f"{flag} does not apply to {self.name}."
+            for field, flag in _FORMAT_FLAGS.items()
+            if getattr(self.options, field) != getattr(ReadOptions, field)
+            and not any(field in facts.options_used for facts in parts)
+        ]
+        return [*unused, *(note for facts in parts for note in facts.notes)]
+
+    @cached_property
+    def sample(self) -> list[Arrow]:
+        """Columns that begin with the source's first rows."""
+        heads: list[list[Arrow]] = []
+        for part in map(self.part, range(self.n_parts)):
+            if columns := part.sample():
+                heads.append([columns[at] for _, at in sorted(self._positions_in(part).items())])
+            if sum(len(head[0]) for head in heads) >= SAMPLE_ROWS:
+                break
+        return [
+            concatenate(chunks, common_type({chunk.type for chunk in chunks}))
+            for chunks in zip(*heads, strict=True)
+        ]
 
     @cached_property
     def decimal_marks(self) -> set[str]:
         """The decimal marks that the first rows show beyond doubt."""
-        return decimal_marks(self._parts[0].sample())
+        return decimal_marks(Cells(values[:SAMPLE_ROWS]) for values in self.sample)
 
     def has(self, name: str) -> bool:
         return self._get(name) is not None
@@ -64,7 +129,7 @@ class Source:
 
     def match(self, schema: "Schema") -> dict[str, str]:
         """Return the column of this source for each one that the schema needs."""
-        if self._parts[0].sparse:
+        if self.sparse:
             return {}
         needed = [column.name for column in schema.columns if column.kind != "ignored"]
         if not self._parts[0].named:
@@ -87,20 +152,6 @@ class Source:
             )
         return matched
 
-    def read(self, text: Iterable[str] = ()) -> Table:
-        """Return every row. The columns in `text` keep their spelling, even if they are numbers."""
-        batches = list(self._batches(self.names, {self.find(name) for name in text}, set(), None))
-        n_rows = sum(batch.n_rows for batch in batches)
-        if n_rows == 0:
-            raise GradwoodError(f"{self.name} is empty: it has column names and no rows.")
-        columns = {
-            name: _concatenate([batch.columns[position] for batch in batches])
-            for position, name in enumerate(self.names)
-        }
-        blocks = [batch.sparse for batch in batches if batch.sparse is not None]
-        sparse = SparseCells.stack(blocks) if blocks else None
-        return Table(self, columns, np.arange(n_rows), sparse)
-
     def batches(
         self, schema: "Schema | None" = None, text: Iterable[str] = (), rows: int | None = None
     ) -> Iterator[Table]:
@@ -110,7 +161,7 @@ class Source:
         """
         as_written = {self.find(name) for name in text}
         names, numbers = self.names, set()
-        if schema is not None and not self._parts[0].sparse:
+        if schema is not None and not self.sparse:
             matched = self.match(schema)
             for column in schema.columns:
                 if column.kind == "numeric" and column.decimal != ",":
@@ -121,35 +172,40 @@ class Source:
             names = [name for name in names if name in wanted]
         rows = rows or max(100, min(_MOST_BATCH_ROWS, _BATCH_CELLS // max(1, len(self.names))))
         start = 0
-        for batch in self._batches(names, as_written, numbers, rows):
-            columns = dict(zip(names, batch.columns, strict=True))
-            yield Table(self, columns, np.arange(start, start + batch.n_rows), batch.sparse)
-            start += batch.n_rows
+        for index in range(self.n_parts):
+            self._first_rows[index:] = [start]
+            for batch in self.read_part(index, as_written, rows, names=names, numbers=numbers):
+                columns = dict(zip(names, map(Cells, batch.columns), strict=True))
+                yield Table(self, columns, range(start, start + batch.n_rows), batch.sparse)
+                start += batch.n_rows
         if start == 0:
-            yield Table(self, dict.fromkeys(names, texts([])), np.arange(0))
+            yield Table(self, {name: Cells(texts([])) for name in names}, range(0))
+
+    def read_part(
+        self,
+        index: int,
+        text: Iterable[str],
+        rows: int,
+        span: Span = WHOLE,
+        names: list[str] | None = None,
+        numbers: Iterable[str] = (),
+    ) -> Iterator[Batch]:
+        """Yield a part's batches that have rows. `Request` explains the arguments."""
+        part = self.part(index)
+        positions = self._positions_in(part)
+        request = Request(
+            tuple(positions[name] for name in (self.names if names is None else names)),
+            rows,
+            frozenset(positions[name] for name in text),
+            frozenset(positions[name] for name in numbers),
+            span,
+        )
+        return (batch for batch in part.batches(request) if batch.n_rows)
 
     def where(self, row: int) -> str:
         """Return the place of a row that has been read."""
         part = bisect_right(self._first_rows, row) - 1
-        return self._parts[part].where(row - self._first_rows[part])
-
-    def _batches(
-        self, names: list[str], text: set[str], numbers: set[str], rows: int | None
-    ) -> Iterator[Batch]:
-        count = 0
-        for index, (part, positions) in enumerate(zip(self._parts, self._positions, strict=True)):
-            if index == len(self._first_rows):
-                self._first_rows.append(count)
-            request = Request(
-                tuple(positions[name] for name in names),
-                frozenset(positions[name] for name in text),
-                frozenset(positions[name] for name in numbers),
-                rows,
-            )
-            for batch in part.batches(request):
-                count += batch.n_rows
-                if batch.n_rows:
-                    yield batch
+        return self.part(part).where(row - self._first_rows[part])
 
     def _positions_in(self, part: Part) -> dict[str, int]:
         positions = {self._index.get(name) or name: at for at, name in enumerate(part.names)}
@@ -176,23 +232,3 @@ class Source:
         if nearest := suggest(str(name), sorted(set(self.names) - set(taken))):
             return nearest
         return f" Its columns are {listed(self.names)}.{self._parts[0].advice}"
-
-
-def _concatenate(pieces: list[Arrow]) -> Arrow:
-    """Join a column's batches, which may differ in type if they come from different files."""
-    types = {piece.type for piece in pieces if piece.null_count < len(piece)} or {pieces[0].type}
-    forms = {Cells(pa.nulls(0, kind)).form for kind in types}
-    if len(types) == 1:
-        (kind,) = types
-    elif forms == {"number"}:
-        kind = pa.int64() if all(map(pa.types.is_signed_integer, types)) else pa.float64()
-    else:
-        kind = pa.large_string()
-    chunks: list[Arrow] = []
-    for piece in pieces:
-        if piece.null_count == len(piece):
-            piece = pa.nulls(len(piece), kind)
-        elif piece.type != kind:
-            piece = as_text(piece) if kind == pa.large_string() else piece.cast(kind, safe=False)
-        chunks.extend(piece.chunks if isinstance(piece, pa.ChunkedArray) else [piece])
-    return pa.chunked_array(chunks, kind)

@@ -1,85 +1,126 @@
 """Rows that have been read and not yet given a meaning."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.sparse import SparseRows
+from gradwood.runtime.workers import Workers
 from gradwood.tables.cells import Arrow, Cells
+from gradwood.tables.scan import Scan
 
 if TYPE_CHECKING:
     from gradwood.tables.source import Source
 
+_SPAN_ROWS = 2**18
 
-class SparseCells(NamedTuple):
-    """Compressed rows, laid out as the trees take them. An absent entry is missing.
-
-    starts   (n_rows + 1,) int64, ascending from 0
-    columns  (n_entries,) int32, strictly ascending within a row, each < shape[1]
-    values   (n_entries,) float32
-    """
-
-    starts: Array
-    columns: Array
-    values: Array
-    shape: tuple[int, int]
-
-    def rows_of_entries(self) -> Array:
-        return np.repeat(np.arange(self.shape[0]), np.diff(self.starts))
-
-    def take(self, rows: Array) -> "SparseCells":
-        lengths = np.diff(self.starts)[rows]
-        starts = starts_of(lengths)
-        entries = np.repeat(self.starts[rows] - starts[:-1], lengths) + np.arange(starts[-1])
-        shape = (len(rows), self.shape[1])
-        return SparseCells(starts, self.columns[entries], self.values[entries], shape)
-
-    @staticmethod
-    def stack(blocks: "list[SparseCells]") -> "SparseCells":
-        starts = starts_of(np.concatenate([np.diff(block.starts) for block in blocks]))
-        return SparseCells(
-            starts,
-            np.concatenate([block.columns for block in blocks]),
-            np.concatenate([block.values for block in blocks]),
-            (len(starts) - 1, max(block.shape[1] for block in blocks)),
-        )
+#: A column's decimal mark or order of day and month, by ("decimal" or "date_order", its name).
+Settled = dict[tuple[str, str], str | None]
 
 
-def starts_of(lengths: Array) -> Array:
-    """Return where each row starts, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+class Divided(ABC):
+    """A table that is read a piece of a column at a time. Its length is this worker's rows."""
+
+    large = False  # whether it may have many pieces, and rows on other workers
+    workers = Workers()
+    source: "Source"
+    names: list[str]
+    total: int  # the rows of all workers
+    settled: Settled
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def like(self, name: str) -> Cells:
+        """Return some cells of a column's type."""
+
+    @abstractmethod
+    def pieces(self, name: str) -> Iterator["Table"]:
+        """Yield consecutive rows that have at least this column."""
+
+    @abstractmethod
+    def sparse_blocks(self) -> Iterator[SparseRows]:
+        """Yield LibSVM's features, whose names are `f<index>`, for consecutive rows."""
+
+    @abstractmethod
+    def positions(self, rows: slice) -> Array:
+        """Return the positions of these rows in the whole source."""
+
+    @abstractmethod
+    def take(self, rows: Array) -> "Divided":
+        """Return the rows under a mask."""
+
+    def room(self, shape: int | tuple[int, int], dtype: type) -> Array:
+        """Return an array to fill with something that grows with the rows, kept where they are."""
+        if self.large:
+            return scratch.zeros(shape, dtype, folder=scratch.folder())
+        return np.empty(shape, dtype)
+
+    def spans(self) -> list[slice]:
+        """Return slices of the rows, short enough that temporaries for one are small."""
+        return [slice(at, at + _SPAN_ROWS) for at in range(0, len(self), _SPAN_ROWS)]
+
+    def faults(self, wrong: Callable[[slice], Array]) -> tuple[str, int] | None:
+        """Return the place of the first of all workers' rows that is wrong, and their number."""
+        found = [
+            (int(self.positions(span)[marks.argmax()]), int(np.count_nonzero(marks)))
+            for span in self.spans()
+            if (marks := wrong(span)).any()
+        ]
+        found = [pair for own in self.workers.gather(found) for pair in own]
+        return (self.source.where(found[0][0]), sum(n for _, n in found)) if found else None
+
+    def scan(self, name: str, flag: str = "") -> Scan:
+        return Scan(self, self.source.find(name, flag))
 
 
-class Table:
-    """A whole source or one batch of it. LibSVM's features are in `sparse`, as `f<index>`."""
+class Table(Divided):
+    """Rows in memory: a whole source, a batch of it, or a piece of one column."""
 
     def __init__(
         self,
         source: "Source",
-        columns: dict[str, Arrow],
-        rows: Array,
-        sparse: SparseCells | None = None,
+        columns: dict[str, Cells],
+        rows: Array | range,
+        sparse: SparseRows | None = None,
+        settled: Settled | None = None,
     ) -> None:
-        self.source = source
-        self.sparse = sparse
-        self._cells = {name: Cells(values) for name, values in columns.items()}
+        self.source, self.sparse = source, sparse
+        self.names, self.total = list(columns), len(rows)
+        self.settled = {} if settled is None else settled
+        self._cells = columns
         self._rows = rows  # each row's position in the source
 
     def __len__(self) -> int:
-        return len(self._rows)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._cells)
+        return self.total
 
     def cells(self, name: str) -> Cells:
         return self._cells[name if name in self._cells else self.source.find(name)]
 
+    def like(self, name: str) -> Cells:
+        return self.cells(name)
+
     def column(self, name: str) -> Arrow:
         """Return a column as it was read."""
         return self.cells(name).values
+
+    def pieces(self, name: str) -> Iterator["Table"]:
+        yield self
+
+    def sparse_blocks(self) -> Iterator[SparseRows]:
+        if self.sparse is not None:
+            yield self.sparse
+
+    def positions(self, rows: slice) -> Array:
+        chosen = self._rows[rows]
+        return np.arange(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen
 
     def take(self, rows: npt.ArrayLike) -> "Table":
         """Return the rows at these positions, or under this mask."""
@@ -87,10 +128,10 @@ class Table:
         chosen = every[np.asarray(rows)] if np.size(rows) else every[:0]
         if np.array_equal(chosen, every):
             return self
-        positions = pa.array(chosen)
-        columns = {name: cells.values.take(positions) for name, cells in self._cells.items()}
+        indices = pa.array(chosen)
+        columns = {name: Cells(cells.values.take(indices)) for name, cells in self._cells.items()}
         sparse = None if self.sparse is None else self.sparse.take(chosen)
-        return Table(self.source, columns, self._rows[chosen], sparse)
+        return Table(self.source, columns, self.positions(slice(None))[chosen], sparse)
 
     def where(self, row: int) -> str:
         """Return a row's place for a message, such as "line 12 of a.csv". It may read the file."""

@@ -1,8 +1,9 @@
-"""Parquet and JSON Lines, read by DuckDB."""
+"""Parquet, read by Arrow, and JSON Lines, read by DuckDB."""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,55 +16,62 @@ from gradwood.tables.files import File
 from gradwood.tables.names import tidy_names
 from gradwood.tables.part import Batch, Part, Request
 
+_BUFFER = 1 << 16
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class ParquetFile(Part):
+    divisible = True
+
     def __init__(self, file: File, threads: int) -> None:
         import pyarrow.parquet
 
         super().__init__(file.name)
         self._file, self._threads = file, threads
         try:
-            # The footer also holds what a frame's columns were, which DuckDB passes over.
             schema = pyarrow.parquet.read_schema(file.path)
             described = (schema.pandas_metadata or {}).get("columns", [])
         except (pa.ArrowException, OSError, ValueError) as error:
             raise self._damaged(error) from error
-        self._fields = [
-            (at, field) for at, field in enumerate(schema) if not _PANDAS_INDEX.match(field.name)
-        ]
-        self._categories = {field.name for field in schema if pa.types.is_dictionary(field.type)}
-        self._categories.update(
+        self._fields = [name for name in schema.names if not _PANDAS_INDEX.match(name)]
+        self._categories = {  # Arrow restores only those that are text
             column.get("field_name")
             for column in described
             if column.get("pandas_type") == "categorical"
-        )
-        self.names = tidy_names((field.name for _, field in self._fields), self.name)
+        }
+        self.names = tidy_names(self._fields, self.name)
 
     def batches(self, request: Request) -> Iterator[Batch]:
+        import pyarrow.parquet
+
         fields = [self._fields[at] for at in request.columns]
-        chosen = ", ".join(f"#{at + 1}" for at, _ in fields) or "1"
-        sql = f"""SELECT {chosen}
-            FROM read_parquet({duck.path_of(self._file)}, hive_partitioning = false)"""
         try:
-            for rows in duck.query(sql, self._threads, request.batch_rows):
-                columns = [
-                    self._as_saved(values, field)
-                    for values, (_, field) in zip(rows.columns, fields, strict=False)
-                ]
-                yield Batch(columns, len(rows))
-        except duck.ReadError as error:
+            # Pages are streamed through a small buffer, however large a row group is.
+            with pyarrow.parquet.ParquetFile(
+                self._file.path,
+                buffer_size=_BUFFER,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+            ) as file:
+                sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
+                first, last = request.span.of(sum(sizes))
+                for group, end in enumerate(accumulate(sizes)):
+                    at = end - sizes[group]
+                    if max(at, first) >= min(end, last):
+                        continue
+                    threaded = self._threads > 1
+                    for read in file.iter_batches(request.batch_rows, [group], fields, threaded):
+                        rows = read[max(0, first - at) : last - at]
+                        columns = [self._as_saved(rows.column(name), name) for name in fields]
+                        yield Batch(columns, len(rows))
+                        if (at := at + len(read)) >= last:
+                            break
+        except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from error
 
-    def _as_saved(self, values: Arrow, field: pa.Field) -> Arrow:
-        if pa.types.is_null(field.type):
-            values = pa.nulls(len(values))
-        elif pa.types.is_duration(field.type):
-            values = values.cast(field.type)
-        elif field.name in self._categories:
-            values = pc.dictionary_encode(values)
-        return standard(values)
+    def _as_saved(self, values: Arrow, field: str) -> Arrow:
+        values.validate(full=True)  # Arrow trusts a file's text to be UTF-8
+        return standard(pc.dictionary_encode(values) if field in self._categories else values)
 
     def _damaged(self, error: Exception) -> GradwoodError:
         reason = str(error).partition("\n")[0]
