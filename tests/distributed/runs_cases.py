@@ -82,7 +82,7 @@ def writing(group):
     writers = [loop.Checkpoint(own, every_seconds=0), loop.CSVLogger(own / "log.csv")]
     steps_taken([*writers, loop.Progress(stream=shown), at("on_step_end", 4, lambda: STOP)])
     model = Summing()
-    loop.run(model, 4, resume=own)
+    loop.run(model, 4, resume=own if own.exists() else None)
     return [bool(shown.getvalue()), own.exists(), model.total]
 
 

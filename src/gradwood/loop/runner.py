@@ -109,7 +109,8 @@ class Run:
             self._due.append(path)
 
     def execute(self, resume: StrPath | State | None) -> TrainResult:
-        callback_states = {} if resume is None else self._resume(resume)
+        saved = self._workers.on_first(lambda: _read(resume))  # other machines may lack the file
+        callback_states = {} if saved is None else self._resume(*saved)
         with self._signals, ExitStack() as cleanup:
             for close in self._hooks("close"):
                 cleanup.callback(close)  # type: ignore[call-arg]
@@ -286,12 +287,8 @@ class Run:
                 write_state(destination, state)
             self._saved[destination] = (self._position.epoch, self._position.step)
 
-    def _resume(self, source: StrPath | State) -> State:
+    def _resume(self, path: str, state: State) -> State:
         """Load the model and the position, and return the callbacks' states."""
-        if isinstance(source, dict):
-            path, state = "the checkpoint", source
-        else:  # other machines may not have the file
-            path, state = self._workers.on_first(lambda: _read(Path(source)))
         try:
             if state["kind"] != self.model.kind:
                 raise GradwoodError("It was written for another kind of model.")
@@ -311,6 +308,10 @@ class Run:
         return callback_states
 
 
-def _read(path: Path) -> tuple[str, State]:
-    path = path / LAST if path.is_dir() else path
+def _read(source: StrPath | State | None) -> tuple[str, State] | None:
+    if source is None:
+        return None
+    if isinstance(source, dict):
+        return "the checkpoint", source
+    path = Path(source, LAST) if Path(source).is_dir() else Path(source)
     return str(path), read_state(path)

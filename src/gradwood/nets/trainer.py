@@ -189,7 +189,7 @@ class Trainer:
                 self._callbacks,
                 history=self._metrics,
                 log_interval=self._config.log_interval,
-                resume=resume if isinstance(resume, dict) else current().from_first(resume),
+                resume=resume,
             )
             self._updater.require_finite_weights()
         return result

@@ -128,7 +128,7 @@ class _TorchWorkers(Workers):
 
     def finish(self) -> None:
         """Wait for the others, who may yet fail."""
-        self._exchange(self._library.all_reduce, self._torch.zeros(1, device="cpu"))
+        self._exchange(self._library.barrier)
 
     def _exchange(self, collective: Callable[..., Any], *arguments: Any) -> None:
         if self._group is None:
