@@ -1,6 +1,7 @@
 """One set of columns for a table that comes in parts: batches, or the rows of several workers."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,6 +96,17 @@ def _merged_categories(lists: Sequence[Any], name: str | int) -> tuple[Any, ...]
             "the same type throughout."
         )
     return tuple(sorted(values) if all(list(c) == sorted(c) for c in different) else values)
+
+
+def require_whole_queries(outer_queries: Sequence[list[Any]]) -> None:
+    """Refuse a query that runs on to the next worker, given each worker's first and last qid."""
+    filled = [(rank, ids) for rank, ids in enumerate(outer_queries) if ids]
+    for (rank, (_, last)), (following, (first, _)) in pairwise(filled):
+        if last == first:
+            raise GradwoodError(
+                f"The query with qid {last!r} has rows on workers {rank} and {following}. Give "
+                "each query whole to one worker."
+            )
 
 
 def conformed(features: Features, table: Description) -> Features:

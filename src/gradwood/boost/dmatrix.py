@@ -101,6 +101,7 @@ class DMatrix:
         self.revision = 0
         self.bins = MatrixBins()
         self._group_bounds: Array | None = None
+        self._outer_queries: list[Any] = []  # the first and last qid, if they were given
         self._labels: Labels | None = None
 
     def _changed(self) -> None:
@@ -113,9 +114,9 @@ class DMatrix:
         if workers.size == 1 or self.bins.agreed == (workers, self.revision):
             return
         own = agreement.describe(self.features, self.row_fields())
-        parts, weights = zip(
-            *workers.gather((own, self.fields.get("feature_weights"))), strict=True
-        )
+        told = own, self.fields.get("feature_weights"), self._outer_queries
+        parts, weights, queries = zip(*workers.gather(told), strict=True)
+        agreement.require_whole_queries(queries)
         table = agreement.merged(parts, "worker")
         features = agreement.conformed(self.features, table)
         if features.x is not self.features.x or features[1:] != self.features[1:]:
@@ -244,7 +245,10 @@ class DMatrix:
         _check_field(field, ("group", "group_ptr", "qid"))
         if field == "qid":
             self._group_bounds = fields.bounds_from_queries(data, self.num_row())
+            ids = np.asarray(data).reshape(-1)
+            self._outer_queries = ids[:1].tolist() + ids[-1:].tolist()
         else:
+            self._outer_queries = []
             sizes = data if field == "group" else np.diff(np.asarray(data, np.int64))
             self._group_bounds = fields.bounds_from_sizes(sizes)
         self._changed()
