@@ -1,0 +1,58 @@
+"""Fits each case in both regimes, and saves the models. python fit_cases.py TABLES OUT"""
+
+import sys
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import gradwood as gw
+from gradwood.auto import rows, splits
+from gradwood.tables import loading
+
+QUICK = {"rounds": 4, "eta": 0.3, "subsample": 0.7, "colsample_bytree": 0.9}
+LARGE = [
+    (loading, "_SMALL_CELLS", 0),
+    (loading, "_SMALL_CELLS_IN_FEW_ROWS", 0),
+    (splits, "MOST_HELD_OUT", 700),
+]
+FAST = {"effort": "fast"}
+
+#: The target, the keywords, and the settings. Only the first two cases race.
+CASES = {
+    "binary": ("flag", {}, {}),
+    "folds": ("amount", {"weight": "weight"}, {"folds": 3, "pairs": 2}),
+    "classes": ("grade", {**FAST, "split_by": "shop"}, {"folds": 2}),
+    "time": ("amount", {**FAST, "time": "week", "split_by": "shop"}, {}),
+    "valid": ("amount", {**FAST, "valid": "part-1.parquet", "task": "quantile"}, {}),
+    "ranking": ("grade", {**FAST, "query": "search"}, {}),
+    "stopped": ("noise", FAST, {"rounds": 30, "patience": 2}),
+    "one query a worker": ("grade", {**FAST, "query": "half"}, {}),
+}
+ROLES = {"flag", "amount", "grade", "noise", "weight", "shop", "search", "half"}
+
+
+def fit_all(tables, out, span_rows, **more):
+    for regime in ("small", "large"):
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            changes = [(rows, "_SPAN_ROWS", span_rows), (rows, "_BLOCK_CELLS", 7 * span_rows)]
+            for change in changes + (LARGE if regime == "large" else []):
+                stack.enter_context(mock.patch.object(*change))
+            for name, (target, keywords, settings) in CASES.items():
+                if "valid" in keywords:
+                    keywords = {**keywords, "valid": tables / keywords["valid"]}
+                gw.fit(
+                    str(tables / "part-*.parquet"),
+                    target,
+                    drop=sorted(ROLES - {target, *keywords.values()}),
+                    set=QUICK | settings,
+                    out=out / f"{regime} {name}.gw",
+                    **keywords,
+                    **more,
+                )
+
+
+if __name__ == "__main__":
+    with gw.distributed(timeout=120) as workers:
+        fit_all(Path(sys.argv[1]), Path(sys.argv[2]), 100 * workers.size + 1)
