@@ -1,7 +1,6 @@
 """`fit` with a net, on every worker. The oracle is the same call in a group of one."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,9 @@ import pyarrow.parquet
 import pytest
 
 import gradwood as gw
-from gradwood.auto import fitting
 from gradwood.nets.table import batches
 from gradwood.runtime import workers
+from gradwood.tables import loading
 
 FOLDER = Path(sys.argv[1])
 TABLE = FOLDER / "table.parquet"
@@ -24,7 +23,9 @@ def write_table():
     a, b, level = *rng.normal(size=(2, 1500)), rng.integers(60, size=1500)
     columns = {"a": a, "b": np.where(b > 2, np.nan, b), "level": [f"v{k}" for k in level]}
     y = np.sort(a + rng.normal(size=1500)) * 0.1 + a + level % 2
-    pyarrow.parquet.write_table(pa.table({**columns, "w": rng.random(1500), "y": y}), TABLE)
+    pyarrow.parquet.write_table(
+        pa.table({**columns, "w": rng.random(1500), "y": y}), TABLE, row_group_size=400
+    )
 
 
 class Crash(gw.loop.Callback):
@@ -72,15 +73,10 @@ def check(group, tolerance):
     path.unlink(missing_ok=True)
 
 
-def as_large(*arguments, prepare=fitting.prepare):
-    prepared = prepare(*arguments)
-    own = prepared.rows.share()
-    return replace(prepared, rows=replace(own, place=workers.current().place(len(own))))
-
-
 if __name__ == "__main__":
     with gw.distributed() as group:
         group.on_first(write_table)
         check(group, tolerance=0)
-        fitting.prepare, batches._CHUNK_CELLS = as_large, 2000
+        loading._SMALL_CELLS = loading._SMALL_CELLS_IN_FEW_ROWS = 0
+        batches._CHUNK_CELLS = 2000
         check(group, tolerance=1e-3)

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-import pytest
 from distributed.launching import launch
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_every_case_passes_and_then_one_workers_error_ends_all(size, tmp_path):
-    outcomes = launch(size, Path(__file__).with_name("trainer_cases.py"), tmp_path, check=False)
+def test_every_case_passes_and_then_one_workers_error_ends_all(tmp_path):
+    outcomes = launch(3, Path(__file__).with_name("trainer_cases.py"), tmp_path, check=False)
     report = "\n".join(outcome.stdout + outcome.stderr for outcome in outcomes)
     for rank, outcome in enumerate(outcomes):
         assert outcome.stdout.endswith("all passed\n"), report

@@ -146,7 +146,8 @@ def find_suspect(replay: Callable[[], Any]) -> Blame | None:
     """For a function that raises, give the origin of the last NaN or Inf that it computed."""
     with Trace() as replayed, suppress(Exception):
         replay()
-    return replayed._tracer and replayed._tracer.latest_birth("no loss before this error")
+    assert replayed._tracer is not None
+    return replayed._tracer.latest_birth("no loss before this error")
 
 
 def find_blame(replay: Callable[[], Any]) -> Blame | None:

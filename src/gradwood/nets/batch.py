@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from gradwood.runtime.errors import GradwoodError
 
@@ -59,6 +60,25 @@ def as_batch(item: Any, device: torch.device | None) -> Batch:
     if device is None:
         return item
     return Batch(moved(item.inputs, device), moved(item.targets, device), item.size)
+
+
+def listed(batches: Any) -> Iterable[Any]:
+    if isinstance(batches, Batch):
+        return [batches]
+    return batches() if callable(batches) else batches
+
+
+def is_many(inputs: Any) -> bool:
+    if isinstance(inputs, list | tuple):
+        return not inputs or isinstance(inputs[0], Batch)
+    return callable(inputs) or isinstance(inputs, DataLoader | Iterator)
+
+
+def inputs_of(item: Any) -> Any:
+    """A DataLoader gives [inputs, targets], or [inputs] alone."""
+    if isinstance(item, Batch):
+        return item.inputs
+    return item[0] if isinstance(item, tuple | list) and len(item) in (1, 2) else item
 
 
 def moved(nest: Any, device: torch.device | str | None) -> Any:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -135,5 +136,5 @@ def _broadcast(tensors: Iterable[Tensor], source: int) -> None:
     # An expanded view can't be written to, so it is a constant.
     dense = [each.detach() for each in tensors if each.layout is torch.strided]
     if writable := [each for each in dense if 0 not in each.stride()]:
-        group = torch.distributed.group.WORLD
-        torch.distributed._broadcast_coalesced(group, writable, 2**26, source)
+        library: Any = torch.distributed
+        library._broadcast_coalesced(library.group.WORLD, writable, 2**26, source)

@@ -12,20 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import DataLoader
 
 from gradwood import loop
 from gradwood.loop.checkpoint import LAST
 from gradwood.loop.state_file import read_state
 from gradwood.nets import faults, modules, randomness
-from gradwood.nets.batch import Batch, as_batch, concatenated, moved
+from gradwood.nets.batch import Batch, as_batch, concatenated, inputs_of, is_many, listed, moved
 from gradwood.nets.config import TrainConfig
 from gradwood.nets.feed import Feed
 from gradwood.nets.replicas import Replicas, added_up
 from gradwood.nets.scoring import Scorer, built_in
 from gradwood.nets.session import Session
 from gradwood.nets.updater import Updater
-from gradwood.nets.weights import Weights
+from gradwood.nets.weights import Weights, is_checkpoint
 from gradwood.runtime.cluster import distributed
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
@@ -211,7 +210,9 @@ class Trainer:
     ) -> float:
         """Return the mean loss over the examples of these batches, or 0.0 if there are none."""
         forward_fn = self._forward_or_module(forward_fn)
-        with self._among_workers(forward_fn):
+        with distributed() as workers:
+            if workers.size > 1 and self._updater.replicas is None:
+                Replicas(self._roots(forward_fn)).start_alike(self.params)
             scores = self._evaluate(batches, forward_fn, {})
         return 0.0 if scores is None or scores.val_loss is None else scores.val_loss
 
@@ -223,11 +224,11 @@ class Trainer:
         """
         forward_fn = self._forward_or_module(forward_fn)
         with modules.evaluating(self._roots(forward_fn)), self._autocast():
-            if not _is_many(inputs):
+            if not is_many(inputs):
                 inputs = inputs.inputs if isinstance(inputs, Batch) else inputs
                 return forward_fn(moved(inputs, self._batch_device))
             outputs = [
-                forward_fn(moved(_inputs_of(item), self._batch_device)) for item in _listed(inputs)
+                forward_fn(moved(inputs_of(item), self._batch_device)) for item in listed(inputs)
             ]
         return concatenated(outputs) if outputs else torch.empty(0)
 
@@ -244,7 +245,7 @@ class Trainer:
     def load(self, path: StrPath) -> None:
         """Take the parameters and buffers from a safetensors file, a checkpoint or its folder."""
         path = Path(path, LAST) if Path(path).is_dir() else path
-        if not _is_checkpoint(path):
+        if not is_checkpoint(path):
             self._weights.load(path)
             return
         state = read_state(path)
@@ -315,7 +316,7 @@ class Trainer:
         loss_sum = size = 0.0
         kept = []
         with modules.evaluating(self._roots(forward_fn)):
-            for item in _listed(batches):
+            for item in listed(batches):
                 batch = as_batch(item, self._batch_device)
                 if not batch.size:
                     continue
@@ -333,9 +334,9 @@ class Trainer:
             loss_sum, size = added_up(loss_sum, size)
             if not size:
                 return None
-            if scorers:
-                kept = [pair for pairs in current().gather(kept) for pair in pairs]
             whole = concatenated(kept) if kept else ()
+            if scorers and current().size > 1:
+                whole = concatenated(list(filter(None, current().gather(whole))))
             scores = {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
         return loop.Evaluation(loss_sum / size, scores)
 
@@ -346,33 +347,3 @@ def _usable_device(device: str | torch.device) -> torch.device:
     except (AssertionError, ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise GradwoodError(f"The device {device!r} can't be used: {cause}") from error
-
-
-def _is_checkpoint(path: StrPath) -> bool:
-    with open(path, "rb") as stream:
-        start = stream.read(512)
-    if (is_zip := start.startswith(b"PK\x03\x04")) and b"/data.pkl" in start:
-        raise GradwoodError(
-            f"{path} was written by torch.save, and gradwood opens no pickles. "
-            "Use model.load_state_dict(torch.load(path))."
-        )
-    return is_zip
-
-
-def _listed(batches: Any) -> Iterable[Any]:
-    if isinstance(batches, Batch):
-        return [batches]
-    return batches() if callable(batches) else batches
-
-
-def _is_many(inputs: Any) -> bool:
-    if isinstance(inputs, list | tuple):
-        return not inputs or isinstance(inputs[0], Batch)
-    return callable(inputs) or isinstance(inputs, DataLoader | Iterator)
-
-
-def _inputs_of(item: Any) -> Any:
-    """A DataLoader gives [inputs, targets], or [inputs] alone."""
-    if isinstance(item, Batch):
-        return item.inputs
-    return item[0] if isinstance(item, tuple | list) and len(item) in (1, 2) else item

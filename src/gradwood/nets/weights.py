@@ -153,6 +153,17 @@ class Weights:
         self.assign(filled | values, where)
 
 
+def is_checkpoint(path: StrPath) -> bool:
+    with open(path, "rb") as stream:
+        start = stream.read(512)
+    if (is_zip := start.startswith(b"PK\x03\x04")) and b"/data.pkl" in start:
+        raise GradwoodError(
+            f"{path} was written by torch.save, and gradwood opens no pickles. "
+            "Use model.load_state_dict(torch.load(path))."
+        )
+    return is_zip
+
+
 def _renaming(parameters: list[Tensor], names: Sequence[str]) -> dict[int, str]:
     if len(names) != len(parameters):
         raise GradwoodError(

@@ -65,14 +65,14 @@ class Folds:
         parts: Sequence[Part],
         inputs: InputMap,
         target: Target,
-        mean_weights: Sequence[float] | None = None,
+        mean_weights: Sequence[float | None] | None = None,
     ) -> None:
         self.sizes = [len(part.labels) for part in parts]
         self.starts = np.cumsum([0, *self.sizes[:-1]])
         pieces = zip(*(inputs.apply(part.x) for part in parts), strict=True)
         self._inputs = [torch.cat(piece).contiguous() for piece in pieces]
         self._labels = torch.cat([target.scaled(part.labels) for part in parts])
-        means = mean_weights or [None] * len(parts)
+        means: Sequence[float | None] = mean_weights or [None] * len(parts)
         self._weights = torch.cat(list(map(_relative_weights, parts, means)))
 
     def steps(self, batch_size: int) -> int:
