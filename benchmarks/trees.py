@@ -14,8 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
 
+import ceilings
 import jobs
-import limits
 from boosters import LIBRARIES, race
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -53,7 +53,7 @@ def machine(threads, budget):
 
 
 def shapes(threads, budget):
-    limits.warm_up(threads, LIBRARIES)
+    ceilings.warm_up(threads, LIBRARIES)
     results = {}
 
     def rows():
@@ -125,7 +125,7 @@ def prediction(threads, budget):
 
 def memory(threads, budget):
     rows = (
-        [name, f"{limits.in_fresh_process(limits.peak_megabytes, name, threads):.0f}"]
+        [name, f"{ceilings.in_fresh_process(ceilings.peak_megabytes, name, threads):.0f}"]
         for name in ("gradwood", "XGBoost")
     )
     return table(("Library", "Peak above the input, MB"), rows)
@@ -141,22 +141,22 @@ def scaling(threads, budget):
             )
             yield [f"`{shape}`", f"{one:.3g}", f"{two:.3g}", f"{one / two:.2f}×"]
 
-    limits.warm_up(threads)
+    ceilings.warm_up(threads)
     return table(("Shape", "1 thread, s", "2 threads, s", "Speed-up"), rows())
 
 
 def haswell(threads, budget):
     def rows():
         for shape in jobs.shape_names():
-            arguments = (limits.race_shape, shape, threads, budget / 4)
-            result = limits.in_fresh_process(*arguments, environment=limits.HASWELL)
+            arguments = (ceilings.race_shape, shape, threads, budget / 4)
+            result = ceilings.in_fresh_process(*arguments, environment=ceilings.HASWELL)
             yield [f"`{shape}`", *pair_cells(result)]
 
     return table(("Shape", *PAIR), rows())
 
 
 def histogram(threads, budget):
-    bare, ours = limits.nanoseconds_per_cell()
+    bare, ours = ceilings.nanoseconds_per_cell()
     rows = [
         ["A bare loop of updates, all in the first-level cache", f"{bare:.2f}", "100%"],
         ["gradwood, from float gradients to the root's split", f"{ours:.2f}", f"{bare / ours:.0%}"],
