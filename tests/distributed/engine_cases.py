@@ -7,6 +7,7 @@ import pickle
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from gradwood.boost.objectives import OBJECTIVES
 from gradwood.boost.training import train
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
+from gradwood.trees import workspace
 
 ROWS, QUERY_ROWS, ROUNDS = 6000, 20, 3
 #: Where each rank's rows end. The second of three workers has none.
@@ -115,6 +117,19 @@ def refresh():
     return fit(parameters, POSITIVE, options={"xgb_model": bytearray(fit({})[0])}, weighted=True)
 
 
+def short_of_histograms():
+    """A worker with little room for them binds all, and still the trees are the same."""
+    with mock.patch.object(workspace, "_HISTOGRAM_BYTES", 1 if current().rank == 1 else 2**28):
+        return fit({"max_depth": 6}, rounds=1)
+
+
+def shapeless_when_empty():
+    x, label = X[own_rows()], _TWO_TARGETS[own_rows()]
+    data = xgb.DMatrix(x, label) if len(x) else xgb.DMatrix(np.empty((0, 0)))
+    booster = xgb.train({"max_depth": 2}, data, 2, evals=[(data, "all")], verbose_eval=False)
+    return bytes(booster.save_raw("json")), booster.eval(data)
+
+
 def learner():
     data, learner = matrix(BINARY), gw.Learner({"objective": "binary:logistic", **SAMPLED})
     learner.update_one_iter(0, data)
@@ -183,6 +198,8 @@ CASES = {
         case.__name__: case
         for case in (sparse, custom, autograd, early_stopping, refresh, learner, estimator)
     },
+    "short of histograms": short_of_histograms,
+    "no columns on a worker with no rows": shapeless_when_empty,
 }
 
 
@@ -190,6 +207,7 @@ def refusals():
     """Return the errors that every worker must raise, and go on from."""
     data, rank = matrix(SIGNAL), current().rank
     gradients = np.where(np.arange(ROWS) == 5999, np.nan, SIGNAL)[own_rows()]
+    trained = xgb.train({"max_depth": 1}, data, 3)
     calls = {
         "gradient": lambda: gw.Learner().boost_one_iter(
             0, data, gradients, np.ones(len(gradients))
@@ -197,6 +215,10 @@ def refusals():
         "gblinear": lambda: xgb.train({"booster": "gblinear"}, data),
         "cv": lambda: xgb.cv({}, data),
         "parameters": lambda: xgb.train({"max_depth": 2 + rank}, data),
+        "query": lambda: xgb.train(
+            {}, xgb.DMatrix(X[:4], BINARY[:4], qid=rank + np.arange(4) // 2)
+        ),
+        "model": lambda: xgb.train({}, data, xgb_model=trained[: rank + 1]),
         "weights": lambda: fit({}, weighted=rank == 0),
     }
     errors = {}

@@ -51,6 +51,8 @@ def test_every_worker_raises_the_same_error(group):
     assert "booster='gblinear' does not train on several workers" in errors["gblinear"][1]
     assert "xgb.cv does not run on several workers" in errors["cv"][1]
     assert "max_depth=2, and worker 1 has max_depth=3" in errors["parameters"][1]
+    assert "qid 1 has rows on workers 0 and 1" in errors["query"][1]
+    assert "start from different models" in errors["model"][1]
     assert "`weight`" in errors["weights"][1]
 
 

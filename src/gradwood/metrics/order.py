@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradwood.metrics.labels import Labels
+from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
@@ -21,24 +22,24 @@ def row_of(key: int) -> np.uint64:
 
 
 @kernel
-def _fill_keys(scores: Array, bounds: Array, scratch: Array, keys: Array) -> None:
+def _fill_keys(scores: Array, bounds: Array, spare: Array, keys: Array) -> None:
     """Write keys that ascend as scores descend, and sort those of the short queries."""
     for query in range(len(bounds) - 1):
         values = scores[bounds[query] : bounds[query + 1]]
         result = keys[bounds[query] : bounds[query + 1]]
         short = values.size <= _LONGEST_COUNTED
-        unsorted = scratch if short else result
+        unsorted = spare if short else result
         for i in range(values.size):
             bits = np.int64(np.float32(values[i] + np.float32(0)).view(np.int32))  # -0 becomes 0
             unsorted[i] = (~(bits ^ ((bits >> 31) & 0x7FFFFFFF)) << 32) | i
         if short:
             padded = (values.size + 15) & ~15  # whole vectors only
             for i in range(values.size, padded):
-                scratch[i] = 0x7FFFFFFFFFFFFFFF
+                spare[i] = 0x7FFFFFFFFFFFFFFF
             for i in range(values.size):
-                key, rank = scratch[i], 0
+                key, rank = spare[i], 0
                 for j in range(padded):
-                    rank += scratch[j] < key
+                    rank += spare[j] < key
                 result[rank] = key
 
 
@@ -54,7 +55,7 @@ def sort_queries(scores: Array, bounds: Array, keys: Array) -> None:
 
 def sorted_keys(scores: Array, bounds: Array | None = None) -> Array:
     """Return the keys of `sort_queries`; without bounds, of all rows as one query."""
-    keys = np.empty(len(scores), np.int64)
+    keys = scratch.zeros(len(scores), np.int64, rewritten=True)
     whole = read_only([0, len(scores)] if bounds is None else bounds, np.int64)
     sort_queries(read_only(scores, np.float32), whole, keys)
     return keys
@@ -73,7 +74,7 @@ def over_sorted_queries(
     job: Callable[[Array, int, int], None], scores: Array, labels: Labels, threads: int
 ) -> None:
     """Run job(keys, first, last) on runs of queries, side by side, once each run is sorted."""
-    bounds, keys = labels.query_bounds, np.empty(len(scores), np.int64)
+    bounds, keys = labels.query_bounds, scratch.zeros(len(scores), np.int64, rewritten=True)
 
     def run(start: int, stop: int) -> None:
         first, last = bounds.searchsorted((start, stop)).tolist()
