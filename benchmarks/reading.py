@@ -13,7 +13,7 @@ from pathlib import Path
 
 import duckdb
 
-from gradwood.tables import Drift, ResultWriter, infer_label, infer_schema, open_source
+from gradwood.tables import Drift, ResultWriter, infer_label, infer_schema, open_source, read_share
 
 COLUMNS = {
     "decimals": [f"round(random() * 8 - 4, 4) AS f{at}" for at in range(28)],
@@ -43,7 +43,7 @@ def csv_file(folder: Path, shape: str, rows: int) -> Path:
 
 def to_matrix(path: Path):
     with open_source(path) as source:
-        table = source.read(text=["y"])
+        table = read_share(source, text=["y"])
         infer_label(table, "y")[0].encode(table)
         schema, _ = infer_schema(table, exclude=["y"])
         schema.encode(table)

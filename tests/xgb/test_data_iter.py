@@ -137,3 +137,9 @@ def test_a_matrix_with_a_reference_trains_as_it_does_in_memory():
         )
     ]
     assert models[0] == models[1]
+
+
+def test_a_query_that_is_cut_by_a_batch_warns():
+    batches = [{"data": X[:3], "qid": qid} for qid in ([0, 0, 1], [1, 2, 2])]
+    with pytest.warns(UserWarning, match="each query in one batch"):
+        assert xgb.QuantileDMatrix(Feed(batches)).get_group().tolist() == [2, 1, 1, 2]

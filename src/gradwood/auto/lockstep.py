@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -23,8 +22,8 @@ from gradwood.boost.model import ModelData
 from gradwood.boost.training import Boosting
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.threads import run_parallel
-from gradwood.runtime.workers import Workers, current, joined
+from gradwood.runtime.threads import run_parallel, stop_if_abandoned
+from gradwood.runtime.workers import alone, current
 from gradwood.trees.tree import Tree
 
 _CURVE_ROWS = 2000  # the training curve is there to be looked at, so a sample will do
@@ -61,7 +60,7 @@ class Lockstep(loop.Trainable):
         self._threads = 1 if shared else threads
         each = threads if shared else max(1, threads // len(folds))
         # Every worker has all the rows that are scored, so they agree without a word.
-        self._scoring = partial(joined, Workers()) if shared else nullcontext
+        self._scoring = alone if shared else nullcontext
         categorical = [feature.categorical for feature in job.encoding.schema.features]
         scored = [[fold.held_out] for fold in folds]
         if training_curve:
@@ -198,6 +197,7 @@ def take_turns(task: Callable[[int], None], waiting: deque[int], threads: int) -
                 index = waiting.popleft()
             except IndexError:
                 return
+            stop_if_abandoned()
             task(index)
 
     run_parallel(work, threads)

@@ -11,7 +11,7 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, uniforms
 from gradwood.tables import Divided
-from gradwood.tables.spool import Spool
+from gradwood.tables.spool import Spool, Ticket
 from gradwood.trees.matrix import Batches, Matrix, whole
 
 #: Rows, with their positions in the source as their `groups`, and their times if any.
@@ -38,7 +38,7 @@ def in_query_order(table: Divided, rows: Rows, times: Array | None) -> tuple[Row
     buckets = starts // step * workers.size + owners
 
     spool = Spool()
-    tickets: dict[int, list[int]] = defaultdict(list)
+    tickets: dict[int, list[Ticket]] = defaultdict(list)
     for first in range(0, max(lengths), step):
         own = np.arange(first, min(first + step, len(rows)))
         leaving = []
@@ -65,7 +65,7 @@ def in_query_order(table: Divided, rows: Rows, times: Array | None) -> tuple[Row
         """Yield the features in order, and fill in the other columns on the way."""
         at = 0
         for bucket in sorted(tickets):
-            parts, their_times = zip(*map(spool.get, tickets[bucket]), strict=True)
+            parts, their_times = zip(*(ticket() for ticket in tickets[bucket]), strict=True)
             block, own_times = _sorted(
                 (join(parts), None if times is None else np.concatenate(their_times))
             )

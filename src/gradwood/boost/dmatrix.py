@@ -15,7 +15,6 @@ from gradwood.boost.features import (
     check_no_infinity,
     read_batches,
     read_features,
-    take_rows,
 )
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array, read_only
@@ -101,7 +100,7 @@ class DMatrix:
         self.revision = 0
         self.bins = MatrixBins()
         self._group_bounds: Array | None = None
-        self._outer_queries: list[Any] = []  # the first and last qid, if they were given
+        self.outer_queries: list[Any] = []  # the first and last qid, if they were given
         self._labels: Labels | None = None
 
     def _changed(self) -> None:
@@ -114,7 +113,7 @@ class DMatrix:
         if workers.size == 1 or self.bins.agreed == (workers, self.revision):
             return
         own = agreement.describe(self.features, self.row_fields())
-        told = own, self.fields.get("feature_weights"), self._outer_queries
+        told = own, self.fields.get("feature_weights"), self.outer_queries
         parts, weights, queries = zip(*workers.gather(told), strict=True)
         agreement.require_whole_queries(queries)
         table = agreement.merged(parts, "worker")
@@ -246,9 +245,9 @@ class DMatrix:
         if field == "qid":
             self._group_bounds = fields.bounds_from_queries(data, self.num_row())
             ids = np.asarray(data).reshape(-1)
-            self._outer_queries = ids[:1].tolist() + ids[-1:].tolist()
+            self.outer_queries = ids[:1].tolist() + ids[-1:].tolist()
         else:
-            self._outer_queries = []
+            self.outer_queries = []
             sizes = data if field == "group" else np.diff(np.asarray(data, np.int64))
             self._group_bounds = fields.bounds_from_sizes(sizes)
         self._changed()
@@ -332,7 +331,9 @@ class DMatrix:
             raise GradwoodError(f"slice takes row numbers from 0 to {self.num_row() - 1}.")
         rows = rows.astype(np.intp)
         part = object.__new__(type(self))
-        part._start(self.features._replace(x=take_rows(whole(self.features.x), rows)))
+        x = whole(self.features.x)
+        x = x.take(rows) if isinstance(x, SparseRows) else x[rows]
+        part._start(self.features._replace(x=x))
         for field, values in self.fields.items():
             if field == "feature_weights":
                 part.fields[field] = values

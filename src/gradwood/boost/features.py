@@ -158,18 +158,3 @@ def widened(x: Matrix | Batches, width: int) -> Matrix | Batches:
     if x.shape[1] < width and isinstance(x, Batches) and x.sparse:
         return x.mapped(lambda block, _: whole(widened(block, width)), width)
     return x
-
-
-def take_rows(x: Matrix, rows: Array) -> Matrix:
-    """Return the listed rows, which may repeat."""
-    if not isinstance(x, SparseRows):
-        return x[rows]
-    sizes = x.starts[rows + 1] - x.starts[rows]
-    starts = np.concatenate([[0], np.cumsum(sizes)])
-    entries = np.arange(starts[-1]) + np.repeat(x.starts[rows] - starts[:-1], sizes)
-    return SparseRows(
-        read_only(starts, np.int64),
-        read_only(x.columns[entries], np.int32),
-        read_only(x.values[entries], np.float32),
-        (len(rows), x.shape[1]),
-    )

@@ -27,8 +27,10 @@ class Command(click.Command):
             ) from None
 
     def invoke(self, ctx: click.Context) -> Any:
+        from gradwood.cli import compiling
+
         try:
-            with _seldom_collecting(), _messages_shown(), _compiling_announced():
+            with _seldom_collecting(), _messages_shown(), compiling.attended(remark):
                 return super().invoke(ctx)
         except (GradwoodError, MissingExtraError) as error:
             raise click.ClickException(printable(str(error))) from None
@@ -113,22 +115,3 @@ def _messages_shown() -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-
-
-@contextmanager
-def _compiling_announced() -> Iterator[None]:
-    from numba.core import event
-
-    class Announcer(event.Listener):
-        has_spoken = False
-
-        def on_start(self, _: Any) -> None:
-            if not self.has_spoken:
-                self.has_spoken = True
-                remark("Compiling kernels for this machine. They are cached for later runs.")
-
-        def on_end(self, _: Any) -> None:
-            pass
-
-    with event.install_listener("numba:compile", Announcer()):
-        yield

@@ -20,6 +20,7 @@ from gradwood.loop.trainable import Trainable
 from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, remove_partials
+from gradwood.runtime.threads import stop_if_abandoned
 
 Hook = Callable[[CallbackContext], Any]
 State = dict[str, Any]
@@ -119,8 +120,12 @@ class Run:
             for name, callback in self._stateful_callbacks():
                 if name in callback_states:
                     callback.load_state_dict(callback_states[name])
-            stopped = self.finished
+            stopped, first_step = self.finished, self.history.steps
+            undoable = self.model.kind == "trees" and self._workers.size == 1
             while not stopped and self._position.epoch < self._max_epochs:
+                # A round leaves the model whole wherever it is cut, and the first may be compiling.
+                unsaved = self._due_at_end and self.history.steps > first_step
+                self._signals.may_cut = undoable and not unsaved
                 stopped = self.interrupted or not self._run_epoch()
             self._due += [path for path, is_wanted in self._due_at_end.items() if is_wanted()]
             self._agreed(None, write=True)
@@ -153,6 +158,7 @@ class Run:
                 # The batch is drawn but not trained on, so no resume from here would be exact.
                 self._due_at_end.clear()
                 return False
+            stop_if_abandoned()
             outcome = model.step(batch)
             if outcome is None:
                 self._loss = None

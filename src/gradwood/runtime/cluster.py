@@ -26,6 +26,7 @@ STORE_FILE = "GRADWOOD_STORE_FILE"
 
 # A launcher ends every worker once one exits, so that one gives the rest time to read its message.
 _LINGER_SECONDS = 5.0
+_MOST_AWAKE_SECONDS = 0.02  # and never longer than the work since the last sum took
 _kept: "_TorchWorkers | None" = None  # the Trainer enters for each call, even for a single step
 
 
@@ -98,6 +99,7 @@ class _TorchWorkers(Workers):
             ) from None
         self.rank, self.size = library.get_rank(), library.get_world_size()
         self._store = self._group.get_group_store()
+        self._last_sum = time.monotonic()
         self._world = weakref.ref(library.group.WORLD)
         atexit.register(self.close)
 
@@ -114,7 +116,18 @@ class _TorchWorkers(Workers):
 
     def add_up(self, integers: Array) -> None:
         signed = integers.view(f"i{integers.itemsize}")  # the same bits, in a type that gloo has
-        self._exchange(self._library.all_reduce, self._torch.from_numpy(signed))
+        self._exchange(self._all_reduce, self._torch.from_numpy(signed))
+
+    def _all_reduce(self, tensor: Any, group: Any) -> None:
+        """A core that falls idle is slow to wake, so keep it for a short while before sleeping."""
+        work, now = group.allreduce([tensor]), time.monotonic()
+        deadline = now + min(now - self._last_sum, _MOST_AWAKE_SECONDS)
+        while hasattr(os, "sched_yield") and not work.is_completed():
+            if time.monotonic() > deadline:
+                break
+            os.sched_yield()
+        work.wait()
+        self._last_sum = time.monotonic()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

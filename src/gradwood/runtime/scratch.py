@@ -11,6 +11,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -37,34 +38,36 @@ class _Budget(NamedTuple):
     others: int = 0  # the memory that was in use, other than by these arrays, when it was set
 
 
-_budget = _Budget()
+_UNSET = _Budget()
+_budget = ContextVar("budget", default=_UNSET)  # each calling thread has its own
 _held: dict[int, int] = {}  # the size of each array that is in memory
 
 
 @contextmanager
 def limited(limit: int | None, folder: StrPath | None = None) -> Iterator[None]:
     """Set the bytes that this process may use, and the folder for the rest. None keeps either."""
-    global _budget
-    before = _budget
-    _budget = _Budget(
+    before = _budget.get()
+    budget = _Budget(
         before.limit if limit is None else limit,
         before.folder if folder is None else folder,
         max(0, own_memory() - _held_bytes()),
     )
+    token = _budget.set(budget)
     try:
         yield
     finally:
-        _budget = before
+        _budget.reset(token)
 
 
 def limit() -> int:
     """Return the limit in force, in bytes."""
-    return default_limit() if _budget.limit is None else _budget.limit
+    chosen = _budget.get().limit
+    return default_limit() if chosen is None else chosen
 
 
 def folder() -> StrPath:
     """Return the folder for scratch files."""
-    return tempfile.gettempdir() if _budget.folder is None else _budget.folder
+    return _budget.get().folder or tempfile.gettempdir()
 
 
 @cache
@@ -115,7 +118,7 @@ def zeros(
     if size < (max(mmap.PAGESIZE, limit() * _NEGLIGIBLE_SHARE) if folder is None else 1):
         return aligned_zeros(shape, dtype)
     # The system doesn't count zeros until they are written to, hence our own count beside its.
-    used = max(own_memory(), _budget.others + _held_bytes())
+    used = max(own_memory(), _budget.get().others + _held_bytes())
     if folder is not None or used + size > limit() * (_REWRITTEN_SHARE if rewritten else _SHARE):
         return np.frombuffer(_mapped_file(size, folder), dtype).reshape(shape)
     array = aligned_zeros(shape, dtype)

@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar, copy_context
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,9 @@ from gradwood.runtime.workers import on_this_machine
 T = TypeVar("T")
 
 MOST_THREADS = 256
+
+# For each `run_parallel` that this job is a part of, a list that its caller fills on giving up.
+_callers: ContextVar[tuple[list[bool], ...]] = ContextVar("callers", default=())
 
 
 def _new_pool() -> None:
@@ -56,9 +60,9 @@ def _available_cores() -> int:
 
 
 def submit(job: Callable[..., T], *arguments: Any) -> Future[T] | None:
-    """Start a job on the pool, or return None if the interpreter has closed it on its way out."""
+    """Start a job with the caller's context variables. None if the exiting interpreter refuses."""
     try:
-        return _pool.submit(job, *arguments)
+        return _pool.submit(copy_context().run, job, *arguments)
     except RuntimeError:
         return None
 
@@ -67,12 +71,25 @@ def run_parallel(job: Callable[[int], T], count: int) -> list[T]:
     """Return [job(0), ..., job(count - 1)], run side by side; the caller runs the first."""
     if count <= 1:
         return [job(index) for index in range(count)]
-    futures = [None, *(submit(job, index) for index in range(1, count))]
+    gave_up: list[bool] = []
+    futures: list[Future[T] | None] = [None]
+    token = _callers.set((*_callers.get(), gave_up))
     try:
-        return [future.result() if future else job(i) for i, future in enumerate(futures)]
+        futures.extend(submit(job, index) for index in range(1, count))
+        # The caller takes back what has not begun: a full pool could be waiting for itself.
+        return [it.result() if it and not it.cancel() else job(i) for i, it in enumerate(futures)]
     except BaseException:
-        wait(filter(None, futures))  # they still write to the caller's arrays
+        gave_up.append(True)
+        wait(it for it in futures if it and not it.cancel())  # they write to the caller's arrays
         raise
+    finally:
+        _callers.reset(token)
+
+
+def stop_if_abandoned() -> None:
+    """End a long job whose caller has met an error or Ctrl-C, which only the main thread hears."""
+    if any(_callers.get()):
+        raise CancelledError
 
 
 def run_over_range(job: Callable[[int, int], T], size: int, threads: int, grain: int) -> list[T]:
@@ -100,6 +117,7 @@ def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: 
                     start = pending.pop()
                 except IndexError:
                     return
+                stop_if_abandoned()
                 job(start, min(start + block, size))
         finally:
             pending.clear()

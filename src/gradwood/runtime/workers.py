@@ -5,7 +5,8 @@ Every worker must make the same calls in the same order, and from one thread.
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from gradwood.runtime.arrays import Array
@@ -53,11 +54,12 @@ class Workers:
 
 
 UNJOINED = _current = Workers()  # the current group outside any block that has chosen one
+_apart: ContextVar[Workers | None] = ContextVar("apart", default=None)
 
 
 def current() -> Workers:
     """Return the group that this process is training with."""
-    return _current
+    return _apart.get() or _current
 
 
 def on_this_machine() -> int:
@@ -71,12 +73,19 @@ def joined(workers: Workers) -> Iterator[Workers]:
     """Make `workers` the current group, on every thread."""
     global _current
     before, _current = _current, workers
+    token = _apart.set(None)
     try:
         yield workers
     finally:
+        _apart.reset(token)
         _current = before
 
 
-def alone() -> AbstractContextManager[Workers]:
-    """Leave the group for a while, to work on rows that every worker has."""
-    return joined(Workers())
+@contextmanager
+def alone() -> Iterator[Workers]:
+    """Leave the group, to work on rows that every worker has. Other callers' threads stay in it."""
+    token = _apart.set(Workers())
+    try:
+        yield current()
+    finally:
+        _apart.reset(token)

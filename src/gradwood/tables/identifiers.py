@@ -25,7 +25,7 @@ _PROSE_WORDS = {"comment", "comments", "note", "notes", "remark", "remarks"}
 
 
 def why_text_is_useless(name: str, levels: Arrow, share: float, n_values: int) -> str:
-    """Return why a column is no category, or "", given its first texts and the share that differ."""
+    """Return why a column is no category, or "", given its first texts and how many differ."""
     words = words_in(name)
     spaces = pc.mean(pc.count_substring(levels[:2000], " ")).as_py()
     if spaces >= 3 and (words & _PROSE_WORDS or (share > 0.5 and n_values >= FEWEST_ROWS)):

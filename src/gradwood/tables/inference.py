@@ -178,15 +178,13 @@ class _Inference:
         if column.kind == "ignored":
             return column
         mark = reading.mark_to_save(scan)
-        if mark and not (
-            given or reading.shown_marks(scan) or scan.any(numbers.has_point_currency)
-        ):
-            if found := scan.first(reading.ambiguous_numbers):
-                self.notes.append(
-                    f"Column {self.name!r} has {quoted(found.text)}, read as "
-                    f"{numbers.parse(texts([found.text]), mark)[0]:.15g} since other columns have "
-                    f"{mark!r} as their decimal mark; --decimal sets it."
-                )
+        plain = given or reading.shown_marks(scan) or scan.any(numbers.has_point_currency)
+        if mark and not plain and (found := scan.first(reading.ambiguous_numbers)):
+            self.notes.append(
+                f"Column {self.name!r} has {quoted(found.text)}, read as "
+                f"{numbers.parse(texts([found.text]), mark)[0]:.15g} since other columns have "
+                f"{mark!r} as their decimal mark; --decimal sets it."
+            )
         if percent := scan.any(numbers.has_percent_signs):
             self.notes.append(f"Column {self.name!r} has percent signs: 50% is read as 0.5.")
         words = self._words(lambda cells: parse(cells).words, "numbers")

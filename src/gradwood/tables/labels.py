@@ -178,7 +178,8 @@ def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[L
 
 def _integers(cells: Cells) -> Arrow | None:
     """Return a column as int64, if it is stored or written that way."""
-    return cells.values if cells.values.type == pa.int64() else cells.integers
+    stored = cells.form == "number" and cells.stored_type == pa.int64()
+    return cells.values if stored else cells.integers
 
 
 def _numbers_if_any(scan: Scan, task: str | None) -> tuple[Array | None, str | None]:

@@ -93,7 +93,7 @@ class _Loaded:
     def _read(self) -> _Report:
         source, self._batches = self._source, []
         report = _Report(Counter(), 0, {name: {} for name in source.names}, set(), {})
-        spool, rows, cells, moved = Spool(), 0, 0, 0
+        spool, cells = Spool(in_memory=self._whole or source.sizes is None), 0
         batch_rows = _BATCH_CELLS // len(source.names)
         batch_rows = max(_LEAST_BATCH_ROWS, min(_MOST_BATCH_ROWS, batch_rows))
         for index, span in _spans(source, self._workers):
@@ -105,16 +105,12 @@ class _Loaded:
                     types[values.type] = types.get(values.type) or values.null_count < len(values)
                     if part.guesses_types and not is_text(values.type):
                         report.guessed.add(name)
+                sizes = {name: values.nbytes for name, values in columns.items()}
                 if batch.sparse is not None:
                     columns[SPARSE] = batch.sparse
                     entries += len(batch.sparse.values)
-                self._batches.append(Stored(columns, range(batch.n_rows)))
-                rows += batch.n_rows
-                small = _is_small(rows, rows * len(source.names) + cells + entries)
-                if not (small or self._whole or source.sizes is None):
-                    for stored in self._batches[moved:]:
-                        stored.move_to(spool)
-                    moved = len(self._batches)
+                tickets = {name: spool.put(values) for name, values in columns.items()}
+                self._batches.append(Stored(tickets, sizes, range(batch.n_rows)))
             if not part.divisible:
                 _narrow(self._batches[start:], span)
             report.rows[index] = sum(len(stored.rows) for stored in self._batches[start:])
@@ -167,7 +163,7 @@ def _agree_on_source(source: Source, workers: Workers) -> None:
 
 
 def _spans(source: Source, workers: Workers) -> Iterator[tuple[int, Span]]:
-    """Yield the parts that a worker reads, and which of their rows: about as many bytes for each."""
+    """Yield the parts that a worker reads, and which of their rows. Each gets as many bytes."""
     if source.sizes is None:  # a frame is the worker's own
         yield 0, WHOLE
         return
@@ -176,11 +172,9 @@ def _spans(source: Source, workers: Workers) -> Iterator[tuple[int, Span]]:
     by_rows = source.part(0).divisible or len(ends) < workers.size
     for index, (end, size) in enumerate(zip(ends, source.sizes, strict=True)):
         start = end - size
-        if by_rows and start < high and end > low:
-            yield (
-                index,
-                Span(max(low - start, Fraction()) / size, Fraction(min(high, end) - start, size)),
-            )
+        span = Span(max((low - start) / size, WHOLE.start), min((high - start) / size, WHOLE.stop))
+        if by_rows and span.start < span.stop:
+            yield index, span
         elif not by_rows and low <= start + Fraction(size, 2) < high:
             yield index, WHOLE
 

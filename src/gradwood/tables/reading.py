@@ -215,7 +215,7 @@ def _likeliest_order(scan: Scan) -> str | None:
 
 
 def is_stored_number(cells: Cells) -> bool:
-    return cells.form == "number" or bool(pa.types.is_boolean(cells.values.type))
+    return cells.form == "number" or bool(pa.types.is_boolean(cells.stored_type))
 
 
 def numbers_in(scan: Scan, column: Column | None = None, fix: str = "") -> Array:

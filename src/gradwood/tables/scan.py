@@ -28,7 +28,7 @@ _SLOTS = 2**22
 
 
 def agreed(workers: Workers, job: Callable[[], T]) -> list[T]:
-    """Return every worker's result of `job`. If any refuses its rows, all raise the first reason."""
+    """Return every worker's result of `job`, or raise on all of them the first refusal."""
     if workers.size == 1:
         return [job()]
     try:

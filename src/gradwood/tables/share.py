@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import pyarrow as pa
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.sparse import SparseRows
 from gradwood.runtime.workers import Workers
-from gradwood.tables.cells import Cells, concatenate
-from gradwood.tables.spool import Spool
+from gradwood.tables.cells import Arrow, Cells, concatenate
+from gradwood.tables.spool import Spool, Ticket
 from gradwood.tables.table import Divided, Table
 
 if TYPE_CHECKING:
@@ -24,18 +25,14 @@ SPARSE = ""  # stands for LibSVM's features among the columns, which all have na
 
 @dataclass
 class Stored:
-    """A batch of rows. Each column is an array or, if there is a spool, its ticket there."""
+    """A batch of rows."""
 
-    columns: dict[str, Any]
+    columns: dict[str, Ticket]
+    sizes: dict[str, int]  # in bytes
     rows: range  # those of the arrays' that are this worker's
-    spool: Spool | None = None
-
-    def move_to(self, spool: Spool) -> None:
-        self.columns = {name: spool.put(values) for name, values in self.columns.items()}
-        self.spool = spool
 
     def column(self, name: str) -> Any:
-        values = self.spool.get(self.columns[name]) if self.spool else self.columns[name]
+        values = self.columns[name]()
         if not isinstance(values, SparseRows):
             return values[self.rows.start : self.rows.stop]
         return values if len(self.rows) == values.shape[0] else values.take(np.array(self.rows))
@@ -64,7 +61,7 @@ class Share(Divided):
             self._kept_bounds = np.cumsum([0, *counts])
         self.total = workers.place(len(self))[1]
         self._spool = Spool()
-        self._tickets: dict[tuple[str, int], dict[Any, int]] = {}
+        self._tickets: dict[tuple[str, int], dict[Any, Ticket]] = {}
 
     def __len__(self) -> int:
         return int(self._kept_bounds[-1])
@@ -73,22 +70,20 @@ class Share(Divided):
         return Cells(pa.nulls(0, self._types[name]))
 
     def pieces(self, name: str) -> Iterator[Table]:
-        start, chunks, size = 0, [], 0
+        start, size = 0, 0
         for stop, batch in enumerate(self._batches, 1):
-            chunks.append(batch.column(name))
-            size += chunks[-1].nbytes
-            span = self._span(start, stop)
-            if size < _PIECE_BYTES and span.stop - span.start < _PIECE_ROWS:  # noqa: SIM102
-                if stop < len(self._batches):
-                    continue
-            values, rows = concatenate(chunks, self._types[name]), self._positions(start, stop)
-            if self._kept is not None:
-                values = values.filter(self._kept[span])
-            if len(rows):
+            size += batch.sizes[name]
+            is_full = (
+                size >= _PIECE_BYTES or self._bounds[stop] - self._bounds[start] >= _PIECE_ROWS
+            )
+            if not (is_full or stop == len(self._batches)):
+                continue
+            if len(rows := self._positions(start, stop)):
+                read = partial(self._values, name, start, stop)
                 tickets = self._tickets.setdefault((name, start), {})
-                cells = _SpooledCells(values, self._spool, tickets)
+                cells = _SpooledCells(self._types[name], read, self._spool, tickets)
                 yield Table(self.source, {name: cells}, rows, settled=self.settled)
-            start, chunks, size = stop, [], 0
+            start, size = stop, 0
 
     def sparse_blocks(self) -> Iterator[SparseRows]:
         for at, batch in enumerate(self._batches):
@@ -112,6 +107,11 @@ class Share(Divided):
             kept[self._kept] = rows
         return Share(self.source, self.workers, self._batches, self._types, self._first, kept)
 
+    def _values(self, name: str, start: int, stop: int) -> Arrow:
+        chunks = (batch.column(name) for batch in self._batches[start:stop])
+        values = concatenate(chunks, self._types[name])
+        return values if self._kept is None else values.filter(self._kept[self._span(start, stop)])
+
     def _span(self, start: int, stop: int) -> slice:
         """Return the rows of a run of batches."""
         return slice(int(self._bounds[start]), int(self._bounds[stop]))
@@ -126,13 +126,18 @@ class Share(Divided):
 class _SpooledCells(Cells):
     """Cells whose views outlive them, so that no text is parsed again for the next question."""
 
-    def __init__(self, values: Any, spool: Spool, tickets: dict[Any, int]) -> None:
-        super().__init__(values)
-        self._spool, self._tickets = spool, tickets
+    def __init__(self, kind: Any, read: Ticket, spool: Spool, tickets: dict[Any, Ticket]) -> None:
+        super().__init__(pa.nulls(0, kind))
+        del self.values  # which most questions about text do without
+        self._read, self._spool, self._tickets = read, spool, tickets
+
+    @cached_property
+    def values(self) -> Arrow:  # type: ignore[override]
+        return self._read()
 
     def _make(self, view: Callable[..., Any], *arguments: Any) -> Any:
-        if (ticket := self._tickets.get((view, *arguments))) is not None:
-            return self._spool.get(ticket)
+        if ticket := self._tickets.get((view, *arguments)):
+            return ticket()
         made = super()._make(view, *arguments)
         self._tickets[view, *arguments] = self._spool.put(made)
         return made

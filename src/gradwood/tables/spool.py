@@ -1,12 +1,14 @@
 """A temporary file for what is read once and needed again."""
 
+import math
 import os
 import pickle
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -17,35 +19,52 @@ from gradwood.runtime.errors import GradwoodError
 _ALIGNMENT = 16
 
 
-class Spool:
-    """The file has no name, so it goes with this object however the process ends.
+#: Returns the value that was put in a spool.
+Ticket = Callable[[], Any]
 
-    It is read rather than mapped, so that its pages never count as the process's own.
+
+def allowance() -> int:
+    """Return the bytes that are too few to be worth a file."""
+    return min(2**28, scratch.limit() // 16)
+
+
+class Spool:
+    """Holds values in memory up to the allowance, and the rest in a file.
+
+    The file has no name, so it goes with the last ticket however the process ends. It is read
+    rather than mapped, so that its pages never count as the process's own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, in_memory: bool = False) -> None:
+        self._room = math.inf if in_memory else allowance()
         self._folder = os.fspath(scratch.folder())
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
-    def put(self, value: Any) -> int:
-        """Store a value made of NumPy's and Arrow's arrays, and return its ticket for `get`."""
+    def put(self, value: Any) -> Ticket:
+        """Store a value made of NumPy's and Arrow's arrays."""
+        if self._room == math.inf:
+            return lambda: value
         buffers: list[pickle.PickleBuffer] = []
         frame = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         parts = [memoryview(frame), *(buffer.raw() for buffer in buffers)]
         index = np.array([len(parts), *map(len, parts)], np.int64)
+        with self._lock:
+            self._room -= int(index.sum())
+            if self._room >= 0:
+                return lambda: value
         with self._opened() as file:
-            ticket: int = file.seek(0, os.SEEK_END)
+            offset = file.seek(0, os.SEEK_END)
             file.write(index)
             for part in parts:
                 file.write(part)
                 file.write(bytes(-len(part) % _ALIGNMENT))
             file.flush()
-        return ticket
+        return partial(self._read, offset)
 
-    def get(self, ticket: int) -> Any:
+    def _read(self, offset: int) -> Any:
         with self._opened() as file:
-            file.seek(ticket)
+            file.seek(offset)
             (count,) = np.frombuffer(file.read(8), np.int64)
             sizes = np.frombuffer(file.read(8 * count), np.int64)
             starts = np.append(0, np.cumsum(sizes + -sizes % _ALIGNMENT))

@@ -14,6 +14,7 @@ from gradwood.runtime.sparse import SparseRows
 from gradwood.runtime.workers import Workers
 from gradwood.tables.cells import Arrow, Cells
 from gradwood.tables.scan import Scan
+from gradwood.tables.spool import allowance
 
 if TYPE_CHECKING:
     from gradwood.tables.source import Source
@@ -58,8 +59,8 @@ class Divided(ABC):
         """Return the rows under a mask."""
 
     def room(self, shape: int | tuple[int, int], dtype: type) -> Array:
-        """Return an array to fill with something that grows with the rows, kept where they are."""
-        if self.large:
+        """Return an array to fill with something that grows with the rows: on disk, if large."""
+        if self.large and np.prod(shape) * np.dtype(dtype).itemsize > allowance():
             return scratch.zeros(shape, dtype, folder=scratch.folder())
         return np.empty(shape, dtype)
 

@@ -33,7 +33,9 @@ class ResultWriter:
         self._path = None if path is None or os.fspath(path) == "-" else path
         self._name = "" if self._path is None else os.fspath(self._path).lower()
         if self._name.endswith(_UNWRITTEN):
-            raise GradwoodError(f"Results are written as CSV or Parquet, so {path} cannot be.")
+            raise GradwoodError(
+                f"Cannot write {path}: results are CSV or Parquet. Use .csv, .tsv or .parquet."
+            )
         self._raw = raw
         self._delimiter = "\t" if self._name.removesuffix(".gz").endswith(".tsv") else ","
         self._stack = ExitStack()

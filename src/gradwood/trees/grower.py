@@ -10,7 +10,7 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.crew import Crew
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.threads import run_parallel
+from gradwood.runtime.threads import run_parallel, stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.bins import BinnedMatrix, Cells
 from gradwood.trees.exchange import exchange
@@ -75,6 +75,7 @@ class Grower:
             grow = self._benches[bench].grow
             try:
                 for output in waiting:
+                    stop_if_abandoned()
                     own = keys[output]
                     trees[output] = [grow(settings, output, key, add_to_margin) for key in own]
             finally:
@@ -122,6 +123,7 @@ class Bench:
         linger = n_rows * n_outputs < _LINGER_ROWS or output + self._width < n_outputs
         self._fields[:5] = output, int(key) >> 1, add_to_margin, self._stepwise, START
         while (phase := self._crew.lead(linger or self._stepwise)) < DONE:
+            stop_if_abandoned()
             if self._workers.size > 1:
                 exchange(self._workspace, phase, self._workers)
         if phase == NOT_FINITE:

@@ -1,6 +1,7 @@
 """DataIter, and its batches as one matrix."""
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -54,6 +55,7 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
     """Pass over the batches once. Return them as features, and arguments for `set_info`."""
     parts: list[agreement.Description] = []
     fingerprints, given = [], []
+    last_query: list[Any] = []
     for batch in _batches(source, options):
         given.append({field: values for field, values in batch.row_fields().items() if values.size})
         part = agreement.describe(batch.features, given[-1])
@@ -61,6 +63,13 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
             part = part._replace(categories=parts[-1].categories)
         parts.append(part)
         fingerprints.append(batch.checksums())
+        if last_query and batch.outer_queries[:1] == last_query:
+            warnings.warn(
+                "A batch starts with the qid that the one before it ends with. They count as two "
+                "queries: keep each query in one batch.",
+                stacklevel=3,
+            )
+        last_query = batch.outer_queries[1:] or last_query
     if not parts and current().size == 1:
         raise GradwoodError("The iterator must give at least 1 batch, but `next` gave none.")
     if not parts:
