@@ -1,19 +1,16 @@
-"""The decorators that compile kernels, with a disk cache that cannot go stale."""
+"""The decorators that compile kernels."""
 
-import contextlib
-import hashlib
-from collections.abc import Callable, Iterator
-from functools import cache, cached_property
-from pathlib import Path
-from types import CodeType, FunctionType
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import CPUDispatcher
+
+from gradwood.runtime.kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,8 +28,7 @@ _OPTIONS: dict[str, Any] = {
 def kernel(function: F) -> F:
     """Compile a serial function over arrays that its caller allocated and validated."""
     dispatcher = numba.njit(pipeline_class=_KernelCompiler, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # nowhere to write: run without a cache
-        dispatcher._cache = _DependencyCache(function)
+    dispatcher._cache = KernelCache(function, compiler_file=__file__)
     return cast(F, dispatcher)
 
 
@@ -130,56 +126,3 @@ class _PartLibrary(_KernelLibrary):
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
-
-
-class _DependencyCache(FunctionCache):
-    """Numba keys on a kernel's own file alone; this adds what it calls and the bounds checks."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _KeyedFiles(self._cache_path, self._impl.filename_base, stamp)
-
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        parts = sorted({_digest(__file__), *_dependencies(self._py_func, set())})
-        digest = hashlib.sha256("".join(parts).encode()).hexdigest()
-        return (
-            *super()._index_key(signature, codegen),
-            digest,
-            bool(vars(numba.config)["BOUNDSCHECK"]),
-        )
-
-
-class _KeyedFiles(IndexDataCacheFile):
-    """Numba numbers its files, so processes that compile at once can swap them; these are named."""
-
-    def save(self, key: Any, data: Any) -> None:
-        name = self._data_name(int(hashlib.sha256(repr(key).encode()).hexdigest()[:12], 16))
-        self._save_data(name, data)
-        self._save_index({**self._load_index(), key: name})
-
-
-def _dependencies(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:
-    """Yield a digest of each source file and constant that is compiled into a function."""
-    seen.add(function)
-    yield _digest(function.__code__.co_filename)
-    for name in _names(function.__code__):
-        value = function.__globals__.get(name)
-        inner = getattr(value, "__wrapped__", value)
-        if isinstance(inner, FunctionType) and inner.__module__.startswith("gradwood"):
-            if inner not in seen:
-                yield from _dependencies(inner, seen)
-        elif isinstance(value, int | float | np.generic | np.ndarray):
-            yield f"{name}={np.asarray(value).tolist()}"
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-@cache
-def _digest(filename: str) -> str:
-    return hashlib.sha256(Path(filename).read_bytes()).hexdigest()
