@@ -9,7 +9,6 @@ from numpy.testing import assert_array_equal
 import gradwood as gw
 from gradwood import loop
 from gradwood.boost.model import ModelData
-from gradwood.boost.training import train
 
 BOOSTERS = {
     "gbtree": {"subsample": 0.6},
@@ -29,7 +28,7 @@ def run(booster, rounds, *callbacks, params=(), data=None, **options):
     learner = gw.Learner({"objective": "binary:logistic", **BOOSTERS[booster], **dict(params)})
     data, history = data or make(0), loop.MetricsTracker()
     evals = [(data, "train"), (make(1), "valid")]
-    train(learner, data, rounds, evals=evals, callbacks=callbacks, history=history, **options)
+    learner.train(data, rounds, evals=evals, callbacks=callbacks, history=history, **options)
     return learner, history
 
 
@@ -73,7 +72,7 @@ def test_updating_a_model_resumes_exactly(tmp_path):
     def refresh(rounds, **options):
         learner = gw.Learner({"process_type": "update", "updater": "refresh"})
         learner.load_model(saved)
-        train(learner, make(2), rounds, **options)
+        learner.train(make(2), rounds, **options)
         return learner.save_raw()
 
     refresh(3, callbacks=[loop.Checkpoint(tmp_path)])

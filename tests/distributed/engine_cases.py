@@ -14,7 +14,6 @@ import numpy as np
 import gradwood as gw
 from gradwood import xgb
 from gradwood.boost.objectives import OBJECTIVES
-from gradwood.boost.training import train
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 from gradwood.trees import workspace
@@ -147,13 +146,13 @@ def estimator():
 def resumed(folder):
     """Carries on from a checkpoint that one process wrote."""
     data, learner = matrix(SIGNAL, weighted=True), gw.Learner(SAMPLED)
-    train(learner, data, 4, evals=[(matrix(POSITIVE, grouped=True), "other")], resume=folder)
+    learner.train(data, 4, evals=[(matrix(POSITIVE, grouped=True), "other")], resume=folder)
     return learner.save_raw("json")
 
 
 def write_checkpoint(folder):
     data, evals = matrix(SIGNAL, weighted=True), [(matrix(POSITIVE, grouped=True), "other")]
-    train(gw.Learner(SAMPLED), data, 2, evals=evals, callbacks=[gw.loop.Checkpoint(folder)])
+    gw.Learner(SAMPLED).train(data, 2, evals=evals, callbacks=[gw.loop.Checkpoint(folder)])
 
 
 _POINTWISE = [

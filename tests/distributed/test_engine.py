@@ -7,7 +7,6 @@ from distributed.engine_cases import CASES, ROUNDS
 from distributed.launching import launch
 
 import gradwood as gw
-from gradwood.boost.training import train
 
 pytest.importorskip("torch")
 
@@ -39,7 +38,7 @@ def test_every_worker_gets_the_model_and_scores_of_one_process(case, alone, grou
 
 def test_a_checkpoint_of_one_process_resumes_on_several(group):
     unbroken = gw.Learner(engine_cases.SAMPLED)
-    train(unbroken, engine_cases.matrix(engine_cases.SIGNAL, weighted=True), 4)
+    unbroken.train(engine_cases.matrix(engine_cases.SIGNAL, weighted=True), 4)
     assert all(results["resumed"] == unbroken.save_raw("json") for results in group[0])
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import gradwood as gw
 from gradwood import loop
-from gradwood.boost.training import train
 
 PARAMETERS = {
     "objective": "binary:logistic",
@@ -24,7 +23,7 @@ Y = X[:, 0] + X[:, 1] + np.random.default_rng(1).normal(size=400) > 0
 def boost(rounds, *callbacks, resume=None, **parameters):
     learner, history = gw.Learner(PARAMETERS | parameters), loop.MetricsTracker()
     data, evals = gw.DMatrix(X[:300], Y[:300]), [(gw.DMatrix(X[300:], Y[300:]), "valid")]
-    train(learner, data, rounds, evals=evals, callbacks=callbacks, history=history, resume=resume)
+    learner.train(data, rounds, evals=evals, callbacks=callbacks, history=history, resume=resume)
     return learner.predict(gw.DMatrix(X)).tolist(), history
 
 

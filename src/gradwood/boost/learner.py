@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwood import loop
 from gradwood.boost import config_file, dropout, fields, prediction, storage
 from gradwood.boost.alignment import align, wrong_width
 from gradwood.boost.categories import Categories
@@ -20,6 +21,7 @@ from gradwood.boost.parameters import Arguments, as_pairs, warn_of_unknown
 from gradwood.boost.prediction import SUMS, VALUE
 from gradwood.boost.rounds import CustomObjective, run_round
 from gradwood.boost.slicing import copy_model, slice_model
+from gradwood.boost.training import Boosting, CustomMetric, Evals, Objective
 from gradwood.metrics import Metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -131,6 +133,25 @@ class Learner:
         self._current = None
 
     # Training
+
+    def train(
+        self,
+        data: DMatrix,
+        rounds: int,
+        *,
+        evals: Evals = (),
+        objective: Objective | None = None,
+        metric: CustomMetric | None = None,
+        callbacks: Iterable[loop.Callback] = (),
+        history: loop.MetricsTracker | None = None,
+        log_interval: int = 10,
+        resume: StrPath | None = None,
+    ) -> loop.TrainResult:
+        """Add up to `rounds` rounds, counting those of the run that `resume` continues."""
+        boosting = Boosting(self, _matrix(data), evals, objective, metric)
+        return loop.run(
+            boosting, rounds, callbacks, history=history, log_interval=log_interval, resume=resume
+        )
 
     def update_one_iter(
         self, i: int, data: DMatrix, objective: CustomObjective | None = None

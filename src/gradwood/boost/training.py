@@ -2,48 +2,29 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial, update_wrapper
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradwood import loop
 from gradwood.boost.configuration import INCIDENTAL
 from gradwood.boost.dmatrix import DMatrix
-from gradwood.boost.learner import Learner
 from gradwood.boost.parsing import as_text
 from gradwood.boost.prediction import MARGIN, VALUE
 from gradwood.metrics import METRICS
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.files import StrPath
 from gradwood.runtime.workers import Workers, alone, current
+
+if TYPE_CHECKING:
+    from gradwood.boost.learner import Learner
 
 #: Takes the round, the margins and the matrix; returns gradients and hessians.
 Objective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
 #: Takes predictions (margins under a custom objective) and the matrix; returns a pair of a name
 #: and a value, or a list of them. Under several workers it gets all their rows, without features.
-Metric = Callable[[Array, DMatrix], Any]
+CustomMetric = Callable[[Array, DMatrix], Any]
 Evals = Iterable[tuple[DMatrix, str]]
-
-
-def train(
-    learner: Learner,
-    data: DMatrix,
-    rounds: int,
-    *,
-    evals: Evals = (),
-    objective: Objective | None = None,
-    metric: Metric | None = None,
-    callbacks: Iterable[loop.Callback] = (),
-    history: loop.MetricsTracker | None = None,
-    log_interval: int = 10,
-    resume: StrPath | None = None,
-) -> loop.TrainResult:
-    """Add up to `rounds` rounds to a learner, counting those of the run that `resume` continues."""
-    boosting = Boosting(learner, data, evals, objective, metric)
-    return loop.run(
-        boosting, rounds, callbacks, history=history, log_interval=log_interval, resume=resume
-    )
 
 
 class Boosting(loop.Trainable):
@@ -55,11 +36,11 @@ class Boosting(loop.Trainable):
 
     def __init__(
         self,
-        learner: Learner,
+        learner: "Learner",
         data: DMatrix,
         evals: Evals = (),
         objective: Objective | None = None,
-        metric: Metric | None = None,
+        metric: CustomMetric | None = None,
     ) -> None:
         self.learner, self.data = learner, data
         self.evals = list(evals)
@@ -101,7 +82,7 @@ class Boosting(loop.Trainable):
         named = {f"{name}-{metric}": value for name, metric, value in scores}
         return loop.Evaluation(scores[-1][2] if scores else None, named, loss)
 
-    def _custom_scores(self, metric: Metric, data: DMatrix) -> list[tuple[str, float]]:
+    def _custom_scores(self, metric: CustomMetric, data: DMatrix) -> list[tuple[str, float]]:
         kind = VALUE if self._objective is None else MARGIN
         predictions = self.learner.predict(data, kind, validate_features=False)
         if (workers := current()).size == 1:

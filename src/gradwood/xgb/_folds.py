@@ -8,7 +8,7 @@ import numpy as np
 from gradwood import loop
 from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.parameters import Arguments
-from gradwood.boost.training import Boosting, Metric, Objective
+from gradwood.boost.training import Boosting, CustomMetric, Objective
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.xgb._booster import Booster
@@ -110,7 +110,7 @@ class FoldBoosting(loop.Trainable):
     """All folds, a round at a time. The loop sees their mean scores."""
 
     def __init__(
-        self, packs: Sequence[CVPack], objective: Objective | None, metric: Metric | None
+        self, packs: Sequence[CVPack], objective: Objective | None, metric: CustomMetric | None
     ) -> None:
         self._folds = [
             Boosting(pack.bst.learner, pack.dtrain, pack.watchlist, objective, metric)
