@@ -6,7 +6,6 @@ from dataclasses import fields
 
 import numpy as np
 
-from gradwood import __version__
 from gradwood.auto.preparing import Prepared
 from gradwood.auto.rows import Rows
 from gradwood.auto.settings import Request
@@ -32,7 +31,6 @@ def identify(
     asked = {**asked.pop("parameters"), **asked.pop("net_parameters"), **asked}
     columns = {feature.column: feature.categorical for feature in encoding.schema.features}
     facts = {
-        "gradwood's version": __version__,
         "the target": repr(encoding.label.name),
         **{name: value for name, value in asked.items() if name not in _INCIDENTAL},
         "the list of callbacks": [type(it).__name__ for it in callbacks if it.every_worker] or None,

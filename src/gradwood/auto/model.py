@@ -163,6 +163,12 @@ class Model:
         """Write one .gw file. An existing file is replaced only once the new one is whole."""
         storage.save(self._contents, path)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.to_state(self._contents)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._contents, self._trial, self._notes = storage.from_state(state), None, ()
+
     def __str__(self) -> str:
         outline = reporting.outline(self._contents, ())
         return f"{outline.title}: {outline.subtitle}"

@@ -1,5 +1,6 @@
 """What a model consists of, and the files that hold it. docs/formats.md describes the manifest."""
 
+import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,23 @@ class Contents:
 
 
 def save(contents: Contents, path: StrPath) -> None:
+    write_container(path, FORMAT, VERSION, *_to_manifest(contents))
+
+
+def to_state(contents: Contents) -> dict[str, Any]:
+    """Return the file's parts for a pickle, which then opens in later versions as the file does."""
+    manifest, files = _to_manifest(contents)
+    state = {"version": VERSION, "manifest": json.dumps(manifest), "files": files}
+    return state | {"threads": contents.members.first.threads}
+
+
+def from_state(state: Mapping[str, Any]) -> Contents:
+    if state["version"] > VERSION:
+        raise GradwoodError("This model was pickled by a newer gradwood. Upgrade to open it.")
+    return _from_manifest(json.loads(state["manifest"]), state["files"], state["threads"])
+
+
+def _to_manifest(contents: Contents) -> tuple[dict[str, Any], dict[str, bytes]]:
     members, training = contents.members, contents.training
     entries, files = [], {}
     if trees := members.trees:
@@ -79,7 +97,7 @@ def save(contents: Contents, path: StrPath) -> None:
         "training": training and {**vars(training), "scores": scores_to_json(training.scores)},
         "residuals": contents.residuals and contents.residuals.to_json(),
     }
-    write_container(path, FORMAT, VERSION, manifest, files)
+    return manifest, files
 
 
 def _trees_entry(trees: Trees, weight: float) -> dict[str, Any]:

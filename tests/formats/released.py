@@ -1,0 +1,141 @@
+"""The runs behind the files that each release keeps here, in a folder named for its version.
+
+    python tests/formats/released.py    writes this version's folder
+
+A folder that has been released is never written again, and these runs never change: add new ones.
+"""
+
+import contextlib
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import gradwood as gw
+from gradwood import xgb
+
+TREES = {"rounds": 6, "folds": 2, "max_depth": 3}
+NET = {"net_epochs": 3, "net_width": 8, "net_members": 2, "net_pieces": 4, "folds": 2}
+FITS = {
+    "classes": {"target": "grade", "drop": "price", "set": TREES},
+    "numbers": {"target": "price", "drop": "grade", "weight": "weight", "set": TREES},
+    "blend": {"target": "price", "drop": "grade", "model": "blend", "set": TREES | NET},
+}
+BOOSTERS = {
+    "forest.json": {"max_depth": 3, "objective": "reg:squarederror"},
+    "dart.ubj": {"max_depth": 3, "booster": "dart", "rate_drop": 0.5},
+}
+
+
+class Killed(Exception):
+    pass
+
+
+class Kill(gw.loop.Callback):
+    every_worker = False
+
+    def __init__(self, after_steps):
+        self.left = after_steps
+
+    def on_step_end(self, context):
+        self.left -= 1
+        if self.left < 0:
+            raise Killed
+
+
+def features():
+    table = pd.read_csv("table.csv", dtype={"town": "category"})
+    return table[["size", "age", "town"]], table["price"]
+
+
+def matrix():
+    return xgb.DMatrix(*features(), enable_categorical=True)
+
+
+def fit(name, **keywords):
+    return gw.fit("table.csv", threads=1, **FITS[name], **keywords)
+
+
+def answers(model):
+    if model.classes:
+        return model.predict_proba("table.csv")
+    return np.column_stack([model.predict("table.csv"), model.predict_interval("table.csv")])
+
+
+def boost(rounds, folder, resume=None):
+    learner, data = gw.Learner({"max_depth": 3, "subsample": 0.8}), matrix()
+    callbacks = [gw.loop.EarlyStopping(20), gw.loop.Checkpoint(folder, save_best=False)]
+    result = learner.train(data, rounds, evals=[(data, "all")], callbacks=callbacks, resume=resume)
+    return learner.predict(data), result
+
+
+def trainer():
+    import torch
+
+    x = torch.tensor(features()[0][["age"]].to_numpy(np.float32))
+    net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+    made = gw.Trainer(net, gw.optim.SGD(net.named_parameters(), lr=0.05, momentum=0.9))
+    made.set_loss(torch.nn.MSELoss())
+    return made, x, lambda: [(part, part**2) for part in x.split(50)]
+
+
+def write_table(n_rows=300):
+    rng = np.random.default_rng(0)
+    size, age, town = rng.normal(size=n_rows), rng.random(n_rows), rng.integers(12, size=n_rows)
+    price = size + age + town % 3 + rng.normal(size=n_rows) / 4
+    columns = {
+        "size": np.where(age > 0.9, np.nan, size),
+        "age": age,
+        "town": [f"Åby {it}" for it in town],
+        "sold": np.datetime64("2020-01-01") + rng.integers(900, size=n_rows),
+        "weight": 1 + town % 2,
+        "price": price,
+        "grade": np.array(["low", "fair", "high"])[np.digitize(price, [1, 2])],
+    }
+    pd.DataFrame(columns).to_csv("table.csv", index=False, float_format="%.2f")
+
+
+def write_all():
+    write_table()
+    expected, (x, y) = {}, features()
+    for name in FITS:
+        expected[name] = answers(fit(name, out=f"{name}.gw"))
+    for name, steps in ("classes", 3), ("blend", 8):  # the second ends within the net's training
+        with contextlib.suppress(Killed):
+            fit(name, checkpoint=f"{name}.gw.ckpt", checkpoint_every=0, callbacks=[Kill(steps)])
+
+    for name, parameters in BOOSTERS.items():
+        booster = xgb.train(parameters, matrix(), 4)
+        booster.save_model(name)
+        expected[name] = booster.predict(matrix())
+    matrix().save_binary("matrix.buffer")
+
+    estimators = {
+        "xgb": xgb.XGBRegressor(n_estimators=3, max_depth=2, enable_categorical=True).fit(x, y),
+        "gw": gw.GradwoodRegressor(set=TREES).fit(x, y),
+    }
+    Path("estimators.pickle").write_bytes(pickle.dumps(estimators))
+    expected |= {f"{name} estimator": it.predict(x) for name, it in estimators.items()}
+
+    expected["learner"], _ = boost(6, "run")
+    boost(3, "run")
+    Path("run/last.ckpt").rename("learner.ckpt")
+
+    made, inputs, batches = trainer()
+    made.add_callback(gw.loop.Checkpoint("run", save_best=False))
+    made.train(2, batches)
+    Path("run/last.ckpt").rename("trainer.ckpt")
+    made.train(4, batches, resume="trainer.ckpt")
+    made.save("weights.safetensors", name="squares", architecture="mlp")
+    expected["trainer"] = made.predict(inputs).numpy()
+    shutil.rmtree("run")
+    np.savez_compressed("expected.npz", **expected)
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).parent / gw.__version__
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        write_all()

@@ -1,0 +1,80 @@
+"""Every file that a release wrote opens, whole, and gives the answers that it gave then."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from formats import released
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gradwood as gw
+from gradwood import xgb
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.npz"))
+# A net's sums round differently from one processor to another, and training magnifies that.
+TOLERANCES = {"classes": 1e-6, "numbers": 1e-6, "blend": 1e-2}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    shutil.copytree(request.param, tmp_path / "files")
+    monkeypatch.chdir(tmp_path / "files")
+    with np.load("expected.npz") as arrays:
+        return dict(arrays)
+
+
+def test_this_version_has_its_files():
+    assert gw.__version__ in [path.name for path in RELEASES]
+
+
+@pytest.mark.parametrize("name", released.FITS)
+def test_a_model_opens(expected, name):
+    if name == "blend":
+        pytest.importorskip("torch")
+    model = gw.load(f"{name}.gw")
+    assert_allclose(released.answers(model), expected[name], atol=1e-5)
+    facts = model.inspect()
+    assert (facts["target"], facts["rows"]) == (released.FITS[name]["target"], 300)
+    assert facts["columns"]["sold"] == "datetime" and facts["score"] < facts["constant_score"]
+
+
+@pytest.mark.parametrize("name", ["classes", "blend"])
+def test_a_killed_fit_resumes(expected, name, caplog):
+    if name == "blend":
+        pytest.importorskip("torch")
+    with caplog.at_level("INFO", "gradwood"):
+        model = released.fit(name, checkpoint=f"{name}.gw.ckpt", resume=True)
+    assert "Resuming from" in caplog.text
+    assert_allclose(released.answers(model), expected[name], atol=TOLERANCES[name])
+
+
+@pytest.mark.parametrize("name", released.BOOSTERS)
+def test_a_booster_and_a_matrix_open(expected, name):
+    data = xgb.DMatrix("matrix.buffer")
+    assert_array_equal(data.get_label(), released.matrix().get_label())
+    assert_allclose(xgb.Booster(model_file=name).predict(data), expected[name], atol=1e-6)
+
+
+def test_pickled_estimators_open(expected):
+    x, _ = released.features()
+    for name, estimator in pickle.loads(Path("estimators.pickle").read_bytes()).items():
+        assert_allclose(estimator.predict(x), expected[f"{name} estimator"], atol=1e-6)
+
+
+def test_a_learner_resumes(expected):
+    predictions, result = released.boost(6, "run", resume="learner.ckpt")
+    assert result.final_epoch == 6
+    assert_allclose(predictions, expected["learner"], atol=1e-6)
+
+
+def test_a_trainer_resumes_and_loads(expected):
+    pytest.importorskip("torch")
+    resumed, inputs, batches = released.trainer()
+    resumed.add_callback(gw.loop.Checkpoint("run", save_best=False))
+    resumed.train(4, batches, resume="trainer.ckpt")
+    loaded, *_ = released.trainer()
+    loaded.load("weights.safetensors")
+    for trainer in resumed, loaded:
+        assert_allclose(trainer.predict(inputs), expected["trainer"], atol=1e-3)
