@@ -70,6 +70,11 @@ class Cells:
         return view(self, *arguments)
 
     @property
+    def holds_numbers(self) -> bool:
+        """Whether the cells are stored as numbers or booleans, and so need no parsing."""
+        return self.form == "number" or bool(pa.types.is_boolean(self.stored_type))
+
+    @property
     def distinct(self) -> Distinct:
         return self.view(_distinct)
 

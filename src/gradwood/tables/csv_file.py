@@ -23,15 +23,8 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import duck
 from gradwood.tables.cells import MISSING, Arrow, flags, is_text, texts
-from gradwood.tables.csv_layout import (
-    LONGEST_LINE,
-    Record,
-    find_layout,
-    lines_of,
-    records_of,
-    unclosed_quote,
-)
-from gradwood.tables.files import File, Scratch
+from gradwood.tables.csv_layout import Record, find_layout, records_of, unclosed_quote
+from gradwood.tables.files import LONGEST_LINE, File, Scratch
 from gradwood.tables.footer import MOST_FOOTER_ROWS, footer_note, is_footer
 from gradwood.tables.header import is_empty
 from gradwood.tables.names import counted
@@ -206,7 +199,7 @@ class CsvFile(Part):
         recent: deque[str] = deque(maxlen=_MOST_LINES_CHECKED)
 
         def lines() -> Iterator[str]:
-            for line in chain(lines_of(self._file), [_END]):
+            for line in chain(self._file.lines(), [_END]):
                 recent.append(line)
                 yield line
 

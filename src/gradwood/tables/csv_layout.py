@@ -5,7 +5,6 @@ for a single column.
 """
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,13 +12,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files import File
+from gradwood.tables.files import LONGEST_LINE, File
 from gradwood.tables.header import NO_HEADER_ADVICE, find_header, is_empty, usual_width
 from gradwood.tables.names import tidy_names
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS
-
-LONGEST_LINE = 2_000_000  # bytes
 
 _DELIMITERS = "\t;|,"  # the later ones are likelier to occur inside a value
 _SAMPLE_CHARACTERS = 1 << 18
@@ -42,29 +39,6 @@ class Layout:
     title_lines: int  # skipped without being asked
     sample: list[list[str]]
     irregular: bool  # in a way that DuckDB would misread rather than refuse
-
-
-def lines_of(file: File) -> Iterator[str]:
-    """Yield the lines with their ends, or name the one that is not text."""
-    with file.open() as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
-        for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
-            if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                raise GradwoodError(
-                    f"Line {number} of {file.name} is not UTF-8 text. Give its encoding, such as "
-                    "--encoding cp1252 (Excel's CSV in western countries) or --encoding utf-16."
-                )
-            if "\0" in line:
-                raise GradwoodError(
-                    f"Line {number} of {file.name} has NUL bytes, which UTF-8 text does not. "
-                    "Remove them, or give --encoding utf-16-le if that is its encoding."
-                )
-            if len(line) >= LONGEST_LINE:
-                raise GradwoodError(
-                    f"Line {number} of {file.name} is longer than the limit of "
-                    f"{LONGEST_LINE:,} bytes. Save the table as Parquet."
-                )
-            yield line
 
 
 def records_of(lines: Iterable[str], delimiter: str, skip: int, name: str) -> Iterator[Record]:
@@ -115,7 +89,7 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
         names = [""] * width
     # DuckDB skips lines by the first line's kind of end, counts a quoted line break as none, and
     # keeps quotes that follow spaces.
-    top = list(islice(lines_of(file), skip + lines_above + 1))
+    top = list(islice(file.lines(), skip + lines_above + 1))
     quoted_breaks = any('"' in line for line in top[: skip + header.last_line - 1])
     mixed_ends = len({line[len(line.rstrip("\r\n")) :] for line in top} - {""}) > 1
     padded_quotes = bool(re.search(rf'(?m)(?:^|{re.escape(delimiter)}) {{2,}}"', "".join(lines)))
@@ -134,7 +108,7 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
 def _first_lines(file: File, skip: int) -> tuple[list[str], bool]:
     """Return the first lines after `skip`, and whether they are all."""
     lines, size = [], 0
-    for line in islice(lines_of(file), skip, None):
+    for line in islice(file.lines(), skip, None):
         lines.append(line)
         size += len(line)
         if len(lines) > (_FEWEST_SAMPLE_LINES if size > _SAMPLE_CHARACTERS else SAMPLE_ROWS):

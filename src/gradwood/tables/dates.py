@@ -10,11 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.cells import Arrow, Cells, flags, floats, matches
-from gradwood.tables.names import words_in
+from gradwood.tables.cells import Arrow, Cells, flags, floats
 from gradwood.tables.numbers import no_values
 from gradwood.tables.options import DATE_ORDERS
-from gradwood.tables.scan import Scan
 
 DAY = 86_400
 
@@ -38,32 +36,11 @@ _RESPELLINGS = (
     (r"(\d\d \d\d)\.(\d\d)\.(\d\d)", r"\1:\2:\3"),  # Oracle
     (r"(:.*) (?:[ecmp][sd]t|[cew]es?t|ae[sd]t|[bijk]st|msk)$", r"\1"),  # the local time is kept
 )
-_DATE_WORDS = {"date", "datum", "fecha", "dt", "day", "dob", "yyyymmdd"}
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
 _IN_DIGITS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?", re.ASCII)
 _YEAR_FIRST = re.compile(r"(\d{4}) ?年 ?(\d\d?) ?月 ?(\d\d?) ?日|(\d{4})[-/](\d\d)", re.ASCII)
 _MONTH_YEAR = re.compile(r"(\d\d)/(\d{4})", re.ASCII)
-_PROBE = 60
-
-
-def may_hold_dates(scan: Scan) -> bool:
-    """Tell cheaply whether a column's text is worth reading as dates."""
-    head = scan.distinct(lambda cells: cells.distinct.text, _PROBE)
-    if not matches(head, r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d|\d{8}[T_]\d").any():
-        return False
-    return any(not np.isnan(values).all() for values in parse(head, DATE_ORDERS))
-
-
-def are_bare_digits(scan: Scan) -> bool:
-    """Tell whether a column that is named for dates has only such ones as 20241225."""
-
-    def has_others(cells: Cells) -> bool:
-        text = cells.distinct.text.drop_null()
-        return not matches(text, r"^\d{8}$").all() or np.isnan(parse(text, ("ymd",))[0]).any()
-
-    if not words_in(scan.name) & _DATE_WORDS or scan.like.form == "time":
-        return False
-    return not scan.any(has_others) and scan.any(lambda cells: cells.distinct.present())
+PROBE = 60
 
 
 def readings_of(cells: Cells) -> dict[str, Array]:
@@ -79,7 +56,7 @@ def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
     """
     for zone in (None, "UTC"):
         try:
-            text[:_PROBE].cast(pa.timestamp("us", zone))
+            text[:PROBE].cast(pa.timestamp("us", zone))
             ticks = text.cast(pa.timestamp("us", zone)).cast(pa.int64())
         except pa.ArrowInvalid:
             continue

@@ -16,15 +16,8 @@ from gradwood.tables.column import Column
 from gradwood.tables.dates import date_part
 from gradwood.tables.drift import Drift
 from gradwood.tables.extents import FLOAT32_MAX
-from gradwood.tables.reading import (
-    codes_of,
-    date_order,
-    decimal_mark,
-    flat,
-    flat_cells,
-    moments_of,
-    numbers_of,
-)
+from gradwood.tables.notation import date_order, decimal_mark
+from gradwood.tables.reading import codes_of, flat, flat_cells, moments_of, numbers_of
 from gradwood.tables.scan import agreed
 from gradwood.tables.table import Divided, Table
 

@@ -20,6 +20,8 @@ from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.scratch import folder as scratch_folder
 
+LONGEST_LINE = 2_000_000  # bytes
+
 _BLOCK = 1 << 20
 
 
@@ -67,6 +69,29 @@ class File:
     def head(self, size: int) -> bytes:
         with self.open() as stream:
             return stream.read(size)
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines with their ends, or name the one that is not text."""
+        with self.open() as stream:
+            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
+            for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} is not UTF-8 text. Give its encoding, such "
+                        "as --encoding cp1252 (Excel's CSV in western countries) or "
+                        "--encoding utf-16."
+                    )
+                if "\0" in line:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} has NUL bytes, which UTF-8 text does not. "
+                        "Remove them, or give --encoding utf-16-le if that is its encoding."
+                    )
+                if len(line) >= LONGEST_LINE:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} is longer than the limit of "
+                        f"{LONGEST_LINE:,} bytes. Save the table as Parquet."
+                    )
+                yield line
 
     def in_utf8(self, encoding: str | None, scratch: Scratch) -> "File":
         """Return this file, or a copy of it turned from another encoding into UTF-8."""

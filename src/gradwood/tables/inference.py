@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import dates, hashes, identifiers, numbers, reading
+from gradwood.tables import dates, hashes, identifiers, notation, numbers, reading
 from gradwood.tables.cells import Arrow, Cells, floats, loose_keys, matches, repeated, texts
 from gradwood.tables.column import ORDER_WORDS, Column
 from gradwood.tables.encoding import over_columns
@@ -108,7 +108,7 @@ class _Inference:
         scan, form = self.scan, self.scan.like.form
         if form == "nested":
             return self._ignored(f"holds {scan.like.values.type}")
-        if form != "category" and dates.are_bare_digits(scan):
+        if form != "category" and notation.are_bare_digits(scan):
             return self._datetime(_by_row(reading.date_parser(scan)))
         if form == "number":
             return self._numeric(Cells.stored_numbers)
@@ -177,9 +177,9 @@ class _Inference:
         column = self._numeric(_by_row(parse))
         if column.kind == "ignored":
             return column
-        mark = reading.mark_to_save(scan)
-        plain = given or reading.shown_marks(scan) or scan.any(numbers.has_point_currency)
-        if mark and not plain and (found := scan.first(reading.ambiguous_numbers)):
+        mark = notation.mark_to_save(scan)
+        plain = given or notation.shown_marks(scan) or scan.any(numbers.has_point_currency)
+        if mark and not plain and (found := scan.first(notation.ambiguous_numbers)):
             self.notes.append(
                 f"Column {self.name!r} has {quoted(found.text)}, read as "
                 f"{numbers.parse(texts([found.text]), mark)[0]:.15g} since other columns have "
@@ -194,9 +194,9 @@ class _Inference:
         def is_date(cells: Cells) -> Array:
             return ~np.isnan(reduce(np.fmax, cells.view(dates.readings_of).values()))
 
-        if not dates.may_hold_dates(self.scan) or not self._mostly(is_date, "dates"):
+        if not notation.may_hold_dates(self.scan) or not self._mostly(is_date, "dates"):
             return None
-        parse, order = reading.date_parser(self.scan), reading.date_order(self.scan)
+        parse, order = reading.date_parser(self.scan), notation.date_order(self.scan)
         column = self._datetime(_by_row(parse))
         if column.kind == "ignored":
             return column

@@ -24,15 +24,9 @@ from gradwood.tables.cells import (
 from gradwood.tables.column import Column
 from gradwood.tables.inference import holds_codes
 from gradwood.tables.names import listed, quoted
+from gradwood.tables.notation import decimal_mark, mark_to_save
 from gradwood.tables.options import DECIMAL_MARKS
-from gradwood.tables.reading import (
-    codes_of,
-    decimal_mark,
-    flat,
-    mark_to_save,
-    numbers_in,
-    numbers_of,
-)
+from gradwood.tables.reading import codes_of, flat, numbers_in, numbers_of
 from gradwood.tables.scan import Scan, first_distinct
 from gradwood.tables.table import Divided, Table
 

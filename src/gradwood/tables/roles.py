@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables import hashes
-from gradwood.tables.dates import may_hold_dates
-from gradwood.tables.reading import date_order, flat, moments_of, numbers_in
+from gradwood.tables.notation import date_order, may_hold_dates
+from gradwood.tables.reading import flat, moments_of, numbers_in
 from gradwood.tables.table import Divided, Table
 
 

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import duck
 from gradwood.tables.cells import Arrow, standard
-from gradwood.tables.csv_layout import lines_of
 from gradwood.tables.files import File
 from gradwood.tables.names import tidy_names
 from gradwood.tables.part import Batch, Part, Request
@@ -137,7 +136,7 @@ class JsonFile(Part):
     def _check_lines(self) -> None:
         """Name the line at fault, which DuckDB miscounts."""
         spellings: dict[str, str] = {}
-        for number, line in enumerate(() if self._in_array else lines_of(self._file), 1):
+        for number, line in enumerate(() if self._in_array else self._file.lines(), 1):
             try:
                 keys = json.loads(line.strip() or "{}").keys()
             except (AttributeError, RecursionError, ValueError):
