@@ -88,6 +88,10 @@ RESAVED = {
     "totals": TEXT + "Total,,15021.3,5865.7,68713,1437000,,\n",
     "footnotes": TEXT + ",,,,,,,\nSource: Palmer LTER,,,,,,,\n* not checked,,,,,,,\n",
     "totals and a bare footnote": TEXT + "Total,,1,2,3,4,,\n\n(344 rows affected)\n\x1a",
+    "units": with_line(2, ",,mm,mm,mm,g,-,"),
+    "one unit below a title": "Penguins\n\n" + with_line(2, ",,,,,(g),,"),
+    "descriptions": with_line(2, 'Kind,Place,"Bill,\nlength",Depth,Wing,Mass,Sex,When'),
+    "Markdown's fence": f"```csv\n{TEXT}```\n",
     "header again": with_line(200, HEADER),
     "thousands": saved(rows=with_mass("{:,}".format)),
     "currency": saved(rows=with_mass("${:,.2f}".format)),
@@ -222,6 +226,32 @@ def test_rows_that_only_resemble_a_footer_are_kept(tmp_path):
     ):
         path = write(tmp_path, "who,a,b\n" + body)
         assert len(score(train(path).schema, path, rows=1)) == n_rows
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "z,unknown,unknown",
+        "z,unknown,Unknown",
+        "x,low,high",
+        "z,$5,high",
+        ",-,NA",
+        ",,#DIV/0!",
+        ",inf,-inf",
+    ],
+)
+def test_a_first_row_that_only_resembles_units_is_kept(first, tmp_path):
+    body = "".join(f"x,{at},{at * at}\n" for at in range(12))
+    with open_source(write(tmp_path, f"a,b,c\n{first}\n{body}")) as source:
+        assert len(read_table(source)) == 13
+
+
+def test_skipped_units_are_named_and_can_be_kept(clean, tmp_path):
+    path = write(tmp_path, with_line(2, ",,mm,mm,mm,g,,") + "Adelie,Dream,long,2,3,4,male,2007\n")
+    with pytest.raises(GradwoodError, match="'long' on line 347"):
+        score(clean.schema, path)
+    assert f"Skipped line 2 of {path}, which has units" in train(path, "species").notes
+    assert len(train(path, skip_rows=0).x) == 346
 
 
 def test_a_lone_column_keeps_its_missing_values(tmp_path):

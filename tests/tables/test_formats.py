@@ -123,16 +123,24 @@ def test_sheets(tmp_path):
         train(path, sheet="Sale")
 
 
-def test_a_sheet_loses_its_footer(tmp_path):
+def test_a_sheet_loses_its_units_and_its_footer(tmp_path):
     book = openpyxl.Workbook()
     rows = [[at, at % 3, at / 2] for at in range(12)]
-    for row in [["a", "b", "c"], *rows, ["Total", 12, 33], [], ["Source: the ledger"]]:
+    for row in [
+        ["a", "b", "c"],
+        ["kg", None, "%"],
+        *rows,
+        ["Total", 12, 33],
+        [],
+        ["Source: the ledger"],
+    ]:
         book.active.append([None, *row])
     book.save(path := tmp_path / "a.xlsx")
     trained = train(path)
     assert_array_equal(trained.x, rows)
     assert_array_equal(score(trained.schema, path), rows)
     assert "2 rows of totals or footnotes" in trained.notes
+    assert "Skipped row 2 of sheet" in trained.notes
 
 
 @pytest.mark.parametrize("decimal", [None, ","])

@@ -291,3 +291,10 @@ def test_other_columns_settle_an_ambiguous_number_aloud(tmp_path):
     trained = train(write(tmp_path, "a;b\n1.234;0,5\n2.345;1,5\n"))
     assert_array_equal(trained.x, [[1234, 0.5], [2345, 1.5]])
     assert "'1.234', read as 1234" in trained.notes and "--decimal" in trained.notes
+
+
+def test_a_spreadsheets_days_stay_numbers_with_a_note(tmp_path):
+    trained = train(one_column(tmp_path, [45651, 45000], "Order Date"))
+    assert_array_equal(trained.x[:, 0], [45651, 45000])
+    assert "count of days" in trained.notes
+    assert not train(one_column(tmp_path, [45651, 45000], "salary")).notes

@@ -54,11 +54,7 @@ class CsvFile(Part):
         elif self.named:
             self.advice = " If those are not its column names, give --no-header or --skip-rows."
         self.usual_mark = None if self._layout.delimiter == ";" else "."
-        if self._layout.title_lines:
-            self.notes.append(
-                f"Skipped {counted(self._layout.title_lines, 'line')} above the column names in "
-                f"{self.name}; --skip-rows sets how many."
-            )
+        self.notes += self._layout.notes
 
     def sample(self) -> list[Arrow]:
         return [texts(cells) for cells in zip(*self._layout.sample, strict=True)]

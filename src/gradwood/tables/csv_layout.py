@@ -13,7 +13,15 @@ from typing import NamedTuple
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files import LONGEST_LINE, File
-from gradwood.tables.header import NO_HEADER_ADVICE, find_header, is_empty, usual_width
+from gradwood.tables.header import (
+    NO_HEADER_ADVICE,
+    find_header,
+    is_empty,
+    is_second_header,
+    second_header_note,
+    title_note,
+    usual_width,
+)
 from gradwood.tables.names import tidy_names
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS
@@ -36,7 +44,7 @@ class Layout:
     header: list[str]  # as written, trimmed; empty if there is none
     width: int  # fields in a row; any beyond the names are empty
     lines_above: int  # before the first row of data
-    title_lines: int  # skipped without being asked
+    notes: list[str]  # on what was skipped without being asked
     sample: list[list[str]]
     irregular: bool  # in a way that DuckDB would misread rather than refuse
 
@@ -78,10 +86,18 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
     rows = [record.cells for record in records]
     if options.header and _has_row_names(rows):
         rows[0].insert(0, "")
-    at = find_header(rows) if options.header and options.skip_rows is None else 0
+    searches = options.header and options.skip_rows is None
+    at = find_header(rows) if searches else 0
     header = records[at]
+    notes = [title_note(header.line - 1, "line", file.name)] if at else []
     if options.header:
         body, lines_above = rows[at + 1 :], header.last_line
+        if searches and body and is_second_header(body[0], body[1:]):
+            second = records[at + 1]
+            body, lines_above = body[1:], second.last_line
+            notes.append(
+                second_header_note(second.cells, f"line {skip + second.line} of {file.name}")
+            )
         names, width = _names_and_width(header.cells, body)
     else:
         body, lines_above = rows, header.line - 1
@@ -90,7 +106,9 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
     # DuckDB skips lines by the first line's kind of end, counts a quoted line break as none, and
     # keeps quotes that follow spaces.
     top = list(islice(file.lines(), skip + lines_above + 1))
-    quoted_breaks = any('"' in line for line in top[: skip + header.last_line - 1])
+    quoted_breaks = any(
+        '"' in line for line in top[: skip + max(header.last_line, lines_above) - 1]
+    )
     mixed_ends = len({line[len(line.rstrip("\r\n")) :] for line in top} - {""}) > 1
     padded_quotes = bool(re.search(rf'(?m)(?:^|{re.escape(delimiter)}) {{2,}}"', "".join(lines)))
     return Layout(
@@ -99,7 +117,7 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
         [name.strip() for name in names if options.header],
         width,
         skip + lines_above,
-        header.line - 1 if at else 0,
+        notes,
         [row for row in body if len(row) == width],
         mixed_ends or quoted_breaks or padded_quotes or any(len(row) != width for row in body),
     )

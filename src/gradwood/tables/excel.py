@@ -14,8 +14,14 @@ from gradwood.tables.cells import MISSING, Arrow, texts
 from gradwood.tables.files import File
 from gradwood.tables.footer import MOST_FOOTER_ROWS, footer_note, is_footer
 from gradwood.tables.frames import InMemory
-from gradwood.tables.header import NO_HEADER_ADVICE, find_header
-from gradwood.tables.names import NameIndex, counted, listed, tidy_names
+from gradwood.tables.header import (
+    NO_HEADER_ADVICE,
+    find_header,
+    is_second_header,
+    second_header_note,
+    title_note,
+)
+from gradwood.tables.names import NameIndex, listed, tidy_names
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS
 
@@ -43,9 +49,14 @@ class Sheet(InMemory):
         ]
         if not numbered:
             raise GradwoodError(f"{name} is empty.")
-        at = 0
+        at, skipped = 0, []
         if options.header and options.skip_rows is None:
-            at = find_header([list(map(_text, row)) for _, row in numbered[:200]])
+            top = [list(map(_text, row)) for _, row in numbered[:200]]
+            if at := find_header(top):
+                skipped.append(title_note(numbered[at][0] - 1, "row", name))
+            if top[at + 1 :] and is_second_header(top[at + 1], top[at + 2 :]):
+                number, _ = numbered.pop(at + 1)
+                skipped.append(second_header_note(top[at + 1], f"row {number} of {name}"))
         first = int(options.header)
         rows = [row for _, row in numbered[at:]]
         used = [i for i in range(len(rows[0])) if any(_is_filled(row[i]) for row in rows)]
@@ -63,11 +74,7 @@ class Sheet(InMemory):
         if others:
             self.advice = f" --sheet chooses another of {listed(others)}."
             self.notes.append(f"Read {name}; --sheet chooses another of {listed(others)}.")
-        if at:
-            self.notes.append(
-                f"Skipped {counted(numbered[at][0] - 1, 'row')} above the column names in {name}; "
-                "--skip-rows sets how many."
-            )
+        self.notes += skipped
         if footer:
             self.notes.append(footer_note(footer[-1], len(footer), name))
 

@@ -9,8 +9,8 @@ from gradwood.tables.names import counted, quoted
 MOST_FOOTER_ROWS = 20
 
 _TOTAL = re.compile(r"(?:(?:grand )?totals?|sum|summe|gesamt|totaal|totale|合计|合計):?", re.I)
-# "* estimate", "(344 rows)", "Source: ...", a sentence, or the mark that ends a DOS file.
-_FOOTNOTE = re.compile(r"[*#©(\x1a]|\w[\w ]*: |(?:\S+ ){4}")
+# "* estimate", "(344 rows)", "Source: ...", a sentence, Markdown's fence, or a DOS file's end.
+_FOOTNOTE = re.compile(r"[*#©(`\x1a]|\w[\w ]*: |(?:\S+ ){4}")
 _FEWEST_ROWS_TOTALLED = 10  # in fewer, a category called Total may well occur just once
 
 

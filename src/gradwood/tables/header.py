@@ -4,11 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from gradwood.tables.cells import MISSING
+from gradwood.tables.names import counted, listed
+from gradwood.tables.numbers import NO_VALUE
+
 Row = Sequence[str]
 
 NO_HEADER_ADVICE = ", or give --no-header if that row is data or --skip-rows if it is a title"
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?")
+_VALUE = re.compile(r"\W*(?:\d|inf(?:inity)?$)", re.IGNORECASE)  # unlike the unit m2
+_FEWEST_ROWS_BELOW = 10  # in fewer, any row may be unlike the others
 
 
 def is_empty(row: Row) -> bool:
@@ -47,6 +53,49 @@ def find_header(rows: Sequence[Row]) -> int:
         if filled[at] >= named and any(map(_has_numbers, below)):
             return at
     return first
+
+
+def title_note(count: int, noun: str, name: str) -> str:
+    return (
+        f"Skipped {counted(count, noun)} above the column names in {name}; --skip-rows sets how "
+        "many."
+    )
+
+
+def is_second_header(row: Row, below: Sequence[Row]) -> bool:
+    """Tell whether the row after the names holds units or descriptions, and so is not data.
+
+    It has words above columns of numbers, and nothing that recurs below. One word beside other
+    values is more likely a real row's "unknown".
+    """
+    below = [other for other in below[:200] if len(other) == len(row)]
+    if len(row) < 2 or len(below) < _FEWEST_ROWS_BELOW:
+        return False
+    over_numbers, elsewhere = set(), False
+    for at, cell in enumerate(map(str.strip, row)):
+        if _is_gap(cell):
+            continue
+        values = [other[at].strip() for other in below]
+        if cell in values or _VALUE.match(cell):
+            return False
+        values = [value for value in values if not _is_gap(value)]
+        if sum(bool(_NUMBER.fullmatch(it)) for it in values) > 0.8 * len(values):  # bar a footer
+            over_numbers.add(cell.casefold())
+        else:
+            elsewhere = True
+    return len(over_numbers) > elsewhere
+
+
+def second_header_note(row: Row, place: str) -> str:
+    cells = [cell.strip() for cell in row if cell.strip()]
+    return (
+        f"Skipped {place}, which has units or a second row of names: {listed(cells, 3)}. With "
+        "--skip-rows it is read as data."
+    )
+
+
+def _is_gap(cell: str) -> bool:
+    return cell in MISSING or cell.lower() in NO_VALUE
 
 
 def _has_numbers(row: Row) -> bool:

@@ -28,6 +28,7 @@ _MOST_DIFFERENT = 2**24  # past this, counting cannot tell which are the commone
 _CONSTANT = "has the same value in every row"
 _MOST_WORDS = 10  # different words that a column of numbers or dates may hold
 _MOST_SLIPS = 1000  # the same, if its values are too varied to be categories
+_SERIAL_DAYS = 10_000, 60_000  # 1927 to 2064, as a spreadsheet stores dates
 _QUANTITY = r"^(?:0|-?[1-9][\d,]*)(?:\.\d+)? ?[\pL°/]*$"  # digits stored as text, or with a unit
 
 
@@ -269,6 +270,13 @@ class _Inference:
             self.notes.append(
                 f"Column {self.name!r} goes up by one in each row. If it only numbers the rows, "
                 "leave it out with --drop."
+            )
+        if _SERIAL_DAYS[0] <= low <= high <= _SERIAL_DAYS[1] and notation.is_named_for_dates(
+            self.name
+        ):
+            self.notes.append(
+                f"Column {self.name!r} is read as numbers, such as {low:.15g}. If they are a "
+                "spreadsheet's count of days, format them as dates to use months and weekdays."
             )
         return replace(column, offset=_offset(low, high, extent.whole))
 

@@ -230,7 +230,10 @@ def _near_duplicates(name: str, classes: list[Any]) -> list[str]:
     alike = [value for value in classes if folded[str(value).casefold()] > 1]
     if not alike:
         return []
-    return [f"The target {name!r} has classes that differ only in letter case: {listed(alike)}."]
+    return [
+        f"The target {name!r} has classes that differ only in letter case, and are kept apart: "
+        f"{listed(sorted(alike, key=str.casefold))}. Spell them alike if they mean the same."
+    ]
 
 
 def _finite(scan: Scan, values: Array) -> Array:

@@ -90,6 +90,10 @@ def may_hold_dates(scan: Scan) -> bool:
     return any(not np.isnan(values).all() for values in dates.parse(head, DATE_ORDERS))
 
 
+def is_named_for_dates(name: str) -> bool:
+    return bool(words_in(name) & _DATE_WORDS)
+
+
 def are_bare_digits(scan: Scan) -> bool:
     """Tell whether a column that is named for dates has only such ones as 20241225."""
 
@@ -97,7 +101,7 @@ def are_bare_digits(scan: Scan) -> bool:
         text = cells.distinct.text.drop_null()
         return not matches(text, r"^\d{8}$").all() or np.isnan(dates.parse(text, ("ymd",))[0]).any()
 
-    if not words_in(scan.name) & _DATE_WORDS or scan.like.form == "time":
+    if not is_named_for_dates(scan.name) or scan.like.form == "time":
         return False
     return not scan.any(has_others) and scan.any(lambda cells: cells.distinct.present())
 

@@ -11,7 +11,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.tables.cells import Arrow, Cells, flags, floats, is_ascii, matches, texts
 
 #: Missing among numbers and dates, though a category among words. In lower case.
-_NO_VALUE = (
+NO_VALUE = (
     *("-", "--", "---", "–", "—", ".", "..", "none", "nil", "n/a", "na", "n.a", "nan", "-nan"),
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#na"),
 )
@@ -65,7 +65,7 @@ def read_with(cells: Cells, mark: str) -> Array:
 def no_values(cells: Cells) -> Array:
     """A view of which distinct cells are missing, in a column that holds numbers or dates."""
     text = cells.distinct.text
-    return flags(pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(_NO_VALUE))))
+    return flags(pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(NO_VALUE))))
 
 
 def read_both_ways(text: Arrow) -> Readings:

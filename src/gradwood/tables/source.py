@@ -1,6 +1,7 @@
 """An open file, set of files or frame: its names, and its rows in batches."""
 
 import re
+import shlex
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _BATCH_CELLS = 2_000_000
 _MOST_BATCH_ROWS = 100_000
+_REPEATABLE = ("--drop", "--categorical", "--keep")
 _FORMAT_FLAGS = {
     "encoding": "--encoding",
     "delimiter": "--delimiter",
@@ -123,6 +125,10 @@ class Source:
         """Return the column that a user means by `name`, which they gave to `flag`."""
         found = self._get(name)
         if found is None:
+            parts = [part.strip() for part in str(name).split(",")]
+            if flag in _REPEATABLE and all(map(self.has, parts)):
+                repeated = shlex.join(word for part in parts for word in (flag, part))
+                raise GradwoodError(f"{flag} takes one column each time: give {repeated}.")
             asked = f" for {flag}" if flag else ""
             raise GradwoodError(f"{self.name} has no column {name!r}{asked}.{self._advice(name)}")
         return found
@@ -231,4 +237,5 @@ class Source:
     def _advice(self, name: str, taken: Iterable[str] = ()) -> str:
         if nearest := suggest(str(name), sorted(set(self.names) - set(taken))):
             return nearest
-        return f" Its columns are {listed(self.names)}.{self._parts[0].advice}"
+        misread = "" if len(set(self.names) & set(taken)) > 1 else self._parts[0].advice
+        return f" Its columns are {listed(self.names)}.{misread}"

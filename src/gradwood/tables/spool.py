@@ -86,7 +86,7 @@ class Spool:
         except OSError as error:
             raise GradwoodError(
                 f"Could not keep the table's rows in {self._folder}: {error.strerror}. Make room "
-                "there, or choose another folder with TMPDIR."
+                "there, or choose another folder with --scratch."
             ) from error
 
 
