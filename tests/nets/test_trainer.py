@@ -7,6 +7,7 @@ import torch
 from nets.kit import assert_same_bits, make_batches, make_net, make_trainer, on
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
+from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradwood as gw
@@ -245,6 +246,11 @@ def test_schedulers_by_epoch_and_by_score():
         (lambda t, net, b: t.set_loss(nn.MSELoss), "MSELoss()"),
         (lambda t, net, b: (t.set_loss(torch.sub), t.train_step(b[0])), r"shape \(4, 1\)"),
         (lambda t, net, b: t.add_callback(loop.Progress), "instance"),
+        (lambda t, net, b: t.add_callback(StepLR(t.optimizer, 1)), "gw.loop.Schedule"),
+        (lambda t, net, b: t.train(1, lambda: b[0]), "list of batches"),
+        (lambda t, net, b: t.train(1, lambda: b, resume=True), "path of a checkpoint"),
+        (lambda t, net, b: gw.TrainConfig(max_grad_norm="1"), "above 0"),
+        (lambda t, net, b: gw.debug.trace(net), "takes no model"),
         (lambda t, net, b: t.set_lr(-1), "learning rate"),
         (lambda t, net, b: gw.Trainer(net, None), "optimizer"),
         (lambda t, net, b: gw.Trainer([np.ones(1)], t.optimizer), "is a ndarray"),
@@ -267,3 +273,12 @@ def test_silent_ways_of_learning_nothing_get_a_warning():
         make_trainer(net).train(2, lambda: once, net)
     with pytest.warns(UserWarning, match="nothing is learned"):
         make_trainer(net).train_step(make_batches(4)[0], lambda inputs: net(inputs).detach())
+
+
+def test_logits_given_to_a_metric_of_probabilities_get_a_warning():
+    net = make_net()
+    batches = [(inputs, (targets > 0).float()) for inputs, targets in make_batches(4)]
+    trainer = make_trainer(net)
+    trainer.add_metric("logloss")
+    with pytest.warns(UserWarning, match="logits"):
+        trainer.train(1, lambda: batches, lambda x: net(x) - 9, val_fn=lambda: batches)

@@ -60,6 +60,8 @@ class Recorder:
 
     def add_condition(self, condition: Predicate, action: Action = "log") -> None:
         """Log each operation for which `condition` holds, and then take `action`."""
+        if hasattr(condition, "named_parameters"):
+            raise GradwoodError("A trace takes no model. Run it inside `with gw.debug.trace():`.")
         if isinstance(condition, type) or not callable(condition):
             raise GradwoodError(
                 f"{condition!r} is not a condition. Give one such as OnNaN(), with its "

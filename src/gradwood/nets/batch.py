@@ -52,9 +52,12 @@ def as_batch(item: Any, device: torch.device | None) -> Batch:
     if not isinstance(item, Batch):
         if not isinstance(item, tuple | list) or len(item) != 2:
             found = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+            fix = "Put several inputs in one tuple or dict."
+            if isinstance(item, Tensor):
+                fix = "Even a single pair goes in a list of batches: [(inputs, targets)]."
             raise GradwoodError(
                 f"A batch must be a gw.Batch or an (inputs, targets) pair, not a "
-                f"{type(item).__name__}{found}. Put several inputs in one tuple or dict."
+                f"{type(item).__name__}{found}. {fix}"
             )
         item = Batch(*item)
     if device is None:

@@ -1,7 +1,7 @@
 """The Trainer's settings."""
 
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Literal
 
 import torch
@@ -26,7 +26,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         rules = {
             "max_grad_norm": (
-                self.max_grad_norm is None or self.max_grad_norm > 0,
+                self.max_grad_norm is None
+                or (isinstance(self.max_grad_norm, Real) and self.max_grad_norm > 0),
                 "above 0, or None for no clipping",
             ),
             "gradient_accumulation_steps": (

@@ -1,5 +1,6 @@
 """Named metrics over a whole validation set."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from gradwood.metrics import Labels, get_metric
 from gradwood.runtime.errors import GradwoodError
+
+_OF_PROBABILITIES = ("logloss", "mlogloss", "error")
 
 
 class Scorer(NamedTuple):
@@ -26,6 +29,12 @@ def built_in(name: str) -> Scorer:
             raise GradwoodError(
                 f"The metric {name!r} needs one tensor of outputs and one of targets. "
                 "For nested ones, give add_metric a function."
+            )
+        if name in _OF_PROBABILITIES and ((outputs < 0) | (outputs > 1)).any():
+            warnings.warn(
+                f"The metric {name!r} takes probabilities, and some outputs lie outside 0 to 1. "
+                "If they are logits, give add_metric a function that applies sigmoid or softmax.",
+                stacklevel=2,
             )
         return metric(outputs.float().numpy(), Labels(targets.float().numpy()))
 

@@ -131,7 +131,10 @@ class Trainer:
 
     def add_callback(self, callback: loop.Callback) -> None:
         if isinstance(callback, type) or not any(name[:3] == "on_" for name in dir(callback)):
-            raise GradwoodError(f"add_callback takes an instance of a Callback, not {callback!r}.")
+            fix = " A scheduler goes in gw.loop.Schedule(...)." * hasattr(callback, "optimizer")
+            raise GradwoodError(
+                f"add_callback takes an instance of a Callback, not {callback!r}.{fix}"
+            )
         self._callbacks.append(callback)
 
     def add_metric(
@@ -169,6 +172,10 @@ class Trainer:
                     f"{name} is a {type(function).__name__}. Pass a function that returns the "
                     "batches, such as `lambda: loader`."
                 )
+        if isinstance(resume, bool):
+            raise GradwoodError(
+                f"resume takes the path of a checkpoint or its folder, or None, not {resume}."
+            )
         if self._scorers and val_fn is None:
             raise GradwoodError("Metrics are scored on validation batches. Pass val_fn.")
         saves = any(isinstance(callback, loop.Checkpoint) for callback in self._callbacks)
@@ -232,7 +239,7 @@ class Trainer:
             ]
         return concatenated(outputs) if outputs else torch.empty(0)
 
-    def save(self, path: StrPath, name: str, architecture: str) -> None:
+    def save(self, path: StrPath, name: str = "", architecture: str = "") -> None:
         """Write the parameters and buffers as safetensors, under their own names."""
         self._weights.save(path, {"name": name, "architecture": architecture}, None)
 
