@@ -6,6 +6,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Names load on first use, so that `import gradwood` costs nothing and needs no extra.
+# __init__.pyi lists them again, for editors and type checkers.
 _HOMES = {
     "fit": "auto",
     "load": "auto",
@@ -22,7 +23,9 @@ _HOMES = {
     "TrainConfig": "nets",
     "Trainer": "nets",
     "TrainResult": "loop",
+    "DataWarning": "auto",
     "GradwoodError": "runtime.errors",
+    "MissingExtraError": "runtime.errors",
     "distributed": "runtime.cluster",
 }
 _PACKAGES = ("debug", "loop", "optim", "xgb")
