@@ -16,8 +16,6 @@ Source = Target | bytes | bytearray | memoryview
 
 
 def model_bytes(model: ModelData, format: str) -> bytes:
-    if format not in ("json", "ubj"):
-        raise GradwoodError(f"Unknown model format {format!r}. Use 'json' or 'ubj'.")
     if not model.n_features:
         raise GradwoodError("The model has seen no data, so there is nothing to save. Train it.")
     return encode_model(model, format)
@@ -61,7 +59,7 @@ def read_model(source: Source) -> ModelData:
             raise GradwoodError(f"Can't open the model {path[:300]}: {error.strerror}.") from None
         return decode_model(content, path)
     if isinstance(source, bytes | bytearray | memoryview):
-        return decode_model(bytes(source))
+        return decode_model(source)
     if hasattr(source, "read"):
         content = source.read()
         return decode_model(content.encode() if isinstance(content, str) else content)

@@ -5,6 +5,7 @@ from typing import Any
 
 from gradwood import loop
 from gradwood.boost.training import Boosting
+from gradwood.runtime.errors import GradwoodError
 from gradwood.xgb._folds import FoldBoosting
 from gradwood.xgb.callback import EarlyStopping, EvalsLog, EvaluationMonitor, TrainingCallback
 
@@ -28,6 +29,8 @@ class Callbacks(loop.Callback):
         early_stopping_rounds: int | None,
         maximize: bool | None,
     ) -> None:
+        if isinstance(given, TrainingCallback | loop.Callback):
+            raise TypeError(f"`callbacks` takes a list: write [{type(given).__name__}(...)].")
         everyone = list({id(each): each for each in given or ()}.values())
         self._native = [each for each in everyone if isinstance(each, loop.Callback)]
         self._adapted = [each for each in everyone if not isinstance(each, loop.Callback)]
@@ -47,13 +50,17 @@ class Callbacks(loop.Callback):
 
     def run(self, model: Any, rounds: int, make_trainable: Callable[[Any], Scored]) -> Any:
         """Train, and return the model that the callbacks hand back."""
+        if rounds % 1:
+            raise GradwoodError(
+                f"`num_boost_round` or `n_estimators` must be a whole number, not {rounds}."
+            )
         self._model = self._pass_through("before_training", model)
         self._trainable = make_trainable(self._model)
         # Each event that has a listener costs microseconds a round.
         listeners: list[loop.Callback] = [self] if self._adapted or self._evaluates else []
         if early := [each for each in self._adapted if _acts_before_rounds(each)]:
             listeners.append(_BeforeRounds(early, self._model, self.log))
-        result = loop.run(self._trainable, max(rounds, 0), listeners + self._native)
+        result = loop.run(self._trainable, max(int(rounds), 0), listeners + self._native)
         self.stopped_early = result.stopped_early
         return self._pass_through("after_training", self._model)
 

@@ -3,6 +3,7 @@
 import copy
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
@@ -17,10 +18,10 @@ from gradwood.boost.learner import Learner
 from gradwood.boost.parameters import Arguments, as_pairs
 from gradwood.boost.prediction import PredictionType
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath, atomic_writer
 from gradwood.xgb import _tree_table
-from gradwood.xgb._matrices import QuantileDMatrix, exported
+from gradwood.xgb._matrices import QuantileDMatrix, check_parameters, exported
 from gradwood.xgb._positional import tolerate_positional
 from gradwood.xgb.config import get_config
 from gradwood.xgb.objective import Objective, PlainObjective, with_round
@@ -34,14 +35,18 @@ _INPLACE_TYPES = {"value": PredictionType.VALUE, "margin": PredictionType.MARGIN
 class Booster:
     """A model, as `train` returns it. `learner` is the `gradwood.Learner` behind it."""
 
+    __module__ = "gradwood.xgb.core"  # the name that pickles keep
+
     def __init__(
         self,
         params: Arguments | None = None,
         cache: Sequence[DMatrix] | None = None,
         model_file: "ModelIn | None" = None,
     ) -> None:
+        if isinstance(params, str | os.PathLike):
+            raise TypeError(f"To load a model, write Booster(model_file={os.fspath(params)!r}).")
         for data in cache or ():
-            _require_matrix(data, "Invalid cache item")
+            require_matrix(data, "Invalid cache item")
         if isinstance(model_file, Booster):
             self.learner: Learner = copy.copy(model_file.learner)
         else:
@@ -241,7 +246,7 @@ class Booster:
 
         All rounds are used even after early stopping. Contributions have the bias last.
         """
-        _require_matrix(data, "Expecting data to be a DMatrix object")
+        require_matrix(data, "Expecting data to be a DMatrix object")
         types, rough = PredictionType, approx_contribs
         wishes = {
             types.MARGIN: output_margin,
@@ -345,7 +350,11 @@ class Booster:
     ) -> Any:
         """Return a histogram of the thresholds at which trees split on a feature."""
         names, _ = self._describe_features(fmap)
-        index = names.index(feature) if feature in names else -1
+        if feature not in names:  # XGBoost gives an empty table
+            warnings.warn(
+                f"No feature is named {feature!r}.{suggest(str(feature), names)}", stacklevel=2
+            )
+        index = names.index(feature) if feature in names else None
         return _tree_table.threshold_histogram(self.learner.model, index, bins, as_pandas)
 
     def _describe_features(self, fmap: StrPath) -> tuple[list[str], list[str]]:
@@ -372,9 +381,9 @@ def booster_of(model: Any) -> Booster:
 
 def check_trainable(booster: Booster, dtrain: DMatrix) -> None:
     """Refuse what is not a matrix, or was made for other parameters."""
-    _require_matrix(dtrain, "Invalid training matrix")
+    require_matrix(dtrain, "Invalid training matrix")
     if isinstance(dtrain, QuantileDMatrix):
-        dtrain.check_parameters(booster.learner.parameters)
+        check_parameters(dtrain, booster.learner.parameters)
 
 
 def check_evals(evals: Sequence[tuple[DMatrix, str]]) -> None:
@@ -389,7 +398,8 @@ def check_evals(evals: Sequence[tuple[DMatrix, str]]) -> None:
             raise TypeError("Invalid type for the `evals`: give a list of (DMatrix, name).")
 
 
-def _require_matrix(data: Any, complaint: str) -> None:
+def require_matrix(data: Any, complaint: str) -> None:
+    """Refuse an array or a frame where a matrix is due."""
     if not isinstance(data, DMatrix):
         raise TypeError(f"{complaint}: got {type(data).__name__}. Wrap it in xgb.DMatrix.")
 

@@ -1,55 +1,31 @@
-"""XGBModel, the base of the scikit-learn estimators."""
+"""XGBModel, the base of the scikit-learn estimators: fitting, and what a fit can answer."""
 
-import inspect
-import json
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.xgb._booster import Booster, ModelIn
-from gradwood.xgb._estimator_functions import as_metric, as_objective, split_metrics
+from gradwood.xgb._description import load_described, save_described
+from gradwood.xgb._fit_arguments import (
+    Rows,
+    as_metric,
+    as_objective,
+    evaluation_rows,
+    split_metrics,
+)
 from gradwood.xgb._matrices import DMatrix, QuantileDMatrix
+from gradwood.xgb._parameters import Parameters, for_a_fitted_booster
 from gradwood.xgb._positional import tolerate_positional
 from gradwood.xgb.callback import EvalsLog
 from gradwood.xgb.training import train
 
-if TYPE_CHECKING:
-    from sklearn.base import BaseEstimator
-else:
-    BaseEstimator = import_extra("sklearn.base", "sklearn", "An estimator").BaseEstimator
 
-#: The model attribute in which a saved estimator describes itself, as JSON.
-SAVED_AS = "scikit_learn"
-
-_NOT_FOR_THE_BOOSTER = {
-    "callbacks",
-    "early_stopping_rounds",
-    "enable_categorical",
-    "feature_types",
-    "feature_weights",
-    "importance_type",
-    "missing",
-    "n_estimators",
-}
-_FOR_THE_NEXT_FIT = {
-    "base_score",
-    "booster",
-    "num_class",
-    "objective",
-    "random_state",
-}
-
-#: What DMatrix takes for one set of rows: data, label, weight and so on.
-Rows = dict[str, Any]
-
-
-class XGBModel(BaseEstimator):
+class XGBModel(Parameters):
     """Boosting as a scikit-learn estimator.
 
     A parameter of None takes the booster's default, and `n_estimators` is then 100. Any other
@@ -57,141 +33,16 @@ class XGBModel(BaseEstimator):
     `eval_metric` a function of (labels, predictions); both are given any `sample_weight`.
     """
 
+    __module__ = "gradwood.xgb.sklearn"  # the name that pickles keep
     _kind: str | None = None
     _default_objective = "reg:squarederror"
 
-    def __init__(
-        self,
-        *,
-        max_depth: int | None = None,
-        max_leaves: int | None = None,
-        max_bin: int | None = None,
-        grow_policy: str | None = None,
-        learning_rate: float | None = None,
-        n_estimators: int | None = None,
-        verbosity: int | None = None,
-        objective: str | Callable[..., Any] | None = None,
-        booster: str | None = None,
-        tree_method: str | None = None,
-        n_jobs: int | None = None,
-        gamma: float | None = None,
-        min_child_weight: float | None = None,
-        max_delta_step: float | None = None,
-        subsample: float | None = None,
-        sampling_method: str | None = None,
-        colsample_bytree: float | None = None,
-        colsample_bylevel: float | None = None,
-        colsample_bynode: float | None = None,
-        reg_alpha: float | None = None,
-        reg_lambda: float | None = None,
-        scale_pos_weight: float | None = None,
-        base_score: Any = None,
-        random_state: int | np.random.RandomState | np.random.Generator | None = None,
-        missing: float = np.nan,
-        num_parallel_tree: int | None = None,
-        monotone_constraints: Any = None,
-        interaction_constraints: Any = None,
-        importance_type: str | None = None,
-        device: str | None = None,
-        validate_parameters: bool | None = None,
-        enable_categorical: bool = True,
-        feature_types: Sequence[str] | None = None,
-        feature_weights: Any = None,
-        max_cat_to_onehot: int | None = None,
-        max_cat_threshold: int | None = None,
-        multi_strategy: str | None = None,
-        eval_metric: Any = None,
-        early_stopping_rounds: int | None = None,
-        callbacks: Sequence[Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.max_depth = max_depth
-        self.max_leaves = max_leaves
-        self.max_bin = max_bin
-        self.grow_policy = grow_policy
-        self.learning_rate = learning_rate
-        self.n_estimators = n_estimators
-        self.verbosity = verbosity
-        self.objective = objective
-        self.booster = booster
-        self.tree_method = tree_method
-        self.n_jobs = n_jobs
-        self.gamma = gamma
-        self.min_child_weight = min_child_weight
-        self.max_delta_step = max_delta_step
-        self.subsample = subsample
-        self.sampling_method = sampling_method
-        self.colsample_bytree = colsample_bytree
-        self.colsample_bylevel = colsample_bylevel
-        self.colsample_bynode = colsample_bynode
-        self.reg_alpha = reg_alpha
-        self.reg_lambda = reg_lambda
-        self.scale_pos_weight = scale_pos_weight
-        self.base_score = base_score
-        self.random_state = random_state
-        self.missing = missing
-        self.num_parallel_tree = num_parallel_tree
-        self.monotone_constraints = monotone_constraints
-        self.interaction_constraints = interaction_constraints
-        self.importance_type = importance_type
-        self.device = device
-        self.validate_parameters = validate_parameters
-        self.enable_categorical = enable_categorical
-        self.feature_types = feature_types
-        self.feature_weights = feature_weights
-        self.max_cat_to_onehot = max_cat_to_onehot
-        self.max_cat_threshold = max_cat_threshold
-        self.multi_strategy = multi_strategy
-        self.eval_metric = eval_metric
-        self.early_stopping_rounds = early_stopping_rounds
-        self.callbacks = callbacks
-        if kwargs:
-            self.kwargs = kwargs
-
-    @classmethod
-    @cache
-    def _get_param_names(cls) -> list[str]:
-        """Include the parents' parameters, which subclasses pass on as **kwargs."""
-        names = {
-            parameter.name
-            for parent in cls.__mro__
-            if issubclass(parent, XGBModel)
-            for parameter in inspect.signature(parent.__init__).parameters.values()
-            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        }
-        return sorted(names - {"self"})
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the constructor's arguments, extra keywords included."""
-        return super().get_params(deep) | getattr(self, "kwargs", {})
-
     def set_params(self, **params: Any) -> Self:
         """Change parameters. A fitted booster is told too, so `n_jobs` applies to prediction."""
-        for name, value in params.items():
-            if name in self._get_param_names():
-                setattr(self, name, value)
-            else:
-                self.kwargs = {**getattr(self, "kwargs", {}), name: value}
+        super().set_params(**params)
         if self.__sklearn_is_fitted__():
-            withheld = _NOT_FOR_THE_BOOSTER | _FOR_THE_NEXT_FIT
-            changed = {name: params[name] for name in params if name not in withheld}
-            changed["eval_metric"] = split_metrics(params.get("eval_metric"))[0]
-            self._Booster.set_param(changed)
+            self._Booster.set_param(for_a_fitted_booster(params))
         return self
-
-    def get_xgb_params(self) -> dict[str, Any]:
-        """Return the parameters that go to the booster."""
-        everything = self.get_params(deep=False)
-        params = {name: everything[name] for name in everything if name not in _NOT_FOR_THE_BOOSTER}
-        if isinstance(self.random_state, np.random.RandomState):
-            params["random_state"] = int(self.random_state.randint(2**31 - 1))
-        elif isinstance(self.random_state, np.random.Generator):
-            params["random_state"] = int(self.random_state.integers(2**31 - 1))
-        return params
-
-    def get_num_boosting_rounds(self) -> int:
-        """Return how many rounds `fit` runs at most."""
-        return 100 if self.n_estimators is None else self.n_estimators
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -204,6 +55,7 @@ class XGBModel(BaseEstimator):
         return hasattr(self, "_Booster")
 
     def _get_type(self) -> str | None:
+        """Private in XGBoost too, but code written for it calls this."""
         return self._kind
 
     def get_booster(self) -> Booster:
@@ -377,17 +229,11 @@ class XGBModel(BaseEstimator):
 
     def save_model(self, fname: StrPath) -> None:
         """Save the model in XGBoost's format. Training parameters are kept only by pickling."""
-        booster = self.get_booster()
-        booster.set_attr(**{SAVED_AS: json.dumps(self._describe())})
-        try:
-            booster.save_model(fname)
-        finally:
-            booster.set_attr(**{SAVED_AS: None})
+        save_described(self.get_booster(), self._describe(), fname)
 
     def load_model(self, fname: ModelIn) -> None:
         """Load a model saved by an estimator or a Booster, of gradwood or of XGBoost."""
-        booster = Booster({"n_jobs": self.n_jobs}, model_file=fname)
-        description = _take_description(booster)
+        booster, description = load_described(fname, {"n_jobs": self.n_jobs})
         kind = description.get("_estimator_type", self._kind)
         if kind != self._kind:
             raise TypeError(
@@ -455,26 +301,6 @@ class XGBModel(BaseEstimator):
         return np.array(model.base_score if linear is None else linear[-1], np.float32)
 
 
-def evaluation_rows(
-    eval_set: Sequence[tuple[Any, Any]] | None, **columns: tuple[str, Sequence[Any] | None]
-) -> list[Rows]:
-    """Gather each evaluation set's arguments. A column is (its name in `fit`, a list or None)."""
-    if eval_set is not None and any(
-        not isinstance(pair, tuple | list) or len(pair) != 2 for pair in eval_set
-    ):
-        raise GradwoodError("`eval_set` must be a list of pairs, such as [(X_valid, y_valid)].")
-    sets = [{"data": X, "label": y} for X, y in eval_set or ()]
-    for key, (argument, values) in columns.items():
-        if values is not None and len(values) != len(sets):
-            raise GradwoodError(
-                f"{argument}'s length does not equal `eval_set`'s length, expecting {len(sets)}, "
-                f"got {len(values)}."
-            )
-        for index, rows in enumerate(sets):
-            rows[key] = None if values is None else values[index]
-    return sets
-
-
 def _is_linear(booster: Booster) -> bool:
     return booster.learner.parameters["booster"] == "gblinear"
 
@@ -484,15 +310,4 @@ def _starting_point(model: "ModelIn | XGBModel | None") -> tuple[Booster | None,
         return model.get_booster(), model._describe()
     if model is None or isinstance(model, Booster):
         return model, {}
-    booster = Booster(model_file=model)
-    return booster, _take_description(booster)
-
-
-def _take_description(booster: Booster) -> dict[str, Any]:
-    """Remove and return what an estimator said of itself when it saved this model."""
-    try:
-        description = dict(json.loads(booster.attr(SAVED_AS) or "{}"))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise GradwoodError(f"The model's {SAVED_AS!r} attribute is damaged: {error}.") from None
-    booster.set_attr(**{SAVED_AS: None})
-    return description
+    return load_described(model)

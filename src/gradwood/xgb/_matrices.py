@@ -184,21 +184,9 @@ class QuantileDMatrix(DMatrix):
         if current().size == 1:
             check_reference(ref.num_col(), self.num_col())
         if isinstance(ref, QuantileDMatrix):
-            ref.check_parameters({"max_bin": self.max_bin})
+            check_parameters(ref, {"max_bin": self.max_bin})
         if "c" not in (*(self.feature_types or ()), *(ref.feature_types or ())):
             self.bins.reference = ref.cuts
-
-    def check_parameters(self, parameters: Mapping[str, Any]) -> None:
-        """Refuse training parameters that contradict how the matrix was made."""
-        if parameters["max_bin"] != self.max_bin:
-            raise GradwoodError(
-                f"Inconsistent `max_bin`: {parameters['max_bin']}, but {self.max_bin} in the "
-                "QuantileDMatrix. Keep it consistent across the matrices and the parameters."
-            )
-        if (method := parameters.get("tree_method")) in ("exact", "approx"):
-            raise GradwoodError(
-                f"Only the `hist` tree method takes a QuantileDMatrix. Give `{method}` a DMatrix."
-            )
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> NoReturn:
         raise GradwoodError("Slicing a QuantileDMatrix is not supported. Use a DMatrix.")
@@ -229,4 +217,17 @@ class ExtMemQuantileDMatrix(QuantileDMatrix):
             max_bin=max_bin,
             ref=ref,
             enable_categorical=enable_categorical,
+        )
+
+
+def check_parameters(data: QuantileDMatrix, parameters: Mapping[str, Any]) -> None:
+    """Refuse training parameters that contradict how the matrix was made."""
+    if parameters["max_bin"] != data.max_bin:
+        raise GradwoodError(
+            f"Inconsistent `max_bin`: {parameters['max_bin']}, but {data.max_bin} in the "
+            "QuantileDMatrix. Keep it consistent across the matrices and the parameters."
+        )
+    if (method := parameters.get("tree_method")) in ("exact", "approx"):
+        raise GradwoodError(
+            f"Only the `hist` tree method takes a QuantileDMatrix. Give `{method}` a DMatrix."
         )

@@ -1,6 +1,6 @@
 """Callbacks in XGBoost's style, for `train`, `cv` and the estimators."""
 
-import os
+import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -61,8 +61,13 @@ class LearningRateScheduler(TrainingCallback):
         self.learning_rates = (
             learning_rates if callable(learning_rates) else list(learning_rates).__getitem__
         )
+        self._count = math.inf if callable(learning_rates) else len(learning_rates)
 
     def after_iteration(self, model: Any, epoch: int, evals_log: EvalsLog) -> bool:
+        if epoch >= self._count:
+            raise IndexError(
+                f"LearningRateScheduler has {self._count} rates. Give one for every round."
+            )
         model.set_param("learning_rate", self.learning_rates(epoch))
         return False
 
@@ -85,6 +90,8 @@ class EarlyStopping(TrainingCallback):
         save_best: bool | None = False,
         min_delta: float = 0.0,
     ) -> None:
+        if not rounds >= 0:
+            raise GradwoodError(f"Early stopping needs 0 or more rounds, not {rounds}.")
         if not min_delta >= 0:
             raise GradwoodError(f"min_delta must be greater or equal to 0, not {min_delta}.")
         self.rounds = rounds
@@ -112,7 +119,10 @@ class EarlyStopping(TrainingCallback):
 
     def after_iteration(self, model: Any, epoch: int, evals_log: EvalsLog) -> bool:
         if not evals_log:
-            raise GradwoodError("Must have at least 1 validation dataset for early stopping.")
+            raise GradwoodError(
+                "Must have at least 1 validation dataset for early stopping. Give `evals` to "
+                "`train`, or `eval_set` to `fit`; in a search or a Pipeline, to its own `fit`."
+            )
         data = _choose(self.data, evals_log, "dataset")
         metric = _choose(self.metric_name, evals_log[data], "metric")
         score = evals_log[data][metric][-1]
@@ -130,6 +140,7 @@ class EarlyStopping(TrainingCallback):
         return action is loop.CallbackAction.STOP
 
     def after_training(self, model: Any) -> Any:
+        self._rule = None  # or it would go into the pickle of an estimator
         if not self.save_best or not self.best_scores:
             return model
         best = model[: model.best_iteration + 1]
@@ -198,7 +209,7 @@ class TrainingCheckPoint(TrainingCallback):
 
     def before_training(self, model: Any) -> Any:
         if collective.get_rank() == 0:
-            os.makedirs(self._directory, exist_ok=True)
+            self._directory.mkdir(parents=True, exist_ok=True)
         self._starting_round = model.num_boosted_rounds()
         return model
 

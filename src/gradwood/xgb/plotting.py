@@ -99,6 +99,8 @@ def to_graphviz(
         for group, attributes in groups.items()
     }
     trees = booster_of(booster).get_dump(fmap, with_stats, f"dot:{json.dumps(style)}")
+    if not -len(trees) <= tree_idx < len(trees):
+        raise IndexError(f"tree_idx is {tree_idx}, but the model has {len(trees)} trees.")
     return graphviz.Source(trees[tree_idx])
 
 

@@ -12,8 +12,8 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import to_host, to_kind
 from gradwood.xgb import _classes
 from gradwood.xgb._booster import Booster, ModelIn
-from gradwood.xgb._estimator import Rows, XGBModel, evaluation_rows
-from gradwood.xgb._estimator_functions import as_metric, split_metrics
+from gradwood.xgb._estimator import XGBModel
+from gradwood.xgb._fit_arguments import Rows, as_metric, evaluation_rows, split_metrics
 from gradwood.xgb._matrices import DMatrix
 from gradwood.xgb._positional import tolerate_positional
 

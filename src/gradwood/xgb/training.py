@@ -9,7 +9,14 @@ from gradwood.boost.training import Boosting
 from gradwood.runtime.errors import GradwoodError
 from gradwood.xgb import collective
 from gradwood.xgb._adapter import Callbacks
-from gradwood.xgb._booster import Booster, Metric, ModelIn, check_evals, check_trainable
+from gradwood.xgb._booster import (
+    Booster,
+    Metric,
+    ModelIn,
+    check_evals,
+    check_trainable,
+    require_matrix,
+)
 from gradwood.xgb._folds import CVPack, FoldBoosting, PackedBooster, split_rows, take_fold
 from gradwood.xgb._matrices import QuantileDMatrix
 from gradwood.xgb._positional import tolerate_positional
@@ -42,6 +49,7 @@ def train(
     `best_iteration`. `obj(margins, dtrain)` returns gradients and hessians. `custom_metric` takes
     (predictions, matrix), or margins if `obj` is given, and returns (name, score).
     """
+    require_matrix(dtrain, "Invalid training matrix")
     evals = list(evals or ())
     check_evals(evals)
     for data, name in evals:
@@ -99,8 +107,7 @@ def cv(
             "xgb.cv does not run on several workers. Call it outside gradwood.distributed(), or "
             "call xgb.train on each fold."
         )
-    if not isinstance(dtrain, DMatrix):
-        raise TypeError(f"cv takes a DMatrix, not {type(dtrain).__name__}.")
+    require_matrix(dtrain, "cv takes a DMatrix")
     if isinstance(dtrain, QuantileDMatrix):
         raise GradwoodError("`QuantileDMatrix` is not yet supported by cv. Use a DMatrix.")
     hooks = Callbacks(callbacks, True, verbose_eval, show_stdv, early_stopping_rounds, maximize)

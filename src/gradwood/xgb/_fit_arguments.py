@@ -1,7 +1,7 @@
-"""Objectives and metrics in scikit-learn's style, as `train` takes them."""
+"""Evaluation sets, objectives and metrics in scikit-learn's style, as `train` takes them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +11,29 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.xgb._matrices import DMatrix
 from gradwood.xgb.objective import Objective
+
+#: What DMatrix takes for one set of rows: data, label, weight and so on.
+Rows = dict[str, Any]
+
+
+def evaluation_rows(
+    eval_set: Sequence[tuple[Any, Any]] | None, **columns: tuple[str, Sequence[Any] | None]
+) -> list[Rows]:
+    """Gather each evaluation set's arguments. A column is (its name in `fit`, a list or None)."""
+    if eval_set is not None and any(
+        not isinstance(pair, tuple | list) or len(pair) != 2 for pair in eval_set
+    ):
+        raise GradwoodError("`eval_set` must be a list of pairs, such as [(X_valid, y_valid)].")
+    sets = [{"data": X, "label": y} for X, y in eval_set or ()]
+    for key, (argument, values) in columns.items():
+        if values is not None and len(values) != len(sets):
+            raise GradwoodError(
+                f"{argument}'s length does not equal `eval_set`'s length, expecting {len(sets)}, "
+                f"got {len(values)}."
+            )
+        for index, rows in enumerate(sets):
+            rows[key] = None if values is None else values[index]
+    return sets
 
 
 def as_objective(function: Callable[..., Any]) -> Callable[..., Any]:
