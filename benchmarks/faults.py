@@ -4,7 +4,8 @@
     python benchmarks/faults.py --namespaces  one run of torchrun across two network namespaces
 
 Each run is forked from this process, which has done the imports, so the kills fall on the work and
-not on Python's start. A checkpoint is written after every round, so that some fall in mid-write.
+not on Python's start. Four in five fall after the first checkpoint, since an earlier one leaves
+nothing to resume. A checkpoint is written after every round, so that some fall in mid-write.
 It needs Linux; the namespaces also need root and iproute2.
 """
 
@@ -88,6 +89,12 @@ def wait(processes, seconds=PATIENCE_SECONDS):
         time.sleep(min(left, 0.01))
 
 
+def wait_for_checkpoint(processes, folder):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (folder / CHECKPOINT).exists() and wait(processes, 0.002) is None:
+        assert time.monotonic() < deadline, "No checkpoint came."
+
+
 def reap(processes):
     for process in processes:
         os.kill(process, signal.SIGKILL)
@@ -95,15 +102,17 @@ def reap(processes):
 
 
 def finish(arguments, folder, size, expected):
-    """Run to the end, check what is left, and return the seconds that it took."""
+    """Run to the end and check it. Return the seconds before and after the first checkpoint."""
     started, processes = time.monotonic(), start(arguments, folder, size)
+    wait_for_checkpoint(processes, folder)
+    first = time.monotonic()
     codes = wait(processes)
     reap(processes)
     log = folder.with_suffix(".log").read_text()
     assert codes == [0] * size, log
     assert os.listdir(folder) == [MODEL], os.listdir(folder)
     assert (folder / MODEL).read_bytes() == expected, f"The bytes differ.\n{log}"
-    return time.monotonic() - started
+    return first - started, time.monotonic() - first
 
 
 def kill_at_random(arguments, root, expected, count, rng):
@@ -113,11 +122,14 @@ def kill_at_random(arguments, root, expected, count, rng):
     landed = Counter()
     while landed.total() < count:
         size = 1 if landed.total() % 2 else rng.choice((2, 3))
-        folder, delay = Path(tempfile.mkdtemp(dir=root)), rng.uniform(0, seconds[size])
+        folder, (before, after) = Path(tempfile.mkdtemp(dir=root)), seconds[size]
         processes = start(arguments, folder, size)
-        if wait(processes, delay) is not None:  # it finished first
+        if is_late := rng.random() < 0.8:
+            wait_for_checkpoint(processes, folder)
+        codes = wait(processes, rng.uniform(0, after if is_late else before))
+        if codes is not None:  # it finished first
             reap(processes)
-            seconds[size] = delay
+            assert codes == [0] * size, folder.with_suffix(".log").read_text()
             continue
         victims = rng.choice((processes, [rng.choice(processes)]))
         for victim in victims:
