@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -164,7 +165,7 @@ def test_a_full_disk_loses_nothing(unbroken, monkeypatch, tmp_path_factory):
     with (
         monkeypatch.context() as disk,
         pytest.warns(UserWarning, match="Could not write the checkpoint") as warned,
-        pytest.raises(OSError, match="No space left on device. The model is in") as raised,
+        pytest.raises(OSError, match=r"left on device\. The model is in") as raised,
     ):
         fit(checkpoint_every=0, callbacks=[At(4, lambda: fill_disk(disk))])
     assert sum("checkpoint" in str(each.message) for each in warned) == 1
@@ -188,9 +189,16 @@ def test_a_stage_that_a_callback_has_stopped_stays_stopped(monkeypatch):
     assert fit(callbacks=[Stop()], resume=True) == expected
 
 
-def test_a_memory_limit_changes_no_byte(unbroken):
+def test_a_memory_limit_changes_no_byte(unbroken, caplog):
     assert fit(memory_limit="1kB", scratch=".") == unbroken
     assert os.listdir() == [OUT.name]
+    assert ("--memory-limit is 0.001 MB" in caplog.text) == (sys.platform == "linux")
+
+
+def test_a_read_only_folder_is_refused_before_training(monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+    with pytest.raises(gw.GradwoodError, match=r"Cannot write m\.gw: the folder .* is read-only"):
+        fit(callbacks=[At(1)])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -34,7 +34,7 @@ from gradwood.loop.callback import Callback, require_at_least
 from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, remove_partials
-from gradwood.runtime.scratch import limited, parse_size
+from gradwood.runtime.scratch import limited, own_memory, parse_size
 
 # Of a time limit, training gets this share. Judging and saving a model take longer as it grows.
 _TRAINING_SHARE = 0.75
@@ -87,6 +87,11 @@ def fit(
     deadline = None if request.time_limit is None else started + request.time_limit
     if deadline is not None and report is not None:
         deadline -= _REPORT_SECONDS
+    if isinstance(target, Sized) and not isinstance(target, str | tuple):
+        raise GradwoodError(
+            "target is the name of one of the table's columns. For X and y, use "
+            "gradwood.GradwoodClassifier or GradwoodRegressor."
+        )
     roles = Roles(target, drop, categorical, weight, query, split_by, time)
     if valid is not None and (split_by is not None or time is not None):
         raise GradwoodError(
@@ -131,7 +136,7 @@ def fit(
         label, training = encoding.label, validation.training
         parameters = tree_parameters(request, label, encoding.schema.features, training)
         constant = scores.constant_guess(label, training, parameters.get("quantile_alpha", ()))
-        note(notes)
+        note(notes + _past_limit(limit))
         warn(warnings)
 
         job = Job(validation, encoding, request, parameters, metrics[0], constant, deadline)
@@ -164,6 +169,15 @@ def _checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     if listeners is None or not all(isinstance(each, Callback) for each in listeners):
         raise GradwoodError("callbacks is a list of gradwood.loop.Callback objects.")
     return listeners
+
+
+def _past_limit(limit: int | None) -> list[str]:
+    if limit is None or (used := own_memory()) <= limit:
+        return []
+    return [
+        f"The process takes {used / 1e6:,.0f} MB before training, and --memory-limit is "
+        f"{limit / 1e6:,g} MB. Only large arrays can go to disk, so it will stay above the limit."
+    ]
 
 
 def _write(model: Model, out: StrPath | None, report: StrPath | None, command: str) -> None:

@@ -23,6 +23,8 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
             raise GradwoodError(f"Cannot write {path}: there is no folder {path.parent}.")
         if _is_special(path):
             continue
+        if not os.access(folder := path.resolve().parent, os.W_OK):
+            raise GradwoodError(f"Cannot write {path}: the folder {folder} is read-only.")
         if path.resolve() in taken:
             raise GradwoodError(
                 f"Writing {path} would replace a file that this run reads or writes. "
