@@ -3,9 +3,11 @@ import warnings
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import gradwood as gw
 from gradwood.auto import DataWarning
+from gradwood.cli import main
 
 pd = pytest.importorskip("pandas")
 metrics = pytest.importorskip("sklearn.metrics")
@@ -179,6 +181,18 @@ def test_a_bad_request_says_what_to_do(shop, keywords, message):
 def test_a_misspelt_keyword_is_refused(shop):
     with pytest.raises(TypeError, match="delimiter"):
         gw.fit(shop["regression"], "y", delimeter=";")
+    with pytest.raises(TypeError, match="Parameters go in set="):
+        gw.fit(shop["regression"], "y", max_depth=3)
+
+
+def test_habits_from_other_libraries_are_answered(shop):
+    table = shop["binary"]
+    with pytest.raises(gw.GradwoodError, match=r"For X and y, use gradwood\.GradwoodClassifier"):
+        gw.fit(table.drop(columns="y"), table.y)
+    with pytest.raises(gw.GradwoodError, match="Use error, which is 1 - accuracy"):
+        gw.fit(table, "y", metric="accuracy")
+    said = CliRunner().invoke(main, ["train", "shop.csv", "Churn"]).output
+    assert "To predict that column, write --target Churn." in said
 
 
 def test_libsvm_brings_its_own_queries(tmp_path):

@@ -9,9 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import gradwood as gw
 from distributed.launching import launch
+from gradwood.cli import main
 
 pytest.importorskip("torch")
 
@@ -94,3 +96,11 @@ def test_a_refusal_takes_one_line(tmp_path):
         printed, said = process.communicate(timeout=300)
     assert (process.returncode, printed, said.count("\n")) == (1, "", 1)
     assert said.startswith("Error: ") and "'beak'" in said
+
+
+@on_linux
+def test_a_pipe_is_refused_before_any_worker_starts(tmp_path):
+    os.mkfifo(pipe := tmp_path / "rows")
+    for data in (["-"], [PENGUINS, "--valid", pipe]):
+        found = CliRunner().invoke(main, ["train", *map(str, data), "--workers", "2"])
+        assert found.exit_code == 1 and f"standard input, as {data[-1]} is" in found.output

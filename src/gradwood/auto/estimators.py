@@ -153,6 +153,8 @@ class _Estimator(BaseEstimator):
 class GradwoodClassifier(ClassifierMixin, _Estimator):
     """A classifier for any labels. Its parameters are `gradwood.fit`'s, and `model_` the result."""
 
+    __module__ = "gradwood"  # the name that pickles keep
+
     def _labels(self, y: Array) -> tuple[str, Array]:
         self.classes_, positions = _classes(y)
         if len(self.classes_) < 2:
@@ -181,6 +183,8 @@ class GradwoodClassifier(ClassifierMixin, _Estimator):
 
 class GradwoodRegressor(RegressorMixin, _Estimator):
     """A regressor. Its parameters are `gradwood.fit`'s, and `model_` is the result."""
+
+    __module__ = "gradwood"  # the name that pickles keep
 
     def _labels(self, y: Array) -> tuple[str, Array]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")

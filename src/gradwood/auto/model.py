@@ -29,6 +29,8 @@ class Model:
     name. Every method that takes one also takes `fit`'s keywords for reading a file.
     """
 
+    __module__ = "gradwood"  # the name that pickles keep
+
     def __init__(
         self,
         contents: storage.Contents,

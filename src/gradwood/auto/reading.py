@@ -84,7 +84,7 @@ class Encoding:
 
 def opened(table: Any, reading: Reading, threads: int | None) -> AbstractContextManager[Source]:
     if unknown := sorted(reading.keys() - Reading.__annotations__):
-        hint = suggest(unknown[0], Reading.__annotations__)
+        hint = suggest(unknown[0], Reading.__annotations__) or " Parameters go in set={...}."
         raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.{hint}")
     options: dict[str, Any] = dict(reading)
     header = not options.pop("no_header", False)
@@ -130,8 +130,8 @@ def read_labelled(
 
     If they are `shared`, this is a collective, and of a large table each worker gets its own rows.
     """
-    target = source.find(encoding.label.name, "The target")
-    query = find(source, encoding.query, "The query column")
+    target = source.find(encoding.label.name, "the target")
+    query = find(source, encoding.query, "the queries")
     notes = []
     if encoding.weight is not None and not source.has(encoding.weight):
         notes.append(f"{source.name} has no column {encoding.weight!r}, so rows weigh the same.")

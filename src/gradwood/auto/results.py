@@ -134,6 +134,6 @@ def _find_output(output: Any, choices: Sequence[Any]) -> int:
     if str(output) not in names:
         raise GradwoodError(
             f"The model has no class or output {output!r}.{suggest(str(output), names)} "
-            f"It has {listed(names, 10, str)}."
+            f"It has {listed(names, 10, str)}. To name a file, use --out."
         )
     return names.index(str(output))

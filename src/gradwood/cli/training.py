@@ -112,6 +112,7 @@ def train(workers: int, worker_timeout: float | None, **keywords: Any) -> None:
     elif workers > 1:
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             raise click.ClickException("torchrun has started the workers. Leave out --workers.")
+        launching.refuse_pipes(keywords["data"], keywords["valid"])
         launching.launch(workers, typed[1:])
     with distributed(worker_timeout) as group, ExitStack() as silence:
         if group.rank:
@@ -139,6 +140,10 @@ def _train(
         raise click.ClickException("Give --report or --no-report, not both.")
     if "-" in (out, report):
         raise click.ClickException("The model and the report need file names, not -.")
+    if keywords["target"] is None and isinstance(data, list) and _is_bare_name(last := data[-1]):
+        raise click.ClickException(
+            f"There is no file {last}. To predict that column, write --target {shlex.quote(last)}."
+        )
     out = out or default_model_path(data)
     current().on_first(lambda: check_outputs([out], []))
     if not no_report:
@@ -157,6 +162,10 @@ def _train(
         say(f"Predicting {facts['target']} ({facts['task']}) from {facts['rows']:,} rows.")
         say_scores(facts)
     remark(f"Wrote {out} and {report}." if report else f"Wrote {out}.")
+
+
+def _is_bare_name(word: str) -> bool:
+    return word != "-" and not set(word) & set("./*?[") and not os.path.exists(word)
 
 
 @click.command(cls=Command)
