@@ -1,9 +1,11 @@
 import csv
 import gzip
 import io
+import os
 import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from numpy.testing import assert_array_equal
 from tables.table_helpers import score, train, write
 
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import joined
 from gradwood.tables import ReadOptions, open_source, read_table
 
 PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
@@ -92,6 +95,10 @@ RESAVED = {
     "one unit below a title": "Penguins\n\n" + with_line(2, ",,,,,(g),,"),
     "descriptions": with_line(2, 'Kind,Place,"Bill,\nlength",Depth,Wing,Mass,Sex,When'),
     "Markdown's fence": f"```csv\n{TEXT}```\n",
+    "a rule": with_line(2, ",".join(["---"] * 8)),
+    "totals and averages": TEXT + "Total (344),,1,2,3,4,,\nAverage,,1,2,3,4,,\n",
+    "bare sums": TEXT + "\n,,15021.3,5865.7,68713,1437000,,\n",
+    "one sum under any caption": TEXT + "Yhteensä,,,,,1437000,,\nSource: Palmer LTER\n",
     "header again": with_line(200, HEADER),
     "thousands": saved(rows=with_mass("{:,}".format)),
     "currency": saved(rows=with_mass("${:,.2f}".format)),
@@ -222,6 +229,9 @@ def test_rows_that_only_resemble_a_footer_are_kept(tmp_path):
         ("Men,1,2\nWomen,2,3\nTotal,3,5\n" * 9, 27),
         ("Men,1,2\nWomen,2,3\nTotal,3,5\n", 3),
         ("Men,1,2\n" * 20 + "Total,3,5\nWomen,2,3\n", 22),
+        ("Men,1,2\n" * 20 + "All,20,3\n", 21),
+        ("Men,0,\n" * 20 + "Men,1,\nWomen,1,\n", 22),
+        ("Men,1,\nMen,-1,\n" * 10 + "Women,0,\n", 21),
         ("Re: one,1,2\nRe: two,2,3\nRe: three,,\n", 3),
     ):
         path = write(tmp_path, "who,a,b\n" + body)
@@ -250,7 +260,7 @@ def test_skipped_units_are_named_and_can_be_kept(clean, tmp_path):
     path = write(tmp_path, with_line(2, ",,mm,mm,mm,g,,") + "Adelie,Dream,long,2,3,4,male,2007\n")
     with pytest.raises(GradwoodError, match="'long' on line 347"):
         score(clean.schema, path)
-    assert f"Skipped line 2 of {path}, which has units" in train(path, "species").notes
+    assert f"Skipped line 2 of {path}, which belongs to the header" in train(path, "species").notes
     assert len(train(path, skip_rows=0).x) == 346
 
 
@@ -314,6 +324,13 @@ def test_globs_join_files_by_name_in_natural_order(clean, tmp_path):
 def test_standard_input(clean, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode())))
     assert_array_equal(train("-", "species").x, clean.x)
+
+
+def test_several_workers_refuse_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for source in (pipe, "-"):
+        with joined(SimpleNamespace(size=2)), pytest.raises(GradwoodError, match="cannot share"):
+            train(source)
 
 
 def test_odd_paths_and_names_stay_text(tmp_path):

@@ -298,3 +298,8 @@ def test_a_spreadsheets_days_stay_numbers_with_a_note(tmp_path):
     assert_array_equal(trained.x[:, 0], [45651, 45000])
     assert "count of days" in trained.notes
     assert not train(one_column(tmp_path, [45651, 45000], "salary")).notes
+
+
+def test_many_bounds_among_measurements_get_a_note(tmp_path):
+    cells = [at / 4 if at % 5 else "<0.5" for at in range(40)]
+    assert "mostly numbers: it has '<0.5' on line 2" in train(one_column(tmp_path, cells)).notes

@@ -19,6 +19,7 @@ from typing import IO
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.scratch import folder as scratch_folder
+from gradwood.runtime.workers import current
 
 LONGEST_LINE = 2_000_000  # bytes
 
@@ -118,6 +119,7 @@ def find_files(paths: Sequence[StrPath], scratch: Scratch) -> list[File]:
         name = os.fspath(given)
         path = Path(os.path.expanduser(name))
         if name == "-":
+            _require_one_worker("standard input")
             files.append(_spool(sys.stdin.buffer, "standard input", scratch))
         elif os.path.isfile(path):
             files.append(File.at(path, name))
@@ -127,11 +129,17 @@ def find_files(paths: Sequence[StrPath], scratch: Scratch) -> list[File]:
                 f"pattern such as {os.path.join(name, '*.csv')!r}."
             )
         elif os.path.exists(path):
+            _require_one_worker(f"the pipe {name}")  # before opening it, which may wait for good
             with open(path, "rb") as pipe:
                 files.append(_spool(pipe, name, scratch))
         else:
             files.extend(File.at(match, match) for match in _expand(path, name))
     return files
+
+
+def _require_one_worker(stream: str) -> None:
+    if current().size > 1:
+        raise GradwoodError(f"Several workers cannot share {stream}. Save it to a file first.")
 
 
 def _spool(stream: IO[bytes], name: str, scratch: Scratch) -> File:

@@ -68,6 +68,8 @@ def is_second_header(row: Row, below: Sequence[Row]) -> bool:
     It has words above columns of numbers, and nothing that recurs below. One word beside other
     values is more likely a real row's "unknown".
     """
+    if re.fullmatch(r"[-: ]*---[-: ]*", " ".join(row)) and len(row) > 1 and all(row[1:-1]):
+        return True  # the rule that Markdown and SQL's shells draw
     below = [other for other in below[:200] if len(other) == len(row)]
     if len(row) < 2 or len(below) < _FEWEST_ROWS_BELOW:
         return False
@@ -89,7 +91,7 @@ def is_second_header(row: Row, below: Sequence[Row]) -> bool:
 def second_header_note(row: Row, place: str) -> str:
     cells = [cell.strip() for cell in row if cell.strip()]
     return (
-        f"Skipped {place}, which has units or a second row of names: {listed(cells, 3)}. With "
+        f"Skipped {place}, which belongs to the header: {listed(cells, 3)}. With "
         "--skip-rows it is read as data."
     )
 

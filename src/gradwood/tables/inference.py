@@ -75,7 +75,8 @@ def holds_codes(scan: Scan) -> bool:
     """Tell whether a column of text has digits that are names rather than quantities."""
 
     def only_digits(cells: Cells) -> bool | None:  # None if all are null
-        return pc.all(pc.ascii_is_decimal(cells.values)).as_py()  # type: ignore[no-any-return]
+        found: bool | None = pc.all(pc.ascii_is_decimal(cells.values)).as_py()
+        return found
 
     def has_codes(cells: Cells) -> bool:
         return cells.integers is None and bool(matches(cells.distinct.text, numbers.CODE).any())
@@ -232,7 +233,7 @@ class _Inference:
             most_words = 0
         if len(words) <= most_words:
             return True
-        if in_words <= 0.1 * in_values:
+        if in_words <= 0.1 * in_values or n_distinct > 2 * _MOST_WORDS:
             self.notes.append(
                 f"Column {self.name!r} is taken as text, though it is mostly {noun}: it has "
                 f"{quoted(found.text)} on {scan.where(found)}. Empty such cells to have it read as "

@@ -99,7 +99,9 @@ def are_bare_digits(scan: Scan) -> bool:
 
     def has_others(cells: Cells) -> bool:
         text = cells.distinct.text.drop_null()
-        return not matches(text, r"^\d{8}$").all() or np.isnan(dates.parse(text, ("ymd",))[0]).any()
+        if not matches(text, r"^\d{8}$").all():
+            return True
+        return bool(np.isnan(dates.parse(text, ("ymd",))[0]).any())
 
     if not is_named_for_dates(scan.name) or scan.like.form == "time":
         return False

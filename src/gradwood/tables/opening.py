@@ -34,9 +34,6 @@ def open_source(
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         yield Source("", lambda _: frame_part(data), None, options)
         return
-    alone = current().size == 1
-    if "-" in paths and not alone:
-        raise GradwoodError("Several workers cannot share standard input. Save it to a file first.")
     with ExitStack() as stack:
         scratch = Scratch(stack)
         files = find_files(paths, scratch)
@@ -46,8 +43,8 @@ def open_source(
             [max(1, file.path.stat().st_size) for file in files],
             options,
         )
-        for index in range(len(files) if alone else 0):  # to refuse a bad file before any is read
-            source.part(index)
+        for index in range(len(files) if current().size == 1 else 0):
+            source.part(index)  # to refuse a bad file before any is read
         yield source
 
 

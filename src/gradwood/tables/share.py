@@ -132,7 +132,7 @@ class _SpooledCells(Cells):
         self._read, self._spool, self._tickets = read, spool, tickets
 
     @cached_property
-    def values(self) -> Arrow:  # type: ignore[override]
+    def values(self) -> Arrow:
         return self._read()
 
     def _make(self, view: Callable[..., Any], *arguments: Any) -> Any:

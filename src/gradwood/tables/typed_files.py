@@ -83,6 +83,7 @@ class JsonFile(Part):
     """One object a line, or one array of objects."""
 
     options_used = ("encoding",)
+    advice = " JSON needs one object for each row, on lines of their own or in one array."
 
     def __init__(self, file: File, in_array: bool, threads: int) -> None:
         super().__init__(file.name)
