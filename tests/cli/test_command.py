@@ -71,7 +71,7 @@ def test_predict_writes_each_row_in_order():
     assert list(rows[0])[:3] == ["species", "prediction", "probability_Adelie"]
     assert [row["species"] for row in rows] == [r["species"] for r in rows_of(PENGUINS.read_text())]
     assert np.mean([row["species"] == row["prediction"] for row in rows]) > 0.95
-    run("predict penguins.gw penguins.csv --out scores.parquet")
+    assert "Wrote scores" in run("predict penguins.gw penguins.csv --out scores.parquet").stderr
     stored = parquet.read_table("scores.parquet")
     assert stored["prediction"].to_pylist() == [row["prediction"] for row in rows]
     np.testing.assert_allclose(
@@ -121,6 +121,7 @@ def test_a_spreadsheet_would_not_run_our_output():
         ("train penguins.csv --target species --out penguins.csv", "would replace"),
         ("train penguins.csv --target species --report penguins.gw", "would replace"),
         ("train penguins.csv --target species --report absent/report.html", "no folder"),
+        ("train penguins.csv --target species --drop sex,year", "--drop sex --drop year"),
         ("predict penguins.gw alike.csv --out scores.csv", "island"),
         ("predict penguins.gw penguins.csv --out penguins.csv", "would replace"),
         ("predict penguins.gw penguins.csv --out penguins.gw", "would replace"),

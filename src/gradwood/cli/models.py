@@ -20,6 +20,11 @@ def _load(path: str, threads: int | None = None, output: str | None = None) -> "
     return load(path, threads=threads)
 
 
+def _wrote(path: str | None) -> None:
+    if path not in (None, "-"):
+        remark(f"Wrote {path}.")
+
+
 @click.command(cls=Command)
 @options.model
 @options.data
@@ -38,6 +43,7 @@ def predict(model_path: str, data: Any, out: str, threads: int | None, **keyword
     MODEL is a .gw file, or one of XGBoost's. Columns are matched by name.
     """
     _load(model_path, threads, out).predict_table(data, out=out, **keywords)
+    _wrote(out)
 
 
 @click.command(cls=Command)
@@ -54,6 +60,7 @@ def evaluate(
     """Score a model on labelled rows, beside a constant guess."""
     facts = _load(model_path, threads, keywords["report"]).evaluate(data, **keywords)
     (say_json if as_json else say_scores)(facts)
+    _wrote(keywords["report"])
 
 
 @click.command(cls=Command)
@@ -75,6 +82,7 @@ def explain(model_path: str, data: Any, out: str, threads: int | None, **keyword
     its log-odds, and for counts, to its logarithm.
     """
     _load(model_path, threads, out).explain(data, out=out, **keywords)
+    _wrote(out)
 
 
 @click.command(cls=Command)
