@@ -15,6 +15,7 @@ import numpy as np
 
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import current
 
 _ALIGNMENT = 16
 
@@ -38,6 +39,7 @@ class Spool:
     def __init__(self, in_memory: bool = False) -> None:
         self._room = math.inf if in_memory else allowance()
         self._folder = os.fspath(scratch.folder())
+        self._whose = f" on worker {current().rank}" if current().size > 1 else ""
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -85,8 +87,8 @@ class Spool:
                 yield self._file
         except OSError as error:
             raise GradwoodError(
-                f"Could not keep the table's rows in {self._folder}: {error.strerror}. Make room "
-                "there, or choose another folder with --scratch."
+                f"Could not keep the table's rows in {self._folder}{self._whose}: "
+                f"{error.strerror}. Make room there, or choose another folder with --scratch."
             ) from error
 
 
