@@ -111,8 +111,7 @@ def _check_trainable(ensemble: Ensemble, data: DMatrix) -> None:
 
 class _WithTrees(Booster):
     def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
-        feature_weights = data.fields.get("feature_weights")
-        self._settings = growth_settings(self.configuration, ensemble.model, feature_weights)
+        self._settings = growth_settings(self.configuration, ensemble.model, data)
         self._revisers = revising_steps(self.configuration)
 
     def _revised(self, tree: Tree, output: int) -> Tree:

@@ -4,19 +4,22 @@ import warnings
 from typing import Any
 
 from gradwood.boost.configuration import Configuration
+from gradwood.boost.dmatrix import DMatrix
 from gradwood.boost.model import ModelData
-from gradwood.runtime.arrays import Array
+from gradwood.metrics import Labels
 from gradwood.runtime.errors import GradwoodError, suggest
-from gradwood.trees.settings import GrowthSettings
+from gradwood.runtime.workers import current
+from gradwood.trees.settings import LEAST_GAIN, GrowthSettings
 
 _GROWERS = ("grow_quantile_histmaker", "grow_histmaker", "grow_colmaker")
 _REVISERS = ("refresh", "prune")
+_SMALL_SPREAD = 0.125
 
 
 def growth_settings(
-    configuration: Configuration, model: ModelData, feature_weights: Array | None
+    configuration: Configuration, model: ModelData, data: DMatrix
 ) -> GrowthSettings:
-    values = configuration.values
+    values, feature_weights = configuration.values, data.fields.get("feature_weights")
     if feature_weights is not None and (
         len(feature_weights) != model.n_features or not feature_weights.any()
     ):
@@ -43,6 +46,7 @@ def growth_settings(
         max_cat_to_onehot=values["max_cat_to_onehot"],
         max_cat_threshold=values["max_cat_threshold"],
         max_thresholds=values["max_thresholds"],
+        least_gain=data.labels.among(current()).derive(_least_gain),
         monotone=_directions(values["monotone_constraints"], model),
         interactions=tuple(
             tuple(_feature(member, model, "interaction_constraints") for member in group)
@@ -50,6 +54,15 @@ def growth_settings(
         ),
         feature_weights=() if feature_weights is None else tuple(feature_weights.tolist()),
     )
+
+
+def _least_gain(labels: Labels) -> float:
+    """Gains go with the square of the labels' unit, so a fixed floor would bar tiny ones."""
+    values = labels.values
+    own = () if values is None or not values.size else (float(values.min()), float(values.max()))
+    ends = [end for each in labels.workers.gather(own) for end in each]
+    spread = max(ends, default=0) - min(ends, default=0)
+    return LEAST_GAIN * (spread / _SMALL_SPREAD) ** 2 if 0 < spread < _SMALL_SPREAD else LEAST_GAIN
 
 
 def _directions(given: tuple[int, ...] | dict[str, int], model: ModelData) -> tuple[int, ...]:

@@ -65,7 +65,8 @@ def prune(tree: Tree, settings: GrowthSettings) -> Tree:
     for depth, level in reversed(list(enumerate(splits_by_depth(tree)))):
         lowest = (left[left[level]] == LEAF) & (left[right[level]] == LEAF)
         too_deep = 0 < settings.max_depth <= depth
-        cut = level[lowest & ((nodes["gain"][level] < max(settings.gamma, 1e-6)) | too_deep)]
+        too_weak = nodes["gain"][level] < max(settings.gamma, settings.least_gain)
+        cut = level[lowest & (too_weak | too_deep)]
         left[cut] = right[cut] = LEAF
         nodes["set_size"][cut] = nodes["gain"][cut] = 0
         values[cut] = tree.weights[cut] * np.float32(settings.eta)

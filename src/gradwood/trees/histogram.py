@@ -198,8 +198,10 @@ def _copy_rows(
 
 @inline
 def _quantize(pair: Any, g_scale: float, h_scale: float) -> tuple[int, int]:
+    """A positive hessian stays so. Many rows that pull but weigh nothing make a leaf overshoot."""
     g, h = low_float(pair), low_float(pair >> U(32))
-    return round_to_integer(g * g_scale), round_to_integer(h * h_scale)
+    whole_h = round_to_integer(h * h_scale)
+    return round_to_integer(g * g_scale), whole_h + S((whole_h == 0) & (h > 0))
 
 
 @inline

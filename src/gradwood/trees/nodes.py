@@ -12,8 +12,6 @@ from gradwood.trees.selection import list_in_order
 from gradwood.trees.tree import LEAF
 from gradwood.trees.workspace import NONE, Nodes
 
-_LEAST_GAIN = 1e-6
-
 
 @subroutine
 def start_leaf(nodes: Nodes, node: int, parent: int, scales: Array, rules: Any) -> None:
@@ -32,7 +30,7 @@ def start_leaf(nodes: Nodes, node: int, parent: int, scales: Array, rules: Any) 
     note.parent, note.divided, note.score = parent, False, score
     note.depth = 0 if parent == NONE else nodes.notes[parent].depth + 1
     # Until the node is searched, its split holds the score that a real one must beat.
-    split.feature, split.score = NONE, score + _LEAST_GAIN
+    split.feature, split.score = NONE, score + rules.least_gain
     heavy = cover > 0 and cover >= 2 * rules.min_child_weight * len(scales)
     note.splittable = heavy and (rules.max_depth == 0 or note.depth < rules.max_depth)
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+#: XGBoost makes no split that gains less, whatever gamma is.
+LEAST_GAIN = 1e-6
+
 
 @dataclass(frozen=True)
 class GrowthSettings:
@@ -24,6 +27,7 @@ class GrowthSettings:
     max_cat_to_onehot: int = 4
     max_cat_threshold: int = 64
     max_thresholds: int = 0  # not XGBoost's: 0 tries every threshold
+    least_gain: float = LEAST_GAIN
     monotone: tuple[int, ...] = ()
     interactions: tuple[tuple[int, ...], ...] = ()
     feature_weights: tuple[float, ...] = ()

@@ -21,6 +21,7 @@ NONE: Any = np.int64(-1)  # Numba would compile a callee again for each plain co
 ROOT: Any = np.int64(0)
 
 _SHARD_ROWS = 65_536  # a shard's margins and a few of its columns fit the second-level cache
+_MOST_SHARD_ROWS = 1 << 22  # `survey_gradients` adds up their exponents in 32 bits
 _HISTOGRAM_BYTES = 256 << 20
 _MOST_BATCH = 256
 
@@ -34,7 +35,7 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 RULES = _record(
     "max_depth max_leaves leafwise max_cat_to_onehot max_cat_threshold max_thresholds",
     "eta gamma reg_lambda reg_alpha min_child_weight max_delta_step subsample "
-    "colsample_bytree colsample_bylevel colsample_bynode",
+    "colsample_bytree colsample_bylevel colsample_bynode least_gain",
 )
 
 #: The first four fields are the request: the output to fit, the random key, whether to add the
@@ -173,7 +174,9 @@ def make_workspace(
 ) -> Workspace:
     """Make room for trees of up to `capacity` nodes, with `width` values in each leaf."""
     n_rows, n_features = margin.shape[1], len(cells.features)
-    n_shards = tasks * max(1, -(-n_rows // (tasks * _SHARD_ROWS)))
+    # Every shard keeps a span for every node, so a huge tree takes fewer and longer shards.
+    longest = min(max(_SHARD_ROWS, capacity), _MOST_SHARD_ROWS)
+    n_shards = tasks * max(1, -(-n_rows // (tasks * longest)))
     rows = Rows(
         gradients.view(np.uint64).reshape(margin.shape),
         margin,
@@ -204,7 +207,7 @@ def make_workspace(
     n_slots = min(workers.gather(n_slots))  # the plan depends on it, and all must follow one plan
     places = min(n_slots, _MOST_BATCH)
     batch = Batch(
-        aligned_zeros((n_slots + tasks, width, n_bins, 2), np.int64),
+        spill.zeros((n_slots + tasks, width, n_bins, 2), np.int64, rewritten=True),
         np.zeros(n_slots, np.int64),
         np.zeros(tasks, np.int64),
         np.zeros(places, JOB),
