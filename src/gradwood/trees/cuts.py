@@ -7,7 +7,7 @@ import numpy as np
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.jit import kernel
 from gradwood.runtime.keyed import key_for, uniforms
-from gradwood.runtime.threads import run_over_range
+from gradwood.runtime.threads import run_over_range, stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.matrix import Batches, Matrix, SparseRows, flat_cells, is_sparse
 from gradwood.trees.survey import DenseSurvey, SparseSurvey, sortable, split_keys, survey_sparse
@@ -107,6 +107,7 @@ def _cut_sample(
     width = max(1, _CHUNK_CELLS // max(len(rows), 1))
 
     def cut_chunk(first: int, last: int) -> tuple[Array, Array, Array]:
+        stop_if_abandoned()
         columns, most = np.empty((last - first, len(rows)), np.float32), limits[first:last]
         _gather_columns(cells, row_step, column_step, rows, first, columns)
         sorted_weights = None if weights is None else weights[_stable_order(columns)].reshape(-1)

@@ -15,7 +15,7 @@ import numpy as np
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.jit import kernel
-from gradwood.runtime.threads import run_blocks
+from gradwood.runtime.threads import run_blocks, stop_if_abandoned
 from gradwood.runtime.vectors import full, load, stack_array, store, where
 from gradwood.trees.ancestry import ancestry, levels
 from gradwood.trees.matrix import Matrix, SparseRows
@@ -83,10 +83,14 @@ class Explainer:
     def _exact(self, x: Matrix, heads: Array, threads: int, own: Array, out: Array | None) -> None:
         trees, features = self._trees, self._features
         width = trees.values.shape[1]
-        n_calls = 1 + len(trees.nodes) * len(self._points) // _LARGEST_JOB
+        # So many trees of the mean size make one call.
+        step = max(1, _LARGEST_JOB * len(trees.heads) // (len(trees.nodes) * len(self._points) + 1))
+        order = np.argsort(heads[:, 1], kind="stable")
+        firsts, starts = np.unique(heads[order, 1], return_index=True)
+        each = np.split(heads[order, 0], starts)[1:]
         tasks = [
-            (first + column, column, np.array_split(heads[heads[:, 1] == first, 0], n_calls))
-            for first in np.unique(heads[:, 1]).tolist()
+            (first + column, column, [roots[at : at + step] for at in range(0, len(roots), step)])
+            for first, roots in zip(firsts.tolist(), each, strict=True)
             for column in range(width)
         ]
         forest = trees.nodes, trees.categories, trees.values, self._slots, self._shares
@@ -103,7 +107,8 @@ class Explainer:
             for output, column, batches in tasks:
                 single = np.zeros((len(features), LANES))
                 double = np.zeros((len(features), len(features), 0 if out is None else n_rows))
-                for roots in filter(len, batches):
+                for roots in batches:
+                    stop_if_abandoned()
                     _add_exact(
                         cells, *forest, column, roots, self._points, *scratch, single, double
                     )

@@ -13,7 +13,7 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.jit import inline, kernel
 from gradwood.runtime.keyed import key_for, mix
-from gradwood.runtime.threads import run_over_range
+from gradwood.runtime.threads import run_over_range, stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.matrix import Batches, Matrix, as_sparse, blocks, cells_of
 
@@ -128,12 +128,13 @@ class DenseSurvey:
         """Return each column's values: all of them, or else more than `most` different ones."""
         x = self._x
 
+        def lowest(j: int, limit: int) -> Array:
+            stop_if_abandoned()
+            values = self._values[j] if isinstance(x, Batches) else np.unique(x[:, j])
+            return values[: limit + 1].copy()
+
         def find(start: int, stop: int) -> list[Array]:
-            found = (
-                self._values[j] if isinstance(x, Batches) else np.unique(x[:, j])
-                for j in columns[start:stop]
-            )
-            return [own[: n + 1].copy() for own, n in zip(found, most[start:stop], strict=True)]
+            return list(map(lowest, columns[start:stop], most[start:stop]))
 
         own = [one for span in run_over_range(find, len(columns), self._threads, 1) for one in span]
         return [np.concatenate(parts) for parts in zip(*current().gather(own), strict=True)]
