@@ -164,6 +164,7 @@ def test_public_names_signatures_and_flags_are_unchanged():
 
 
 def test_the_stub_for_editors_has_the_top_level_names():
+    pytest.importorskip("torch")
     stub = Path(gradwood.__file__).with_suffix(".pyi").read_text("utf-8")
     listed = ast.literal_eval(stub.partition("__all__ =")[2].strip())
 

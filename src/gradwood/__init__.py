@@ -1,6 +1,7 @@
 """Fast boosted trees and neural nets for tables, under one training loop."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ _HOMES = {
     "distributed": "runtime.cluster",
 }
 _PACKAGES = ("debug", "loop", "optim", "xgb")
+_EXTRAS = {"auto.estimators": "sklearn", "nets": "torch"}
 
 
 def __getattr__(name: str) -> Any:
@@ -41,4 +43,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, *_PACKAGES, "__version__"])
+    """Leave out what needs an absent extra, or `help(gradwood)` would fail on it."""
+    absent = [home for home, module in _EXTRAS.items() if find_spec(module) is None]
+    usable = [name for name, home in _HOMES.items() if home not in absent]
+    return sorted([*usable, *_PACKAGES, "__version__"])

@@ -75,6 +75,7 @@ def test_node_table_is_xgboosts(kind, xgboost34):
     pd.testing.assert_frame_equal(ours.trees_to_dataframe(), theirs.trees_to_dataframe())
 
 
+@pytest.mark.filterwarnings("ignore:No feature is named")
 def test_scores_histograms_and_dumps_are_xgboosts(xgboost, tmp_path):
     ours = trained(rounds=6)
     theirs = xgboost.Booster(model_file=ours.save_raw())

@@ -57,12 +57,17 @@ def test_heavy_libraries_load_on_first_use_and_name_their_extra():
 import sys
 from gradwood import xgb
 assert not {"sklearn", "pandas", "scipy.sparse", "matplotlib", "torch"} & set(sys.modules)
-sys.modules["sklearn"] = None
+sys.modules["sklearn"] = sys.modules["torch"] = None
+import gradwood, inspect
+for module in gradwood, xgb:
+    inspect.getmembers(module)  # as help does
+print("listed")
 xgb.XGBClassifier
 """
-    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
-    assert 'pip install ".[sklearn]"' in error.splitlines()[-1]
+    assert done.stdout == "listed\n"
+    assert 'pip install ".[sklearn]"' in done.stderr.splitlines()[-1]
 
 
 def test_settings_nest_and_belong_to_their_thread():

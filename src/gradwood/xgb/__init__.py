@@ -1,6 +1,7 @@
 """XGBoost's Python names: `from gradwood import xgb` in place of `import xgboost as xgb`."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from gradwood.xgb import callback, collective, interpret, objective
@@ -66,4 +67,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """Leave out the estimators without scikit-learn, or `help(xgb)` would fail on them."""
+    return sorted({*globals(), *(__all__ if find_spec("sklearn") else ())})
