@@ -5,6 +5,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from itertools import pairwise
 
 import numpy as np
@@ -61,7 +62,9 @@ class Threads(Workers):
                 raise
 
         with joined(self), ThreadPoolExecutor(self.size) as pool:
-            return list(pool.map(work, range(self.size)))
+            # Each takes the caller's memory limit along, which is a context variable.
+            jobs = [pool.submit(copy_context().run, work, rank) for rank in range(self.size)]
+            return [it.result() for it in jobs]
 
 
 @contextmanager
