@@ -34,7 +34,7 @@ class Checkpoints:
         self._stages: dict[str, Any] = {}
         self._due_at = monotonic() + (_SECONDS if every_seconds is None else every_seconds)
         self._is_ours = False  # the file is this job's
-        self._has_failed = False
+        self.has_failed = False
 
     def open(self, job: Mapping[str, str], *, resume: bool, unasked: bool) -> None:
         """Take up the file if it is this job's. If it is another's, `resume` refuses to go on.
@@ -101,8 +101,8 @@ class Checkpoints:
         """Say whether the job has been long enough to keep a stage that has just finished."""
         return self._is_ours or self.is_due()
 
-    def write(self, stage: str, state: State, asked_at: float) -> bool:
-        """Write the file, and say whether that worked. A failure is no reason to stop training."""
+    def write(self, stage: str, state: State, asked_at: float) -> None:
+        """Write the file. A failure is no reason to stop training."""
         assert self.path is not None
         self._stages[stage] = state
         try:
@@ -110,20 +110,19 @@ class Checkpoints:
                 os.replace(self.path, _old(self.path))
             self._is_ours = True
             write_state(self.path, {"kind": _KIND, "job": self._job, "stages": self._stages})
-            self._has_failed = False
+            self.has_failed = False
         except OSError as error:
-            if not self._has_failed:
+            if not self.has_failed:
                 warnings.warn(
                     f"Could not write the checkpoint {self.path}: {error.strerror or error}. "
                     "Training goes on, and will try again.",
                     stacklevel=1,
                 )
-            self._has_failed = True
+            self.has_failed = True
         now, wait = monotonic(), self._every_seconds
         self._due_at = now + (
             max(_SECONDS, (now - asked_at) / _SHARE_OF_TIME) if wait is None else wait
         )
-        return not self._has_failed
 
     def remove(self) -> None:
         """Remove this job's file, now that its model is safe."""
@@ -145,7 +144,8 @@ class _Saver(Callback):
             return run.interrupted or checkpoints.is_worth_ending()
 
         def save_last(state: State) -> None:
-            if self._save({**state, "finished": not run.interrupted}) and run.interrupted:
+            self._save({**state, "finished": not run.interrupted})
+            if run.interrupted and not checkpoints.has_failed:
                 note([f"Wrote the checkpoint {checkpoints.path}. --resume carries on from it."])
 
         if not run.finished:
@@ -160,8 +160,8 @@ class _Saver(Callback):
             self._asked_at = monotonic()
             context.run.save(self._save)
 
-    def _save(self, state: State) -> bool:
-        return self._checkpoints.write(self._stage, state, self._asked_at)
+    def _save(self, state: State) -> None:
+        self._checkpoints.write(self._stage, state, self._asked_at)
 
 
 def _old(path: Path) -> Path:

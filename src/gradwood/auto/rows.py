@@ -102,7 +102,7 @@ class Rows:
     def positions(self, chosen: ByRow) -> Array:
         """Return the positions of the chosen rows."""
         marks = self.column(chosen, bool)
-        found, at = self.room(np.count_nonzero(marks), np.intp), 0
+        found, at = self.room(int(np.count_nonzero(marks)), np.intp), 0
         for span in self.spans():
             own = np.flatnonzero(marks[span]) + span.start
             found[at : at + len(own)] = own

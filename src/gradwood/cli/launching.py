@@ -38,7 +38,7 @@ def launch(count: int, arguments: Sequence[str]) -> NoReturn:
     """Run gradwood with these arguments on `count` workers, and end as they end."""
     signals: list[int] = []
     with ExitStack() as cleanup:
-        cleanup.callback(lambda: signals and signal.raise_signal(signals[0]))
+        cleanup.callback(lambda: signal.raise_signal(signals[0]) if signals else None)
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) != signal.SIG_IGN:
                 usual = signal.signal(number, lambda number, _: signals.append(number))

@@ -154,7 +154,10 @@ class _TorchWorkers(Workers):
             if "gloo" not in str(error).lower():
                 raise
         if time.monotonic() - started >= self.timeout:
-            reason = f"A worker has not answered for {self.timeout:g} s, which is the time-out."
+            reason = (
+                f"A worker has not answered for {self.timeout:g} s. If it is only slow, raise "
+                "--worker-timeout, or the timeout of gw.distributed."
+            )
         else:
             reason = "A worker is gone: it was killed, it crashed, or its network failed."
         raise WorkerError(self._first_failure(reason))
