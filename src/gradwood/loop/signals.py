@@ -51,7 +51,8 @@ class HeldSignals:
             self._timer.cancel()
 
     def _answer(self) -> None:
-        if self._usual.get(signal.SIGINT) is signal.default_int_handler and self.may_cut:
+        usual = self._usual.get(signal.SIGINT)
+        if getattr(usual, "__wrapped__", usual) is signal.default_int_handler and self.may_cut:
             interrupt_main()
         else:
             logging.getLogger("gradwood").warning("Finishing this step. Ctrl-C again stops now.")

@@ -26,8 +26,6 @@ def _new_pool() -> None:
 
 _pool: ThreadPoolExecutor
 _new_pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)  # a forked child has none of the workers
 
 
 def thread_count(requested: int | None = None) -> int:
@@ -57,6 +55,11 @@ def _available_cores() -> int:
     if asked.isdecimal() and int(asked) > (1 if workers > 1 else 0):
         return min(*limits, int(asked))
     return share
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_pool)  # a forked child has none of the workers
+    os.register_at_fork(after_in_child=_available_cores.cache_clear)  # and may be given fewer cores
 
 
 def submit(job: Callable[..., T], *arguments: Any) -> Future[T] | None:
