@@ -163,6 +163,14 @@ def test_nan_alone_uses_up_patience():
     assert stopping.best_epoch is None
 
 
+def test_a_fresh_run_says_that_it_will_replace_checkpoints(tmp_path, caplog):
+    loop.run(Counting(1, [3, 2]), 1, [loop.Checkpoint(tmp_path)])
+    loop.run(Counting(1, [3, 2]), 2, [loop.Checkpoint(tmp_path)], resume=tmp_path)
+    assert not caplog.text
+    loop.run(Counting(1, [3, 2]), 1, [loop.Checkpoint(tmp_path)])
+    assert "will replace the checkpoints" in caplog.text
+
+
 def test_an_unknown_monitor_is_named():
     with pytest.raises(GradwoodError, match="Did you mean 'gain'"):
         loop.run(Counting(1, [1]), 1, [loop.EarlyStopping(monitor="gian")])

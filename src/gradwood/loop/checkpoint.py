@@ -1,5 +1,6 @@
 """When checkpoints are written."""
 
+import logging
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -52,6 +53,11 @@ class Checkpoint(Callback):
         self.directory.mkdir(parents=True, exist_ok=True)  # fail now, not hours in
         if not context.run.history.steps:  # a second call must beat the first one's best
             self._watch = Watch(self.monitor, self.maximize)
+            if self.last_path.exists() and not context.run.resumed:
+                logging.getLogger("gradwood").warning(
+                    f"This run starts afresh, and will replace the checkpoints in {self.directory}."
+                    " To carry on from them, stop it and pass that folder as resume."
+                )
         self._saved_at = monotonic()
         context.run.save(self.last_path, at_end=True)
 

@@ -37,8 +37,9 @@ def watched(monitor: str | None, context: CallbackContext) -> tuple[str, float]:
     value = getattr(context, name) if name in ("loss", "val_loss") else context.metrics.get(name)
     if value is None:
         known = context.scores()
+        nearest = "" if name == "val_loss" else suggest(name, known)  # that is no slip for "loss"
         raise GradwoodError(
             f"A callback watches {name!r}, but this run measures {', '.join(known) or 'nothing'}."
-            f"{suggest(name, known)} Give it validation data, or set monitor to one of those."
+            f"{nearest} Give it validation data, or set monitor to one of those."
         )
     return name, value
