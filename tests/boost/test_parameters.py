@@ -140,3 +140,18 @@ def test_the_configuration_round_trips(params):
 def test_other_text_is_not_a_configuration(text):
     with pytest.raises(gw.GradwoodError, match="not a configuration"):
         gw.Learner().load_config(text)
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        ({"n_estimators": 5}, "number of rounds"),
+        ({"gpu_id": 0}, "device='cuda'"),
+        ({"tree_method": "gpu_hist"}, "device='cuda'"),
+        ({"objective": "binary"}, "mean 'binary:logistic'"),
+        ({"eval_metric": "accuracy"}, "'error' or 'merror'"),
+    ],
+)
+def test_a_habit_from_elsewhere_is_told_what_to_use(given, advice):
+    with pytest.raises(gw.GradwoodError, match=advice):
+        gw.Learner(parse_parameters(given)).configure()

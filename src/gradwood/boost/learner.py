@@ -42,6 +42,8 @@ class Learner:
     Inside `gradwood.distributed()`, every worker trains and evaluates together, on its own rows.
     """
 
+    __module__ = "gradwood"  # the name that pickles keep
+
     def __init__(self, params: Arguments | None = None, cache: Iterable[DMatrix] = ()) -> None:
         self._ensemble = Ensemble(ModelData())
         self._given = GivenParameters({}, {})

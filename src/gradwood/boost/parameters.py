@@ -171,6 +171,12 @@ PARAMETERS = {
 
 _DEFAULTS = {p.name: p.default for p in PARAMETERS.values() if p.default is not None}
 _LINEAR_DEFAULTS = {"eta": 0.5, "lambda": 0.0}
+_FOR_A_GPU = " For a GPU, set device='cuda'."
+#: For names and values that XGBoost's scripts have, and whose nearest spelling would mislead.
+_HINTS = {
+    **dict.fromkeys(("n_estimators", "num_boost_round"), " Give the number of rounds to `train`."),
+    **dict.fromkeys(("gpu_id", "predictor", "gpu_hist"), _FOR_A_GPU),
+}
 _UNREADABLE = (ValueError, TypeError, KeyError, OverflowError, SyntaxError, RecursionError)
 
 
@@ -228,14 +234,15 @@ def _parse(name: str, kind: Kind, value: Any) -> Any:
     try:
         return kind.parse(value)
     except _UNREADABLE:
+        hint = _HINTS.get(value, "") if isinstance(value, str) else ""
         raise GradwoodError(
             f"Invalid value {reprlib.repr(value)} for parameter {name!r}: "
-            f"it must be {kind.allowed}."
+            f"it must be {kind.allowed}.{hint}"
         ) from None
 
 
 def _unknown(name: str) -> str:
-    return f"Unknown parameter {name!r}.{suggest(name, PARAMETERS)}"
+    return f"Unknown parameter {name!r}.{_HINTS.get(name) or suggest(name, PARAMETERS)}"
 
 
 def markdown_tables() -> str:

@@ -104,9 +104,9 @@ def get_metric(name: str, parameters: Parameters | None = None) -> Metric:
     base, at, text = name.removesuffix("-").partition("@")
     entry = METRICS.get(base)
     if entry is None or (name.endswith("-") and not entry.minus):
+        hint = " Use 'error' or 'merror'." if base == "accuracy" else suggest(base, METRICS)
         raise GradwoodError(
-            f"Unknown metric {name!r}.{suggest(base, METRICS)} "
-            f"The metrics are: {', '.join(METRICS)}."
+            f"Unknown metric {name!r}.{hint} The metrics are: {', '.join(METRICS)}."
         )
     argument = _argument(name, text, entry) if at else None
     if base == "error" and argument is not None:

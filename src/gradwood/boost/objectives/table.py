@@ -60,6 +60,12 @@ OBJECTIVES: dict[str, Callable[[str, Parameters], Objective]] = {
 }
 
 _ALIASES = {"reg:linear": "reg:squarederror"}
+#: Other libraries' names, whose nearest spellings here mean something else.
+_MEANT = {
+    "binary": "binary:logistic",
+    "multiclass": "multi:softprob",
+    "regression": "reg:squarederror",
+}
 
 
 def get_objective(name: str, parameters: Parameters | None = None) -> Objective:
@@ -67,7 +73,7 @@ def get_objective(name: str, parameters: Parameters | None = None) -> Objective:
     name = _ALIASES.get(name, name)
     if name not in OBJECTIVES:
         raise GradwoodError(
-            f"Unknown objective {name!r}.{suggest(name, OBJECTIVES)} "
+            f"Unknown objective {name!r}.{suggest(_MEANT.get(name, name), OBJECTIVES)} "
             f"The objectives are: {', '.join(OBJECTIVES)}."
         )
     return OBJECTIVES[name](name, parameters or {})
