@@ -101,7 +101,7 @@ def bin_columns(
     """Find every cell's bin, block by block. `watch` is shown each block and its first row."""
     features, n_entries = _plan_features(x, cuts, workers)
     listed, n_rows = features["listed"] > 0, x.shape[0]
-    by_column = _zeros_for(x, (np.count_nonzero(~listed), n_rows), np.uint8)
+    by_column = _zeros_for(x, (int(np.count_nonzero(~listed)), n_rows), np.uint8)
     row_starts = _zeros_for(x, n_rows + 1 if listed.any() else 0, np.int64)
     entries, used = _zeros_for(x, n_entries, np.uint32), 0
     for rows, block in blocks(x):

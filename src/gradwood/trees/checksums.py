@@ -23,8 +23,8 @@ class Checksum(NamedTuple):
 
 def checksum_of(x: Matrix) -> Checksum:
     """Return the checksum of the cells that are present."""
-    cells, *layout = cells_of(x)
-    return Checksum(_hash_rows(cells.view(np.uint32), *layout, x.shape[0]), x.shape[0])
+    parts = cells_of(x)
+    return Checksum(_hash_rows(parts[0].view(np.uint32), *parts[1:], x.shape[0]), x.shape[0])
 
 
 def chained(parts: Iterable[Checksum]) -> Checksum:
@@ -54,4 +54,4 @@ def _hash_rows(
             cell, column = U(bits[at]), U(columns[at] if sparse else j)
             if cell & U(0x7FFFFFFF) <= U(0x7F800000):  # not NaN
                 total += _mix(cell, column)
-    return total  # type: ignore[no-any-return]
+    return total

@@ -97,6 +97,7 @@ class Bench:
         self._tasks = max(1, min(threads, work // _CELLS_FOR_A_THREAD))
         self._settings: GrowthSettings | None = None
         self._workspace: Any = None
+        self._crew: Any = None
         self._capacity, self._workers = 0, current()
 
     def grow(

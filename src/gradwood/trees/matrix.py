@@ -64,7 +64,7 @@ class Batches:
             if rows < 0 or block.shape[1] != columns or is_sparse(block) > self.sparse:
                 raise not_repeated()
             if not isinstance(block, SparseRows):
-                block = np.require(block, np.float32, "A" if block.flags.forc else "AC")
+                block = np.require(block, np.float32, ["A"] if block.flags.forc else ["A", "C"])
             if block.shape[0]:
                 yield as_sparse(block) if self.sparse else block
         if rows:

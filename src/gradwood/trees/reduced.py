@@ -103,7 +103,8 @@ class Reduced:
         def add_block(start: int, stop: int) -> None:
             x = np.empty((len(used) + 1, stop - start), np.float32)
             _lower_edges(*stored, row_starts, entries, start, x)
-            strays = self._strays[slice(*stray_rows.searchsorted(np.uint32([start, stop])))]
+            bounds = stray_rows.searchsorted(np.array([start, stop], np.uint32))
+            strays = self._strays[bounds[0] : bounds[1]]
             x[slots[strays["column"]], strays["row"] - start] = strays["value"]
             x[-1] = np.nan
             margins = out[start:stop].copy(order="K")
