@@ -16,7 +16,8 @@ QUICK = {"rounds": 12, "eta": 0.3}
 
 @pytest.mark.parametrize("kind", ["GradwoodClassifier", "GradwoodRegressor"])
 def test_scikit_learns_checks_pass(kind):
-    checks.check_estimator(getattr(gw, kind)(set=QUICK, threads=1), on_skip=None)
+    changes = {**QUICK, "folds": 2, "max_depth": 4}  # a given depth spares each fit its trial runs
+    checks.check_estimator(getattr(gw, kind)(set=changes, threads=1), on_skip=None)
 
 
 def test_a_raw_frame_gives_the_model_that_fit_does(shop, models):

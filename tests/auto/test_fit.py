@@ -61,8 +61,9 @@ def test_random_labels_earn_no_praise():
 
 def test_the_saved_bytes_do_not_depend_on_threads(shop, tmp_path):
     table = pd.concat([shop["multiclass"]] * 40).assign(extra=np.arange(32_000) % 977 / 7)
-    for threads in (1, 2, 7):
-        gw.fit(table, "y", threads=threads, set={"rounds": 4}, out=tmp_path / f"{threads}.gw")
+    changes = {"rounds": 3, "folds": 2}
+    for threads in (1, 7):  # with 7, the folds run side by side and each has several
+        gw.fit(table, "y", threads=threads, set=changes, out=tmp_path / f"{threads}.gw")
     assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
 
 

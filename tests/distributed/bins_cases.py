@@ -21,12 +21,14 @@ from gradwood.trees.matrix import as_sparse
 
 cuts._SAMPLE_ROWS, survey._EXCHANGED_CELLS = 1, 4096
 X, Y, WEIGHTS = table()
-DIVISIONS = {1: [[0, 3000]], 2: [[0, 140, 3000], [0, 0, 3000]], 3: [[0, 2990, 2990, 3000]]}
+DIVISIONS = {2: [[0, 140, 3000], [0, 0, 3000]], 3: [[0, 2990, 2990, 3000]]}
 
 
 def summary(data, rows):
     history = {}
-    model = xgb.train(SAMPLING, data, 2, [(data, "a")], evals_result=history, verbose_eval=False)
+    model = xgb.train(
+        SAMPLING, data, 2, evals=[(data, "a")], evals_result=history, verbose_eval=False
+    )
     cells = data.bins.binned(data.features, data.labels, 16, 1).cells
     entries = cells.entries
     if len(cells.row_starts):
@@ -97,5 +99,4 @@ with gw.distributed(timeout=240) as workers:
     for bounds in DIVISIONS[workers.size]:
         for case in check_arrays, check_narrow_and_mixed, check_frames:
             case(slice(*bounds[workers.rank : workers.rank + 2]))
-    if workers.size > 1:
-        check_refusals(workers)
+    check_refusals(workers)

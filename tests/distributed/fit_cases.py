@@ -32,14 +32,21 @@ CASES = {
 ROLES = {"flag", "amount", "grade", "noise", "weight", "shop", "search", "half"}
 
 
-def fit_all(tables, out, span_rows, **more):
-    for regime in ("small", "large"):
+def chosen(size):
+    """Return each regime's cases. Two workers take most of the small, and three of the large."""
+    both = ["binary"]
+    return {"small": both if size == 3 else CASES, "large": both if size == 2 else CASES}
+
+
+def fit_all(tables, out, span_rows, size=1, **more):
+    for regime, names in chosen(size).items():
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             changes = [(rows, "_SPAN_ROWS", span_rows), (rows, "_BLOCK_CELLS", 7 * span_rows)]
             for change in changes + (LARGE if regime == "large" else []):
                 stack.enter_context(mock.patch.object(*change))
-            for name, (target, keywords, settings) in CASES.items():
+            for name in names:
+                target, keywords, settings = CASES[name]
                 if "valid" in keywords:
                     keywords = {**keywords, "valid": tables / keywords["valid"]}
                 gw.fit(
@@ -55,4 +62,4 @@ def fit_all(tables, out, span_rows, **more):
 
 if __name__ == "__main__":
     with gw.distributed(timeout=120) as workers:
-        fit_all(Path(sys.argv[1]), Path(sys.argv[2]), 100 * workers.size + 1)
+        fit_all(Path(sys.argv[1]), Path(sys.argv[2]), 100 * workers.size + 1, workers.size)

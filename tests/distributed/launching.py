@@ -4,7 +4,7 @@
     first, second = launch(2, Path(__file__).with_name("cases.py"), tmp_path)
 
 The workers get the variables and the store that torchrun would give them. They are forked from one
-process that has imported PyTorch, so that the import is paid for once.
+process that has done the imports, which would otherwise be half of each worker's time.
 """
 
 import os
@@ -15,10 +15,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+
+TREES = ("gradwood.auto.fitting", "gradwood.xgb", "pandas")
 
 
 class Outcome(NamedTuple):
@@ -27,7 +30,7 @@ class Outcome(NamedTuple):
     stderr: str
 
 
-def launch(size, *arguments, timeout=300, check=True, env=None, cwd=None):
+def launch(size, *arguments, imports=TREES, timeout=300, check=True, cwd=None):
     """Run `python ARGUMENTS` (a script, or -m and a module) on each rank; return their outcomes.
 
     Unlike torchrun, this leaves the others running when a worker fails.
@@ -36,8 +39,8 @@ def launch(size, *arguments, timeout=300, check=True, env=None, cwd=None):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, folder, str(size), *map(str, arguments)]
-        parent = subprocess.Popen(command, env=variables | (env or {}), cwd=cwd)
+        command = [sys.executable, __file__, folder, str(size), " ".join(imports)]
+        parent = subprocess.Popen([*command, *map(str, arguments)], env=variables, cwd=cwd)
         try:
             parent.wait(timeout)
         except subprocess.TimeoutExpired:
@@ -73,8 +76,13 @@ def _work(folder, rank, size, port, arguments):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
-def _main(folder, size, arguments):
+def _main(folder, size, imports, arguments):
     import torch.distributed
+
+    for name in imports:
+        import_module(name)
+    if numba := sys.modules.get("numba"):  # what it would import on loading the first kernel
+        numba.core.registry.cpu_target.target_context.refresh()
 
     listener = socket.create_server(("127.0.0.1", 0))
     port, ranks = listener.getsockname()[1], {}
@@ -100,4 +108,4 @@ def _main(folder, size, arguments):
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    _main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split(), sys.argv[4:])

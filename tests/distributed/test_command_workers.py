@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from distributed.launching import launch
 
 import gradwood as gw
-from distributed.launching import launch
 from gradwood.cli import main
 
 pytest.importorskip("torch")

@@ -22,7 +22,7 @@ def group(request, alone, tmp_path_factory):
     """Each worker's results and output, and the folder that they wrote to."""
     size, folder = request.param, tmp_path_factory.mktemp("workers")
     engine_cases.write_checkpoint(folder)
-    outcomes = launch(size, Path(engine_cases.__file__), folder)
+    outcomes = launch(size, Path(engine_cases.__file__), folder, imports=["gradwood.xgb.sklearn"])
     paths = [folder / f"{size} {rank}.pickle" for rank in range(size)]
     return [pickle.loads(path.read_bytes()) for path in paths], outcomes, folder
 

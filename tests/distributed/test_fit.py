@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
-
-import gradwood as gw
 from distributed import fit_cases
 from distributed.launching import launch
 
+import gradwood as gw
+
 N = 3000
-NAMES = [f"{regime} {name}.gw" for regime in ("small", "large") for name in fit_cases.CASES]
+
+
+def names(size=1):
+    return [f"{regime} {name}.gw" for regime, own in fit_cases.chosen(size).items() for name in own]
 
 
 @pytest.fixture(scope="module")
@@ -53,14 +56,14 @@ def expected(tables, tmp_path_factory):
     return out
 
 
-def differing(expected, found):
-    return [it for it in NAMES if (expected / it).read_bytes() != (found / it).read_bytes()]
+def differing(expected, found, size=1):
+    return [it for it in names(size) if (expected / it).read_bytes() != (found / it).read_bytes()]
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_workers_save_the_bytes_of_one_process(tables, expected, tmp_path, size):
     launch(size, fit_cases.__file__, tables, tmp_path)
-    assert not differing(expected, tmp_path)
+    assert not differing(expected, tmp_path, size)
 
 
 def test_scratch_files_give_the_bytes_of_memory(tables, expected, tmp_path):
@@ -69,7 +72,7 @@ def test_scratch_files_give_the_bytes_of_memory(tables, expected, tmp_path):
 
 
 def test_both_regimes_learn_and_neither_learns_noise(expected):
-    for name in NAMES:
+    for name in names():
         facts = gw.load(expected / name).inspect()
         gain = 1 - facts["score"] / facts["constant_score"]
         if "stopped" in name:

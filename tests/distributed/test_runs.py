@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from distributed.launching import launch
 
 import gradwood as gw
-from distributed.launching import launch
 from gradwood.loop.state_file import read_state
 from gradwood.runtime import threads
 
@@ -21,7 +21,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def seen(folder):
     """For each case, what each of three workers saw."""
-    outcomes = launch(3, Path(__file__).with_name("runs_cases.py"), folder, check=False)
+    script = Path(__file__).with_name("runs_cases.py")
+    outcomes = launch(3, script, folder, imports=["gradwood.loop"], check=False)
     assert [it.returncode for it in outcomes] == [0, -signal.SIGKILL, 0], outcomes
     found = {}
     for outcome in outcomes:

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
-from distributed.launching import launch
+from distributed.launching import TREES, launch
+
+NETS = ("gradwood.nets.trainer", "torch._dynamo")  # which PyTorch's optimizers import
 
 
 def test_every_case_passes_and_then_one_workers_error_ends_all(tmp_path):
-    outcomes = launch(3, Path(__file__).with_name("trainer_cases.py"), tmp_path, check=False)
+    script = Path(__file__).with_name("trainer_cases.py")
+    outcomes = launch(3, script, tmp_path, imports=NETS, check=False)
     report = "\n".join(outcome.stdout + outcome.stderr for outcome in outcomes)
     for rank, outcome in enumerate(outcomes):
         assert outcome.stdout.endswith("all passed\n"), report
@@ -16,4 +19,4 @@ def test_every_case_passes_and_then_one_workers_error_ends_all(tmp_path):
 
 
 def test_a_tables_net_on_workers_is_that_of_one_process_and_resumes(tmp_path):
-    launch(2, Path(__file__).with_name("net_cases.py"), tmp_path)
+    launch(2, Path(__file__).with_name("net_cases.py"), tmp_path, imports=TREES + NETS)
