@@ -50,3 +50,7 @@ def query(sql: str, threads: int, batch_rows: int | None = None) -> Iterator[Any
             raise KeyboardInterrupt from None
         except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
             raise ReadError(str(error).strip().partition("\n")[0]) from error
+        except RuntimeError as error:
+            if str(error) != "Query interrupted":  # how DuckDB reports Ctrl-C
+                raise
+            raise KeyboardInterrupt from None
