@@ -24,7 +24,7 @@ import gradwood as gw
 from gradwood import xgb
 
 PRESSES = 0.4, 1.5  # seconds into the work
-START_UP = 1.0  # of a command
+START_UP = 1.5  # of a command
 
 
 def wait_in_python(job, delay):

@@ -317,7 +317,10 @@ CASES = {
     "10 × 50,000 rows, at depth 30": partial(
         growth, "rows", {"rows": 50_000, "columns": 2, "rounds": 1, "max_depth": 30}
     ),
-    "10 × 300 columns": partial(growth, "columns", {"columns": 300, "rows": 1000, "rounds": 3}),
+    # Trees this shallow are full at either width, so both sizes search as many nodes.
+    "10 × 500 columns": partial(
+        growth, "columns", {"columns": 500, "rows": 2000, "rounds": 5, "max_depth": 4}
+    ),
     "10 × 1,000 rounds": partial(
         growth, "rounds", {"rounds": 1000, "rows": 1000, "columns": 4, "max_depth": 4}
     ),
