@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, ClassVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -22,7 +22,7 @@ class _ReadOnlyLocator(caching.InTreeCacheLocator):
 
 
 class _Locating(caching.CompileResultCacheImpl):
-    _locator_classes: ClassVar[Any] = [*caching.CacheImpl._locator_classes, _ReadOnlyLocator]
+    _locator_classes = [*caching.CacheImpl._locator_classes, _ReadOnlyLocator]  # noqa: RUF012
 
 
 class KernelCache(caching.FunctionCache):

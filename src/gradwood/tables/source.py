@@ -176,7 +176,8 @@ class Source:
                     as_written.add(matched[column.name])
             wanted = numbers | as_written
             names = [name for name in names if name in wanted]
-        rows = rows or max(100, min(_MOST_BATCH_ROWS, _BATCH_CELLS // max(1, len(self.names))))
+        # Each batch costs a few calls for every column, so wide tables need many rows in one.
+        rows = rows or max(2048, min(_MOST_BATCH_ROWS, _BATCH_CELLS // max(1, len(self.names))))
         start = 0
         for index in range(self.n_parts):
             self._first_rows[index:] = [start]
