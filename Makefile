@@ -10,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/gradwood train examples/penguins.csv --target species --out penguins.gw
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
