@@ -3,14 +3,24 @@ PYTHON ?= python3
 ORACLE_PYTHON ?= python3.12
 BIN := .venv/bin
 ORACLE_BIN := .venv-oracle/bin
+# Installs skip bytecode, so Python must be free to cache it for the few modules that are used.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-oracle bench
+.PHONY: demo test test-slow lint kernels test-oracle bench
 
 demo: .venv/.installed
 	$(BIN)/gradwood train examples/penguins.csv --target species --out penguins.gw
 
-test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+test: .venv/.dev-installed
+	$(MAKE) -j2 lint kernels
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+test-slow: .venv/.dev-installed
+	$(BIN)/pytest -q -n 2 -m slow
+
+# Or else both of the tests' processes would begin by compiling the same ones.
+kernels: .venv/.dev-installed
+	NUMBA_BOUNDSCHECK=1 $(BIN)/gradwood warmup
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -32,10 +42,10 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	touch $@
 
 .venv-oracle/.installed: pyproject.toml
 	test -d .venv-oracle || $(ORACLE_PYTHON) -m venv .venv-oracle
-	$(ORACLE_BIN)/pip install -q -e '.[bench]'
+	$(ORACLE_BIN)/pip install -q --no-compile -e '.[bench]'
 	touch $@

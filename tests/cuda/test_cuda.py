@@ -89,6 +89,7 @@ def test_without_a_usable_gpu(monkeypatch, cause, words):
     (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("cc"),
     reason="the mock driver needs x86-64 Linux and a C compiler",
 )
+@pytest.mark.slow
 def test_compiled_kernels_and_failures_on_a_mock_driver():
     run("emulated.py", "-m", "pytest", "-q", HERE / "driver_cases.py")
 

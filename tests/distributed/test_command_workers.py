@@ -56,6 +56,7 @@ def listening_addresses(pid):
 
 
 @on_linux
+@pytest.mark.slow
 def test_ctrl_c_on_two_workers_then_a_resume_on_three_gives_one_processs_bytes(tmp_path):
     gw.fit(PENGUINS, "body_mass_g", set=SETTINGS, out=tmp_path / "alone.gw")
     with start(tmp_path, "--checkpoint-every", "0") as process:

@@ -192,7 +192,8 @@ def test_a_spoiled_parameter_is_named():
     "loss",
     [
         lambda outputs, y: torch.nn.functional.binary_cross_entropy(outputs, y.sigmoid()),
-        lambda outputs, y: -torch.distributions.Normal(outputs, 1).log_prob(y).mean(),
+        # torch.compile turns validation off for the whole process, so it is asked for here.
+        lambda outputs, y: -torch.distributions.Normal(outputs, 1, True).log_prob(y).mean(),
     ],
 )
 def test_an_error_that_pytorch_raises_at_a_nan_gets_its_line(loss):
