@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from distributed.launching import TREES, launch
 
 NETS = ("gradwood.nets.trainer", "torch._dynamo")  # which PyTorch's optimizers import
