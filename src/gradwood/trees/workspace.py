@@ -203,11 +203,12 @@ def make_workspace(
     n_bins = (
         int((cells.bundles.starts[:-8] + cells.bundles.sizes).max(initial=len(cells.edges))) + 1
     )
-    n_slots = max(4, min(capacity // 2 + 2, _HISTOGRAM_BYTES // (16 * width * n_bins)))
+    room = min(_HISTOGRAM_BYTES, spill.limit() // 8)  # too busy to go to disk
+    n_slots = max(4, min(capacity // 2 + 2, room // (16 * width * n_bins)))
     n_slots = min(workers.gather(n_slots))  # the plan depends on it, and all must follow one plan
     places = min(n_slots, _MOST_BATCH)
     batch = Batch(
-        spill.zeros((n_slots + tasks, width, n_bins, 2), np.int64, rewritten=True),
+        aligned_zeros((n_slots + tasks, width, n_bins, 2), np.int64),
         np.zeros(n_slots, np.int64),
         np.zeros(tasks, np.int64),
         np.zeros(places, JOB),
