@@ -29,6 +29,8 @@ start("home"), start("home")
 start("site"), start()
 os.environ["XDG_CACHE_HOME"] = os.path.abspath("other")
 start("other")
+caching.config.CACHE_DIR = os.path.abspath("chosen")
+start("chosen")
 """
 
 
@@ -44,5 +46,5 @@ def test_a_read_only_installation_caches_where_it_can_and_says_once_if_it_cannot
         command, cwd=tmp_path, env=os.environ | changes, capture_output=True, text=True
     )
     nowhere, cached = ["compiled"] * 2, ["compiled", "loaded"]
-    assert ended.stdout.split() == [*nowhere, *cached, *cached, "loaded"], ended.stderr
+    assert ended.stdout.split() == [*nowhere, *cached, *cached, "loaded", "compiled"], ended.stderr
     assert ended.stderr.count("Set NUMBA_CACHE_DIR") == 1

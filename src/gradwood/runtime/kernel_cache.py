@@ -35,8 +35,9 @@ class KernelCache(caching.FunctionCache):
         self._compiler_file = compiler_file
         naming = self._impl.filename_base, self._impl.locator.get_source_stamp()
         self._cache_file = _KeyedFiles(self._cache_path, *naming)
-        beside_source = Path(function.__code__.co_filename).with_name("__pycache__")
-        self._cache_file.installed = _KeyedFiles(str(beside_source), *naming)
+        if isinstance(self._impl.locator, caching.UserWideCacheLocator):
+            beside_source = Path(function.__code__.co_filename).with_name("__pycache__")
+            self._cache_file.installed = _KeyedFiles(str(beside_source), *naming)
 
     def save_overload(self, signature: Any, data: Any) -> None:
         try:
