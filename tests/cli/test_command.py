@@ -175,6 +175,7 @@ def test_every_public_table_trains_and_predicts(shared):
             )
 
 
+@pytest.mark.slow
 def test_after_warmup_a_run_compiles_nothing():
     assert "ready" in run("warmup").stderr
     for line in (

@@ -92,6 +92,7 @@ def test_a_kill_leaves_no_process_or_file(tmp_path, victim):
     assert not list((tmp_path / "temporary").glob("gradwood*"))
 
 
+@pytest.mark.slow
 def test_a_refusal_takes_one_line(tmp_path):
     with start(tmp_path, "--drop", "beak") as process:
         printed, said = process.communicate(timeout=300)
