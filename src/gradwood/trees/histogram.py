@@ -198,10 +198,10 @@ def _copy_rows(
 
 @inline
 def _quantize(pair: Any, g_scale: float, h_scale: float) -> tuple[int, int]:
-    """A positive hessian stays so. Many rows that pull but weigh nothing make a leaf overshoot."""
+    """A row that pulls keeps some weight. Many that did not would make a leaf overshoot."""
     g, h = low_float(pair), low_float(pair >> U(32))
-    whole_h = round_to_integer(h * h_scale)
-    return round_to_integer(g * g_scale), whole_h + S((whole_h == 0) & (h > 0))
+    whole_g, whole_h = round_to_integer(g * g_scale), round_to_integer(h * h_scale)
+    return whole_g, whole_h + S((whole_h == 0) & (h > 0) & (whole_g != 0))
 
 
 @inline
