@@ -15,7 +15,7 @@ import pytest
 import gradwood as gw
 from gradwood import loop, xgb
 from gradwood.loop import signals
-from gradwood.runtime import scratch, threads, workers
+from gradwood.runtime import quotas, scratch, threads, workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -93,24 +93,53 @@ def test_nested_jobs_finish_when_the_pool_is_full(monkeypatch):
         assert threads.run_parallel(outer, 3) == [[0, 1], [2, 3], [4, 5]]
 
 
+@pytest.fixture
+def control_groups(monkeypatch, tmp_path):
+    def make(membership, files):
+        for name, text in {"membership": membership, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        monkeypatch.setattr(quotas, "_MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(quotas, "_MOUNT", tmp_path)
+
+    return make
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
+
+
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("membership", "files", "cores"),
     [
-        ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu.max": "20000 100000\n"}, 1),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/jobs/7", {"jobs/7/cpu.max": "500000 100000", "jobs/8/cpu.max": "1 100000"}, 5),
+        ("0::/jobs/7", {"jobs/7/cpu.max": "max 100000", "jobs/cpu.max": "400000 100000"}, 4),
+        ("2:cpu,cpuacct:/docker/unseen\n0::/", version_1("cpu", 300000), 3),
+        ("3:cpuset:/b\n2:cpu:/a", version_1("cpu/a", 600000) | version_1("cpu/b", 100000), 6),
+        ("2:cpu:/", version_1("cpu", -1), 64),
     ],
 )
-def test_a_containers_quota_limits_the_threads(monkeypatch, tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
+def test_a_quota_limits_the_threads(monkeypatch, control_groups, membership, files, cores):
+    control_groups(membership, files)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(threads, "Path", lambda _, name: tmp_path / name)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert threads._available_cores.__wrapped__() == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"memory.max": 10**9}),
+        ("0::/jobs/7", {"jobs/7/memory.max": "max", "jobs/memory.max": 10**9}),
+        ("4:memory:/jobs/7", {"memory/jobs/7/memory.limit_in_bytes": 10**9}),
+    ],
+)
+def test_a_quota_sets_the_default_memory_limit(control_groups, membership, files):
+    control_groups(membership, files)
+    assert scratch.default_limit.__wrapped__() == 800_000_000
 
 
 class Slow(loop.Trainable):

@@ -79,9 +79,9 @@ def test_without_a_launcher_it_is_a_group_of_one(monkeypatch):
 @pytest.mark.parametrize(
     ("workers", "omp", "expected"), [(1, "", 8), (1, "1", 1), (4, "1", 2), (2, "3", 3), (9, "", 1)]
 )
-def test_a_machines_workers_share_its_cores(monkeypatch, tmp_path, workers, omp, expected):
+def test_a_machines_workers_share_its_cores(monkeypatch, workers, omp, expected):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    monkeypatch.setattr(threads, "Path", lambda *_: tmp_path / "no quota")
+    monkeypatch.setattr(threads, "core_quotas", list)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(workers))
     monkeypatch.setenv("OMP_NUM_THREADS", omp)
     assert threads._available_cores.__wrapped__() == expected

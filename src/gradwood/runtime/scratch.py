@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ import numpy.typing as npt
 from gradwood.runtime.arrays import Array, aligned_zeros
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.runtime.quotas import memory_quotas
 from gradwood.runtime.workers import on_this_machine
 
 _MACHINE_SHARE = 0.8
@@ -73,12 +73,9 @@ def folder() -> StrPath:
 @cache
 def default_limit() -> int:
     """Return a share of the machine's or container's memory, split among the workers on it."""
-    sizes = [2**62]
+    sizes = [2**62, *memory_quotas()]
     with suppress(AttributeError, ValueError):  # Windows has no sysconf
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return int(min(sizes) * _MACHINE_SHARE) // on_this_machine()
 
 

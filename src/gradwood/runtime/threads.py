@@ -1,14 +1,13 @@
 """One pool of threads for the process, safe under concurrent callers and after a fork."""
 
-import math
 import os
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
+from gradwood.runtime.quotas import core_quotas
 from gradwood.runtime.workers import on_this_machine
 
 T = TypeVar("T")
@@ -38,15 +37,7 @@ def thread_count(requested: int | None = None) -> int:
 @cache
 def _available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1, MOST_THREADS]
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-        except OSError:
-            continue
-        quota, period = text.split()
-        if quota.isdecimal():
-            limits.append(math.ceil(int(quota) / int(period)))
+    limits = [cores or 1, MOST_THREADS, *core_quotas()]
     workers = on_this_machine()
     share = max(1, min(limits) // workers)
     # joblib sets this so that nested pools don't oversubscribe the machine. torchrun sets it to 1
