@@ -9,11 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from distributed.launching import launch
 
 import gradwood as gw
-from gradwood.cli import main
 
 pytest.importorskip("torch")
 
@@ -24,7 +22,7 @@ TRAIN += [word for name, value in SETTINGS.items() for word in ("--set", f"{name
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def start(folder, *more):
+def start(folder, *more, **keywords):
     (folder / "temporary").mkdir()
     return subprocess.Popen(
         [sys.executable, *TRAIN, "--workers", "2", *more],
@@ -33,6 +31,7 @@ def start(folder, *more):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        **keywords,
     )
 
 
@@ -100,9 +99,11 @@ def test_a_refusal_takes_one_line(tmp_path):
     assert said.startswith("Error: ") and "'beak'" in said
 
 
-@on_linux
-def test_a_pipe_is_refused_before_any_worker_starts(tmp_path):
-    os.mkfifo(pipe := tmp_path / "rows")
-    for data in (["-"], [PENGUINS, "--valid", pipe]):
-        found = CliRunner().invoke(main, ["train", *map(str, data), "--workers", "2"])
-        assert found.exit_code == 1 and f"standard input, as {data[-1]} is" in found.output
+@pytest.mark.slow
+def test_a_pipe_from_the_shell_is_refused(tmp_path):
+    reading, writing = os.pipe()
+    os.close(writing)
+    with start(tmp_path, "--valid", f"/dev/fd/{reading}", pass_fds=[reading]) as process:
+        os.close(reading)
+        _, said = process.communicate(timeout=300)
+    assert process.returncode == 1 and f"cannot share the pipe /dev/fd/{reading}" in said

@@ -24,16 +24,6 @@ from gradwood.runtime.workers import on_this_machine
 _TELLING_SECONDS, _SAVING_SECONDS = 3, 20
 
 
-def refuse_pipes(*tables: str | list[str] | None) -> None:
-    """A worker has neither this process's standard input nor its other pipes."""
-    for name in (it for each in tables for it in (each if isinstance(each, list) else [each])):
-        if name is not None and (name in ("-", "/dev/stdin") or Path(name).is_fifo()):
-            raise click.ClickException(
-                f"Several workers cannot share a pipe or standard input, as {name} is. Save it to "
-                "a file first."
-            )
-
-
 def launch(count: int, arguments: Sequence[str]) -> NoReturn:
     """Run gradwood with these arguments on `count` workers, and end as they end."""
     signals: list[int] = []
@@ -78,6 +68,7 @@ def _start(
             stdin=subprocess.PIPE,
             stdout=log if rank else None,
             stderr=log if rank else None,
+            close_fds=False,  # so that a shell's /dev/fd/63 is refused as a pipe, not as absent
             start_new_session=True,  # or Ctrl-C would arrive twice, and the second doesn't wait
         )
 

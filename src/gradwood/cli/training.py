@@ -112,7 +112,6 @@ def train(workers: int, worker_timeout: float | None, **keywords: Any) -> None:
     elif workers > 1:
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             raise click.ClickException("torchrun has started the workers. Leave out --workers.")
-        launching.refuse_pipes(keywords["data"], keywords["valid"])
         launching.launch(workers, typed[1:])
     with distributed(worker_timeout) as group, ExitStack() as silence:
         if group.rank:
