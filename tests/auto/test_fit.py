@@ -190,7 +190,7 @@ def test_habits_from_other_libraries_are_answered(shop):
     table = shop["binary"]
     with pytest.raises(gw.GradwoodError, match=r"For X and y, use gradwood\.GradwoodClassifier"):
         gw.fit(table.drop(columns="y"), table.y)
-    with pytest.raises(gw.GradwoodError, match="Use error, which is 1 - accuracy"):
+    with pytest.raises(gw.GradwoodError, match="Use 'error', which is 1 - accuracy"):
         gw.fit(table, "y", metric="accuracy")
     said = CliRunner().invoke(main, ["train", "shop.csv", "Churn"]).output
     assert "To predict that column, write --target Churn." in said

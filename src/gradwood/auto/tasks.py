@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gradwood.metrics.table import suggest_metric
 from gradwood.runtime.errors import GradwoodError, suggest
 
 
@@ -67,11 +68,8 @@ def choose_metrics(task: str, first: str | None) -> list[str]:
         first = f"m{first}"
     known = list(dict.fromkeys(name.partition("@")[0] for name in (*usual, *others)))
     if first.partition("@")[0].removesuffix("-") not in known:
-        hint = suggest(first, known)
-        if first in ("acc", "accuracy") and task in ("binary", "multiclass"):
-            hint = " Use error, which is 1 - accuracy."
         raise GradwoodError(
-            f"--metric {first!r} does not judge a {task} model.{hint} "
+            f"--metric {first!r} does not judge a {task} model.{suggest_metric(first, known)} "
             f"Choose from {', '.join(known)}."
         )
     return list(dict.fromkeys([first, *usual]))

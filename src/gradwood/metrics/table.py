@@ -1,7 +1,7 @@
 """Every metric, one entry each. A metric's code is imported when it is first asked for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Literal, NamedTuple
@@ -104,7 +104,7 @@ def get_metric(name: str, parameters: Parameters | None = None) -> Metric:
     base, at, text = name.removesuffix("-").partition("@")
     entry = METRICS.get(base)
     if entry is None or (name.endswith("-") and not entry.minus):
-        hint = " Use 'error' or 'merror'." if base == "accuracy" else suggest(base, METRICS)
+        hint = suggest_metric(base, METRICS)
         raise GradwoodError(
             f"Unknown metric {name!r}.{hint} The metrics are: {', '.join(METRICS)}."
         )
@@ -115,6 +115,14 @@ def get_metric(name: str, parameters: Parameters | None = None) -> Metric:
     build = getattr(import_module(f"{__package__}.{module}"), function)
     request = Request(name, argument, name.endswith("-"), parameters or {})
     return Metric(name, entry.maximize, build(request), entry.unit)
+
+
+def suggest_metric(name: str, known: Collection[str]) -> str:
+    """Return a hint at the known metric that was meant, or ""."""
+    rates = [repr(rate) for rate in ("error", "merror") if rate in known]
+    if rates and name in ("acc", "accuracy"):
+        return f" Use {' or '.join(rates)}, which is 1 - accuracy."
+    return suggest(name, known)
 
 
 def _argument(name: str, text: str, entry: Entry) -> float:
