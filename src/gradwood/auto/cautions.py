@@ -10,7 +10,7 @@ from gradwood.auto.validation import Fold, Validation
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, mix
 from gradwood.tables import Feature
-from gradwood.tables.names import counted, listed
+from gradwood.tables.wording import counted, listed
 from gradwood.trees.matrix import Matrix, SparseRows, blocks, whole
 
 SAMPLE_ROWS = 10_000

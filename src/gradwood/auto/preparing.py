@@ -23,7 +23,7 @@ from gradwood.tables import (
     read_share,
     read_times,
 )
-from gradwood.tables.names import listed
+from gradwood.tables.wording import listed
 from gradwood.trees.matrix import SparseRows, blocks
 
 

@@ -27,7 +27,7 @@ from gradwood.tables import (
     read_table,
 )
 from gradwood.tables.encoding import sparse_encoder
-from gradwood.tables.names import counted
+from gradwood.tables.wording import counted
 from gradwood.trees.matrix import Batches, Matrix, whole
 
 Names = str | Iterable[str]

@@ -19,7 +19,7 @@ from gradwood.auto.storage import Contents
 from gradwood.auto.tasks import TASKS
 from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
 from gradwood.runtime.arrays import Array
-from gradwood.tables.names import counted
+from gradwood.tables.wording import counted
 from gradwood.trees.matrix import whole
 
 LEADING_COLUMNS = 6

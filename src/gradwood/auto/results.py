@@ -11,7 +11,7 @@ from gradwood.auto.storage import Contents
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.tables import Schema
-from gradwood.tables.names import listed
+from gradwood.tables.wording import listed
 from gradwood.trees.matrix import Matrix
 
 _MOST_CELLS = 2**23  # of one call's contributions, which has a cell for each class and feature

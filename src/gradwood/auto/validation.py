@@ -9,7 +9,7 @@ from gradwood.auto.preparing import Prepared
 from gradwood.auto.rows import Rows, join
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.names import counted
+from gradwood.tables.wording import counted
 from gradwood.trees.matrix import is_sparse
 
 _MOST_JUDGED_CELLS, _FEWEST_JUDGED = 10_000_000, 5000

@@ -8,8 +8,8 @@ from typing import Any
 
 from gradwood.tables.cells import Arrow, texts
 from gradwood.tables.dates import PARTS, format_moment
-from gradwood.tables.names import listed
 from gradwood.tables.options import DATE_ORDERS, DECIMAL_MARKS
+from gradwood.tables.wording import listed
 
 KINDS = ("numeric", "categorical", "datetime", "ignored")
 ORDER_WORDS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}

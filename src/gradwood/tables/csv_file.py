@@ -27,9 +27,9 @@ from gradwood.tables.csv_layout import Record, find_layout, records_of, unclosed
 from gradwood.tables.files import LONGEST_LINE, File, Scratch
 from gradwood.tables.footer import MOST_FOOTER_ROWS, footer_note, is_footer
 from gradwood.tables.header import is_empty
-from gradwood.tables.names import counted
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import Batch, Part, Request
+from gradwood.tables.wording import counted
 
 _PLAIN = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _POINT_BEYOND_DOUBT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.tables.cells import Cells, Distinct
 from gradwood.tables.column import Column
-from gradwood.tables.names import counted, listed
 from gradwood.tables.numbers import has_percent_signs
+from gradwood.tables.wording import counted, listed
 
 _MANY_UNSEEN = 0.05  # of the rows
 _EXAMPLES = 3

@@ -21,9 +21,10 @@ from gradwood.tables.header import (
     second_header_note,
     title_note,
 )
-from gradwood.tables.names import NameIndex, listed, tidy_names
+from gradwood.tables.names import NameIndex, tidy_names
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS
+from gradwood.tables.wording import listed
 
 _ARROW_TYPES = (
     ({float, int}, pa.float64()),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from gradwood.tables.header import Row
-from gradwood.tables.names import counted, quoted
+from gradwood.tables.wording import counted, quoted
 
 MOST_FOOTER_ROWS = 20
 

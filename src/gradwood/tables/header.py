@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradwood.tables.cells import MISSING
-from gradwood.tables.names import counted, listed
 from gradwood.tables.numbers import NO_VALUE
+from gradwood.tables.wording import counted, listed
 
 Row = Sequence[str]
 

@@ -14,10 +14,10 @@ from gradwood.tables.cells import Arrow, Cells, floats, loose_keys, matches, rep
 from gradwood.tables.column import ORDER_WORDS, Column
 from gradwood.tables.encoding import over_columns
 from gradwood.tables.extents import Extent, SparseExtents
-from gradwood.tables.names import counted, listed, quoted
 from gradwood.tables.scan import Scan
 from gradwood.tables.schema import Schema
 from gradwood.tables.table import Divided
+from gradwood.tables.wording import counted, listed, quoted
 
 #: Gives a value for each row of a piece, or for each of its distinct cells.
 Reader = Callable[[Cells], Array]

@@ -23,12 +23,12 @@ from gradwood.tables.cells import (
 )
 from gradwood.tables.column import Column
 from gradwood.tables.inference import holds_codes
-from gradwood.tables.names import listed, quoted
 from gradwood.tables.notation import decimal_mark, mark_to_save
 from gradwood.tables.options import DECIMAL_MARKS
 from gradwood.tables.reading import codes_of, flat, numbers_in, numbers_of
 from gradwood.tables.scan import Scan, first_distinct
 from gradwood.tables.table import Divided, Table
+from gradwood.tables.wording import listed, quoted
 
 MOST_WHOLE_CLASSES = 20  # more distinct whole numbers than this are a quantity
 _MOST_CLASSES, _MOST_CLASSES_IF_ASKED = 1000, 10_000

@@ -17,8 +17,8 @@ from gradwood.runtime.files import StrPath
 from gradwood.runtime.sparse import SparseRows
 from gradwood.tables.cells import Arrow, flags, floats, matches
 from gradwood.tables.files import File
-from gradwood.tables.names import quoted
 from gradwood.tables.part import Batch, Part, Request
+from gradwood.tables.wording import quoted
 
 _BLOCK = 1 << 22  # bytes parsed at a time
 _NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?i:nan|inf))"

@@ -12,13 +12,13 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.sparse import SparseRows
 from gradwood.runtime.workers import Workers, current
 from gradwood.tables.cells import Arrow, Cells, common_type, concatenate, is_text
-from gradwood.tables.names import listed
 from gradwood.tables.part import SAMPLE_ROWS, WHOLE, Span
 from gradwood.tables.scan import agreed
 from gradwood.tables.share import SPARSE, Share, Stored
 from gradwood.tables.source import Facts, Source
 from gradwood.tables.spool import Spool
 from gradwood.tables.table import Divided, Table
+from gradwood.tables.wording import listed
 
 _SMALL_CELLS = 10_000_000
 _FEW_ROWS, _SMALL_CELLS_IN_FEW_ROWS = 150_000, 30_000_000

@@ -3,10 +3,10 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.wording import listed
 
 
 def fold(name: str) -> str:
@@ -31,22 +31,6 @@ def tidy_names(written: Iterable[object], source: str, advice: str = "") -> list
             )
         positions[name] = position
     return list(positions)
-
-
-def listed(names: Sequence[object], most: int = 8, show: Callable[[Any], str] | None = None) -> str:
-    """Return the first few names or values for a message: quoted, or as `show` writes them."""
-    shown = ", ".join(map(show or quoted, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
-
-
-def quoted(value: object) -> str:
-    """Return a user's value on one short line."""
-    return repr(f"{value[:57]}..." if isinstance(value, str) and len(value) > 60 else value)
-
-
-def counted(count: int, noun: str) -> str:
-    """Return "1 row" or "1,200 rows"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class NameIndex:

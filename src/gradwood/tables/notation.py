@@ -10,9 +10,10 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import dates, numbers
 from gradwood.tables.cells import Cells, matches, texts
 from gradwood.tables.column import ORDER_WORDS
-from gradwood.tables.names import quoted, words_in
+from gradwood.tables.names import words_in
 from gradwood.tables.options import DATE_ORDERS, DECIMAL_MARKS
 from gradwood.tables.scan import Scan
+from gradwood.tables.wording import quoted
 
 _DATE_WORDS = {"date", "datum", "fecha", "dt", "day", "dob", "yyyymmdd"}
 

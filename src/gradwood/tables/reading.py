@@ -26,10 +26,10 @@ from gradwood.tables.cells import (
     texts,
 )
 from gradwood.tables.column import Column
-from gradwood.tables.names import quoted
 from gradwood.tables.notation import date_order, decimal_mark
 from gradwood.tables.scan import Scan
 from gradwood.tables.table import Table
+from gradwood.tables.wording import quoted
 
 
 class Parsed(NamedTuple):

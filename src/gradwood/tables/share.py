@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,9 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.sparse import SparseRows
 from gradwood.runtime.workers import Workers
 from gradwood.tables.cells import Arrow, Cells, concatenate
+from gradwood.tables.source import Source
 from gradwood.tables.spool import Spool, Ticket
 from gradwood.tables.table import Divided, Table
-
-if TYPE_CHECKING:
-    from gradwood.tables.source import Source
 
 _PIECE_ROWS, _PIECE_BYTES = 2**19, 2**23
 
@@ -45,7 +43,7 @@ class Share(Divided):
 
     def __init__(
         self,
-        source: "Source",
+        source: Source,
         workers: Workers,
         batches: list[Stored],
         types: dict[str, Any],

@@ -6,18 +6,17 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.tables.cells import Arrow, Cells, common_type, concatenate, texts
-from gradwood.tables.names import NameIndex, fold, listed
+from gradwood.tables.names import NameIndex, fold
 from gradwood.tables.numbers import decimal_marks
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS, WHOLE, Batch, Part, Request, Span
+from gradwood.tables.schema import Schema
 from gradwood.tables.table import Table
-
-if TYPE_CHECKING:
-    from gradwood.tables.schema import Schema
+from gradwood.tables.wording import listed
 
 _BATCH_CELLS = 2_000_000
 _MOST_BATCH_ROWS = 100_000
@@ -133,7 +132,7 @@ class Source:
             raise GradwoodError(f"{self.name} has no column {name!r}{asked}.{self._advice(name)}")
         return found
 
-    def match(self, schema: "Schema") -> dict[str, str]:
+    def match(self, schema: Schema) -> dict[str, str]:
         """Return the column of this source for each one that the schema needs."""
         if self.sparse:
             return {}
@@ -159,7 +158,7 @@ class Source:
         return matched
 
     def batches(
-        self, schema: "Schema | None" = None, text: Iterable[str] = (), rows: int | None = None
+        self, schema: Schema | None = None, text: Iterable[str] = (), rows: int | None = None
     ) -> Iterator[Table]:
         """Yield the columns that a schema needs (or all), and those in `text`, `rows` at a time.
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 from gradwood.tables.cells import Arrow, Cells, is_text, standard, texts
-from gradwood.tables.names import counted, quoted
+from gradwood.tables.wording import counted, quoted
 
 _FORMULA = r"^(?:[\t\r]|[\s\p{Zs}]*[-+=@＝＋－＠])"
 _HARMLESS = r"^ *(?:[-+]?\p{Sc}?[\d.,]*\d\.?(?:[eE][-+]?\d+)?%?|[-+]) *$"
