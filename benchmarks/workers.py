@@ -77,7 +77,7 @@ def measure(workers, rows, rounds):
         one.append(timed_rounds(*single, count, together=False))
         many.append(timed_rounds(learner, data, count))
         ideal.append(timed_rounds(*apart, count, together=False))
-    model, bins = learner.save_raw(), len(data.cuts(256).edges)
+    model, bins = learner.save_raw(), len(data.get_quantile_cut()[1])
     added, sent = count_bytes(learner, data)
     if workers.rank:
         return

@@ -21,14 +21,6 @@ from gradwood.cli import main
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
 PROTOCOL = re.compile(r"__(call|contains|enter|exit|getitem|iter|len)__")
-# What the engine's modules ask of one another. These are undocumented, and may change.
-INTERNAL = {
-    "DMatrix": {
-        *("agree", "bins", "checksums", "cuts", "features", "fields", "fingerprint", "labels"),
-        *("outer_queries", "revision", "row_fields"),
-    },
-    "Learner": {"from_model", "metrics", "model"},
-}
 
 
 def public_modules():
@@ -108,7 +100,7 @@ def describe_class(name, cls, exported):
     names = set()
     for each in own:
         names |= {*vars(each), *inspect.get_annotations(each), *assigned_to_self(each)}
-    for each in sorted(names - INTERNAL.get(cls.__name__, set())):
+    for each in sorted(names):
         # scikit-learn adds set_fit_request and the like, which vary with its release.
         if (each[0] != "_" or PROTOCOL.fullmatch(each)) and not each.endswith("_request"):
             yield f"    {member(cls, each)}"

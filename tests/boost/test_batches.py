@@ -6,6 +6,7 @@ from boost.divided_tables import CATEGORICAL, SAMPLING, TYPES, batched, in_form,
 from numpy.testing import assert_array_equal
 
 import gradwood as gw
+from gradwood.boost.dmatrix import dataset_of
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees import cuts as cuts_module
@@ -45,7 +46,8 @@ def test_bins_and_trees_are_those_of_the_whole(size, weights, sparse):
     with scratch.limited(0):
         data = matrix(ours, weight=weights)
         model = trained(data).save_raw()
-        cells = data.bins.binned(data.features, data.labels, 16, 1).cells
+        inner = dataset_of(data)
+        cells = inner.bins.binned(inner.features, inner.labels, 16, 1).cells
     assert all(map(scratch.on_disk, [cells.by_row, cells.by_column, cells.entries]))
     assert model == trained(matrix(theirs, weight=weights)).save_raw()
 
@@ -96,7 +98,7 @@ def test_bins_alone_serve_to_resume_evaluate_and_predict(params, sparse):
     assert resumed.save_raw() == expected.save_raw()
     assert resumed.evaluate([data], ["a"]) == expected.evaluate([whole], ["a"])
     assert_array_equal(expected.predict(data, layer_end=5), expected.predict(whole, layer_end=5))
-    assert data.fingerprint() == whole.fingerprint()
+    assert dataset_of(data).fingerprint() == dataset_of(whole).fingerprint()
     with pytest.raises(GradwoodError, match="only its bins"):
         trained(matrix(X * np.where(CATEGORICAL, 1, 1.1), y), **params).predict(data)
 
@@ -146,19 +148,21 @@ def test_what_needs_the_values_reads_them_again(params):
 def test_it_can_be_sliced_pickled_and_counted():
     data = gw.DMatrix(batched(X, 700), Y, missing=2.0)
     expected = np.where(X == 2, np.nan, X)
-    assert_array_equal(pickle.loads(pickle.dumps(data)).features.x, expected)
-    assert_array_equal(data.slice([2500, 1]).features.x, expected[[2500, 1]])
+    assert_array_equal(dataset_of(pickle.loads(pickle.dumps(data))).features.x, expected)
+    assert_array_equal(dataset_of(data.slice([2500, 1])).features.x, expected[[2500, 1]])
     assert data.num_nonmissing() == np.count_nonzero(~np.isnan(expected))
 
 
 def test_the_fingerprint_tells_any_change_but_not_the_form():
-    prints = [matrix(x).fingerprint() for x in (X, np.asfortranarray(X), batched(X, 7, True))]
+    prints = [
+        dataset_of(matrix(x)).fingerprint() for x in (X, np.asfortranarray(X), batched(X, 7, True))
+    ]
     assert prints[0] == prints[1] == prints[2]
     nudged = X.copy()
     nudged[5, 1] = np.nextafter(nudged[5, 1], np.float32(9))
     others = [nudged, X[::-1], X[:, ::-1], np.nan_to_num(X)]
-    assert len({matrix(x).fingerprint()["features"] for x in [X, *others]}) == 5
-    assert matrix(X, Y[::-1]).fingerprint()["label"] != prints[0]["label"]
+    assert len({dataset_of(matrix(x)).fingerprint()["features"] for x in [X, *others]}) == 5
+    assert dataset_of(matrix(X, Y[::-1])).fingerprint()["label"] != prints[0]["label"]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -9,13 +10,14 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import gradwood as gw
+from gradwood.boost.dmatrix import dataset_of
 from gradwood.trees.matrix import SparseRows
 
 NAN = np.nan
 
 
 def cells(data):
-    x = data.features.x
+    x = dataset_of(data).features.x
     if not isinstance(x, SparseRows):
         return x
     dense = np.full(x.shape, NAN, np.float32)
@@ -26,7 +28,7 @@ def cells(data):
 @pytest.mark.parametrize("order", "CF")
 def test_float32_is_not_copied(order):
     x = np.ones((5, 3), np.float32, order)
-    assert gw.DMatrix(x).features.x is x
+    assert dataset_of(gw.DMatrix(x)).features.x is x
 
 
 @pytest.mark.parametrize(
@@ -219,11 +221,11 @@ def test_text_files(tmp_path):
 
 def test_cuts_are_kept_until_what_they_came_from_changes():
     data = gw.DMatrix(np.arange(100.0)[:, None], np.ones(100))
-    cuts = data.cuts(4)
+    cuts = dataset_of(data).cuts(4, 1)
     data.set_label(np.zeros(100))
-    assert data.cuts(4) is cuts
+    assert dataset_of(data).cuts(4, 1) is cuts
     data.set_weight(np.arange(100) ** 2)
-    assert data.cuts(4).thresholds(0)[0] > cuts.thresholds(0)[0]
+    assert dataset_of(data).cuts(4, 1).thresholds(0)[0] > cuts.thresholds(0)[0]
     bounds, edges = data.get_quantile_cut()
     assert bounds.tolist() == [0, 5] and edges[0] == -np.inf and edges[-1] > 99
     coded = gw.DMatrix([[0, 0], [1, 1], [2, 1]], feature_types=["c", "c"])
@@ -235,4 +237,17 @@ def test_cuts_are_kept_until_what_they_came_from_changes():
 def test_a_category_code_must_be_a_small_whole_number(wrap, code):
     data = gw.DMatrix(wrap(np.array([[0.5, 1], [0.5, code]])), feature_types=["q", "c"])
     with pytest.raises(gw.GradwoodError, match="categorical value in column 1"):
-        data.cuts(256)
+        dataset_of(data).cuts(256, 1)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_changed_apart_from_its_original(duplicate):
+    data = gw.DMatrix(np.eye(2), [1, 2], feature_names=["a", "b"])
+    other = duplicate(data)
+    assert_array_equal(other.get_label(), [1, 2])
+
+    other.set_info(label=[3, 4], weight=[5, 6], group=[2], feature_names=["c", "d"])
+
+    assert_array_equal(other.get_label(), [3, 4])
+    assert_array_equal(data.get_label(), [1, 2])
+    assert (data.get_weight().size, data.get_group().size, data.feature_names) == (0, 0, ["a", "b"])

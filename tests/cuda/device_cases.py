@@ -11,6 +11,8 @@ import pytest
 from numba import cuda
 
 import gradwood as gw
+from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.learner import model_of
 from gradwood.debug import NonFiniteError
 from gradwood.runtime import scratch, workers
 from gradwood.trees import cuts, grower, quantize
@@ -45,7 +47,7 @@ def same(parameters, x, y, **options):
     """Check the model, and the margins that training kept. Return both learners."""
     cpu, data = train("cpu", parameters, x, y, **options)
     gpu, device_data = train("cuda", parameters, x, y, **options)
-    assert any(len(tree.nodes) > 1 for tree in cpu.model.trees)
+    assert any(len(tree.nodes) > 1 for tree in model_of(cpu).trees)
     assert gpu.save_raw() == cpu.save_raw()
     assert gpu.predict(device_data).tobytes() == cpu.predict(data).tobytes()
     return cpu, gpu
@@ -61,7 +63,7 @@ def test_categories_missing_values_and_weights():
     weights = np.random.default_rng(1).exponential(size=len(y))
     parameters = {"objective": "binary:logistic", "max_depth": 3, "scale_pos_weight": 2}
     cpu, gpu = same(parameters, x, y > 0, weight=weights, feature_types=TYPES)
-    assert any(tree.nodes["set_size"].max() > 1 for tree in cpu.model.trees)
+    assert any(tree.nodes["set_size"].max() > 1 for tree in model_of(cpu).trees)
     other = table(9, seed=1)[0]
     other[:3, 3] = -1, 1, 2**25
     same_predictions(cpu, gpu, other)
@@ -108,7 +110,7 @@ def test_sparse_rows_and_several_words():
     starts = np.concatenate([[0], np.cumsum(stored.sum(axis=1))])
     x = SparseRows(starts, np.nonzero(stored)[1].astype(np.int32), dense[stored], dense.shape)
     cpu, gpu = same({}, x, y, rounds=1)
-    assert {1, 12} <= set(cpu.model.trees[0].nodes["feature"].tolist())
+    assert {1, 12} <= set(model_of(cpu).trees[0].nodes["feature"].tolist())
     same_predictions(cpu, gpu, x)
 
 
@@ -217,8 +219,9 @@ def test_arrays_on_the_device_serve_the_cpu(to_device):
     with pytest.warns(UserWarning, match="computed on the CPU"):
         assert np.array_equal(learner.predict(there, 2), cpu.predict(data, 2))
     assert there.num_nonmissing() == data.num_nonmissing()
-    assert np.array_equal(there.slice([3, 1]).features.x, x[[3, 1]], equal_nan=True)
-    assert np.array_equal(pickle.loads(pickle.dumps(there)).features.x, x, equal_nan=True)
+    assert np.array_equal(dataset_of(there.slice([3, 1])).features.x, x[[3, 1]], equal_nan=True)
+    unpickled = pickle.loads(pickle.dumps(there))
+    assert np.array_equal(dataset_of(unpickled).features.x, x, equal_nan=True)
 
 
 def test_estimators_take_arrays_on_the_device(to_device):

@@ -83,6 +83,6 @@ def test_foreign_arrays_of_any_type_and_strides():
     for view in views:
         predicted = learner.inplace_predict(Foreign(view)).copy_to_host()
         assert predicted.tobytes() == learner.inplace_predict(view).tobytes()
-    assert np.array_equal(gw.DMatrix(x, Foreign(x[:, 1])).labels.columns[0], x[:, 1])
+    assert np.array_equal(gw.DMatrix(x, Foreign(x[:, 1])).get_label(), x[:, 1])
     with pytest.raises(gw.GradwoodError, match="reversed"):
         learner.inplace_predict(Foreign(x[::-1]))

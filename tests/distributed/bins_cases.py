@@ -13,6 +13,7 @@ from boost.divided_tables import SAMPLING, TYPES, Feed, batched, in_form, table
 
 import gradwood as gw
 from gradwood import xgb
+from gradwood.boost.dmatrix import dataset_of
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import alone
@@ -29,11 +30,12 @@ def summary(data, rows):
     model = xgb.train(
         SAMPLING, data, 2, evals=[(data, "a")], evals_result=history, verbose_eval=False
     )
-    cells = data.bins.binned(data.features, data.labels, 16, 1).cells
+    inner = dataset_of(data)
+    cells = inner.bins.binned(inner.features, inner.labels, 16, 1).cells
     entries = cells.entries
     if len(cells.row_starts):
         entries = entries[cells.row_starts[rows.start] : cells.row_starts[rows.stop]]
-    layout = data.features[1:], data.fingerprint(), cells.features, cells.edges, cells.bundles
+    layout = inner.features[1:], inner.fingerprint(), cells.features, cells.edges, cells.bundles
     return layout, cells.by_column[:, rows], entries, model.save_raw(), history
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 import gradwood as gw
 from gradwood import xgb
+from gradwood.boost.learner import model_of
 from gradwood.boost.objectives import OBJECTIVES
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
@@ -239,8 +240,8 @@ def bytes_added_up():
     workers.add_up = lambda integers: (sizes.append(integers.nbytes), add_up(integers))
     learner.update_one_iter(1, data)
     del workers.add_up
-    assert len(learner.model.trees[1].nodes) == 31
-    return sizes, len(data.cuts(256).edges)
+    assert len(model_of(learner).trees[1].nodes) == 31
+    return sizes, len(data.get_quantile_cut()[1])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from scipy.sparse import csr_matrix
 
 from gradwood import xgb
+from gradwood.boost.dmatrix import dataset_of
 from gradwood.runtime import scratch
 
 X, Y, WEIGHTS = table()
@@ -59,7 +60,8 @@ def test_training_and_evaluation_need_only_the_bins(kind, size, sparse, tmp_path
     assert run(train, valid, rate_drop=0.5, booster="dart") == run(
         *whole, rate_drop=0.5, booster="dart"
     )
-    cells = train.bins.binned(train.features, train.labels, 16, 1).cells
+    inner = dataset_of(train)
+    cells = inner.bins.binned(inner.features, inner.labels, 16, 1).cells
     assert scratch.on_disk(cells.by_row) == scratch.on_disk(cells.by_column) == bool(prefix)
 
 

@@ -13,6 +13,7 @@ from gradwood.auto.lockstep import Lockstep
 from gradwood.auto.racing import Recipe, race
 from gradwood.auto.validation import Fold
 from gradwood.boost import DMatrix, Learner, PredictionType
+from gradwood.boost.learner import learner_of
 from gradwood.boost.model import ModelData
 from gradwood.boost.model_file import decode_model, encode_model
 from gradwood.boost.objectives import get_objective
@@ -42,7 +43,7 @@ class Trees:
         self.derived = Derived()
         self.parameters: dict[str, Any] = {}
         self.curves: dict[str, list[float]] = {}
-        self._learner = Learner.from_model(data, {"nthread": threads})
+        self._learner = learner_of(data, {"nthread": threads})
 
     @classmethod
     def from_bytes(cls, content: bytes, name: str, threads: int | None) -> "Trees":

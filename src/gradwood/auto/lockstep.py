@@ -18,6 +18,7 @@ from gradwood.auto.job import Job
 from gradwood.auto.rows import Rows
 from gradwood.auto.validation import Fold
 from gradwood.boost import DMatrix, Learner
+from gradwood.boost.learner import model_of
 from gradwood.boost.model import ModelData
 from gradwood.boost.training import Boosting
 from gradwood.metrics import get_metric
@@ -164,7 +165,7 @@ class Lockstep(loop.Trainable):
 
     def average(self) -> ModelData:
         """Return one forest whose margin is the mean of the folds', which share a base score."""
-        models = [run.learner.model for run in self._runs]
+        models = [model_of(run.learner) for run in self._runs]
         if len(models) == 1:
             return models[0]
         share, trees, outputs, scales = np.float32(1 / len(models)), [], [], []

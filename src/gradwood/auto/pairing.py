@@ -15,6 +15,7 @@ from gradwood.auto.job import Job
 from gradwood.auto.lockstep import matrix
 from gradwood.auto.rows import Rows
 from gradwood.boost import Learner
+from gradwood.boost.learner import model_of
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
@@ -70,7 +71,7 @@ def _usage(job: Job, rows: Rows, parameters: Mapping[str, Any]) -> Array:
         if not job.out_of_time():
             learner.update_one_iter(number, data)
     usage = np.zeros(rows.x.shape[1])
-    for tree in learner.model.trees:
+    for tree in model_of(learner).trees:
         splits = tree.nodes[tree.nodes["left"] != LEAF]
         if 0 < (total := splits["gain"].sum(dtype=np.float64)) < np.inf:
             usage += np.bincount(splits["feature"], splits["gain"], len(usage)) / total

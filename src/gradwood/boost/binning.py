@@ -11,7 +11,7 @@ from gradwood.boost.features import Features
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.workers import Workers, current
+from gradwood.runtime.workers import current
 from gradwood.trees.bins import BinnedMatrix, Cuts, find_cuts
 from gradwood.trees.cuda import OnDevice, on_host
 from gradwood.trees.reduced import Reduced
@@ -28,8 +28,6 @@ class MatrixBins:
         self.max_bin = 256
         #: Gives another matrix's cuts for (max_bin, threads), to use rather than finding any.
         self.reference: Callable[[int, int], Cuts] | None = None
-        #: Which workers last agreed on the matrix's columns, and at which revision.
-        self.agreed: tuple[Workers, int] | None = None
         self._lock = threading.RLock()
         self._sources: tuple[Any, ...] = (None,) * 5
         self._types: list[str] | None = None

@@ -14,7 +14,7 @@ from gradwood.boost import dropout, linear
 from gradwood.boost.alignment import wrong_width
 from gradwood.boost.binning import categorical_flags
 from gradwood.boost.configuration import Configuration
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
 from gradwood.boost.ensemble import STALE, Ensemble, MatrixCache
 from gradwood.boost.growth_settings import growth_settings, revising_steps
 from gradwood.boost.revision import prune, reachable_leaves, refresh
@@ -39,7 +39,7 @@ class Booster(ABC):
     checks_gradients = False
 
     def __init__(
-        self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix, configuration: Configuration
+        self, ensemble: Ensemble, cache: MatrixCache, data: Dataset, configuration: Configuration
     ) -> None:
         self.configuration, self.revision = configuration, data.revision
         self.group = _group()
@@ -51,7 +51,7 @@ class Booster(ABC):
         return whole(on_host(self._given_x))
 
     @abstractmethod
-    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None: ...
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None: ...
 
     def margins(self, ensemble: Ensemble, cache: MatrixCache) -> Array:
         """Return the (n_outputs, n_rows) margins that this round's gradients are taken at."""
@@ -67,7 +67,7 @@ class Booster(ABC):
 
 
 def booster_for(
-    ensemble: Ensemble, cache: MatrixCache, data: DMatrix, configuration: Configuration
+    ensemble: Ensemble, cache: MatrixCache, data: Dataset, configuration: Configuration
 ) -> Booster:
     """Return the matrix's booster, made anew if the parameters, matrix or workers have changed."""
     booster = cache.booster
@@ -93,7 +93,7 @@ def _group() -> Workers | None:
     return workers if (workers := current()).size > 1 else None
 
 
-def _check_trainable(ensemble: Ensemble, data: DMatrix) -> None:
+def _check_trainable(ensemble: Ensemble, data: Dataset) -> None:
     model, x, weights = ensemble.model, data.features.x, data.labels.weights
     # A sparse file shows only the columns that it uses.
     if x.shape[1] != model.n_features and not is_sparse(x):
@@ -110,7 +110,7 @@ def _check_trainable(ensemble: Ensemble, data: DMatrix) -> None:
 
 
 class _WithTrees(Booster):
-    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None:
         self._settings = growth_settings(self.configuration, ensemble.model, data)
         self._revisers = revising_steps(self.configuration)
 
@@ -134,7 +134,7 @@ class TreeBooster(_WithTrees):
     _grower_class: type[Any] = Grower
     _grower: Grower
 
-    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None:
         super()._prepare(ensemble, cache, data)
         values, threads = self.configuration.values, self.configuration.threads
         n_outputs = ensemble.model.n_outputs
@@ -213,7 +213,7 @@ def _show_leaves(watcher: RoundWatcher, trees: list[Tree]) -> None:
 class RevisingBooster(_WithTrees):
     """process_type="update": the model starts over, and takes back a revised round at a time."""
 
-    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None:
         super()._prepare(ensemble, cache, data)
         self.gradients = _like(cache.margin, 2)
 
@@ -250,7 +250,7 @@ class LinearBooster(Booster):
 
     _trainer: linear.LinearTrainer
 
-    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None:
         values, before = self.configuration.values, cache.booster
         if categorical_flags(cache.features).any():
             raise GradwoodError(
@@ -273,7 +273,7 @@ class LinearBooster(Booster):
         reusable = isinstance(before, LinearBooster) and before._given_x is self._given_x
         self._trainer = before._trainer if reusable else linear.LinearTrainer(self.x)
         labels = data.labels
-        self._total_weight = labels.total_weight if labels.n_rows else float(data.num_row())
+        self._total_weight = labels.total_weight if labels.n_rows else float(data.n_rows)
         self.gradients = _like(cache.margin, 2)
 
     def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:

@@ -8,7 +8,7 @@ from numba import cuda
 
 from gradwood.boost.boosters import TreeBooster
 from gradwood.boost.configuration import Configuration
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
 from gradwood.boost.ensemble import Ensemble, MatrixCache
 from gradwood.boost.model import ModelData
 from gradwood.boost.objectives.cuda import gradient_filler, transform
@@ -31,7 +31,7 @@ class DeviceBooster(TreeBooster):
     _bins_class, _grower_class = DeviceBins, DeviceGrower
     _grower: Any
 
-    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: DMatrix) -> None:
+    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None:
         require_one_worker()
         super()._prepare(ensemble, cache, data)
         self._labels = data.labels

@@ -1,29 +1,20 @@
-"""A table made ready for boosting."""
+"""DMatrix: XGBoost's arguments and methods over a Dataset."""
 
+import copy
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from gradwood.boost import agreement, fields, matrix_files
-from gradwood.boost.batches import BatchedRows
-from gradwood.boost.binning import MatrixBins
+from gradwood.boost import fields, matrix_files
 from gradwood.boost.categories import Categories, recode
-from gradwood.boost.features import (
-    Features,
-    check_no_infinity,
-    read_batches,
-    read_features,
-)
-from gradwood.metrics import Labels
-from gradwood.runtime.arrays import Array, read_only
+from gradwood.boost.dataset import Dataset
+from gradwood.boost.features import check_no_infinity, read_batches, read_features
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.threads import thread_count
-from gradwood.runtime.workers import current
-from gradwood.trees.bins import Cuts
-from gradwood.trees.checksums import Checksum, chained, checksum_of
 from gradwood.trees.cuda import on_host
 from gradwood.trees.matrix import Batches, SparseRows, as_sparse, blocks, whole
 
@@ -75,7 +66,7 @@ class DMatrix:
                 x = recode(features.x, features.categories, known, features.names)
                 features = features._replace(x=x, categories=known)
             feature_types = None
-        self._start(features)
+        self._dataset = Dataset(features)
         self.set_info(
             **stored,
             feature_names=features.names if feature_names is None else feature_names,
@@ -92,110 +83,46 @@ class DMatrix:
             feature_weights=feature_weights,
         )
 
-    def _start(self, features: Features) -> None:
-        self.features = features
-        #: The float fields that are set, read-only. A change replaces the array.
-        self.fields: dict[str, Array] = {}
-        #: Counts changes, so that a cache can tell in one comparison that it is current.
-        self.revision = 0
-        self.bins = MatrixBins()
-        self._group_bounds: Array | None = None
-        self.outer_queries: list[Any] = []  # the first and last qid, if they were given
-        self._labels: Labels | None = None
-
-    def _changed(self) -> None:
-        self.revision += 1
-        self._labels = None
-
-    def agree(self) -> None:
-        """Take on the columns, categories and fields of all the workers' rows. All must call it."""
-        workers = current()
-        if workers.size == 1 or self.bins.agreed == (workers, self.revision):
-            return
-        own = agreement.describe(self.features, self.row_fields())
-        told = own, self.fields.get("feature_weights"), self.outer_queries
-        parts, weights, queries = zip(*workers.gather(told), strict=True)
-        agreement.require_whole_queries(queries)
-        table = agreement.merged(parts, "worker")
-        features = agreement.conformed(self.features, table)
-        if features.x is not self.features.x or features[1:] != self.features[1:]:
-            self.features = features
-        if not self.num_row():
-            self.fields = {
-                field: read_only(np.empty((0, *shape)), np.float32)
-                for field, shape in table.fields.items()
-            }
-            grouped = self.fields.pop("group", None) is not None
-            self._group_bounds = read_only([0], np.int64) if grouped else None
-        if given := [each for each in weights if each is not None]:
-            if not all(np.array_equal(each, given[0]) for each in given):
-                raise GradwoodError("Give every worker the same feature_weights.")
-            self.set_float_info("feature_weights", given[0])
-        self._changed()
-        self.bins.agreed = workers, self.revision
-
-    def row_fields(self) -> dict[str, Array]:
-        """Return the fields that are set, and any sizes of groups, as `set_info` takes them."""
-        return self.fields | ({} if self._group_bounds is None else {"group": self.get_group()})
-
-    def checksums(self) -> dict[str, Checksum]:
-        """Return a checksum of the features, and of each field, of this worker's rows."""
-        x = self.features.x
-        return {
-            "features": x.checksum() if isinstance(x, BatchedRows) else checksum_of(on_host(x))
-        } | {
-            field: checksum_of(values.astype(np.float32, copy=False).reshape(len(values), -1))
-            for field, values in self.row_fields().items()
-            if values.size
-        }
-
-    def fingerprint(self) -> dict[str, Any]:
-        """Return the size and checksums of all the workers' rows, however they are divided."""
-        self.agree()
-        parts = current().gather(self.checksums())
-        for part in parts[1:]:
-            part.pop("feature_weights", None)
-        found = {
-            name: chained(part[name] for part in parts if name in part)
-            for name in sorted(set().union(*parts))
-        }
-        size = found["features"].n_rows, self.num_col()
-        return {"size": str(size)} | {name: checksum.value for name, checksum in found.items()}
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _dataset=copy.copy(self._dataset))
+        return other
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.num_row()} rows and {self.num_col()} features>"
 
     def num_row(self) -> int:
-        return self.features.x.shape[0]
+        return self._dataset.n_rows
 
     def num_col(self) -> int:
-        return self.features.x.shape[1]
+        return self._dataset.n_features
 
     def num_nonmissing(self) -> int:
-        stored = (x.values if isinstance(x, SparseRows) else x for _, x in blocks(self.features.x))
+        parts = blocks(self._dataset.features.x)
+        stored = (x.values if isinstance(x, SparseRows) else x for _, x in parts)
         return sum(int(values.size - np.count_nonzero(np.isnan(values))) for values in stored)
 
     @property
     def feature_names(self) -> list[str] | None:
-        return self.features.names and list(self.features.names)
+        names = self._dataset.features.names
+        return names and list(names)
 
     @feature_names.setter
     def feature_names(self, names: Sequence[str] | None) -> None:
-        self.features = self.features._replace(names=fields.checked_names(names, self.num_col()))
-        self._changed()
+        self._dataset.set_features(names=fields.checked_names(names, self.num_col()))
 
     @property
     def feature_types(self) -> list[str] | None:
-        return self.features.types and list(self.features.types)
+        types = self._dataset.features.types
+        return types and list(types)
 
     @feature_types.setter
     def feature_types(self, types: Sequence[str] | None) -> None:
-        self.features = self.features._replace(types=fields.checked_types(types, self.num_col()))
-        self._changed()
+        self._dataset.set_features(types=fields.checked_types(types, self.num_col()))
 
     def get_categories(self, export_to_arrow: bool = False) -> Categories:
         """Return the categories that came with a frame; `.to_arrow()` always works on them."""
-        return Categories(self.feature_names, self.features.categories)
+        return Categories(self.feature_names, self._dataset.features.categories)
 
     def set_info(
         self,
@@ -224,38 +151,32 @@ class DMatrix:
     def set_float_info(self, field: str, data: Any) -> None:
         """Set a float field by name. An empty array removes it."""
         _check_field(field, fields.FLOAT_FIELDS)
-        values = fields.float_field(field, data, self.num_row())
-        if values is None:
-            self.fields.pop(field, None)
-        else:
-            self.fields[field] = values
-        self._changed()
+        self._dataset.set_field(field, data)
 
     set_float_info_npy2d = set_float_info
 
     def get_float_info(self, field: str) -> Array:
         """Return a copy of a float field, which is empty if it is not set."""
         _check_field(field, fields.FLOAT_FIELDS)
-        values = self.fields.get(field, np.empty(0, np.float32))
+        values = self._dataset.fields.get(field, np.empty(0, np.float32))
         return values.flatten() if values.shape[-1] == 1 else values.copy()
 
     def set_uint_info(self, field: str, data: Any) -> None:
         """Set the queries, from their sizes ("group"), bounds ("group_ptr") or ids ("qid")."""
         _check_field(field, ("group", "group_ptr", "qid"))
         if field == "qid":
-            self._group_bounds = fields.bounds_from_queries(data, self.num_row())
+            bounds = fields.bounds_from_queries(data, self.num_row())
             ids = np.asarray(data).reshape(-1)
-            self.outer_queries = ids[:1].tolist() + ids[-1:].tolist()
+            self._dataset.set_queries(bounds, ids[:1].tolist() + ids[-1:].tolist())
         else:
-            self.outer_queries = []
             sizes = data if field == "group" else np.diff(np.asarray(data, np.int64))
-            self._group_bounds = fields.bounds_from_sizes(sizes)
-        self._changed()
+            self._dataset.set_queries(fields.bounds_from_sizes(sizes), [])
 
     def get_uint_info(self, field: str) -> Array:
         """Return the bounds of the queries ("group_ptr")."""
         _check_field(field, ("group_ptr",))
-        return np.array(() if self._group_bounds is None else self._group_bounds, np.uint32)
+        bounds = self._dataset.group_bounds
+        return np.array(() if bounds is None else bounds, np.uint32)
 
     def set_label(self, label: Any) -> None:
         self.set_float_info("label", label)
@@ -284,32 +205,18 @@ class DMatrix:
     def get_group(self) -> Array:
         return np.diff(self.get_uint_info("group_ptr"))
 
-    @property
-    def labels(self) -> Labels:
-        """What objectives and metrics take: a new record after every change."""
-        if self._labels is None:
-            get = self.fields.get
-            bounds = get("label_lower_bound"), get("label_upper_bound")
-            self._labels = Labels(get("label"), get("weight"), self._group_bounds, *bounds)
-        return self._labels
-
     def get_data(self) -> Any:
         """Return the features as a SciPy CSR matrix, with missing values left out."""
         from scipy.sparse import csr_matrix
 
-        x = as_sparse(on_host(whole(self.features.x)))
+        x = as_sparse(on_host(whole(self._dataset.features.x)))
         present = ~np.isnan(x.values)
         starts = np.concatenate([[0], np.cumsum(present)])[x.starts]
         return csr_matrix((x.values[present], x.columns[present], starts), x.shape)
 
-    def cuts(self, max_bin: int, threads: int | None = None) -> Cuts:
-        """Return the bin edges that training with `max_bin` uses. All workers must call it."""
-        self.agree()
-        return self.bins.cuts(self.features, self.labels, max_bin, thread_count(threads))
-
     def get_quantile_cut(self) -> tuple[Array, Array]:
         """Return (bounds, edges): feature f has the bin edges edges[bounds[f] : bounds[f + 1]]."""
-        cuts = self.cuts(self.bins.max_bin)
+        cuts = self._dataset.cuts(self._dataset.bins.max_bin, thread_count(None))
         # As in XGBoost: numbers start from -inf, and categories show only their codes.
         removed = np.concatenate([[0], np.cumsum(cuts.categorical)])
         edges = cuts.edges.copy()
@@ -319,7 +226,7 @@ class DMatrix:
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> "DMatrix":
         """Return a matrix of the listed rows. It has no groups, even with `allow_groups`."""
-        if self._group_bounds is not None and not allow_groups:
+        if self._dataset.group_bounds is not None and not allow_groups:
             raise GradwoodError(
                 "slice does not support group structure. Pass allow_groups=True, then set the "
                 "groups of the result."
@@ -329,23 +236,23 @@ class DMatrix:
             rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= self.num_row()
         ):
             raise GradwoodError(f"slice takes row numbers from 0 to {self.num_row() - 1}.")
-        rows = rows.astype(np.intp)
         part = object.__new__(type(self))
-        x = whole(self.features.x)
-        x = x.take(rows) if isinstance(x, SparseRows) else x[rows]
-        part._start(self.features._replace(x=x))
-        for field, values in self.fields.items():
-            if field == "feature_weights":
-                part.fields[field] = values
-            elif len(values) == self.num_row():
-                part.set_float_info(field, values[rows])
-            elif field != "weight" or self._group_bounds is None:  # queries take theirs with them
-                raise GradwoodError(f"{field} has {len(values)} rows, not {self.num_row()}.")
+        part._dataset = self._dataset.take(rows.astype(np.intp))
         return part
 
     def save_binary(self, fname: StrPath, silent: bool = True) -> None:
         """Save the matrix to a file that the constructor reads. XGBoost doesn't read it."""
-        matrix_files.write_matrix(fname, self.features, self.row_fields())
+        matrix_files.write_matrix(fname, self._dataset.features, self._dataset.row_fields())
+
+
+def dataset_of(data: DMatrix) -> Dataset:
+    """Return what the engine takes in place of a matrix. It lives as long as the matrix does."""
+    if not isinstance(data, DMatrix):
+        raise TypeError(
+            f"Expecting a DMatrix, got {type(data).__name__}. Wrap it in gradwood.DMatrix; "
+            "inplace_predict takes arrays and frames as they are."
+        )
+    return data._dataset
 
 
 def _check_field(field: str, known: Sequence[str]) -> None:

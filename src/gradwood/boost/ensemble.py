@@ -11,7 +11,7 @@ from gradwood.boost import linear
 from gradwood.boost.alignment import adopt_columns, align, categories_of, other_names
 from gradwood.boost.batches import add_to_batches
 from gradwood.boost.configuration import Configuration
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
 from gradwood.boost.features import Features
 from gradwood.boost.model import ModelData
 from gradwood.runtime import scratch
@@ -56,9 +56,9 @@ class Ensemble:
         #: The model that process_type="update" draws its trees from.
         self.original: ModelData | None = None
         self.lock = threading.RLock()
-        self.caches: WeakKeyDictionary[DMatrix, MatrixCache] = WeakKeyDictionary()
+        self.caches: WeakKeyDictionary[Dataset, MatrixCache] = WeakKeyDictionary()
         #: Matrices whose margins are worth keeping even if they are only predicted on.
-        self.expected: WeakSet[DMatrix] = WeakSet()
+        self.expected: WeakSet[Dataset] = WeakSet()
         self._forest: Forest | None = None
         self._label_width = 0  # not known until a matrix has shown it
 
@@ -69,7 +69,7 @@ class Ensemble:
             return True
         return model.linear_weights is not None and bool(model.linear_weights.any())
 
-    def adopt(self, data: DMatrix) -> None:
+    def adopt(self, data: Dataset) -> None:
         """Take a matrix's columns and number of targets, before anything is learned.
 
         Call `apply` before the model is used.
@@ -201,11 +201,11 @@ class Ensemble:
                 f"{(n_rows, self.model.n_outputs)}."
             )
 
-    def cache_for(self, data: DMatrix) -> MatrixCache:
+    def cache_for(self, data: Dataset) -> MatrixCache:
         """Return a matrix's cache, in step with whatever has been set on the matrix."""
         cache = self.caches.get(data)
         if cache is None:
-            cache = self.caches[data] = MatrixCache(self.model.n_outputs, data.num_row())
+            cache = self.caches[data] = MatrixCache(self.model.n_outputs, data.n_rows)
         if cache.revision != data.revision:
             if cache.source is not data.features:
                 cache.features = align(data.features, self.model, self.categories)
@@ -213,12 +213,12 @@ class Ensemble:
             start = data.fields.get("base_margin")
             if start is not cache.start:
                 if start is not None:
-                    self._check_margin(start, data.num_row())
+                    self._check_margin(start, data.n_rows)
                 cache.start, cache.rounds = start, STALE
             cache.revision = data.revision
         return cache
 
-    def cached_margins(self, data: DMatrix, threads: int) -> Array | None:
+    def cached_margins(self, data: Dataset, threads: int) -> Array | None:
         """Return a copy of a matrix's (n_rows, n_outputs) margins, if they are being kept."""
         if data not in self.caches and data not in self.expected:
             return None

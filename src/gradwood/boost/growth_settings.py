@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from gradwood.boost.configuration import Configuration
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
 from gradwood.boost.model import ModelData
 from gradwood.metrics import Labels
 from gradwood.runtime.errors import GradwoodError, suggest
@@ -17,7 +17,7 @@ _SMALL_SPREAD = 0.125
 
 
 def growth_settings(
-    configuration: Configuration, model: ModelData, data: DMatrix
+    configuration: Configuration, model: ModelData, data: Dataset
 ) -> GrowthSettings:
     values, feature_weights = configuration.values, data.fields.get("feature_weights")
     if feature_weights is not None and (

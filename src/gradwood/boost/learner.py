@@ -10,7 +10,8 @@ from gradwood.boost import config_file, dropout, fields, prediction, storage
 from gradwood.boost.alignment import align, wrong_width
 from gradwood.boost.categories import Categories
 from gradwood.boost.configuration import Configuration, Context, GivenParameters
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
+from gradwood.boost.dmatrix import DMatrix, dataset_of
 from gradwood.boost.dump import FeatureMap, dump_model
 from gradwood.boost.ensemble import Ensemble
 from gradwood.boost.features import read_features
@@ -50,18 +51,10 @@ class Learner:
         self._latest: Configuration | None = None
         self._current: Configuration | None = None  # None until changed parameters are applied
         self.set_params(params or {})
-        expected = [_matrix(data) for data in cache or ()]
+        expected = [dataset_of(data) for data in cache or ()]
         self._ensemble.expected.update(expected)
         if expected:
             self._ensemble.adopt(expected[0])
-
-    @classmethod
-    def from_model(cls, model: ModelData, params: Arguments | None = None) -> "Learner":
-        """Return a learner that predicts with a copy of `model`, or trains on from it."""
-        learner = cls()
-        learner._install(copy_model(model), learner._given.for_model(model))
-        learner.set_params(params or {})
-        return learner
 
     def _install(self, model: ModelData, given: GivenParameters) -> None:
         """Take a whole new model, or raise and keep the old one."""
@@ -119,14 +112,9 @@ class Learner:
     def context(self) -> Context:
         return self._configuration().context
 
-    @property
-    def metrics(self) -> Sequence[Metric]:
-        """What `evaluate` measures."""
-        return (self._current or self._configuration()).metrics
-
     def save_config(self) -> str:
         """Return all parameters as JSON."""
-        return config_file.write_config(self._configuration(), self._given.parsed, self.model)
+        return config_file.write_config(self._configuration(), self._given.parsed, model_of(self))
 
     def load_config(self, config: str | bytes) -> None:
         """Set the parameters that `save_config`, ours or XGBoost's, wrote."""
@@ -150,7 +138,8 @@ class Learner:
         resume: StrPath | None = None,
     ) -> loop.TrainResult:
         """Add up to `rounds` rounds, counting those of the run that `resume` continues."""
-        boosting = Boosting(self, _matrix(data), evals, objective, metric)
+        dataset_of(data)  # refused before any callback starts
+        boosting = Boosting(self, data, evals, objective, metric)
         return loop.run(
             boosting, rounds, callbacks, history=history, log_interval=log_interval, resume=resume
         )
@@ -161,12 +150,12 @@ class Learner:
         """Add a round. `objective(margins, data)`, if given, returns gradients and hessians."""
         ensemble = self._ensemble
         with ensemble.lock:
-            run_round(ensemble, self._current or self._configuration(), _matrix(data), i, objective)
+            run_round(ensemble, self._current or self._configuration(), data, i, objective)
 
     def boost_one_iter(self, i: int, data: DMatrix, grad: Any, hess: Any) -> None:
         """Add a round that fits these gradients and hessians, with row weights already applied."""
         with self._ensemble.lock:
-            run_round(self._ensemble, self._configuration(), _matrix(data), i, (grad, hess))
+            run_round(self._ensemble, self._configuration(), data, i, (grad, hess))
 
     def evaluate(
         self, datasets: Sequence[DMatrix], names: Sequence[str]
@@ -176,8 +165,8 @@ class Learner:
             raise GradwoodError(f"There are {len(datasets)} datasets and {len(names)} names.")
         ensemble, scores = self._ensemble, []
         with ensemble.lock:
-            for data, name in zip(datasets, names, strict=True):
-                _matrix(data).agree()
+            for data, name in zip(map(dataset_of, datasets), names, strict=True):
+                data.agree()
                 configuration = self._ready_for(data)
                 threads = configuration.threads
                 margin = ensemble.margins(ensemble.cache_for(data), threads)
@@ -200,8 +189,7 @@ class Learner:
 
     # Prediction
 
-    def _ready_for(self, data: DMatrix) -> Configuration:
-        _matrix(data)
+    def _ready_for(self, data: Dataset) -> Configuration:
         if not self._ensemble.model.n_features:
             with self._ensemble.lock:
                 self._ensemble.adopt(data)
@@ -224,7 +212,8 @@ class Learner:
         With `training`, dart leaves out the trees that its next round drops. With `strict_shape`,
         the axis of outputs stays even if there is only one.
         """
-        configuration, ensemble = self._ready_for(data), self._ensemble
+        dataset = dataset_of(data)
+        configuration, ensemble = self._ready_for(dataset), self._ensemble
         if configuration.on_gpu:  # even if kept margins could answer
             require_gpu()
         if training and configuration.drops and type in SUMS:
@@ -232,11 +221,11 @@ class Learner:
             ensemble = Ensemble(dropout.without(ensemble.model, dropped))
             ensemble.base_margin = self._ensemble.base_margin
         elif type in SUMS and not (layer_begin or layer_end):
-            margin = ensemble.cached_margins(data, configuration.threads)
+            margin = ensemble.cached_margins(dataset, configuration.threads)
             if margin is not None:
                 return prediction.finish(margin, configuration, type, strict_shape)
-        x = align(data.features, ensemble.model, ensemble.categories, validate_features).x
-        own = data.fields.get("base_margin")
+        x = align(dataset.features, ensemble.model, ensemble.categories, validate_features).x
+        own = dataset.fields.get("base_margin")
         values = prediction.predict(
             ensemble, configuration, x, own, type, layer_begin, layer_end, strict_shape
         )
@@ -276,20 +265,13 @@ class Learner:
     # The model
 
     @property
-    def model(self) -> ModelData:
-        """The model as plain data, to read but not to change."""
-        objective, model = self._configuration().objective, self._ensemble.model
-        model.objective_parameters = objective.file_parameters()
-        return model
-
-    @property
     def boosted_rounds(self) -> int:
         return self._ensemble.model.n_rounds
 
     @property
     def groups(self) -> int:
         """The number of outputs: classes, targets or quantiles."""
-        return self.model.n_outputs
+        return model_of(self).n_outputs
 
     @property
     def num_features(self) -> int:
@@ -302,13 +284,13 @@ class Learner:
     @property
     def base_score(self) -> Array:
         """Each output's prediction before any round."""
-        return self.model.base_score.copy()
+        return model_of(self).base_score.copy()
 
     def calc_feature_score(
         self, importance_type: str = "weight", trees: Iterable[int] | None = None
     ) -> dict[int, Any]:
         """Map each used feature's index to its weight, gain, cover, total_gain or total_cover."""
-        return feature_scores(self.model, importance_type, trees)
+        return feature_scores(model_of(self), importance_type, trees)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Keep a value, as text, with the model. None removes it."""
@@ -355,7 +337,7 @@ class Learner:
     def slice(self, begin: int = 0, end: int = 0, step: int = 1) -> "Learner":
         """Return a learner of rounds range(begin, end, step), where an end of 0 means all."""
         part = type(self)()
-        part._install(copy_model(slice_model(self.model, begin, end, step)), self._given)
+        part._install(copy_model(slice_model(model_of(self), begin, end, step)), self._given)
         return part
 
     def dump_model(
@@ -365,7 +347,7 @@ class Learner:
         format: str = "text",
     ) -> list[str]:
         """Return each tree as "text", "json" or "dot"."""
-        return dump_model(self.model, fmap, with_stats, format)
+        return dump_model(model_of(self), fmap, with_stats, format)
 
     def save_model(
         self, target: storage.Target | None = None, format: str | None = None
@@ -376,12 +358,12 @@ class Learner:
         """
         if target is None:
             return self.save_raw(format or "ubj")
-        storage.write_model(self.model, target, format)
+        storage.write_model(model_of(self), target, format)
         return None
 
     def save_raw(self, format: str = "ubj") -> bytes:
         """Return the bytes that `save_model` writes."""
-        return storage.model_bytes(self.model, format)
+        return storage.model_bytes(model_of(self), format)
 
     def load_model(self, source: storage.Source) -> None:
         """Load from a path, a stream or bytes. The file's objective and base score replace ours."""
@@ -396,7 +378,7 @@ class Learner:
         """Share the trees, which never change, rather than write and read them as a pickle does."""
         other = type(self)()
         with self._ensemble.lock:
-            other._install(copy_model(self.model), self._given)
+            other._install(copy_model(model_of(self)), self._given)
             other._ensemble.original = self._ensemble.original
         return other
 
@@ -405,7 +387,7 @@ class Learner:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model in its file format, which later versions will read, and the parameters."""
-        model, original = self.model, self._ensemble.original
+        model, original = model_of(self), self._ensemble.original
         return {
             "version": _STATE_VERSION,
             "written": self._given.written,
@@ -430,10 +412,24 @@ class Learner:
         self._ensemble.original = state["original"] and storage.read_model(state["original"])
 
 
-def _matrix(data: Any) -> DMatrix:
-    if not isinstance(data, DMatrix):
-        raise TypeError(
-            f"Expecting a DMatrix, got {type(data).__name__}. Wrap it in gradwood.DMatrix; "
-            "inplace_predict takes arrays and frames as they are."
-        )
-    return data
+# For the packages above. These are functions so that users don't see them on a Learner.
+
+
+def learner_of(model: ModelData, params: Arguments) -> Learner:
+    """Return a learner that predicts with a copy of `model`, or trains on from it."""
+    learner = Learner()
+    learner._install(copy_model(model), learner._given.for_model(model))
+    learner.set_params(params)
+    return learner
+
+
+def model_of(learner: Learner) -> ModelData:
+    """Return the model as plain data, to read but not to change."""
+    objective, model = learner._configuration().objective, learner._ensemble.model
+    model.objective_parameters = objective.file_parameters()
+    return model
+
+
+def metrics_of(learner: Learner) -> Sequence[Metric]:
+    """Return what `evaluate` measures."""
+    return learner._configuration().metrics

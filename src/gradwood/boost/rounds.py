@@ -6,7 +6,8 @@ from typing import Any
 
 from gradwood.boost.boosters import booster_for
 from gradwood.boost.configuration import Configuration
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
+from gradwood.boost.dmatrix import DMatrix, dataset_of
 from gradwood.boost.ensemble import Ensemble
 from gradwood.boost.features import to_float32
 from gradwood.debug.blame import NonFiniteError
@@ -24,7 +25,7 @@ CustomObjective = Callable[[Array, DMatrix], tuple[Any, Any]]
 def run_round(
     ensemble: Ensemble,
     configuration: Configuration,
-    data: DMatrix,
+    matrix: DMatrix,
     number: int,
     source: CustomObjective | tuple[Any, Any] | None,
 ) -> None:
@@ -33,6 +34,7 @@ def run_round(
     `number` only names the round in reports. Random draws follow the model's own count of rounds,
     so a resumed run equals an unbroken one wherever the caller starts counting.
     """
+    data = dataset_of(matrix)
     model, objective, workers = ensemble.model, configuration.objective, current()
     configuration.require_agreement(workers)
     data.agree()
@@ -54,7 +56,7 @@ def run_round(
         objective.gradients(margin, data.labels.among(workers), pairs, key, configuration.threads)
     elif callable(source):
         origin = source
-        _store(source(by_row(margin), data), pairs)
+        _store(source(by_row(margin), matrix), pairs)
     else:
         _store(source, pairs)
 
@@ -86,12 +88,12 @@ def _refuse_everywhere(number: int, pairs: Array, origin: Any, margin: Array) ->
             raise each
 
 
-def _begin(ensemble: Ensemble, configuration: Configuration, data: DMatrix, estimate: bool) -> None:
+def _begin(ensemble: Ensemble, configuration: Configuration, data: Dataset, estimate: bool) -> None:
     workers = current()
-    _, all_rows = workers.place(data.num_row())
-    if not all_rows or not data.num_col():
+    _, all_rows = workers.place(data.n_rows)
+    if not all_rows or not data.n_features:
         raise GradwoodError(
-            f"The training data has {all_rows} rows and {data.num_col()} features. "
+            f"The training data has {all_rows} rows and {data.n_features} features. "
             "Training needs at least one of each."
         )
     ensemble.adopt(data)

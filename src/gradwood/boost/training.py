@@ -8,7 +8,8 @@ import numpy as np
 
 from gradwood import loop
 from gradwood.boost.configuration import INCIDENTAL
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
+from gradwood.boost.dmatrix import DMatrix, dataset_of
 from gradwood.boost.parsing import as_text
 from gradwood.boost.prediction import MARGIN, VALUE
 from gradwood.metrics import METRICS
@@ -49,7 +50,7 @@ class Boosting(loop.Trainable):
         if len(set(names)) < len(names):
             raise GradwoodError(f"Evaluation sets need different names, and these are {names}.")
         self._first_parameters = _as_texts(learner.parameters)
-        self._gathered: dict[tuple[int, int], DMatrix] = {}
+        self._gathered: dict[tuple[Dataset, int], DMatrix] = {}
         #: The latest round's (set, metric, value), in order.
         self.scores: list[tuple[str, str, float]] = []
 
@@ -89,7 +90,7 @@ class Boosting(loop.Trainable):
             result = metric(predictions, data)
         else:  # only all the rows together give what one process would get
             parts = workers.gather(predictions)
-            whole = self._without_features(data, workers)
+            whole = self._without_features(dataset_of(data), workers)
             with alone():
                 result = metric(np.concatenate([p for p in parts if len(p)] or parts), whole)
         try:
@@ -101,15 +102,15 @@ class Boosting(loop.Trainable):
             ) from None
         return workers.from_first(scores)
 
-    def _without_features(self, data: DMatrix, workers: Workers) -> DMatrix:
+    def _without_features(self, data: Dataset, workers: Workers) -> DMatrix:
         """Return a matrix with the labels, weights, margins and groups of every worker's rows."""
-        key = id(data), data.revision
+        key = data, data.revision
         if key not in self._gathered:
             everyone = workers.gather(data.row_fields())
             joined: dict[str, Any] = {
                 name: np.concatenate([fields[name] for fields in everyone]) for name in everyone[0]
             }
-            _, all_rows = workers.place(data.num_row())
+            _, all_rows = workers.place(data.n_rows)
             with alone():
                 self._gathered[key] = DMatrix(np.empty((all_rows, 0), np.float32), **joined)
         return self._gathered[key]
@@ -157,7 +158,7 @@ class Boosting(loop.Trainable):
     def _fingerprints(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for data, name in [(self.data, "training"), *self.evals]:
-            parts = data.fingerprint()
+            parts = dataset_of(data).fingerprint()
             found[f"size of the {name} set"] = parts.pop("size")
             found |= {f"checksum of the {name} set's {part}": str(parts[part]) for part in parts}
         return found

@@ -11,7 +11,8 @@ import numpy as np
 
 from gradwood.boost import agreement
 from gradwood.boost.batches import BatchedRows
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dataset import Dataset
+from gradwood.boost.dmatrix import DMatrix, dataset_of
 from gradwood.boost.features import Features
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -97,7 +98,7 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
     return Features(x, table.names, table.types, table.categories), info
 
 
-def _batches(source: DataIter, options: dict[str, Any]) -> Iterator[DMatrix]:
+def _batches(source: DataIter, options: dict[str, Any]) -> Iterator[Dataset]:
     given: list[DMatrix] = []
 
     def input_data(*positional: Any, **arguments: Any) -> None:
@@ -109,5 +110,5 @@ def _batches(source: DataIter, options: dict[str, Any]) -> Iterator[DMatrix]:
     while source.next(input_data):
         if len(given) != 1:
             raise GradwoodError("`next` must call `input_data` once before it returns True.")
-        yield given.pop()
+        yield dataset_of(given.pop())
     source.reset()

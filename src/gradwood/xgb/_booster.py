@@ -12,9 +12,9 @@ import numpy as np
 
 from gradwood.boost.alignment import require_names
 from gradwood.boost.categories import Categories
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.dmatrix import DMatrix, dataset_of
 from gradwood.boost.dump import FeatureMap
-from gradwood.boost.learner import Learner
+from gradwood.boost.learner import Learner, metrics_of, model_of
 from gradwood.boost.parameters import Arguments, as_pairs
 from gradwood.boost.prediction import PredictionType
 from gradwood.runtime.arrays import Array
@@ -104,7 +104,8 @@ class Booster:
         pairs = [(params, value)] if isinstance(params, str) else as_pairs(params)
         if self.num_boosted_rounds() and dict(pairs).get("eval_metric"):
             in_use = self.learner.parameters["eval_metric"]
-            pairs.insert(0, ("eval_metric", in_use or [each.name for each in self.learner.metrics]))
+            in_use = in_use or [each.name for each in metrics_of(self.learner)]
+            pairs.insert(0, ("eval_metric", in_use))
         self.learner.set_params(pairs)
 
     def save_config(self) -> str:
@@ -258,7 +259,7 @@ class Booster:
         if others:
             raise GradwoodError("One type of prediction at a time.")
         if validate_features:
-            require_names(data.features, self.feature_names)
+            require_names(dataset_of(data).features, self.feature_names)
         begin, end = iteration_range
         return self.learner.predict(
             data,
@@ -343,7 +344,7 @@ class Booster:
 
     def trees_to_dataframe(self, fmap: StrPath = "") -> Any:
         """Return a pandas frame of all nodes. A leaf's value is in the column Gain."""
-        return _tree_table.node_table(self.learner.model, *self._describe_features(fmap))
+        return _tree_table.node_table(model_of(self.learner), *self._describe_features(fmap))
 
     def get_split_value_histogram(
         self, feature: str, fmap: StrPath = "", bins: int | None = None, as_pandas: bool = True
@@ -355,7 +356,7 @@ class Booster:
                 f"No feature is named {feature!r}.{suggest(str(feature), names)}", stacklevel=2
             )
         index = names.index(feature) if feature in names else None
-        return _tree_table.threshold_histogram(self.learner.model, index, bins, as_pandas)
+        return _tree_table.threshold_histogram(model_of(self.learner), index, bins, as_pandas)
 
     def _describe_features(self, fmap: StrPath) -> tuple[list[str], list[str]]:
         """Return a name and a type for every feature."""

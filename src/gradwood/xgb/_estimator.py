@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradwood.boost.learner import model_of
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
@@ -242,7 +243,7 @@ class XGBModel(Parameters):
         self._adopt(booster, description)
 
     def _adopt(self, booster: Booster, description: Mapping[str, Any]) -> None:
-        model = booster.learner.model
+        model = model_of(booster.learner)
         self.objective, self.booster = model.objective, model.booster
         self.feature_types = booster.feature_types
         self.enable_categorical = self.enable_categorical or "c" in model.feature_types
@@ -286,7 +287,7 @@ class XGBModel(Parameters):
     @property
     def coef_(self) -> Array:
         """gblinear's weights: (features,), or (outputs, features)."""
-        weights = self.get_booster().learner.model.linear_weights
+        weights = model_of(self.get_booster().learner).linear_weights
         if weights is None:
             raise AttributeError(f"Coefficients are not defined for Booster type {self.booster}.")
         return (
@@ -296,7 +297,7 @@ class XGBModel(Parameters):
     @property
     def intercept_(self) -> Array:
         """The base score of trees, or gblinear's bias, for each output."""
-        model = self.get_booster().learner.model
+        model = model_of(self.get_booster().learner)
         linear = model.linear_weights
         return np.array(model.base_score if linear is None else linear[-1], np.float32)
 

@@ -9,6 +9,7 @@ from gradwood.boost import dmatrix
 from gradwood.boost.batches import BatchedRows
 from gradwood.boost.binning import check_reference
 from gradwood.boost.categories import Categories
+from gradwood.boost.dataset import Dataset
 from gradwood.boost.parameters import parse_parameters
 from gradwood.runtime.arrays import read_only
 from gradwood.runtime.errors import GradwoodError
@@ -94,7 +95,9 @@ class DMatrix(dmatrix.DMatrix):
                 f"With a DataIter, `{given[0]}` comes with each batch: pass it to `input_data`."
             )
         features, info = read_iterator(data, **options)
-        self._start(features._replace(x=whole(features.x)) if self._copies else features)
+        if self._copies:
+            features = features._replace(x=whole(features.x))
+        self._dataset = Dataset(features)
         self.set_info(**info)
 
     def get_categories(self, export_to_arrow: bool = False) -> Categories:
@@ -103,13 +106,13 @@ class DMatrix(dmatrix.DMatrix):
 
     def _own_features(self, data: Any) -> None:
         """Let the caller go on to change or reuse their array, as XGBoost does."""
-        x = whole(self.features.x)
+        x = whole(self._dataset.features.x)
         if isinstance(x, SparseRows):
             starts, columns, values = (read_only(part.copy(), part.dtype.type) for part in x[:3])
             x = SparseRows(starts, columns, values, x.shape)
         elif not isinstance(data, np.ndarray) or np.may_share_memory(x, data):
             x = x.copy(order="K")
-        self.features = self.features._replace(x=x)
+        self._dataset.set_features(x=x)
 
 
 class QuantileDMatrix(DMatrix):
@@ -166,18 +169,20 @@ class QuantileDMatrix(DMatrix):
             data_split_mode=data_split_mode,
         )
         self.ref = ref
-        inherited = self.bins.max_bin if ref is None else ref.bins.max_bin
-        self.max_bin: int = parse_parameters({"max_bin": max_bin}).get("max_bin", inherited)
-        self.bins.max_bin = self.max_bin
+        own = self._dataset
+        theirs = own if ref is None else dmatrix.dataset_of(ref)
+        given = parse_parameters({"max_bin": max_bin})
+        self.max_bin: int = given.get("max_bin", theirs.bins.max_bin)
+        own.bins.max_bin = self.max_bin
         if ref is not None:
             self._refer_to(ref)
         # Workers can only agree on cuts once they train together.
-        if isinstance(x := self.features.x, BatchedRows) and current().size == 1:
+        if isinstance(x := own.features.x, BatchedRows) and current().size == 1:
             threads = thread_count(nthread or get_config()["nthread"])
             if ref is None:
-                self.bins.binned(self.features, self.labels, self.max_bin, threads)
-            elif self.features.categories == ref.features.categories:
-                x.borrow(ref.cuts(self.max_bin, threads), threads)
+                own.bins.binned(own.features, own.labels, self.max_bin, threads)
+            elif own.features.categories == theirs.features.categories:
+                x.borrow(theirs.cuts(self.max_bin, threads), threads)
 
     def _refer_to(self, ref: DMatrix) -> None:
         # Among workers, some may have no rows or narrower ones, and training checks the columns.
@@ -186,7 +191,7 @@ class QuantileDMatrix(DMatrix):
         if isinstance(ref, QuantileDMatrix):
             check_parameters(ref, {"max_bin": self.max_bin})
         if "c" not in (*(self.feature_types or ()), *(ref.feature_types or ())):
-            self.bins.reference = ref.cuts
+            self._dataset.bins.reference = ref._dataset.cuts
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> NoReturn:
         raise GradwoodError("Slicing a QuantileDMatrix is not supported. Use a DMatrix.")

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.learner import metrics_of, model_of
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -195,7 +197,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
 
 
 def _classes_of(booster: Booster, description: Mapping[str, Any]) -> Array:
-    count = max(booster.learner.model.n_classes, 2)
+    count = max(model_of(booster.learner).n_classes, 2)
     if "classes" in description:
         return _classes.from_json(description["classes"], count)
     return np.arange(count)
@@ -291,8 +293,8 @@ class XGBRanker(XGBModel):
         names, function = split_metrics(self.eval_metric)
         if function is not None:
             return as_metric(function, per_group=True)(predictions, data)[1]
-        metric = get_metric(names[-1], learner.parameters) if names else learner.metrics[-1]
-        return metric(predictions[:, None], data.labels, learner.context.threads)
+        metric = get_metric(names[-1], learner.parameters) if names else metrics_of(learner)[-1]
+        return metric(predictions[:, None], dataset_of(data).labels, learner.context.threads)
 
 
 def _split_qid(X: Any) -> tuple[Any, Array | None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.learner import metrics_of
 from gradwood.boost.parameters import Arguments, as_pairs
 from gradwood.boost.training import Boosting
 from gradwood.runtime.errors import GradwoodError
@@ -134,7 +135,7 @@ def cv(
     )
     best = packed.attr("best_iteration")
     end = int(best) + 1 if hooks.stopped_early and best is not None else None
-    built_in = {metric.name for metric in packs[0].bst.learner.metrics}
+    built_in = {metric.name for metric in metrics_of(packs[0].bst.learner)}
     columns = [(data, metric) for data in hooks.log for metric in hooks.log[data]]
     table = {
         f"{data}-{metric}-{statistic}": [score[position] for score in hooks.log[data][metric][:end]]
