@@ -96,6 +96,31 @@ def test_spellings_of_one_category(tmp_path):
     assert "letter case" in train(one_column(tmp_path, ["Oslo", "OSLO"])).notes
 
 
+@pytest.mark.parametrize(
+    ("known", "later", "codes"),
+    [
+        (["No", "Yes"], ["YES", "NO", "no", "N"], [1, 0, 0, NAN]),
+        (["F", "NY", "Tier 1", "e-mail"], ["f", "ny", "TIER 1", "E-Mail"], [0, 1, 2, 3]),
+        (["A", "a", "x7Q"], ["a", "A", "X7q"], [1, 0, NAN]),
+        (["00501", "02134", "10001"], ["2134", "501", "10001", "7"], [1, 0, 2, NAN]),
+        (["False", "True"], ["1", "0", "2"], [1, 0, NAN]),
+    ],
+)
+def test_a_category_is_found_as_another_program_saved_it(known, later, codes, tmp_path):
+    schema = train(one_column(tmp_path, known)).schema
+    assert_array_equal(score(schema, one_column(tmp_path, later))[:, 0], codes)
+
+
+def test_a_column_that_has_become_empty_gets_a_warning():
+    schema = train({"n": [1, 2], "word": ["a", "b"], "gaps": [1, None], "late": [1, 2]}).schema
+    later = dict.fromkeys(["n", "word", "gaps"], [None] * 30) | {"late": [None] * 29 + [1]}
+    score(schema, later, drift := Drift(), rows=10)
+    assert [text.partition(",")[0] for text in drift.warnings()] == [
+        "Column 'n' is empty in all 30 rows",
+        "Column 'word' is empty in all 30 rows",
+    ]
+
+
 def test_useless_columns_are_left_out_aloud():
     rng = np.random.default_rng(0)
     rows = range(200)

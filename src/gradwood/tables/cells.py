@@ -24,6 +24,8 @@ MISSING = (
 
 _PROBE = 200  # a failing cast is slow, so it is tried on this many cells first
 _INVISIBLE = "[\u200b\u200e\u200f\u2060\ufeff]"
+# Such as Oslo, "Tier 1", NO or e-mail; not x7Q or aB, in which case may be all that differs.
+_WORD = r"^(?:\pL{3,}(?:\D*| .*)|(?:\p{Lu}\pL?|\p{Ll}{1,2})(?:[-. ]\D*)?)$"
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -194,7 +196,7 @@ def category_keys(text: Arrow) -> Arrow:
 
 def loose_keys(keys: Arrow) -> Arrow:
     """Return words without their letter case or a closing full stop. Codes keep both."""
-    is_word = pc.match_substring_regex(keys, r"^\pL{3}\D*$")
+    is_word = pc.match_substring_regex(keys, _WORD)
     return pc.if_else(is_word, pc.utf8_rtrim(pc.utf8_lower(keys), "."), keys)
 
 

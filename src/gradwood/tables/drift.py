@@ -13,6 +13,7 @@ from gradwood.tables.wording import counted, listed
 
 _MANY_UNSEEN = 0.05  # of the rows
 _EXAMPLES = 3
+_FEWEST_ROWS_EMPTY = 20  # in fewer, a column may be empty on purpose or by chance
 
 
 class Drift:
@@ -26,13 +27,21 @@ class Drift:
         self.rows = 0
         self.unseen: Counter[str] = Counter()
         self.far: Counter[str] = Counter()
+        self._gaps: Counter[str] = Counter()  # in columns that had none in training
         self._examples: dict[str, list[str]] = {}
         self._ranges: dict[str, str] = {}
         #: Whether batches had percent signs, by name and whether training did.
         self._signs: dict[tuple[str, bool], set[bool]] = {}
 
+    def _count_gaps(self, column: Column, count: int) -> None:
+        if not column.missing:
+            self._gaps[column.name] += count
+
     def count_unseen(self, column: Column, distinct: Distinct, codes: Array) -> None:
-        unseen = np.isnan(codes) & distinct.present()
+        present = distinct.present()
+        if not present.any():
+            self._count_gaps(column, len(distinct.rows))
+        unseen = np.isnan(codes) & present
         if unseen.any():
             self.unseen[column.name] += int(distinct.counts()[unseen].sum())
             examples = pc.unique(distinct.text.filter(unseen))[:_EXAMPLES].to_pylist()
@@ -44,6 +53,8 @@ class Drift:
     def count_far(self, column: Column, values: Array) -> None:
         if column.low is None or column.high is None:
             return
+        if np.isnan(values).all():
+            self._count_gaps(column, len(values))
         width = column.high - column.low
         if count := np.count_nonzero(
             (values < column.low - width) | (values > column.high + width)
@@ -62,6 +73,7 @@ class Drift:
         self.rows += later.rows
         self.unseen += later.unseen
         self.far += later.far
+        self._gaps += later._gaps
         self._ranges |= later._ranges
         for name, examples in later._examples.items():
             self._add_examples(name, examples)
@@ -70,7 +82,7 @@ class Drift:
         return self
 
     def warnings(self) -> list[str]:
-        """Return a sentence for each column with many unseen categories or any far values."""
+        """Return a sentence for each column that is unlike what it was in training."""
         total = counted(self.rows, "row")
         unseen = [
             f"Column {name!r} has categories unseen in training, such as "
@@ -89,4 +101,10 @@ class Drift:
             for (name, trained), signs in sorted(self._signs.items())
             if any(signs) != trained
         ]
-        return unseen + far + percent
+        empty = [
+            f"Column {name!r} is empty in all {total}, and was never so in training. If it holds "
+            "a spreadsheet's formulas, save their values."
+            for name, count in sorted(self._gaps.items())
+            if count == self.rows >= _FEWEST_ROWS_EMPTY
+        ]
+        return unseen + far + percent + empty

@@ -123,16 +123,24 @@ def codes_of(cells: Cells, known: Arrow) -> Array:
     """Return the position among the known categories of each distinct cell, or NaN.
 
     A cell with no exact match takes the one category, if there is only one, that is the same word
-    in another letter case, or the same number: a frame holds the code 007 as 7.
+    in another letter case, or the same number: a frame or a spreadsheet holds 007 as 7.
     """
     keys = cells.keys
     codes = positions_in(keys, known)
     if not (np.isnan(codes) & cells.distinct.present()).any():
         return codes
-    loosen = loose_keys if is_text(cells.stored_type) else _as_numbers
+    by_number = not is_text(cells.stored_type) or _stand_for_numbers(known)
+    loosen = _as_numbers if by_number else loose_keys
     candidates = loosen(known)
     candidates = pc.if_else(repeated(candidates), None, candidates)
     return np.where(np.isnan(codes), positions_in(loosen(keys), candidates), codes)
+
+
+def _stand_for_numbers(known: Arrow) -> bool:
+    """Tell booleans, or codes padded to one width: among those, 7 can only be 007."""
+    if len(pc.unique(pc.binary_length(known))) == 1 and matches(known, r"^\d{1,15}$").all():
+        return True
+    return bool(matches(known, "^(?:true|false)$").all())
 
 
 def _as_numbers(keys: Arrow) -> Arrow:
