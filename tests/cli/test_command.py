@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -118,7 +119,7 @@ def test_a_spreadsheet_would_not_run_our_output():
         ("train penguins.csv --target species --set subsample=2", "subsample"),
         ("train penguins.csv --target species --set eta", "KEY=VALUE"),
         ("train penguins.csv --target species --threads x", "--threads"),
-        ("train penguins.csv --target species --out penguins.csv", "would replace"),
+        ("train penguins.csv --target species --out penguins.csv", "names the model"),
         ("train penguins.csv --target species --report penguins.gw", "would replace"),
         ("train penguins.csv --target species --report absent/report.html", "no folder"),
         ("train penguins.csv --target species --drop sex,year", "--drop sex --drop year"),
@@ -132,9 +133,18 @@ def test_a_spreadsheet_would_not_run_our_output():
         ("explain penguins.gw penguins.csv --output Gento", "'Gentoo'"),
         ("export penguins.gw --format onnx --out model.json", ".onnx"),
         ("export penguins.gw", "--format"),
+        ("predict penguins.gw peng*.csv --out penguins.csv", "would replace"),
+        ("evaluate penguins.gw ~/penguins.csv --report penguins.csv", "would replace"),
+        ("predict penguins.gw penguins.csv --out new/", "it is a folder"),
+        ("predict penguins.gw penguins.csv --out other.gw", "CSV or Parquet"),
+        ("predict penguins.gw penguins.csv --out scores.parquet.gz", "CSV or Parquet"),
+        ("predict penguins.gw penguins.csv scores.csv", "give --out scores.csv"),
+        ("evaluate penguins.gw penguins.csv --report -", "Name a file"),
+        ("export penguins.gw --format xgboost --out -", "Name a file"),
     ],
 )
-def test_bad_input_takes_one_line_and_changes_no_file(folder, line, message):
+def test_bad_input_takes_one_line_and_changes_no_file(folder, line, message, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
     Path("empty.csv").touch()
     Path("alike.csv").write_text("x,y\n1,a\n2,a\n3,a\n")
     Path("cut.gw").write_bytes(Path("penguins.gw").read_bytes()[:2000])
@@ -219,3 +229,19 @@ def test_effort_time_limit_and_interval_reach_the_model():
         "between 0 and 1"
         in run("predict penguins.gw penguins.csv --interval 90", succeeds=False).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "content", "message"),
+    [
+        ("predict --no-header", "Dream,39.1\n", "2 columns and no names.* 7 in order .* all 8"),
+        ("predict", '{"island":{"0":"Dream"},"sex":{"0":"male"}}', 'orient="records"'),
+        ("predict", '{"rows":[{"island":"Dream"}]}', "one object for each row"),
+        ("predict", '{\n "island": "Dream"\n}', "line 1 .* in one array"),
+        ("evaluate", PENGUINS.read_text().replace("\n", "\nx"), "it saw 'Adelie', 'Chinstrap'"),
+    ],
+    ids=range(5),
+)
+def test_a_table_of_the_wrong_shape_is_told_the_right_one(line, content, message):
+    Path("rows").write_text(content.removesuffix("x"))
+    assert re.search(message, run(line, "penguins.gw", "rows", succeeds=False).stderr)

@@ -237,7 +237,8 @@ def _deliver(batches: Iterator[dict[str, Any]], table: Any, out: StrPath | None,
         import pyarrow
 
         return pyarrow.concat_tables(pyarrow.table(columns) for columns in batches)
-    check_outputs([out], [table])
+    if out != "-":
+        check_outputs([out], [table])
     with ResultWriter(out, raw=raw) as writer:
         for columns in batches:
             writer.write(columns)

@@ -7,18 +7,24 @@ from typing import Any
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
+from gradwood.tables.files import files_named
+
+_TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".xlsx", ".jsonl", ".csv.gz", ".tsv.gz")
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> None:
     """Refuse, before any work is done, to write where it would fail or destroy an input."""
-    items = [one for item in inputs for one in (item if isinstance(item, list) else [item])]
-    taken = {Path(item).resolve() for item in items if isinstance(item, str | os.PathLike)}
+    items = [one for it in inputs for one in (it if isinstance(it, list | tuple) else [it])]
+    names = [item for item in items if isinstance(item, str | os.PathLike)]
+    taken = {Path(file).resolve() for name in names for file in files_named(name)}
     for output in outputs:
-        if output is None or output == "-":
+        if output is None:
             continue
+        if output == "-":
+            raise GradwoodError("Only rows of results go to standard output. Name a file, not -.")
         path = Path(output)
-        if path.is_dir():
-            raise GradwoodError(f"Cannot write {path}: it is a folder. Name a file.")
+        if path.is_dir() or os.fspath(output).endswith(os.sep):
+            raise GradwoodError(f"Cannot write {output or path}: it is a folder. Name a file.")
         if not path.parent.is_dir():
             raise GradwoodError(f"Cannot write {path}: there is no folder {path.parent}.")
         if _is_special(path):
@@ -31,6 +37,16 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
                 "Choose another name."
             )
         taken.add(path.resolve())
+
+
+def check_model_path(path: StrPath | None) -> None:
+    """Whoever gives the model a table's name expects predictions there, and may lose a table."""
+    check_outputs([path], [])
+    if path is not None and os.fspath(path).lower().endswith(_TABLE_ENDINGS):
+        raise GradwoodError(
+            f"In training, --out names the model, and {path} is the name of a table. End it in "
+            ".gw; predict then writes the predictions."
+        )
 
 
 def checkpoint_path(checkpoint: StrPath | None, out: StrPath | None) -> Path | None:

@@ -27,7 +27,7 @@ from gradwood.tables import (
     read_table,
 )
 from gradwood.tables.encoding import sparse_encoder
-from gradwood.tables.wording import counted
+from gradwood.tables.wording import counted, listed
 from gradwood.trees.matrix import Batches, Matrix, whole
 
 Names = str | Iterable[str]
@@ -109,7 +109,9 @@ def labelled(
     dropped = table.total - table.workers.place(count)[1]
     if not dropped:
         return table, labels, []
-    lack = "no label" + (", or a class that training did not see," if unseen_ok else "")
+    lack = "no label"
+    if unseen_ok and label.classes:
+        lack += f", or a class that training did not see (it saw {listed(label.classes, 4)}),"
     if dropped == table.total:
         raise GradwoodError(
             f"Every row of {table.source.name} has {lack} in column {label.name!r}."

@@ -1,5 +1,6 @@
 """The commands that use a trained model."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,19 @@ def _load(path: str, threads: int | None = None, output: str | None = None) -> "
 
     check_outputs([output], [path])
     return load(path, threads=threads)
+
+
+def _load_for_rows(path: str, threads: int | None, data: str | list[str], out: str) -> "Model":
+    from gradwood.tables.files import files_named
+
+    if out != "-":
+        return _load(path, threads, out)
+    last = data[-1]
+    if isinstance(data, list) and not (last == "-" or Path(last).exists() or files_named(last)):
+        raise click.ClickException(
+            f"There is no file {last}. To write the results there, give --out {shlex.quote(last)}."
+        )
+    return _load(path, threads)
 
 
 def _wrote(path: str | None) -> None:
@@ -42,7 +56,7 @@ def predict(model_path: str, data: Any, out: str, threads: int | None, **keyword
 
     MODEL is a .gw file, or one of XGBoost's. Columns are matched by name.
     """
-    _load(model_path, threads, out).predict_table(data, out=out, **keywords)
+    _load_for_rows(model_path, threads, data, out).predict_table(data, out=out, **keywords)
     _wrote(out)
 
 
@@ -81,7 +95,7 @@ def explain(model_path: str, data: Any, out: str, threads: int | None, **keyword
     These are exact SHAP values. With the baseline they add up to the prediction: for classes, to
     its log-odds, and for counts, to its logarithm.
     """
-    _load(model_path, threads, out).explain(data, out=out, **keywords)
+    _load_for_rows(model_path, threads, data, out).explain(data, out=out, **keywords)
     _wrote(out)
 
 

@@ -132,19 +132,17 @@ def _train(
     **keywords: Any,
 ) -> None:
     from gradwood.auto.fitting import COMMAND, fit
-    from gradwood.auto.paths import check_outputs, default_model_path
+    from gradwood.auto.paths import check_model_path, default_model_path
     from gradwood.runtime.workers import current
 
     if no_report and report is not None:
         raise click.ClickException("Give --report or --no-report, not both.")
-    if "-" in (out, report):
-        raise click.ClickException("The model and the report need file names, not -.")
     if keywords["target"] is None and isinstance(data, list) and _is_bare_name(last := data[-1]):
         raise click.ClickException(
             f"There is no file {last}. To predict that column, write --target {shlex.quote(last)}."
         )
     out = out or default_model_path(data)
-    current().on_first(lambda: check_outputs([out], []))
+    current().on_first(lambda: check_model_path(out))
     if not no_report:
         report = report or str(Path(out).with_suffix(".html"))
     if keywords["time_limit"] is not None:  # start-up counts too

@@ -149,8 +149,15 @@ def _spool(stream: IO[bytes], name: str, scratch: Scratch) -> File:
     return File.at(path, name)
 
 
+def files_named(given: StrPath) -> list[str]:
+    """Return the files that a name or a glob stands for."""
+    path = os.path.expanduser(given)
+    found = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+    return list(filter(os.path.isfile, found))
+
+
 def _expand(pattern: Path, name: str) -> list[str]:
-    if matches := list(filter(os.path.isfile, glob.glob(str(pattern), recursive=True))):
+    if matches := files_named(pattern):
         # Part 2 comes before part 10.
         return sorted(matches, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path))
     if glob.has_magic(name):

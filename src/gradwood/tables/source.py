@@ -16,7 +16,7 @@ from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS, WHOLE, Batch, Part, Request, Span
 from gradwood.tables.schema import Schema
 from gradwood.tables.table import Table
-from gradwood.tables.wording import listed
+from gradwood.tables.wording import counted, listed
 
 _BATCH_CELLS = 2_000_000
 _MOST_BATCH_ROWS = 100_000
@@ -139,10 +139,17 @@ class Source:
         needed = [column.name for column in schema.columns if column.kind != "ignored"]
         if not self._parts[0].named:
             # With no names, columns stand as in training: all of them, or only the features.
-            for layout in (schema.layout, [column.name for column in schema.columns]):
+            features = [column.name for column in schema.columns]
+            for layout in (schema.layout, features):
                 if len(layout) == len(self.names):
                     by_position = dict(zip(layout, self.names, strict=True))
                     return {name: by_position[name] for name in needed}
+            if not all(map(self._index.get, needed)):
+                raise GradwoodError(
+                    f"{self.name} has {counted(len(self.names), 'column')} and no names. Without "
+                    f"names it needs training's {len(features)} in order ({listed(features)}), or "
+                    f"all {len(schema.layout)} with the target."
+                )
         own = set(schema.layout)
         found = {name: self._index.get(name) for name in needed}
         matched = {

@@ -14,6 +14,7 @@ from gradwood.tables.cells import Arrow, standard
 from gradwood.tables.files import File
 from gradwood.tables.names import tidy_names
 from gradwood.tables.part import Batch, Part, Request
+from gradwood.tables.wording import listed
 
 _BUFFER = 1 << 16
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -95,11 +96,15 @@ class JsonFile(Part):
         )
         (described,) = self._query(f"DESCRIBE {found}", None)
         self._keys = described["column_name"].to_pylist()
+        kinds = described["column_type"].to_pylist()
+        if all(kind.startswith("STRUCT") or kind.endswith("]") for kind in kinds):
+            raise GradwoodError(
+                f"{self.name} has only objects or lists under its keys, {listed(self._keys)}."
+                f'{self.advice} pandas writes that with orient="records".'
+            )
         # Anything else is read as text: DuckDB would take ambiguous dates as day first.
         stored = ("BIGINT", "UBIGINT", "DOUBLE", "BOOLEAN")
-        self._types = [
-            kind if kind in stored else "VARCHAR" for kind in described["column_type"].to_pylist()
-        ]
+        self._types = [kind if kind in stored else "VARCHAR" for kind in kinds]
         self.typed = any(kind != "VARCHAR" for kind in self._types)
         self.names = tidy_names(self._keys, self.name)
         # Of two keys that differ only in case, DuckDB calls one `<key>_1` and reads nothing for it.
@@ -143,7 +148,7 @@ class JsonFile(Part):
             except (AttributeError, RecursionError, ValueError):
                 raise GradwoodError(
                     f"{self.name} cannot be read as JSON Lines: line {number} is not one whole "
-                    "object. Mend or remove it."
+                    f"object. Mend or remove it.{self.advice}"
                 ) from None
             for key in keys:
                 if (other := spellings.setdefault(key.lower(), key)) != key:

@@ -20,7 +20,12 @@ _FORMULA = r"^(?:[\t\r]|[\s\p{Zs}]*[-+=@＝＋－＠])"
 _HARMLESS = r"^ *(?:[-+]?\p{Sc}?[\d.,]*\d\.?(?:[eE][-+]?\d+)?%?|[-+]) *$"
 # Spreadsheets in many countries split at semicolons and tabs too.
 _NEEDS_QUOTES = r'[",;\t\r\n]'
-_UNWRITTEN = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".ndjson")
+# Endings that promise another format.
+_UNWRITTEN = (
+    *(".xlsx", ".xls", ".xlsm", ".ods", ".json", ".jsonl", ".ndjson", ".html", ".xml", ".gw"),
+    *(".feather", ".arrow", ".npy", ".pkl", ".zip", ".bz2", ".xz", ".zst", ".gzip", ".tar"),
+)
+_PARQUET = (".parquet", ".pq")
 
 
 class ResultWriter:
@@ -32,12 +37,13 @@ class ResultWriter:
     def __init__(self, path: StrPath | None = None, raw: bool = False) -> None:
         self._path = None if path is None or os.fspath(path) == "-" else path
         self._name = "" if self._path is None else os.fspath(self._path).lower()
-        if self._name.endswith(_UNWRITTEN):
+        inner = self._name.removesuffix(".gz")
+        if inner.endswith(_UNWRITTEN) or (inner != self._name and inner.endswith(_PARQUET)):
             raise GradwoodError(
                 f"Cannot write {path}: results are CSV or Parquet. Use .csv, .tsv or .parquet."
             )
         self._raw = raw
-        self._delimiter = "\t" if self._name.removesuffix(".gz").endswith(".tsv") else ","
+        self._delimiter = "\t" if inner.endswith(".tsv") else ","
         self._stack = ExitStack()
         self._stream: Any = None
         self._parquet: Any = None
@@ -76,7 +82,7 @@ class ResultWriter:
             standard(values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values))
             for values in columns.values()
         ]
-        if self._name.endswith((".parquet", ".pq")):
+        if self._name.endswith(_PARQUET):
             self._write_parquet(pa.table(arrays, names=list(columns)))
             return
         if not self._started:
