@@ -73,3 +73,15 @@ def test_labels_of_a_frame_keep_their_type_and_read_a_file(tmp_path):
             np.testing.assert_array_equal(label.encode(table, unseen_ok=True), [1, np.nan])
             with pytest.raises(GradwoodError, match=r"7.* on line 3.* not among the classes"):
                 label.encode(table)
+
+
+@pytest.mark.parametrize(
+    ("cells", "task", "note"),
+    [
+        (["0", "1", "."], None, "has '.' among its numbers"),
+        (["5%", "7.5%", "9%"], None, "predicted, as 0.5"),
+        (["5%", "9%"], "regression", "predicted, as 0.5"),
+    ],
+)
+def test_a_reading_that_may_surprise_gets_a_note(cells, task, note, tmp_path):
+    assert note in train(one_column(tmp_path, cells), "x", task=task).notes

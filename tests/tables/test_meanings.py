@@ -121,6 +121,14 @@ def test_a_column_that_has_become_empty_gets_a_warning():
     ]
 
 
+def test_an_offset_may_have_one_digit_and_a_span_of_hours_has_none(tmp_path):
+    forms = ["2024/03/05 3:15:02 PM GMT+1", "2024/03/06 3:15:02 PM GMT-3:30"]
+    column = train(one_column(tmp_path, forms)).schema.columns[0]
+    assert column.range_text() == "2024-03-05 14:15:02 to 2024-03-06 18:45:02"
+    shifts = ("09:00-17:00", "10:00-16:00")
+    assert train(one_column(tmp_path, shifts)).schema.columns[0].categories == shifts
+
+
 def test_useless_columns_are_left_out_aloud():
     rng = np.random.default_rng(0)
     rows = range(200)

@@ -103,7 +103,7 @@ def verdict(scores: Sequence[Score], rows: str) -> list[str]:
     name, model, constant, higher_is_better = scores[0]
     lead = (model - constant) * (1 if higher_is_better else -1)
     if math.isnan(lead):
-        return [f"The {plain_name(name)} is not defined on these {rows}."]
+        return [f"The {plain_name(name)} is not defined on the {rows}."]
     if lead <= 0:
         judgement = "does no better than"
     elif lead < _LUCK * abs(constant):

@@ -59,7 +59,8 @@ class Column:
         if self.kind == "ignored":
             return f"left out: {self.reason}"
         if self.kind == "categorical":
-            phrases = [f"{len(self.categories):,} categories: {listed(self.categories, 4)}"]
+            noun = "category" if len(self.categories) == 1 else "categories"
+            phrases = [f"{len(self.categories):,} {noun}: {listed(self.categories, 4)}"]
         elif self.parts == ("hour",):
             phrases = [f"times of day from {self.range_text()}"]
         else:

@@ -34,6 +34,7 @@ _RESPELLINGS = (
     (r"^((?:19|20)\d\d)(\d\d)(\d\d)$", r"\1-\2-\3"),
     (r"^(\pL{3} \pL{3} +\d\d?) (\d\d:.*) (\d{4})$", r"\1 \3 \2"),  # C's ctime
     (r"(\d\d \d\d)\.(\d\d)\.(\d\d)", r"\1:\2:\3"),  # Oracle
+    (r"(gmt|utc)([+-])(\d(?::\d\d)?)$", r"\1\20\3"),  # Google Forms
     (r"(:.*) (?:[ecmp][sd]t|[cew]es?t|ae[sd]t|[bijk]st|msk)$", r"\1"),  # the local time is kept
 )
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
@@ -85,6 +86,8 @@ def _seconds_into_day(fields: Arrow) -> Array:
     hour = np.where(hour > 24, np.nan, hour)
     hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "p"))
     offset = (number("zone_hours") * 60 + number("zone_minutes")) * (1 - 2 * equals("sign", "-"))
+    is_span = equals("date", "") & equals("second", "") & equals("sign", "-")  # 09:00-17:00
+    offset[is_span] = np.nan
     return hour * 3600 + (number("minute") - offset) * 60 + number("second")
 
 

@@ -124,9 +124,10 @@ def find_files(paths: Sequence[StrPath], scratch: Scratch) -> list[File]:
         elif os.path.isfile(path):
             files.append(File.at(path, name))
         elif os.path.isdir(path):
+            ending = "parquet" if any(path.glob("*.parquet")) else "csv"
             raise GradwoodError(
                 f"{name or '.'} is a folder. Name a file, or the files in it with a quoted "
-                f"pattern such as {os.path.join(name, '*.csv')!r}."
+                f"pattern such as {os.path.join(name, f'*.{ending}')!r}."
             )
         elif os.path.exists(path):
             _require_one_worker(f"the pipe {name}")  # before opening it, which may wait for good

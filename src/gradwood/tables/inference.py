@@ -29,7 +29,8 @@ _CONSTANT = "has the same value in every row"
 _MOST_WORDS = 10  # different words that a column of numbers or dates may hold
 _MOST_SLIPS = 1000  # the same, if its values are too varied to be categories
 _SERIAL_DAYS = 10_000, 60_000  # 1927 to 2064, as a spreadsheet stores dates
-_QUANTITY = r"^(?:0|-?[1-9][\d,]*)(?:\.\d+)? ?[\pL°/]*$"  # digits stored as text, or with a unit
+# Digits stored as text, as a spreadsheet's leading ' asks, or with a unit.
+_QUANTITY = r"^'?(?:0|-?[1-9][\d,]*)(?:\.\d+)? ?[\pL°/]*$"
 
 
 def infer_schema(

@@ -129,11 +129,14 @@ def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[L
             f"The target {name!r} has only one value, {only}, in {table.source.name}. A model "
             "needs at least two to tell apart."
         )
+    percent = []
+    if values is not None and scan.any(numbers.has_percent_signs):
+        percent = [f"The target {name!r} has percent signs: 50% is read, and predicted, as 0.5."]
     if wants_numbers:
-        return Label(name, str(task), decimal=decimal), []
+        return Label(name, str(task), decimal=decimal), percent
 
     whole = values is not None and (are_integers or _are_whole(table, values))
-    notes = [] if values is not None else _near_duplicates(name, list(found))
+    notes = [] if values is not None else _near_duplicates(name, found) + _likely_gaps(name, found)
     if task is None:
         few = values is None or (whole and len(found) <= MOST_WHOLE_CLASSES)
         task = "binary" if len(found) == 2 else "multiclass" if few else "regression"
@@ -144,7 +147,7 @@ def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[L
                 f"{task}; --task {other} gives the other reading."
             )
         if task == "regression":
-            return Label(name, task, decimal=decimal), notes
+            return Label(name, task, decimal=decimal), notes + percent
         if len(found) > _MOST_CLASSES:
             raise GradwoodError(
                 f"The target {name!r} has {count} different values, such as "
@@ -233,6 +236,18 @@ def _near_duplicates(name: str, classes: list[Any]) -> list[str]:
     return [
         f"The target {name!r} has classes that differ only in letter case, and are kept apart: "
         f"{listed(sorted(alike, key=str.casefold))}. Spell them alike if they mean the same."
+    ]
+
+
+def _likely_gaps(name: str, classes: list[Any]) -> list[str]:
+    """A word or two among numbers make every value a class, which the user may not expect."""
+    is_number = numbers.read_both_ways(texts(list(map(str, classes)))).is_number()
+    words = [value for value, number in zip(classes, is_number, strict=True) if not number]
+    if not 0 < len(words) < len(classes) - len(words):
+        return []
+    return [
+        f"The target {name!r} has {listed(words, 4)} among its numbers, so each value is a class. "
+        "Empty such cells if they stand for no label."
     ]
 
 
