@@ -171,6 +171,7 @@ def test_the_evaluation_line():
         (lambda b: b.inplace_predict(FRAME, predict_type="leaf"), ValueError, "margin"),
         (lambda b: b.best_iteration, AttributeError, "early stopping"),
         (lambda b: b.save_model(3), TypeError, "path"),
+        (lambda b: b.save_model(None), TypeError, "path"),
         (lambda b: b.load_model(3), TypeError, "int"),
         (lambda b: b.load_model("absent.json"), xgb.core.XGBoostError, "absent.json"),
         (lambda b: b.get_dump("absent.txt"), xgb.core.XGBoostError, "absent.txt"),

@@ -1,5 +1,7 @@
 """QuantileDMatrix and DataIter give the model that one plain DMatrix does."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from boost.divided_tables import Feed
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
+import gradwood as gw
 from gradwood import xgb
 
 RNG = np.random.default_rng(0)
@@ -113,3 +116,17 @@ def test_values_beyond_the_reference_are_trained_as_they_are_predicted(form):
     evals = [(xgb.DMatrix(x, np.isnan(x)), "fresh")]
     xgb.train({"eta": 1}, data, 5, evals=evals, evals_result=history, verbose_eval=False)
     assert history["fresh"]["rmse"][-1] < 1e-3
+
+
+def test_a_pickled_matrix_keeps_its_number_of_bins_and_its_reference():
+    data = xgb.QuantileDMatrix(X, Y, max_bin=4)
+    for each in data, xgb.QuantileDMatrix(X * 3, Y, ref=data):
+        again = pickle.loads(pickle.dumps(each))
+        assert_array_equal(again.get_quantile_cut()[1], data.get_quantile_cut()[1])
+
+
+def test_shap_values_take_the_engines_matrix_as_predict_does():
+    data = gw.DMatrix(X, Y)
+    booster = xgb.train({}, data, 2)
+    values, _ = xgb.interpret.shap_values(booster, data)
+    assert_array_equal(values, booster.predict(data, pred_contribs=True)[:, :-1])

@@ -35,7 +35,8 @@ class MatrixBins:
         self._binned: dict[type[Any], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MatrixBins, ()
+        """A copy finds its cuts anew, in the same way."""
+        return MatrixBins, (), {"max_bin": self.max_bin, "reference": self.reference}
 
     @property
     def trained_cuts(self) -> Cuts | None:

@@ -301,6 +301,8 @@ class Booster:
 
     def save_model(self, fname: StrPath) -> None:
         """Save as JSON if the name ends in .json, or else as UBJSON. XGBoost reads both."""
+        if fname is None:  # the learner would return the bytes, and nothing would be saved
+            raise TypeError("save_model needs a path. For the bytes, call save_raw.")
         self.learner.save_model(fname)
 
     def save_raw(self, raw_format: str = "ubj") -> bytearray:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gradwood.boost import dmatrix
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.xgb._booster import Booster, booster_of
@@ -30,7 +31,7 @@ def shap_values(
             "`X_background` is not yet supported: the values use the trees' own cover."
         )
     booster = booster_of(model)
-    if isinstance(X, DMatrix):
+    if isinstance(X, dmatrix.DMatrix):
         if missing is not None:
             raise GradwoodError(
                 "`missing` must not be specified with a DMatrix, which has its own."
