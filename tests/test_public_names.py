@@ -53,7 +53,7 @@ def signature(function):
             default=each.empty if each.default is each.empty else Shown(shown(each.default)),
         )
         for each in inspect.signature(function).parameters.values()
-        if each.name != "self"
+        if each.name != "self" and each.name[0] != "_"
     ]
     return str(inspect.Signature(parameters))
 
