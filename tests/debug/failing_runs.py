@@ -501,6 +501,14 @@ def infinite_feature_that_tanh_hides():
 
 
 @fails("input", "already")
+def feature_filled_with_infinity():
+    model, x = net(), batch()
+    x[2, 1].fill_(math.inf)
+    scaled = x / 2  # culprit
+    update(model, model(scaled).sum())
+
+
+@fails("input", "already")
 def features_logged_in_numpy():
     model, x = net(), np.full((6, 4), 0.5, np.float32)
     x[1, :2] = -np.inf

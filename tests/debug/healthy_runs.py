@@ -56,6 +56,14 @@ def inverse_degree_of_an_isolated_node():
 
 
 @healthy
+def running_minimum_from_a_filled_start():
+    model, best = net(), torch.empty(6, 3).fill_(math.inf)
+    for _ in range(2):
+        best = torch.minimum(best, model(batch()))
+    update(model, best.mean())
+
+
+@healthy
 def nearest_neighbour_beside_an_infinite_diagonal():
     model = net()
     h = model(batch())

@@ -47,6 +47,8 @@ def matrix(rows: Rows, categorical: Sequence[bool], threads: int) -> DMatrix:
 class Lockstep(loop.Trainable):
     """An epoch is a round of every fold, and the validation loss is the mean of their scores."""
 
+    kind = "trees"
+
     def __init__(
         self,
         job: Job,

@@ -35,6 +35,8 @@ class Boosting(loop.Trainable):
     training loss is the last score of the training matrix, if that is among the sets.
     """
 
+    kind = "trees"
+
     def __init__(
         self,
         learner: "Learner",

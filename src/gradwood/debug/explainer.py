@@ -11,7 +11,7 @@ from gradwood.debug.hints import BAD_DATA, hint_for
 from gradwood.debug.inheritance import Event, inherit
 from gradwood.debug.operators import Operator
 from gradwood.debug.origins import Kind, Ledger, Marks, Origin, Source
-from gradwood.debug.scan import NAN, leaves_of, scan_number, tensors_in
+from gradwood.debug.scan import NAN, POSITIVE_INF, leaves_of, scan_number, tensors_in
 from gradwood.debug.sinks import Sinks
 from gradwood.debug.sites import Site
 from gradwood.debug.tracing import Trace
@@ -90,7 +90,9 @@ class Explainer:
     def _source(self, value: Any, operator: Operator) -> Source | None:
         """What is known of a non-finite argument, be it a tensor or a Python number."""
         if isinstance(value, float) and (flags := scan_number(value)):
-            origin = Origin(Kind.DATA if flags == NAN else Kind.MASK)
+            # Newer PyTorch gives `x[i] = inf` as a fill, just as it does the start of a minimum.
+            unless = Kind.DATA if flags == POSITIVE_INF and operator.assigns else None
+            origin = Origin(Kind.DATA if flags == NAN else Kind.MASK, unless=unless)
             source = Source(torch.scalar_tensor(value), flags, Marks((origin,)))
         elif isinstance(value, Tensor) and (found := self._ledger.source(value, operator.assigns)):
             source = found

@@ -20,7 +20,7 @@ class Trainable(ABC):
     arrays and tensors.
     """
 
-    kind = "trees"  # checkpoints carry it, and resume only the same kind
+    kind = "custom"  # checkpoints carry it, and resume only the same kind
 
     @property
     @abstractmethod

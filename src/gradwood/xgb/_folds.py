@@ -109,6 +109,8 @@ class PackedBooster:
 class FoldBoosting(loop.Trainable):
     """All folds, a round at a time. The loop sees their mean scores."""
 
+    kind = "trees"
+
     def __init__(
         self, packs: Sequence[CVPack], objective: Objective | None, metric: CustomMetric | None
     ) -> None:
