@@ -59,3 +59,11 @@ def test_a_mask_that_reaches_the_loss_is_not_called_nan():
     with trace() as t:
         torch.ones(2, requires_grad=True).masked_fill(torch.eye(2) > 0, -torch.inf).sum().backward()
     assert str(t.blame).startswith("NaN or Inf was born in aten.masked_fill")
+
+
+def test_a_nan_left_in_grad_by_an_earlier_run_asks_for_zero_grad():
+    layer, x = torch.nn.Linear(2, 1), torch.ones(3, 2)
+    (layer(x) * float("nan")).sum().backward()
+    with trace() as t:
+        layer(x).mean().backward()
+    assert "zero_grad" in t.blame.hint

@@ -2,6 +2,7 @@ import datetime
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from tables.table_helpers import one_column, score, train, write
@@ -10,6 +11,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import (
     Drift,
     Schema,
+    dates,
     open_source,
     read_groups,
     read_numbers,
@@ -104,6 +106,8 @@ def test_spellings_of_one_category(tmp_path):
         (["A", "a", "x7Q"], ["a", "A", "X7q"], [1, 0, NAN]),
         (["00501", "02134", "10001"], ["2134", "501", "10001", "7"], [1, 0, 2, NAN]),
         (["False", "True"], ["1", "0", "2"], [1, 0, NAN]),
+        (["False", "True"], ["100%", "True.", "0.0", "01"], [NAN, 1, 0, NAN]),
+        (["001", "002", "007"], ["TRUE", "$7", "200%", "07", "7.0"], [NAN, NAN, NAN, NAN, 2]),
     ],
 )
 def test_a_category_is_found_as_another_program_saved_it(known, later, codes, tmp_path):
@@ -336,3 +340,23 @@ def test_a_spreadsheets_days_stay_numbers_with_a_note(tmp_path):
 def test_many_bounds_among_measurements_get_a_note(tmp_path):
     cells = [at / 4 if at % 5 else "<0.5" for at in range(40)]
     assert "mostly numbers: it has '<0.5' on line 2" in train(one_column(tmp_path, cells)).notes
+
+
+@pytest.mark.parametrize(
+    ("text", "hours"),
+    [
+        ("09:00 GMT-05:00", 14),
+        ("09:00 UTC-0500", 14),
+        ("09:00 -0500", 14),
+        ("1970-01-01 09:00-12:00", 21),
+        ("1970-01-01T15:00+14", 1),
+        ("1970-01-25", 576),
+        ("09:00-11:00", NAN),
+        ("09:00:00-17:00", NAN),
+        ("1970-01-01 09:00-17:00", NAN),
+        ("1 Jan 1970 09:00-17:00", NAN),
+        ("1970-01-01 10:00:00 +99:99", NAN),
+    ],
+)
+def test_only_what_can_be_a_zone_is_an_offset(text, hours):
+    assert_array_equal(dates.parse(pa.array([text]), ("dmy",))[0], [hours * 3600])

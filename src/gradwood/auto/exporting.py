@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from gradwood.auto.paths import refuse_table_name
 from gradwood.auto.storage import Contents, encoding_to_json
 from gradwood.boost.model_file import encode_model
 from gradwood.runtime.errors import GradwoodError, suggest
@@ -24,6 +25,7 @@ def export(contents: Contents, path: Path, format: str | None) -> tuple[Path, Pa
     trees, suffix = contents.members.only_trees("export"), path.suffix.lower()
     if suffix not in suffixes and (format is None or suffix in (*_FORMATS, ".gw")):
         raise GradwoodError(f"The name {path} must end in {' or '.join(suffixes)}.")
+    refuse_table_name(path, "the trees", " or ".join(suffixes))
     if (format or _FORMATS[suffix]) == "onnx":
         from gradwood.auto.onnx_graph import to_onnx
 

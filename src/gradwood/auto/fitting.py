@@ -22,7 +22,7 @@ from gradwood.auto.members import Members
 from gradwood.auto.messages import note, warn
 from gradwood.auto.model import Model
 from gradwood.auto.net import Net
-from gradwood.auto.paths import check_model_path, check_outputs, checkpoint_path
+from gradwood.auto.paths import check_model_path, check_outputs, check_report_path, checkpoint_path
 from gradwood.auto.preparing import Roles, prepare
 from gradwood.auto.reading import Names, Reading, opened, read_labelled
 from gradwood.auto.reporting import Trial
@@ -106,6 +106,7 @@ def fit(
         raise GradwoodError(f"There is no folder {os.fspath(scratch)} for --scratch. Make it.")
     group = workers.current()
     group.on_first(lambda: check_model_path(out))
+    group.on_first(lambda: check_report_path(report))
     path = group.on_first(lambda: checkpoint_path(checkpoint, out))
     group.on_first(lambda: check_outputs([out, report, path], [table, valid]))
     if path is None and (resume or checkpoint_every is not None):

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwood.auto import exporting, reporting, results, scores, storage
 from gradwood.auto.messages import note, warn
-from gradwood.auto.paths import check_outputs
+from gradwood.auto.paths import check_outputs, check_report_path
 from gradwood.auto.reading import Encoding, Names, Reading, find_all, opened, read_labelled
 from gradwood.auto.rows import dense
 from gradwood.auto.tasks import choose_metrics
@@ -122,6 +122,7 @@ class Model:
                 "evaluated. Run predict with --keep for the target, and score that."
             )
         check_outputs([report], [table])
+        check_report_path(report)
         metrics = choose_metrics(self.task, metric or training.scores[0].name)
         threads = contents.members.first.threads
         with opened(table, reading, threads) as source:
@@ -152,6 +153,7 @@ class Model:
         A saved model holds no rows, so a loaded one's report lacks the figures that need them;
         `evaluate(table, report=path)` draws those.
         """
+        check_report_path(path)
         page = replace(reporting.outline(self._contents, self._notes), command=command)
         if self._trial is not None:
             page = reporting.with_figures(page, self._contents, self._trial)

@@ -9,7 +9,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.tables.files import files_named
 
-_TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".xlsx", ".jsonl", ".csv.gz", ".tsv.gz")
+_TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl", ".csv.gz", ".tsv.gz")
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> None:
@@ -39,14 +39,31 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
         taken.add(path.resolve())
 
 
-def check_model_path(path: StrPath | None) -> None:
-    """Whoever gives the model a table's name expects predictions there, and may lose a table."""
-    check_outputs([path], [])
-    if path is not None and os.fspath(path).lower().endswith(_TABLE_ENDINGS):
+def refuse_table_name(path: StrPath | None, what: str, ending: str) -> None:
+    """Whoever gives an output a table's name expects predictions there, and may lose a table."""
+    if _ends_in(path, _TABLE_ENDINGS):
         raise GradwoodError(
-            f"In training, --out names the model, and {path} is the name of a table. End it in "
-            ".gw; predict then writes the predictions."
+            f"{path} is the name of a table, but would hold {what}. End it in {ending}; it is "
+            "predict that writes predictions."
         )
+
+
+def check_model_path(path: StrPath | None) -> None:
+    check_outputs([path], [])
+    refuse_table_name(path, "the model", ".gw")
+    if _ends_in(path, (".json", ".ubj", ".onnx", ".html")):
+        raise GradwoodError(
+            f"In training, --out names the model, and {path} promises another format. End it in "
+            ".gw; export then writes it for XGBoost or ONNX, and --report names the report."
+        )
+
+
+def check_report_path(path: StrPath | None) -> None:
+    refuse_table_name(path, "the report", ".html")
+
+
+def _ends_in(path: StrPath | None, endings: tuple[str, ...]) -> bool:
+    return path is not None and os.fspath(path).lower().endswith(endings)
 
 
 def checkpoint_path(checkpoint: StrPath | None, out: StrPath | None) -> Path | None:
@@ -54,6 +71,7 @@ def checkpoint_path(checkpoint: StrPath | None, out: StrPath | None) -> Path | N
     if checkpoint is not None:
         if checkpoint == "-" or _is_special(Path(checkpoint)):
             raise GradwoodError(f"The checkpoint must be a file, and {checkpoint} is not one.")
+        refuse_table_name(checkpoint, "the checkpoint", ".ckpt")
         return Path(checkpoint)
     return None if out is None or _is_special(Path(out)) else Path(f"{os.fspath(out)}.ckpt")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradwood.debug.blame import Blame
 from gradwood.debug.entries import IntermediateValue
-from gradwood.debug.hints import BAD_DATA, hint_for
+from gradwood.debug.hints import BAD_DATA, STALE_GRADIENT, hint_for
 from gradwood.debug.inheritance import Event, inherit
 from gradwood.debug.operators import Operator
 from gradwood.debug.origins import Kind, Ledger, Marks, Origin, Source
@@ -69,7 +69,8 @@ class Explainer:
                     value = tensor if source is None else source.value
                     inputs.append(IntermediateValue.from_tensor(step, f"input {position}", value))
             masked = any(s.leading()[1].kind is Kind.MASK for s in sources.values())
-            hint = BAD_DATA
+            accumulates = (site.forward_operation or "").endswith("AccumulateGrad")
+            hint = STALE_GRADIENT if accumulates else BAD_DATA
             if kind is Kind.FAULT:
                 hint = hint_for(operator.base, site, args, inputs, output, masked) or ""
             entry = entry_for(step, operator.name, output, site)

@@ -14,6 +14,10 @@ BAD_DATA = (
     "The values were already NaN or Inf when this line used them. Fill in or drop them where the "
     "data or the weights are loaded."
 )
+STALE_GRADIENT = (
+    "A parameter's .grad held NaN or Inf before this backward pass added to it. Call zero_grad() "
+    "first."
+)
 UNINITIALISED = (
     "This memory was read before anything was written to it. Use torch.zeros, or initialise it."
 )

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.cells import Arrow, Cells, flags, floats
+from gradwood.tables.cells import Arrow, Cells, flags, floats, matches
 from gradwood.tables.numbers import no_values
 from gradwood.tables.options import DATE_ORDERS
 
@@ -37,6 +37,8 @@ _RESPELLINGS = (
     (r"(gmt|utc)([+-])(\d(?::\d\d)?)$", r"\1\20\3"),  # Google Forms
     (r"(:.*) (?:[ecmp][sd]t|[cew]es?t|ae[sd]t|[bijk]st|msk)$", r"\1"),  # the local time is kept
 )
+#: Spans of hours, whose end looks like an offset: with no date, or beyond any zone.
+_SPAN = r"^\d\d?:\d\d-|:.*(?:-1[3-9]|\+1[5-9]|[+-][2-9]\d)(?::?\d\d)?$"
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
 _IN_DIGITS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?", re.ASCII)
 _YEAR_FIRST = re.compile(r"(\d{4}) ?年 ?(\d\d?) ?月 ?(\d\d?) ?日|(\d{4})[-/](\d\d)", re.ASCII)
@@ -61,13 +63,14 @@ def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
             ticks = text.cast(pa.timestamp("us", zone)).cast(pa.int64())
         except pa.ArrowInvalid:
             continue
-        return [floats(ticks) / 1e6] * len(orders)
+        seconds = floats(ticks) / 1e6
+        return [np.where(matches(text, _SPAN), np.nan, seconds) if zone else seconds] * len(orders)
 
     text = pc.ascii_lower(text)
     for pattern, usual in _RESPELLINGS:
         text = pc.replace_substring_regex(text, pattern, usual)
     fields = pc.extract_regex(text, _MOMENT)
-    clock = _seconds_into_day(fields)
+    clock = np.where(matches(text, _SPAN), np.nan, _seconds_into_day(fields))
     dates = pc.dictionary_encode(pc.struct_field(fields, "date"), null_encoding="encode")
     written, positions = dates.dictionary.to_pylist(), dates.indices.to_numpy()
     days = (np.array([_day(date, order) for date in written], float) for order in orders)
@@ -86,8 +89,6 @@ def _seconds_into_day(fields: Arrow) -> Array:
     hour = np.where(hour > 24, np.nan, hour)
     hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "p"))
     offset = (number("zone_hours") * 60 + number("zone_minutes")) * (1 - 2 * equals("sign", "-"))
-    is_span = equals("date", "") & equals("second", "") & equals("sign", "-")  # 09:00-17:00
-    offset[is_span] = np.nan
     return hour * 3600 + (number("minute") - offset) * 60 + number("second")
 
 

@@ -129,18 +129,25 @@ def codes_of(cells: Cells, known: Arrow) -> Array:
     codes = positions_in(keys, known)
     if not (np.isnan(codes) & cells.distinct.present()).any():
         return codes
-    by_number = not is_text(cells.stored_type) or _stand_for_numbers(known)
-    loosen = _as_numbers if by_number else loose_keys
+    loosen = _as_numbers
+    if is_text(cells.stored_type):
+        loosen, keys = loose_keys, _respelled(keys, known)
     candidates = loosen(known)
     candidates = pc.if_else(repeated(candidates), None, candidates)
     return np.where(np.isnan(codes), positions_in(loosen(keys), candidates), codes)
 
 
-def _stand_for_numbers(known: Arrow) -> bool:
-    """Tell booleans, or codes padded to one width: among those, 7 can only be 007."""
-    if len(pc.unique(pc.binary_length(known))) == 1 and matches(known, r"^\d{1,15}$").all():
-        return True
-    return bool(matches(known, "^(?:true|false)$").all())
+def _respelled(keys: Arrow, known: Arrow) -> Arrow:
+    """Write plain whole numbers as the known ones are, if those are booleans or padded codes."""
+    whole = pc.struct_field(pc.extract_regex(keys, r"^(?P<digits>0|[1-9]\d*)(?:\.0)?$"), "digits")
+    widths = pc.unique(pc.binary_length(known)).to_pylist()
+    if matches(known, "^(?:true|false)$").all():
+        return pc.coalesce(
+            texts(["false", "true"]).take(pc.index_in(whole, texts(["0", "1"]))), keys
+        )
+    if len(widths) == 1 and matches(known, r"^\d+$").all():
+        return pc.coalesce(pc.utf8_lpad(whole, widths[0], "0"), keys)
+    return keys
 
 
 def _as_numbers(keys: Arrow) -> Arrow:
