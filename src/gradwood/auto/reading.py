@@ -36,7 +36,7 @@ _WEIGHT_STEPS = 2**44  # so that the sum of a span fits in int64
 
 
 class Reading(TypedDict, total=False):
-    """The keywords that settle what a file cannot say of itself. docs/data.md explains them."""
+    """The keywords that settle what a file cannot say of itself. docs/files.md explains them."""
 
     sheet: str | None
     encoding: str | None
