@@ -1,16 +1,21 @@
 """Atomic files, and the zip container behind models and checkpoints."""
 
+import functools
 import glob
 import io
 import json
 import os
+import re
 import secrets
-import shutil
+import signal
+import stat
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, BinaryIO
 
 from gradwood.runtime.errors import GradwoodError
@@ -22,36 +27,97 @@ MANIFEST = "manifest.json"
 
 @contextmanager
 def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` once it is whole; on failure `path` is untouched."""
-    if Path(path).exists() and not Path(path).is_file():  # a pipe or device can't be replaced
-        with open(path, "wb") as stream:
+    """Yield a file that replaces `path` once it is whole; on failure `path` is untouched.
+
+    A pipe, a device or a descriptor such as /dev/stdout is appended to instead.
+    """
+    if is_stream(path):
+        with open(path, "ab") as stream:
             yield stream
         return
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
-        with open(partial, "xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
+        # The old file's mode holds from the first byte, in case it is private.
+        mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+        opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
+        with _removed_at_end(partial), ExitStack() as in_use:
+            with open(partial, "xb", opener=opener) as stream:
+                in_use.enter_context(locked(partial))
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            if mode is not None:
+                with suppress(PermissionError):  # some file systems have no modes
+                    partial.chmod(mode)  # the umask may have narrowed it
+            os.replace(partial, target)
     except OSError as error:
-        if error.errno is not None and error.filename in (None, str(partial)):
+        if error.errno is not None and error.filename in (None, partial, str(partial)):
             error.filename = os.fspath(path)
         raise
+
+
+def is_stream(path: StrPath) -> bool:
+    """Say whether `path` is something other than a file that could be replaced."""
+    name = os.path.abspath(path)
+    is_descriptor = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+", name) is not None
+    return is_descriptor or (os.path.exists(name) and not os.path.isfile(name))
+
+
+@contextmanager
+def _removed_at_end(path: Path) -> Iterator[None]:
+    """Remove `path` when the block ends, even by a SIGTERM that nobody else handles."""
+    owner = os.getpid()
+
+    def terminate(number: int, _: FrameType | None) -> None:
+        if os.getpid() == owner:
+            path.unlink(missing_ok=True)
+        _handle_sigterm(usual)
+        signal.raise_signal(number)
+
+    usual = signal.getsignal(signal.SIGTERM)
+    ours = usual == signal.SIG_DFL or getattr(usual, "__code__", None) is terminate.__code__
+    if guarded := ours and threading.current_thread() is threading.main_thread():
+        _handle_sigterm(terminate)
+    try:
+        yield
     finally:
-        partial.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        if guarded and signal.getsignal(signal.SIGTERM) is terminate:
+            _handle_sigterm(usual)
+
+
+_handle_sigterm = functools.partial(signal.signal, signal.SIGTERM)
+
+
+@contextmanager
+def locked(path: StrPath, *, wait: bool = True) -> Iterator[bool]:
+    """Hold an advisory lock on a file or folder. Yield False if another process has it."""
+    with ExitStack() as held:
+        is_free = True
+        # Windows and some network file systems have no such locks, and go without.
+        with suppress(OSError, ImportError):
+            import fcntl
+
+            descriptor = os.open(path, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
+            except BlockingIOError:
+                is_free = False
+        yield is_free
 
 
 def remove_partials(path: StrPath) -> None:
-    """Remove what writers of `path` left behind when they were killed."""
+    """Remove what writers of `path` left behind when they were killed. Live ones hold a lock."""
     target = Path(path).resolve()
     pattern = f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.partial"
     with suppress(OSError):
         for partial in target.parent.glob(pattern):
-            partial.unlink()
+            with locked(partial, wait=False) as is_abandoned:
+                if is_abandoned:
+                    partial.unlink()
 
 
 def write_container(
