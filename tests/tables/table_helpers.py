@@ -24,7 +24,8 @@ class Trained(NamedTuple):
     notes: str
 
 
-def train(data, target=None, categorical=(), task=None, **options):
+def train(data, target=None, categorical=(), task=None, min_level_rows=1, **options):
+    """Every level is kept unless a test says otherwise, since most tables here have few rows."""
     roles = [] if target is None else [target]
     with open_source(data, ReadOptions(**options)) as source:
         table = read_table(source, [*roles, *categorical])
@@ -32,7 +33,7 @@ def train(data, target=None, categorical=(), task=None, **options):
         if target is not None:
             label, notes = infer_label(table, target, task)
             y = label.encode(table)
-        schema, more = infer_schema(table, roles, categorical)
+        schema, more = infer_schema(table, roles, categorical, min_level_rows=min_level_rows)
         return Trained(
             schema, schema.encode(table), label, y, " ".join(source.notes + notes + more)
         )

@@ -1,6 +1,8 @@
 import json
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from tables.table_helpers import one_column, train
 
@@ -19,9 +21,7 @@ from gradwood.tables import Label, open_source, read_table
         (["10%", "20%"], "binary", ("10%", "20%")),
         (["007", "7", "12"], "multiclass", ("007", "12", "7")),
         (["1", "2", "None"], "multiclass", ("1", "2", "None")),
-        ([2**60, 2**60 + 1, 3], "multiclass", (3, 2**60, 2**60 + 1)),
-        (range(20), "multiclass", tuple(range(20))),
-        (range(21), "regression", ()),
+        (range(3), "regression", ()),
         (["0.5", "1", "2"], "regression", ()),
         (["$1,000.50", "$3", "$4"], "regression", ()),
     ],
@@ -37,14 +37,35 @@ def test_task_and_classes(cells, task, classes, tmp_path):
         assert set(trained.y[~np.isnan(trained.y)]) == set(range(len(classes)))
 
 
-def test_whole_numbers_say_which_task_gives_the_other_reading(tmp_path):
-    path = one_column(tmp_path, [3, 10, 5])
-    assert "--task regression" in train(path, "x").notes
-    assert train(path, "x").y.tolist() == [0, 2, 1]
-    assert train(path, "x", task="regression").y.tolist() == [3, 10, 5]
-    path = one_column(tmp_path, range(30))
-    assert "--task multiclass" in train(path, "x").notes
-    assert len(train(path, "x", task="multiclass").label.classes) == 30
+@pytest.mark.parametrize(
+    "codes", [[3, 10, 5], ["3.0", "1.0", "2.0"], [2**60, 2**60 + 1, 3], range(1000)]
+)
+def test_whole_numbers_may_yet_be_classes(codes, tmp_path):
+    path = one_column(tmp_path, codes)
+    trained = train(path, "x")
+    label, numbers = trained.label, [int(str(code).removesuffix(".0")) for code in codes]
+    assert (label.task, label.possible_classes) == ("regression", tuple(sorted(numbers)))
+    assert not trained.notes and "possible_classes" not in label.to_json()
+    classified = replace(label, task="multiclass", classes=label.possible_classes)
+    assert classified == train(path, "x", task="multiclass").label
+    with open_source(path) as source:
+        positions = classified.encode(read_table(source, ["x"]))
+    assert [classified.classes[int(at)] for at in positions] == numbers
+
+
+@pytest.mark.parametrize(
+    ("cells", "task"),
+    [(range(1001), None), ([0, 1], None), ([1, 2, 3], "regression"), ([1, 2, 3.5], None)],
+)
+def test_other_numbers_have_no_possible_classes(cells, task, tmp_path):
+    trained = train(one_column(tmp_path, cells), "x", task=task)
+    assert not trained.label.possible_classes and not trained.notes
+
+
+def test_a_declared_target_is_classified_however_many_codes_it_has():
+    codes = np.arange(1200) * 3
+    label = train({"x": pd.Categorical(codes), "other": codes / 7}, "x").label
+    assert (label.task, label.classes) == ("multiclass", tuple(codes))
 
 
 @pytest.mark.parametrize(

@@ -290,10 +290,18 @@ def test_schema_survives_json_and_refuses_damage(tmp_path):
     assert len(set(names)) == len(names)
     record = json.loads(json.dumps(schema.to_json(), allow_nan=False))
     assert Schema.from_json(record) == schema
-    for damage in ({"parts": ["era"]}, {"kind": "x"}, {"offset": "1"}, {"name": "c"}, {"z": 1}):
+    for damage in (
+        {"parts": ["era"]},
+        {"kind": "x"},
+        {"offset": "1"},
+        {"name": "c"},
+        {"ranks": [1]},
+    ):
         columns = [record["columns"][0] | damage, *record["columns"][1:]]
         with pytest.raises(GradwoodError, match="damaged"):
             Schema.from_json(record | {"columns": columns})
+    columns = [column | {"added_later": [1]} for column in record["columns"]]
+    assert Schema.from_json(record | {"columns": columns}) == schema
     with pytest.raises(GradwoodError, match="Upgrade"):
         Schema.from_json(record | {"version": 99})
 
@@ -327,7 +335,7 @@ def test_role_columns(tmp_path):
 def test_other_columns_settle_an_ambiguous_number_aloud(tmp_path):
     trained = train(write(tmp_path, "a;b\n1.234;0,5\n2.345;1,5\n"))
     assert_array_equal(trained.x, [[1234, 0.5], [2345, 1.5]])
-    assert "'1.234', read as 1234" in trained.notes and "--decimal" in trained.notes
+    assert "on line 2" in trained.notes and "--decimal" in trained.notes
 
 
 def test_a_spreadsheets_days_stay_numbers_with_a_note(tmp_path):
@@ -339,7 +347,7 @@ def test_a_spreadsheets_days_stay_numbers_with_a_note(tmp_path):
 
 def test_many_bounds_among_measurements_get_a_note(tmp_path):
     cells = [at / 4 if at % 5 else "<0.5" for at in range(40)]
-    assert "mostly numbers: it has '<0.5' on line 2" in train(one_column(tmp_path, cells)).notes
+    assert "8 rows (first on line 2" in train(one_column(tmp_path, cells)).notes
 
 
 @pytest.mark.parametrize(

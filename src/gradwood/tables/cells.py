@@ -34,10 +34,18 @@ class Distinct(NamedTuple):
 
     text  trimmed, and null for each spelling of missing
     rows  (n_rows,) the position in `text` of each row's cell
+    gaps  how each null of `text` was spelled; null if it was blank, or null already
     """
 
     text: Arrow
     rows: Array
+    gaps: Arrow
+
+    def with_gaps(self, values: Arrow) -> Arrow:
+        """Return `text` or its keys, with spellings such as NA put back."""
+        if self.gaps.null_count == len(self.gaps):
+            return values
+        return pc.replace_with_mask(values, pc.is_null(self.text), self.gaps)
 
     def counts(self) -> Array:
         return np.bincount(self.rows, minlength=len(self.text))
@@ -113,7 +121,10 @@ def _distinct(cells: Cells) -> Distinct:
     if not is_ascii(text):
         text = pc.replace_substring_regex(text, _INVISIBLE, "")
     text = pc.utf8_trim_whitespace(text)
-    return Distinct(_without_missing(text), encoded.indices.to_numpy())
+    present = _without_missing(text)
+    gaps = text.filter(pc.is_null(present))
+    is_spelled = pc.and_(pc.not_equal(gaps, ""), is_text(values.type))
+    return Distinct(present, encoded.indices.to_numpy(), pc.if_else(is_spelled, gaps, None))
 
 
 def _keys(cells: Cells) -> Arrow:
@@ -137,6 +148,10 @@ def common_type(types: set[Any]) -> Any:
         return next(iter(types))
     if all(_form(kind) == "number" for kind in types):
         return pa.int64() if all(map(pa.types.is_signed_integer, types)) else pa.float64()
+    declared = [kind for kind in types if pa.types.is_dictionary(kind)]
+    if declared and all(is_text(getattr(kind, "value_type", kind)) for kind in types):
+        ordered = all(getattr(kind, "ordered", False) for kind in types)
+        return pa.dictionary(pa.int32(), pa.large_string(), ordered)
     return pa.large_string()
 
 
@@ -145,6 +160,8 @@ def concatenate(pieces: Iterable[Arrow], kind: Any) -> Arrow:
     for piece in pieces:
         if piece.null_count == len(piece):
             piece = pa.nulls(len(piece), kind)
+        elif pa.types.is_dictionary(kind) and is_text(piece.type):  # which declared no NA
+            piece = _without_missing(piece).dictionary_encode().cast(kind)
         elif piece.type != kind:
             piece = as_text(piece) if kind == pa.large_string() else piece.cast(kind, safe=False)
         chunks.extend(piece.chunks if isinstance(piece, pa.ChunkedArray) else [piece])
@@ -227,7 +244,7 @@ def standard(values: Arrow) -> Arrow:
             parts = [standard(chunk) for chunk in values.chunks]
             return pa.chunked_array(parts) if parts else texts([])
         return pa.DictionaryArray.from_arrays(
-            values.indices.cast(pa.int32()), standard(values.dictionary)
+            values.indices.cast(pa.int32()), standard(values.dictionary), ordered=kind.ordered
         )
     if pa.types.is_string_view(kind) or pa.types.is_null(kind):
         return values.cast(pa.large_string())

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 from gradwood.tables.cells import Arrow, texts
 from gradwood.tables.dates import PARTS, format_moment
 from gradwood.tables.options import DATE_ORDERS, DECIMAL_MARKS
-from gradwood.tables.wording import listed
+from gradwood.tables.wording import counted, listed
 
+VERSION = 2  # of the schema
+
+EMPTY, CONSTANT = "is empty", "has the same value in every row"
 KINDS = ("numeric", "categorical", "datetime", "ignored")
 ORDER_WORDS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
@@ -22,7 +26,8 @@ class Feature:
     name: str
     column: str  # the user's column that it comes from
     categorical: bool = False
-    categories: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()  # one for each code
+    bucket: bool = False  # whether the last code stands for all rare and unseen categories
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Column:
     reason: str = ""  # why it is ignored
     missing: int = 0  # rows with no value in training
     categories: tuple[str, ...] = ()  # a category's code is its position
+    ranks: tuple[int, ...] = ()  # of ordered categories, which are one numeric feature
+    bucket: bool = False  # whether any other category takes the next code, or else is missing
+    rare: int = 0  # rows in training whose categories were too rare to keep
+    unseen_share: float = 0.0  # of new rows like training's, that would have no known category
     low: float | None = None  # the range in training; for dates, in seconds since 1970
     high: float | None = None
     offset: float = 0.0  # subtracted before rounding to float32
@@ -40,6 +49,12 @@ class Column:
     date_order: str | None = None
     parts: tuple[str, ...] = ()  # the features of a date
     missing_words: tuple[str, ...] = ()  # stood among numbers or dates, and count as missing
+    stray_words: bool = False  # whether others did, too rare to keep, so that any word is missing
+    version: int = VERSION  # of the schema that it came in, whose rules it is read by
+
+    @classmethod
+    def ignored(cls, name: str, reason: str) -> "Column":
+        return cls(name, "ignored", f"it {reason}")
 
     @cached_property
     def features(self) -> tuple[Feature, ...]:
@@ -47,7 +62,13 @@ class Column:
             return tuple(Feature(f"{self.name}.{part}", self.name) for part in self.parts)
         if self.kind == "ignored":
             return ()
-        return (Feature(self.name, self.name, self.kind == "categorical", self.categories),)
+        if self.kind == "numeric" or self.ranks:
+            return (Feature(self.name, self.name),)
+        placeholder = "(rare)"
+        while placeholder in self.categories:
+            placeholder = f"({placeholder})"
+        categories = (*self.categories, placeholder) if self.bucket else self.categories
+        return (Feature(self.name, self.name, True, categories, self.bucket),)
 
     @cached_property
     def known(self) -> Arrow:
@@ -60,7 +81,11 @@ class Column:
             return f"left out: {self.reason}"
         if self.kind == "categorical":
             noun = "category" if len(self.categories) == 1 else "categories"
+            noun += " in order" if self.ranks else ""
             phrases = [f"{len(self.categories):,} {noun}: {listed(self.categories, 4)}"]
+            if self.rare:
+                fate = "in one bucket" if self.bucket else "counted as missing"
+                phrases.append(f"{counted(self.rare, 'row')} with rare ones, {fate}")
         elif self.parts == ("hour",):
             phrases = [f"times of day from {self.range_text()}"]
         else:
@@ -94,16 +119,22 @@ class Column:
         return {
             field.name: list(value) if isinstance(value, tuple) else value
             for field, value in pairs
-            if value != field.default
+            if value != field.default and field.name in _CHECKS
         }
 
     @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "Column":
-        """Raise ValueError or TypeError if the record is not one that `to_json` could write."""
+    def from_json(cls, record: dict[str, Any], version: int = VERSION) -> "Column":
+        """Raise ValueError or TypeError if a key that is known has a value that is not valid."""
+        known: dict[str, Any] = {}
         for key, value in record.items():
-            if key not in _CHECKS or not _CHECKS[key](value):
-                raise ValueError(f"a column's {key!r} is not valid")
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in record.items()})  # type: ignore[arg-type]
+            if key in _CHECKS:
+                if not _CHECKS[key](value):
+                    raise ValueError(f"a column's {key!r} is not valid")
+                known[key] = tuple(value) if isinstance(value, list) else value
+        column = cls(**known, version=version)
+        if len(column.ranks) not in (0, len(column.categories)):
+            raise ValueError("a column's 'ranks' do not fit its categories")
+        return column
 
 
 def _is_text(value: Any) -> bool:
@@ -118,12 +149,24 @@ def _is_texts(value: Any) -> bool:
     return isinstance(value, list) and all(map(_is_text, value))
 
 
-_CHECKS = {
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(map(_is_number, value))
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
+_CHECKS: dict[str, Callable[[Any], bool]] = {
     "name": _is_text,
     "kind": KINDS.__contains__,
     "reason": _is_text,
     "missing": _is_number,
     "categories": _is_texts,
+    "ranks": _is_numbers,
+    "bucket": _is_flag,
+    "rare": _is_number,
+    "unseen_share": lambda value: _is_number(value) and 0 <= value <= 1,
     "low": _is_number,
     "high": _is_number,
     "offset": _is_number,
@@ -132,4 +175,5 @@ _CHECKS = {
     "date_order": DATE_ORDERS.__contains__,
     "parts": lambda value: _is_texts(value) and set(value) <= set(PARTS),
     "missing_words": _is_texts,
+    "stray_words": _is_flag,
 }

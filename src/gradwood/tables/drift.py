@@ -1,5 +1,6 @@
 """How far the rows being scored have moved from those that the model was trained on."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,7 @@ from gradwood.tables.column import Column
 from gradwood.tables.numbers import has_percent_signs
 from gradwood.tables.wording import counted, listed
 
-_MANY_UNSEEN = 0.05  # of the rows
+_MANY_UNSEEN = 0.05  # of the rows, beyond those that training's rare categories foretell
 _EXAMPLES = 3
 _FEWEST_ROWS_EMPTY = 20  # in fewer, a column may be empty on purpose or by chance
 
@@ -28,6 +29,9 @@ class Drift:
         self.unseen: Counter[str] = Counter()
         self.far: Counter[str] = Counter()
         self._gaps: Counter[str] = Counter()  # in columns that had none in training
+        self._words: Counter[str] = Counter()  # among numbers or dates, and new
+        #: The share of rows that is expected to be unseen, and whether they have a bucket.
+        self._rare: dict[str, tuple[float, bool]] = {}
         self._examples: dict[str, list[str]] = {}
         self._ranges: dict[str, str] = {}
         #: Whether batches had percent signs, by name and whether training did.
@@ -39,13 +43,19 @@ class Drift:
 
     def count_unseen(self, column: Column, distinct: Distinct, codes: Array) -> None:
         present = distinct.present()
-        if not present.any():
+        if not present.any() and np.isnan(codes).all():
             self._count_gaps(column, len(distinct.rows))
         unseen = np.isnan(codes) & present
         if unseen.any():
-            self.unseen[column.name] += int(distinct.counts()[unseen].sum())
-            examples = pc.unique(distinct.text.filter(unseen))[:_EXAMPLES].to_pylist()
-            self._add_examples(column.name, examples)
+            self._rare[column.name] = column.unseen_share, column.bucket
+            self._count(self.unseen, column.name, distinct, unseen)
+
+    def count_words(self, column: Column, distinct: Distinct, words: Array) -> None:
+        self._count(self._words, column.name, distinct, words)
+
+    def _count(self, counts: Counter[str], name: str, distinct: Distinct, chosen: Array) -> None:
+        counts[name] += int(distinct.counts()[chosen].sum())
+        self._add_examples(name, pc.unique(distinct.text.filter(chosen))[:_EXAMPLES].to_pylist())
 
     def _add_examples(self, name: str, examples: list[str]) -> None:
         self._examples[name] = [*dict.fromkeys(self._examples.get(name, []) + examples)][:_EXAMPLES]
@@ -74,7 +84,9 @@ class Drift:
         self.unseen += later.unseen
         self.far += later.far
         self._gaps += later._gaps
+        self._words += later._words
         self._ranges |= later._ranges
+        self._rare |= later._rare
         for name, examples in later._examples.items():
             self._add_examples(name, examples)
         for key, signs in later._signs.items():
@@ -86,9 +98,15 @@ class Drift:
         total = counted(self.rows, "row")
         unseen = [
             f"Column {name!r} has categories unseen in training, such as "
-            f"{listed(self._examples[name])}, in {count:,} of {total}; they count as missing."
+            f"{listed(self._examples[name])}, in {count:,} of {total}; they count as "
+            f"{'its rare ones' if self._rare[name][1] else 'missing'}."
             for name, count in sorted(self.unseen.items())
-            if count >= _MANY_UNSEEN * self.rows
+            if count >= self._many_unseen(self._rare[name][0])
+        ]
+        words = [
+            f"Column {name!r} has words among its values, such as {listed(self._examples[name])}, "
+            f"in {count:,} of {total}; they count as missing, as its words did in training."
+            for name, count in sorted(self._words.items())
         ]
         far = [
             f"Column {name!r} is far outside its training range ({self._ranges[name]}) in "
@@ -107,4 +125,9 @@ class Drift:
             for name, count in sorted(self._gaps.items())
             if count == self.rows >= _FEWEST_ROWS_EMPTY
         ]
-        return unseen + far + percent + empty
+        return unseen + words + far + percent + empty
+
+    def _many_unseen(self, share: float) -> float:
+        """Return the fewest unseen rows that are a surprise, if this share of them is usual."""
+        by_chance = 3 * math.sqrt(self.rows * share * (1 - share))
+        return (share + _MANY_UNSEEN) * self.rows + by_chance

@@ -16,8 +16,9 @@ from gradwood.tables.column import Column
 from gradwood.tables.dates import date_part
 from gradwood.tables.drift import Drift
 from gradwood.tables.extents import FLOAT32_MAX
+from gradwood.tables.matching import codes_of
 from gradwood.tables.notation import date_order, decimal_mark
-from gradwood.tables.reading import codes_of, flat, flat_cells, moments_of, numbers_of
+from gradwood.tables.reading import flat, flat_cells, moments_of, numbers_of
 from gradwood.tables.scan import agreed
 from gradwood.tables.table import Divided, Table
 
@@ -87,17 +88,23 @@ def _encode_column(
 ) -> None:
     if column.kind == "categorical":
         cells = flat_cells(table, name)
-        codes = codes_of(cells, column.known)
-        out[:, 0] = codes.astype(np.float32)[cells.distinct.rows]
+        codes = codes_of(cells, column.known, column.version)
         if drift is not None:
             drift.count_unseen(column, cells.distinct, codes)
+        unknown = np.isnan(codes)
+        if column.ranks:
+            ranks = np.array([*column.ranks, np.nan])
+            codes = ranks[np.where(unknown, -1, codes).astype(np.intp)]
+        elif column.bucket:
+            codes = np.where(unknown & cells.distinct.present(), len(column.categories), codes)
+        out[:, 0] = codes.astype(np.float32)[cells.distinct.rows]
         return
     if column.kind == "datetime":
-        values = moments_of(table, name, column, _FIX)
+        values = moments_of(table, name, column, _FIX, drift)
         for at, part in enumerate(column.parts):
             out[:, at] = date_part(part, values, column.offset)
     else:
-        values = numbers_of(table, name, column, _FIX)
+        values = numbers_of(table, name, column, _FIX, drift)
         shifted = values - column.offset if column.offset else values
         np.clip(shifted, -FLOAT32_MAX, FLOAT32_MAX, out=out[:, 0], casting="same_kind")
         if drift is not None and not np.isnan(values).all():

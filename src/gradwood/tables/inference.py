@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import dates, hashes, identifiers, notation, numbers, reading
-from gradwood.tables.cells import Arrow, Cells, floats, loose_keys, matches, repeated, texts
-from gradwood.tables.column import ORDER_WORDS, Column
+from gradwood.tables.categories import MOST_CATEGORIES, infer_categories
+from gradwood.tables.cells import Arrow, Cells, floats, matches
+from gradwood.tables.column import CONSTANT, EMPTY, ORDER_WORDS, Column
 from gradwood.tables.encoding import over_columns
 from gradwood.tables.extents import Extent, SparseExtents
 from gradwood.tables.scan import Scan
@@ -22,10 +23,6 @@ from gradwood.tables.wording import counted, listed, quoted
 #: Gives a value for each row of a piece, or for each of its distinct cells.
 Reader = Callable[[Cells], Array]
 
-_MOST_CATEGORIES = 2**18  # that are kept
-_MOST_DIFFERENT = 2**24  # past this, counting cannot tell which are the commonest
-
-_CONSTANT = "has the same value in every row"
 _MOST_WORDS = 10  # different words that a column of numbers or dates may hold
 _MOST_SLIPS = 1000  # the same, if its values are too varied to be categories
 _SERIAL_DAYS = 10_000, 60_000  # 1927 to 2064, as a spreadsheet stores dates
@@ -38,8 +35,12 @@ def infer_schema(
     exclude: Iterable[str] = (),
     categorical: Iterable[str] = (),
     threads: int | None = None,
+    min_level_rows: int = 3,
 ) -> tuple[Schema, list[str]]:
-    """Return the schema of every column but the excluded, and what the user should hear of it."""
+    """Return the schema of every column but the excluded, and what the user should hear of it.
+
+    Neither of them holds a cell's text that fewer than `min_level_rows` rows have.
+    """
     source = table.source
     if source.sparse:
         return _sparse_schema(table, list(exclude), list(categorical))
@@ -48,7 +49,7 @@ def infer_schema(
     names = [name for name in table.names if name not in excluded]
 
     def decide(at: int) -> tuple[Column, list[str]]:
-        inference = _Inference(Scan(table, names[at]))
+        inference = _Inference(Scan(table, names[at]), min_level_rows)
         column = inference.as_categories() if names[at] in forced else inference.decide()
         return column, inference.notes
 
@@ -65,6 +66,8 @@ def infer_schema(
     ]
     if all(column.kind == "ignored" for column in columns):
         advice = " --categorical COL keeps a column." if columns else ""
+        if any("no category with" in reason for reason in left_out):
+            advice = " --set min_level_rows=1 keeps rare categories."
         raise GradwoodError(
             " ".join([f"{source.name} has no column to learn from.", *notes]) + advice
         )
@@ -103,8 +106,9 @@ def _by_row(parse: Callable[[Cells], reading.Parsed]) -> Reader:
 class _Inference:
     """One column's decision, and the notes on it."""
 
-    def __init__(self, scan: Scan) -> None:
+    def __init__(self, scan: Scan, min_level_rows: int) -> None:
         self.scan, self.name, self.options = scan, scan.name, scan.source.options
+        self.min_level_rows = min_level_rows
         self.notes: list[str] = []
 
     def decide(self) -> Column:
@@ -131,36 +135,9 @@ class _Inference:
         return column
 
     def as_categories(self, forced: bool = True) -> Column:
-        scan = reading.flat(self.scan)
-        levels = scan.distinct(lambda cells: cells.keys, _MOST_CATEGORIES + 1)
-        n_values = scan.count(lambda cells: cells.distinct.present())
-        missing = scan.table.total - n_values
-        if n_values == 0:
-            return self._ignored("is empty")
-        if len(levels) == 1 and not missing:
-            return self._ignored(_CONSTANT)
-        different: float = len(levels)
-        if too_many := different > _MOST_CATEGORIES:
-            different = scan.tally(lambda cells: hashes.of_text(cells.keys.drop_null())).different
-        why = identifiers.why_text_is_useless(self.name, levels, different / n_values, n_values)
-        if why and not forced:
-            return self._ignored(why)
-        if different > _MOST_DIFFERENT:
-            return self._ignored(f"has more than {_MOST_DIFFERENT:,} categories")
-        if too_many:
-            levels = scan.commonest(_MOST_CATEGORIES)
-            self.notes.append(
-                f"Column {self.name!r} has more than {_MOST_CATEGORIES:,} categories. That many "
-                "of the commonest are kept, and the rest count as missing."
-            )
-        levels = levels.sort()
-        if alike := levels.filter(repeated(loose_keys(levels))).to_pylist():
-            self.notes.append(
-                f"Column {self.name!r} has categories that differ only in letter case or a full "
-                f"stop, and are kept apart: {listed(sorted(alike, key=str.casefold), 4)}."
-            )
-        categories = tuple(levels.to_pylist())
-        return Column(self.name, "categorical", missing=missing, categories=categories)
+        column, notes = infer_categories(reading.flat(self.scan), self.min_level_rows, forced)
+        self.notes += notes
+        return column
 
     def _numbers_in_text(self) -> Column | None:
         def is_number(cells: Cells) -> Array:
@@ -184,14 +161,14 @@ class _Inference:
         plain = given or notation.shown_marks(scan) or scan.any(numbers.has_point_currency)
         if mark and not plain and (found := scan.first(notation.ambiguous_numbers)):
             self.notes.append(
-                f"Column {self.name!r} has {quoted(found.text)}, read as "
-                f"{numbers.parse(texts([found.text]), mark)[0]:.15g} since other columns have "
-                f"{mark!r} as their decimal mark; --decimal sets it."
+                f"Column {self.name!r} has a number on {scan.where(found)} that could be read in "
+                f"two ways. Its decimal mark is taken to be {mark!r}, as in other columns; "
+                "--decimal sets it."
             )
         if percent := scan.any(numbers.has_percent_signs):
             self.notes.append(f"Column {self.name!r} has percent signs: 50% is read as 0.5.")
-        words = self._words(lambda cells: parse(cells).words, "numbers")
-        return replace(column, decimal=mark, percent=percent, missing_words=words)
+        column = replace(column, decimal=mark, percent=percent)
+        return self._with_words(column, lambda cells: parse(cells).words, "numbers")
 
     def _dates_in_text(self) -> Column | None:
         def is_date(cells: Cells) -> Array:
@@ -208,8 +185,8 @@ class _Inference:
                 f"Column {self.name!r} holds dates with the {ORDER_WORDS[order]}; --date-order "
                 "sets it."
             )
-        words = self._words(lambda cells: parse(cells).words, "dates")
-        return replace(column, date_order=order, missing_words=words)
+        column = replace(column, date_order=order)
+        return self._with_words(column, lambda cells: parse(cells).words, "dates")
 
     def _mostly(self, is_value: Reader, noun: str) -> bool:
         """Tell whether these texts are the column's values, and any others stand for missing."""
@@ -236,24 +213,28 @@ class _Inference:
             return True
         if in_words <= 0.1 * in_values or n_distinct > 2 * _MOST_WORDS:
             self.notes.append(
-                f"Column {self.name!r} is taken as text, though it is mostly {noun}: it has "
-                f"{quoted(found.text)} on {scan.where(found)}. Empty such cells to have it read as "
-                f"{noun}."
+                f"Column {self.name!r} is taken as text, though it is mostly {noun}: "
+                f"{counted(in_words, 'row')} (first on {scan.where(found)}) hold something else. "
+                f"Empty such cells to have it read as {noun}."
             )
         return False
 
-    def _words(self, is_word: Reader, noun: str) -> tuple[str, ...]:
+    def _with_words(self, column: Column, is_word: Reader, noun: str) -> Column:
+        """Record the words that count as missing. A rare one may be a name, and is not kept."""
         scan = self.scan
         if (found := scan.first(is_word)) is None:
-            return ()
-        every = scan.distinct(lambda cells: _text(cells).filter(is_word(cells)), _MOST_CATEGORIES)
-        words = sorted(every.to_pylist())
+            return column
+        words = scan.distinct(lambda it: _text(it).filter(is_word(it)), MOST_CATEGORIES).sort()
+        counts = scan.count_each(_text, words)
+        kept = (counts >= self.min_level_rows) | ~matches(words, r"[\pL\pN]")
+        known, strays = words.filter(kept).to_pylist(), not kept.all()
+        shown = [listed(known)] * bool(known) + ["other text"] * strays
         self.notes.append(
-            f"Column {self.name!r} holds {noun}, so {listed(words)} in "
-            f"{counted(scan.count(is_word), 'row')} (first on {scan.where(found)}) counts as "
+            f"Column {self.name!r} holds {noun}, so {' and '.join(shown)} in "
+            f"{counted(int(counts.sum()), 'row')} (first on {scan.where(found)}) counts as "
             "missing; --categorical reads it as categories."
         )
-        return tuple(words)
+        return replace(column, missing_words=tuple(known), stray_words=strays)
 
     def _numeric(self, read: Reader) -> Column:
         def tally() -> hashes.Tally:
@@ -308,7 +289,7 @@ class _Inference:
         """Return a column with its range and count of gaps."""
         n_rows, missing = self.scan.table.total, extent.missing
         if missing == n_rows:
-            return self._ignored("is empty")
+            return self._ignored(EMPTY)
         if huge := n_rows - missing - extent.present:
             self.notes.append(
                 f"Column {self.name!r} is infinite or beyond ±3.4e38 in {counted(huge, 'row')}; "
@@ -317,11 +298,11 @@ class _Inference:
         if not extent.present:
             return Column(self.name, kind, missing=missing)
         if extent.low == extent.high and extent.present == n_rows:
-            return self._ignored(_CONSTANT)
+            return self._ignored(CONSTANT)
         return Column(self.name, kind, missing=missing, low=extent.low, high=extent.high)
 
     def _ignored(self, reason: str) -> Column:
-        return Column(self.name, "ignored", f"it {reason}")
+        return Column.ignored(self.name, reason)
 
 
 def _offset(low: float, high: float, whole: bool) -> float:

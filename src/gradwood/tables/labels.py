@@ -1,7 +1,7 @@
 """The target column: its task, its classes in the user's own terms, and its values."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import numbers
+from gradwood.tables.categories import na_is_a_value
 from gradwood.tables.cells import (
     Arrow,
     Cells,
@@ -23,14 +24,15 @@ from gradwood.tables.cells import (
 )
 from gradwood.tables.column import Column
 from gradwood.tables.inference import holds_codes
+from gradwood.tables.matching import codes_of
 from gradwood.tables.notation import decimal_mark, mark_to_save
 from gradwood.tables.options import DECIMAL_MARKS
-from gradwood.tables.reading import codes_of, flat, numbers_in, numbers_of
+from gradwood.tables.reading import flat, numbers_in, numbers_of
 from gradwood.tables.scan import Scan, first_distinct
 from gradwood.tables.table import Divided, Table
 from gradwood.tables.wording import listed, quoted
 
-MOST_WHOLE_CLASSES = 20  # more distinct whole numbers than this are a quantity
+_FEW_NUMBERS = 20  # among no more than these, a word is another class
 _MOST_CLASSES, _MOST_CLASSES_IF_ASKED = 1000, 10_000
 _MOST_SPELLINGS = 10 * _MOST_CLASSES_IF_ASKED
 
@@ -43,6 +45,8 @@ class Label:
     task: str
     classes: tuple[Any, ...] = ()  # sorted; all text, all booleans or all numbers
     decimal: str | None = None
+    #: Whole numbers that no task was given for, sorted: they may be class codes after all.
+    possible_classes: tuple[int, ...] = field(default=(), compare=False)
 
     def encode(self, table: Divided, unseen_ok: bool = False) -> Array:
         """Return each row's number or the position of its class: float64, NaN where it has none.
@@ -138,17 +142,13 @@ def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[L
     whole = values is not None and (are_integers or _are_whole(table, values))
     notes = [] if values is not None else _near_duplicates(name, found) + _likely_gaps(name, found)
     if task is None:
-        few = values is None or (whole and len(found) <= MOST_WHOLE_CLASSES)
-        task = "binary" if len(found) == 2 else "multiclass" if few else "regression"
-        if whole:
-            other = "multiclass" if task == "regression" else "regression"
-            notes.append(
-                f"The target {name!r} has {count} distinct whole numbers, so the task is "
-                f"{task}; --task {other} gives the other reading."
-            )
-        if task == "regression":
-            return Label(name, task, decimal=decimal), notes + percent
-        if len(found) > _MOST_CLASSES:
+        declared = scan.like.form == "category"
+        if values is not None and not declared and len(found) > 2:
+            codes = whole and not percent and len(found) <= _MOST_CLASSES
+            candidates = tuple(map(int, found)) if codes else ()
+            return Label(name, "regression", (), decimal, candidates), percent
+        task = "binary" if len(found) == 2 else "multiclass"
+        if len(found) > _MOST_CLASSES and not declared:
             raise GradwoodError(
                 f"The target {name!r} has {count} different values, such as "
                 f"{listed(list(found[:3]))}. Give --task multiclass if they really are classes, "
@@ -197,7 +197,7 @@ def _numbers_if_any(scan: Scan, task: str | None) -> tuple[Array | None, str | N
     if not wants_numbers and scan.any(is_word):
         written = scan.distinct(lambda cells: cells.distinct.text, _MOST_SPELLINGS)
         n_numbers = numbers.read_both_ways(written).is_number().sum()
-        if task is not None or n_numbers <= max(MOST_WHOLE_CLASSES, 0.9 * len(written)):
+        if task is not None or n_numbers <= max(_FEW_NUMBERS, 0.9 * len(written)):
             return None, None
     decimal = mark_to_save(scan)
     fix = ", or give --task multiclass if the target's values are classes"
@@ -222,7 +222,12 @@ def _are_whole(table: Divided, values: Array) -> bool:
 def _distinct_text(scan: Scan) -> Any:
     if pa.types.is_boolean(scan.like.stored_type):
         return sorted(scan.distinct(lambda cells: cells.values.cast(pa.bool_()), 2).to_pylist())
-    text = scan.distinct(lambda cells: cells.distinct.text, _MOST_SPELLINGS).sort()
+    with_na = na_is_a_value(scan)
+
+    def written(cells: Cells) -> Arrow:
+        return cells.distinct.with_gaps(cells.distinct.text) if with_na else cells.distinct.text
+
+    text = scan.distinct(written, _MOST_SPELLINGS).sort()
     keys = category_keys(text)
     firsts = positions_in(pc.unique(keys), keys).astype(np.int64)
     return text.take(firsts).to_pylist()

@@ -6,6 +6,8 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables import hashes
+from gradwood.tables.categories import keys_for
+from gradwood.tables.cells import flags
 from gradwood.tables.notation import date_order, may_hold_dates
 from gradwood.tables.reading import flat, moments_of, numbers_in
 from gradwood.tables.table import Divided, Table
@@ -28,11 +30,13 @@ def read_times(table: Divided, name: str) -> Array:
 def read_group_keys(table: Divided, name: str) -> Array:
     """Return a hash of each row's group, as int64 from 0; -1 for missing."""
     scan = flat(table.scan(name))
+    keys_of = keys_for(scan)
 
     def keys(piece: Table) -> Array:
         cells = piece.cells(scan.name)
-        hashed = (hashes.of_text(cells.keys) >> np.uint64(1)).astype(np.int64)
-        return np.where(cells.distinct.present(), hashed, -1)[cells.distinct.rows]
+        names = keys_of(cells)
+        hashed = (hashes.of_text(names) >> np.uint64(1)).astype(np.int64)
+        return np.where(flags(pc.is_valid(names)), hashed, -1)[cells.distinct.rows]
 
     return scan.values(keys, np.int64)
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers
-from gradwood.tables.cells import Arrow, Cells
+from gradwood.tables.cells import Arrow, Cells, flags
 from gradwood.tables.hashes import Tally, of_text
 
 if TYPE_CHECKING:
@@ -87,6 +87,16 @@ class Scan:
         """Return the number of rows whose cell is among the chosen distinct ones."""
         return sum(self.each(lambda cells: int(cells.distinct.counts()[chosen(cells)].sum())))
 
+    def count_each(self, values: Callable[[Cells], Arrow], known: Arrow) -> Array:
+        """Return the number of rows that have each known value, given those of distinct cells."""
+
+        def ask(cells: Cells) -> Array:
+            places = pc.index_in(values(cells), known).fill_null(len(known)).to_numpy()
+            counts = np.bincount(places, cells.distinct.counts(), len(known) + 1)
+            return counts[:-1].astype(np.int64)
+
+        return self.fold(ask, np.add)
+
     def first(self, chosen: Callable[[Cells], Array]) -> Found | None:
         """Return the first row whose cell is among the chosen distinct ones."""
 
@@ -115,7 +125,7 @@ class Scan:
     def tally(self, hashes: Callable[[Cells], Array]) -> Tally:
         return self.fold(lambda cells: Tally.of(hashes(cells)), Tally.merge)
 
-    def commonest(self, most: int) -> Arrow:
+    def commonest(self, keys: Callable[[Cells], Arrow], most: int) -> Arrow:
         """Return `most` of the column's categories: about the commonest, found in fixed memory.
 
         Rows are counted in two slots that their category's hash picks. The lesser count is at
@@ -127,19 +137,19 @@ class Scan:
             return [(half % _SLOTS).astype(np.intp) for half in (hashed, hashed >> np.uint64(32))]
 
         def best(*candidates: Arrow) -> Arrow:
-            keys = pc.unique(pa.chunked_array(candidates))
-            hashed = of_text(keys)
-            return keys.take(
+            found = pc.unique(pa.chunked_array(candidates))
+            hashed = of_text(found)
+            return found.take(
                 np.lexsort((hashed, -np.minimum(*(counts[it] for it in slots(hashed)))))[:most]
             )
 
         for piece in self.pieces():
             cells = piece.cells(self.name)
-            rows = cells.distinct.counts()[cells.distinct.present()]
-            for slot in slots(of_text(cells.keys.drop_null())):
+            rows = cells.distinct.counts()[flags(pc.is_valid(keys(cells)))]
+            for slot in slots(of_text(keys(cells).drop_null())):
                 np.add.at(counts, slot, rows)
         self.table.workers.add_up(counts)
-        return self.fold(lambda cells: best(cells.keys.drop_null()), best)
+        return self.fold(lambda cells: best(keys(cells).drop_null()), best)
 
     def values(self, read: Callable[["Table"], Array], dtype: type = np.float64) -> Array:
         """Return what `read` makes of each of this worker's rows."""

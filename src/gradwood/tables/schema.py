@@ -9,12 +9,10 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.sparse import SparseRows
 from gradwood.tables.cells import category_keys, texts
-from gradwood.tables.column import Column, Feature
+from gradwood.tables.column import VERSION, Column, Feature
 from gradwood.tables.drift import Drift
 from gradwood.tables.encoding import encode_dense, sparse_encoder
 from gradwood.tables.table import Divided, Table
-
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -59,8 +57,8 @@ class Schema:
     ) -> Array | SparseRows:
         """Return the (rows, features) float32 matrix, stored by columns; sparse for LibSVM.
 
-        Every cell is finite, or NaN for a missing value or an unseen category. A large table
-        must be dense: this worker's rows then come in a scratch file.
+        Every cell is finite, or NaN for a missing value or an unseen category with no bucket. A
+        large table must be dense: this worker's rows then come in a scratch file.
         """
         if drift is not None:
             drift.rows += len(table)
@@ -70,7 +68,7 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "version": VERSION,
+            "version": min((column.version for column in self.columns), default=VERSION),
             "columns": [column.to_json() for column in self.columns],
             "layout": list(self.layout),
         }
@@ -80,7 +78,7 @@ class Schema:
         try:
             version = int(record["version"])
             if version <= VERSION:
-                columns = tuple(map(Column.from_json, record["columns"]))
+                columns = tuple(Column.from_json(it, version) for it in record["columns"])
                 layout = tuple(map(str, record["layout"]))
                 names = {column.name for column in columns}
                 if len(names) < len(columns) or not names <= set(layout):
