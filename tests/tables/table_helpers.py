@@ -1,8 +1,10 @@
 """Training and scoring as far as the matrix, in one call each."""
 
+import csv
 from typing import NamedTuple
 
 import numpy as np
+import openpyxl
 
 from gradwood.tables import (
     Drift,
@@ -53,4 +55,28 @@ def write(folder, content, name="data.csv"):
 def one_column(folder, cells, name="x", delimiter=","):
     """Return a file with these cells beside a column of two letters."""
     lines = [f'"{cell}"{delimiter}{"ab"[at % 2]}' for at, cell in enumerate(cells)]
+    lines = [line.replace('"NA"', "NA") for line in lines]  # with quotes it is no gap
     return write(folder, "\n".join([f"{name}{delimiter}other", *lines]))
+
+
+def columns_of(data, schema=None, **options):
+    """Return every column as a list of what was read, and the notes. A schema means scoring."""
+    with open_source(data, ReadOptions(**options)) as source:
+        tables = list(source.batches(schema, text=source.names))
+        names = tables[0].names
+        found = {name: [c for it in tables for c in it.column(name).to_pylist()] for name in names}
+        return found, source.notes
+
+
+def save_rows(folder, rows, suffix):
+    """Save rows of cells as a CSV or a workbook. None is a gap."""
+    path = folder / f"rows{suffix}"
+    if suffix == ".csv":
+        with path.open("w", newline="") as stream:
+            csv.writer(stream).writerows(rows)
+    else:
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(list(row))
+        book.save(path)
+    return path

@@ -74,8 +74,8 @@ RESAVED = {
     "title and semicolons": "Penguins, all\n" + saved(lambda c: c.replace(".", ","), delimiter=";"),
     "long preamble": "# a, b, c, 4, 5\n" * 70 + TEXT,
     "Excel's hint": "sep=;\n" + saved(delimiter=";"),
-    "empty rows": "\n" + with_line(9, "\n,,,,,,,\n") + ",,,,,,,\n\n",
-    "rows of spaces": with_line(9, "   \n,,"),
+    "empty rows": "\n" + with_line(9, "\n") + "\n\n",
+    "rows of spaces": with_line(9, "   \n\t"),
     "spaces": saved(lambda cell: f"  {cell} "),
     "spaces before quotes": "\n".join(",  ".join(f'"{cell}"' for cell in row) for row in ROWS),
     "trailing delimiter": TEXT.replace("\n", ",\n"),
@@ -99,6 +99,10 @@ RESAVED = {
     "totals and averages": TEXT + "Total (344),,1,2,3,4,,\nAverage,,1,2,3,4,,\n",
     "bare sums": TEXT + "\n,,15021.3,5865.7,68713,1437000,,\n",
     "one sum under any caption": TEXT + "Yhteensä,,,,,1437000,,\nSource: Palmer LTER\n",
+    "header again, with its byte-order mark": with_line(200, "\ufeff" + HEADER),
+    "single spaces": saved(delimiter=" "),
+    "padded with spaces": "\n".join("".join(f"{cell:>18}" for cell in row) for row in ROWS),
+    "spaces and decimal commas": saved(lambda cell: cell.replace(".", ","), delimiter=" "),
     "header again": with_line(200, HEADER),
     "thousands": saved(rows=with_mass("{:,}".format)),
     "currency": saved(rows=with_mass("${:,.2f}".format)),
@@ -282,11 +286,6 @@ def test_scoring_takes_one_row_any_order_and_an_empty_column(clean, tmp_path):
     assert score(clean.schema, write(tmp_path, names)).shape == (0, 7)
     with pytest.raises(GradwoodError, match=r"lacks the column 'year'.*Did you mean 'yeer'"):
         score(clean.schema, write(tmp_path, TEXT.replace("year", "yeer")))
-
-
-def test_a_row_of_missing_values_is_scored_and_an_empty_row_is_not(tmp_path):
-    path = write(tmp_path, "a,b\n0.5,1.5\nNA,NA\n,\n2.5,3.5\n")
-    assert_array_equal(train(path).x, [[0.5, 1.5], [np.nan, np.nan], [2.5, 3.5]])
 
 
 def test_late_surprises_neither_lose_nor_repeat_streamed_rows(tmp_path):

@@ -114,7 +114,7 @@ def test_sheets(tmp_path):
             sheet.append(row)
     book.save(path := tmp_path / "a.xlsx")
     trained = train(path)
-    assert_array_equal(trained.x, [[1, 0], [NAN, 1], [3, 0]])
+    assert_array_equal(trained.x, [[1, 0], [NAN, NAN], [NAN, 1], [3, 0]])
     assert "'Sales'" in trained.notes and "--sheet" in trained.notes
     for sheet in ("next", 3):
         with pytest.raises(GradwoodError, match="'many' on row 2 of sheet 'Next'"):

@@ -1,72 +1,52 @@
-"""The delimiter, title and header of a delimited file, from its first lines.
+"""The dialect, title and header of a delimited file, from its first lines.
 
 DuckDB is told all of this rather than asked: left to guess, it takes a file with one ragged row
 for a single column.
 """
 
-import csv
 import re
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files import LONGEST_LINE, File
+from gradwood.tables.csv_dialect import find_dialect
+from gradwood.tables.csv_records import Dialect, Record
 from gradwood.tables.header import (
     NO_HEADER_ADVICE,
     find_header,
+    has_numbers,
     is_empty,
+    is_gap,
     is_second_header,
-    second_header_note,
     title_note,
     usual_width,
 )
+from gradwood.tables.input_file import File
 from gradwood.tables.names import tidy_names
+from gradwood.tables.numeric_header import Verdict, judge_header
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS
+from gradwood.tables.row_names import has_row_names
 
-_DELIMITERS = "\t;|,"  # the later ones are likelier to occur inside a value
 _SAMPLE_CHARACTERS = 1 << 18
 _FEWEST_SAMPLE_LINES = 20
 
 
-class Record(NamedTuple):
-    line: int  # where it starts, from 1
-    last_line: int
-    cells: list[str]
-
-
 @dataclass(frozen=True)
 class Layout:
-    delimiter: str
+    dialect: Dialect
     names: list[str]
     header: list[str]  # as written, trimmed; empty if there is none
+    header_line: int
+    verdict: Verdict  # on whether the header is one
+    lines_above: int  # to the end of the header
+    second_header: Record | None  # units or descriptions
     width: int  # fields in a row; any beyond the names are empty
-    lines_above: int  # before the first row of data
-    notes: list[str]  # on what was skipped without being asked
-    sample: list[list[str]]
+    notes: list[str]  # on what was skipped or guessed
+    sample: list[list[str]]  # the first rows that have every field
+    quotes_all: bool  # every cell of them
+    quoted: set[int]  # otherwise, the columns that have quotes around every value
     irregular: bool  # in a way that DuckDB would misread rather than refuse
-
-
-def records_of(lines: Iterable[str], delimiter: str, skip: int, name: str) -> Iterator[Record]:
-    """Yield the records after the first `skip` lines, empty ones too."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    reader = csv.reader(islice(lines, skip, None), delimiter=delimiter, skipinitialspace=True)
-    line = skip + 1
-    try:
-        for cells in reader:
-            yield Record(line, skip + reader.line_num, cells)
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
-        raise unclosed_quote(line, name) from error
-
-
-def unclosed_quote(line: int, name: str) -> GradwoodError:
-    return GradwoodError(
-        f'Line {line} of {name} opens a quote (") that is not closed where its value ends. '
-        'Close it, and write a quote inside a value as "".'
-    )
 
 
 def find_layout(file: File, options: ReadOptions) -> Layout:
@@ -75,51 +55,59 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
     delimiter = options.delimiter
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)):
         delimiter, lines, skip = delimiter or declared[1], lines[1:], skip + 1  # Excel's hint
-    delimiter = delimiter or _find_delimiter(lines, file.name)
+    dialect = find_dialect(lines, delimiter, file.name)
 
-    records = list(records_of(lines, delimiter, 0, file.name))
+    records = list(dialect.records([""] * skip + lines, skip, file.name))
     if not whole and len(records) > 1:
         records.pop()  # it may be cut short
+    with_fields = [record for record in records if len(record.cells) > 1]
     records = [record for record in records if not is_empty(record.cells)]
-    if not records:
+    if not (records := records or with_fields * (not options.header)):
         raise GradwoodError(f"{file.name} is empty{f' after line {skip}' if skip else ''}.")
-    rows = [record.cells for record in records]
-    if options.header and _has_row_names(rows):
-        rows[0].insert(0, "")
-    searches = options.header and options.skip_rows is None
-    at = find_header(rows) if searches else 0
-    header = records[at]
-    notes = [title_note(header.line - 1, "line", file.name)] if at else []
+    header, second, notes = records[0], None, []
+    verdict: Verdict = "names"
     if options.header:
-        body, lines_above = rows[at + 1 :], header.last_line
+        searches = options.skip_rows is None
+        at = _find_header(records, dialect) if searches else 0
+        header, records = records[at], records[at + 1 :]
+        notes += [title_note(header.line - 1, "line", file.name)] if at else []
+        body = [record.cells for record in records]
+        if dialect.delimiter == " " and header.cells[0] == "#" and _is_short(header, body, -1):
+            header = header._replace(cells=header.cells[1:])  # NumPy writes names as a comment
+        named_rows, more = has_row_names(header, records, dialect, file.name)
+        cells, notes = [""] * named_rows + header.cells, notes + more
         if searches and body and is_second_header(body[0], body[1:]):
-            second = records[at + 1]
-            body, lines_above = body[1:], second.last_line
-            notes.append(
-                second_header_note(second.cells, f"line {skip + second.line} of {file.name}")
-            )
-        names, width = _names_and_width(header.cells, body)
+            second, records, body = records[0], records[1:], body[1:]
+        verdict = judge_header(cells, body) if searches and not second else "names"
+        names, width = _names_and_width(cells, body)
+        lines_above = header.last_line
     else:
-        body, lines_above = rows, header.line - 1
-        width = usual_width(rows)
+        body, lines_above = [record.cells for record in records], skip
+        width = usual_width(body)
         names = [""] * width
     # DuckDB skips lines by the first line's kind of end, counts a quoted line break as none, and
     # keeps quotes that follow spaces.
-    top = list(islice(file.lines(), skip + lines_above + 1))
-    quoted_breaks = any(
-        '"' in line for line in top[: skip + max(header.last_line, lines_above) - 1]
-    )
+    above = (second or header).last_line if options.header else skip
+    top = list(islice(file.lines(), above + 1))
+    quoted_breaks = any('"' in line for line in top[: max(0, above - bool(options.header))])
     mixed_ends = len({line[len(line.rstrip("\r\n")) :] for line in top} - {""}) > 1
-    padded_quotes = bool(re.search(rf'(?m)(?:^|{re.escape(delimiter)}) {{2,}}"', "".join(lines)))
+    padded_quotes = re.search(rf'(?m)(?:^|{re.escape(dialect.delimiter)}) {{2,}}"', "".join(lines))
+    ragged = any(len(row) != width for row in body)
+    quotes_all, quoted = _quoting(records, dialect, len(names))
     return Layout(
-        delimiter,
-        tidy_names(names, f"Line {skip + header.line} of {file.name}", NO_HEADER_ADVICE),
+        dialect,
+        tidy_names(names, f"Line {header.line} of {file.name}", NO_HEADER_ADVICE),
         [name.strip() for name in names if options.header],
+        header.line,
+        verdict,
+        lines_above,
+        second,
         width,
-        skip + lines_above,
         notes,
         [row for row in body if len(row) == width],
-        mixed_ends or quoted_breaks or padded_quotes or any(len(row) != width for row in body),
+        quotes_all,
+        set() if quotes_all else quoted,
+        bool(dialect.padded or mixed_ends or quoted_breaks or padded_quotes or ragged),
     )
 
 
@@ -134,39 +122,28 @@ def _first_lines(file: File, skip: int) -> tuple[list[str], bool]:
     return lines, True
 
 
-def _find_delimiter(lines: list[str], name: str) -> str:
-    """Return the delimiter that most evenly divides the rows, from a header onwards."""
-    lines = lines[:200]
-
-    def merit(delimiter: str) -> tuple[bool, bool, float]:
-        records = records_of(lines, delimiter, 0, name)
-        rows = [record.cells for record in records if not is_empty(record.cells)]
-        width = usual_width(rows)
-        widths = [len(row) for row in rows]
-        if width == 1:
-            return False, False, 0
-        below = widths[widths.index(width) :]
-        if 2 * sum(count > 1 for count in below) <= len(below) or len(below) == 1 < len(rows) - 2:
-            return False, False, 0  # a stray one in a single column
-        others = _DELIMITERS.replace(delimiter, "").replace(",", "")
-        names = [cell.strip() for cell in rows[-len(below)]]
-        stray = any(mark in name for name in names for mark in others)
-        stray |= names[0].endswith(",") or names[-1].startswith(",")  # a tab beside each comma
-        even = below.count(width) > 0.8 * len(below)
-        return even and not stray, even, widths.count(width) / len(rows)
-
-    merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
-    best = max(_DELIMITERS, key=merits.__getitem__)
-    return best if merits[best][-1] else ","
+def _find_header(records: list[Record], dialect: Dialect) -> int:
+    """Allow for a header that is one name short, which looks like a title."""
+    rows = [record.cells for record in records]
+    at = find_header(rows)
+    if at and _is_short(records[at - 1], rows[at:], 1):
+        is_quoted = all(dialect.quoted(records[at - 1])) and dialect.quoted(records[at])[0]
+        if rows[at][0] in ("0", "1") or (is_quoted and has_numbers(rows[at])):
+            return at - 1
+    return at
 
 
-def _has_row_names(rows: list[list[str]]) -> bool:
-    """Tell whether the first row names all columns but one of row numbers, as R writes it."""
-    header, *body = rows
-    return len(body) > 2 and all(
-        len(row) == len(header) + 1 > 2 and row[0] == str(number) and bool(row[-1])
-        for number, row in enumerate(body[:10], 1)
-    )
+def _quoting(records: list[Record], dialect: Dialect, count: int) -> tuple[bool, set[int]]:
+    """Return whether every cell has quotes, and the columns in which only gaps lack them."""
+    rows = [(it.cells[:count], dialect.quoted(it)) for it in records if len(it.cells) >= count]
+    columns = set(range(count)) if any(any(marks) for _, marks in rows) else set()
+    for cells, marks in rows:
+        columns = {at for at in columns if marks[at] or is_gap(cells[at])}
+    return bool(columns) and all(all(marks[:count]) for _, marks in rows), columns
+
+
+def _is_short(header: Record, body: list[list[str]], by: int) -> bool:
+    return usual_width(body) == len(header.cells) + by
 
 
 def _names_and_width(header: list[str], body: list[list[str]]) -> tuple[list[str], int]:

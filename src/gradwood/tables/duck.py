@@ -6,7 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from gradwood.tables.files import File
+from gradwood.runtime import scratch
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.input_file import File
+
+_THREAD_MEMORY = 2**26  # for its buffers
+_LEAST_MEMORY = 2 * _THREAD_MEMORY
 
 
 class ReadError(Exception):
@@ -17,26 +22,48 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def path_of(file: File) -> str:
-    """Return a file's path as a literal that matches this file alone."""
-    return literal(glob.escape(str(file.path)))
+def read(
+    file: File,
+    function: str,
+    arguments: str,
+    threads: int,
+    batch_rows: int | None = None,
+    query: str = "",
+) -> Iterator[Any]:
+    """Yield the rows of `query FROM function(file, arguments)`, whole or streamed in batches.
+
+    The file must be plain or gzipped.
+    """
+    file.check_checksums()  # which DuckDB does not
+    compression = "gzip" if file.packing else "uncompressed"
+    with file.path() as path:
+        sql = (
+            f"{query} FROM {function}({literal(glob.escape(path))}, compression = '{compression}', "
+            f"hive_partitioning = false, {arguments})"
+        )
+        try:
+            yield from _run(sql, threads, batch_rows)
+        except ReadError as error:
+            raise ReadError(str(error).replace(path, file.name)) from error
+        except MemoryError as error:
+            raise GradwoodError(
+                f"Reading {file.name} needs more memory than the limit allows. Raise "
+                "--memory-limit, or save the table as Parquet."
+            ) from error
 
 
-def compression_of(file: File) -> str:
-    return "'gzip'" if file.gzipped else "'uncompressed'"
-
-
-def query(sql: str, threads: int, batch_rows: int | None = None) -> Iterator[Any]:
-    """Yield a query's rows in order: as one Arrow table, or streamed in batches."""
+def _run(sql: str, threads: int, batch_rows: int | None) -> Iterator[Any]:
     import duckdb
 
+    memory = max(_LEAST_MEMORY, scratch.limit())
     settings: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "python_enable_replacements": False,
         "enable_external_file_cache": False,
-        "temp_directory": "",
-        "threads": threads,
+        "temp_directory": "",  # it never spills, so it leaves no files
+        "memory_limit": f"{memory}B",
+        "threads": min(threads, memory // _THREAD_MEMORY),
     }
     with duckdb.connect(config=settings) as connection:
         try:
@@ -49,7 +76,9 @@ def query(sql: str, threads: int, batch_rows: int | None = None) -> Iterator[Any
         except duckdb.InterruptException:
             raise KeyboardInterrupt from None
         except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
-            raise ReadError(str(error).strip().partition("\n")[0]) from error
+            reason = str(error).strip().partition("\n")[0]
+            is_memory = "Out of Memory Error" in reason  # a stream loses the error's class
+            raise (MemoryError if is_memory else ReadError)(reason) from error
         except RuntimeError as error:
             if str(error) != "Query interrupted":  # how DuckDB reports Ctrl-C
                 raise

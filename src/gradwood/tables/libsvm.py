@@ -16,7 +16,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.sparse import SparseRows
 from gradwood.tables.cells import Arrow, flags, floats, matches
-from gradwood.tables.files import File
+from gradwood.tables.input_file import File
 from gradwood.tables.part import Batch, Part, Request
 from gradwood.tables.wording import quoted
 
@@ -36,9 +36,10 @@ class LibSvmData(NamedTuple):
 
 
 def read_libsvm(path: StrPath) -> LibSvmData:
-    """Read a whole file, which may be gzipped."""
+    """Read a whole file, which may be compressed."""
     file = File.at(path, os.fspath(path))
-    blocks = list(_blocks(file, weighted=True))
+    with file.watched():
+        blocks = list(_blocks(file, weighted=True))
     if not blocks:
         raise GradwoodError(f"{file.name} is empty.")
     labels, weights, queries = (

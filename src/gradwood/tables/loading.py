@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ class _Loaded:
             self._types = {name: _type_of(name, reports) for name in source.names}
             # A number has lost its spelling, which matters if its column turns out to be text.
             lost = {name for it in reports for name in it.guessed if is_text(self._types[name])}
-            if not lost:
+            if lost <= self._text:
                 break
             self._text |= lost
         counts = [report.rows.total() for report in reports]
@@ -143,6 +144,10 @@ class _Loaded:
 def _type_of(name: str, reports: list[_Report]) -> Any:
     found = [pair for report in reports for pair in report.types[name].items()]
     with_values = {kind for kind, has_values in found if has_values}
+    if len(with_values) > 1 and all(map(pa.types.is_temporal, with_values)):
+        with suppress(pa.ArrowException):  # the finest of their units
+            schemas = [pa.schema([("", kind)]) for kind in with_values]
+            return pa.unify_schemas(schemas, promote_options="permissive")[0].type
     return common_type(with_values or {found[0][0] if found else pa.large_string()})
 
 

@@ -4,24 +4,32 @@ import codecs
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
 from gradwood.runtime.workers import current
+from gradwood.tables import stat_files
+from gradwood.tables.arff import ArffFile
+from gradwood.tables.arrow_files import FeatherFile, OrcFile, ParquetFile
 from gradwood.tables.csv_file import CsvFile
 from gradwood.tables.excel import Sheet
-from gradwood.tables.files import File, Scratch, find_files
+from gradwood.tables.files import find_files
+from gradwood.tables.formats import format_of
 from gradwood.tables.frames import frame_part
+from gradwood.tables.input_file import File
+from gradwood.tables.json_file import JsonFile
 from gradwood.tables.libsvm import LibSvmFile, looks_like_libsvm
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import Part
 from gradwood.tables.source import Source
-from gradwood.tables.typed_files import JsonFile, ParquetFile
 
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_PACKED = {b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_ARROW_READERS = {reader.format: reader for reader in (ParquetFile, FeatherFile, OrcFile)}
+_HEAD = 1 << 16  # bytes
 
 
 @contextmanager
@@ -32,43 +40,62 @@ def open_source(
     options = options or ReadOptions()
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
-        yield Source("", lambda _: frame_part(data), None, options)
+        yield Source("", lambda _: frame_part(data), [], options)
         return
-    with ExitStack() as stack:
-        scratch = Scratch(stack)
-        files = find_files(paths, scratch)
-        source = Source(
-            "" if len(files) == 1 else ", ".join(map(os.fspath, paths[:3])),
-            lambda index: _file_part(files[index], options, scratch, thread_count(threads)),
-            [max(1, file.path.stat().st_size) for file in files],
-            options,
-        )
-        for index in range(len(files) if current().size == 1 else 0):
-            source.part(index)  # to refuse a bad file before any is read
-        yield source
+    files = find_files(paths)
+
+    def open_part(index: int) -> Part:
+        with files[index].watched():
+            return _file_part(files[index], options, thread_count(threads))
+
+    name = "" if len(files) == 1 else ", ".join(map(os.fspath, paths[:3]))
+    source = Source(name, open_part, files, options)
+    for index in range(len(files) if current().size == 1 else 0):
+        source.part(index)  # to refuse a bad file before any is read
+    yield source
 
 
-def _file_part(file: File, options: ReadOptions, scratch: Scratch, threads: int) -> Part:
-    """Tell the format by content, since standard input has no suffix and suffixes can be wrong."""
-    magic = file.head(8)
-    if not magic:
+def _file_part(file: File, options: ReadOptions, threads: int) -> Part:
+    if not (head := file.head(_HEAD)):
         raise GradwoodError(f"{file.name} is empty.")
-    if re.match(rb"PAR1[\0-\x1f]", magic) or file.name.lower().endswith(".parquet"):
-        return ParquetFile(file, threads)
-    if magic.startswith(_WORKBOOKS):
+    format = format_of(head, file.name, bool(options.encoding or options.delimiter))
+    if format in _ARROW_READERS:
+        return _ARROW_READERS[format](file, threads)
+    if format in stat_files.READERS:
+        return stat_files.StatFile(file, format, options.encoding)
+    if format == "workbook":
         return Sheet(file, options)
-    for start, packer in _PACKED.items():
-        if magic.startswith(start):
-            raise GradwoodError(f"{file.name} is packed with {packer}. Unpack it, or use gzip.")
+    if format == "NumPy":
+        return _array_part(file)
 
-    file = file.in_utf8(options.encoding, scratch)
-    head = file.head(1 << 16)
+    file = file.decoded(options.encoding)
+    head = file.head(_HEAD) if file.encoding else head
+    if format == "ARFF" and options.skip_rows is None:
+        return ArffFile(file)
     if options.delimiter is None:
         json = re.match(rb'\s*(\[\s*)?\{\s*["}]', head.removeprefix(codecs.BOM_UTF8))
         if json or file.name.lower().endswith((".jsonl", ".ndjson")):
             if head.startswith(codecs.BOM_UTF8):  # which DuckDB refuses in JSON
-                file = file.copy_as_utf8("utf-8-sig", scratch)
+                file = replace(file.plain() if file.encoding else file, encoding="utf-8-sig")
             return JsonFile(file, bool(json and json[1]), threads)
         if looks_like_libsvm(head):
             return LibSvmFile(file)
-    return CsvFile(file, options, scratch, threads)
+    return CsvFile(file, options, threads)
+
+
+def _array_part(file: File) -> Part:
+    try:
+        with file.plain().path() as path:
+            array = np.load(path, allow_pickle=False)
+    except (EOFError, MemoryError, ValueError) as error:
+        raise GradwoodError(
+            f"{file.name} is a NumPy file that is cut off, too large or holds pickled objects. "
+            "Save the table as Parquet or CSV."
+        ) from error
+    if array.ndim != (1 if array.dtype.names else 2):
+        raise GradwoodError(
+            f"{file.name} holds a NumPy array of shape {array.shape}, not rows and columns."
+        )
+    part = frame_part({name: array[name] for name in array.dtype.names or ()} or array)
+    part.name = file.name
+    return part

@@ -1,13 +1,14 @@
 """What every format's reader provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
 from gradwood.runtime.sparse import SparseRows
 from gradwood.tables.cells import Arrow
+from gradwood.tables.column import Column
 
 SAMPLE_ROWS = 1000
 
@@ -29,14 +30,14 @@ WHOLE = Span(Fraction(0), Fraction(1))
 class Request:
     """The columns to read, by position.
 
-    Text files may read a column as numbers to save time, but never those in `text`. Those in
-    `numbers` are known to be numeric. Only a `divisible` part heeds the span.
+    Text files may read a column as numbers to save time, but never those in `text`. `trained`
+    has what the model that is to score the rows knows. Only a `divisible` part heeds the span.
     """
 
     columns: tuple[int, ...]
     batch_rows: int
     text: frozenset[int] = frozenset()
-    numbers: frozenset[int] = frozenset()
+    trained: Mapping[int, Column] = field(default_factory=dict)
     span: Span = WHOLE
 
 
@@ -44,6 +45,12 @@ class Batch(NamedTuple):
     columns: list[Arrow]  # in the request's order
     n_rows: int
     sparse: SparseRows | None = None
+
+
+def in_batches(columns: list[Arrow], n_rows: int, batch_rows: int) -> Iterator[Batch]:
+    for start in range(0, n_rows, batch_rows):
+        size = min(batch_rows, n_rows - start)
+        yield Batch([values.slice(start, size) for values in columns], size)
 
 
 class Part(ABC):

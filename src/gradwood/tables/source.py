@@ -4,16 +4,22 @@ import re
 import shlex
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.tables.cells import Arrow, Cells, common_type, concatenate, texts
+from gradwood.tables.column import Column
+from gradwood.tables.input_file import File
 from gradwood.tables.names import NameIndex, fold
 from gradwood.tables.numbers import decimal_marks
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import SAMPLE_ROWS, WHOLE, Batch, Part, Request, Span
+from gradwood.tables.partitions import partition_columns
 from gradwood.tables.schema import Schema
 from gradwood.tables.table import Table
 from gradwood.tables.wording import counted, listed
@@ -41,21 +47,28 @@ class Facts(NamedTuple):
 class Source:
     """Made by `open_source`. Several files are read one after another, matched by column name.
 
-    sizes  each file's bytes, or None for a frame
+    files  none for a frame
     """
 
     def __init__(
         self,
         name: str,
         open_part: Callable[[int], Part],
-        sizes: list[int] | None,
+        files: list[File],
         options: ReadOptions,
     ) -> None:
         first = open_part(0)
-        self.name, self.sizes, self.options = name or first.name, sizes, options
-        self.names, self.sparse = first.names, first.sparse
+        self.name, self.options, self.sparse = name or first.name, options, first.sparse
+        self.sizes = [max(1, file.size) for file in files] or None
+        self._files = files
+        #: Each file's value for the keys of partition folders.
+        self._folders = {} if self.sparse else partition_columns([file.name for file in files])
+        # A key with one value tells a new model nothing, and is a column only once it is asked for.
+        own = NameIndex(first.names, self.name)
+        varying = [key for key, values in self._folders.items() if len(values.unique()) > 1]
+        self.names = [*first.names, *(key for key in varying if own.get(key) is None)]
         self.usual_mark, self.default_target = first.usual_mark, first.default_target
-        self.n_parts = len(sizes or [0])
+        self.n_parts = max(1, len(files))
         #: The order of day and month that a column's first batch showed, for the later ones.
         self.date_orders: dict[str, str] = {}
         self._open_part, self._parts = open_part, {0: first}
@@ -102,10 +115,16 @@ class Source:
     def sample(self) -> list[Arrow]:
         """Columns that begin with the source's first rows."""
         heads: list[list[Arrow]] = []
-        for part in map(self.part, range(self.n_parts)):
-            if columns := part.sample():
-                heads.append([columns[at] for _, at in sorted(self._positions_in(part).items())])
-            if sum(len(head[0]) for head in heads) >= SAMPLE_ROWS:
+        for index in range(self.n_parts):
+            part = self.part(index)
+            with self._files[index].watched() if self._files else nullcontext():
+                columns = part.sample()
+            if columns:
+                positions = self._positions_in(part).items()
+                heads.append(
+                    [columns[at] for it, at in sorted(positions) if it not in self._folders]
+                )
+            if sum(len(head[0]) for head in heads if head) >= SAMPLE_ROWS:
                 break
         return [
             concatenate(chunks, common_type({chunk.type for chunk in chunks}))
@@ -137,13 +156,16 @@ class Source:
         if self.sparse:
             return {}
         needed = [column.name for column in schema.columns if column.kind != "ignored"]
+        for name in needed:
+            self._adopt_folder(name)
         if not self._parts[0].named:
             # With no names, columns stand as in training: all of them, or only the features.
             features = [column.name for column in schema.columns]
             for layout in (schema.layout, features):
-                if len(layout) == len(self.names):
-                    by_position = dict(zip(layout, self.names, strict=True))
-                    return {name: by_position[name] for name in needed}
+                stored = [name for name in layout if name not in self._folders]
+                if len(stored) == len(self._parts[0].names):
+                    by_position = dict(zip(stored, self._parts[0].names, strict=True))
+                    return {name: by_position.get(name, name) for name in needed}
             if not all(map(self._index.get, needed)):
                 raise GradwoodError(
                     f"{self.name} has {counted(len(self.names), 'column')} and no names. Without "
@@ -172,22 +194,20 @@ class Source:
         There is always a batch, though it may have no rows.
         """
         as_written = {self.find(name) for name in text}
-        names, numbers = self.names, set()
+        names, trained = self.names, {}
         if schema is not None and not self.sparse:
             matched = self.match(schema)
-            for column in schema.columns:
-                if column.kind == "numeric" and column.decimal != ",":
-                    numbers.add(matched[column.name])
-                elif column.kind != "ignored":
-                    as_written.add(matched[column.name])
-            wanted = numbers | as_written
-            names = [name for name in names if name in wanted]
+            trained = {matched[it.name]: it for it in schema.columns if it.kind != "ignored"}
+            as_written |= {
+                name for name, it in trained.items() if it.kind != "numeric" or it.decimal == ","
+            }
+            names = [name for name in self.names if name in trained or name in as_written]
         # Each batch costs a few calls for every column, so wide tables need many rows in one.
         rows = rows or max(2048, min(_MOST_BATCH_ROWS, _BATCH_CELLS // max(1, len(self.names))))
         start = 0
         for index in range(self.n_parts):
             self._first_rows[index:] = [start]
-            for batch in self.read_part(index, as_written, rows, names=names, numbers=numbers):
+            for batch in self.read_part(index, as_written, rows, names=names, trained=trained):
                 columns = dict(zip(names, map(Cells, batch.columns), strict=True))
                 yield Table(self, columns, range(start, start + batch.n_rows), batch.sparse)
                 start += batch.n_rows
@@ -201,19 +221,30 @@ class Source:
         rows: int,
         span: Span = WHOLE,
         names: list[str] | None = None,
-        numbers: Iterable[str] = (),
+        trained: Mapping[str, Column] | None = None,
     ) -> Iterator[Batch]:
         """Yield a part's batches that have rows. `Request` explains the arguments."""
         part = self.part(index)
         positions = self._positions_in(part)
+        names = self.names if names is None else names
         request = Request(
-            tuple(positions[name] for name in (self.names if names is None else names)),
+            tuple(positions[name] for name in names if name in positions),
             rows,
-            frozenset(positions[name] for name in text),
-            frozenset(positions[name] for name in numbers),
+            frozenset(positions[name] for name in text if name in positions),
+            {positions[name]: it for name, it in (trained or {}).items() if name in positions},
             span,
         )
-        return (batch for batch in part.batches(request) if batch.n_rows)
+        with self._files[index].watched() if self._files else nullcontext():
+            for batch in part.batches(request):
+                if self._files:
+                    self._files[index].check_unchanged()
+                if batch.n_rows:
+                    stored, own = iter(batch.columns), np.full(batch.n_rows, index)
+                    columns = [
+                        next(stored) if name in positions else self._folders[name].take(own)
+                        for name in names
+                    ]
+                    yield batch._replace(columns=columns)
 
     def where(self, row: int) -> str:
         """Return the place of a row that has been read."""
@@ -222,16 +253,23 @@ class Source:
 
     def _positions_in(self, part: Part) -> dict[str, int]:
         positions = {self._index.get(name) or name: at for at, name in enumerate(part.names)}
-        differing = sorted(positions.keys() ^ set(self.names))
-        if differing or len(part.names) != len(self.names):
+        differing = sorted((positions.keys() ^ set(self.names)) - self._folders.keys())
+        if differing or len(positions) != len(part.names):
             raise GradwoodError(
                 f"{part.name} and {self._parts[0].name} have different columns: only one of them "
                 f"has {listed(differing or part.names)}. Files read together must have the same."
             )
         return positions
 
+    def _adopt_folder(self, name: str) -> None:
+        key = NameIndex(self._folders, self.name).get(name) if self._folders else None
+        if key is not None and self._index.get(name) is None:
+            self.names = [*self.names, key]
+            self._index = NameIndex(self.names, self.name)
+
     def _get(self, name: str) -> str | None:
-        found = self._index.get(name := str(name))
+        self._adopt_folder(name := str(name))
+        found = self._index.get(name)
         if found is not None or self._parts[0].named:
             return found
         if self.default_target and fold(name) in ("target", "y", "class"):

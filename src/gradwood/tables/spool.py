@@ -3,19 +3,15 @@
 import math
 import os
 import pickle
-import tempfile
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from gradwood.runtime import scratch
-from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.workers import current
+from gradwood.tables.temporary import TemporaryFile
 
 _ALIGNMENT = 16
 
@@ -38,9 +34,7 @@ class Spool:
 
     def __init__(self, in_memory: bool = False) -> None:
         self._room = math.inf if in_memory else allowance()
-        self._folder = os.fspath(scratch.folder())
-        self._whose = f" on worker {current().rank}" if current().size > 1 else ""
-        self._file: IO[bytes] | None = None
+        self._file = TemporaryFile("the table's rows")
         self._lock = threading.Lock()
 
     def put(self, value: Any) -> Ticket:
@@ -55,7 +49,7 @@ class Spool:
             self._room -= int(index.sum())
             if self._room >= 0:
                 return lambda: value
-        with self._opened() as file:
+        with self._lock, self._file.opened() as file:
             offset = file.seek(0, os.SEEK_END)
             file.write(index)
             for part in parts:
@@ -65,7 +59,7 @@ class Spool:
         return partial(self._read, offset)
 
     def _read(self, offset: int) -> Any:
-        with self._opened() as file:
+        with self._lock, self._file.opened() as file:
             file.seek(offset)
             (count,) = np.frombuffer(file.read(8), np.int64)
             sizes = np.frombuffer(file.read(8 * count), np.int64)
@@ -76,21 +70,3 @@ class Spool:
             data[at : at + size].data for at, size in zip(starts, sizes, strict=False)
         )
         return pickle.loads(frame, buffers=buffers)  # only this object can write to the file
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        try:
-            with self._lock:
-                if self._file is None:
-                    self._file = tempfile.TemporaryFile(dir=self._folder, prefix="gradwood-")  # noqa: SIM115
-                    weakref.finalize(self, _discard, self._file)
-                yield self._file
-        except OSError as error:
-            raise GradwoodError(
-                f"Could not keep the table's rows in {self._folder}{self._whose}: "
-                f"{error.strerror}. Make room there, or choose another folder with --scratch."
-            ) from error
-
-
-def _discard(file: Any) -> None:
-    file.raw.close()  # without a flush, which a full disk would refuse again

@@ -3,21 +3,30 @@
 import gzip
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
-from gradwood.tables.cells import Arrow, Cells, is_text, standard, texts
+from gradwood.tables.cells import Arrow, Cells, as_text, is_text, standard, texts
 from gradwood.tables.wording import counted, quoted
 
-_FORMULA = r"^(?:[\t\r]|[\s\p{Zs}]*[-+=@＝＋－＠])"
-_HARMLESS = r"^ *(?:[-+]?\p{Sc}?[\d.,]*\d\.?(?:[eE][-+]?\d+)?%?|[-+]) *$"
+_TERM = r"(?:[\d.]*\d|[A-Za-z]{1,3}\d{1,7})"  # a number or a cell's address
+# After a sign or @, it takes an operator, a bracket or the like to make a formula, or else terms.
+_FORMULA = (
+    r"^[\s\p{Zs}]*(?:[=＝]|[-+@＋－＠]+(?:[\pL\pM\pN_ .,'@-]*[^-\pL\pM\pN_ .,'@]"
+    rf"|(?: *-* *{_TERM})(?: *-+ *{_TERM})* *$))"
+)
+_HARMLESS = (
+    r"^ *(?:[-+]?\p{Sc}?[\d.,]*\d\.?(?:[eE][-+]?\d+)?%?|[-+]+"
+    r"|-\d+ days? \+?[\d:.]+) *$"  # the last is a duration
+)
 # Spreadsheets in many countries split at semicolons and tabs too.
 _NEEDS_QUOTES = r'[",;\t\r\n]'
 # Endings that promise another format.
@@ -42,6 +51,8 @@ class ResultWriter:
             raise GradwoodError(
                 f"Cannot write {path}: results are CSV or Parquet. Use .csv, .tsv or .parquet."
             )
+        if sys.stdout is None and self._name in ("", "/dev/stdout"):
+            raise GradwoodError("Standard output is closed. Name a file with --out.")
         self._raw = raw
         self._delimiter = "\t" if inner.endswith(".tsv") else ","
         self._stack = ExitStack()
@@ -65,7 +76,8 @@ class ResultWriter:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._stack.__exit__(kind, error, traceback)
+        with self._output_named():
+            self._stack.__exit__(kind, error, traceback)
 
     @property
     def notes(self) -> list[str]:
@@ -82,19 +94,31 @@ class ResultWriter:
             standard(values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values))
             for values in columns.values()
         ]
-        if self._name.endswith(_PARQUET):
-            self._write_parquet(pa.table(arrays, names=list(columns)))
-            return
-        if not self._started:
-            self._write_lines([texts([name]) for name in columns])
-            self._started = True
-        self._write_lines(arrays)
+        with self._output_named():
+            if self._name.endswith(_PARQUET):
+                self._write_parquet(pa.table(arrays, names=list(columns)))
+                return
+            if not self._started:
+                self._write_lines([texts([name]) for name in columns])
+                self._started = True
+            self._write_lines(arrays)
+
+    @contextmanager
+    def _output_named(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno is not None and error.filename is None:
+                error.filename = os.fspath(self._path or "standard output")
+            raise
 
     def _write_parquet(self, rows: Any) -> None:
         import pyarrow.parquet
 
         if self._parquet is None:
-            writer = pyarrow.parquet.ParquetWriter(self._stream, rows.schema)
+            writer = pyarrow.parquet.ParquetWriter(
+                self._stream, rows.schema, write_page_checksum=True
+            )
             self._parquet = self._stack.enter_context(writer)
         try:
             rows = rows.cast(self._parquet.schema)
@@ -129,6 +153,10 @@ class ResultWriter:
             values = values.dictionary_decode()
         if Cells(values).form == "nested":
             values = texts([None if cell is None else str(cell) for cell in values.to_pylist()])
+        if pa.types.is_duration(values.type):
+            return _duration_texts(values)
+        if pa.types.is_float64(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 1e10:
+            return as_text(values)  # a long id keeps its digits
         if not is_text(values.type):
             return values.cast(pa.large_string())
         encoded = pc.dictionary_encode(values.cast(pa.large_string()), null_encoding="encode")
@@ -147,3 +175,15 @@ class ResultWriter:
             wrapped = pc.replace_substring_regex(doubled, r"(?s)^(.*)$", r'"\1"')
             text = pc.if_else(needs_quotes, wrapped, text)
         return text.take(encoded.indices)
+
+
+def _duration_texts(values: Arrow) -> Arrow:
+    """Return durations as pandas writes them, such as "0 days 00:01:30"."""
+    ticks = pc.fill_null(values.cast(pa.int64()), 0).to_numpy()
+    per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[values.type.unit]
+    days, rest = np.divmod(ticks, 86_400 * per_second)
+    clock = pa.array(rest * (10**9 // per_second), pa.time64("ns")).cast(pa.string())
+    clock = pc.replace_substring_regex(clock, r"\.0+$|000$", "")
+    between = pc.if_else(days < 0, " days +", " days ")
+    text = pc.binary_join_element_wise(pa.array(days).cast(pa.string()), clock, between)
+    return pc.if_else(pc.is_valid(values), text, None).cast(pa.large_string())
