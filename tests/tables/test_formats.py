@@ -157,6 +157,7 @@ def test_a_sheet_keeps_stored_numbers_beside_decimal_commas(decimal, tmp_path):
     [
         (b'{"a": 3', "line 3 is not one whole object"),
         (b'{"a": "\xe9"}', "Line 3 .*--encoding"),
+        (b'{"a": 3}\r{"a": 5}', "Line 3 .*carriage return"),
         (b'{"A": 3}', "Line 3 .*'A'.*'a' only in letter case"),
     ],
 )

@@ -132,7 +132,14 @@ def test_numpy_s_own_text_is_read(tmp_path):
 
 @pytest.mark.parametrize(
     "lines",
-    [["full name", "Ann Lee", "Bo Li"], ["net mass", "1 kg", "2 kg"], ["mass", "1 kg", "2 g"]],
+    [
+        ["full name", "Ann Lee", "Bo Li"],
+        ["net mass", "1 kg", "2 kg"],
+        ["mass", "1 kg", "2 g"],
+        ["seen", "2024-01-02 10:00"],
+        ["town", "New York", "La Paz"],
+        ["full name", *["Ann Lee", "Bo Li"] * 4, "Cy van Dam"],
+    ],
 )
 def test_one_column_of_phrases_stays_whole(lines, tmp_path):
     assert columns_of(write(tmp_path, "\n".join(lines)))[0] == {lines[0]: lines[1:]}

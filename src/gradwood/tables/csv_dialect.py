@@ -20,7 +20,8 @@ def find_dialect(lines: list[str], delimiter: str | None, name: str) -> Dialect:
     _, is_even, share = merits[best]
     if not is_even or (best == "," and _has_only_decimal_commas(lines[:200])):
         spaced = _spaced(lines)
-        if _is_table(_rows(spaced, lines[:200], name), spaced.padded or '"' in "".join(lines)):
+        is_deliberate = sum(bool(re.search(r'\S  +\S|" "', it)) for it in lines) > len(lines) / 2
+        if _is_table(_rows(spaced, lines[:200], name), is_deliberate):
             return spaced
     return Dialect(best if share else ",")
 
@@ -71,7 +72,9 @@ def _is_table(rows: list[list[str]], is_deliberate: bool) -> bool:
     columns = list(zip(*rows[first + 1 :], strict=False))
     numeric = [mostly(is_number, column) for column in columns]
     has_unit = width == 2 and len(full) > 2 and any(len(set(column)) == 1 for column in columns)
-    return all(numeric) or is_deliberate or (any(numeric) and not has_unit)
+    if not any(numeric):
+        return is_deliberate and first == 0
+    return all(numeric) or is_deliberate or not has_unit
 
 
 def _spaced(lines: list[str]) -> Dialect:

@@ -101,6 +101,11 @@ class JsonFile(Part):
     def _check_lines(self) -> None:
         """Name the line at fault, which DuckDB miscounts."""
         for number, line in enumerate(() if self._in_array else self._file.lines(), 1):
+            if line.endswith("\r"):
+                raise GradwoodError(
+                    f"Line {number} of {self.name} ends in a carriage return alone, and JSON Lines "
+                    "needs line feeds. Save it with those."
+                )
             try:
                 json.loads(line.strip() or "{}").keys()
             except (AttributeError, RecursionError, ValueError):

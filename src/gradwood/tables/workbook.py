@@ -18,6 +18,7 @@ from gradwood.tables.wording import listed
 # calamine holds every cell between a sheet's corners. A sheet may pass one limit, but not both.
 MAX_SPANNED_CELLS, MAX_SPANNED_FOR_EACH_FILLED = 5_000_000, 100
 
+_ROW = re.compile(rb'<row r="(\d{1,9})"')
 _CELL = rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})(\d{1,9})"'
 _FILLED = re.compile(_CELL + rb"[^>]*(?<!/)>\s*<(?:\w+:)?[vif]")
 _EMPTY_TEXT = re.compile(_CELL + rb'[^>]*t="inlineStr"\s*(?:/>|></)')  # how pandas writes a gap
@@ -104,21 +105,32 @@ class _Archive:
         """Refuse a sheet that is out of proportion. Return the rows that have gaps written out."""
         if title not in self.sheets:
             return set()
-        letters, ends, filled, gap_rows = set(), [], 0, set()
+        # Counting tags shows most sheets to be well within the limit.
+        height, width, filled, gap_rows = 0, 26, 0, set()
+        for block in self._blocks(self.sheets[title]):
+            height = max([height, *map(int, _ROW.findall(block))])
+            while width < 26**3 and re.search(rb' r="[A-Z]{%d}' % (2 + (width > 26)), block):
+                width *= 27
+            filled += block.count(b"</c>")
+            last_value = max(block.rfind(b"</v>"), block.rfind(b"</t>"), 0)
+            gap_rows |= {int(row) for _, row in _EMPTY_TEXT.findall(block, last_value)}
+        if not height or _is_too_sparse(height * width, filled):
+            self._check_corners(title)
+        self._check_shared_text(title)
+        return gap_rows
+
+    def _check_corners(self, title: str) -> None:
+        letters, ends, filled = set(), [], 0
         for block in self._blocks(self.sheets[title]):
             if cells := _FILLED.findall(block):
                 columns, rows = map(set, zip(*cells, strict=True))
                 letters |= columns
                 ends += [min(map(int, rows)), max(map(int, rows))]
                 filled += len(cells)
-            if b"inlineStr" in block:
-                gap_rows |= {int(row) for _, row in _EMPTY_TEXT.findall(block)}
         if filled:
             numbers = [sum((c - 64) * 26**at for at, c in enumerate(it[::-1])) for it in letters]
             area = (max(ends) - min(ends) + 1) * (max(numbers) - min(numbers) + 1)
             _check_span(f"Sheet {title!r} of {self._file.name}", area, filled, max(ends))
-            self._check_shared_text(title)
-        return gap_rows
 
     def _check_shared_text(self, title: str) -> None:
         """A text is stored once, and copied into every cell that has it."""
@@ -161,8 +173,12 @@ class _Archive:
         return {title: member for title, member in members.items() if member in stored}
 
 
+def _is_too_sparse(area: int, filled: int) -> bool:
+    return area > max(MAX_SPANNED_CELLS, MAX_SPANNED_FOR_EACH_FILLED * filled)
+
+
 def _check_span(name: str, area: int, filled: int, last_row: int) -> None:
-    if area > max(MAX_SPANNED_CELLS, MAX_SPANNED_FOR_EACH_FILLED * filled):
+    if _is_too_sparse(area, filled):
         raise GradwoodError(
             f"{name} spans {area:,} cells, down to row {last_row:,}, and fills {filled:,}. The "
             f"limit is {MAX_SPANNED_CELLS:,} unless one in {MAX_SPANNED_FOR_EACH_FILLED} is "
