@@ -44,7 +44,7 @@ def contenders(width):
         optimizer.step()
 
     # With clipping off, all that the Trainer adds to the plain step is there for the check.
-    trainer = gw.Trainer(model, optimizer, gw.TrainConfig(max_grad_norm=None))
+    trainer = gw.Trainer(model, optimizer)
     trainer.set_loss(loss_fn)
     tracer = gw.debug.trace()
     return tracer, {

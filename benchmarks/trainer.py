@@ -30,7 +30,8 @@ def tiny_mlp():
 # Each of these returns a function that runs one epoch: forward, loss, backward, clipping to norm 1,
 # an SGD step with momentum, and reading the loss out.
 def with_gradwood(net, batches):
-    trainer = gw.Trainer(net, gw.optim.SGD(net.named_parameters(), **SETTINGS))
+    optimizer = gw.optim.SGD(net.named_parameters(), **SETTINGS)
+    trainer = gw.Trainer(net, optimizer, gw.TrainConfig(max_grad_norm=1.0))
     trainer.set_loss(nn.MSELoss())
     return lambda: trainer.train(1, lambda: batches, net)
 

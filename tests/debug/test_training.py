@@ -161,3 +161,38 @@ def test_the_command_points_at_a_nan_that_made_the_script_raise(tmp_path):
     assert result.exit_code == 1
     assert "RuntimeError" in result.stderr and "runpy" not in result.stderr
     assert "p = torch.zeros(3) / 0" in result.stderr.partition("This may be why")[2]
+
+
+GUARDED = """
+import os
+w = torch.ones(2, requires_grad=True)
+for shift in (0, 5, 0):
+    loss = (w - shift).log().sum()
+    if not loss.isfinite():
+        {}
+    loss.backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        ("sys.exit(3)", 3),
+        ("sys.exit()", 1),
+        ("os._exit(0)", 1),
+        ("assert False", 1),
+        ("break", 1),
+        ("continue", 0),
+    ],
+)
+def test_the_command_gives_no_all_clear_after_a_nan_loss(tmp_path, monkeypatch, answer, status):
+    monkeypatch.setattr("os._exit", pytest.fail)
+    result = run_command(tmp_path, GUARDED.format(answer))
+    assert result.exit_code == status and "No NaN" not in result.stderr
+    assert "loss = (w - shift).log().sum()" in result.stderr
+
+
+def test_the_command_does_not_blame_a_mask_for_another_error(tmp_path):
+    text = "x = torch.zeros(2).masked_fill(torch.eye(2) > 0, -torch.inf)\nassert x.max() > 1"
+    result = run_command(tmp_path, text)
+    assert result.exit_code == 1 and "No NaN or Inf" in result.stderr

@@ -50,6 +50,7 @@ def sgd(parameters):
 
 
 def make_trainer(net, *callbacks, optimizer=None, **config):
+    config = {"max_grad_norm": 1.0} | config
     trainer = gw.Trainer(net, optimizer or sgd(net.parameters()), gw.TrainConfig(**config))
     trainer.set_loss(nn.MSELoss())
     for callback in callbacks:
@@ -222,7 +223,7 @@ def validation_is_over_all_the_workers_batches():
     shares, held_out, net = make_shares(), make_shares([[], [3, 1, 7], [2]]), make_net()
     stopping = gw.loop.EarlyStopping(1, min_delta=100, monitor="worst", restore_best=True)
     trainer = make_trainer(net, stopping)
-    trainer.add_metric("worst", lambda outputs, y: (outputs - y).abs().max())
+    trainer.add_metric("worst", lambda outputs, y: (outputs - y).abs().max(), maximize=False)
     result = trainer.train(9, shares[RANK].copy, net, val_fn=held_out[RANK].copy)
     x, y = joined(batch for own in held_out for batch in own)
     loss = nn.functional.mse_loss(net(x), y).item()
@@ -231,6 +232,20 @@ def validation_is_over_all_the_workers_batches():
     assert trainer.metrics.metrics["worst"][0] == pytest.approx((net(x) - y).abs().max().item())
     assert trainer.evaluate(held_out[RANK]) == pytest.approx(loss)
     assert all(each == trainer.metrics for each in gathered(trainer.metrics))
+
+
+def metrics_see_every_workers_text():
+    seen, net = [], make_net()
+    own = make_shares([[], [3, 1], [2]])[RANK]
+    held_out = [(x, {"y": y, "text": [f"worker {RANK}"] * len(y)}) for x, y in own]
+    trainer = make_trainer(net)
+    trainer.set_loss(lambda outputs, targets: nn.functional.mse_loss(outputs, targets["y"]))
+    trainer.add_metric("rows", lambda _, targets: seen.extend(targets["text"]) or 0)
+    trainer.train(1, list, net, val_fn=held_out.copy)
+    assert seen == ["worker 1"] * 4 + ["worker 2"] * 2 * (SIZE > 2)
+    once = iter(held_out)
+    with pytest.raises(gw.GradwoodError, match="used up"):
+        trainer.train(2, list, net, val_fn=lambda: once)
 
 
 def one_workers_nan_is_skipped_by_all():
@@ -348,6 +363,7 @@ CASES = [
     a_layer_thawed_along_the_way,
     buffers_come_from_a_worker_that_had_batches,
     validation_is_over_all_the_workers_batches,
+    metrics_see_every_workers_text,
     one_workers_nan_is_skipped_by_all,
     float16_backs_off_on_all,
     a_distributed_sampler_is_given_each_epoch,

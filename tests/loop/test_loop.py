@@ -9,78 +9,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from loop.kit import Counting, Listener, crash
 
 from gradwood import GradwoodError, loop
 from gradwood.loop import CallbackAction
 from gradwood.loop.state_file import read_state, write_state
 
 NAN = math.nan
-
-
-class Counting(loop.Trainable):
-    """Its whole model is the number of steps taken. Validation losses are read from a list."""
-
-    lr = 0.5
-
-    def __init__(self, length=3, scores=None):
-        self.length, self.scores = length, scores
-        self.taken, self.opened, self.rates = 0, [], []
-
-    def set_lr(self, lr):
-        self.lr = lr
-
-    def batches(self, epoch, done):
-        self.opened.append(epoch)
-        return range(done, self.length), self.length
-
-    def step(self, batch):
-        self.taken += 1
-        self.rates.append(self.lr)
-        return 10.0 - self.taken, batch + 1
-
-    def end_epoch(self):
-        if self.scores is not None:
-            score = self.scores[self.opened[-1]]
-            return loop.Evaluation(score, {"gain": -score})
-
-    def maximizes(self, metric):
-        return metric == "gain"
-
-    def snapshot(self):
-        return self.taken
-
-    def restore(self, snapshot):
-        self.taken = snapshot
-
-    def state_dict(self):
-        return {"taken": self.taken, "lr": self.lr}
-
-    def load_state_dict(self, state):
-        self.taken, self.lr = state["taken"], state["lr"]
-
-
-class Listener:
-    """Records every event, and answers the `nth` of one kind with `act()`."""
-
-    def __init__(self, event=None, nth=0, act=lambda: CallbackAction.STOP):
-        self.events, self.trigger, self.act = [], (event, nth + 1), act
-
-    def __getattr__(self, name):
-        if not name.startswith("on_"):
-            raise AttributeError(name)
-
-        def hook(context):
-            self.events.append((name[3:], context))
-            return self.act() if (name[3:], len(self.of(name[3:]))) == self.trigger else None
-
-        return hook
-
-    def of(self, event):
-        return [context for name, context in self.events if name == event]
-
-
-def crash():
-    raise ZeroDivisionError
 
 
 def test_events_and_their_contexts():
@@ -163,12 +98,13 @@ def test_nan_alone_uses_up_patience():
     assert stopping.best_epoch is None
 
 
-def test_a_fresh_run_says_that_it_will_replace_checkpoints(tmp_path, caplog):
-    loop.run(Counting(1, [3, 2]), 1, [loop.Checkpoint(tmp_path)])
-    loop.run(Counting(1, [3, 2]), 2, [loop.Checkpoint(tmp_path)], resume=tmp_path)
-    assert not caplog.text
-    loop.run(Counting(1, [3, 2]), 1, [loop.Checkpoint(tmp_path)])
-    assert "will replace the checkpoints" in caplog.text
+def test_a_score_of_unknown_direction_is_refused_before_any_step():
+    model = Counting(1, [1])
+    model.maximizes = lambda metric: loop.Trainable.maximizes(model, metric)
+    with pytest.raises(GradwoodError, match="maximize=True"):
+        loop.run(model, 1, [loop.EarlyStopping(monitor="gain")])
+    assert not model.taken
+    assert loop.run(model, 1, [loop.EarlyStopping(monitor="gain", maximize=True)]).final_epoch
 
 
 def test_an_unknown_monitor_is_named():
@@ -216,7 +152,7 @@ def test_a_failed_write_is_reported_and_keeps_the_last_checkpoint(tmp_path, monk
         raise OSError(28, "No space left on device")
 
     fill = Listener("epoch_begin", 1, lambda: monkeypatch.setattr("os.fsync", full_disk))
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*last\.ckpt"):
         loop.run(Counting(), 3, [loop.Checkpoint(tmp_path, save_best=False), fill])
     assert read_state(tmp_path / "last.ckpt")["model"]["taken"] == 3
     assert len(list(tmp_path.iterdir())) == 1
@@ -246,6 +182,8 @@ def test_state_files_keep_types_and_hold_no_pickle(tmp_path):
     assert zipfile.ZipFile(tmp_path / "s").namelist() == ["manifest.json", "0.bin", "1.npy"]
     with pytest.raises(GradwoodError, match="can't hold a function"):
         write_state(tmp_path / "s", {"f": crash})
+    with pytest.raises(GradwoodError, match="can't hold a NumPy array of objects"):
+        write_state(tmp_path / "s", {"f": np.array([crash])})
 
 
 def test_ctrl_c_finishes_the_step_saves_and_is_then_raised(tmp_path):

@@ -48,7 +48,7 @@ def test_the_replay_makes_the_same_random_draws(draw):
 
 @pytest.mark.parametrize(
     "config",
-    [{"max_grad_norm": None}, {"gradient_accumulation_steps": 3}, {"precision": "float16"}],
+    [{"max_grad_norm": 1.0}, {"gradient_accumulation_steps": 3}, {"precision": "float16"}],
 )
 def test_a_nan_gradient_is_blamed_on_its_forward_line(config):
     net = make_net()
@@ -80,7 +80,7 @@ def test_skip_trains_as_if_the_window_were_not_there(length):
 
 def test_finite_gradients_whose_squares_overflow_are_clipped():
     weight = torch.zeros(4, requires_grad=True)
-    trainer = gw.Trainer([weight], gw.optim.SGD([weight], lr=1))
+    trainer = gw.Trainer([weight], gw.optim.SGD([weight], lr=1), gw.TrainConfig(max_grad_norm=1))
     trainer.set_loss(lambda outputs, targets: (outputs * targets).sum())
     trainer.train_step((None, torch.full((4,), 1e25)), lambda _: weight)
     assert weight.tolist() == pytest.approx([-0.5] * 4)
@@ -188,20 +188,63 @@ def test_a_spoiled_parameter_is_named():
         make_trainer(net).train(1, lambda: make_batches(4))
 
 
+def guarded(ending):
+    def loss(outputs, _):
+        if not outputs.isfinite().all():
+            raise ending
+        return outputs.mean()
+
+    return loss
+
+
+@pytest.mark.parametrize("call", ["train_step", "evaluate", "predict"])
 @pytest.mark.parametrize(
     "loss",
     [
         lambda outputs, y: torch.nn.functional.binary_cross_entropy(outputs, y.sigmoid()),
         # torch.compile turns validation off for the whole process, so it is asked for here.
         lambda outputs, y: -torch.distributions.Normal(outputs, 1, True).log_prob(y).mean(),
+        lambda outputs, y: torch.linalg.cholesky(outputs @ outputs.T).sum(),
+        lambda outputs, y: y[int(outputs[0])],
+        guarded(AssertionError),
+        guarded(SystemExit),
     ],
 )
-def test_an_error_that_pytorch_raises_at_a_nan_gets_its_line(loss):
+def test_an_error_that_a_nan_causes_gets_its_line(loss, call, caplog):
+    trainer, (batch,) = make_trainer(net := make_net()), make_batches(4)
+    trainer.set_loss(lambda outputs, _: outputs)
+    argument = {"train_step": batch, "evaluate": [batch], "predict": batch[0]}[call]
+    with pytest.raises((AssertionError, RuntimeError, SystemExit, ValueError)) as caught:
+        getattr(trainer, call)(argument, lambda x: loss((net(x) - 9).sqrt(), batch[1]))
+    assert caught.value.blame.operation == "aten.sqrt"
+    assert "NaN was born in aten.sqrt" in getattr(caught.value, "__notes__", [caplog.text])[0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_anomaly_modes_error_gets_its_line():
     trainer = make_trainer(net := make_net())
-    trainer.set_loss(loss)
-    with pytest.raises((RuntimeError, ValueError)) as caught:
-        trainer.train(1, lambda: make_batches(4), lambda x: (net(x) - 9).sqrt())
-    assert "NaN was born in aten.sqrt" in caught.value.__notes__[0]
+    with (
+        pytest.raises(RuntimeError, match="returned nan") as caught,
+        torch.autograd.detect_anomaly(),
+    ):
+        trainer.train_step(make_batches(4)[0], lambda x: (net(x) * 0).sqrt())
+    assert "aten.sqrt" in caught.value.blame.operation
+
+
+def test_an_unrelated_error_gets_no_blame_and_costs_only_its_own_batch():
+    def failing(inputs):
+        net(inputs).masked_fill(inputs[:, :1] > 0, -math.inf).softmax(0)
+        raise RuntimeError("The server has gone.")
+
+    net, expected, batches = make_net(), make_net(), make_batches(4, 4)
+    trainer = make_trainer(net, gradient_accumulation_steps=2)
+    trainer.train_step(batches[0])
+    with pytest.raises(RuntimeError) as caught:
+        trainer.train_step(batches[1], failing)
+    trainer.train_step(batches[1])
+    make_trainer(expected, gradient_accumulation_steps=2).train(1, lambda: batches)
+    assert not vars(caught.value)
+    assert_same_bits(net, expected)
 
 
 def test_a_nan_in_validation_gets_one_warning_with_its_blame():

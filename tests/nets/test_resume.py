@@ -21,6 +21,15 @@ def shuffled():
     return lambda: loader
 
 
+def with_generator():
+    loader = DataLoader(DATA, 4, shuffle=True, generator=torch.Generator().manual_seed(5))
+    return lambda: loader
+
+
+def reseeded():
+    return lambda: with_generator()()
+
+
 def augmented():
     def batch_fn():
         for rows in np.array_split(np.random.permutation(18), 5):
@@ -95,7 +104,9 @@ def assert_resumes_exactly(folder, source, step, interval, **options):
     assert resumed == history
 
 
-@pytest.mark.parametrize("source", [shuffled, augmented, stateful, stateful_and_new_each_epoch])
+@pytest.mark.parametrize(
+    "source", [shuffled, augmented, with_generator, reseeded, stateful, stateful_and_new_each_epoch]
+)
 @pytest.mark.parametrize(
     ("step", "interval"),
     [(3, {"every_steps": 3}), (8, {"every_steps": 7}), (7, {"every_epochs": 1})],
@@ -156,7 +167,7 @@ def test_buffers_are_saved_when_only_the_parameters_were_given(tmp_path):
         trainer = gw.Trainer(list(net.parameters()), gw.optim.SGD(net.parameters(), lr=0.1))
         trainer.set_loss(torch.nn.MSELoss())
         trainer.add_callback(loop.Checkpoint(tmp_path))
-        trainer.train(epochs, shuffled(), net, resume=resume)
+        trainer.train(epochs, shuffled(), lambda inputs: net(inputs), resume=resume)
         return net
 
     expected = trained(2)
@@ -165,12 +176,22 @@ def test_buffers_are_saved_when_only_the_parameters_were_given(tmp_path):
 
 
 def test_a_loader_that_breaks_the_contract_gets_a_warning(tmp_path, recwarn):
-    net, loader = make_net(), DataLoader(DATA, 9, shuffle=True, generator=torch.Generator())
+    net, loader = make_net(), DataLoader(DATA, 9, in_order=False)
     make_trainer(net).train(1, lambda: loader, net)
     make_trainer(net, loop.Checkpoint(tmp_path)).train(1, shuffled(), net)
     assert not recwarn.list
-    with pytest.warns(UserWarning, match="generator of its own"):
+    with pytest.warns(UserWarning, match="in_order=False"):
         make_trainer(net, loop.Checkpoint(tmp_path)).train(1, lambda: loader, net)
+
+
+@pytest.mark.parametrize("began", [None, 0.05])
+def test_a_resumed_run_clips_as_it_began_unless_told(tmp_path, began):
+    with pytest.raises(Killed):
+        train(shuffled, loop.Checkpoint(tmp_path), kill_at(7), max_grad_norm=began)
+    expected, _ = train(shuffled, max_grad_norm=began)
+    assert_same_bits(train(shuffled, resume=tmp_path)[0], expected)
+    told, _ = train(shuffled, resume=tmp_path, max_grad_norm=None if began else 0.05)
+    assert not torch.equal(told[0].weight, expected[0].weight)
 
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):

@@ -56,7 +56,7 @@ def test_with_a_torch_optimizer_the_bits_are_the_hand_written_loops():
     batches, expected = make_batches(5, 3, 6), make_net(noisy=True)
     oracle = torch.optim.AdamW(expected.parameters())
     for _ in range(3):
-        by_hand(expected, oracle, batches, 1.0)
+        by_hand(expected, oracle, batches, None)
     net = make_net(noisy=True)
     make_trainer(net, optimizer=torch.optim.AdamW(net.parameters())).train(3, lambda: batches, net)
     assert_same_bits(net, expected)
@@ -198,7 +198,7 @@ def test_bfloat16_runs_the_forward_pass_in_it():
 @pytest.mark.parametrize("kind", ["function", "scheduler"])
 def test_float16_unscales_then_clips_and_the_schedule_waits_for_real_updates(kind):
     net, batches, expected = make_net(), make_batches(*[4] * 20), make_net()
-    trainer = make_trainer(net, precision="float16", gradient_accumulation_steps=2)
+    trainer = make_trainer(net, precision="float16", gradient_accumulation_steps=2, max_grad_norm=1)
     halving = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.5)
     trainer.add_callback(
         loop.Schedule(halving if kind == "scheduler" else lambda n: 0.1 * 0.5**n, "step")
@@ -231,7 +231,7 @@ def test_schedulers_by_epoch_and_by_score():
     trainer = make_trainer(net)
     plateau = schedulers.ReduceLROnPlateau(trainer.optimizer, factor=0.5, patience=0)
     trainer.add_callback(loop.Schedule(plateau, monitor="flat"))
-    trainer.add_metric("flat", lambda *_: 1)
+    trainer.add_metric("flat", lambda *_: 1, maximize=False)
     trainer.train(4, lambda: batches, net, val_fn=lambda: batches)
     assert trainer.metrics.learning_rates == [0.1, 0.1, 0.05, 0.025]
 
@@ -267,18 +267,33 @@ def test_misuse_is_explained(misuse, message):
         misuse(make_trainer(net), net, make_batches(4))
 
 
-def test_silent_ways_of_learning_nothing_get_a_warning():
-    net, once = make_net(), iter(make_batches(4))
-    with pytest.warns(UserWarning, match="used up"):
-        make_trainer(net).train(2, lambda: once, net)
+def test_a_loss_that_teaches_nothing_gets_a_warning():
+    net = make_net()
     with pytest.warns(UserWarning, match="nothing is learned"):
         make_trainer(net).train_step(make_batches(4)[0], lambda inputs: net(inputs).detach())
 
 
-def test_logits_given_to_a_metric_of_probabilities_get_a_warning():
-    net = make_net()
-    batches = [(inputs, (targets > 0).float()) for inputs, targets in make_batches(4)]
-    trainer = make_trainer(net)
-    trainer.add_metric("logloss")
-    with pytest.warns(UserWarning, match="logits"):
-        trainer.train(1, lambda: batches, lambda x: net(x) - 9, val_fn=lambda: batches)
+@pytest.mark.parametrize("role", ["batch_fn", "val_fn"])
+@pytest.mark.parametrize("wrap", [lambda it: it, lambda it: (batch for batch in it)])
+@pytest.mark.parametrize("source", [list, lambda batches: DataLoader(batches, batch_size=None)])
+def test_a_used_up_iterator_is_an_error(role, wrap, source):
+    batches = make_batches(4, 4)
+    once, trainer = iter(source(batches)), make_trainer(make_net())
+    functions = {"batch_fn": batches.copy, "val_fn": batches.copy, role: lambda: wrap(once)}
+    with pytest.raises(gw.GradwoodError, match="used up"):
+        trainer.train(3, **functions)
+    assert trainer.metrics.epoch == 1
+
+
+@pytest.mark.parametrize("call", ["evaluate", "predict"])
+def test_a_used_up_iterator_is_not_scored_or_predicted(call):
+    once, method = iter(make_batches(4)), getattr(make_trainer(make_net()), call)
+    method(once)
+    with pytest.raises(gw.GradwoodError, match="used up"):
+        method(once)
+
+
+def test_an_empty_list_skips_a_validation():
+    trainer, batches = make_trainer(make_net()), make_batches(4)
+    trainer.train(4, batches.copy, val_fn=lambda: [] if trainer.metrics.epoch % 2 else batches)
+    assert len(trainer.metrics.val_losses) == 2

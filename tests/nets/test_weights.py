@@ -5,6 +5,7 @@ from nets.kit import assert_same_bits, make_batches, make_net, make_trainer
 from torch import nn
 
 import gradwood as gw
+from gradwood.loop.state_file import write_state
 
 
 @pytest.fixture
@@ -127,3 +128,29 @@ def test_parameters_that_would_not_be_trained_or_saved_are_noticed():
         gw.Trainer(parameters, optimizer)
     with pytest.warns(UserWarning, match="holds none"):
         gw.Trainer(make_net(), optimizer)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("shape", [(), (0,), (2, 3)])
+@pytest.mark.parametrize(
+    "name", ["complex128", "complex64", "complex32", "float8_e8m0fnu", "uint32"]
+)
+def test_types_that_safetensors_lacks_are_kept(path, tmp_path, name, shape):
+    def build(values):
+        net = make_net()
+        net.register_buffer("table", values.to(getattr(torch, name)))
+        return net
+
+    values = torch.full(shape, 4 + 1j / 3 if "complex" in name else 4)
+    trainer = make_trainer(net := build(values), gw.loop.Checkpoint(tmp_path))
+    trainer.train(1, lambda: make_batches(4))
+    trainer.save(path)
+    for source in (path, tmp_path):
+        make_trainer(fresh := build(torch.ones(shape))).load(source)
+        assert torch.equal(*(each.table.flatten().view(torch.uint8) for each in (fresh, net)))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_tensor_that_no_file_can_hold_is_refused(tmp_path):
+    with pytest.raises(gw.GradwoodError, match="sparse_csr"):
+        write_state(tmp_path / "last.ckpt", {"graph": torch.eye(2).to_sparse_csr()})

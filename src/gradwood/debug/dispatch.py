@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradwood.debug.blame import Blame
+from gradwood.debug.endings import is_symptom
 from gradwood.debug.explainer import Explainer, entry_for
+from gradwood.debug.guards import Guards
 from gradwood.debug.hints import UNINITIALISED
 from gradwood.debug.hooks import hooks
 from gradwood.debug.operators import Operator, describe
@@ -53,6 +54,7 @@ class Tracer(TorchDispatchMode):
         self._locator = Locator()
         self._sinks = Sinks(self._ledger, self._locator, trace._report)
         self._explainer = Explainer(trace, self._ledger, self._sinks)
+        self.guards = Guards(self._sinks, self._explainer)
         self._just_finite: weakref.ref[Tensor] | None = None  # the very last operation's result
 
     @classmethod
@@ -81,21 +83,21 @@ class Tracer(TorchDispatchMode):
                 self._sinks.check(self._sinks.origin_of(tensor), tensor)
         return True
 
-    def outstanding(self) -> Blame | None:
+    def outstanding(self, error: BaseException | None = None) -> Blame | None:
+        """The blame if the run ended now, with this error or with none."""
         with unobserved():
-            return self._sinks.outstanding()
-
-    def latest_birth(self, reached: str) -> Blame | None:
-        origin = self._explainer.latest
-        if origin is None or origin.birth is None:
-            return None
-        phase = "input" if origin.kind is Kind.DATA else origin.birth.phase
-        return replace(origin.birth, phase=phase, reached=reached)
+            return self._sinks.outstanding() or self.guards.cause_of(error)
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         with unobserved():
             self._sinks.before_backward(roots, seeds)
         self._explainer.read_out = None
+        self.guards.before_backward()
+
+    def read_out(self, tensor: Tensor) -> None:
+        """The tensor's values leave for NumPy or a list, which no dispatch mode sees."""
+        with unobserved():
+            self.guards.look([tensor], "read")
 
     def after_backward(self, results: Sequence[Any] | None) -> None:
         with unobserved():
@@ -137,10 +139,18 @@ class Tracer(TorchDispatchMode):
                 before = self._scan_before(operator, written, site)
         else:
             site = locator.locate(operator.name, node)
-        result = operator.run(*args, **kwargs)
+        try:
+            result = operator.run(*args, **kwargs)
+        except Exception as error:
+            if trace._blame is None and is_symptom(error):
+                with _hidden():
+                    self.guards.look(tensors_in(args), "isinf")
+            raise
         # Nearly every operation ends here: one finite result, and nobody watching.
         watched = trace._breakpoints or self._sinks.pending or site.in_scaler or _other_modes()
-        routine = operator.simple and not watched and type(result) in PLAIN
+        routine = (
+            operator.simple and not (watched or self.guards.standing) and type(result) in PLAIN
+        )
         if routine:
             skipped = (operator.copies or operator.scales) and self._needs_no_scan(
                 operator, args, before
@@ -175,6 +185,9 @@ class Tracer(TorchDispatchMode):
             origin = sinks.origin_of(args[0])
             self._explainer.read_out = None if origin is None else (flags, origin)
             sinks.examined = True
+            self.guards.look(args[:1], "read")
+        elif operator.compares:
+            self.guards.look(tensors_in(args), operator.base)
         elif operator.base == "detach" and not sinks.examined:
             sinks.examined = bool(scan(result))  # on its way to NumPy or a list
         elif _is_copy(operator, args, result) and (flags := scan(result)):
@@ -239,6 +252,8 @@ class Tracer(TorchDispatchMode):
                 self._ledger.clear(output)
         if sinks.pending and finite and not sinks.examined:
             sinks.examined = self._reads_nonfinite(operator, args, before)
+        if finite and trace._blame is None and site.phase != "optimizer" and not site.in_scaler:
+            self._tell_guards(operator, args, site, outputs, before)
 
         if trace._breakpoints and trace._wants(step, operator.name, finite):
             inputs = tuple(tensors_in((args, list(kwargs.values()))))
@@ -253,6 +268,20 @@ class Tracer(TorchDispatchMode):
             sinks.unscaled()
         elif operator.base == "_amp_update_scale":
             sinks.scale_updated(args[0].item(), bool(args[2].item()))
+
+    def _tell_guards(
+        self,
+        operator: Operator,
+        args: Any,
+        site: Site,
+        outputs: list[Tensor],
+        before: dict[int, Source | None],
+    ) -> None:
+        if any(output.is_floating_point() or output.is_complex() for output in outputs):
+            if self.guards.standing and self._reads_nonfinite(operator, args, before):
+                self.guards.repaired()
+        elif 0 not in operator.unread and (site.phase == "forward" or operator.base == "isnan"):
+            self.guards.look(tensors_in(args), operator.base)  # anomaly mode asks isnan
 
     def _reads_nonfinite(
         self, operator: Operator, args: Any, before: dict[int, Source | None]

@@ -83,6 +83,11 @@ class Explainer:
         marks = inherit(event)
         self._ledger.record(output, marks)
         origin = max(marks.origins, key=Origin.rank)
+        tensors = tensors_in(read)
+        if site.phase == "forward" and torch.is_grad_enabled():
+            origin.in_graph |= any(tensor.requires_grad for tensor in tensors)
+        if output.numel() == 1 and not operator.base.endswith(("min", "max")):
+            origin.summed |= operator.computes and any(tensor.numel() > 1 for tensor in tensors)
         if origin.kind is not Kind.MASK:
             self.latest = origin
         if origin.kind is not Kind.MASK or site.phase == "backward":

@@ -1,8 +1,10 @@
-"""The changes to PyTorch that last while any trace is open."""
+"""The changes to PyTorch and `os` that last while any trace is open."""
 
+import functools
+import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,16 +16,18 @@ class _Hooks:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
+        self._undo = ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        autograd: Any = torch.autograd
         with self._lock:
             if not self._users:
                 # A function that first meets a dispatch mode would stay uncompiled for good.
-                self._stance = torch.compiler.set_stance("force_eager")
-                self._run_backward = autograd._engine_run_backward
-                autograd._engine_run_backward = self._backward
+                self._undo.push(torch.compiler.set_stance("force_eager"))
+                self._wrap(torch.autograd, "_engine_run_backward", _backward)
+                self._wrap(torch.Tensor, "numpy", _read_out)
+                self._wrap(torch.Tensor, "tolist", _read_out)
+                self._wrap(os, "_exit", _exit)
             self._users += 1
         try:
             yield
@@ -31,21 +35,46 @@ class _Hooks:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    autograd._engine_run_backward = self._run_backward
-                    self._stance.__exit__(None, None, None)
+                    self._undo.close()
 
-    def _backward(self, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
-        """Both backward() and grad() come through here; no dispatch mode sees their results."""
-        # A backward pass inside another, as in checkpointing, starts from no loss.
-        traces = () if torch._C._current_autograd_node() is not None else open_traces()
-        for trace in traces:
-            if trace._tracer is not None and trace._blame is None:
-                trace._tracer.before_backward(roots, seeds)
-        results = self._run_backward(roots, seeds, *args, **kwargs)
-        for trace in traces:
-            if trace._tracer is not None and trace._blame is None:
-                trace._tracer.after_backward(results)
-        return results
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        usual = getattr(owner, name)
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, usual)
+        else:  # inherited
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, functools.wraps(usual)(lambda *a, **k: wrapper(usual, *a, **k)))
+
+
+def _tracers() -> Iterator[Any]:
+    """Those of this thread that have no blame yet."""
+    return (it._tracer for it in open_traces() if it._tracer is not None and it._blame is None)
+
+
+def _backward(usual: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+    """Both backward() and grad() come through here; no dispatch mode sees their results."""
+    # A backward pass inside another, as in checkpointing, starts from no loss.
+    if torch._C._current_autograd_node() is not None:
+        return usual(roots, seeds, *args, **kwargs)
+    for tracer in _tracers():
+        tracer.before_backward(roots, seeds)
+    results = usual(roots, seeds, *args, **kwargs)
+    for tracer in _tracers():
+        tracer.after_backward(results)
+    return results
+
+
+def _read_out(usual: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    for tracer in _tracers():
+        tracer.read_out(tensor)
+    return usual(tensor, *args, **kwargs)
+
+
+def _exit(usual: Any, status: int) -> None:
+    """No `with` block gets to end, so this is the last chance to call `on_blame`."""
+    for trace in reversed(open_traces()):
+        trace._conclude(SystemExit(status))
+    usual(status)
 
 
 hooks = _Hooks()

@@ -1,8 +1,10 @@
 """A list of entries: as a table, as JSON Lines, and compared with another."""
 
 import json
+import logging
 import math
 import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from itertools import zip_longest
@@ -11,7 +13,8 @@ from typing import Any, Protocol, Self
 
 from gradwood.debug.entries import IntermediateValue
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.runtime.files import StrPath, atomic_writer, is_stream, locked
+from gradwood.runtime.naming import free_name
 
 _VERSION = 1
 _FIGURES = ("min", "max", "mean")
@@ -41,16 +44,26 @@ class Log(list[IntermediateValue]):
         return "\n".join(lines)
 
     def write_jsonl(self, path: StrPath) -> None:
-        """Write one JSON object for each entry. NaN and Inf become "nan", "inf" and "-inf"."""
-        with atomic_writer(path) as stream:
-            for index, entry in enumerate(self):
-                record = {"version": _VERSION, **asdict(entry)}
-                for key in _FIGURES:
-                    if not math.isfinite(record[key]):
-                        record[key] = str(record[key])
-                if self.dropped and index == self.dropped_at:
-                    record["dropped_before"] = self.dropped
-                stream.write(json.dumps(record).encode() + b"\n")
+        """Write one JSON object for each entry. NaN and Inf become "nan", "inf" and "-inf".
+
+        Whatever else the file held is kept beside it, as `log-2.jsonl` for `log.jsonl`.
+        """
+        lines = []
+        for index, entry in enumerate(self):
+            record = {"version": _VERSION, **asdict(entry)}
+            for key in _FIGURES:
+                if not math.isfinite(record[key]):
+                    record[key] = str(record[key])
+            if self.dropped and index == self.dropped_at:
+                record["dropped_before"] = self.dropped
+            lines.append(json.dumps(record).encode() + b"\n")
+        content, path = b"".join(lines), Path(path)
+        with locked(path.parent):
+            if path.exists() and not is_stream(path) and not _is_start_of(path, content):
+                shutil.copy2(path, kept := free_name(path))
+                logging.getLogger("gradwood").warning(f"What {path} held is kept as {kept}.")
+            with atomic_writer(path) as stream:
+                stream.write(content)
 
     @classmethod
     def read_jsonl(cls, path: StrPath) -> Self:
@@ -71,6 +84,10 @@ class Log(list[IntermediateValue]):
                     f"({error}). Write the file with log.write_jsonl(path)."
                 ) from error
         return log
+
+
+def _is_start_of(path: Path, content: bytes) -> bool:
+    return path.stat().st_size <= len(content) and content.startswith(path.read_bytes())
 
 
 def _cells(entry: IntermediateValue) -> dict[str, str]:

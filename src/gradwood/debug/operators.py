@@ -28,6 +28,7 @@ _MOVES = _names(
 )
 _CONSTANTS = _names("full full_like new_full fill scalar_tensor")
 _ASSIGNMENTS = _names("copy fill index_put _index_put_impl")
+_COMPARISONS = _names("equal allclose")
 _SIGN_CHANGES = _names("neg sub rsub add mul div abs")
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm")
 _UNMARKED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
@@ -43,6 +44,7 @@ class Operator:
     may_copy: bool = False  # a view or a copy, as the strides decide
     allocates: bool = False
     carries: bool = False  # no step, yet it can start or pass on an origin
+    compares: bool = False  # no step, and it gives Python a truth value
     always_finite: bool = False
     copies: bool = False  # its result holds only zeros and its first argument's values
     scales: bool = False  # `x.mul_(y)`, which keeps a finite x finite if y is a fraction
@@ -85,7 +87,8 @@ def describe(func: Any) -> Operator:
         base,
         is_step=bool(gives_tensors) and not is_view and namespace != "profiler",
         may_copy=may_copy,
-        carries=may_copy or base in ("lift_fresh", "_local_scalar_dense", "item"),
+        carries=may_copy or base in ("lift_fresh", "_local_scalar_dense", "item", *_COMPARISONS),
+        compares=base in _COMPARISONS,
         always_finite=base in _ALWAYS_FINITE,
         copies=short in ("clone", "select_backward", "slice_backward"),
         scales=short == "mul_",

@@ -35,6 +35,8 @@ class Origin:
     unless: Kind | None = None  # what a presumed mask is, should it turn out not to be used as one
     scaled: bool = False  # born under loss scaling, where overflow is routine
     in_gradient: bool = False
+    in_graph: bool = False  # it has been in a result that a backward pass could start from
+    summed: bool = False  # many values that held it have become one, as in a loss
     serial: int = field(default_factory=next_serial)
 
     def rank(self) -> tuple[int, bool, int]:

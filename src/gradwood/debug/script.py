@@ -16,7 +16,7 @@ class Outcome:
     blame: Blame | None
     steps: int
     status: int | str | None  # as given to sys.exit
-    suspect: Blame | None  # if the script raised: the origin of the last NaN or Inf it computed
+    suspect: Blame | None  # with no blame: a NaN or Inf that rules out an all-clear
 
 
 class _Blamed(BaseException):
@@ -30,7 +30,6 @@ def _stop(blame: Blame) -> None:
 def run_script(path: str, args: Sequence[str]) -> Outcome:
     trace = Trace(on_blame=_stop)
     status: int | str | None = 0
-    suspect = None
     saved = sys.argv, sys.path[:]
     path = os.path.abspath(path)  # its source is read later, perhaps from another folder
     sys.argv = [path, *args]
@@ -41,17 +40,21 @@ def run_script(path: str, args: Sequence[str]) -> Outcome:
                 runpy.run_path(path, run_name="__main__")
             except SystemExit as ending:
                 status = ending.code
+                raise
             except Exception as error:
                 status = 1
                 if isinstance(error, NonFiniteError) and error.blame is not None:
                     trace._report(error.blame)
-                elif trace._tracer is not None:
-                    suspect = trace._tracer.latest_birth("no loss before the script raised")
                 _print_traceback(error, path)
-    except _Blamed:
+                raise
+    except (_Blamed, SystemExit):
         pass
+    except Exception:
+        if not status:  # not the script's
+            raise
     finally:
         sys.argv, sys.path[:] = saved
+    suspect = trace._tracer.guards.suspect(failed=bool(status)) if trace._tracer else None
     return Outcome(trace.blame, trace.step_count, status, suspect)
 
 

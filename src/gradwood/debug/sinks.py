@@ -47,7 +47,7 @@ class Sinks:
 
     def check(self, origin: Origin | None, tensor: Tensor | None) -> None:
         if origin is not None and not (tensor is not None and _is_masked(tensor, origin)):
-            self._report(self._blame(origin, tensor, "a checked value", "forward"))
+            self._report(self.blame(origin, tensor, "a checked value", "forward"))
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         for blame in self._dropped_gradients():
@@ -57,14 +57,14 @@ class Sinks:
         for root, seed in zip(roots, seeds, strict=False):
             origin = self.origin_of(root)
             if origin is not None and not origin.scaled and _counts_as_loss(root, seed, origin):
-                return self._report(self._blame(origin, root, "the loss", "forward"))
+                return self._report(self.blame(origin, root, "the loss", "forward"))
 
     def after_backward(self, results: Sequence[Any] | None) -> None:
         """`results` are those of autograd.grad."""
         for gradient in results or ():
             origin = self.origin_of(gradient)
             if origin is not None and not self.scaling:
-                return self._report(self._blame(origin, gradient, "a gradient", "backward"))
+                return self._report(self.blame(origin, gradient, "a gradient", "backward"))
         if self._troubled:
             self.pending = list(self._bad_gradients())
             self.examined = self._troubled = False
@@ -84,7 +84,7 @@ class Sinks:
                 self._spoiled[id(tensor)] = tensor
             return
         leaf = tensor if leaf is None else leaf
-        self._report(self._blame(origin, tensor, self._name(leaf), "optimizer"))
+        self._report(self.blame(origin, tensor, self._name(leaf), "optimizer"))
 
     def unscaled(self) -> None:
         """GradScaler has checked the gradients, and will skip the step if they overflowed."""
@@ -133,7 +133,7 @@ class Sinks:
                 origin = self.origin_of(leaf)
                 if origin is not None and origin.kind is Kind.FAULT:
                     phase: Phase = "optimizer" if id(leaf) in self._leaves else "forward"
-                    yield self._blame(origin, leaf, self._name(leaf), phase)
+                    yield self.blame(origin, leaf, self._name(leaf), phase)
 
     def _leaf_sharing(self, tensor: Tensor) -> Tensor | None:
         if self._leaves.get(id(tensor)) is tensor:
@@ -147,9 +147,9 @@ class Sinks:
         return f"the parameter {name}" if name else f"a {kind} of shape {list(leaf.shape)}"
 
     def _gradient_blame(self, leaf: Tensor, origin: Origin) -> Blame:
-        return self._blame(origin, leaf.grad, f"the gradient of {self._name(leaf)}", "backward")
+        return self.blame(origin, leaf.grad, f"the gradient of {self._name(leaf)}", "backward")
 
-    def _blame(self, origin: Origin, tensor: Tensor | None, reached: str, seen: Phase) -> Blame:
+    def blame(self, origin: Origin, tensor: Tensor | None, reached: str, seen: Phase) -> Blame:
         """`seen` is the phase in which the trouble shows, unless its origin says otherwise."""
         birth, kind = origin.birth, origin.unless or origin.kind
         if birth is None:

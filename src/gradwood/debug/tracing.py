@@ -4,12 +4,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
 from gradwood.debug.blame import Blame, NonFiniteError, Step
 from gradwood.debug.conditions import Predicate
+from gradwood.debug.endings import blame_outside
 from gradwood.debug.entries import IntermediateValue
 from gradwood.debug.frames import user_line
 from gradwood.debug.recorder import MAX_ENTRIES, Action, Recorder
@@ -96,8 +97,13 @@ class Trace(Recorder):
         self._exits = None
         if self._blame is None and isinstance(error, NonFiniteError):
             self._blame = error.blame
-        if self._blame is None and self._tracer and (blame := self._tracer.outstanding()):
-            self._report(blame)
+        self._conclude(error)
+
+    def _conclude(self, error: BaseException | None) -> None:
+        if self._blame is None:
+            blame = self._tracer.outstanding(error) if self._tracer else None
+            if blame := blame or (None if error is None else blame_outside(error)):
+                self._report(blame)
 
     def _recent_steps(self) -> tuple[Step, ...]:
         return tuple(map(Step._make, self._recent))
@@ -142,19 +148,24 @@ def trace(
     return Trace(*conditions, action=action, max_entries=max_entries, on_blame=on_blame)
 
 
-def find_suspect(replay: Callable[[], Any]) -> Blame | None:
-    """For a function that raises, give the origin of the last NaN or Inf that it computed."""
-    with Trace() as replayed, suppress(Exception):
-        replay()
-    assert replayed._tracer is not None
-    return replayed._tracer.latest_birth("no loss before this error")
+def find_cause(replay: Callable[[], Any], error: BaseException) -> Blame | None:
+    """Run again a function that raised `error`, and give the blame if a NaN or Inf is why."""
+    replayed = Trace()
+    try:
+        with replayed:
+            replay()
+    except type(error):
+        return replayed.blame
+    except Exception:  # say on a graph that is used up; it must not hide the first error
+        pass
+    return None
 
 
 def find_blame(replay: Callable[[], Any]) -> Blame | None:
     """Run a function under a trace, check what it returns, and give the blame."""
     with Trace() as replayed:
         result = replay()
-        if result is not None and replayed.blame is None:
+        if result is not None:
             replayed.check(result)
     if replayed.blame is not None:
         for outer in open_traces():

@@ -2,12 +2,13 @@
 
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext
 from gradwood.loop.checkpoint import Checkpoint
+from gradwood.loop.csv_logger import CSVLogger
 from gradwood.loop.history import MetricsTracker, TrainResult
-from gradwood.loop.loggers import CSVLogger, TensorBoardLogger
 from gradwood.loop.progress import Progress
 from gradwood.loop.runner import run
 from gradwood.loop.schedule import Schedule
 from gradwood.loop.stopping import EarlyStopping, TimeLimit
+from gradwood.loop.tensorboard_logger import TensorBoardLogger
 from gradwood.loop.trainable import Evaluation, Trainable
 
 __all__ = [

@@ -1,16 +1,13 @@
-"""Callbacks that write a run's scores down."""
+"""What the callbacks that write a run's scores down have in common."""
 
-import csv
-import io
-import time
 from abc import ABC, abstractmethod
-from importlib import import_module
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
 
 from gradwood.loop.callback import Callback, CallbackContext, require_at_least
-from gradwood.runtime.errors import import_extra
-from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.loop.history import MetricsTracker
+from gradwood.loop.runner import Run
 
 
 class Logger(Callback, ABC):
@@ -54,87 +51,40 @@ class Logger(Callback, ABC):
             self.write(context, context.global_step, context.scores())
 
 
-class CSVLogger(Logger):
-    """Write a row for each line. A resumed run keeps the rows from before its checkpoint."""
+class FileLogger(Logger):
+    """A log that is a run's own: it never drops or mixes in the lines of another."""
 
-    def __init__(self, path: StrPath, log_interval: int | None = None) -> None:
-        super().__init__(log_interval)
-        self.path = Path(path)
-        self._columns: list[str] = []
-        self._rows = 0
-        self._stream: TextIO | None = None
+    _run: Run | None = None
+    _history: MetricsTracker | None = None  # of the previous call
 
-    def on_train_begin(self, context: CallbackContext) -> None:
-        super().on_train_begin(context)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        if not context.run.history.steps:  # a second call on one trainer carries on the file
-            self._columns, self._rows = [], 0
-
-    def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
-        row = {"epoch": context.epoch, "step": steps, "elapsed_secs": context.elapsed_secs}
-        row |= {"lr": context.lr, **scores}
-        new = [name for name in row if name not in self._columns]
-        self._columns += new
-        stream = self._reopen() if new or self._stream is None else self._stream
-        csv.writer(stream).writerow([row.get(name, "") for name in self._columns])
-        stream.flush()
-        self._rows += 1
-
-    def _reopen(self) -> TextIO:
-        """Rewrite the rows so far under the present header, and open the file for more."""
-        self.close()
-        kept = []
-        if self._rows and self.path.exists():
-            with open(self.path, newline="", encoding="utf-8") as stream:
-                kept = list(csv.reader(stream))[1 : self._rows + 1]
-        width, self._rows = len(self._columns), len(kept)
-        # The apostrophe keeps a spreadsheet from running a metric's name as a formula.
-        header = [f"'{name}" if name[:1] in "=+-@\t\r" else name for name in self._columns]
-        text = io.StringIO()
-        csv.writer(text).writerows([header, *((row + [""] * width)[:width] for row in kept)])
-        with atomic_writer(self.path) as whole:
-            whole.write(text.getvalue().encode())
-        self._stream = open(self.path, "a", newline="", encoding="utf-8")  # noqa: SIM115
-        return self._stream
-
-    def close(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
-            self._stream = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"columns": self._columns, "rows": self._rows}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._columns, self._rows = state["columns"], state["rows"]
-
-
-class TensorBoardLogger(Logger):
-    """Write each line's scores and rate as scalars, against the number of steps done."""
-
-    def __init__(self, directory: StrPath, log_interval: int | None = None) -> None:
-        super().__init__(log_interval)
-        import_extra("tensorboard", "tensorboard", "TensorBoardLogger")
-        self.directory = Path(directory)
-        self._events = import_module("tensorboard.compat.proto.event_pb2")
-        self._writer: Any = None
+    @abstractmethod
+    def _forget(self) -> None:
+        """Start a new log."""
 
     def on_train_begin(self, context: CallbackContext) -> None:
         super().on_train_begin(context)
-        writers = import_module("tensorboard.summary.writer.event_file_writer")
-        self._writer = writers.EventFileWriter(str(self.directory), flush_secs=10)
-        if context.run.resumed:  # TensorBoard then drops what the broken run logged after this
-            self._add(context.global_step + 1, session_log={"status": "START"})
+        run = self._run = context.run
+        if run.history is not self._history or not run.history.steps or run.source is not None:
+            self._forget()  # or else it is a second call on one trainer, which carries on
+        self._history = run.history
 
-    def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
-        scalars = {"lr": context.lr, **scores}
-        values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
-        self._add(steps, summary={"value": values})
-
-    def _add(self, step: int, **content: Any) -> None:
-        self._writer.add_event(self._events.Event(wall_time=time.time(), step=step, **content))
+    def _may_carry_on(self, has_later_lines: bool) -> bool:
+        """Say whether this run takes the place of whatever followed its checkpoint in a log."""
+        run = self._run
+        if run is None or run.source is None or run.source.ended:
+            return not has_later_lines  # they could only be another run's
+        return not run.is_fork
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+        self._run = None
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, names no file of its own accord."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise

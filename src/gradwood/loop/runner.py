@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from time import perf_counter
-from typing import Any
+from time import perf_counter, time_ns
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
-from gradwood.loop.checkpoint import LAST
+from gradwood.loop.checkpoint_names import checkpoint_at, is_last
 from gradwood.loop.history import MetricsTracker, TrainResult
 from gradwood.loop.signals import HeldSignals
-from gradwood.loop.state_file import read_state, write_state
+from gradwood.loop.state_file import read_state, write_state, written_at
 from gradwood.loop.trainable import Trainable
 from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError
@@ -61,6 +61,14 @@ class _Position:
     weight: float = 0.0
 
 
+class Source(NamedTuple):
+    """The checkpoint that a run resumed from."""
+
+    path: Path | None  # None for a state that was handed in
+    written: int
+    ended: bool  # its call trained no further
+
+
 class Run:
     """One call's state. Callbacks may use `model`, `history`, `log_interval` and `save`."""
 
@@ -75,7 +83,10 @@ class Run:
         self.model = model
         self.history = history
         self.log_interval = log_interval
-        self.resumed = False
+        self.source: Source | None = None
+        # It resumed, and the run that it forks from keeps its checkpoints and its logs.
+        self.is_fork = False
+        self.last_paths: dict[Path, Path] = {}  # by folder, for its Checkpoints to share
         self.finished = False  # it was resumed from a state that says so, and trains no further
         self.interrupted = False  # by a signal, to any worker
         self._max_epochs = max_epochs
@@ -96,7 +107,7 @@ class Run:
         self._listeners = {event: self._hooks(event) for event in _EVENTS}
         # Workers may have different callbacks, and must still agree at the same moments.
         own = {event for event, hooks in self._listeners.items() if hooks}
-        self._heard = set().union(*self._workers.gather(own))
+        self._heard = set().union(*self._workers.gather(sorted(own)))
 
     def save(self, path: Destination, *, at_end: bool | Callable[[], bool] = False) -> None:
         """Write a checkpoint once every callback has seen this step's or epoch's end.
@@ -128,7 +139,7 @@ class Run:
                 self._signals.may_cut = undoable and not unsaved
                 stopped = self.interrupted or not self._run_epoch()
             self._due += [path for path, is_wanted in self._due_at_end.items() if is_wanted()]
-            self._agreed(None, write=True)
+            self._agreed(_STOP, write=True)
             self._agreed(None)  # none leaves before the checkpoint is whole
             if not self.interrupted:
                 self._fire("on_train_end")
@@ -222,7 +233,8 @@ class Run:
             self.interrupted = True
             self._signals.adopt(signal)
         if saving:
-            self._write(due)
+            is_over = self._position.epoch >= self._max_epochs
+            self._write(due, is_over or self.interrupted or action is _STOP)
         return action
 
     def _hooks(self, event: str) -> list[Hook]:
@@ -274,27 +286,30 @@ class Run:
         due, self._due = dict.fromkeys(self._due), []
         return [] if self._workers.rank else [it for it in due if self._saved.get(it) != here]
 
-    def _write(self, destinations: list[Destination]) -> None:
+    def _write(self, destinations: list[Destination], ended: bool) -> None:
         """Called on every worker, since a model's state may be spread over them."""
         state = {
             "kind": self.model.kind,
             "position": vars(self._position),
+            "ended": ended,
             "history": vars(self.history),
             "latest": (self._loss, self._val_loss, self._metrics),
             "model": self.model.state_dict(),
             "callbacks": {name: each.state_dict() for name, each in self._stateful_callbacks()},
         }
+        now = time_ns()
         for destination in destinations:
             if callable(destination):
                 destination(state)
             else:
                 if destination not in self._saved:
                     remove_partials(destination)
-                write_state(destination, state)
+                write_state(destination, state, now)
             self._saved[destination] = (self._position.epoch, self._position.step)
 
-    def _resume(self, path: str, state: State) -> State:
+    def _resume(self, file: Path | None, written: int, state: State) -> State:
         """Load the model and the position, and return the callbacks' states."""
+        path = file or "the checkpoint"
         try:
             if state["kind"] != self.model.kind:
                 raise GradwoodError("It was written for another kind of model.")
@@ -310,14 +325,16 @@ class Run:
                 f"{path} is damaged or does not fit this run: {error!r}."
             ) from error
         vars(self.history).update(vars(history))
-        self.resumed, self.finished = True, bool(state.get("finished"))
+        self.source = Source(file, written, bool(state.get("ended")))
+        self.is_fork = file is not None and not is_last(file)
+        self.finished = bool(state.get("finished"))
         return callback_states
 
 
-def _read(source: StrPath | State | None) -> tuple[str, State] | None:
+def _read(source: StrPath | State | None) -> tuple[Path | None, int, State] | None:
     if source is None:
         return None
     if isinstance(source, dict):
-        return "the checkpoint", source
-    path = Path(source, LAST) if Path(source).is_dir() else Path(source)
-    return str(path), read_state(path)
+        return None, 0, source
+    path = checkpoint_at(source)
+    return path, written_at(path), read_state(path)  # the time first: a live run may replace it

@@ -1,7 +1,9 @@
 """The checkpoint file: a nest of plain values as JSON, with its arrays beside it. No pickle."""
 
 import io
+import json
 import sys
+import zipfile
 from collections import Counter
 from collections.abc import Mapping
 from importlib import import_module
@@ -10,28 +12,40 @@ from typing import Any
 
 import numpy as np
 
+from gradwood.loop.tensor_types import from_stored, is_storable, to_storable
 from gradwood.runtime.errors import GradwoodError, import_extra
-from gradwood.runtime.files import StrPath, read_container, write_container
+from gradwood.runtime.files import MANIFEST, StrPath, read_container, write_container
 
 KIND = "gradwood checkpoint"
-VERSION = 1
+VERSION = 2
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _TENSORS = "tensors.safetensors"
 _DAMAGE = (AttributeError, EOFError, KeyError, RuntimeError, TypeError, ValueError)
 
 
-def write_state(path: Path, state: dict[str, Any]) -> None:
-    """Replace the file at `path`, atomically."""
+def write_state(path: Path, state: dict[str, Any], written: int | None = None) -> None:
+    """Replace the file at `path`, atomically. `written` is the time, for `written_at` to find."""
     members: dict[str, bytes] = {}
     tensors: dict[Any, str] = {}
-    encoded = _encode(state, members, tensors)
+    manifest = {"written": written, "state": _encode(state, members, tensors)}
     if tensors:
-        # Copies, since safetensors refuses tensors that share memory.
-        copies = {name: t.detach().to("cpu", copy=True).contiguous() for t, name in tensors.items()}
+        copies, manifest["types"] = to_storable({name: t for t, name in tensors.items()})
         members[_TENSORS] = import_module("safetensors.torch").save(copies)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_container(path, KIND, VERSION, {"state": encoded}, members)
+    write_container(path, KIND, VERSION, manifest, members)
+
+
+def written_at(path: Path) -> int:
+    """Return a checkpoint's time in nanoseconds, or 0 if there is no file.
+
+    The time in the file survives copying. An old or damaged one has only the file system's.
+    """
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return int(json.loads(archive.read(MANIFEST))["written"])
+    except (*_DAMAGE, OSError, zipfile.BadZipFile):
+        return path.stat().st_mtime_ns if path.exists() else 0
 
 
 def read_state(path: StrPath) -> dict[str, Any]:
@@ -45,7 +59,8 @@ def read_state(path: StrPath) -> dict[str, Any]:
         tensors = {}
         if _TENSORS in members:
             import_extra("torch", "torch", "A net's checkpoint")
-            tensors = import_module("safetensors.torch").load(members.pop(_TENSORS))
+            stored = import_module("safetensors.torch").load(members.pop(_TENSORS))
+            tensors = from_stored(stored, manifest.get("types", {}))
         return dict(_decode(manifest["state"], members, tensors))
     except (*_DAMAGE, SafetensorError) as error:
         raise GradwoodError(f"{path} is damaged ({error!r}). Use another checkpoint.") from error
@@ -62,12 +77,12 @@ def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> A
     if isinstance(value, Mapping):
         pairs = [[_encode(part, members, tensors) for part in pair] for pair in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
         return _encode(value.item(), members, tensors)
     if isinstance(value, bytes | bytearray):
         members[name := f"{len(members)}.bin"] = bytes(value)
         return {"bytes": name}
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         np.save(stream := io.BytesIO(), value, allow_pickle=False)
         members[name := f"{len(members)}.npy"] = stream.getvalue()
         return {"array": name}
@@ -75,11 +90,17 @@ def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> A
         if value.is_sparse:
             parts = (value._indices(), value._values(), tuple(value.shape))
             return {"sparse": _encode(parts, members, tensors)}
+        if not is_storable(value):
+            raise GradwoodError(
+                f"A checkpoint can't hold a tensor of type {value.dtype} and layout "
+                f"{value.layout} on {value.device}. Make it a dense tensor, or a sparse COO one."
+            )
         # Tied weights are one object, and are stored once.
         name = tensors.setdefault(value, str(len(tensors)))
         return {"tensor": name}
+    kind = "NumPy array of objects" if isinstance(value, np.ndarray) else type(value).__name__
     raise GradwoodError(
-        f"A checkpoint can't hold a {type(value).__name__}. Make each state_dict return only "
+        f"A checkpoint can't hold a {kind}. Make each state_dict return only "
         "numbers, text, bytes, arrays and tensors, in lists, tuples and dicts."
     )
 

@@ -44,6 +44,7 @@ class EarlyStopping(Callback):
 
     def on_train_begin(self, context: CallbackContext) -> None:
         self._reset()
+        self._watch.check(context)
 
     def on_epoch_begin(self, context: CallbackContext) -> CallbackAction | None:
         return CallbackAction.STOP if self.stopped else None  # resumed after it had stopped

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+LOSSES = ("loss", "val_loss")
+
 
 class Evaluation(NamedTuple):
     """The scores after an epoch. `loss` is for a model whose steps report no training loss."""
@@ -21,6 +23,7 @@ class Trainable(ABC):
     """
 
     kind = "custom"  # checkpoints carry it, and resume only the same kind
+    steps_per_update = 1  # more while gradients accumulate
 
     @property
     @abstractmethod
@@ -47,9 +50,9 @@ class Trainable(ABC):
         """Return how many times the model has really changed in `steps` steps."""
         return steps
 
-    def maximizes(self, metric: str) -> bool:
-        """Say whether higher is better for a named metric, "val_loss" or "loss"."""
-        return False
+    def maximizes(self, metric: str) -> bool | None:
+        """Say whether higher is better for a named metric, "val_loss" or "loss". None: unknown."""
+        return False if metric in LOSSES else None
 
     @abstractmethod
     def snapshot(self) -> Any:

@@ -1,8 +1,10 @@
 """Following one score from epoch to epoch."""
 
 import math
+from collections.abc import Collection
 
 from gradwood.loop.callback import CallbackContext
+from gradwood.loop.trainable import LOSSES
 from gradwood.runtime.errors import GradwoodError, suggest
 
 
@@ -15,11 +17,16 @@ class Watch:
         self._maximize = maximize
         self._min_delta = min_delta
 
+    def check(self, context: CallbackContext) -> None:
+        """Refuse a score of unknown direction before any training is spent on it."""
+        if self._monitor is not None and self._maximize is None:
+            maximizes(self._monitor, context)
+
     def improved(self, context: CallbackContext) -> bool:
         """Take in an epoch's value, and say whether it is the new best."""
         name, value = watched(self._monitor, context)
         if self._maximize is None:
-            self._maximize = context._run is not None and context.run.model.maximizes(name)
+            self._maximize = maximizes(name, context)
         if self.best is None:
             better = not math.isnan(value)
         elif self._maximize:
@@ -31,15 +38,33 @@ class Watch:
         return better
 
 
+def maximizes(name: str, context: CallbackContext) -> bool:
+    """Say whether higher is better for a score. A guess could keep the worst model."""
+    if context._run is not None:
+        known = context.run.model.maximizes(name)
+    else:
+        known = False if name in LOSSES else None
+    if known is None:
+        raise GradwoodError(
+            f"A callback watches {name!r}, and it is not known whether higher or lower is better. "
+            "Pass maximize=True or maximize=False to add_metric, EarlyStopping or Checkpoint, or "
+            "give the metric a higher_is_better attribute."
+        )
+    return known
+
+
 def watched(monitor: str | None, context: CallbackContext) -> tuple[str, float]:
     """Return a score's name and value: by default the validation loss, or else the training's."""
     name = monitor or ("loss" if context.val_loss is None else "val_loss")
-    value = getattr(context, name) if name in ("loss", "val_loss") else context.metrics.get(name)
+    value = getattr(context, name) if name in LOSSES else context.metrics.get(name)
     if value is None:
-        known = context.scores()
-        nearest = "" if name == "val_loss" else suggest(name, known)  # that is no slip for "loss"
-        raise GradwoodError(
-            f"A callback watches {name!r}, but this run measures {', '.join(known) or 'nothing'}."
-            f"{nearest} Give it validation data, or set monitor to one of those."
-        )
+        raise not_measured(name, context.scores())
     return name, value
+
+
+def not_measured(name: str, known: Collection[str]) -> GradwoodError:
+    nearest = "" if name == "val_loss" else suggest(name, known)  # that is no slip for "loss"
+    return GradwoodError(
+        f"A callback watches {name!r}, but this run measures {', '.join(known) or 'nothing'}."
+        f"{nearest} Give it validation data, or set monitor to one of those."
+    )

@@ -89,31 +89,29 @@ def moved(nest: Any, device: torch.device | str | None) -> Any:
     return nest if device is None else _map(lambda tensor: tensor.to(device), nest)
 
 
-def concatenated(nests: list[Any]) -> Any:
-    """Join nests of one structure along their tensors' first axis."""
-    return _map(lambda *parts: torch.cat([torch.atleast_1d(part) for part in parts]), *nests)
+def copied_to_cpu(nest: Any) -> Any:
+    """A loader or a model may write its next batch into the same memory."""
+    return _map(lambda tensor: tensor.to("cpu", copy=True), nest)
 
 
-def _map(function: Callable[..., Tensor], *nests: Any) -> Any:
-    first = nests[0]
-    if isinstance(first, Tensor):
-        return function(*nests)
-    if isinstance(first, torch.nn.utils.rnn.PackedSequence) and len(nests) == 1:
+def _map(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    if isinstance(nest, Tensor):
+        return function(nest)
+    if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
         # Its own `to` knows that its batch sizes must stay on the CPU.
-        return first.to(device=function(first.data).device)  # type: ignore[call-arg]
-    if isinstance(first, Mapping):
-        result = copy.copy(first) if isinstance(first, MutableMapping) else {}
-        for key in first:
-            result[key] = _map(function, *(nest[key] for nest in nests))
+        return nest.to(device=function(nest.data).device)  # type: ignore[call-arg]
+    if isinstance(nest, Mapping):
+        result = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
+        for key in nest:
+            result[key] = _map(function, nest[key])
         return result
-    if isinstance(first, tuple | list):
-        items = [_map(function, *parts) for parts in zip(*nests, strict=True)]
-        return getattr(first, "_make", type(first))(items)
-    if dataclasses.is_dataclass(first) and not isinstance(first, type):
-        names = [field.name for field in dataclasses.fields(first) if field.init]
-        parts = {name: _map(function, *(getattr(nest, name) for nest in nests)) for name in names}
-        return dataclasses.replace(first, **parts)
-    return first
+    if isinstance(nest, tuple | list):
+        return getattr(nest, "_make", type(nest))([_map(function, part) for part in nest])
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        names = [field.name for field in dataclasses.fields(nest) if field.init]
+        parts = {name: _map(function, getattr(nest, name)) for name in names}
+        return dataclasses.replace(nest, **parts)
+    return nest
 
 
 def _length(nest: Any) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -11,11 +11,19 @@ from gradwood.runtime.errors import GradwoodError
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
+class _Unsaid:
+    def __repr__(self) -> str:
+        return "None"
+
+
+_UNSAID: Any = _Unsaid()  # stands for None, except that a resumed run clips as it began
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     """How a Trainer trains. `device=None` leaves the parameters where they are."""
 
-    max_grad_norm: float | None = 1.0
+    max_grad_norm: float | None = _UNSAID
     gradient_accumulation_steps: int = 1
     log_interval: int = 10
     device: str | torch.device | None = None
@@ -24,6 +32,9 @@ class TrainConfig:
     on_nonfinite: Literal["raise", "skip"] = "raise"
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_says_clipping", self.max_grad_norm is not _UNSAID)
+        if self.max_grad_norm is _UNSAID:
+            object.__setattr__(self, "max_grad_norm", None)
         rules = {
             "max_grad_norm": (
                 self.max_grad_norm is None
@@ -53,6 +64,11 @@ class TrainConfig:
     def dtype(self) -> torch.dtype:
         """The precision as PyTorch's type."""
         return PRECISIONS[self.precision] if isinstance(self.precision, str) else self.precision
+
+
+def clipping_on_resume(config: TrainConfig, saved: float | None) -> float | None:
+    """Return the norm to clip to, given the one that the checkpoint's run clipped to."""
+    return config.max_grad_norm if vars(config).get("_says_clipping", True) else saved
 
 
 def _is_count(value: object, least: int) -> bool:

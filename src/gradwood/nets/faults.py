@@ -1,10 +1,11 @@
 """What to tell the user about a NaN or Inf, from running its batches again under the tracer."""
 
-import re
+import logging
 from collections.abc import Callable, Sequence
 
 from gradwood.debug import Blame, NonFiniteError, find_blame
-from gradwood.debug.tracing import find_suspect
+from gradwood.debug.endings import may_be_guard
+from gradwood.debug.tracing import find_cause
 from gradwood.nets.batch import Batch, tensors_in
 from gradwood.runtime.workers import current
 
@@ -18,8 +19,6 @@ _IN_PLACE = (
     "The step changes its batch in place, so its first run may have put the NaN there. "
     "`gradwood debug` would tell."
 )
-# How PyTorch's losses, distributions, samplers and solvers refuse a NaN.
-_SYMPTOMS = re.compile(r"between 0 and 1|invalid values|non-finite|\bnans?\b", re.IGNORECASE)
 
 
 def explained(
@@ -45,14 +44,18 @@ def explained(
     return error
 
 
-def is_symptom(error: Exception) -> bool:
-    """Say whether an error may be PyTorch's answer to a NaN."""
-    return isinstance(error, RuntimeError | ValueError) and bool(_SYMPTOMS.search(str(error)))
-
-
-def add_suspect(error: Exception, replay: Callable[[], object]) -> None:
-    if suspect := find_suspect(replay):
-        error.add_note(f"This may be why:\n{suspect}")
+def add_blame(error: BaseException, replay: Callable[[], object]) -> bool:
+    """If a NaN or Inf made PyTorch or the user's own check raise, say where it was born."""
+    blame = find_cause(replay, error) if may_be_guard(error) else None
+    if blame is None:
+        return False
+    vars(error).setdefault("blame", blame)
+    note = f"This may be why:\n{blame}"
+    if isinstance(error, SystemExit):  # Python prints no notes of an exit
+        logging.getLogger("gradwood").warning(note)
+    else:
+        error.add_note(note)
+    return True
 
 
 def in_validation(loss: float, batch: Batch, replay: Callable[[], object]) -> str:

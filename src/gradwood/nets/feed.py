@@ -2,8 +2,9 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -14,18 +15,52 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 
 
+class Supply:
+    """Notices when a source of batches has been used up, over all the calls on one Trainer."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._gave_batches = self._is_suspect = False
+
+    def open(self, source: Any) -> None:
+        """An empty list is meant. An iterator that is empty, where there were batches, is not."""
+        is_meant = isinstance(source, Sized) and not isinstance(source, Iterator)
+        is_finished = isinstance(source, GeneratorType) and source.gi_frame is None
+        self._is_suspect = is_finished or (
+            self._gave_batches and not (is_meant and _length(source) == 0)
+        )
+
+    def close(self, gave_batches: bool, *, together: bool = True) -> None:
+        """With `together`, every worker calls this, and says whether any of them had a batch."""
+        if gave_batches:
+            self._gave_batches = True
+        elif any(current().gather(self._is_suspect) if together else [self._is_suspect]):
+            raise GradwoodError(
+                f"{self._name} gave no batches, because its iterator has been used up. Give a "
+                "list or a DataLoader, or build a new iterator each time. For no batches, give []."
+            )
+
+
 class Feed:
     """Calls `batch_fn` once an epoch, and knows how to get back to the middle of one."""
 
     def __init__(
-        self, batch_fn: Callable[[], Iterable[Any]], device: torch.device, resumable: bool
+        self,
+        batch_fn: Callable[[], Iterable[Any]],
+        supply: Supply,
+        device: torch.device,
+        resumable: bool,
     ) -> None:
         self._batch_fn = batch_fn
+        self._supply = supply
         self._device = device
         self._should_warn = resumable
         self._random_at_start: randomness.RandomState | None = None
         self._loader: Callable[[], Any] = lambda: None
         self._loader_state: Any = None  # from a checkpoint, until there is a loader to take it
+        self._generators: list[torch.Generator] = []  # the loader's own
+        self._generators_at_start: list[torch.Tensor] = []
+        self._generator_states: list[torch.Tensor] = []  # from a checkpoint, until they are taken
         self._drawn = 0  # this epoch, by this worker
         self._length: int | None = None
         self._others: list[dict[str, Any]] = []  # a checkpoint's, from a group of another size
@@ -37,13 +72,17 @@ class Feed:
             randomness.set_state(self._random_at_start, self._device)
         else:
             self._random_at_start = random_now
+        states, self._generator_states = self._generator_states, []
+        if states and not done:
+            # batch_fn may seed them again, so they must be as they were before it is called.
+            _set_states(_generators(self._batch_fn()), states)
+            randomness.set_state(random_now, self._device)
         loader = self._batch_fn()
-        if isinstance(loader, Iterator) and loader is self._loader() and not _has_state(loader):
-            warnings.warn(
-                "batch_fn returned the iterator that the last epoch used up. "
-                "Make it build a new one each time.",
-                stacklevel=2,
-            )
+        self._generators = _generators(loader)
+        if done:
+            _set_states(self._generators, self._generators_at_start)
+        self._generators_at_start = [each.get_state() for each in self._generators]
+        self._supply.open(loader)
         self._loader = lambda: loader
         self._check(loader)
         for sampler in _samplers(loader):
@@ -82,8 +121,9 @@ class Feed:
             self._drawn += 1
             yield batch
 
-    def release(self) -> None:
+    def release(self, had_steps: bool) -> None:
         """End the epoch. A loader's state matters to the next one only if the loader lives on."""
+        self._supply.close(had_steps)
         loader = self._loader()
         try:
             self._loader = weakref.ref(loader)
@@ -111,6 +151,8 @@ class Feed:
         own = {
             "random": randomness.get_state(self._device),
             "random_at_start": self._random_at_start,
+            "generators": self._generator_states or [it.get_state() for it in self._generators],
+            "generators_at_start": self._generators_at_start,
             "drawn": self._drawn,
             "length": self._length,
             "loader": loader.state_dict() if _has_state(loader) else self._loader_state,
@@ -125,6 +167,8 @@ class Feed:
             self._random_at_start = own["random_at_start"]
         if len(states) == workers.size:
             self._drawn, self._loader_state = own["drawn"], own["loader"]
+            self._generator_states = own.get("generators", [])
+            self._generators_at_start = own.get("generators_at_start", [])
         else:
             self._others = states
 
@@ -139,6 +183,20 @@ def _samplers(loader: Any) -> tuple[Any, ...]:
     return loader.sampler, getattr(loader.batch_sampler, "sampler", None)
 
 
+def _generators(loader: Any) -> list[torch.Generator]:
+    """Return the random generators that a DataLoader has of its own, and does not save itself."""
+    if not isinstance(loader, DataLoader) or _has_state(loader):
+        return []
+    found = dict.fromkeys(getattr(it, "generator", None) for it in (loader, *_samplers(loader)))
+    own = (each for each in found if each is not torch.default_generator)
+    return [each for each in own if isinstance(each, torch.Generator)]
+
+
+def _set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)
+
+
 def _length(loader: Any) -> int | None:
     try:
         return len(loader)
@@ -147,14 +205,11 @@ def _length(loader: Any) -> int | None:
 
 
 def _hidden_state(loader: Any) -> str | None:
-    """Name what is known to make a loader's batches depend on more than the global streams."""
+    """Name what is known to make a loader's batches depend on more than a checkpoint holds."""
     if not isinstance(loader, DataLoader) or _has_state(loader):
         return None
     if loader.persistent_workers:
         return "the DataLoader has persistent_workers"
     if not getattr(loader, "in_order", True):
         return "the DataLoader has in_order=False"
-    generators = (getattr(owner, "generator", None) for owner in (loader, *_samplers(loader)))
-    if any(each is not None and each is not torch.default_generator for each in generators):
-        return "the DataLoader draws from a generator of its own"
     return None

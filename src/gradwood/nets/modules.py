@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 # A module's table of buffers, the name in it, the buffer, and a copy of its values.
@@ -22,31 +23,81 @@ def unwrapped(module: Module) -> Module:
     return module if inner is None else unwrapped(inner)
 
 
-def start_training(roots: list[Module]) -> None:
-    """A root that is in train mode already is left alone, so its frozen parts stay frozen."""
-    for root in roots:
-        if not root.training:
-            root.train()
+class TrainModes:
+    """Puts in train mode a model that comes in eval mode, all but its frozen parts.
+
+    A part is frozen if it has parameters and the optimizer trains none of them. A model that is in
+    train mode already is left alone, so whatever the user put in eval mode stays there.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._frozen: list[Module] = []  # left in eval mode, until they are thawed
+
+    def start(self, roots: list[Module]) -> None:
+        idle = [it for it in dict.fromkeys([*roots, *self._frozen]) if not _is_training(it)]
+        self._frozen = []
+        if not idle:
+            return
+        groups = self._optimizer.param_groups
+        trained = {each for group in groups for each in group["params"] if each.requires_grad}
+        for root in idle:
+            if not trained.isdisjoint(root.parameters()):
+                frozen = list(_frozen_parts(root, trained))
+                modes = _modes(frozen)
+                root.train()
+                _set_modes(modes)
+                self._frozen += frozen
+            elif root not in roots:
+                self._frozen.append(root)
+
+
+def _is_training(module: Module) -> bool:
+    """A new wrapper is in train mode whatever it wraps."""
+    inner = module.module if isinstance(module, DataParallel) else unwrapped(module)
+    return module.training and inner.training
+
+
+def _frozen_parts(module: Module, trained: set[Tensor]) -> Iterator[Module]:
+    for child in module.children():
+        if not trained.isdisjoint(parameters := list(child.parameters())):
+            yield from _frozen_parts(child, trained)
+        elif parameters:
+            yield child
+
+
+def _modes(roots: list[Module]) -> list[tuple[Module, bool]]:
+    return [(module, module.training) for root in roots for module in root.modules()]
+
+
+def _set_modes(modes: list[tuple[Module, bool]]) -> None:
+    for module, training in modes:  # parents first, through `train`, which may be overridden
+        if module.training != training:
+            module.train(training)
 
 
 @contextmanager
 def evaluating(roots: list[Module]) -> Iterator[None]:
     """Turn gradients off and eval mode on, then give each submodule its own mode back."""
-    modes = [(module, module.training) for root in roots for module in root.modules()]
+    modes = _modes(roots)
     try:
         for root in roots:
             root.eval()
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:  # parents first, through `train`, which may be overridden
-            if module.training != training:
-                module.train(training)
+        _set_modes(modes)
 
 
 def with_buffers(roots: list[Module]) -> list[Module]:
-    modules = dict.fromkeys(module for root in roots for module in root.modules())
-    return [module for module in modules if module._buffers]
+    """In the order of `modules()`, which is too slow for each `train_step`: it builds names."""
+    found: dict[Module, None] = {}
+    waiting: list[Module | None] = [*reversed(roots)]
+    while waiting:
+        if (module := waiting.pop()) is not None and module not in found:
+            found[module] = None
+            waiting += [*module._modules.values()][::-1]
+    return [module for module in found if module._buffers]
 
 
 def save_buffers(modules: list[Module]) -> list[SavedBuffer]:

@@ -1,23 +1,57 @@
 """Named metrics over a whole validation set."""
 
-import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
-from gradwood.metrics import Labels, get_metric
+from gradwood.metrics import METRICS, Labels, get_metric
+from gradwood.nets.joining import joined
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import current
 
-_OF_PROBABILITIES = ("logloss", "mlogloss", "error")
+_OF_PROBABILITIES = ("logloss", "mlogloss", "error", "error@0.5")
+# The losses that say what the outputs are, and what makes probabilities of those.
+_LINKS: list[tuple[type, Any, Callable[[Tensor], Tensor]]] = [
+    (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits, torch.sigmoid),
+    (nn.CrossEntropyLoss, functional.cross_entropy, partial(torch.softmax, dim=1)),
+    (nn.NLLLoss, functional.nll_loss, torch.exp),
+]
 
 
 class Scorer(NamedTuple):
     score: Callable[[Any, Any], Any]
-    maximize: bool
+    maximize: bool | None  # None if nothing says
 
 
-def built_in(name: str) -> Scorer:
+def scores_of(
+    batches: list[tuple[Any, Any, int | None]], scorers: dict[str, Scorer]
+) -> dict[str, float]:
+    """Score every worker's batches as one. Each is its outputs, its targets and their count."""
+    if not scorers:
+        return {}
+    everyones = (batch for own in current().gather(batches) for batch in own)
+    outputs, targets, counts = zip(*everyones, strict=True)
+    whole = joined(outputs, counts), joined(targets, counts)
+    return {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
+
+
+def direction_of(name: str, fn: Any) -> bool | None:
+    """Say whether higher is better, by a metric's own word or else by a built-in one's name."""
+    while fn is not None:
+        said = getattr(fn, "higher_is_better", None)
+        if (said := said() if callable(said) else said) is not None:
+            return bool(said)
+        fn = fn.func if isinstance(fn, partial) else getattr(fn, "__self__", None)
+    entry = METRICS.get(name.partition("@")[0])
+    return None if entry is None else entry.maximize
+
+
+def built_in(name: str, loss_fn: Callable[[], Any]) -> Scorer:
     """Return one of the metrics that trees use, such as "rmse", "merror" or "auc"."""
     try:
         metric = get_metric(name)
@@ -25,17 +59,37 @@ def built_in(name: str) -> Scorer:
         raise GradwoodError(f"{error} For any other, pass fn(outputs, targets) too.") from None
 
     def score(outputs: Any, targets: Any) -> float:
-        if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-            raise GradwoodError(
-                f"The metric {name!r} needs one tensor of outputs and one of targets. "
-                "For nested ones, give add_metric a function."
-            )
-        if name in _OF_PROBABILITIES and ((outputs < 0) | (outputs > 1)).any():
-            warnings.warn(
-                f"The metric {name!r} takes probabilities, and some outputs lie outside 0 to 1. "
-                "If they are logits, give add_metric a function that applies sigmoid or softmax.",
-                stacklevel=2,
-            )
-        return metric(outputs.float().numpy(), Labels(targets.float().numpy()))
+        outputs, targets = _as_floats(name, outputs), _as_floats(name, targets)
+        if name in _OF_PROBABILITIES:
+            outputs = _probabilities(name, outputs, loss_fn())
+        return metric(outputs.numpy(), Labels(targets.numpy()))
 
     return Scorer(score, metric.maximize)
+
+
+def _as_floats(name: str, values: Any) -> Tensor:
+    are_numbers = isinstance(values, list | tuple) and all(
+        isinstance(value, int | float | np.number) for value in values
+    )
+    if not (are_numbers or isinstance(values, Tensor | np.ndarray)):
+        raise GradwoodError(
+            f"The metric {name!r} needs one tensor of outputs and one of targets. "
+            "For nested ones, give add_metric a function."
+        )
+    return torch.as_tensor(values).float()
+
+
+def _probabilities(name: str, outputs: Tensor, loss_fn: Any) -> Tensor:
+    loss_fn = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
+    for kind, function, link in _LINKS:
+        if isinstance(loss_fn, kind) or loss_fn is function:
+            outputs = link(outputs)
+            is_pair = name != "mlogloss" and outputs.shape[1:] == (2,) and link is not torch.sigmoid
+            return outputs[:, 1] if is_pair else outputs
+    if ((outputs < 0) | (outputs > 1)).any():
+        raise GradwoodError(
+            f"The metric {name!r} takes probabilities, and some outputs lie outside 0 to 1. If "
+            "they are logits, give set_loss BCEWithLogitsLoss or CrossEntropyLoss itself, or give "
+            "add_metric a function that applies sigmoid or softmax."
+        )
+    return outputs

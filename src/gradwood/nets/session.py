@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gradwood import loop
+from gradwood.loop.trainable import LOSSES
+from gradwood.loop.watch import not_measured
 from gradwood.nets.batch import Batch, as_batch, tensors_in
 from gradwood.nets.feed import Feed
 from gradwood.nets.replicas import added_up
@@ -35,6 +37,8 @@ class Session(loop.Trainable):
         self._updater, self._weights = self.trainer._updater, self.trainer._weights
         self._steps_left: float = math.inf
         self._compared = False
+        self._epoch_began_at = 0  # a count of steps
+        self.steps_per_update = self._updater.window_length
 
     @property
     def lr(self) -> float:
@@ -45,6 +49,7 @@ class Session(loop.Trainable):
 
     def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
         self.prepare()  # a callback may have changed the model
+        self._epoch_began_at = self.trainer.metrics.steps - done
         items, left = self.feed.open(self.trainer.metrics.epoch, done)
         self._steps_left = max(current().gather(math.inf if left is None else left))
         length = None if self._steps_left == math.inf else done + int(self._steps_left)
@@ -75,14 +80,18 @@ class Session(loop.Trainable):
     def end_epoch(self) -> loop.Evaluation | None:
         # Looking ahead for a stream's last batch would reorder random draws, so it closes here.
         self._updater.close_window()
-        self.feed.release()
+        self.feed.release(self.trainer.metrics.steps > self._epoch_began_at)
         return self.validate() if self.validate else None
 
     def updates(self, steps: int) -> int:
         return self._updater.updates
 
-    def maximizes(self, metric: str) -> bool:
-        return metric in self.trainer._scorers and self.trainer._scorers[metric].maximize
+    def maximizes(self, metric: str) -> bool | None:
+        scorers = self.trainer._scorers
+        measured = [*LOSSES, *scorers] if self.validate else ["loss"]
+        if metric not in measured:
+            raise not_measured(metric, measured)
+        return scorers[metric].maximize if metric in scorers else False
 
     def snapshot(self) -> tuple[Any, Any]:
         return self._weights.copy(), self._updater.buffers()
@@ -108,7 +117,7 @@ class Session(loop.Trainable):
 
 def _warn_if_undivided(batch: Batch) -> None:
     tensors = (each.detach() for each in tensors_in(tuple(batch)) if not each.is_nested)
-    first, *others = current().gather([(each.shape, each.sum().item()) for each in tensors])
+    first, *others = current().gather([([*each.shape], each.sum().item()) for each in tensors])
     if first and all(other == first for other in others) and not current().rank:
         warnings.warn(
             "Every worker's first batch is the same, so they may all be doing the same work. "

@@ -10,6 +10,11 @@ class Baseline:
     def __init__(self, parameters: list[Tensor]) -> None:
         self._counts = {parameter: _count(parameter) for parameter in _trained(parameters)}
 
+    def replace(self, replacements: dict[Tensor, Tensor]) -> None:
+        for old in replacements:
+            self._counts.pop(old, None)
+        self._counts |= Baseline(list(replacements.values()))._counts
+
     def spoiled(self) -> Tensor | None:
         """Return the first parameter that has more by now."""
         for parameter, counts in self._counts.items():

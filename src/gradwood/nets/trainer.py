@@ -3,10 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +13,17 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradwood import loop
-from gradwood.loop.checkpoint import LAST
+from gradwood.loop.checkpoint_names import checkpoint_at
 from gradwood.loop.state_file import read_state
 from gradwood.nets import faults, modules, randomness
-from gradwood.nets.batch import Batch, as_batch, concatenated, inputs_of, is_many, listed, moved
+from gradwood.nets.batch import Batch, as_batch, copied_to_cpu, inputs_of, is_many, listed, moved
 from gradwood.nets.config import TrainConfig
-from gradwood.nets.feed import Feed
+from gradwood.nets.feed import Feed, Supply
+from gradwood.nets.joining import count_of, joined
+from gradwood.nets.owners import modules_named_by
+from gradwood.nets.parameter_list import ParameterList, Replacements
 from gradwood.nets.replicas import Replicas, added_up
-from gradwood.nets.scoring import Scorer, built_in
+from gradwood.nets.scoring import Scorer, built_in, direction_of, scores_of
 from gradwood.nets.session import Session
 from gradwood.nets.updater import Updater
 from gradwood.nets.weights import Weights, is_checkpoint
@@ -74,6 +76,10 @@ class Trainer:
         self._scorers: dict[str, Scorer] = {}
         self._callbacks: list[loop.Callback] = []
         self._metrics = loop.MetricsTracker()
+        self._modes = modules.TrainModes(optimizer)
+        self._training_supply = Supply("batch_fn")
+        self._validation_supply = Supply("The validation data")
+        self._prediction_supply = Supply("The data to predict")
         self._unused_seed = config.seed
         self._warned_of_validation = False
 
@@ -87,8 +93,12 @@ class Trainer:
 
     @property
     def params(self) -> list[Tensor]:
-        """The parameters, each once, in order."""
-        return self._weights.parameters()
+        """The parameters, each once, in order. Assigning to an item replaces that parameter."""
+        return ParameterList(self._weights.parameters(), self._weights.named, self._replace)
+
+    def _replace(self, replacements: Replacements) -> None:
+        self._weights.replace(replacements)
+        self._updater.replace(replacements)
 
     @property
     def callbacks(self) -> list[loop.Callback]:
@@ -144,10 +154,17 @@ class Trainer:
         *,
         maximize: bool | None = None,
     ) -> None:
-        """Score each validation with `fn(outputs, targets)`, or the built-in metric so named."""
+        """Score each validation with `fn(outputs, targets)`, or the built-in metric so named.
+
+        `maximize` says whether higher is better, if `fn` has no `higher_is_better` that does.
+        """
         if name in ("loss", "val_loss", "step_loss", "lr", "epoch", "step", "elapsed_secs"):
             raise GradwoodError(f"The name {name!r} is taken. Give the metric another.")
-        scorer = built_in(name) if fn is None else Scorer(fn, False)
+        scorer = (
+            Scorer(fn, direction_of(name, fn))
+            if fn is not None
+            else built_in(name, lambda: self._loss_fn)
+        )
         self._scorers[name] = scorer if maximize is None else Scorer(scorer.score, maximize)
 
     def train(
@@ -179,16 +196,17 @@ class Trainer:
         if self._scorers and val_fn is None:
             raise GradwoodError("Metrics are scored on validation batches. Pass val_fn.")
         saves = any(isinstance(callback, loop.Checkpoint) for callback in self._callbacks)
+        called = modules_named_by(forward_fn, self._loss_fn)
         session = Session(
             self,
-            Feed(batch_fn, self._device, resumable=saves or resume is not None),
-            partial(self._prepare, forward_fn),
+            Feed(batch_fn, self._training_supply, self._device, saves or resume is not None),
+            partial(self._prepare, forward_fn, called),
             partial(self._loss, forward_fn),
             None if val_fn is None else partial(self._evaluate, val_fn, forward_fn, self._scorers),
         )
         with self._among_workers(forward_fn, afresh=True):
             self._updater.begin_run()
-            self._prepare(forward_fn)
+            session.prepare()
             result = loop.run(
                 session,
                 max_epochs,
@@ -230,14 +248,17 @@ class Trainer:
         it returns their outputs joined together.
         """
         forward_fn = self._forward_or_module(forward_fn)
-        with modules.evaluating(self._roots(forward_fn)), self._autocast():
+        outputs, counts = [], []
+        with self._evaluating(forward_fn), self._autocast():
             if not is_many(inputs):
                 inputs = inputs.inputs if isinstance(inputs, Batch) else inputs
-                return forward_fn(moved(inputs, self._batch_device))
-            outputs = [
-                forward_fn(moved(inputs_of(item), self._batch_device)) for item in listed(inputs)
-            ]
-        return concatenated(outputs) if outputs else torch.empty(0)
+                return self._outputs(forward_fn, inputs)
+            self._prediction_supply.open(items := listed(inputs))
+            for item in map(inputs_of, items):
+                outputs.append(self._outputs(forward_fn, item))
+                counts.append(count_of(outputs[-1], item))
+        self._prediction_supply.close(bool(outputs), together=False)
+        return joined(outputs, counts) if outputs else torch.empty(0)
 
     def save(self, path: StrPath, name: str = "", architecture: str = "") -> None:
         """Write the parameters and buffers as safetensors, under their own names."""
@@ -251,7 +272,7 @@ class Trainer:
 
     def load(self, path: StrPath) -> None:
         """Take the parameters and buffers from a safetensors file, a checkpoint or its folder."""
-        path = Path(path, LAST) if Path(path).is_dir() else path
+        path = checkpoint_at(path)
         if not is_checkpoint(path):
             self._weights.load(path)
             return
@@ -267,8 +288,13 @@ class Trainer:
         return chosen
 
     def _roots(self, forward_fn: ForwardFn) -> list[Module]:
-        users = (self._weights.module, getattr(forward_fn, "__self__", forward_fn), self._loss_fn)
+        given = (self._weights.module, getattr(forward_fn, "__self__", forward_fn), self._loss_fn)
+        users = (*given, *self._weights.roots)  # in this order, since checkpoints go by it
         return list(dict.fromkeys(user for user in users if isinstance(user, Module)))
+
+    def _evaluating(self, forward_fn: ForwardFn) -> AbstractContextManager[None]:
+        called = modules_named_by(forward_fn, self._loss_fn)
+        return modules.evaluating(list(dict.fromkeys([*self._roots(forward_fn), *called])))
 
     @contextmanager
     def _among_workers(self, forward_fn: ForwardFn, *, afresh: bool = False) -> Iterator[None]:
@@ -288,13 +314,13 @@ class Trainer:
             with replicas.driving():
                 yield
 
-    def _prepare(self, forward_fn: ForwardFn) -> None:
+    def _prepare(self, forward_fn: ForwardFn, called: Sequence[Module] = ()) -> None:
         if self._unused_seed is not None:
             randomness.seed_all((self._unused_seed + current().rank) % 2**64)
             self._unused_seed = None
         roots = self._roots(forward_fn)
-        modules.start_training(roots)
-        self._updater.watch(self.params, roots)
+        self._modes.start(roots)
+        self._updater.watch(self._weights.parameters(), [*roots, *called])
 
     def _autocast(self) -> Any:
         if self._precision is torch.float32:
@@ -304,6 +330,14 @@ class Trainer:
     def _loss(self, forward_fn: ForwardFn, batch: Batch) -> Tensor:
         with self._autocast():
             return self._loss_of_outputs(forward_fn(batch.inputs), batch.targets)
+
+    def _outputs(self, forward_fn: ForwardFn, inputs: Any) -> Any:
+        forward = partial(forward_fn, moved(inputs, self._batch_device))
+        try:
+            return forward()
+        except (Exception, SystemExit) as error:
+            faults.add_blame(error, forward)
+            raise
 
     def _loss_of_outputs(self, outputs: Any, targets: Any) -> Tensor:
         if self._loss_fn is None:
@@ -320,31 +354,36 @@ class Trainer:
     def _evaluate(
         self, batches: BatchFn | Iterable[Any], forward_fn: ForwardFn, scorers: dict[str, Scorer]
     ) -> loop.Evaluation | None:
-        loss_sum = size = 0.0
+        loss_sum = size = n_batches = 0.0
         kept = []
-        with modules.evaluating(self._roots(forward_fn)):
-            for item in listed(batches):
+        with self._evaluating(forward_fn):
+            self._validation_supply.open(items := listed(batches))
+            for item in items:
                 batch = as_batch(item, self._batch_device)
+                n_batches += 1
                 if not batch.size:
                     continue
-                with self._autocast():
-                    outputs = forward_fn(batch.inputs)
-                    loss = self._loss_of_outputs(outputs, batch.targets).item()
+                replay = partial(self._loss, forward_fn, batch)
+                try:
+                    with self._autocast():
+                        outputs = forward_fn(batch.inputs)
+                        loss = self._loss_of_outputs(outputs, batch.targets).item()
+                except (Exception, SystemExit) as error:
+                    faults.add_blame(error, replay)
+                    raise
                 if not math.isfinite(loss) and not self._warned_of_validation:
                     self._warned_of_validation = True
-                    replay = partial(self._loss, forward_fn, batch)
                     warnings.warn(faults.in_validation(loss, batch, replay), stacklevel=2)
                 loss_sum += loss * batch.size
                 size += batch.size
                 if scorers:
-                    kept.append(moved((outputs, batch.targets), "cpu"))
-            loss_sum, size = added_up(loss_sum, size)
+                    count = count_of(outputs, batch.targets, batch.inputs)
+                    kept.append((copied_to_cpu(outputs), copied_to_cpu(batch.targets), count))
+            loss_sum, size, n_batches = added_up(loss_sum, size, n_batches)
+            self._validation_supply.close(bool(n_batches))
             if not size:
                 return None
-            whole = concatenated(kept) if kept else ()
-            if scorers and current().size > 1:
-                whole = concatenated(list(filter(None, current().gather(whole))))
-            scores = {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
+            scores = scores_of(kept, scorers)
         return loop.Evaluation(loss_sum / size, scores)
 
 

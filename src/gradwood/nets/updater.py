@@ -1,6 +1,7 @@
 """From batches to updates: accumulation windows, and the guard against non-finite values."""
 
 import inspect
+import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -14,9 +15,11 @@ from torch.nn import Module
 from gradwood.debug import NonFiniteError
 from gradwood.nets import faults, gradients, modules, randomness, soundness
 from gradwood.nets.batch import Batch
-from gradwood.nets.config import TrainConfig
+from gradwood.nets.config import TrainConfig, clipping_on_resume
+from gradwood.nets.parameter_list import Replacements
 from gradwood.nets.replicas import Replicas, added_up
 from gradwood.nets.window import LossOf, Window, share_of
+from gradwood.optim.replacing import replace_parameters
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 
@@ -41,7 +44,8 @@ class Updater:
         self._config = config
         self._device = device
         self._name_of = name_of
-        self._length = max(config.gradient_accumulation_steps, 1)
+        self.window_length = max(config.gradient_accumulation_steps, 1)
+        self._max_grad_norm = config.max_grad_norm
         self._scale = gradients.LossScale() if config.dtype is torch.float16 else None
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
@@ -50,12 +54,31 @@ class Updater:
         self._window: Window | None = None
         self._step = 0
         self._baseline: soundness.Baseline | None = None  # taken before a run's first update
+        self._replaced: Replacements = {}  # since the last update
 
     def watch(self, parameters: list[Tensor], roots: list[Module]) -> None:
         """Name what is trained. The optimizer may hold more, such as a loss's own parameters."""
         held = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
         self.parameters = list(dict.fromkeys([*parameters, *held]))
         self._with_buffers = modules.with_buffers(roots)
+
+    def replace(self, replacements: Replacements) -> None:
+        replace_parameters(self.optimizer, replacements)
+        self.parameters = [replacements.get(each, each) for each in self.parameters]
+        for tensor in (*replacements, *replacements.values()):
+            tensor.grad = None
+        if self._baseline:
+            self._baseline.replace(replacements)
+        self._replaced |= replacements
+
+    def _require_replacements_used(self) -> None:
+        replaced, self._replaced = self._replaced, {}
+        for old, new in replaced.items():
+            if old.grad is not None and new.grad is None and old not in set(self.parameters):
+                raise GradwoodError(
+                    f"forward_fn still uses the tensor that was replaced as {self._name_of(new)}. "
+                    "Make it read trainer.params, or copy the values in with copy_()."
+                )
 
     def add(self, loss_of: LossOf, batch: Batch, size: float, step: int) -> tuple[float, float]:
         """Take in a batch, where `size` is that of all the workers' batches together.
@@ -66,9 +89,9 @@ class Updater:
         if window is None:
             self._zero_gradients()
             window = self._window = Window(modules.save_buffers(self._with_buffers))
-        closing, value = window.count + 1 >= self._length, 0.0
+        closing, value = window.count + 1 >= self.window_length, 0.0
         if size:  # a mean over nothing is NaN, but no fault
-            window.expected_size = window.expected_size or size * self._length
+            window.expected_size = window.expected_size or size * self.window_length
             loss = self._forward(loss_of, batch, window) if batch.size else None
             weight = self._weight(batch, window) * self._loss_scale
             if self.replicas:
@@ -81,7 +104,11 @@ class Updater:
                 if closing:
                     self._average(window)
             elif loss is not None:
-                value = self._backward(loss, weight)
+                try:
+                    value = self._backward(loss, weight)
+                except (Exception, SystemExit) as error:  # as from anomaly mode, or a hook's check
+                    self._explain(error, window)
+                    raise
             window.size += size
             window.loss_sum += value * size
             if not math.isfinite(value):
@@ -96,13 +123,22 @@ class Updater:
         window.replays.append((loss_of, batch, randomness.get_state(self._device, quick=True)))
         try:
             return loss_of(batch)
-        except Exception as error:
-            if faults.is_symptom(error):
-                faults.add_suspect(error, partial(self._replay_unscaled, window))
-                self._undo(window)
-                self._window = None
-            window.replays.pop()
+        except (Exception, SystemExit) as error:
+            self._explain(error, window)
             raise
+
+    def _explain(self, error: BaseException, window: Window) -> None:
+        """Drop the window if a NaN caused the error. Otherwise only the failed batch leaves it."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        buffers = modules.save_buffers(self._with_buffers)
+        if faults.add_blame(error, partial(self._replay_unscaled, window)):
+            self._undo(window)
+            self._window = None
+            return
+        window.replays.pop()
+        modules.restore_buffers(buffers)
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
 
     def _weight(self, batch: Batch, window: Window) -> float:
         """The workers' gradients are averaged, so each counts for that many times its share."""
@@ -164,9 +200,11 @@ class Updater:
         self._average(window)
         factor = window.expected_size / window.size / self._loss_scale
         values = gradients.values_of(self.parameters)
-        return gradients.rescale_and_clip(values, factor, self._config.max_grad_norm)
+        return gradients.rescale_and_clip(values, factor, self._max_grad_norm)
 
     def _update(self, window: Window) -> None:
+        if self._replaced:
+            self._require_replacements_used()
         self._baseline = self._baseline or soundness.Baseline(self.parameters)
         if self._needs_closure:
             self.optimizer.step(self._closure(window))
@@ -248,6 +286,7 @@ class Updater:
         return {
             "optimizer_kind": _kind(self.optimizer),
             "optimizer": self.optimizer.state_dict(),
+            "max_grad_norm": None if self._max_grad_norm is None else float(self._max_grad_norm),
             "counts": (self.updates, self.skipped),
             "scale": None if self._scale is None else vars(self._scale),
             "buffers": current().gather(self.buffers()),
@@ -264,6 +303,13 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any], loss_of: LossOf) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         self.updates, self.skipped = state["counts"]
+        # Version 1 does not say, and comes from a release that clipped to 1 unless told otherwise.
+        self._max_grad_norm = clipping_on_resume(self._config, state.get("max_grad_norm", 1.0))
+        if self._max_grad_norm != self._config.max_grad_norm and not current().rank:
+            logging.getLogger("gradwood").warning(
+                f"The run goes on clipping its gradients to {self._max_grad_norm}, as it began. "
+                "TrainConfig(max_grad_norm=None) turns that off."
+            )
         if self._scale is not None and state["scale"] is not None:
             self._scale = gradients.LossScale(**state["scale"])
         workers = current()

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,34 @@ import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
+from gradwood.loop.tensor_types import from_stored, is_storable, to_storable
 from gradwood.nets.modules import unwrapped
+from gradwood.nets.owners import buffers_of, outermost, owners_of
+from gradwood.nets.parameter_list import Replacements
 from gradwood.nets.replicas import is_first
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 
-FILE_VERSION = 1
+FILE_VERSION = 2
+
+_DAMAGE = (
+    AttributeError,
+    KeyError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    safetensors.SafetensorError,
+)
 
 
 class Weights:
-    """A module's, a mapping's or a list's tensors."""
+    """A module's, a mapping's or a list's tensors, with their owners' buffers."""
 
     def __init__(self, params: Any) -> None:
         self.module = params if isinstance(params, Module) else None
+        self._given = params if isinstance(params, list | MutableMapping) else []
         self._named: dict[str, Tensor] = {}
         if isinstance(params, Mapping):
             self._named = dict(params)
@@ -45,10 +60,19 @@ class Weights:
             return list(self.module.parameters())
         return list(dict.fromkeys(self._named.values()))
 
+    @cached_property
+    def _owners(self) -> list[Module]:
+        return owners_of(self.parameters())
+
+    @cached_property
+    def roots(self) -> list[Module]:
+        """The module, or else the outermost ones that own the tensors."""
+        return outermost(self._owners) if self.module is None else [self.module]
+
     def named(self) -> dict[str, Any]:
         """Return the live parameters and buffers under all their names."""
         if self.module is None:
-            return self._named
+            return self._named | buffers_of(self._owners, self._named)
         return unwrapped(self.module).state_dict(keep_vars=True)
 
     def name_of(self, parameter: Tensor) -> str:
@@ -56,10 +80,30 @@ class Weights:
         return next(names, f"one of shape {list(parameter.shape)}")
 
     def move_to(self, device: torch.device) -> None:
-        if self.module is not None:
-            self.module.to(device)
+        if self.module is not None or any(each.device != device for each in self.parameters()):
+            for root in self.roots:
+                root.to(device)
         for tensor in self._named.values():
             tensor.data = tensor.data.to(device)
+
+    def replace(self, replacements: Replacements) -> None:
+        """Put new tensors wherever the old ones are: in modules, and in the user's list or dict."""
+        modules = dict.fromkeys(module for root in self.roots for module in root.modules())
+        if any(isinstance(module, DistributedDataParallel) for module in modules):
+            raise GradwoodError(
+                "DistributedDataParallel would go on exchanging the old parameter's gradient. "
+                "Give the Trainer the bare module, or copy the values in with copy_()."
+            )
+        for module in modules:
+            for name, parameter in list(module._parameters.items()):
+                if parameter in replacements:
+                    setattr(module, name, replacements[parameter])
+        tables: list[Any] = [self._named, self._given]
+        for table in tables:
+            for key, entry in list(enumerate(table) if isinstance(table, list) else table.items()):
+                is_pair = isinstance(entry, tuple)
+                if (new := replacements.get(entry[1] if is_pair else entry)) is not None:
+                    table[key] = (entry[0], new) if is_pair else new
 
     def copy(self) -> dict[str, Any]:
         """Return a copy on the CPU, in which tied weights are still one tensor."""
@@ -71,6 +115,8 @@ class Weights:
     def assign(self, values: Mapping[str, Any], source: str) -> None:
         """Copy values in. Unless all their names and shapes fit, nothing changes."""
         own = self.named()
+        if self.module is None:  # a file may hold just the tensors, as those of version 1 do
+            own = own if own.keys() & (values.keys() - self._named.keys()) else self._named
         faults = [f"lacks {name!r}" for name in own if name not in values]
         faults += [f"has {name!r}, which the model lacks" for name in values if name not in own]
         faults += [
@@ -88,8 +134,9 @@ class Weights:
             )
         if self.module is not None:
             unwrapped(self.module).load_state_dict(values)
+            return
         with torch.no_grad():
-            for name, tensor in self._named.items():
+            for name, tensor in own.items():
                 tensor.copy_(values[name])
 
     def save(
@@ -104,7 +151,7 @@ class Weights:
         aliases: dict[str, str] = {}
         names_by_memory: dict[tuple[Any, ...], str] = {}
         for name, tensor in self.named().items():
-            if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+            if not isinstance(tensor, Tensor) or not is_storable(tensor):
                 raise GradwoodError(
                     f"{name!r} is not a dense tensor, so safetensors can't hold it. "
                     "Use a Checkpoint for this model."
@@ -115,11 +162,13 @@ class Weights:
                 names_by_memory[memory] = stored_name = renamed.get(id(tensor), name)
                 if stored_name in stored:
                     raise GradwoodError(f"Two tensors are named {stored_name!r}. Rename one.")
-                stored[stored_name] = tensor.detach().to("cpu", copy=True).contiguous()
+                stored[stored_name] = tensor
             if names_by_memory[memory] != name:
                 aliases[name] = names_by_memory[memory]
-        header = {"format": "pt", "version": str(FILE_VERSION), "aliases": json.dumps(aliases)}
         if is_first():
+            stored, types = to_storable(stored)
+            header = {"format": "pt", "version": str(FILE_VERSION), "aliases": json.dumps(aliases)}
+            header["types"] = json.dumps(types)
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             with atomic_writer(path) as stream:
                 stream.write(safetensors.torch.save(stored, metadata | header))
@@ -133,8 +182,10 @@ class Weights:
                 stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             aliases = json.loads(metadata.get("aliases", "{}"))
             version = int(metadata["version"]) if "aliases" in metadata else FILE_VERSION
+            if "aliases" in metadata:
+                stored = from_stored(stored, json.loads(metadata.get("types", "{}")))
             values = {name: stored[stored_name] for name, stored_name in aliases.items()}
-        except (AttributeError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as e:
+        except _DAMAGE as e:
             raise GradwoodError(
                 f"{where} is not a safetensors file, or is cut off or damaged ({e}). "
                 "Copy it again, or write a new one."

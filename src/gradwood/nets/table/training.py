@@ -94,7 +94,8 @@ def train(
 
     model = _Averaged(network)
     optimizer = Optimizer(network, recipe.learning_rate, recipe.weight_decay)
-    # Clipping by a common norm would let one fold's rows sway the others' nets.
+    # Clipping by a common norm would let one fold's rows sway the others' nets. None is said, so
+    # that a checkpoint which does not record its clipping is resumed without it too.
     trainer = Trainer(model, optimizer, TrainConfig(max_grad_norm=None))
     trainer.set_loss(loss)
     trainer.add_metric(SCORE, lambda margins, _: score(predictions(margins)), maximize=maximize)
