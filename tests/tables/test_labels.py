@@ -22,6 +22,11 @@ from gradwood.tables import Label, open_source, read_table
         (["007", "7", "12"], "multiclass", ("007", "12", "7")),
         (["1", "2", "None"], "multiclass", ("1", "2", "None")),
         (range(3), "regression", ()),
+        (["3.1", "3.10", "3.9"], "multiclass", ("3.1", "3.10", "3.9")),
+        (["3.1", "3.10"], "binary", ("3.1", "3.10")),
+        (["2.5", "2.50", "1.75", "3"], "regression", ()),
+        (["yes", "Yes", "no", "yes"], "binary", ("no", "yes")),
+        (["1 star", "2 stars", "3 stars"], "multiclass", ("1 star", "2 stars", "3 stars")),
         (["0.5", "1", "2"], "regression", ()),
         (["$1,000.50", "$3", "$4"], "regression", ()),
     ],
@@ -99,10 +104,66 @@ def test_labels_of_a_frame_keep_their_type_and_read_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("cells", "task", "note"),
     [
-        (["0", "1", "."], None, "has '.' among its numbers"),
+        (["0", "1", "."], None, "has '.' among its numbers: no label"),
+        (["0", "1", "2", "x"], None, "has 'x' among its numbers, so each value is a class"),
+        (["3.9", "3.10", "3.11"], None, "like versions"),
+        (["yes", "Yes", "no", "yes"], None, "letter case"),
         (["5%", "7.5%", "9%"], None, "predicted, as 0.5"),
         (["5%", "9%"], "regression", "predicted, as 0.5"),
     ],
 )
 def test_a_reading_that_may_surprise_gets_a_note(cells, task, note, tmp_path):
     assert note in train(one_column(tmp_path, cells), "x", task=task).notes
+
+
+def encoded(label, data):
+    with open_source(data) as source:
+        return label.encode(read_table(source, [label.name]))
+
+
+@pytest.mark.parametrize("task", [None, "multiclass"])
+def test_labels_that_are_one_number_stay_two_classes(task, tmp_path):
+    cells = ["1.2", "1.20", "2.0"] if task is None else ["250.5", "250.50", "401.09"]
+    for data in (one_column(tmp_path, cells), {"x": cells, "other": [1, 2, 3]}):
+        trained = train(data, "x", task=task)
+        assert trained.label.classes == tuple(cells) and trained.y.tolist() == [0, 1, 2]
+    assert train(one_column(tmp_path, [1, "1.00", 2, 3]), "x", task="multiclass").y[1] == 0
+
+
+@pytest.mark.parametrize("mark", ["...", "***", ":", "-", "#DIV/0!", "-999", "9999"])
+@pytest.mark.parametrize("values", [[0, 1], [1, 2, 3, 4], [at / 4 for at in range(40)]])
+def test_marks_and_sentinels_among_numbers_are_no_label(values, mark, tmp_path):
+    clean = train(one_column(tmp_path, values), "x").label
+    path = one_column(tmp_path, [*values, mark])
+    trained = train(path, "x")
+    label = Label.from_json(json.loads(json.dumps(trained.label.to_json())))
+    assert (label.task, label.classes) == (clean.task, clean.classes) and mark in trained.notes
+    assert trained.label.possible_classes == clean.possible_classes
+    np.testing.assert_array_equal(encoded(label, path), [*values, np.nan])
+
+
+def test_symbols_and_codes_that_are_asked_for_stay_classes(tmp_path):
+    for cells in ([1, 2, 999], [1, 2, "*", "#"]):
+        label = train(one_column(tmp_path, cells), "x", task="multiclass").label
+        assert len(label.classes) == len(cells)
+
+
+def test_a_target_with_a_unit_or_of_durations_is_a_quantity(tmp_path):
+    trained = train(one_column(tmp_path, [f"{at} kg" for at in range(30)]), "x")
+    assert trained.y.tolist() == list(range(30)) and not trained.label.possible_classes
+    with pytest.raises(GradwoodError, match=r"'5 lb' on line 2 .* in 'kg'"):
+        encoded(Label.from_json(trained.label.to_json()), one_column(tmp_path, ["5 lb"]))
+    waits = pd.to_timedelta(np.arange(30) * 5000, "s")
+    path = one_column(tmp_path, waits)
+    for data in (path, {"x": waits, "other": range(30)}):
+        label = train(data, "x").label
+        assert label.task == "regression" and not label.possible_classes
+        assert encoded(label, path).tolist() == list(waits.total_seconds())
+
+
+def test_float32_classes_are_found_from_any_source(tmp_path):
+    stored = np.float32([0.1, 0.7])
+    label = train({"x": stored, "other": [1, 2]}, "x").label
+    assert label.classes == (0.1, 0.7)
+    for data in ({"x": stored}, {"x": stored.tolist()}, one_column(tmp_path, [0.1, 0.7])):
+        assert encoded(label, data).tolist() == [0, 1]

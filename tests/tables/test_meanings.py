@@ -128,7 +128,7 @@ def test_a_column_that_has_become_empty_gets_a_warning():
 def test_an_offset_may_have_one_digit_and_a_span_of_hours_has_none(tmp_path):
     forms = ["2024/03/05 3:15:02 PM GMT+1", "2024/03/06 3:15:02 PM GMT-3:30"]
     column = train(one_column(tmp_path, forms)).schema.columns[0]
-    assert column.range_text() == "2024-03-05 14:15:02 to 2024-03-06 18:45:02"
+    assert column.range_text() == "2024-03-05 15:15:02 to 2024-03-06 15:15:02"
     shifts = ("09:00-17:00", "10:00-16:00")
     assert train(one_column(tmp_path, shifts)).schema.columns[0].categories == shifts
 
@@ -196,7 +196,7 @@ def test_dates_become_their_calendar_parts(pattern, tmp_path):
 
 
 def test_offsets_times_of_day_and_things_that_only_look_like_dates(tmp_path):
-    zoned = ["2024-01-01T01:30:00+02:00", "2023-12-31 23:30", "31 Dec 2023 18:00 -0530", "2024-02"]
+    zoned = ["2023-12-31T23:30:00+02:00", "2023-12-31 23:30", "31 Dec 2023 23:30 -0530", "2024-02"]
     x = train(one_column(tmp_path, zoned)).x
     assert x[0, 0] == x[1, 0] == x[2, 0] == np.float32(23.5 / 24)
     assert_array_equal(train(one_column(tmp_path, ["9:30", "12:15 am"])).x[:, 0], [9.5, 0.25])
@@ -221,6 +221,9 @@ def test_digits_are_codes_only_if_nothing_forced_them_to_be_text():
     digits = [str(number * 7) for number in range(12)] * 2
     stored = train({"x": digits, "z": np.arange(24.0)})
     assert stored.schema.kinds["x"] == "categorical" and "If they are quantities" in stored.notes
+    prices = [str(number * 7) for number in range(24)]
+    assert train({"x": prices, "z": [0.5, 1] * 12}).schema.kinds["x"] == "numeric"
+    assert not train({"zip": [cell.rjust(5, "1") for cell in digits], "z": [0.5, 1] * 12}).notes
     for frame in (
         {"x": [*digits[1:], "NA"], "z": np.arange(24.0)},  # as Polars reads a file with NA
         {"x": [f" {cell}" for cell in digits], "z": np.arange(24.0)},
@@ -271,16 +274,13 @@ def test_values_that_float32_would_merge_stay_apart(tmp_path):
     assert "infinite" in trained.notes
 
 
-def test_drift_is_counted_over_batches(tmp_path):
+def test_drift_is_counted_over_batches():
     schema = train({"x": [0, 10], "other": ["a", "b"]}).schema
     drift = Drift()
     score(schema, {"x": [-10, 20, 21, -11, None], "other": ["a", "z", None, "z", "y"]}, drift, 2)
     assert (drift.rows, drift.unseen, drift.far) == (5, {"other": 3}, {"x": 2})
     unseen, far = drift.warnings()
     assert "'z'" in unseen and "3 of 5 rows" in unseen and "(0 to 10) in 2 of 5" in far
-    drift = Drift()
-    score(schema, one_column(tmp_path, ["5%"]), drift)
-    assert "percent signs" in drift.warnings()[0]
 
 
 def test_schema_survives_json_and_refuses_damage(tmp_path):
@@ -338,16 +338,21 @@ def test_other_columns_settle_an_ambiguous_number_aloud(tmp_path):
     assert "on line 2" in trained.notes and "--decimal" in trained.notes
 
 
-def test_a_spreadsheets_days_stay_numbers_with_a_note(tmp_path):
-    trained = train(one_column(tmp_path, [45651, 45000], "Order Date"))
-    assert_array_equal(trained.x[:, 0], [45651, 45000])
-    assert "count of days" in trained.notes
-    assert not train(one_column(tmp_path, [45651, 45000], "salary")).notes
+def test_a_spreadsheets_days_are_dates_if_the_name_says_so(tmp_path):
+    trained = train(one_column(tmp_path, [45651.5, 45000], "Order Date"))
+    written = one_column(tmp_path, ["2024-12-25 12:00", "2023-03-15"], "Order Date")
+    assert_array_equal(trained.x, train(written).x)
+    assert_array_equal(score(trained.schema, written), trained.x)
+    assert "count of days: 2023-03-15 to 2024-12-25" in trained.notes
+    for name in ("salary", "steps_per_day", "Sales to date"):
+        assert not train(one_column(tmp_path, [45651, 45000], name)).notes
 
 
-def test_many_bounds_among_measurements_get_a_note(tmp_path):
-    cells = [at / 4 if at % 5 else "<0.5" for at in range(40)]
-    assert "8 rows (first on line 2" in train(one_column(tmp_path, cells)).notes
+def test_bounds_among_measurements_are_their_numbers(tmp_path):
+    cells = [*(at / 4 for at in range(30)), *["<0.5", "≥ 9", "8+"] * 3]
+    trained = train(one_column(tmp_path, cells))
+    assert_array_equal(trained.x[29:33, 0], [7.25, 0.5, 9, 8])
+    assert "bounds" in trained.notes
 
 
 @pytest.mark.parametrize(

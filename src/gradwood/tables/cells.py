@@ -101,6 +101,8 @@ class Cells:
     def stored_numbers(self) -> Array:
         """Return numbers as they are, and times and durations in seconds: float64 with NaN."""
         values = self.values
+        if pa.types.is_dictionary(values.type):
+            values = values.cast(self.stored_type)
         if pa.types.is_date(values.type):
             values = values.cast(pa.timestamp("ms"))
         elif pa.types.is_time(values.type):
@@ -114,6 +116,8 @@ def _distinct(cells: Cells) -> Distinct:
     values = cells.values
     if pa.types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
+    if pa.types.is_float16(values.type):
+        values = values.cast(pa.float32())
     if pa.types.is_string(values.type):
         values = values.cast(pa.large_string())  # one array of it may pass 2 GB
     encoded = pc.dictionary_encode(_whole(values), null_encoding="encode")
@@ -146,6 +150,10 @@ def common_type(types: set[Any]) -> Any:
     """Return the type for a column whose batches have these, as those of different files may."""
     if len(types) == 1:
         return next(iter(types))
+    if all(map(pa.types.is_duration, types)):
+        return max(types, key=lambda kind: _TICKS[kind.unit])
+    if all(map(pa.types.is_timestamp, types)) and len({kind.tz for kind in types}) == 1:
+        return pa.timestamp("us", next(iter(types)).tz)
     if all(_form(kind) == "number" for kind in types):
         return pa.int64() if all(map(pa.types.is_signed_integer, types)) else pa.float64()
     declared = [kind for kind in types if pa.types.is_dictionary(kind)]
@@ -160,6 +168,9 @@ def concatenate(pieces: Iterable[Arrow], kind: Any) -> Arrow:
     for piece in pieces:
         if piece.null_count == len(piece):
             piece = pa.nulls(len(piece), kind)
+        elif pa.types.is_duration(piece.type) and not pa.types.is_duration(kind):
+            seconds = pa.array(Cells(piece).stored_numbers(), from_pandas=True)
+            piece = as_text(seconds) if is_text(kind) else seconds
         elif pa.types.is_dictionary(kind) and is_text(piece.type):  # which declared no NA
             piece = _without_missing(piece).dictionary_encode().cast(kind)
         elif piece.type != kind:
@@ -188,6 +199,8 @@ def texts(values: Sequence[str | None]) -> Arrow:
 
 def as_text(values: Arrow) -> Arrow:
     """Return any flat values as the text that a CSV file would hold for them."""
+    if pa.types.is_float16(values.type):
+        values = values.cast(pa.float32())
     text = values.cast(pa.large_string())
     if pa.types.is_floating(values.type):  # 1e+15 is how Arrow writes a large whole number
         exact = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**53))
@@ -248,8 +261,6 @@ def standard(values: Arrow) -> Arrow:
         )
     if pa.types.is_string_view(kind) or pa.types.is_null(kind):
         return values.cast(pa.large_string())
-    if pa.types.is_float16(kind):
-        return values.cast(pa.float32())
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
         try:
             return values.cast(pa.large_binary()).cast(pa.large_string())

@@ -9,6 +9,7 @@ from typing import Any
 
 from gradwood.tables.cells import Arrow, texts
 from gradwood.tables.dates import PARTS, format_moment
+from gradwood.tables.durations import STYLES
 from gradwood.tables.options import DATE_ORDERS, DECIMAL_MARKS
 from gradwood.tables.wording import counted, listed
 
@@ -46,7 +47,15 @@ class Column:
     offset: float = 0.0  # subtracted before rounding to float32
     decimal: str | None = None  # the decimal mark, if the text showed how to read 1,234
     percent: bool = False  # whether the text had percent signs
+    unit: str = ""  # that the numbers carried, such as kg
+    currency: str = ""  # its sign, if there was only one
+    bounds: bool = False  # whether <0.5 and 90+ count as 0.5 and 90
+    duration: str = ""  # how the text of a length of time is read, in seconds
+    half: bool = False  # whether they were float16, which any later ones are rounded to
+    missing_values: tuple[float, ...] = ()  # such as -999
     date_order: str | None = None
+    zone: str = ""  # whose clock times with a zone are moved to, if it has a name
+    day_counts: bool = False  # whether a number is a spreadsheet's count of days
     parts: tuple[str, ...] = ()  # the features of a date
     missing_words: tuple[str, ...] = ()  # stood among numbers or dates, and count as missing
     stray_words: bool = False  # whether others did, too rare to keep, so that any word is missing
@@ -91,6 +100,10 @@ class Column:
         else:
             noun = "numbers" if self.kind == "numeric" else "dates"
             phrases = [noun if self.low is None else f"{noun} from {self.range_text()}"]
+        if self.unit or self.currency or self.duration:
+            phrases.append(f"in {self.unit or self.currency or 'seconds'}")
+        if self.zone:
+            phrases.append(f"in {self.zone} time")
         if self.decimal == ",":
             phrases.append("with decimal commas")
         if self.percent:
@@ -99,6 +112,8 @@ class Column:
             phrases.append(ORDER_WORDS[self.date_order])
         if self.parts:
             phrases.append(f"used as {', '.join(self.parts).replace('_', ' ')}")
+        if self.missing_values:
+            phrases.append(f"with {listed(self.missing_values, show='{:.15g}'.format)} as missing")
         if self.missing:
             phrases.append(f"{self.missing:,} missing")
         return "; ".join(phrases)
@@ -172,6 +187,14 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "offset": _is_number,
     "decimal": DECIMAL_MARKS.__contains__,
     "percent": _is_number,
+    "unit": _is_text,
+    "currency": _is_text,
+    "bounds": _is_flag,
+    "duration": STYLES.__contains__,
+    "half": _is_flag,
+    "missing_values": _is_numbers,
+    "zone": _is_text,
+    "day_counts": _is_flag,
     "date_order": DATE_ORDERS.__contains__,
     "parts": lambda value: _is_texts(value) and set(value) <= set(PARTS),
     "missing_words": _is_texts,

@@ -4,6 +4,7 @@ import calendar
 import datetime
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ _MONTHS = {
 }
 _MOMENT = (
     r"^(?P<date>.*?)(?:(?:^|t|,? +(?:at )?)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
-    r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\p{Zs}?(?:(?P<half>[ap])\.?m\.?)? ?(?:z|utc|gmt)?"
+    r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\p{Zs}?(?:(?P<half>[ap])\.?m\.?)? ?(?P<utc>z|utc|gmt)?"
     r"(?:(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?$"
 )
 #: Other programs' spellings, each with the one that `_MOMENT` takes.
@@ -43,59 +44,106 @@ _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* +")
 _IN_DIGITS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?", re.ASCII)
 _YEAR_FIRST = re.compile(r"(\d{4}) ?年 ?(\d\d?) ?月 ?(\d\d?) ?日|(\d{4})[-/](\d\d)", re.ASCII)
 _MONTH_YEAR = re.compile(r"(\d\d)/(\d{4})", re.ASCII)
+_QUARTER = re.compile(
+    r"(\d{4})[-/ ]?q([1-4])|(?:q([1-4])[-/ ]?|([1-4])q[-/ ]?)(\d{4}|'\d\d)", re.ASCII
+)
+_WEEK = re.compile(r"(\d{4})[-/ ]?w([0-4]?\d|5[0-3])(?:-([1-7]))?", re.ASCII)
+_DAYS = re.compile(r"(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d", re.ASCII)  # as pandas writes a week
+_OFFSET = r"(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?$"
+_DAY_COUNT_OF_1970 = 25_569  # in a spreadsheet
 PROBE = 60
 
 
+class Moments(NamedTuple):
+    """Texts as seconds since 1970: in UTC, or on their own clock if they have no offset."""
+
+    seconds: list[Array]  # for each order of day, month and year; NaN for what is no date
+    offsets: Array  # seconds east of UTC, or NaN
+
+
+def _moments(cells: Cells) -> Moments:
+    return read(pc.if_else(cells.view(no_values), None, cells.distinct.text), DATE_ORDERS)
+
+
 def readings_of(cells: Cells) -> dict[str, Array]:
-    """A view of the distinct cells as seconds since 1970, in each order of day, month and year."""
-    text = pc.if_else(cells.view(no_values), None, cells.distinct.text)
-    return dict(zip(DATE_ORDERS, parse(text, DATE_ORDERS), strict=True))
+    """Return the distinct cells as instants, in each order of day, month and year."""
+    return dict(zip(DATE_ORDERS, cells.view(_moments).seconds, strict=True))
+
+
+def offsets_of(cells: Cells) -> Array:
+    return cells.view(_moments).offsets
 
 
 def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
-    """Return seconds since 1970 for each order of day, month and year; NaN where there are none.
+    return read(text, orders).seconds
 
-    A time with an offset is moved to UTC. A time with no date falls on the first day of 1970.
-    """
+
+def read(text: Arrow, orders: tuple[str, ...]) -> Moments:
+    """A time with no date falls on the first day of 1970, and a period stands for its start."""
     for zone in (None, "UTC"):
         try:
             text[:PROBE].cast(pa.timestamp("us", zone))
             ticks = text.cast(pa.timestamp("us", zone)).cast(pa.int64())
         except pa.ArrowInvalid:
             continue
-        seconds = floats(ticks) / 1e6
-        return [np.where(matches(text, _SPAN), np.nan, seconds) if zone else seconds] * len(orders)
+        seconds, offsets = floats(ticks) / 1e6, np.full(len(text), np.nan)
+        if zone:
+            seconds = np.where(matches(text, _SPAN), np.nan, seconds)
+            ends = pc.dictionary_encode(pc.utf8_slice_codeunits(text, -6), null_encoding="encode")
+            minutes = np.nan_to_num(_offset_minutes(pc.extract_regex(ends.dictionary, _OFFSET)))
+            offsets = np.where(np.isnan(seconds), np.nan, 60 * minutes[ends.indices.to_numpy()])
+        return Moments([seconds] * len(orders), offsets)
 
     text = pc.ascii_lower(text)
     for pattern, usual in _RESPELLINGS:
         text = pc.replace_substring_regex(text, pattern, usual)
     fields = pc.extract_regex(text, _MOMENT)
-    clock = np.where(matches(text, _SPAN), np.nan, _seconds_into_day(fields))
+    minutes = _offset_minutes(fields)
+    clock = np.where(matches(text, _SPAN), np.nan, _seconds_into_day(fields, minutes))
     dates = pc.dictionary_encode(pc.struct_field(fields, "date"), null_encoding="encode")
     written, positions = dates.dictionary.to_pylist(), dates.indices.to_numpy()
     days = (np.array([_day(date, order) for date in written], float) for order in orders)
-    return [day[positions] * DAY + clock for day in days]
+    has_none = (_equals(fields, "sign", "") & _equals(fields, "utc", "")) | np.isnan(clock)
+    offsets = np.where(has_none, np.nan, 60 * minutes)
+    return Moments([day[positions] * DAY + clock for day in days], offsets)
 
 
-def _seconds_into_day(fields: Arrow) -> Array:
-    def number(name: str) -> Array:
-        digits = pc.replace_substring(pc.struct_field(fields, name), ",", ".")
-        return floats(pc.utf8_lpad(digits, 1, "0"))
+def from_day_counts(days: Array) -> Array:
+    """Return a spreadsheet's days as seconds since 1970, to the second."""
+    return np.round((days - _DAY_COUNT_OF_1970) * DAY)
 
-    def equals(name: str, value: str) -> Array:
-        return flags(pc.equal(pc.struct_field(fields, name), value))
 
-    hour = number("hour")
+def _number(fields: Arrow, name: str) -> Array:
+    digits = pc.replace_substring(pc.struct_field(fields, name), ",", ".")
+    return floats(pc.utf8_lpad(digits, 1, "0"))
+
+
+def _equals(fields: Arrow, name: str, value: str) -> Array:
+    return flags(pc.equal(pc.struct_field(fields, name), value))
+
+
+def _offset_minutes(fields: Arrow) -> Array:
+    minutes = _number(fields, "zone_hours") * 60 + _number(fields, "zone_minutes")
+    return minutes * (1 - 2 * _equals(fields, "sign", "-"))
+
+
+def _seconds_into_day(fields: Arrow, offset_minutes: Array) -> Array:
+    hour = _number(fields, "hour")
     hour = np.where(hour > 24, np.nan, hour)
-    hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "p"))
-    offset = (number("zone_hours") * 60 + number("zone_minutes")) * (1 - 2 * equals("sign", "-"))
-    return hour * 3600 + (number("minute") - offset) * 60 + number("second")
+    hour = np.where(
+        _equals(fields, "half", ""), hour, hour % 12 + 12 * _equals(fields, "half", "p")
+    )
+    minute = _number(fields, "minute") - offset_minutes
+    return hour * 3600 + minute * 60 + _number(fields, "second")
 
 
 def _day(text: str | None, order: str) -> float:
     """Return days since 1970, or NaN."""
     if text == "":
         return 0
+    if text and (week := _WEEK.fullmatch(text)) and _is_recent(week[1]):
+        fourth = _day(f"{week[1]}-01-04", order)  # is always in ISO 8601's first week
+        return fourth - (fourth + 3) % 7 + 7 * (int(week[2]) - 1) + int(week[3] or 1) - 1
     fields = _year_month_day(_WEEKDAY.sub("", text), order) if text and len(text) < 40 else None
     if fields is None or len(fields[0]) not in (2, 4):
         return np.nan
@@ -108,7 +156,17 @@ def _day(text: str | None, order: str) -> float:
         return np.nan
 
 
+def _is_recent(year: str) -> bool:
+    """Tell the year of a quarter or a week from the digits of a code."""
+    return len(year) == 2 or "1800" <= year < "2200"
+
+
 def _year_month_day(text: str, order: str) -> tuple[str, str, str] | None:
+    if match := _QUARTER.fullmatch(text):
+        year, quarter = (match[1] or match[5]).lstrip("'"), int(match[2] or match[3] or match[4])
+        return (year, str(3 * quarter - 2), "1") if _is_recent(year) else None
+    if match := _DAYS.fullmatch(text):
+        text = match[1]
     if match := _IN_DIGITS.fullmatch(text):
         first, separator, second, third = match.groups()
         if separator == "." and len(text) < 8:  # a version, such as 1.2.10

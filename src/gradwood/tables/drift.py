@@ -33,6 +33,7 @@ class Drift:
         #: The share of rows that is expected to be unseen, and whether they have a bucket.
         self._rare: dict[str, tuple[float, bool]] = {}
         self._examples: dict[str, list[str]] = {}
+        self._in_utc: set[str] = set()  # though they had other offsets in training
         self._ranges: dict[str, str] = {}
         #: Whether batches had percent signs, by name and whether training did.
         self._signs: dict[tuple[str, bool], set[bool]] = {}
@@ -73,10 +74,14 @@ class Drift:
             self._ranges[column.name] = column.range_text()
 
     def compare_percent(self, column: Column, cells: Cells) -> None:
-        if column.low is not None:
+        """A schema of version 1 takes a bare 10 for 1000%, which later ones refuse."""
+        if column.low is not None and column.version == 1:
             self._signs.setdefault((column.name, column.percent), set()).add(
                 has_percent_signs(cells)
             )
+
+    def note_utc(self, column: Column) -> None:
+        self._in_utc.add(column.name)
 
     def merge(self, later: "Drift") -> "Drift":
         """Add the counts of another worker's rows."""
@@ -87,6 +92,7 @@ class Drift:
         self._words += later._words
         self._ranges |= later._ranges
         self._rare |= later._rare
+        self._in_utc |= later._in_utc
         for name, examples in later._examples.items():
             self._add_examples(name, examples)
         for key, signs in later._signs.items():
@@ -125,7 +131,12 @@ class Drift:
             for name, count in sorted(self._gaps.items())
             if count == self.rows >= _FEWEST_ROWS_EMPTY
         ]
-        return unseen + words + far + percent + empty
+        in_utc = [
+            f"Column {name!r} is in UTC here, and had local offsets in training, which do not tell "
+            "their zone. Convert it to local time, unless that is UTC."
+            for name in sorted(self._in_utc)
+        ]
+        return unseen + words + far + percent + empty + in_utc
 
     def _many_unseen(self, share: float) -> float:
         """Return the fewest unseen rows that are a surprise, if this share of them is usual."""

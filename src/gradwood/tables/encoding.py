@@ -17,8 +17,7 @@ from gradwood.tables.dates import date_part
 from gradwood.tables.drift import Drift
 from gradwood.tables.extents import FLOAT32_MAX
 from gradwood.tables.matching import codes_of
-from gradwood.tables.notation import date_order, decimal_mark
-from gradwood.tables.reading import flat, flat_cells, moments_of, numbers_of
+from gradwood.tables.reading import flat, flat_cells, moments_of, numbers_of, settle
 from gradwood.tables.scan import agreed
 from gradwood.tables.table import Divided, Table
 
@@ -66,11 +65,7 @@ def encode_dense(
         return matrix
     names = table.source.match(schema)
     for column in columns if table.large else ():  # by the whole column, before any piece is read
-        scan = flat(table.scan(names[column.name]))
-        if column.kind == "numeric":
-            decimal_mark(scan, column.decimal)
-        elif column.kind == "datetime":
-            date_order(scan, column.date_order)
+        settle(flat(table.scan(names[column.name])), column)
 
     def encode(at: int) -> None:
         name, first = names[columns[at].name], 0
@@ -116,7 +111,10 @@ def _encode_column(
 def sparse_encoder(schema: "Schema", source_name: str) -> Callable[[SparseRows], SparseRows]:
     """Return what keeps the indices that the schema knows, renumbered as its features."""
     features = schema.features
-    if any(column.kind not in ("numeric", "ignored") or column.offset for column in schema.columns):
+    if any(
+        column.kind not in ("numeric", "ignored") or column.offset or column.missing_values
+        for column in schema.columns
+    ):
         indices = None
     else:
         found = [re.fullmatch(r"f([0-9]{1,9})", feature.name) for feature in features]

@@ -1,6 +1,7 @@
 """Summaries of numbers, which come out the same however the rows are divided."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,10 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.sparse import SparseRows
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+_HEAD = 64
+
+#: Returns what a function makes of a column's numbers, for each piece on every worker.
+OverValues = Callable[[Callable[[Array], Any]], list[Any]]
 
 
 class Extent(NamedTuple):
@@ -19,6 +24,7 @@ class Extent(NamedTuple):
     high: float = -np.inf
     whole: bool = True
     counting: bool = True  # whether they are whole, and go up by one from row to row
+    head: Array = np.zeros(0)  # the first few
 
     @staticmethod
     def within(values: Array) -> Array:
@@ -35,7 +41,8 @@ class Extent(NamedTuple):
         whole = bool((values[:100] % 1 == 0).all() and (np.floor(values) == values).all())
         counting = whole and high - low == len(values) - 1 and bool((np.diff(values) == 1).all())
         # Adding 0.0 turns -0.0 into 0.0, of which either may be taken for the lowest.
-        return cls(missing, len(values), float(low) + 0.0, float(high) + 0.0, whole, counting)
+        low, high = float(low) + 0.0, float(high) + 0.0
+        return cls(missing, len(values), low, high, whole, counting, values[:_HEAD].copy())
 
     def merge(self, later: "Extent") -> "Extent":
         follows = not (self.present and later.present) or later.low == self.high + 1
@@ -46,6 +53,7 @@ class Extent(NamedTuple):
             max(self.high, later.high),
             self.whole and later.whole,
             self.counting and later.counting and follows,
+            np.append(self.head, later.head)[:_HEAD],
         )
 
 

@@ -1,7 +1,7 @@
 """Tables in memory, as Arrow columns. Numbers never pass through text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +11,17 @@ from gradwood.tables.cells import Arrow, standard, texts
 from gradwood.tables.names import tidy_names
 from gradwood.tables.part import Batch, Part, Request
 
+if TYPE_CHECKING:
+    from gradwood.tables.source import Source
+
 NAME = "the table"
+_GAPS = ("None", "nan", "NaT", "<NA>")
 
 
 class InMemory(Part):
     """Columns that are converted only when they are asked for."""
+
+    row_numbers: str | None = None  # the name of an index that only counts the rows from 0
 
     def __init__(self, name: str, names: list[str], columns: Sequence[Any]) -> None:
         super().__init__(name)
@@ -35,6 +41,12 @@ class InMemory(Part):
             yield Batch([values.slice(start, n_rows) for values in columns], n_rows)
 
 
+def row_numbers(source: "Source") -> set[str]:
+    """Return the columns that are there only in case a flag or a model asks for them."""
+    part = source.part(0)
+    return {part.row_numbers} if isinstance(part, InMemory) and part.row_numbers else set()
+
+
 def frame_part(frame: Any) -> Part:
     """Return the reader of a data frame, an Arrow table, dicts or a matrix."""
     if isinstance(frame, np.ndarray) and frame.ndim == 2:
@@ -46,17 +58,30 @@ def frame_part(frame: Any) -> Part:
         frame = {key: [row.get(key) for row in frame] for key in keys}
     if isinstance(frame, Mapping) or (hasattr(frame, "iloc") and frame.ndim == 2):
         # Column by column, since one column of mixed objects stops pandas' own conversion.
-        pairs = list(frame.items())
+        index = _named_index(frame) if hasattr(frame, "iloc") else []
+        pairs = [*frame.items(), *index]
         for name, column in pairs:
             if isinstance(column, str) or not hasattr(column, "__len__"):
                 raise GradwoodError(
                     f"Column {name!r} of {NAME} is a single value. Put it in a list: [{column!r}]."
                 )
         names, columns = [name for name, _ in pairs], [column for _, column in pairs]
-    else:
-        table = _arrow_table(frame)
-        names, columns = table.column_names, table.columns
-    return InMemory(NAME, tidy_names(names, NAME), columns)
+        part = InMemory(NAME, tidy_names(names, NAME), columns)
+        if index and getattr(frame.index, "step", None) == 1 and frame.index.start == 0:
+            part.row_numbers = part.names[-1]
+        return part
+    table = _arrow_table(frame)
+    return InMemory(NAME, tidy_names(table.column_names, NAME), table.columns)
+
+
+def _named_index(frame: Any) -> list[tuple[Any, Any]]:
+    """Return the levels of a pandas index that have names of their own, as Parquet stores them."""
+    taken, found = {str(name).strip() for name in frame.columns} | {""}, []
+    for level, name in enumerate(frame.index.names):
+        if name is not None and str(name).strip() not in taken:
+            taken.add(str(name).strip())
+            found.append((name, frame.index.get_level_values(level)))
+    return found
 
 
 def _arrow_table(frame: Any) -> Any:
@@ -74,12 +99,20 @@ def _arrow_table(frame: Any) -> Any:
             f"A {type(frame).__name__} is not a table. Give a path, a pandas, Polars or Arrow "
             "table, a dict of columns, a list of dicts or a two-dimensional array."
         )
+    # Arrow has no integers so wide. Those past 64 bits can only be codes.
+    for name, kind in wrapped.schema.items():
+        if kind in (narwhals.Int128, narwhals.UInt128):
+            wide = wrapped[name]
+            fits = (wide.min() or 0) >= -(2**63) and (wide.max() or 0) < 2**63
+            wrapped = wrapped.with_columns(wide.cast(narwhals.Int64 if fits else narwhals.String))
     return wrapped.to_arrow()
 
 
 def _to_arrow(column: Any) -> Arrow:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return standard(column)
+    if hasattr(column, "to_frame") and hasattr(column, "to_arrow"):  # a Polars series
+        return standard(_arrow_table(column.to_frame()).column(0))
     try:
         values = pa.array(column, from_pandas=True)
         # pandas' periods and intervals are stored as numbers that mean nothing by themselves.
@@ -87,5 +120,21 @@ def _to_arrow(column: Any) -> Arrow:
             return standard(values)
     except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
         pass
-    cells = [None if cell is None else str(cell).encode(errors="replace") for cell in column]
-    return texts([None if cell is None else cell.decode() for cell in cells])
+    if (kind := getattr(column, "dtype", None)) is not None and hasattr(kind, "categories"):
+        codes = np.asarray(getattr(column, "cat", column).codes, np.int32)
+        indices, names = pa.array(codes, mask=codes < 0), _as_texts(kind.categories)
+        return pa.DictionaryArray.from_arrays(indices, names, ordered=bool(kind.ordered))
+    return _as_texts(column)
+
+
+def _as_texts(column: Any) -> Arrow:
+    """Return any objects as text, with null for None and for the gaps of NumPy and pandas."""
+    written = map(str, column)
+    return texts(
+        [
+            None
+            if text in _GAPS and not isinstance(cell, str)
+            else text.encode(errors="replace").decode()
+            for cell, text in zip(column, written, strict=True)
+        ]
+    )

@@ -21,6 +21,7 @@ _SERIAL_WORDS = _CODE_WORDS | {
 }
 # Whole names. Among other words, as in "account balance", these say nothing.
 _CODE_NAME = re.compile(r"\w+(?<![ab])id|account|customer|client|employee|invoice|patient|ticket")
+_TIME_WORDS = {"t", "time", "step", "period", "hour", "day", "week", "month", "quarter", "year"}
 _PROSE_WORDS = {"comment", "comments", "note", "notes", "remark", "remarks"}
 
 
@@ -35,6 +36,21 @@ def why_text_is_useless(name: str, levels: Arrow, share: float, n_values: int) -
     return IDENTIFIER if share > 0.9 and n_values >= FEWEST_ROWS else ""
 
 
+def is_saved_index(name: str, names: list[str]) -> bool:
+    """Tell whether a column is named as a data frame's nameless index is, once it is saved."""
+    if name == "column0":
+        return names[0] == name and "column1" not in names
+    return bool(re.fullmatch(r"Unnamed: 0(?:\.\d+)?|\.\.\.1|level_0", name))
+
+
+def is_named_for_codes(name: str) -> bool:
+    return bool(words_in(name) & (_ID_WORDS | _CODE_WORDS) or _CODE_NAME.fullmatch(fold(name)))
+
+
+def is_named_for_time(name: str) -> bool:
+    return bool({word.removesuffix("s") for word in words_in(name)} & _TIME_WORDS)
+
+
 def numbers_identify(
     name: str, n_values: int, low: float, high: float, tally: Callable[[], Tally]
 ) -> bool:
@@ -47,6 +63,6 @@ def numbers_identify(
     numbered = coded or words & _SERIAL_WORDS or name == "#"
     if n_values < FEWEST_ROWS or not numbered or "of" in words:  # "number of" is a count
         return False
-    row_numbers = high - low < 2 * n_values  # even after some rows are dropped
+    row_numbers = high - low < 2 * n_values or name == "index"  # even after rows are dropped
     long_codes = low >= 1e5 and len(f"{low:.0f}") == len(f"{high:.0f}") and coded
     return bool(row_numbers or long_codes) and not tally().repeated.any()

@@ -1,7 +1,8 @@
 """The target column: its task, its classes in the user's own terms, and its values."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import numbers
-from gradwood.tables.categories import na_is_a_value
+from gradwood.tables import durations, numbers, precision, sentinels, units
+from gradwood.tables.categories import alike_words, keys_for, merge_spellings, na_is_a_value
 from gradwood.tables.cells import (
+    MISSING,
     Arrow,
     Cells,
     category_keys,
@@ -23,20 +25,23 @@ from gradwood.tables.cells import (
     texts,
 )
 from gradwood.tables.column import Column
-from gradwood.tables.inference import holds_codes
+from gradwood.tables.extents import Extent
+from gradwood.tables.inference import holds_codes, holds_versions
 from gradwood.tables.matching import codes_of
 from gradwood.tables.notation import decimal_mark, mark_to_save
 from gradwood.tables.options import DECIMAL_MARKS
 from gradwood.tables.reading import flat, numbers_in, numbers_of
 from gradwood.tables.scan import Scan, first_distinct
 from gradwood.tables.table import Divided, Table
-from gradwood.tables.wording import listed, quoted
+from gradwood.tables.wording import counted, listed, quoted
+from gradwood.tables.words import text_of
 
 _FEW_NUMBERS = 20  # among no more than these, a word is another class
 _MOST_CLASSES, _MOST_CLASSES_IF_ASKED = 1000, 10_000
 _MOST_SPELLINGS = 10 * _MOST_CLASSES_IF_ASKED
 
 _CLASS_TASKS = ("binary", "multiclass")
+_OPTIONAL_KEYS = ("unit", "duration", "missing_values")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,10 @@ class Label:
     decimal: str | None = None
     #: Whole numbers that no task was given for, sorted: they may be class codes after all.
     possible_classes: tuple[int, ...] = field(default=(), compare=False)
+    # As in a `Column`:
+    unit: str = ""
+    duration: str = ""
+    missing_values: tuple[float, ...] = ()
 
     def encode(self, table: Divided, unseen_ok: bool = False) -> Array:
         """Return each row's number or the position of its class: float64, NaN where it has none.
@@ -68,13 +77,17 @@ class Label:
             present = cells.distinct.present()[cells.distinct.rows]
         else:
             stored = _integers(cells)
-            if stored is not None and all(type(value) is int for value in self.classes):
+            are_whole = all(type(value) is int for value in self.classes)
+            if stored is not None and are_whole and not self.missing_values:
                 fitting = [value if abs(value) < 2**63 else None for value in self.classes]
                 values, known = stored, pa.array(fitting, pa.int64())  # floats merge long ones
             else:  # adding 0.0 turns -0.0 into 0.0
                 values = pa.array(numbers_of(table, name, self._column) + 0.0, from_pandas=True)
                 known = pa.array(np.array(self.classes, float))
             positions, present = positions_in(values, known), flags(pc.is_valid(values))
+            if pa.types.is_floating(values.type) and (present & np.isnan(positions)).any():
+                short = (pa.array(precision.narrowed(floats(it))) for it in (values, known))
+                positions = np.where(np.isnan(positions), positions_in(*short), positions)
         unseen = present & np.isnan(positions)
         if unseen.any() and not unseen_ok:
             row = int(np.argmax(unseen))
@@ -87,17 +100,22 @@ class Label:
 
     @property
     def _column(self) -> Column:
-        return Column(self.name, "numeric", decimal=self.decimal)
+        written = {key: getattr(self, key) for key in _OPTIONAL_KEYS}
+        return Column(self.name, "numeric", decimal=self.decimal, **written)
 
     def to_json(self) -> dict[str, Any]:
-        classes = list(self.classes)
-        return {"name": self.name, "task": self.task, "classes": classes, "decimal": self.decimal}
+        record = {"name": self.name, "task": self.task, "classes": list(self.classes)}
+        written = {key: it for key, it in self._column.to_json().items() if key in _OPTIONAL_KEYS}
+        return record | {"decimal": self.decimal} | written
 
     @classmethod
     def from_json(cls, record: Any) -> "Label":
         try:
             label = cls(record["name"], record["task"], tuple(record["classes"]), record["decimal"])
-        except (KeyError, TypeError) as error:
+            written = {key: record[key] for key in _OPTIONAL_KEYS if key in record}
+            column = Column.from_json({"name": "", "kind": "numeric", **written})
+            label = replace(label, **{key: getattr(column, key) for key in written})
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise GradwoodError(f"The model's label is damaged: {error}.") from error
         types = set(map(type, label.classes))
         if not (
@@ -114,15 +132,24 @@ class Label:
 def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[Label, list[str]]:
     """Return the label and notes on it. Any task but binary and multiclass takes numbers."""
     scan = flat(table.scan(target, "--target"))
-    name, wants_numbers = scan.name, task is not None and task not in _CLASS_TASKS
-    values, decimal = _numbers_if_any(scan, task)
+    name, declared = scan.name, scan.like.form == "category"
+    label, notes = _as_numbers(scan, task)
+    values = None
     are_integers = not scan.any(lambda cells: _integers(cells) is None)
-    if values is None:
-        found = _distinct_text(scan)
-    elif are_integers:
-        found = np.sort(scan.distinct(_integers, _MOST_CLASSES_IF_ASKED + 1).to_numpy())
+    if label is None:
+        found, notes = _classes(scan)
     else:
-        found = _distinct_numbers(table, values)
+        fix = ", or give --task multiclass if the target's values are classes"
+        values = _finite(scan, numbers_in(scan, label._column, fix))
+        if task != "multiclass" and not declared:
+            values, gaps, rows = _without_sentinels(table, values)
+            label = replace(label, missing_values=gaps)
+            notes += [f"The target {name!r} {sentinels.note(gaps, rows)}"] if gaps else []
+        if are_integers:
+            found = np.sort(scan.distinct(_integers, _MOST_CLASSES_IF_ASKED + 1).to_numpy())
+            found = found[~sentinels.are_among(found, label.missing_values)]
+        else:
+            found = _distinct_numbers(table, values)
     many = len(found) > _MOST_CLASSES_IF_ASKED
     count = f"more than {_MOST_CLASSES_IF_ASKED:,}" if many else f"{len(found):,}"
     if len(found) == 0:
@@ -136,17 +163,14 @@ def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[L
     percent = []
     if values is not None and scan.any(numbers.has_percent_signs):
         percent = [f"The target {name!r} has percent signs: 50% is read, and predicted, as 0.5."]
-    if wants_numbers:
-        return Label(name, str(task), decimal=decimal), percent
-
     whole = values is not None and (are_integers or _are_whole(table, values))
-    notes = [] if values is not None else _near_duplicates(name, found) + _likely_gaps(name, found)
+    if label is not None and task is not None and task not in _CLASS_TASKS:
+        return replace(label, task=task), notes + percent
     if task is None:
-        declared = scan.like.form == "category"
-        if values is not None and not declared and len(found) > 2:
-            codes = whole and not percent and len(found) <= _MOST_CLASSES
-            candidates = tuple(map(int, found)) if codes else ()
-            return Label(name, "regression", (), decimal, candidates), percent
+        if label is not None and not declared and (len(found) > 2 or label.duration):
+            is_plain = whole and not (percent or label.unit or label.duration)
+            codes = tuple(map(int, found)) if is_plain and len(found) <= _MOST_CLASSES else ()
+            return replace(label, possible_classes=codes), notes + percent
         task = "binary" if len(found) == 2 else "multiclass"
         if len(found) > _MOST_CLASSES and not declared:
             raise GradwoodError(
@@ -164,13 +188,15 @@ def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[L
             f"Column {name!r} has {count} different values, which is the limit for classes. Merge "
             "the rare ones or, for numbers, use --task regression."
         )
-    if values is None:
+    if label is None:
         return Label(name, task, tuple(found)), notes
     if scan.like.form == "text" and not are_integers:
-        written = _distinct_text(scan)  # classes such as $5 or 5% keep their spelling
+        written, _ = _classes(scan)  # classes such as $5 or 5% keep their spelling
         if len(written) == len(found) and matches(texts(written), r"[^-+\d.,eE]").any():
             return Label(name, task, tuple(written)), notes
-    return Label(name, task, tuple(map(int if whole else float, found)), decimal), notes
+    if pa.types.is_float32(scan.like.stored_type):
+        found = precision.narrowed(found)
+    return replace(label, task=task, classes=tuple(map(int if whole else float, found))), notes
 
 
 def _integers(cells: Cells) -> Arrow | None:
@@ -179,29 +205,74 @@ def _integers(cells: Cells) -> Arrow | None:
     return cells.values if stored else cells.integers
 
 
-def _numbers_if_any(scan: Scan, task: str | None) -> tuple[Array | None, str | None]:
-    """Return the target as numbers, with their decimal mark, or None if it is text."""
+def _as_numbers(scan: Scan, task: str | None) -> tuple[Label | None, list[str]]:
+    """Return how to read the target as numbers, with notes, or None if it is text."""
     form, stored = scan.like.form, scan.like.stored_type
-    wants_numbers = task is not None and task not in _CLASS_TASKS
+    label, wants_numbers = Label(scan.name, "regression"), task not in (None, *_CLASS_TASKS)
+    if pa.types.is_duration(stored) and form == "number":
+        return replace(label, duration=durations.FULL), []
     if form != "text":
         numeric = form == "number" or pa.types.is_integer(stored) or pa.types.is_floating(stored)
-        return _finite(scan, numbers_in(scan)) if numeric or wants_numbers else None, None
-    if not wants_numbers and holds_codes(scan):
-        return None, None
+        return label if numeric or wants_numbers else None, []
+    if not wants_numbers and (holds_codes(scan) or holds_versions(scan)):
+        return None, []
     if not scan.any(lambda cells: cells.integers is None):
-        return scan.values(lambda piece: floats(piece.cells(scan.name).integers)), None
+        return label, []
 
-    def is_word(cells: Cells) -> Array:
-        return cells.distinct.present() & ~cells.view(numbers.readings_of).is_number()
+    written = scan.distinct(text_of, _MOST_SPELLINGS)
+    readings = numbers.read_both_ways(written)
+    is_number = readings.is_number()
+    words, n_numbers = written.filter(~is_number), int(is_number.sum())
+    notes = []
+    if len(words) > n_numbers and (wants_numbers or (not task and len(written) > _FEW_NUMBERS)):
+        unit, other = units.find_unit(scan, 1)
+        if style := durations.find_style(scan, "" if other else unit):
+            if np.isnan(durations.parse(written, style)).mean() < 0.5:
+                return replace(label, duration=style), [_predicted_in(scan, "seconds")]
+        elif unit and not other:
+            decimal = mark_to_save(units.bare(scan, unit, False))
+            return replace(label, unit=unit, decimal=decimal), [_predicted_in(scan, repr(unit))]
+    is_mark = matches(words, f"{numbers.GAP_MARK}|^#")
+    if not wants_numbers:
+        # Digits with + and -, or a keypad's * and #, are symbols that may be classes.
+        only_gaps = is_mark.all() and n_numbers >= max(2, len(words)) and task != "multiclass"
+        mostly = not task and n_numbers > max(_FEW_NUMBERS, 0.9 * (len(written) - is_mark.sum()))
+        if len(words) and not (only_gaps or mostly):
+            return None, []
+        are_classes = task == "multiclass" or (task == "binary" and n_numbers == 2)
+        if are_classes and _spellings_differ(
+            written.filter(is_number), readings.values(".")[is_number]
+        ):
+            return None, []
+    if marks := sorted(words.filter(is_mark).to_pylist()):
+        notes = [f"The target {scan.name!r} has {listed(marks, 4)} among its numbers: no label."]
+    return replace(label, decimal=mark_to_save(scan)), notes
 
-    if not wants_numbers and scan.any(is_word):
-        written = scan.distinct(lambda cells: cells.distinct.text, _MOST_SPELLINGS)
-        n_numbers = numbers.read_both_ways(written).is_number().sum()
-        if task is not None or n_numbers <= max(_FEW_NUMBERS, 0.9 * len(written)):
-            return None, None
-    decimal = mark_to_save(scan)
-    fix = ", or give --task multiclass if the target's values are classes"
-    return _finite(scan, numbers_in(scan, fix=fix)), decimal
+
+def _predicted_in(scan: Scan, unit: str) -> str:
+    return f"The target {scan.name!r} is read, and predicted, as numbers in {unit}."
+
+
+def _spellings_differ(written: Arrow, values: Array) -> bool:
+    """Tell whether one number stands for two labels, as it does for 3.1 and 3.10."""
+    plain = pc.replace_substring_regex(written, r"^\+|[.,]0*$", "")
+    return len(pc.unique(plain)) > len(np.unique(values))
+
+
+def _without_sentinels(table: Divided, values: Array) -> tuple[Array, tuple[float, ...], int]:
+    """Return the values with NaN for codes such as -999, those codes, and their rows."""
+
+    def over_values(ask: Callable[[Array], Any]) -> list[Any]:
+        own = [ask(values[span]) for span in table.spans()]
+        return [answer for answers in table.workers.gather(own) for answer in answers]
+
+    gaps = sentinels.find(reduce(Extent.merge, over_values(Extent.of)), over_values)
+    if not gaps:
+        return values, (), 0
+    left = table.room(len(table), np.float64)
+    for span in table.spans():
+        left[span] = sentinels.without(values[span], gaps)
+    return left, gaps, sum(over_values(lambda it: int(sentinels.are_among(it, gaps).sum())))
 
 
 def _distinct_numbers(table: Divided, values: Array) -> Array:
@@ -219,29 +290,38 @@ def _are_whole(table: Divided, values: Array) -> bool:
     return not any(table.workers.gather(fractions))
 
 
-def _distinct_text(scan: Scan) -> Any:
+def _classes(scan: Scan) -> tuple[Any, list[str]]:
+    """Return the classes of a target that is not read as numbers, and notes on them."""
     if pa.types.is_boolean(scan.like.stored_type):
-        return sorted(scan.distinct(lambda cells: cells.values.cast(pa.bool_()), 2).to_pylist())
-    with_na = na_is_a_value(scan)
+        return sorted(scan.distinct(lambda cells: cells.values.cast(pa.bool_()), 2).to_pylist()), []
+    with_na, subject, notes = na_is_a_value(scan), f"The target {scan.name!r}", []
 
     def written(cells: Cells) -> Arrow:
         return cells.distinct.with_gaps(cells.distinct.text) if with_na else cells.distinct.text
 
     text = scan.distinct(written, _MOST_SPELLINGS).sort()
     keys = category_keys(text)
-    firsts = positions_in(pc.unique(keys), keys).astype(np.int64)
-    return text.take(firsts).to_pylist()
-
-
-def _near_duplicates(name: str, classes: list[Any]) -> list[str]:
-    folded = Counter(str(value).casefold() for value in classes)
-    alike = [value for value in classes if folded[str(value).casefold()] > 1]
-    if not alike:
-        return []
-    return [
-        f"The target {name!r} has classes that differ only in letter case, and are kept apart: "
-        f"{listed(sorted(alike, key=str.casefold))}. Spell them alike if they mean the same."
-    ]
+    levels = pc.unique(keys)
+    if scan.like.form == "text" and alike_words(levels):
+        levels, _, merged = merge_spellings(levels, scan.count_each(keys_for(scan), levels))
+        notes.append(
+            f"{subject} has spellings that differ only in letter case or a full stop, in "
+            f"{counted(merged, 'row')}; each counts as the commonest one."
+            if merged
+            else f"{subject} has classes that differ only in letter case. They look like codes, "
+            f"and are kept apart: {listed(alike_words(levels))}."
+        )
+    classes = text.take(positions_in(levels, keys).astype(np.int64))
+    if scan.like.form == "text":
+        if gaps := [it for it in classes.to_pylist() if it in MISSING]:
+            notes.append(f"{subject} has {listed(gaps)} as a class. Only nulls count as no label.")
+        if numbers.are_versions(classes):
+            notes.append(
+                f"{subject} is spelled like versions, such as 3.9 and 3.10, so each is a class. "
+                "--task regression reads them as numbers."
+            )
+        notes += _likely_gaps(scan.name, classes.to_pylist())
+    return classes.to_pylist(), notes
 
 
 def _likely_gaps(name: str, classes: list[Any]) -> list[str]:

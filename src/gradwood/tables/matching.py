@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables import numbers
+from gradwood.tables import numbers, precision
 from gradwood.tables.cells import (
     Arrow,
     Cells,
@@ -17,6 +17,8 @@ from gradwood.tables.cells import (
     texts,
 )
 from gradwood.tables.column import VERSION
+
+_PLAIN = r"^-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[-+]?\d+)?$"
 
 
 def codes_of(cells: Cells, known: Arrow, version: int = VERSION) -> Array:
@@ -33,7 +35,21 @@ def codes_of(cells: Cells, known: Arrow, version: int = VERSION) -> Array:
     loosen = _as_numbers
     if is_text(cells.stored_type):
         loosen, keys = loose_keys, _respelled(keys, known)
-    return np.where(np.isnan(codes), _sole_positions(loosen(keys), loosen(known)), codes)
+    codes = np.where(np.isnan(codes), _sole_positions(loosen(keys), loosen(known)), codes)
+    if version > 1 and np.isnan(codes[distinct.present()]).any() and matches(known, _PLAIN).all():
+        stored = keys if loosen is _as_numbers else _machine_written(cells.keys)
+        codes = np.where(np.isnan(codes), _sole_positions(*map(_narrowed, (stored, known))), codes)
+    return codes
+
+
+def _machine_written(keys: Arrow) -> Arrow:
+    """Keep the texts whose spelling is a program's choice, unlike that of the label 3.10."""
+    return pc.if_else(matches(keys, r"^(?:true|false|-?[\d.]+e[-+]\d+|-?\d+\.\d{8,})$"), keys, None)
+
+
+def _narrowed(keys: Arrow) -> Arrow:
+    values = _as_numbers(keys).to_numpy(zero_copy_only=False)
+    return pa.array(precision.narrowed(values), from_pandas=True)
 
 
 def _sole_positions(values: Arrow, candidates: Arrow) -> Array:

@@ -16,6 +16,7 @@ from gradwood.tables.scan import Scan
 from gradwood.tables.wording import quoted
 
 _DATE_WORDS = {"date", "datum", "fecha", "dt", "day", "dob", "yyyymmdd"}
+_NO_DATE_WORDS = {"to", "per", "since", "by", "at", "on"}  # as in "sales to date"
 
 
 def _settled(scan: Scan, what: str, find: Callable[[], str | None]) -> str | None:
@@ -86,13 +87,22 @@ def mark_to_save(scan: Scan) -> str | None:
 def may_hold_dates(scan: Scan) -> bool:
     """Tell cheaply whether a column's text is worth reading as dates."""
     head = scan.distinct(lambda cells: cells.distinct.text, dates.PROBE)
-    if not matches(head, r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d|\d{8}[T_]\d").any():
+    if not matches(
+        head, r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d|\d{8}[T_]\d|\d[QqWw]\d|[Qq]\d"
+    ).any():
         return False
     return any(not np.isnan(values).all() for values in dates.parse(head, DATE_ORDERS))
 
 
 def is_named_for_dates(name: str) -> bool:
     return bool(words_in(name) & _DATE_WORDS)
+
+
+def may_count_days(name: str, low: float, high: float) -> bool:
+    """Tell whether numbers are dates as a spreadsheet stores them, from 1927 to 2064."""
+    words = words_in(name)
+    is_named = (words & _DATE_WORDS) - {"day"} or words == {"day"}
+    return bool(is_named) and not words & _NO_DATE_WORDS and 10_000 <= low <= high <= 60_000
 
 
 def are_bare_digits(scan: Scan) -> bool:
@@ -117,12 +127,12 @@ def date_order(scan: Scan, saved: str | None = None) -> str | None:
 
 
 def _fits(cells: Cells, order: str) -> Array:
-    return ~np.isnan(cells.view(dates.readings_of)[order])
+    return ~np.isnan(dates.readings_of(cells)[order])
 
 
 def _find_order(scan: Scan, saved: str | None) -> str | None:
     def order_matters(cells: Cells) -> bool:
-        first, *others = cells.view(dates.readings_of).values()
+        first, *others = dates.readings_of(cells).values()
         return not all(np.array_equal(first, other, equal_nan=True) for other in others)
 
     if not scan.any(order_matters):
@@ -152,7 +162,7 @@ def _likeliest_order(scan: Scan) -> str | None:
 
     def refuse_if_it_differs(other: str, choice: str) -> None:
         def differs(cells: Cells) -> Array:
-            readings = cells.view(dates.readings_of)
+            readings = dates.readings_of(cells)
             return _fits(cells, order) & (readings[order] != readings[other])
 
         if found := scan.first(differs):
@@ -163,7 +173,7 @@ def _likeliest_order(scan: Scan) -> str | None:
 
     def spread(order: str) -> float:
         def ends(cells: Cells) -> list[float]:
-            values = cells.view(dates.readings_of)[order]
+            values = dates.readings_of(cells)[order]
             return [np.fmin.reduce(values), np.fmax.reduce(values)]
 
         found = np.array(scan.each(ends))

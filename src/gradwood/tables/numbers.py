@@ -16,7 +16,10 @@ NO_VALUE = (
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#na"),
 )
 
-_CURRENCY = (
+#: What statistics offices and spreadsheets print in place of a number, such as ... or ***.
+GAP_MARK = r"^[-–—.…*:_?#/ ]+$"
+
+CURRENCY = (
     r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|"
     r"ZAR|kr\.?|zł|Kč|Rs\.?|元|円)"
 )
@@ -102,8 +105,8 @@ def parse(text: Arrow, mark: str) -> Array:
         (r"[\p{Zs}]", " "),
         (r"[−–]", "-"),
         ("’", "'"),
-        (rf"^{_CURRENCY} *- *$|^- *{_CURRENCY}$", "0"),  # accountants' zero
-        (rf"^([(+-]?) ?(?:{_CURRENCY}|%) ?| ?(?:{_CURRENCY}|%)(\)?)$", r"\1\2"),
+        (rf"^{CURRENCY} *- *$|^- *{CURRENCY}$", "0"),  # accountants' zero
+        (rf"^([(+-]?) ?(?:{CURRENCY}|%) ?| ?(?:{CURRENCY}|%)(\)?)$", r"\1\2"),
         (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),  # accountants' negatives
     ):
         text = pc.replace_substring_regex(text, pattern, replacement)
@@ -115,7 +118,18 @@ def parse(text: Arrow, mark: str) -> Array:
 def has_percent_signs(cells: Cells) -> bool:
     if cells.form != "text" or cells.integers is not None:
         return False
-    return bool(flags(pc.match_substring(cells.distinct.text, "%")).any())
+    return bool(percent_signs(cells).any())
+
+
+def percent_signs(cells: Cells) -> Array:
+    """Return which distinct cells have one."""
+    return flags(pc.match_substring(cells.distinct.text, "%"))
+
+
+def are_versions(text: Arrow) -> bool:
+    """Tell whether texts are labels such as 3.9 and 3.10, which no program writes as numbers."""
+    short, padded = (matches(text, pattern).any() for pattern in (r"\.\d$", r"\.\d0$"))
+    return bool(short and padded and matches(text, r"^\d+\.(?:[12]?\d|30)$").all())
 
 
 def has_point_currency(cells: Cells) -> bool:

@@ -61,11 +61,16 @@ class Found(NamedTuple):
 
 
 class Scan:
-    """One column. Under several workers, each question is a collective call."""
+    """One column, with its cells as `change` leaves them. Each question is a collective call."""
 
-    def __init__(self, table: "Divided", name: str) -> None:
-        self.table, self.name, self.source = table, name, table.source
-        self.like = table.like(name)  # cells of the column's type
+    def __init__(
+        self, table: "Divided", name: str, change: Callable[[Cells], Cells] = lambda cells: cells
+    ) -> None:
+        self.table, self.name, self.source, self._change = table, name, table.source, change
+        self.like = change(table.like(name))  # cells of the column's type
+
+    def _cells(self, piece: "Table") -> Cells:
+        return self._change(piece.cells(self.name))
 
     def fold(
         self,
@@ -74,7 +79,7 @@ class Scan:
         enough: Callable[[T], bool] = lambda _: False,
     ) -> T:
         """Merge the pieces' answers in order. Once there is `enough`, no more can change it."""
-        return self._fold(lambda piece: ask(piece.cells(self.name)), merge, enough)
+        return self._fold(lambda piece: ask(self._cells(piece)), merge, enough)
 
     def each(self, ask: Callable[[Cells], T]) -> list[T]:
         return self.fold(lambda cells: [ask(cells)], operator.iadd)
@@ -101,7 +106,7 @@ class Scan:
         """Return the first row whose cell is among the chosen distinct ones."""
 
         def ask(piece: "Table") -> Found | None:
-            cells = piece.cells(self.name)
+            cells = self._cells(piece)
             if not (mask := chosen(cells)).any():
                 return None
             row, text = cells.distinct.first_row(mask)
@@ -144,7 +149,7 @@ class Scan:
             )
 
         for piece in self.pieces():
-            cells = piece.cells(self.name)
+            cells = self._cells(piece)
             rows = cells.distinct.counts()[flags(pc.is_valid(keys(cells)))]
             for slot in slots(of_text(keys(cells).drop_null())):
                 np.add.at(counts, slot, rows)
