@@ -220,7 +220,7 @@ def test_eight_digits_are_dates_if_the_name_says_so(tmp_path):
 def test_digits_are_codes_only_if_nothing_forced_them_to_be_text():
     digits = [str(number * 7) for number in range(12)] * 2
     stored = train({"x": digits, "z": np.arange(24.0)})
-    assert stored.schema.kinds["x"] == "categorical" and "If they are quantities" in stored.notes
+    assert stored.schema.kinds["x"] == "categorical" and "read as codes" in stored.notes
     prices = [str(number * 7) for number in range(24)]
     assert train({"x": prices, "z": [0.5, 1] * 12}).schema.kinds["x"] == "numeric"
     assert not train({"zip": [cell.rjust(5, "1") for cell in digits], "z": [0.5, 1] * 12}).notes

@@ -12,8 +12,20 @@ import pytest
 from numpy.testing import assert_array_equal
 from tables.table_helpers import one_column, score, train
 
+from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import Drift, Schema, open_source, read_table, read_times
+from gradwood.tables import (
+    Drift,
+    Schema,
+    infer_label,
+    infer_schema,
+    loading,
+    open_source,
+    read_share,
+    read_table,
+    read_times,
+    share,
+)
 
 NAN = np.nan
 
@@ -200,3 +212,32 @@ def test_a_schema_of_version_1_keeps_its_own_rules(tmp_path):
         table = {"at": at, "lat": lat, "rate": [10], "half": half, "kind": kind}
         assert_array_equal(score(schema, table, drift := Drift()), expected)
         assert any("percent signs" in warning for warning in drift.warnings())
+
+
+def test_a_table_in_pieces_is_read_as_a_whole_one(monkeypatch):
+    rng, rows = np.random.default_rng(0), 4500
+    steps = rng.integers(9000, size=rows)
+    late = np.arange(rows) == rows - 1
+    times = pd.date_range("2024-03-01", periods=rows, freq="7min", tz="America/Denver")
+    table = {
+        "mass": np.where(late, "1.200,5 kg", [f"1.{step % 900 + 100} kg" for step in steps]),
+        "level": np.where(late, "<0.5", (steps / 8).astype(str)),
+        "wait": np.where(late, "26:00:00", [f"{step % 24}:10:00" for step in steps]),
+        "seen": np.where(np.arange(rows) < 2100, 0, 1_700_000_000 + steps),
+        "depth": np.where(late, -999, steps % 50),
+        "at": times.astype(str),
+        "grade": pd.Categorical.from_codes(steps % 3, ["low", "NA", "high"], ordered=True),
+        "y": np.where(late, "-999", np.where(steps % 50, (steps % 7).astype(str), "...")),
+    }
+    whole = train(table, "y", min_level_rows=3)
+    assert whole.x[0, 0] > 1000 and np.isnan(whole.y[-1])
+    monkeypatch.setattr(loading, "_SMALL_CELLS_IN_FEW_ROWS", 0)
+    monkeypatch.setattr(loading, "_MOST_BATCH_ROWS", 1)
+    monkeypatch.setattr(share, "_PIECE_ROWS", 1)
+    with open_source(table) as source, scratch.limited(2**16):
+        pieces = read_share(source)
+        (label, said), (schema, notes) = infer_label(pieces, "y"), infer_schema(pieces, ["y"])
+        assert (label, schema, " ".join(said + notes)) == (whole.label, whole.schema, whole.notes)
+        assert_array_equal(label.encode(pieces), whole.y)
+    with open_source(table) as source:
+        assert_array_equal(schema.encode(read_share(source)), whole.x)

@@ -13,6 +13,7 @@ from gradwood.tables import hashes, identifiers
 from gradwood.tables.cells import (
     Arrow,
     Cells,
+    caseless,
     flags,
     is_text,
     loose_keys,
@@ -132,6 +133,7 @@ def na_is_a_value(scan: Scan) -> bool:
 
 def alike_words(levels: Arrow) -> list[str]:
     """Return the levels that differ from another only in letter case or a full stop."""
+    levels = levels.filter(repeated(caseless(levels)))
     return sorted(levels.filter(repeated(loose_keys(levels))).to_pylist(), key=str.casefold)
 
 

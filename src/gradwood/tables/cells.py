@@ -26,6 +26,10 @@ _PROBE = 200  # a failing cast is slow, so it is tried on this many cells first
 _INVISIBLE = "[\u200b\u200e\u200f\u2060\ufeff]"
 # Such as Oslo, "Tier 1", NO or e-mail; not x7Q or aB, in which case may be all that differs.
 _WORD = r"^(?:\pL{3,}(?:\D*| .*)|(?:\p{Lu}\pL?|\p{Ll}{1,2})(?:[-. ]\D*)?)$"
+# Unicode's classes take milliseconds to compile, at every call.
+_ASCII_WORD = (
+    _WORD.replace(r"\pL", "[A-Za-z]").replace(r"\p{Lu}", "[A-Z]").replace(r"\p{Ll}", "[a-z]")
+)
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -226,8 +230,13 @@ def category_keys(text: Arrow) -> Arrow:
 
 def loose_keys(keys: Arrow) -> Arrow:
     """Return words without their letter case or a closing full stop. Codes keep both."""
-    is_word = pc.match_substring_regex(keys, _WORD)
-    return pc.if_else(is_word, pc.utf8_rtrim(pc.utf8_lower(keys), "."), keys)
+    is_word = pc.match_substring_regex(keys, _ASCII_WORD if is_ascii(keys) else _WORD)
+    return pc.if_else(is_word, caseless(keys), keys)
+
+
+def caseless(keys: Arrow) -> Arrow:
+    """A quicker form, which is equal wherever `loose_keys` is."""
+    return pc.utf8_rtrim(pc.utf8_lower(keys), ".")
 
 
 def repeated(values: Arrow) -> Array:

@@ -80,7 +80,7 @@ def find_style(scan: Scan, unit: str) -> str:
         return scan.any(lambda cells: matches(cells.distinct.text, pattern))
 
     head = scan.distinct(lambda cells: cells.distinct.text, _PROBE)
-    if not matches(head, r"^-?(?:PT?-?)?[\d.]+ ?[:A-Za-zµ]").any():
+    if not matches(head, r"^-?(?:PT?-?[\d.]+[A-Z]|[\d.]+ ?(?:[:wdhmsunµ]|[A-Za-z]{2}))").any():
         return ""
     if not (np.abs(parse(head, MINUTES)) > 0).any():
         return ""

@@ -62,10 +62,10 @@ def infer_schema(
     unused = set.intersection(*table.workers.gather(row_numbers(source))) - forced
     names = [name for name in table.names if name not in excluded | unused]
 
-    def decide(at: int) -> tuple[Column, list[str]]:
+    def decide(at: int) -> tuple[Column, _Inference]:
         inference = _Inference(Scan(table, names[at]), min_level_rows)
         column = inference.as_categories() if names[at] in forced else inference.decide()
-        return column, inference.notes
+        return column, inference
 
     # Workers ask their questions in step, and so from one thread.
     decided = over_columns(decide, len(names), table, threads if table.workers.size == 1 else 1)
@@ -85,7 +85,12 @@ def infer_schema(
         raise GradwoodError(
             " ".join([f"{source.name} has no column to learn from.", *notes]) + advice
         )
-    notes += [note for _, column_notes in decided for note in column_notes]
+    if digits := [it.name for _, it in decided if it.may_be_quantities]:
+        notes.append(
+            f"The digits in {listed(digits)} are stored as text, so they are read as codes. If "
+            "they are quantities, give them a numeric type."
+        )
+    notes += [note for _, inference in decided for note in inference.notes]
     return Schema(columns, tuple(name for name in source.names if name not in unused)), notes
 
 
@@ -128,6 +133,7 @@ class _Inference:
         self.scan, self.name, self.options = scan, scan.name, scan.source.options
         self.min_level_rows = min_level_rows
         self.notes: list[str] = []
+        self.may_be_quantities = False  # though it is read as codes
 
     def decide(self) -> Column:
         scan, form = self.scan, self.scan.like.form
@@ -175,13 +181,9 @@ class _Inference:
             return column
         if column.kind == "ignored" or 2 * column.rare > scan.table.total - column.missing:
             column = self._numeric(scan, lambda cells: floats(cells.integers))
-            said = "too varied to be categories, so they are read as numbers"
-        elif len(column.categories) > MOST_WORDS:
-            said = "so they are read as codes. If they are quantities, give it a numeric type"
-        else:
-            return column
-        if column.kind != "ignored":
-            self._note(f"stores digits as text, {said}.")
+            if column.kind != "ignored":
+                self._note("stores digits as text, too varied for codes. They are read as numbers.")
+        self.may_be_quantities = len(column.categories) > MOST_WORDS
         return column
 
     def _numbers_in_text(self, unit: str = "") -> Column | None:

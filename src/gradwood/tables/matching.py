@@ -9,6 +9,7 @@ from gradwood.tables import numbers, precision
 from gradwood.tables.cells import (
     Arrow,
     Cells,
+    caseless,
     is_text,
     loose_keys,
     matches,
@@ -30,16 +31,24 @@ def codes_of(cells: Cells, known: Arrow, version: int = VERSION) -> Array:
     """
     keys, distinct = cells.keys, cells.distinct
     codes = positions_in(distinct.with_gaps(keys) if version > 1 else keys, known)
-    if not (np.isnan(codes) & distinct.present()).any():
+    if not (unknown := np.isnan(codes) & distinct.present()).any():
         return codes
-    loosen = _as_numbers
-    if is_text(cells.stored_type):
-        loosen, keys = loose_keys, _respelled(keys, known)
-    codes = np.where(np.isnan(codes), _sole_positions(loosen(keys), loosen(known)), codes)
-    if version > 1 and np.isnan(codes[distinct.present()]).any() and matches(known, _PLAIN).all():
-        stored = keys if loosen is _as_numbers else _machine_written(cells.keys)
-        codes = np.where(np.isnan(codes), _sole_positions(*map(_narrowed, (stored, known))), codes)
+    keys, are_texts = keys.filter(unknown), is_text(cells.stored_type)
+    if are_texts:
+        found = _find_words(_respelled(keys, known), known)
+    else:
+        found = _sole_positions(_as_numbers(keys), _as_numbers(known))
+    if version > 1 and all(matches(it, _PLAIN).all() for it in (known[:1], known)):
+        narrow = _narrowed(_machine_written(keys) if are_texts else keys)
+        found = np.where(np.isnan(found), _sole_positions(narrow, _narrowed(known)), found)
+    codes = codes.copy()
+    codes[unknown] = found
     return codes
+
+
+def _find_words(keys: Arrow, known: Arrow) -> Array:
+    near = pc.if_else(pc.is_in(caseless(known), caseless(keys)), known, None)
+    return _sole_positions(loose_keys(keys), loose_keys(near))
 
 
 def _machine_written(keys: Arrow) -> Arrow:
@@ -59,6 +68,8 @@ def _sole_positions(values: Arrow, candidates: Arrow) -> Array:
 def _respelled(keys: Arrow, known: Arrow) -> Arrow:
     """Write plain whole numbers as the known ones are, if those are booleans or padded codes."""
     whole = pc.struct_field(pc.extract_regex(keys, r"^(?P<digits>0|[1-9]\d*)(?:\.0)?$"), "digits")
+    if whole.null_count == len(whole):
+        return keys
     widths = pc.unique(pc.binary_length(known)).to_pylist()
     if matches(known, "^(?:true|false)$").all():
         return pc.coalesce(

@@ -18,7 +18,7 @@ _REPEATED = 3  # rows
 
 def find(extent: Extent, over_values: OverValues) -> tuple[float, ...]:
     """Return the values that stand for missing: well known ones, far from all the others."""
-    if not are_among(np.array([extent.low, extent.high]), _CANDIDATES).any():
+    if {round(extent.low, 2), round(extent.high, 2)}.isdisjoint(_CANDIDATES):
         return ()
     candidates = [it for it in _CANDIDATES if extent.low - 0.01 <= it <= extent.high + 0.01]
 
