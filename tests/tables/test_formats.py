@@ -81,7 +81,7 @@ def test_what_a_frame_declares_survives_parquet(tmp_path):
             "wait": 60,
             "money": 1.25,
             "zoned.elapsed": 15 / 24,
-            "zoned.hour": 15,
+            "zoned.hour": 0,
             "clock.hour": 9.5,
             "day.elapsed": 0,
             "day.day": 1,

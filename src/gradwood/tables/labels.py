@@ -25,8 +25,8 @@ from gradwood.tables.cells import (
     texts,
 )
 from gradwood.tables.column import Column
+from gradwood.tables.column_inference import holds_codes, holds_versions
 from gradwood.tables.extents import Extent
-from gradwood.tables.inference import holds_codes, holds_versions
 from gradwood.tables.matching import codes_of
 from gradwood.tables.notation import decimal_mark, mark_to_save
 from gradwood.tables.options import DECIMAL_MARKS
@@ -232,7 +232,7 @@ def _as_numbers(scan: Scan, task: str | None) -> tuple[Label | None, list[str]]:
         elif unit and not other:
             decimal = mark_to_save(units.bare(scan, unit, False))
             return replace(label, unit=unit, decimal=decimal), [_predicted_in(scan, repr(unit))]
-    is_mark = matches(words, f"{numbers.GAP_MARK}|^#")
+    is_mark = matches(words, f"{numbers.GAP_MARK}|^#[A-Z]")
     if not wants_numbers:
         # Digits with + and -, or a keypad's * and #, are symbols that may be classes.
         only_gaps = is_mark.all() and n_numbers >= max(2, len(words)) and task != "multiclass"
