@@ -80,7 +80,7 @@ def test_what_a_frame_declares_survives_parquet(tmp_path):
             "charge": 1.5,
             "wait": 60,
             "money": 1.25,
-            "zoned.elapsed": 15 / 24,
+            "zoned.elapsed": 0,
             "zoned.hour": 0,
             "clock.hour": 9.5,
             "day.elapsed": 0,

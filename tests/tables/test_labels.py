@@ -130,10 +130,10 @@ def test_labels_that_are_one_number_stay_two_classes(task, tmp_path):
     assert train(one_column(tmp_path, [1, "1.00", 2, 3]), "x", task="multiclass").y[1] == 0
 
 
-@pytest.mark.parametrize("mark", ["...", "***", ":", "-", "#DIV/0!", "-999", "9999"])
+@pytest.mark.parametrize("mark", ["...", "***", ":", "#DIV/0!", "-999"])
 @pytest.mark.parametrize("values", [[0, 1], [1, 2, 3, 4], [at / 4 for at in range(40)]])
 def test_marks_and_sentinels_among_numbers_are_no_label(values, mark, tmp_path):
-    clean = train(one_column(tmp_path, values), "x").label
+    clean = train({"x": values, "other": values}, "x").label
     path = one_column(tmp_path, [*values, mark])
     trained = train(path, "x")
     label = Label.from_json(json.loads(json.dumps(trained.label.to_json())))

@@ -32,10 +32,10 @@ def reopened(trained):
         (["$5k", "$7.5k"], [5, 7.5]),
     ],
 )
-def test_numbers_in_one_unit(cells, expected, tmp_path):
-    trained = train(path := one_column(tmp_path, cells))
+def test_numbers_in_one_unit(cells, expected):
+    trained = train({"x": cells})
     assert_array_equal(trained.x[:, 0], expected)
-    assert_array_equal(score(reopened(trained), path), trained.x)
+    assert_array_equal(score(reopened(trained), {"x": cells}), trained.x)
 
 
 @pytest.mark.parametrize(
@@ -51,8 +51,8 @@ def test_numbers_in_one_unit(cells, expected, tmp_path):
         ["007 st", "012 st"],
     ],
 )
-def test_codes_and_mixed_units_stay_text(cells, tmp_path):
-    assert train(one_column(tmp_path, cells)).schema.kinds["x"] == "categorical"
+def test_codes_and_mixed_units_stay_text(cells):
+    assert train({"x": cells}).schema.kinds["x"] == "categorical"
 
 
 def test_several_units_get_a_note(tmp_path):
@@ -107,8 +107,8 @@ def test_durations_equal_the_frames(spell, tmp_path):
         ("duration", ["00:03:20", "01:00:00"], [200, 3600]),
     ],
 )
-def test_durations_as_people_write_them(name, cells, seconds, tmp_path):
-    assert_array_equal(train(one_column(tmp_path, cells, name)).x[:, 0], seconds)
+def test_durations_as_people_write_them(name, cells, seconds):
+    assert_array_equal(train({name: cells}).x[:, 0], seconds)
 
 
 def test_what_is_no_duration(tmp_path):
@@ -165,11 +165,11 @@ def test_a_lost_percent_sign_in_training_is_refused(tmp_path):
         ([0, 0], [999], False),
     ],
 )
-def test_sentinels_are_missing_and_true_values_are_not(values, odd, are_missing, tmp_path):
+def test_sentinels_are_missing_and_true_values_are_not(values, odd, are_missing):
     column = np.append(values, odd)
     trained = train({"x": column})
     assert_array_equal(np.isnan(trained.x[:, 0]), np.isin(column, odd) & are_missing)
     assert ("code for missing" in trained.notes) == are_missing
-    later = score(reopened(trained), one_column(tmp_path, odd), drift := Drift())
+    later = score(reopened(trained), {"x": list(map(str, odd))}, drift := Drift())
     assert_array_equal(later, trained.x[-len(odd) :])
     assert not drift.warnings()
