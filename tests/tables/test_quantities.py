@@ -148,6 +148,7 @@ def test_percent_signs_cannot_be_lost_or_gained(cells, later, expected, tmp_path
 def test_a_lost_percent_sign_in_training_is_refused(tmp_path):
     with pytest.raises(GradwoodError, match="'12' on line 5"):
         train(one_column(tmp_path, ["5%", "30%", "0", "12"]))
+    assert "percent signs" in train({"x": [*map(str, range(40)), "5%"]}).notes
 
 
 @pytest.mark.parametrize(

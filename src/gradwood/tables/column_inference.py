@@ -187,6 +187,8 @@ class ColumnInference:
             values = sentinels.without(parse(cells).values, column.missing_values)
             return percent.have_lost_signs(values, signed.low, signed.high)
 
+        if scan.count(numbers.percent_signs) <= 0.05 * (scan.table.total - column.missing):
+            return  # the signs are the slips, and too few to refuse a table for
         signed = scan.fold(extent, Extent.merge)
         if signed.present and (found := scan.first(lacks_its_sign)):
             raise GradwoodError(
