@@ -25,9 +25,7 @@ UNEVEN = [[5, 3, 0, 4, 2], [2, 6], []]
 
 
 def gathered(value):
-    values = [None] * SIZE
-    torch.distributed.all_gather_object(values, value)
-    return values
+    return workers.current().gather(value)
 
 
 def make_net(*middle, seed=0):
