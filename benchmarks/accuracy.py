@@ -40,10 +40,10 @@ def watched(module, name):
 
     def timed(job, *others, **keywords):
         started = time.perf_counter()
-        member, outputs = train(job, *others, **keywords)
+        member, outputs, notes = train(job, *others, **keywords)
         seen.update(seconds=time.perf_counter() - started, member=member)
         seen.update(rows=job.validation.held_out, predicted=outputs[:, 0])
-        return member, outputs
+        return member, outputs, notes
 
     with mock.patch.object(module, name, timed):
         yield seen
@@ -153,6 +153,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="blend", choices=["trees", "net", "blend"])
     parser.add_argument("--effort", default="normal")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--no-refit", action="store_true")
     parser.add_argument("--tables", nargs="+")
     parser.add_argument("--threads", type=int, default=thread_count())
     parser.add_argument("--stored", action="store_true")
@@ -186,6 +188,10 @@ def main():
     warm_up(options.model, options.threads)
     for name in names:
         task, keywords = index[name]["task"], {"effort": options.effort, "threads": options.threads}
+        keywords |= {
+            "set": dict(it.split("=") for it in options.set),
+            "refit": not options.no_refit,
+        }
         if options.model not in results[name]:
             record(name, run_gradwood(splits, name, task, options.model, **keywords))
         if options.stored:

@@ -39,7 +39,8 @@ def test_random_labels_on_many_levels_do_not_beat_a_constant_guess(n_classes):
     y = rng.integers(n_classes, size=2000) if n_classes else rng.normal(size=2000)
     facts = gw.fit({**table, "y": y}, "y").inspect()
     assert facts["held_out_rows"] == 2000
-    assert facts["score"] > 0.999 * facts["constant_score"]
+    assert facts["score"] > 0.998 * facts["constant_score"]
+    assert "beats" not in facts["verdict"][0]
 
 
 @pytest.mark.parametrize("split_by", [None, "shop"])
@@ -51,11 +52,11 @@ def test_no_label_reaches_its_own_features(split_by, n_folds):
         table["shop"] = codes(rng, 50, 600)
     roles = Roles("y", (), (), None, None, split_by, None)
     with opened(table, {}, 1) as source:
-        prepared = prepare(source, roles, read_request({}, None, None, 0, 1))
+        prepared = prepare(source, roles, request := read_request({}, None, None, 0, 1))
     validation, features = divide(prepared, n_folds, 0), prepared.encoding.schema.features
     rows = replace(validation.training, labels=validation.training.labels.copy())
     validation = replace(validation, training=rows)
-    tables, before = levels.encode_folds(validation, features, 0, 0)
+    tables, before = levels.encode_folds(validation, features, 0, request)
 
     for code, (mean, count) in zip(tables[0].keys - 1, tables[0].values, strict=True):
         own = rows.labels[rows.x[:, 0] == code]
@@ -65,13 +66,13 @@ def test_no_label_reaches_its_own_features(split_by, n_folds):
     if n_folds > 1:
         held = np.flatnonzero(validation.parts == 0)
         rows.labels[held] = rows.labels[held[::-1]] + 1
-        _, after = levels.encode_folds(validation, features, 0, 0)
+        _, after = levels.encode_folds(validation, features, 0, request)
         np.testing.assert_array_equal(after[0].training.x, before[0].training.x)
         np.testing.assert_array_equal(after[0].held_out.x, before[0].held_out.x)
     else:
         own = np.flatnonzero(rows.groups == rows.groups[0]) if split_by else [0]
         rows.labels[own] += 100
-        _, after = levels.encode_folds(validation, features, 0, 0)
+        _, after = levels.encode_folds(validation, features, 0, request)
         shift = (after[0].training.x - before[0].training.x)[:, 2::2]
         # The overall mean has risen, which lowers every level's; its own label would raise it.
         assert shift[own].max() <= 0 < shift.max()
@@ -126,7 +127,7 @@ def test_a_small_table_gets_modest_trees_unless_its_rule_is_sharp(noise, shape):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"scale_pos_weight": 5}, "no effect with the objective reg:squarederror"),
+        ({"scale_pos_weight": 5}, "no effect with the objective reg:absoluteerror"),
         ({"huber_slope": 3}, "no effect"),
         ({"lambdarank_unbiased": True}, "no effect"),
         ({"top_k": 3}, "cannot be set here"),

@@ -13,7 +13,7 @@ import pytest
 
 import gradwood as gw
 from gradwood import loop
-from gradwood.auto import boosting
+from gradwood.auto import checkpoints, tree_training
 from gradwood.loop.state_file import read_state
 
 OUT, CHECKPOINT = Path("m.gw"), Path("m.gw.ckpt")
@@ -83,7 +83,7 @@ def test_a_resume_gives_the_same_bytes_and_repeats_nothing(model, steps, monkeyp
     expected = fit(model=model, callbacks=[whole])
     for step in steps:
         crash(step, model=model, resume=True)
-        monkeypatch.setattr(boosting, "race", None)
+        monkeypatch.setattr(tree_training, "race", None)
     assert fit(model=model, resume=True, callbacks=[rest], threads=1) == expected
     assert rest.steps == whole.steps - sum(step - 1 for step in steps)
     assert os.listdir() == [OUT.name]
@@ -139,11 +139,54 @@ def test_a_fresh_run_keeps_another_jobs_checkpoint(unbroken):
     before = CHECKPOINT.read_bytes()
     fit(seed=1, checkpoint_every=1e9)
     assert CHECKPOINT.read_bytes() == before
-    fit(seed=1, checkpoint_every=0)
-    assert sorted(os.listdir()) == ["m.gw", "m.gw.ckpt.old"]
+    for seed in (1, 2):
+        crash(3, seed=seed)
+    assert sorted(os.listdir()) == ["m.gw", "m.gw-2.ckpt", "m.gw-3.ckpt", "m.gw.ckpt"]
+    assert CHECKPOINT.read_bytes() == before
+    for seed in (1, 0, 2):
+        rest = At()
+        assert (fit(seed=seed, resume=True, callbacks=[rest]) == unbroken) == (seed == 0)
+        assert rest.steps == 12
+    assert os.listdir() == [OUT.name]
+
+
+def test_a_checkpoint_never_replaces_a_file_of_another_kind():
+    CHECKPOINT.write_text("a net's weights")
+    crash(3)
+    assert CHECKPOINT.read_text() == "a net's weights"
+    fit()
+    assert sorted(os.listdir()) == [OUT.name, CHECKPOINT.name]
+
+
+def test_a_run_that_starts_beside_a_live_one_leaves_it_its_checkpoint(unbroken):
+    def beside():
+        gw.fit(table(), "b", set={"rounds": 2}, checkpoint=CHECKPOINT, checkpoint_every=0)
+        raise Crash
+
+    with pytest.raises(Crash):
+        fit(checkpoint_every=0, callbacks=[At(4, beside)])
     rest = At()
-    assert fit(checkpoint="m.gw.ckpt.old", resume=True, callbacks=[rest]) == unbroken
-    assert rest.steps == 12
+    assert fit(resume=True, callbacks=[rest]) == unbroken and rest.steps == 11
+
+
+@pytest.mark.parametrize("model", ["trees", "net"])
+def test_a_refit_resumes_too(model, monkeypatch, caplog):
+    if model == "net":
+        pytest.importorskip("torch")
+    keywords = {"model": model, "set": SETTINGS[model] | {"folds": 1}}
+    expected, usual, stages = fit(**keywords), checkpoints.Checkpoints.write, []
+
+    def write(self, stage, *others):
+        usual(self, stage, *others)
+        stages.append(stage)
+        if sum("refit" in it for it in stages) == 3:
+            raise Crash
+
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(checkpoints.Checkpoints, "write", write)
+        fit(checkpoint_every=0, **keywords)
+    assert fit(**keywords) == expected
+    assert "Resuming from m.gw.ckpt, after the refit" in caplog.text
 
 
 def fill_disk(monkeypatch):
@@ -170,6 +213,7 @@ def test_a_full_disk_loses_nothing(unbroken, monkeypatch, tmp_path_factory):
         fit(checkpoint_every=0, callbacks=[At(4, lambda: fill_disk(disk))])
     assert sum("checkpoint" in str(each.message) for each in warned) == 1
     assert [path.read_bytes() for path in spare.iterdir()] == [unbroken]
+    assert [path.stat().st_mode & 0o777 for path in spare.iterdir()] == [0o600]
     assert raised.value.model.task == "regression"
     assert OUT.read_bytes() == b"the last good model"
     assert sorted(os.listdir()) == [OUT.name, CHECKPOINT.name]

@@ -17,7 +17,9 @@ QUICK = {"rounds": 12, "eta": 0.3}
 @pytest.mark.parametrize("kind", ["GradwoodClassifier", "GradwoodRegressor"])
 def test_scikit_learns_checks_pass(kind):
     changes = {**QUICK, "folds": 2, "max_depth": 4}  # a given depth spares each fit its trial runs
-    checks.check_estimator(getattr(gw, kind)(set=changes, threads=1), on_skip=None)
+    unequal = {"check_sample_weight_equivalence_on_dense_data": "copies fall in different folds"}
+    estimator = getattr(gw, kind)(set=changes, threads=1)
+    checks.check_estimator(estimator, on_skip=None, expected_failed_checks=unequal)
 
 
 def test_a_raw_frame_gives_the_model_that_fit_does(shop, models):
@@ -94,14 +96,22 @@ def test_sample_weights_pass_through_a_pipeline_and_move_the_mean(routing):
 
 
 @pytest.mark.parametrize("kind", ["GradwoodClassifier", "GradwoodRegressor"])
-def test_sample_weights_pass_the_checks_that_apply(kind):
-    for check in ("pandas_series", "not_an_array", "list", "shape", "not_overwritten"):
-        getattr(checks, f"check_sample_weights_{check}")(kind, getattr(gw, kind)(set=QUICK))
+def test_wrappers_see_sample_weight(kind):
+    from sklearn.utils.validation import has_fit_parameter
+
+    assert has_fit_parameter(getattr(gw, kind)(), "sample_weight")
     x, y = np.arange(20.0)[:, None], np.arange(20) % 2
     with pytest.raises(gw.GradwoodError, match="above zero"):
-        getattr(gw, kind)().fit(x, y, sample_weight=np.zeros(20))
-    with pytest.raises(TypeError, match="Did you mean 'sample_weight'"):
-        getattr(gw, kind)().fit(x, y, sample_weights=np.ones(20))
+        getattr(gw, kind)().fit(x, y, np.zeros(20))
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(None, "fraud"), ("legit", "legit")])
+def test_a_classifier_has_the_positive_class_that_fit_would(asked, expected):
+    x = np.arange(200.0)[:, None] / 7
+    y = np.where(x[:, 0] < 5, "fraud", "legit")
+    classifier = gw.GradwoodClassifier(positive=asked, set=QUICK).fit(x, y)
+    assert classifier.model_.positive == expected
+    assert classifier.score(x, y) > 0.97
 
 
 def test_roles_are_names_or_values_and_reach_through_a_search(shop):

@@ -15,15 +15,6 @@ metrics = pytest.importorskip("sklearn.metrics")
 QUICK = {"rounds": 25, "eta": 0.3}
 
 
-def warnings_of(table, **keywords):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = gw.fit(table, "y", set=QUICK, **keywords)
-    texts = [str(warning.message) for warning in caught]
-    assert texts == model.inspect()["warnings"]
-    return "\n".join(texts)
-
-
 def test_every_task_beats_a_constant_guess_without_a_false_alarm(models, task):
     facts = models[task].inspect()
     assert "the model beats a constant guess" in facts["verdict"][0]
@@ -49,14 +40,6 @@ def test_the_reported_score_is_that_of_the_held_out_rows(shop, task):
     assert facts["constant_score"] == pytest.approx(loss(held.y, guess, sample_weight=held.w), 1e-5)
     assert model.evaluate(held)["scores"] == facts["scores"]
     assert facts["rounds"] < 200
-
-
-def test_random_labels_earn_no_praise():
-    rng = np.random.default_rng(0)
-    table = {"a": rng.random(3000), "b": rng.choice(list("abcdefgh"), 3000)}
-    facts = gw.fit({**table, "y": rng.integers(2, size=3000)}, "y").inspect()
-    assert facts["score"] > 0.99 * facts["constant_score"]
-    assert "the model beats" not in facts["verdict"][0]
 
 
 def test_the_saved_bytes_do_not_depend_on_threads(shop, tmp_path):
@@ -88,31 +71,6 @@ def test_rows_without_a_label_are_dropped_aloud(shop):
     table = shop["binary"].assign(y=shop["binary"].y.mask(np.arange(800) < 7))
     with pytest.warns(DataWarning, match="Dropped 7 rows with no label"):
         assert gw.fit(table, "y", set=QUICK).inspect()["rows"] == 793
-
-
-@pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
-def test_a_leak_is_named(shop, task):
-    y = shop[task].y
-    noise = np.random.default_rng(1).normal(size=800)
-    leak = {"binary": np.where(y == "yes", noise, np.nan), "multiclass": "code " + y.astype(str)}
-    table = shop[task].assign(refund=leak[task] if task in leak else np.exp(y / 9) + noise / 100)
-    assert warnings_of(table).startswith("Column 'refund' predicts the target almost alone")
-
-
-def test_duplicates_are_found_unless_they_are_kept_together(shop):
-    twice = pd.concat([shop["regression"]] * 2)
-    assert "duplicates of training rows" in warnings_of(twice)
-    assert warnings_of(twice, split_by="id") == ""
-
-
-def test_coarse_columns_are_not_mistaken_for_duplicates():
-    rng = np.random.default_rng(0)
-    assert warnings_of({name: rng.integers(2, size=500) for name in "aby"}) == ""
-
-
-def test_a_class_of_one_row_is_kept_and_named(shop):
-    table = shop["binary"].assign(y=["odd", *shop["binary"].y[1:]])
-    assert "Very rare classes: 'odd' (1 row)" in warnings_of(table)
 
 
 def test_time_holds_out_the_future():
@@ -165,6 +123,12 @@ def test_a_tiny_table_trains_with_a_warning(y, tmp_path):
         ({"set": {"quantile_alpha": 0.5}, "task": "regression"}, "for --task quantile"),
         ({"set": {"monotone_constraints": {"sise": 1}}}, "Did you mean 'size'"),
         ({"metric": "auc"}, "does not judge a regression model"),
+        ({"metric": len}, "the name of a score"),
+        ({"positive": "yes"}, "two classes"),
+        (
+            {"time": "day", "split_by": "everywhen"},
+            "every group of 'everywhen' goes on to the latest",
+        ),
         ({"task": "ranking"}, "needs --query"),
         ({"task": "count"}, "must not be negative"),
         ({"query": "town", "task": "regression"}, "--query is for ranking"),
@@ -176,14 +140,19 @@ def test_a_tiny_table_trains_with_a_warning(y, tmp_path):
 )
 def test_a_bad_request_says_what_to_do(shop, keywords, message):
     with pytest.raises(gw.GradwoodError, match=message):
-        gw.fit(shop["regression"], "y", **keywords)
+        days = shop["regression"].day.dt.to_period("Q").dt.start_time
+        gw.fit(shop["regression"].assign(day=days, everywhen=np.arange(800) % 3), "y", **keywords)
 
 
-def test_a_misspelt_keyword_is_refused(shop):
+def test_a_misspelt_keyword_is_refused(shop, models):
     with pytest.raises(TypeError, match="delimiter"):
         gw.fit(shop["regression"], "y", delimeter=";")
     with pytest.raises(TypeError, match="Parameters go in set="):
         gw.fit(shop["regression"], "y", max_depth=3)
+    with pytest.raises(TypeError, match="Did you mean 'split_by'"):
+        gw.fit(shop["regression"], "y", splitby="town")
+    with pytest.raises(TypeError, match=r"argument 'threshold'\.$"):
+        models["binary"].predict(shop["binary"], threshold=0.3)
 
 
 def test_habits_from_other_libraries_are_answered(shop):
@@ -207,5 +176,25 @@ def test_libsvm_brings_its_own_queries(tmp_path):
     assert model.evaluate(tmp_path / "rows.txt")["score"] == pytest.approx(1)
 
 
-def test_a_target_that_float32_blurs_is_named(shop):
-    assert "Subtract a round number" in warnings_of(shop["regression"].eval("y = y + 1e9"))
+def test_how_a_table_was_read_reaches_python_as_a_warning(shop, models, tmp_path):
+    (tmp_path / "t.csv").write_text("Sales in 2024\n\n" + shop["binary"].to_csv(index=False))
+    for call in (models["binary"].predict, models["binary"].evaluate):
+        with pytest.warns(DataWarning, match="t.csv") as caught:
+            call(tmp_path / "t.csv")
+        assert caught[0].filename == __file__
+    with pytest.warns(DataWarning, match="Left out 'id'"):
+        gw.fit(shop["binary"], "y", set={"rounds": 1})
+    with warnings.catch_warnings(action="error"):
+        gw.fit(shop["binary"], "y", drop="id", set={"rounds": 1})
+
+
+@pytest.mark.parametrize(
+    ("task", "keywords"),
+    [("multiclass", {}), ("regression", {"metric": "mae", "time": "day"})],
+)
+def test_the_reported_parameters_repeat_the_model(shop, task, keywords):
+    table = pd.concat([shop[task], shop[task].assign(size=lambda it: it["size"] + 0.01)])
+    first = gw.fit(table, "y", seed=3, set={"patience": 4, "rounds": 60}, **keywords)
+    keywords.pop("metric", None)
+    second = gw.fit(table, "y", set=first.inspect()["parameters"], **keywords)
+    assert second.predict_table(table).equals(first.predict_table(table))

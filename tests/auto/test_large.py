@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto import cautions, levels, scores, splits
+from gradwood.auto import cautions, levels, splits
 from gradwood.auto import rows as rows_module
+from gradwood.auto.baseline import baseline_of
 from gradwood.auto.rows import Rows, dense
+from gradwood.auto.settings import read_request
 from gradwood.auto.validation import divide, one_split
 from gradwood.tables import Label
 from gradwood.trees.matrix import as_sparse
@@ -61,10 +63,10 @@ def test_the_constant_guess_weighs_the_rows():
     labels, weights = rng.normal(size=N) * 1e9, rng.random(N)
     exact = sum(map(Fraction, labels * weights)) / sum(map(Fraction, weights))
     rows = large(labels, weights=weights)
-    mean = scores.constant_guess(Label("y", "regression"), rows, [])
+    mean = baseline_of(Label("y", "regression"), rows, {}, 0).usual
     assert mean == pytest.approx([float(exact)], rel=1e-12)
     median = np.quantile(labels, 0.5, weights=weights, method="inverted_cdf")
-    assert scores.constant_guess(Label("y", "quantile"), rows, [0.5]) == [median]
+    assert baseline_of(Label("y", "quantile"), rows, {"quantile_alpha": [0.5]}, 0).usual == [median]
 
 
 @pytest.mark.parametrize("n_folds", [1, 4])
@@ -134,7 +136,8 @@ def test_target_means_are_those_of_the_rows_in_memory(n_classes, grouped):
     whole = replace(spread, folds=folds, training=in_memory(spread.training))
     features = [SimpleNamespace(categories=range(60))] * 2
     (tables, found), (same, expected) = (
-        levels.encode_folds(it, features, n_classes, 0) for it in (spread, whole)
+        levels.encode_folds(it, features, n_classes, read_request({}, None, None, 0, 1))
+        for it in (spread, whole)
     )
     assert [table.features for table in tables] == [(0,), (1,), (0, 1)]
     np.testing.assert_equal(tables, same)

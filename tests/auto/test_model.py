@@ -203,13 +203,33 @@ def test_a_loaded_model_reports_on_new_rows(shop, models, task, heading, tmp_pat
         assert text in page
 
 
-def test_a_nameless_xgboost_model_takes_columns_in_order(shop, models, tmp_path):
+def test_a_nameless_xgboost_model_takes_named_columns_only_if_asked(shop, models, tmp_path):
     model, table = models["regression"], shop["regression"]
     path, _ = model.export(tmp_path / "model.json")
-    encoded = pd.DataFrame(model.transform(table)).add_prefix("any ")
-    np.testing.assert_array_equal(gw.load(path).predict(encoded), model.predict(table))
+    expected, encoded = model.predict(table), pd.DataFrame(model.transform(table))
+    for nameless in (encoded, encoded.to_numpy(), encoded.add_prefix("f").iloc[:, ::-1]):
+        np.testing.assert_array_equal(gw.load(path).predict(nameless), expected)
+    named = encoded.add_prefix("any ")
+    with pytest.raises(gw.GradwoodError, match="--by-position"):
+        gw.load(path).predict(named)
+    np.testing.assert_array_equal(gw.load(path, by_position=True).predict(named), expected)
     with pytest.raises(gw.GradwoodError, match="f0"):
-        gw.load(path).predict(encoded.iloc[:, 1:])
+        gw.load(path, by_position=True).predict(named.iloc[:, 1:])
+
+
+@pytest.mark.parametrize("labels", [["b", "a"], [7, 3, 5], [0.5]])
+def test_a_saved_estimator_predicts_as_it_did(labels, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 2))
+    signal = x[:, 0] + rng.normal(size=300)
+    kind = gw.xgb.XGBClassifier if len(labels) > 1 else gw.xgb.XGBRegressor
+    y = np.take(labels, np.digitize(signal, [0, 1]), mode="clip") if len(labels) > 1 else signal
+    estimator = kind(early_stopping_rounds=9)
+    estimator.fit(x[:200], y[:200], eval_set=[(x[200:], y[200:])], verbose=False)
+    estimator.save_model(tmp_path / "model.json")
+    model = gw.load(tmp_path / "model.json")
+    assert model.inspect()["rounds"] == estimator.best_iteration + 1 < 50
+    np.testing.assert_array_equal(model.predict(x), estimator.predict(x))
 
 
 def test_the_documented_encoding_rebuilds_the_matrix(shop, tmp_path):
@@ -236,7 +256,7 @@ def test_the_documented_encoding_rebuilds_the_matrix(shop, tmp_path):
         for feature in entry["features"]:
             keys = keys * 2**25 + np.nan_to_num(columns[feature], nan=-1).astype(np.int64) + 1
         known = dict(zip(entry["keys"], entry["values"], strict=True))
-        columns += list(np.array([known.get(key, [0, 0]) for key in keys.tolist()]).T)
+        columns += list(np.array([known.get(key, [0] * entry["width"]) for key in keys.tolist()]).T)
     assert {pair["factor"] is None for pair in pairs} == {True, False}
     with np.errstate(all="ignore"):
         for pair in pairs:

@@ -23,7 +23,7 @@ from gradwood.auto.settings import read_request
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, joined
-from gradwood.tables import hashes, inference, loading, share, table
+from gradwood.tables import categories, hashes, loading, share, table
 from gradwood.tables.source import Source
 
 
@@ -259,14 +259,14 @@ def typed_table(n=300):
 
 def test_parquet_csv_and_frames_give_the_same_rows(tmp_path):
     rows, rng = typed_table(), np.random.default_rng(1)
-    expected = outcome(rows, target="y")
+    expected = outcome(rows, target="y", task="multiclass")
     assert expected[0][0].label.classes == (0, 1, 2)
     assert_array_equal(expected[1]["x"][:, 0], np.float32(rows["x"].to_numpy()))
     one = saved(tmp_path / "one", [rows], "parquet")
     many = saved(tmp_path / "many", [rows[:0], *cut(rows, rng, 4)], "parquet")
     text = saved(tmp_path / "text", cut(rows, rng, 2))
     for data, size, batch in ((one, 3, 20), (many, 2, 50), (many, 3, None), (text, 3, 64)):
-        found = outcome(data, size, batch, target="y")
+        found = outcome(data, size, batch, target="y", task="multiclass")
         assert_same(found, expected)
         assert found[2] == expected[2]
     assert outcome(one, 3, 20, target="y")[3] == [100, 100, 100]
@@ -277,7 +277,7 @@ def test_the_fingerprint_tells_any_change():
     changed = [
         rows.take([1, 0, *range(2, len(rows))]),
         rows.set_column(1, "n", pa.array(rows["n"].to_numpy() + (np.arange(len(rows)) == 7))),
-        rows.set_column(2, "c", pa.array([*rows["c"].to_pylist()[:-1], "zz"])),
+        rows.set_column(2, "c", pa.array([it and it * 2 for it in rows["c"].to_pylist()])),
         rows.set_column(5, "y", pa.array([2, *rows["y"].to_pylist()[1:]])),
     ]
     assert len({outcome(it, target="y")[2] for it in (rows, *changed)}) == 5
@@ -371,7 +371,7 @@ def test_workers_with_different_tables_are_refused(tmp_path):
 
 
 def test_of_too_many_categories_the_commonest_are_kept(monkeypatch):
-    monkeypatch.setattr(inference, "_MOST_CATEGORIES", 10)
+    monkeypatch.setattr(categories, "MOST_CATEGORIES", 10)
     rng = np.random.default_rng(5)
     common = [f"common{at}" for at in range(10)]
     cells = rng.permutation(common * 20 + [f"rare{at}" for at in range(100)] * 2)
@@ -379,7 +379,7 @@ def test_of_too_many_categories_the_commonest_are_kept(monkeypatch):
     expected = outcome(rows, target="y")
     column, name = expected[0][0].schema.columns
     assert column.categories == tuple(common) and name.reason == "it is an identifier"
-    assert_array_equal(np.isnan(expected[1]["x"][:, 0]), np.char.startswith(cells, "rare"))
+    assert_array_equal(expected[1]["x"][:, 0] == 10, np.char.startswith(cells, "rare"))
     assert "commonest are kept" in str(expected[0][1])
     assert_same(outcome(cut(rows, rng, 2).__getitem__, 2, 64, target="y"), expected)
 

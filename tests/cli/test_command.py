@@ -225,6 +225,7 @@ def test_compiling_is_announced_once():
 
 
 def test_effort_time_limit_and_interval_reach_the_model():
+    Path("penguins.gw").unlink()
     line = f"train penguins.csv --target body_mass_g --effort fast --time-limit 900 --json {QUICK}"
     assert json.loads(run(line).stdout)["parameters"]["folds"] == 1
     rows = rows_of(run("predict penguins.gw penguins.csv --interval 0.9").stdout)

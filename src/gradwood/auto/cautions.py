@@ -1,67 +1,50 @@
 """The warnings that a careful colleague would give about a training run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from gradwood.auto import totals
-from gradwood.auto.rows import Rows, dense, feature_values
+from gradwood.auto.job import Job
+from gradwood.auto.leaks import likely_leaks
+from gradwood.auto.members import Members
+from gradwood.auto.rows import Rows, dense
+from gradwood.auto.time_check import flattering_split
 from gradwood.auto.validation import Fold, Validation
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for, mix
-from gradwood.tables import Feature
 from gradwood.tables.wording import counted, listed
 from gradwood.trees.matrix import Matrix, SparseRows, blocks, whole
 
-SAMPLE_ROWS = 10_000
-SUSPECTS = 5
 FEW_HELD_OUT = 30
 _SIEVE_BITS = 21
 
 
-def likely_leaks(
-    training: Rows,
-    held_out: Rows,
-    features: Sequence[Feature],
-    gains: Mapping[int, float],
-    n_classes: int,
-) -> list[str]:
-    """Name the columns that predict the held-out labels almost alone.
-
-    Trees seize on a leak, so only the features with the most gain are tried.
-    """
-    training, held_out = training.sample(SAMPLE_ROWS), held_out.sample(SAMPLE_ROWS // 2)
-    if len(held_out) < 8:
-        return []
-    labels = np.concatenate([training.labels, held_out.labels])
-    if n_classes:
-        views = [(labels[:, None] == np.unique(labels), 0.8)]
-    else:  # by rank too, since a few extreme values can hide a perfect match
-        ranks = np.searchsorted(np.sort(labels), labels)
-        views = [(labels[:, None], 0.9), (ranks[:, None], 0.97)]
-    found = {}
-    for index in sorted(gains, key=lambda index: -gains[index])[:SUSPECTS]:
-        values = np.concatenate([feature_values(rows.x, index) for rows in (training, held_out)])
-        cells = _cells(values, features[index].categorical)
-        for outcomes, bar in views:
-            if (share := _explained(cells, outcomes, len(training))) >= bar:
-                found[features[index].column] = share
+def doubts(job: Job, members: Members, is_random: bool) -> list[str]:
+    """`is_random` says that single rows were held out at random."""
+    validation, encoding = job.validation, job.encoding
+    first, gains = validation.folds[0], members.gains(encoding.schema.features)
+    duplicates = shared_duplicates(validation.folds)
     return [
-        f"Column {name!r} predicts the target almost alone ({share:.0%} of its variation): a "
-        "likely leak. If it is not known at the time of prediction, leave it out with --drop."
-        for name, share in found.items()
+        *likely_leaks(first.training, first.held_out, encoding, gains),
+        *duplicates,
+        *(flattering_split(job) if is_random and not duplicates else ()),  # copies would fool it
+        *rare_classes(validation, encoding.learnt_classes, job.refit is not None),
+        *few_held_out(validation.held_out),
     ]
 
 
 def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
     """Warn if held-out rows repeat training rows more often than chance would have them do."""
     held_out = [fold.held_out for fold in folds]
+    if held_out[0].groups is not None:  # rows of different groups are not copies
+        return []
 
     def repeats(parts: Iterable[Rows]) -> int:
         return sum(_repeats(fold.training, part) for fold, part in zip(folds, parts, strict=True))
 
     count, total = repeats(held_out), sum(map(len, held_out))
-    if count < max(2, 0.01 * total):
+    if count < max(2, 0.03 * total):
         return []
     # A table of a few coarse columns repeats itself even when its columns are shuffled apart.
     if not isinstance(held_out[0].x, SparseRows) and count < 2 * repeats(map(_shuffled, held_out)):
@@ -74,15 +57,21 @@ def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
 
 def _repeats(training: Rows, held_out: Rows) -> int:
     """Return how many held-out rows are also training rows."""
+    is_whole = training.identities is not None and held_out.identities is not None
+
+    def fingerprints(rows: Rows, x: Matrix, span: slice) -> Array:
+        found = _fingerprints(x, rows.labels[span])
+        return mix(found, rows.identities[span]) if is_whole else found  # type: ignore[index]
+
     prints, counts = np.unique(
-        _fingerprints(whole(held_out.x), held_out.labels), return_counts=True
+        fingerprints(held_out, whole(held_out.x), slice(None)), return_counts=True
     )
     # Few training rows get past this sieve, which spares them the search.
     sieve, found = np.zeros(2**_SIEVE_BITS, bool), np.zeros(len(prints), np.int64)
     shift = np.uint64(64 - _SIEVE_BITS)
     sieve[prints >> shift] = True
     for span, block in blocks(training.x):
-        own = _fingerprints(block, training.labels[span])
+        own = fingerprints(training, block, span)
         own = own[sieve[own >> shift]]
         places = np.searchsorted(prints, own) % len(prints)
         found[places[prints[places] == own]] = 1
@@ -95,10 +84,10 @@ def _shuffled(rows: Rows) -> Rows:
     shuffled = np.empty_like(x)
     for feature, values in enumerate(x.T):
         shuffled[:, feature] = values[np.argsort(mix(key_for(feature), numbers))]
-    return Rows(shuffled, rows.labels)
+    return Rows(shuffled, rows.labels, identities=rows.identities)
 
 
-def rare_classes(validation: Validation, classes: Sequence[object]) -> list[str]:
+def rare_classes(validation: Validation, classes: Sequence[object], refitted: bool) -> list[str]:
     if not classes:
         return []
     learnt, held = (
@@ -115,50 +104,16 @@ def rare_classes(validation: Validation, classes: Sequence[object]) -> list[str]
             f"Very rare classes: {listed(rare, 5, str)}. The model will seldom predict them, and "
             "the score says little about them. Gather more rows, or merge them with other classes."
         )
-    if unlearnt:
+    if unlearnt and not refitted:
         unseen = listed(unlearnt, 5, str)
         found.append(f"All rows of {unseen} were held out, so the model never saw any.")
     return found
-
-
-def coarse_labels(training: Rows) -> list[str]:
-    labels = training.without_features().sample(10 * SAMPLE_ROWS).labels
-    size, spread = np.abs(labels).max(), labels.std()
-    if not 0 < spread < 100 * np.spacing(np.float32(size)):
-        return []
-    return [
-        f"The target is near {size:.3g} but varies by only {spread:.3g}, and models keep seven "
-        "digits. Subtract a round number from it."
-    ]
 
 
 def few_held_out(held_out: Rows) -> list[str]:
     if len(held_out) >= FEW_HELD_OUT:
         return []
     return [f"The score rests on only {counted(len(held_out), 'held-out row')}, so it is rough."]
-
-
-def _cells(values: Array, categorical: bool) -> Array:
-    """Number the categories, or narrow ranges of the numbers. Missing has a cell of its own."""
-    distinct, cells, counts = np.unique(values, return_inverse=True, return_counts=True)
-    if categorical:
-        return cells
-    width = max(4, len(values) // 500)
-    ranges = (np.cumsum(counts) - counts // 2) // width
-    ranges[np.isnan(distinct)] = -1
-    return np.unique(ranges, return_inverse=True)[1][cells]
-
-
-def _explained(cells: Array, outcomes: Array, cut: int) -> float:
-    """Return the share of variance after row `cut` that cell means from before it explain."""
-    counts = np.bincount(cells[:cut], minlength=cells.max() + 1)
-    left = total = 0.0
-    for outcome in outcomes.T:
-        centred = outcome - outcome[:cut].mean()
-        means = np.bincount(cells[:cut], centred[:cut], len(counts)) / np.maximum(counts, 1)
-        left += np.square(centred[cut:] - means[cells[cut:]]).sum()
-        total += np.square(centred[cut:]).sum()
-    return 1 - left / total if total else 0.0
 
 
 def _fingerprints(x: Matrix, labels: Array) -> Array:

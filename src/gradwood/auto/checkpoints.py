@@ -1,20 +1,21 @@
 """The checkpoint of a `fit`: one file with what the job is, and the state of each of its stages."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
+from gradwood.auto.identity import DEFAULTS
 from gradwood.auto.messages import note
 from gradwood.loop import Callback, CallbackContext
 from gradwood.loop.runner import State
 from gradwood.loop.state_file import read_state, write_state
 from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.files import remove_partials
+from gradwood.runtime.files import locked, remove_partials, stamp
+from gradwood.runtime.naming import existing_names, free_name
 
 T = TypeVar("T")
 
@@ -24,54 +25,84 @@ _SECONDS, _SHARE_OF_TIME = 5.0, 0.02
 
 
 class Checkpoints:
-    """Every worker has the states, and rank 0 has the file. With no `path`, nothing is kept."""
+    """Every worker has the states, and rank 0 has the file. With no `path`, nothing is kept.
+
+    Another run's file is never replaced: this one's then takes a free name beside it.
+    """
 
     def __init__(self, path: Path | None = None, every_seconds: float | None = None) -> None:
-        self.path = path
+        self.path = self._wanted = path
         self._every_seconds = every_seconds
         self._group = workers.current()  # a stage may be trained alone, on every worker
         self._job: Mapping[str, str] = {}
         self._stages: dict[str, Any] = {}
         self._due_at = monotonic() + (_SECONDS if every_seconds is None else every_seconds)
-        self._is_ours = False  # the file is this job's
+        self._stamp: object = None  # of the file, as this run last read or wrote it
         self.has_failed = False
 
+    def earlier_job(self) -> Mapping[str, str] | None:
+        """Return the job of the newest checkpoint, if it is of version 1."""
+
+        def find() -> Mapping[str, str] | None:
+            for path in self._candidates():
+                with suppress(GradwoodError):
+                    job, _ = _read(path)
+                    return None if DEFAULTS in job else job
+            return None
+
+        return self._group.on_first(find)
+
     def open(self, job: Mapping[str, str], *, resume: bool, unasked: bool) -> None:
-        """Take up the file if it is this job's. If it is another's, `resume` refuses to go on.
+        """Take up this job's newest file. If there are only others', `resume` refuses to go on.
 
         Without `resume`, this job's own file is still taken up if `unasked` allows.
         """
         self._job = job
-        if (path := self.path) is not None:
-            self._stages = self._group.on_first(lambda: self._read(path, resume, unasked))
+        if self.path is not None:
+            self._stages = self._group.on_first(lambda: self._take_up(resume, unasked))
 
-    def _read(self, path: Path, resume: bool, unasked: bool) -> dict[str, Any]:
-        remove_partials(path)
-        if not path.exists():
-            note([f"There is no checkpoint at {path}, so training starts afresh."] * resume)
-            return {}
-        try:
-            stages = self._own_stages(path)
-        except GradwoodError as error:
-            if resume:
-                raise GradwoodError(
-                    f"Can't resume. {error} Leave out --resume to start afresh."
-                ) from None
-            reason = str(error)
-        else:
+    def _candidates(self) -> list[Path]:
+        """Return the files that may be checkpoints, newest first."""
+        if (wanted := self._wanted) is None:
+            return []
+        old = wanted.with_name(f"{wanted.name}.old")  # where version 1 moved another job's
+        found = [(stamp(path), path) for path in (*existing_names(wanted), old)]
+        return [
+            path for _, path in sorted(((it[-1], path) for it, path in found if it), reverse=True)
+        ]
+
+    def _take_up(self, resume: bool, unasked: bool) -> dict[str, Any]:
+        assert self._wanted is not None
+        reasons = []
+        remove_partials(self._wanted)
+        for path in self._candidates():
+            before = stamp(path)
+            try:
+                stages = self._own_stages(path)
+            except GradwoodError as error:
+                reasons.append(str(error))
+                continue
             if resume or unasked:
-                self._is_ours = True
+                remove_partials(path)
+                self.path, self._stamp = path, before
                 note([f"Resuming from {path}{_place(stages)}."])
                 return stages
-            reason = f"{path} holds an unfinished run, which resume=True would carry on."
-        note([f"Starting afresh. {reason} If this run needs the name, that becomes {_old(path)}."])
+            reasons.insert(0, f"{path} holds an unfinished run, which resume=True would carry on.")
+        if reasons and resume:
+            raise GradwoodError(f"Can't resume. {reasons[0]} Leave out --resume to start afresh.")
+        if reasons:
+            note([f"Starting afresh. {reasons[0]} That file is kept."])
+        elif resume:
+            note([f"There is no checkpoint at {self._wanted}, so training starts afresh."])
         return {}
 
     def _own_stages(self, path: Path) -> dict[str, Any]:
-        state = read_state(path)
-        job, stages = state.get("job"), state.get("stages")
-        if state.get("kind") != _KIND or not (isinstance(job, dict) and isinstance(stages, dict)):
-            raise GradwoodError(f"{path} is not a checkpoint of gradwood train or gw.fit.")
+        job, stages = _read(path)
+        if DEFAULTS in self._job and DEFAULTS not in job:
+            raise GradwoodError(
+                f"{path} is of an earlier version. With --resume, the command that began it "
+                "finishes it, under that version's defaults."
+            )
         for name in {**self._job, **job}:
             then, now = job.get(name, "unset"), self._job.get(name, "unset")
             if then != now:
@@ -99,17 +130,22 @@ class Checkpoints:
 
     def is_worth_ending(self) -> bool:
         """Say whether the job has been long enough to keep a stage that has just finished."""
-        return self._is_ours or self.is_due()
+        return self._stamp is not None or self.is_due()
 
     def write(self, stage: str, state: State, asked_at: float) -> None:
         """Write the file. A failure is no reason to stop training."""
-        assert self.path is not None
+        assert self.path is not None and self._wanted is not None
         self._stages[stage] = state
         try:
-            if not self._is_ours and self.path.exists():
-                os.replace(self.path, _old(self.path))
-            self._is_ours = True
-            write_state(self.path, {"kind": _KIND, "job": self._job, "stages": self._stages})
+            with ExitStack() as choosing:
+                if not self._is_ours():
+                    choosing.enter_context(locked(self._wanted.parent))
+                    self.path = free_name(self._wanted)
+                    if self.path != self._wanted and not self.has_failed:
+                        note([f"{self._wanted} is another run's, so this one's is {self.path}."])
+                remove_partials(self.path)
+                write_state(self.path, {"kind": _KIND, "job": self._job, "stages": self._stages})
+                self._stamp = stamp(self.path)
             self.has_failed = False
         except OSError as error:
             if not self.has_failed:
@@ -126,9 +162,12 @@ class Checkpoints:
 
     def remove(self) -> None:
         """Remove this job's file, now that its model is safe."""
-        if self.path is not None and self._is_ours:
+        if self.path is not None and self._is_ours():
             with suppress(OSError):
                 self.path.unlink()
+
+    def _is_ours(self) -> bool:
+        return self.path is not None and self._stamp is not None and stamp(self.path) == self._stamp
 
 
 class _Saver(Callback):
@@ -164,12 +203,17 @@ class _Saver(Callback):
         self._checkpoints.write(self._stage, state, self._asked_at)
 
 
-def _old(path: Path) -> Path:
-    return path.with_name(f"{path.name}.old")
+def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    state = read_state(path)
+    job, stages = state.get("job"), state.get("stages")
+    if state.get("kind") != _KIND or not (isinstance(job, dict) and isinstance(stages, dict)):
+        raise GradwoodError(f"{path} is not a checkpoint of gradwood train or gw.fit.")
+    return job, stages
 
 
 def _place(stages: Mapping[str, Any]) -> str:
-    for stage, unit in (("net", "the net's epoch"), ("trees", "round")):
+    units = {"net refit": "the refitted net's epoch", "net": "the net's epoch"}
+    for stage, unit in (units | {"refit": "the refit's round", "trees": "round"}).items():
         with suppress(KeyError, TypeError):
             return f", after {unit} {stages[stage]['position']['epoch']:,}"
     return ""

@@ -27,6 +27,8 @@ class LevelTable(NamedTuple):
     values: Array
 
     def look_up(self, x: Array) -> Array:
+        if not len(self.keys):
+            return np.zeros((len(x), self.values.shape[1]), np.float32)
         keys = level_keys([x[:, feature] for feature in self.features])
         places = np.searchsorted(self.keys, keys) % len(self.keys)
         return np.where((self.keys[places] == keys)[:, None], self.values[places], np.float32(0))
@@ -68,7 +70,7 @@ class Derived:
     @property
     def sources(self) -> list[tuple[int, ...]]:
         """For each derived feature, the one or two of the schema's that it comes from."""
-        of_tables = [table.features for table in self.tables for _ in table.values[0]]
+        of_tables = [table.features for table in self.tables for _ in table.values.T]
         return [*of_tables, *((pair.first, pair.second) for pair in self.pairs)]
 
     def widen(self, x: Matrix) -> Matrix:
@@ -109,6 +111,7 @@ class Derived:
             "levels": [
                 {
                     "features": list(table.features),
+                    "width": table.values.shape[1],
                     "keys": table.keys.tolist(),
                     "values": table.values.tolist(),
                 }
@@ -136,7 +139,7 @@ class Derived:
                 and (keys.dtype == np.int64 and keys.ndim == 1)
                 and (values.dtype == np.float32 and values.ndim == 2)
                 and len(keys) == len(values)
-                and values.size
+                and values.shape[1]
                 and (keys[1:] > keys[:-1]).all()
                 and np.isfinite(values).all()
             ):

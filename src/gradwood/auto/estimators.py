@@ -1,15 +1,16 @@
 """`fit` as scikit-learn's estimators."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from gradwood.auto.fitting import fit
 from gradwood.auto.model import Model, with_classes
 from gradwood.auto.settings import implied_task
+from gradwood.auto.target import choose_positive
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError, import_extra, suggest
+from gradwood.runtime.errors import GradwoodError, import_extra
 
 if not TYPE_CHECKING:
     import_extra("sklearn", "sklearn", "An estimator")
@@ -24,22 +25,16 @@ _MOST_FRACTIONAL_CLASSES = 20
 _INFINITE = {np.inf, -np.inf}
 
 
-class _Weights(TypedDict, total=False):
-    """Kept out of `fit`'s signature, where it would promise that a weight of 2 equals two copies
-    of a row, bit for bit. Here the copies could fall in different folds."""
-
-    sample_weight: Any
-
-
 class _Estimator(BaseEstimator):
-    __metadata_request__fit: ClassVar[dict[str, None]] = {"sample_weight": None}
     model_: Model
+    refit = True  # for a pickle from before it was a parameter
 
     def __init__(
         self,
         *,
         model: str = "trees",
         effort: str = "normal",
+        refit: bool = True,
         time_limit: float | None = None,
         metric: str | None = None,
         set: Mapping[str, Any] | None = None,
@@ -50,6 +45,7 @@ class _Estimator(BaseEstimator):
     ) -> None:
         self.model = model
         self.effort = effort
+        self.refit = refit
         self.time_limit = time_limit
         self.metric = metric
         self.set = set
@@ -68,15 +64,12 @@ class _Estimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def fit(
-        self, X: Any, y: Any, *, split_by: Any = None, time: Any = None, **weights: Unpack[_Weights]
+        self, X: Any, y: Any, sample_weight: Any = None, *, split_by: Any = None, time: Any = None
     ) -> Self:
         """Train on an array or a raw data frame.
 
         `sample_weight`, `split_by` and `time` are each a column's name, or a value for each row.
         """
-        if unknown := sorted(weights.keys() - {"sample_weight"}):
-            hint = suggest(unknown[0], ["sample_weight", "split_by", "time"])
-            raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}.{hint}")
         table = self._table(X, reset=True)
         self._columns = list(table)
         if y is None:
@@ -87,7 +80,7 @@ class _Estimator(BaseEstimator):
         task, labels = self._labels(column_or_1d(np.asarray(y), warn=True))
         name = getattr(y, "name", None)
         target = _add_column(table, (isinstance(name, str) and name.strip()) or "target", labels)
-        weight = weights.get("sample_weight")
+        weight = sample_weight
         if weight is not None and not isinstance(weight, str):
             weight = _checked_weights(weight)
         roles: dict[str, Any] = {
@@ -98,6 +91,7 @@ class _Estimator(BaseEstimator):
         }
         keywords = self.get_params(deep=False)
         keywords.update(drop=self._named(self.drop), categorical=self._named(self.categorical))
+        keywords["positive"] = self._positive(labels)
         seed = keywords.pop("random_state")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
@@ -116,6 +110,9 @@ class _Estimator(BaseEstimator):
     def _labels(self, y: Array) -> tuple[str, Array]:
         """Return the task, and the labels as numbers."""
         raise NotImplementedError
+
+    def _positive(self, labels: Array) -> int | None:
+        return None
 
     def _finished(self, model: Model) -> Model:
         return model
@@ -154,6 +151,42 @@ class GradwoodClassifier(ClassifierMixin, _Estimator):
     """A classifier for any labels. Its parameters are `gradwood.fit`'s, and `model_` the result."""
 
     __module__ = "gradwood"  # the name that pickles keep
+    positive = None  # for a pickle from before it was a parameter
+
+    def __init__(
+        self,
+        *,
+        positive: Any = None,
+        model: str = "trees",
+        effort: str = "normal",
+        refit: bool = True,
+        time_limit: float | None = None,
+        metric: str | None = None,
+        set: Mapping[str, Any] | None = None,
+        drop: _Columns = (),
+        categorical: _Columns = (),
+        threads: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.positive = positive
+        super().__init__(
+            model=model,
+            effort=effort,
+            refit=refit,
+            time_limit=time_limit,
+            metric=metric,
+            set=set,
+            drop=drop,
+            categorical=categorical,
+            threads=threads,
+            random_state=random_state,
+        )
+
+    def _positive(self, labels: Array) -> int | None:
+        if len(self.classes_) > 2:
+            return self.positive  # which `fit` refuses
+        counts = np.bincount(labels).tolist()
+        return choose_positive(self.classes_.tolist(), counts, self.positive)
 
     def _labels(self, y: Array) -> tuple[str, Array]:
         self.classes_, positions = _classes(y)

@@ -1,46 +1,43 @@
 """`fit`: read, split, train, judge, save."""
 
 import os
-import secrets
-import tempfile
 from collections.abc import Iterable, Mapping, Sized
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from time import monotonic
 from typing import Any, Unpack
 
-from gradwood.auto import cautions, scores
+from gradwood.auto import cautions, losses, reporting
+from gradwood.auto.baseline import baseline_of
 from gradwood.auto.blending import train_members
-from gradwood.auto.boosting import Trees
 from gradwood.auto.checkpoints import Checkpoints
-from gradwood.auto.identity import identify
+from gradwood.auto.identity import as_it_began, identify
 from gradwood.auto.intervals import Residuals
-from gradwood.auto.job import Job
+from gradwood.auto.job import Job, Refit
 from gradwood.auto.members import Members
-from gradwood.auto.messages import note, warn
+from gradwood.auto.messages import note, note_reading, warn
 from gradwood.auto.model import Model
-from gradwood.auto.net import Net
+from gradwood.auto.outputs import Outputs
 from gradwood.auto.paths import check_model_path, check_outputs, check_report_path, checkpoint_path
-from gradwood.auto.preparing import Roles, prepare
-from gradwood.auto.reading import Names, Reading, opened, read_labelled
-from gradwood.auto.reporting import Trial
-from gradwood.auto.settings import MOST_ROUNDS, fold_count, read_request, tree_parameters
+from gradwood.auto.preparing import Prepared, Roles, prepare
+from gradwood.auto.reading import Names, Reading, check_keywords, opened, read_labelled
+from gradwood.auto.settings import Request, fold_count, is_parameter, read_request, tree_parameters
 from gradwood.auto.storage import Contents, Training
 from gradwood.auto.tasks import choose_metrics
-from gradwood.auto.validation import divide, one_split
+from gradwood.auto.validation import Validation, all_rows, divide, one_split
 from gradwood.loop.callback import Callback, require_at_least
 from gradwood.runtime import workers
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.files import StrPath, remove_partials
+from gradwood.runtime.files import StrPath
 from gradwood.runtime.scratch import limited, own_memory, parse_size
 
 # Of a time limit, training gets this share. Judging and saving a model take longer as it grows.
 _TRAINING_SHARE = 0.75
 _REPORT_SECONDS = 0.5
-#: The command line for the report to quote, in place of the call.
-COMMAND: ContextVar[str] = ContextVar("command", default="")
+#: The command's own outputs: it quotes its line in the report, and chooses names by default.
+COMMAND: ContextVar[Outputs | None] = ContextVar("command", default=None)
 
 
 def fit(
@@ -48,6 +45,7 @@ def fit(
     target: str | None = None,
     *,
     task: str | None = None,
+    positive: Any = None,
     valid: Any = None,
     drop: Names = (),
     categorical: Names = (),
@@ -58,6 +56,7 @@ def fit(
     metric: str | None = None,
     model: str = "trees",
     effort: str = "normal",
+    refit: bool = True,
     time_limit: float | None = None,
     set: Mapping[str, Any] | None = None,
     device: str | None = None,
@@ -81,9 +80,14 @@ def fit(
     `callbacks` join the loop that trains the trees, and the one that trains the net.
     """
     arguments = dict(locals())
+    advice = " Parameters go in set={...}." * any(
+        map(is_parameter, reading.keys() - Reading.__annotations__)
+    )
+    check_keywords(reading, fit.__kwdefaults__ or (), advice)
     changes = {**(set or {}), **({} if device in (None, "cpu") else {"device": device})}
     started = monotonic()  # before PyTorch is imported for a net
     request = read_request(changes, task, metric, seed, threads, model, effort, time_limit)
+    request = replace(request, positive=positive, refit=bool(refit))
     deadline = None if request.time_limit is None else started + request.time_limit
     if deadline is not None and report is not None:
         deadline -= _REPORT_SECONDS
@@ -104,66 +108,120 @@ def fit(
     limit = None if memory_limit is None else parse_size(memory_limit)
     if scratch is not None and not os.path.isdir(scratch):
         raise GradwoodError(f"There is no folder {os.fspath(scratch)} for --scratch. Make it.")
-    group = workers.current()
+    group, outputs = workers.current(), COMMAND.get() or Outputs(out, report, _call_text(arguments))
     group.on_first(lambda: check_model_path(out))
     group.on_first(lambda: check_report_path(report))
     path = group.on_first(lambda: checkpoint_path(checkpoint, out))
-    group.on_first(lambda: check_outputs([out, report, path], [table, valid]))
+    # A name that gradwood chose gives way to an input, and one that the user chose is refused.
+    named = [None if outputs.default_model else out, None if outputs.default_report else report]
+    group.on_first(lambda: check_outputs([*named, checkpoint], [table, valid]))
+    group.on_first(lambda: check_outputs([out, report, path], []))
     if path is None and (resume or checkpoint_every is not None):
         raise GradwoodError("There is no file for the checkpoint. Name one with --checkpoint.")
     require_at_least(0, checkpoint_every=checkpoint_every)
     checkpoints = Checkpoints(path, checkpoint_every)
+    if resume and (earlier := checkpoints.earlier_job()):
+        request = as_it_began(request, earlier)
 
     with limited(limit, scratch):
         with opened(table, reading, request.threads) as source:
-            prepared = prepare(source, roles, request)
-        encoding, left_out, n_rows = prepared.encoding, prepared.left_out, prepared.total_rows
-        notes, warnings = prepared.notes, prepared.warnings
-        metrics = choose_metrics(encoding.label.task, request.metric)
-        if valid is None:
-            n_folds = fold_count(request, encoding.label, prepared.rows)
-            given, validation = None, divide(prepared, n_folds, request.seed)
-        else:
-            with opened(valid, reading, request.threads) as source:
-                given, *said = read_labelled(source, encoding, request.threads, shared=True)
-            notes, warnings = notes + said[0], warnings + said[1]
-            validation = one_split(prepared.rows, given, "those given as --valid")
+            prepared = prepare(source, roles, request, has_valid=valid is not None)
+        metrics = choose_metrics(prepared.encoding.label.task, request.metric)
+        prepared, validation = _split(prepared, valid, reading, request)
         if path is not None:
             # What the user's callbacks do may have changed unseen, but not between restarts.
             unasked = not listeners or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-            judged = None if given is None else validation.held_out
+            judged = None if valid is None else validation.held_out
             identity = identify(request, prepared, metrics[0], judged, listeners)
             checkpoints.open(identity, resume=resume, unasked=unasked)
-        del prepared, given  # frees the whole matrix, now that it has been divided
-        label, training = encoding.label, validation.training
-        parameters = tree_parameters(request, label, encoding.schema.features, training)
-        constant = scores.constant_guess(label, training, parameters.get("quantile_alpha", ()))
-        note(notes + _past_limit(limit))
-        warn(warnings)
-
-        job = Job(validation, encoding, request, parameters, metrics[0], constant, deadline)
+        job = _job(
+            prepared, validation, request, metrics[0], refits=request.refit and valid is None
+        )
         job = replace(job, checkpoints=checkpoints, listeners=listeners, is_first=not group.rank)
-        job = job.share_of_time(_TRAINING_SHARE)
-        members, outputs = train_members(job)
-        endings, doubts = _endings(job, members), _doubts(job, members)
+        job = replace(job, deadline=deadline).share_of_time(_TRAINING_SHARE)
+        n_rows, left_out, warnings = prepared.total_rows, prepared.left_out, prepared.warnings
+        notes = [*prepared.notes, *prepared.remarks]
+        note_reading(prepared.notes)
+        note([*prepared.remarks, *_past_limit(limit)])
+        warn(warnings)
+        del prepared  # frees the whole matrix, unless a refit needs it
+
+        members, predictions, endings = train_members(job)
+        doubts = cautions.doubts(job, members, is_random=valid is time is None)
         note(endings)
         warn(doubts)
 
-    held_out, how = validation.held_out, validation.description
-    found = scores.score(metrics, parameters, held_out, outputs, constant)
-    record = Training(n_rows, len(held_out), how, found, constant, left_out, warnings + doubts)
-    residuals = Residuals.of(held_out, outputs[:, 0]) if label.task == "regression" else None
-    contents = Contents(encoding, members, record, residuals)
-    trial = Trial.of(contents, held_out, outputs, found, "held-out row")
+    contents = _contents(job, members, predictions, metrics, n_rows, left_out, warnings + doubts)
+    trial = reporting.Trial.of(contents, validation.held_out, predictions)
     trained = Model(contents, trial, notes + endings)
     try:
-        group.on_first(lambda: _write(trained, out, report, COMMAND.get() or _call_text(arguments)))
+        group.on_first(lambda: outputs.write(trained, table))
     except OSError as error:
         vars(error)["model"] = trained
         raise
     if not group.rank:
         checkpoints.remove()
     return trained
+
+
+def _split(
+    prepared: Prepared, valid: Any, reading: Reading, request: Request
+) -> tuple[Prepared, Validation]:
+    """Divide the rows, or read those that are given to be held out."""
+    if valid is None:
+        n_folds = fold_count(request, prepared.encoding.label, prepared.rows)
+        return prepared, divide(prepared, n_folds, request.seed)
+    with opened(valid, reading, request.threads) as source:
+        given, notes, warnings = read_labelled(
+            source, prepared.encoding, request.threads, True, prepared.unseen_columns
+        )
+    said = replace(prepared, notes=prepared.notes + notes, warnings=prepared.warnings + warnings)
+    return said, one_split(prepared.rows, given, "those given as --valid")
+
+
+def _job(
+    prepared: Prepared, validation: Validation, request: Request, metric: str, refits: bool
+) -> Job:
+    encoding, label, rows = prepared.encoding, prepared.encoding.label, prepared.rows
+    parameters = tree_parameters(
+        request, label, encoding.schema.features, validation.training, encoding.offset
+    )
+    baseline = baseline_of(label, validation.training, parameters, encoding.offset)
+    stopping = metric
+    if request.aim:
+        stopping = losses.stopping_metric(metric, label.task, parameters)
+    job = Job(validation, encoding, request, parameters, stopping, baseline, None)
+    job.defined(metric)
+    if losses.parameters_for(request.aim, label.task, validation.training, request.parameters):
+        job = replace(job, loss=losses.Loss.of(metric, baseline))
+    if not refits or len(validation.folds) > 1:
+        return job
+    at_random = None
+    if prepared.times is not None:
+        at_random = partial(divide, replace(prepared, times=None), 1, request.seed)
+    return replace(job, refit=Refit(all_rows(rows, validation), at_random))
+
+
+def _contents(
+    job: Job,
+    members: Members,
+    predictions: Array,
+    metrics: list[str],
+    n_rows: int,
+    left_out: dict[str, str],
+    warnings: list[str],
+) -> Contents:
+    held_out, how = job.validation.held_out, job.validation.description
+    if job.refit is not None:
+        how += f" The saved model was then refitted on all {n_rows:,} rows."
+    found = job.judge.scores(metrics, held_out, predictions)
+    noise = job.judge.noise(metrics[0], held_out, predictions)
+    record = Training(
+        n_rows, len(held_out), how, found, noise, job.baseline, job.metric, left_out, warnings
+    )
+    is_number = job.encoding.label.task == "regression"
+    residuals = Residuals.of(held_out, predictions[:, 0]) if is_number else None
+    return Contents(job.encoding, members, record, residuals)
 
 
 def _checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
@@ -179,66 +237,6 @@ def _past_limit(limit: int | None) -> list[str]:
     return [
         f"The process takes {used / 1e6:,.0f} MB before training, and --memory-limit is "
         f"{limit / 1e6:,g} MB. Only large arrays can go to disk, so it will stay above the limit."
-    ]
-
-
-def _write(model: Model, out: StrPath | None, report: StrPath | None, command: str) -> None:
-    """Write the model and its report. A model that can't be written goes to a temporary file."""
-    for path in filter(None, (out, report)):
-        remove_partials(path)
-    try:
-        if out is not None:
-            model.save(out)
-    except OSError as error:
-        with suppress(OSError):
-            spare = Path(tempfile.gettempdir(), f"gradwood-{secrets.token_hex(4)}.gw")
-            model.save(spare)
-            error.strerror = f"{error.strerror}. The model is in {spare} instead"
-        raise
-    if report is not None:
-        model.report(report, command=command)
-
-
-def _endings(job: Job, members: Members) -> list[str]:
-    """Say so if training ended before the score had stopped improving."""
-    endings = (
-        _ending(job, members.trees) if members.trees else None,
-        _net_ending(job, members.net) if members.net else None,
-    )
-    return list(dict.fromkeys(filter(None, endings)))
-
-
-def _cut_short(job: Job) -> str:
-    cause = "A callback" if job.deadline is None else "The time limit"
-    return f"{cause} ended training. The model is the best one so far."
-
-
-def _ending(job: Job, trees: Trees) -> str | None:
-    rounds, request = len(trees.curves["held-out"]), job.request
-    if rounds - trees.data.n_rounds >= request.patience:
-        return None
-    if rounds < request.rounds:
-        return _cut_short(job)
-    if trees.data.n_rounds == request.rounds == MOST_ROUNDS:
-        return "The score was still improving at the last round. --set rounds=N allows more."
-    return None
-
-
-def _net_ending(job: Job, net: Net) -> str | None:
-    epochs, limits = len(net.curve), net.parameters
-    was_cut = epochs < limits["net_epochs"] and epochs - net.epochs < limits["net_patience"]
-    return _cut_short(job) if was_cut else None
-
-
-def _doubts(job: Job, members: Members) -> list[str]:
-    classes, features = job.encoding.label.classes, job.encoding.schema.features
-    first, gains = job.validation.folds[0], members.gains(features)
-    return [
-        *cautions.likely_leaks(first.training, first.held_out, features, gains, len(classes)),
-        *cautions.shared_duplicates(job.validation.folds),
-        *cautions.rare_classes(job.validation, classes),
-        *cautions.coarse_labels(job.validation.training),
-        *cautions.few_held_out(job.validation.held_out),
     ]
 
 

@@ -1,8 +1,8 @@
 """What makes one training job differ from another, in words that a refused resume can quote."""
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -14,6 +14,17 @@ from gradwood.trees.matrix import SparseRows, blocks
 
 # These never change the model, so a run may resume with others.
 _INCIDENTAL = ("threads", "device", "verbosity", "validate_parameters")
+_SINCE_VERSION_2 = ("min_level_rows", "race", "hide_categories", "refit", "positive")
+DEFAULTS = "the version of the defaults"
+
+
+def as_it_began(request: Request, job: Mapping[str, str]) -> Request:
+    """Return the request under the defaults of the version 1 checkpoint that has this job."""
+    if request.positive is not None:
+        return request
+    is_same_task = request.task is None and job.get("task") in ("multiclass", "regression")
+    task = job["task"] if is_same_task else request.task
+    return replace(request, task=task, min_level_rows=1, refit=False, version=1)
 
 
 def identify(
@@ -27,6 +38,11 @@ def identify(
     encoding = prepared.encoding
     asked = {field.name: getattr(request, field.name) for field in fields(request)}
     asked |= {"task": encoding.label.task, "metric": metric}
+    asked["positive"] = encoding.positive_class
+    if (version := asked.pop("version")) < 2:
+        asked = {name: value for name, value in asked.items() if name not in _SINCE_VERSION_2}
+    else:
+        asked[DEFAULTS] = version
     asked["time_limit"] = None if request.time_limit is None else "set"
     asked = {**asked.pop("parameters"), **asked.pop("net_parameters"), **asked}
     columns = {feature.column: feature.categorical for feature in encoding.schema.features}

@@ -1,7 +1,7 @@
 """What every kind of model is given to train with."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import monotonic
@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto import scores
+from gradwood.auto.baseline import Baseline
 from gradwood.auto.checkpoints import Checkpoints
+from gradwood.auto.losses import Loss
 from gradwood.auto.reading import Encoding
 from gradwood.auto.settings import Request
 from gradwood.auto.validation import Validation
@@ -25,14 +27,26 @@ _LEAST_GAIN = 1e-4
 
 
 @dataclass(frozen=True)
+class Refit:
+    """
+    everything  one fold that learns from all the rows
+    at_random   after a split by time, what makes a random split of them
+    """
+
+    everything: Validation
+    at_random: Callable[[], Validation] | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     """
     parameters  the engine's, from the table's shape and the user's changes; metrics read them too
     metric      the score that stops training
-    constant    the best prediction that ignores the features
+    baseline    the best predictions that ignore the features
     deadline    on the clock of `time.monotonic`; or None, and then no choice reads a clock
     listeners   the user's callbacks
     is_first    whether this is rank 0, even while a stage is trained alone
+    refit       after one split, the rows that the saved model learns from
     """
 
     validation: Validation
@@ -40,20 +54,33 @@ class Job:
     request: Request
     parameters: Mapping[str, Any]
     metric: str
-    constant: list[float]
+    baseline: Baseline
     deadline: float | None
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     listeners: Sequence[Callback] = ()
     is_first: bool = True
+    loss: Loss = field(default_factory=Loss)
+    refit: Refit | None = None
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.baseline.usual)
+
+    @property
+    def judge(self) -> scores.Judge:
+        return scores.Judge(self.parameters, self.baseline, self.encoding.offset)
 
     @cached_property
     def constant_score(self) -> Score:
-        rows = self.validation.held_out
-        start = self.score(np.tile(np.array(self.constant, np.float32), (len(rows), 1)))
+        return self.defined(self.metric)
+
+    def defined(self, metric: str) -> Score:
+        """Return the constant guess's score, or refuse a metric that has none."""
+        rows, guess = self.validation.held_out, np.array(self.baseline.guess(metric), np.float32)
+        start = self.judge.score(metric, rows, np.tile(guess, (len(rows), 1)))
         if not np.isfinite(start.constant):
             raise GradwoodError(
-                f"The metric {self.metric} is not defined on the held-out rows. Choose another "
-                "--metric."
+                f"The metric {metric} is not defined on the held-out rows. Choose another --metric."
             )
         return start
 
@@ -63,8 +90,17 @@ class Job:
 
     def score(self, outputs: Array) -> Score:
         """Judge predictions for the held-out rows by the metric."""
-        rows = self.validation.held_out
-        return scores.score([self.metric], self.parameters, rows, outputs, self.constant)[0]
+        return self.judge.score(self.metric, self.validation.held_out, outputs)
+
+    @property
+    def scoring_share(self) -> float:
+        """The share of the time left that is not kept for a refit, which takes up to as long."""
+        return 1.0 if self.refit is None else 0.45
+
+    @property
+    def cut_short(self) -> str:
+        cause = "A callback" if self.deadline is None else "The time limit"
+        return f"{cause} ended training. The model is the best one so far."
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else max(0.0, self.deadline - monotonic())
@@ -86,7 +122,7 @@ class Job:
         self, stage: str, unit: str = "round", monitor: str = "val_loss"
     ) -> list[Callback]:
         """Return the user's callbacks, a bar on a terminal, and what checkpoints the stage."""
-        found = list(self.listeners)
+        found = list(self.listeners) if stage in ("trees", "net") else []  # the scored ones
         if sys.stderr is not None and sys.stderr.isatty():
             found.append(_Bar(f"held-out {scores.plain_name(self.metric)}", unit, monitor))
         found = [each for each in found if self.is_first or each.every_worker]

@@ -2,6 +2,9 @@
 
 No row's label ever reaches its own features. The saved tables come from all training rows, but a
 fold sees only means of its own training rows, and each of those only means from other parts.
+
+A level of fewer than `min_level_rows` rows is not saved, and gets zeros. So does a training row
+whose level has too few other rows, which is what a new row like it would find.
 """
 
 from collections.abc import Sequence
@@ -14,6 +17,7 @@ import numpy as np
 from gradwood.auto import totals
 from gradwood.auto.derived import LevelTable, level_keys, widened
 from gradwood.auto.rows import ByRow, Rows, dense
+from gradwood.auto.settings import Request
 from gradwood.auto.validation import Fold, Validation
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for
@@ -33,13 +37,16 @@ def encode_folds(
     validation: Validation,
     features: Sequence[Feature],
     n_classes: int,
-    seed: int,
-    threads: int | None = None,
+    request: Request,
+    chosen: Sequence[tuple[int, ...]] | None = None,
 ) -> tuple[list[LevelTable], list[Fold]]:
-    """Return the tables to save, and the folds with the tables' features after their own."""
-    rows, parts = validation.training, validation.parts
+    """Return the tables to save, and the folds with the tables' features after their own.
+
+    `chosen` are the features and pairs that get a table; by default, as the rows allow.
+    """
+    rows, parts, seed = validation.training, validation.parts, request.seed
     n_means = min(n_classes, MOST_MEANS) if n_classes > 2 else 1
-    chosen = _choose(features, rows.total, n_means)
+    chosen = _choose(features, rows.total, n_means) if chosen is None else chosen
     if not chosen:
         return [], validation.folds
     width, codes = n_means + 1, _codes(rows, [own[0] for own in chosen if len(own) == 1])
@@ -51,8 +58,9 @@ def encode_folds(
 
     def encode(index: int) -> None:
         own, columns = chosen[index], slice(index * width, (index + 1) * width)
-        levels = _Levels(rows, inner, [codes[i] for i in own], len(features[own[0]].categories))
-        means, seen = levels.means(amounts), levels.counts.whole > 0
+        size, least = len(features[own[0]].categories), request.min_level_rows
+        levels = _Levels(rows, inner, [codes[i] for i in own], size, least)
+        means, seen = levels.means(amounts), levels.support.whole >= least
         values = np.column_stack([*means.overall(seen), levels.counts.whole[seen]])
         table = tables[index] = LevelTable(own, levels.keys[seen], values.astype(np.float32))
         for k, ((_, training), (held_out, held)) in enumerate(zip(learnt, judged, strict=True)):
@@ -74,7 +82,7 @@ def encode_folds(
                 training[at : at + len(found), columns] = found
                 at += len(found)
 
-    shares = min(thread_count(threads), len(chosen)) if rows.workers.size == 1 else 1
+    shares = min(thread_count(request.threads), len(chosen)) if rows.workers.size == 1 else 1
     run_parallel(lambda share: list(map(encode, range(share, len(chosen), shares))), shares)
     folds = [
         Fold(training, held_out, fold.places)
@@ -180,8 +188,10 @@ class _Levels:
     Rows are given by their cells, and by their levels' places among the keys.
     """
 
-    def __init__(self, rows: Rows, inner: Array, codes: list[Array], n_categories: int) -> None:
-        self._rows = rows
+    def __init__(
+        self, rows: Rows, inner: Array, codes: list[Array], n_categories: int, least_rows: int
+    ) -> None:
+        self._rows, self._least_rows = rows, least_rows
         if len(codes) == 1:
             self.keys = np.arange(n_categories + 1)
             places = rows.column(lambda span: level_keys([codes[0][span]]), np.intp)
@@ -189,7 +199,10 @@ class _Levels:
             self.keys, places = _number_pairs(rows, codes)
         self._places = places
         self._cells = rows.column(lambda span: self._cell(places[span], inner[span]), np.intp)
-        self.counts = self._sums(None)
+        self.counts = self.support = self._sums(None)
+        if (weights := rows.weights) is not None and least_rows > 1:
+            # A mean rests only on the rows that have weight.
+            self.support = self._sums(lambda span: (weights[span] > 0).astype(np.int64))
 
     def of(self, positions: Array | slice) -> tuple[Array, Array]:
         return self._cells[positions], self._places[positions]
@@ -200,11 +213,18 @@ class _Levels:
 
     def features(self, means: list[Array], cells: Array, places: Array) -> Array:
         """Add rows' counts, without themselves or their groups, as a new row would find them."""
-        if self._rows.groups is None:
-            others = self.counts.whole[places] - 1
-        else:
-            others = self.counts.apart(cells, places) * (_PARTS / (_PARTS - 1))
-        return np.array([*means, others], np.float32).T
+
+        def others(counts: _Sums) -> Array:
+            if self._rows.groups is None:
+                return counts.whole[places] - 1
+            return counts.apart(cells, places) * (_PARTS / (_PARTS - 1))
+
+        found = np.array([*means, others(self.counts)], np.float32)
+        if self._least_rows > 1:
+            support = found[-1] if self.support is self.counts else others(self.support)
+            found *= support >= self._least_rows
+            found += np.float32(0)  # no -0.0, so that equal rows have equal bits
+        return found.T
 
     def means(
         self, amounts: list[totals.Amounts], parts: Array | None = None, fold: int = 0

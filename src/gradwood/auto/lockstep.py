@@ -18,7 +18,7 @@ from gradwood.auto.job import Job
 from gradwood.auto.rows import Rows
 from gradwood.auto.validation import Fold
 from gradwood.boost import DMatrix, Learner
-from gradwood.boost.learner import model_of
+from gradwood.boost.learner import learner_of, model_of
 from gradwood.boost.model import ModelData
 from gradwood.boost.training import Boosting
 from gradwood.metrics import get_metric
@@ -42,6 +42,21 @@ def matrix(rows: Rows, categorical: Sequence[bool], threads: int) -> DMatrix:
         feature_types=["c" if flag else "q" for flag in categorical] + ["q"] * derived,
         nthread=threads,
     )
+
+
+def boosting_on(
+    job: Job,
+    rows: Rows,
+    parameters: Mapping[str, Any],
+    threads: int,
+    start: ModelData | None = None,
+) -> Boosting:
+    """Return a run on this worker's share of the rows, which goes on from `start` if given."""
+    categorical = [feature.categorical for feature in job.encoding.schema.features]
+    settings = {**job.loss.parameters, **parameters, "eval_metric": job.metric, "nthread": threads}
+    learner = Learner(settings) if start is None else learner_of(start, settings)
+    data = matrix(job.loss.weighed(rows).share(), categorical, threads)
+    return Boosting(learner, data, objective=job.loss.gradients)
 
 
 class Lockstep(loop.Trainable):
@@ -71,15 +86,12 @@ class Lockstep(loop.Trainable):
         with self._scoring():
             self._evals = [[matrix(rows, categorical, each) for rows in own] for own in scored]
         self._runs = [
-            Boosting(
-                Learner({**own, "eval_metric": job.metric, "nthread": each}),
-                matrix(fold.training.share(), categorical, each),
-            )
+            boosting_on(job, fold.training, own, each)
             for fold, own in zip(folds, parameters, strict=True)
         ]
         self._maximizes = get_metric(job.metric, job.parameters).maximize
         self._sizes = [len(fold.held_out) for fold in folds]
-        self._ahead = max(1, _TREES_AHEAD // len(job.constant)) if len(folds) > 1 else 1
+        self._ahead = max(1, _TREES_AHEAD // job.n_outputs) if len(folds) > 1 else 1
         #: For each fold and round, the score on each of its evaluation sets.
         self._scores: list[list[list[float]]] = [[] for _ in folds]
         self._marks: list[dict[int, Any]] = []  # each fold's snapshots of its latest rounds
@@ -155,7 +167,7 @@ class Lockstep(loop.Trainable):
 
     def predictions(self) -> Array:
         """Return each held-out row's outputs, from the fold that held it out."""
-        outputs = np.empty((sum(self._sizes), len(self._job.constant)), np.float32)
+        outputs = np.empty((sum(self._sizes), self._job.n_outputs), np.float32)
 
         def predict(index: int) -> None:
             learner, held_out = self._runs[index].learner, self._evals[index][-1]

@@ -40,7 +40,7 @@ class Members:
         return {**of_trees, **(self.net.parameters if self.net else {})}
 
     def predict(self, x: Matrix) -> Array:
-        """Return (rows, outputs) predictions; for two classes, the second one's probability."""
+        """Return (rows, outputs) predictions; for two classes, the positive one's probability."""
         if self.trees is None or self.net is None or not self.net_weight:
             return self.first.predict(x)
         return blended(self.trees.predict(x), self.net.predict(x), self.net_weight)

@@ -4,16 +4,16 @@ Of several workers, only rank 0 speaks.
 """
 
 import logging
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable
+from itertools import takewhile
 
 from gradwood.runtime import workers
+from gradwood.runtime.errors import DataWarning, ReadingWarning
 
 LOG = logging.getLogger("gradwood")
-
-
-class DataWarning(UserWarning):
-    """Something about the data that casts doubt on a score or a prediction."""
 
 
 def note(texts: Iterable[str]) -> None:
@@ -21,6 +21,19 @@ def note(texts: Iterable[str]) -> None:
         LOG.info("%s", text)
 
 
-def warn(texts: Iterable[str]) -> None:
+def note_reading(texts: Iterable[str]) -> None:
+    """Python shows no log by default, and a misread table must not pass unseen."""
+    note(texts := list(texts))
+    warn(texts, ReadingWarning)
+
+
+def warn(texts: Iterable[str], category: type[Warning] = DataWarning) -> None:
     for text in () if workers.current().rank else texts:
-        warnings.warn(text, DataWarning, stacklevel=3)
+        warnings.warn(text, category, stacklevel=_caller_level())
+
+
+def _caller_level() -> int:
+    """Return the stack level of the user's own line, so that each of theirs is told once."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    ours = (frame.f_globals.get("__name__", "").startswith("gradwood.") for frame, _ in frames)
+    return 1 + sum(takewhile(bool, ours))

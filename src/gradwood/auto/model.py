@@ -9,16 +9,18 @@ from typing import Any, Unpack
 import numpy as np
 
 from gradwood.auto import exporting, reporting, results, scores, storage
-from gradwood.auto.messages import note, warn
+from gradwood.auto.messages import note, note_reading, warn
 from gradwood.auto.paths import check_outputs, check_report_path
 from gradwood.auto.reading import Encoding, Names, Reading, find_all, opened, read_labelled
 from gradwood.auto.rows import dense
 from gradwood.auto.tasks import choose_metrics
+from gradwood.auto.verdict import verdict
 from gradwood.report import Report, render_card, render_page
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 from gradwood.tables import Drift, ResultWriter, Schema, Source
+from gradwood.tables.wording import counted, listed
 from gradwood.trees.matrix import Matrix, whole
 
 
@@ -36,10 +38,12 @@ class Model:
         contents: storage.Contents,
         trial: reporting.Trial | None = None,
         notes: Sequence[str] = (),
+        by_position: bool = False,
     ) -> None:
         self._contents = contents
         self._trial = trial
         self._notes = notes
+        self._by_position = by_position
 
     @property
     def task(self) -> str:
@@ -50,6 +54,11 @@ class Model:
         """The labels in sorted order, which is that of `predict_proba`. None for numbers."""
         return list(self._contents.encoding.label.classes) or None
 
+    @property
+    def positive(self) -> Any:
+        """Of two classes, the one that scores and explanations are about. Otherwise None."""
+        return self._contents.encoding.positive_class
+
     def predict(self, table: Any, **reading: Unpack[Reading]) -> Array:
         """Return each row's prediction, in the user's own labels."""
         return results.predictions(self._contents, self._outputs(table, reading))
@@ -58,7 +67,9 @@ class Model:
         """Return probabilities as (rows, classes)."""
         if self.classes is None:
             raise GradwoodError(f"A {self.task} model has no classes. Call predict instead.")
-        return results.probabilities(self._outputs(table, reading))
+        return results.probabilities(
+            self._outputs(table, reading), self._contents.encoding.positive
+        )
 
     def predict_interval(self, table: Any, level: float = 0.9, **reading: Unpack[Reading]) -> Array:
         """Return (rows, 2): lower and upper bounds that hold this share of new rows' targets."""
@@ -123,23 +134,26 @@ class Model:
             )
         check_outputs([report], [table])
         check_report_path(report)
-        metrics = choose_metrics(self.task, metric or training.scores[0].name)
+        metrics = choose_metrics(self.task, training.scores[0].name if metric is None else metric)
         threads = contents.members.first.threads
         with opened(table, reading, threads) as source:
             rows, notes, warnings = read_labelled(source, contents.encoding, threads)
-        note(notes)
+        note_reading(notes)
         warn(warnings)
         outputs = contents.members.predict(whole(rows.x))
-        found = scores.score(metrics, contents.members.parameters, rows, outputs, training.constant)
-        trial = reporting.Trial.of(contents, rows, outputs, found, "row")
+        encoding, baseline = contents.encoding, training.baseline
+        judge = scores.Judge(contents.members.parameters, baseline, encoding.offset)
+        found, noise = judge.scores(metrics, rows, outputs), judge.noise(metrics[0], rows, outputs)
+        said = verdict(found, noise, counted(len(rows), "row"), encoding, baseline)
         if report is not None:
-            page = reporting.with_scores(reporting.outline(contents, notes), trial)
+            trial = reporting.Trial.of(contents, rows, outputs)
+            page = reporting.with_scores(reporting.outline(contents, notes), found, said)
             page = replace(page, warnings=warnings, command=f"Evaluated on {source.name}")
-            _write_page(reporting.with_figures(page, contents, trial), report)
+            write_page(reporting.with_figures(page, contents, trial), report)
         return {
             "task": self.task,
             "rows": len(rows),
-            **reporting.score_facts(found, trial.rows),
+            **reporting.score_facts(found, said),
             "warnings": warnings,
         }
 
@@ -154,10 +168,7 @@ class Model:
         `evaluate(table, report=path)` draws those.
         """
         check_report_path(path)
-        page = replace(reporting.outline(self._contents, self._notes), command=command)
-        if self._trial is not None:
-            page = reporting.with_figures(page, self._contents, self._trial)
-        _write_page(page, path)
+        write_page(replace(training_report(self), command=command), path)
 
     def export(self, path: StrPath, format: str | None = None) -> tuple[Path, Path]:
         """Write the trees for "xgboost" or "onnx", and their encoding; return the two paths."""
@@ -168,10 +179,11 @@ class Model:
         storage.save(self._contents, path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return storage.to_state(self._contents)
+        return storage.to_state(self._contents) | {"by_position": self._by_position}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._contents, self._trial, self._notes = storage.from_state(state), None, ()
+        self._by_position = state.get("by_position", False)
 
     def __str__(self) -> str:
         outline = reporting.outline(self._contents, ())
@@ -208,23 +220,52 @@ class Model:
             for batch in source.batches(encoding.schema, text=names):
                 x = encoding.matrix(batch, threads, drift)
                 yield x, {name: batch.column(name) for name in names}
-            note(source.notes)
+            note_reading(source.notes)
         warn(drift.warnings())
 
     def _encoding_for(self, source: Source) -> Encoding:
-        """An XGBoost model that has no names takes a table of its width in order."""
-        encoding, trees = self._contents.encoding, self._contents.members.trees
-        nameless = trees and self._contents.training is None and not trees.data.feature_names
+        """A model that has no names takes columns in order: if they have none, or if asked."""
+        encoding = self._contents.encoding
         is_as_wide = len(source.names) == len(encoding.schema.features)
-        if nameless and not source.has("f0") and is_as_wide:
-            note([f"The model has no column names, so those of {source.name} are taken in order."])
+        if not (_is_nameless(self._contents) and is_as_wide):
+            return encoding
+        are_positions = all(
+            name in (str(place), f"column{place}") for place, name in enumerate(source.names)
+        )
+        if self._by_position or are_positions:
             return replace(encoding, schema=Schema.for_features(source.names))
+        if not source.has("f0"):
+            raise GradwoodError(
+                f"The model has no column names, so {listed(source.names, 3)} of {source.name} "
+                "can't be matched. If they are its features in order, give --by-position (in "
+                "Python, by_position=True to gradwood.load). Or name them f0, f1 and so on."
+            )
         return encoding
 
 
-def load(path: StrPath, *, threads: int | None = None) -> Model:
-    """Read a .gw file, or one of XGBoost's JSON or UBJSON models. No code in it is ever run."""
-    return Model(storage.load(path, threads))
+def load(path: StrPath, *, threads: int | None = None, by_position: bool = False) -> Model:
+    """Read a .gw file, or one of XGBoost's JSON or UBJSON models. No code in it is ever run.
+
+    With `by_position`, a model that has no column names takes any table's columns in order.
+    """
+    contents = storage.load(path, threads)
+    if by_position and not _is_nameless(contents):
+        raise GradwoodError(f"{path} names its columns, so they match. Leave out --by-position.")
+    return Model(contents, by_position=by_position)
+
+
+def _is_nameless(contents: storage.Contents) -> bool:
+    trees = contents.members.trees
+    return trees is not None and contents.training is None and not trees.data.feature_names
+
+
+def training_report(model: Model) -> Report:
+    page = reporting.outline(model._contents, model._notes)
+    return reporting.with_figures(page, model._contents, model._trial) if model._trial else page
+
+
+def contents_of(model: Model) -> storage.Contents:
+    return model._contents
 
 
 def with_classes(model: Model, classes: Sequence[Any]) -> Model:
@@ -238,7 +279,8 @@ def _deliver(batches: Iterator[dict[str, Any]], table: Any, out: StrPath | None,
     if out is None:
         import pyarrow
 
-        return pyarrow.concat_tables(pyarrow.table(columns) for columns in batches)
+        tables = [pyarrow.table(columns) for columns in batches]
+        return pyarrow.concat_tables(tables, promote_options="permissive")
     if out != "-":
         check_outputs([out], [table])
     with ResultWriter(out, raw=raw) as writer:
@@ -248,7 +290,7 @@ def _deliver(batches: Iterator[dict[str, Any]], table: Any, out: StrPath | None,
     return None
 
 
-def _write_page(page: Report, path: StrPath) -> None:
+def write_page(page: Report, path: StrPath) -> None:
     html = render_page(replace(page, versions=reporting.versions()))
     with atomic_writer(path) as stream:
         stream.write(html.encode(errors="replace"))

@@ -52,7 +52,7 @@ class Net:
         return tuple(float(str(np.float32(level))) for level in self.predictor.target.quantiles)
 
     def predict(self, x: Matrix) -> Array:
-        """Return (rows, outputs) predictions; for two classes, the second one's probability."""
+        """Return (rows, outputs) predictions; for two classes, the positive one's probability."""
         n_rows, n_features = x.shape
         outputs = np.empty((n_rows, self.n_outputs), np.float32)
         step = max(1, _MOST_CELLS // (n_features + len(self.derived.sources)))

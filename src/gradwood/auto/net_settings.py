@@ -23,7 +23,7 @@ NET_KINDS = {
 # A blend would break what these promise of its trees.
 _PROMISES = ("monotone_constraints", "interaction_constraints")
 _FOR_BOTH = (
-    *("folds", "target_means", "objective", "quantile_alpha", "eval_metric"),
+    *("folds", "target_means", "min_level_rows", "objective", "quantile_alpha", "eval_metric"),
     *("seed", "random_state", "nthread", "n_jobs"),
 )
 _ROWS_TO_VISIT = 2_000_000  # by all folds together: some 30 seconds of one core

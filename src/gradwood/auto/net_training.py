@@ -1,7 +1,8 @@
 """Trains a model's net, on the folds that its trees would have."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from gradwood.auto.levels import encode_folds
 from gradwood.auto.net import Net
 from gradwood.auto.net_settings import net_parameters
 from gradwood.auto.rows import ByRow, Rows, dense
+from gradwood.auto.settings import own_changes
 from gradwood.auto.tasks import TASKS
-from gradwood.loop import Callback, CallbackContext, EarlyStopping, TimeLimit
+from gradwood.loop import Callback, CallbackAction, CallbackContext, EarlyStopping, TimeLimit
 from gradwood.nets.table.batches import Part, Share
 from gradwood.nets.table.targets import NET_TASKS, Target
 from gradwood.nets.table.training import SCORE, Recipe, train
@@ -38,7 +40,8 @@ def check_job(job: Job) -> None:
     task, x = job.encoding.label.task, job.validation.training.x
     if task not in NET_TASKS:
         raise GradwoodError(f"A net can't be trained for {task}. Use --model trees.")
-    if (objective := job.parameters["objective"]) != (usual := TASKS[task].objectives[0]):
+    objective, usual = job.parameters["objective"], TASKS[task].objectives[0]
+    if objective != usual and not job.loss.metric:
         raise GradwoodError(
             f"A net's one objective for --task {task} is {usual}. For {objective}, use "
             "--model trees."
@@ -53,8 +56,8 @@ def check_job(job: Job) -> None:
         )
 
 
-def train_net(job: Job) -> tuple[Net, Array]:
-    """Return the net, and its predictions for the held-out rows, each by a fold that lacked it.
+def train_net(job: Job) -> tuple[Net, Array, list[str]]:
+    """Return the net to save, the held-out rows' out-of-fold predictions, and any notes.
 
     Workers divide the steps on a large table. On a small one that would cost more than it saves,
     so each trains the whole net, and all take rank 0's.
@@ -66,7 +69,41 @@ def train_net(job: Job) -> tuple[Net, Array]:
     return current().from_first(trained)
 
 
-def _train_net(job: Job) -> tuple[Net, Array]:
+def _train_net(job: Job) -> tuple[Net, Array, list[str]]:
+    validation, features = job.validation, job.encoding.schema.features
+    n_rows, n_folds = validation.folds[0].training.total, len(validation.folds)
+    parameters = net_parameters(job.request.net_parameters, n_rows, len(features), n_folds)
+    patience = parameters["net_patience"]
+
+    def early_stopped(job: Job, stage: str, *more: Callback) -> tuple[Net, Array]:
+        stopping = EarlyStopping(patience, job.least_gain, SCORE, restore_best=True)
+        net, outputs = _run(job, parameters, stage, [stopping, *more])
+        epochs = 0 if stopping.best_epoch is None else stopping.best_epoch + 1
+        return replace(net, epochs=epochs), outputs
+
+    net, outputs = early_stopped(job.share_of_time(job.scoring_share), "net")
+    ran = len(net.curve)
+    was_cut = ran < parameters["net_epochs"] and ran - net.epochs < patience
+    if job.refit is not None:
+        epochs = net.epochs
+        if job.refit.at_random is not None and epochs < patience and not was_cut:
+            # The latest rows may have stopped it early only because they differ from the rest.
+            probe = replace(job.share_of_time(0.4), validation=job.refit.at_random())
+            epochs = max(epochs, early_stopped(probe, "net probe", _Epochs(patience))[0].epochs)
+        # It takes about as long as the scored net did, unless not one epoch of that had time.
+        whole = replace(
+            job, validation=job.refit.everything, deadline=None if epochs else job.deadline
+        )
+        refitted, _ = _run(whole, parameters, "net refit", [_Epochs(epochs)])
+        net = replace(refitted, curve=net.curve, epochs=epochs)
+    if not job.out_of_time():
+        net = replace(net, importance=_importance(net, validation.held_out, features))
+    return net, outputs, [job.cut_short] * was_cut
+
+
+def _run(
+    job: Job, parameters: Mapping[str, Any], stage: str, stoppers: Sequence[Callback]
+) -> tuple[Net, Array]:
     validation, request, label = job.validation, job.request, job.encoding.label
     features, rows = job.encoding.schema.features, validation.training
     with_means = [
@@ -75,15 +112,10 @@ def _train_net(job: Job) -> tuple[Net, Array]:
         else replace(feature, categories=())
         for feature in features
     ]
-    tables, folds = encode_folds(
-        validation, with_means, len(label.classes), request.seed, request.threads
-    )
-    parameters = net_parameters(
-        request.net_parameters, folds[0].training.total, len(features), len(folds)
-    )
+    tables, folds = encode_folds(validation, with_means, len(label.classes), request)
     settings = {name.removeprefix("net_"): value for name, value in parameters.items()}
-    stopping = EarlyStopping(settings.pop("patience"), job.least_gain, SCORE, restore_best=True)
-    callbacks: list[Callback] = [stopping, *job.callbacks("net", "epoch", SCORE)]
+    del settings["patience"]
+    callbacks = [*stoppers, *job.callbacks(stage, "epoch", SCORE)]
     if job.deadline is not None:
         callbacks.append(_Deadline(job.share_of_time(_TRAINING_SHARE)))
 
@@ -96,24 +128,30 @@ def _train_net(job: Job) -> tuple[Net, Array]:
         [_part(fold.held_out) for fold in folds],
         [feature.categorical for feature in features],
         _target(label.task, rows, quantiles),
-        job.constant,
+        job.baseline.guess(job.loss.metric),
         Recipe(**settings),
         lambda outputs: job.score(outputs[order]).model,
         maximize=job.constant_score.higher_is_better,
         callbacks=callbacks,
-        resume=job.resume("net"),
+        resume=job.resume(stage),
         seed=request.seed,
         threads=request.threads,
     )
     curve = [float(f"{score:.6g}") for score in scores]
-    epochs = 0 if stopping.best_epoch is None else stopping.best_epoch + 1
-    parameters["folds"] = len(folds)
+    recorded = {**parameters, "folds": len(folds), "seed": request.seed, **own_changes(request)}
     if quantiles:
-        parameters["quantile_alpha"] = list(quantiles)
-    net = Net(predictor, Derived(tables), request.threads, parameters, curve, epochs, {})
-    if not job.out_of_time():
-        net = replace(net, importance=_importance(net, validation.held_out, features))
-    return net, outputs[order]
+        recorded["quantile_alpha"] = list(quantiles)
+    return Net(predictor, Derived(tables), request.threads, recorded, curve, 0, {}), outputs[order]
+
+
+class _Epochs(Callback):
+    """Stops after so many epochs, on the rates of a run that would go on."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def on_epoch_begin(self, context: CallbackContext) -> CallbackAction | None:
+        return CallbackAction.STOP if context.epoch >= max(self._count, 1) else None
 
 
 class _Deadline(TimeLimit):

@@ -25,6 +25,7 @@ _LEADING = 12  # the features whose pairs are tried
 _FEWEST_VALUES = 5
 _SCREEN_ROWS, _SCREEN_TREES = 8000, 60
 _SCREEN = {"eta": 0.25, "max_bin": 32, "max_depth": 5, "colsample_bynode": 0.5}
+_SCREEN |= {"max_thresholds": 0}  # so that what a race chose can be set, and gives the same pairs
 
 
 def find_pairs(job: Job, rows: Rows, parameters: Mapping[str, Any], most: int) -> list[NumberPair]:
@@ -67,7 +68,7 @@ def _usage(job: Job, rows: Rows, parameters: Mapping[str, Any]) -> Array:
     threads = thread_count(job.request.threads)
     data = matrix(rows, [feature.categorical for feature in job.encoding.schema.features], threads)
     learner = Learner({**parameters, **_SCREEN, "nthread": threads})
-    for number in range(max(4, _SCREEN_TREES // len(job.constant))):
+    for number in range(max(4, _SCREEN_TREES // job.n_outputs)):
         if not job.out_of_time():
             learner.update_one_iter(number, data)
     usage = np.zeros(rows.x.shape[1])

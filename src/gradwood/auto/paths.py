@@ -1,21 +1,28 @@
 """Where output goes."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.files import StrPath
+from gradwood.runtime.files import StrPath, is_stream
 from gradwood.tables.files import files_named
 
 _TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl", ".csv.gz", ".tsv.gz")
+_PACKING = re.compile(r"(?<=.)\.(gz|zip|bz2|xz|zst|lz4)$", re.IGNORECASE)
+
+
+def input_names(table: Any) -> list[str]:
+    """Return the paths or globs that a table is given by; none for a frame."""
+    items = table if isinstance(table, list | tuple) else [table]
+    return [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> None:
     """Refuse, before any work is done, to write where it would fail or destroy an input."""
-    items = [one for it in inputs for one in (it if isinstance(it, list | tuple) else [it])]
-    names = [item for item in items if isinstance(item, str | os.PathLike)]
+    names = [name for table in inputs for name in input_names(table)]
     taken = {Path(file).resolve() for name in names for file in files_named(name)}
     for output in outputs:
         if output is None:
@@ -27,7 +34,7 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
             raise GradwoodError(f"Cannot write {output or path}: it is a folder. Name a file.")
         if not path.parent.is_dir():
             raise GradwoodError(f"Cannot write {path}: there is no folder {path.parent}.")
-        if _is_special(path):
+        if is_stream(path):
             continue
         if not os.access(folder := path.resolve().parent, os.W_OK):
             raise GradwoodError(f"Cannot write {path}: the folder {folder} is read-only.")
@@ -69,20 +76,17 @@ def _ends_in(path: StrPath | None, endings: tuple[str, ...]) -> bool:
 def checkpoint_path(checkpoint: StrPath | None, out: StrPath | None) -> Path | None:
     """Return the checkpoint's name: by default beside the model, if that is a file."""
     if checkpoint is not None:
-        if checkpoint == "-" or _is_special(Path(checkpoint)):
+        if checkpoint == "-" or is_stream(Path(checkpoint)):
             raise GradwoodError(f"The checkpoint must be a file, and {checkpoint} is not one.")
         refuse_table_name(checkpoint, "the checkpoint", ".ckpt")
         return Path(checkpoint)
-    return None if out is None or _is_special(Path(out)) else Path(f"{os.fspath(out)}.ckpt")
-
-
-def _is_special(path: Path) -> bool:
-    """Say whether this is a pipe, a device or a folder."""
-    return path.exists() and not path.is_file()
+    return None if out is None or is_stream(Path(out)) else Path(f"{os.fspath(out)}.ckpt")
 
 
 def default_model_path(data: str | list[str]) -> str:
-    """Return a name in the working folder: the data file's own if there is just one."""
+    """Return a name in the working folder: that of the data's file or folder, if it is one."""
     if isinstance(data, str) and Path(data).is_file():
-        return f"{Path(Path(data).name.removesuffix('.gz')).stem}.gw"
+        return f"{Path(_PACKING.sub('', Path(data).name)).stem}.gw"
+    if isinstance(data, str) and Path(data).is_dir():
+        return f"{Path(data).resolve().stem or 'model'}.gw"
     return "model.gw"

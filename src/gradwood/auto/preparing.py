@@ -1,20 +1,27 @@
 """Reads the training table: decides what each column means, and which rows belong together."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gradwood.auto.reading import Encoding, Names, find, find_all, labelled, present
+from gradwood.auto import losses
+from gradwood.auto.entities import repeated_entities
+from gradwood.auto.reading import Encoding, Names, find, find_all, identities, labelled, present
 from gradwood.auto.rows import Rows
 from gradwood.auto.settings import Request
+from gradwood.auto.target import offset_of, positive_class
+from gradwood.auto.tasks import implies_classes
+from gradwood.auto.whole_numbers import FEW_CLASSES, why_classes
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.keyed import key_for, mix
 from gradwood.tables import (
     Divided,
+    Schema,
     Source,
     infer_label,
     infer_schema,
@@ -25,6 +32,8 @@ from gradwood.tables import (
 )
 from gradwood.tables.wording import listed
 from gradwood.trees.matrix import SparseRows, blocks
+
+_MOST_UNSEEN = 20
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,11 @@ class Roles:
 class Prepared:
     """The labelled rows, encoded, with what a split needs to know.
 
-    times        (n,) float64, or None
-    fingerprint  of all workers' rows and times, however they are divided
+    times           (n,) float64, or None
+    unseen_columns  those behind the rows' `identities`
+    notes           on how the table was read
+    remarks         on what was chosen, which changes no reading
+    fingerprint     of all workers' rows and times, however they are divided
     """
 
     encoding: Encoding
@@ -57,13 +69,15 @@ class Prepared:
     notes: list[str]
     warnings: list[str]
     fingerprint: str
+    unseen_columns: Sequence[str] = ()
+    remarks: Sequence[str] = ()
 
     @property
     def total_rows(self) -> int:
         return self.rows.total
 
 
-def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
+def prepare(source: Source, roles: Roles, request: Request, has_valid: bool = False) -> Prepared:
     """Every worker calls this, and gets the same but for its rows of a large table."""
     target = find(source, roles.target, "--target") or source.default_target
     if target is None:
@@ -89,19 +103,66 @@ def prepare(source: Source, roles: Roles, request: Request) -> Prepared:
     label, label_notes = infer_label(table, target, task)
     table, labels, warnings = labelled(table, label)
     schema, schema_notes = infer_schema(
-        table, exclude=[target, *left_out], categorical=categorical, threads=request.threads
+        table,
+        exclude=[target, *left_out],
+        categorical=categorical,
+        threads=request.threads,
+        min_level_rows=request.min_level_rows,
     )
     encoding = Encoding(schema, label, weight, query)
     times = None if time is None else read_times(table, time)
     rows, times = encoding.rows(table, labels, request.threads, times=times)
     rows = replace(rows, groups=rows.queries if split_by is None else _groups(table, split_by))
+    encoding, rows, remarks = _settle_target(encoding, rows, table, request)
+    unseen: list[str] = []
+    if split_by is query is None:  # or else copies of a row are held out together
+        unseen = _unseen_columns(table, schema, left_out)
+        rows = replace(rows, identities=identities(table, unseen))
+        if time is None and not has_valid:
+            warnings += repeated_entities(table, rows, target, len(encoding.label.classes))
     del table
     pa.default_memory_pool().release_unused()  # which training has better uses for
     notes = [*source.notes, *label_notes, *schema_notes]
-    fingerprint = _fingerprint(encoding, rows, times)
-    return Prepared(
-        encoding, rows, split_by or query, times, time, left_out, notes, warnings, fingerprint
-    )
+    said = notes, warnings, _fingerprint(encoding, rows, times), unseen, remarks
+    return Prepared(encoding, rows, split_by or query, times, time, left_out, *said)
+
+
+def _settle_target(
+    encoding: Encoding, rows: Rows, table: Divided, request: Request
+) -> tuple[Encoding, Rows, list[str]]:
+    """Decide what the labels alone couldn't, and return the rows as the members learn them."""
+    label, remarks = encoding.label, []
+    if codes := label.possible_classes:
+        are_classes, reason = implies_classes(request.metric), f"--metric is {request.metric}"
+        if are_classes is None:
+            are_classes, reason = why_classes(label.name, rows, encoding.schema.features)
+        if are_classes:
+            label = replace(label, task="multiclass", classes=codes)
+            rows = replace(rows, labels=label.encode(table))
+        if are_classes or len(codes) <= FEW_CLASSES:
+            kind, other = ("classes", "regression") if are_classes else ("numbers", "multiclass")
+            remarks.append(
+                f"The {len(codes):,} whole numbers in {label.name!r} are read as {kind}, since "
+                f"{reason}: the task is {label.task}. --task {other} gives the other reading."
+            )
+    encoding = replace(encoding, label=label)
+    if request.version > 1:
+        offset = 0.0
+        if label.task in ("regression", "quantile"):
+            aimed = losses.parameters_for(request.metric, label.task, rows, request.parameters)
+            objective = (aimed | dict(request.parameters)).get("objective", "reg:squarederror")
+            if objective in losses.SHIFT_INVARIANT and request.metric != "mape":
+                offset = offset_of(rows)
+        positive = positive_class(label, rows, request.positive)
+        encoding = replace(encoding, positive=positive, offset=offset)
+    return encoding, encoding.as_learnt(rows), remarks
+
+
+def _unseen_columns(table: Divided, schema: Schema, left_out: Iterable[str]) -> list[str]:
+    """Return the columns in which two rows may differ though their features are equal."""
+    names = [it.name for it in schema.columns if it.kind == "ignored" or it.rare]
+    names = [name for name in (*left_out, *names) if name in table.names]
+    return [name for name in names if table.like(name).form != "nested"][:_MOST_UNSEEN]
 
 
 def _checked_task(task: str | None, query: str | None, split_by: str | None) -> str | None:

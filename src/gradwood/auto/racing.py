@@ -78,10 +78,12 @@ class _Result(NamedTuple):
 def race(job: Job, folds: Sequence[Fold]) -> Recipe:
     """Return the recipe to train with. Whatever the user has set stands."""
     fold = folds[0]
-    request, n_outputs, width = job.request, len(job.constant), fold.training.x.shape[1]
+    request, n_outputs, width = job.request, job.n_outputs, fold.training.x.shape[1]
     n_rows, workers = fold.training.total, current()
     many, thin = _many_levelled(job, n_rows)
-    racing = request.effort != "fast" and len(fold.held_out) >= _FEWEST_HELD_OUT
+    if request.hide_categories is not None:
+        many = thin = many if request.hide_categories else thin
+    racing = request.race and request.effort != "fast" and len(fold.held_out) >= _FEWEST_HELD_OUT
     if not racing and not request.pairs:
         return _duel(job, folds, Recipe(job.parameters, [], thin))
 
@@ -120,6 +122,8 @@ def _duel(job: Job, folds: Sequence[Fold], plain: Recipe) -> Recipe:
     request = job.request
     if len(folds) == 1 or request.effort == "fast" or request.parameters.keys() & _SHAPING:
         return plain
+    if not request.race:
+        return plain
     if folds[0].training.place is not None:  # a large table, whose first fold happens to be tiny
         return plain
     trial = job.share_of_time(_SHARE_OF_TIME)
@@ -132,6 +136,11 @@ def _duel(job: Job, folds: Sequence[Fold], plain: Recipe) -> Recipe:
     to_beat = loss(plain)
     is_clean = 0 <= to_beat < _CLEAN * job.constant_score.constant
     return plain if is_clean or loss(modest) >= to_beat else modest
+
+
+def hides_more(job: Job, recipe: Recipe) -> bool:
+    """Say whether the recipe hides columns that would be shown without a race."""
+    return list(recipe.hidden) != _many_levelled(job, job.validation.folds[0].training.total)[1]
 
 
 def _many_levelled(job: Job, n_rows: int) -> tuple[list[int], list[int]]:
@@ -194,7 +203,7 @@ def _run(job: Job, folds: Sequence[Fold], recipe: Recipe, threads: int) -> _Resu
 def _rate(job: Job, best: _Result, scale: float) -> float:
     """Return the rate at which a fold, `scale` times the sample, takes about the rounds wanted."""
     distance = best.recipe.parameters["eta"] * best.rounds * math.sqrt(scale)
-    n_folds, n_outputs = len(job.validation.folds), len(job.constant)
+    n_folds, n_outputs = len(job.validation.folds), job.n_outputs
     wanted = min(_ROUNDS_WANTED / math.sqrt(n_outputs), 0.7 * job.request.rounds)
     rate = float(np.clip(distance / wanted, _LOWEST_RATE, _HIGHEST_RATE * _pace(job)))
     if job.validation.training.total > _MOST_ROWS and n_folds == 1:

@@ -13,6 +13,7 @@ from gradwood.auto.rows import Rows
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.keyed import mix
 from gradwood.tables import (
     Divided,
     Drift,
@@ -21,6 +22,7 @@ from gradwood.tables import (
     Schema,
     Source,
     open_source,
+    read_group_keys,
     read_groups,
     read_numbers,
     read_share,
@@ -49,12 +51,35 @@ class Reading(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Encoding:
-    """All that turns a table into rows. It is fixed at training, and saved with the model."""
+    """All that turns a table into rows. It is fixed at training, and saved with the model.
+
+    positive  of two classes, the position of the one that members learn as 1
+    offset    subtracted from a target that lies far from zero
+    """
 
     schema: Schema
     label: Label
     weight: str | None = None
     query: str | None = None
+    positive: int = 1
+    offset: float = 0.0
+
+    @property
+    def learnt_classes(self) -> tuple[Any, ...]:
+        """The classes by the members' numbers for them."""
+        return self.label.classes if self.positive else self.label.classes[::-1]
+
+    @property
+    def positive_class(self) -> Any:
+        return self.label.classes[self.positive] if self.label.task == "binary" else None
+
+    def as_learnt(self, rows: Rows) -> Rows:
+        """Turn the label's own numbers into those that the members learn."""
+        if self.positive and not self.offset:
+            return rows
+        sign, shift = (1, -self.offset) if self.positive else (-1, 1)
+        labels = rows.column(lambda span: sign * rows.labels[span] + shift, np.float64)
+        return replace(rows, labels=labels)
 
     def matrix(self, table: Divided, threads: int | None, drift: Drift | None = None) -> Matrix:
         if not (table.large and table.source.sparse):
@@ -82,10 +107,15 @@ class Encoding:
         return (rows, times) if queries is None else in_query_order(table, rows, times)
 
 
-def opened(table: Any, reading: Reading, threads: int | None) -> AbstractContextManager[Source]:
+def check_keywords(reading: Reading, others: Iterable[str] = (), advice: str = "") -> None:
+    """Refuse a keyword that is not for reading. `others` are the function's own."""
     if unknown := sorted(reading.keys() - Reading.__annotations__):
-        hint = suggest(unknown[0], Reading.__annotations__) or " Parameters go in set={...}."
-        raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.{hint}")
+        hint = suggest(unknown[0], [*Reading.__annotations__, *others])
+        raise TypeError(f"Unexpected keyword argument {unknown[0]!r}.{advice or hint}")
+
+
+def opened(table: Any, reading: Reading, threads: int | None) -> AbstractContextManager[Source]:
+    check_keywords(reading)
     options: dict[str, Any] = dict(reading)
     header = not options.pop("no_header", False)
     return open_source(table, ReadOptions(header=header, **options), threads)
@@ -126,11 +156,16 @@ def labelled(
 
 
 def read_labelled(
-    source: Source, encoding: Encoding, threads: int | None, shared: bool = False
+    source: Source,
+    encoding: Encoding,
+    threads: int | None,
+    shared: bool = False,
+    unseen_columns: Sequence[str] = (),
 ) -> tuple[Rows, list[str], list[str]]:
     """Return rows to judge a model by, with the notes and warnings from reading them.
 
     If they are `shared`, this is a collective, and of a large table each worker gets its own rows.
+    Those of `unseen_columns` give the rows' `identities`, if the table has them all.
     """
     target = source.find(encoding.label.name, "the target")
     query = find(source, encoding.query, "the queries")
@@ -147,9 +182,23 @@ def read_labelled(
     table = (read_share if shared else read_table)(source, present([target, query, *spelt]))
     table, labels, warnings = labelled(table, encoding.label, unseen_ok=True)
     drift = Drift()
-    rows, _ = encoding.rows(table, labels, threads, drift)
+    rows = encoding.as_learnt(encoding.rows(table, labels, threads, drift)[0])
+    if all(map(source.has, unseen_columns)):
+        rows = replace(rows, identities=identities(table, unseen_columns))
     drift = reduce(Drift.merge, table.workers.gather(drift))
     return rows, [*source.notes, *notes], [*warnings, *drift.warnings()]
+
+
+def identities(table: Divided, names: Sequence[str]) -> Array | None:
+    """Return a hash of each row's cells in these columns, or None if there are no columns."""
+    if not names:
+        return None
+    found = read_group_keys(table, names[0]).view(np.uint64)
+    for name in names[1:]:
+        keys = read_group_keys(table, name).view(np.uint64)
+        for span in table.spans():
+            found[span] = mix(found[span], keys[span])
+    return found
 
 
 def present(names: Sequence[str | None]) -> list[str]:

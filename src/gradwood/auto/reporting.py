@@ -14,9 +14,10 @@ from gradwood.auto import results
 from gradwood.auto.boosting import Trees
 from gradwood.auto.members import Members
 from gradwood.auto.rows import Rows, feature_values
-from gradwood.auto.scores import finite, plain_name, scores_to_json, verdict
+from gradwood.auto.scores import finite, plain_name, scores_to_json
 from gradwood.auto.storage import Contents
 from gradwood.auto.tasks import TASKS
+from gradwood.auto.verdict import verdict
 from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
 from gradwood.runtime.arrays import Array
 from gradwood.tables.wording import counted
@@ -34,31 +35,34 @@ _SHUFFLE_CAPTION = "Each column's share of how far the predictions move when one
 class Trial:
     """The model's showing on some labelled rows. It is never saved, since it holds rows."""
 
-    scores: list[Score]
-    rows: str  # such as "69 held-out rows"
     truth: Array
     outputs: Array
     sample: Rows  # the few that SHAP explains
 
     @staticmethod
-    def of(
-        contents: Contents, rows: Rows, outputs: Array, scores: list[Score], noun: str
-    ) -> "Trial":
+    def of(contents: Contents, rows: Rows, outputs: Array) -> "Trial":
         work = _SHAP_BUDGET
         if trees := contents.members.trees:
             data = trees.data
             work = sum(len(tree.nodes) for tree in data.trees) + data.n_outputs * data.n_features
         sample = Rows(rows.x, rows.labels).sample(int(np.clip(_SHAP_BUDGET // work, *_SHAP_ROWS)))
-        return Trial(scores, counted(len(rows), noun), rows.labels, outputs, sample)
+        return Trial(rows.labels, outputs, sample)
 
 
-def score_facts(scores: Sequence[Score], rows: str) -> dict[str, Any]:
+def training_verdict(contents: Contents) -> list[str]:
+    training = contents.training
+    assert training is not None
+    rows = counted(training.held_out_rows, "held-out row")
+    return verdict(training.scores, training.noise, rows, contents.encoding, training.baseline)
+
+
+def score_facts(scores: Sequence[Score], verdict: list[str]) -> dict[str, Any]:
     return {
         "metric": scores[0].name,
         "score": finite(scores[0].model),
         "constant_score": finite(scores[0].constant),
         "scores": scores_to_json(scores),
-        "verdict": verdict(scores, rows),
+        "verdict": verdict,
     }
 
 
@@ -70,6 +74,7 @@ def facts(contents: Contents) -> dict[str, Any]:
         "task": label.task,
         "target": label.name,
         "classes": list(label.classes) or None,
+        "positive": contents.encoding.positive_class,
         "columns": {column.name: column.kind for column in readings},
         "column_details": {column.name: column.detail for column in readings},
         "importance": _importance(contents),
@@ -78,7 +83,7 @@ def facts(contents: Contents) -> dict[str, Any]:
         "rounds": trees.data.n_rounds if trees else 0,
         "trees": len(trees.data.trees) if trees else 0,
         **({"epochs": net.epochs, "net_weight": members.net_weight} if net else {}),
-        "parameters": members.parameters,
+        "parameters": _settings(members),
     }
     if training is None:
         return found
@@ -87,7 +92,7 @@ def facts(contents: Contents) -> dict[str, Any]:
         "rows": training.rows,
         "held_out_rows": training.held_out_rows,
         "validation": training.validation,
-        **score_facts(training.scores, counted(training.held_out_rows, "held-out row")),
+        **score_facts(training.scores, training_verdict(contents)),
         "warnings": list(training.warnings),
     }
 
@@ -105,37 +110,37 @@ def outline(contents: Contents, notes: Sequence[str]) -> Report:
         importance_caption=_GAIN_CAPTION if members.trees else _SHUFFLE_CAPTION,
         columns=_readings(contents),
         notes=notes,
-        parameters={name: str(value) for name, value in members.parameters.items()},
+        parameters={name: str(value) for name, value in _settings(members).items()},
     )
     if training is None:
         return report
-    rows, first = counted(training.held_out_rows, "held-out row"), members.first
+    first = members.first
     honesty = "Those rows also guided the training, which flatters the score a little."
     return replace(
         report,
-        verdict=[*verdict(training.scores, rows), f"{training.validation} {honesty}"],
+        verdict=[*training_verdict(contents), f"{training.validation} {honesty}"],
         scores=_plainly(training.scores),
         warnings=training.warnings,
-        curve_metric=plain_name(training.scores[0].name),
+        curve_metric=plain_name(training.curve_metric),
         curves=first.curves,
         rounds=first.data.n_rounds if isinstance(first, Trees) else first.epochs,
         curve_unit="round" if isinstance(first, Trees) else "epoch",
     )
 
 
-def with_scores(report: Report, trial: Trial) -> Report:
+def with_scores(report: Report, scores: Sequence[Score], verdict: list[str]) -> Report:
     """Put a later evaluation's scores in the place of training's."""
-    return replace(report, verdict=verdict(trial.scores, trial.rows), scores=_plainly(trial.scores))
+    return replace(report, verdict=verdict, scores=_plainly(scores))
 
 
 def with_figures(report: Report, contents: Contents, trial: Trial) -> Report:
-    label = contents.encoding.label
-    if label.classes:
+    encoding = contents.encoding
+    if classes := [str(name) for name in encoding.learnt_classes]:
         predicted = results.probabilities(trial.outputs)
     else:
-        predicted = trial.outputs[:, results.main_output(contents)]
-    classes = [str(name) for name in label.classes]
-    predictions = Predictions(trial.truth, predicted, classes, label.task == "ranking")
+        predicted = results.predictions(contents, trial.outputs)
+    truth, is_ranking = trial.truth + encoding.offset, encoding.label.task == "ranking"
+    predictions = Predictions(truth, predicted, classes, is_ranking)
     if (trees := contents.members.trees) is None:
         return replace(report, predictions=predictions)
     names, values = results.contributions(contents.encoding.schema, trees, whole(trial.sample.x))
@@ -172,7 +177,8 @@ def _effect(contents: Contents, trial: Trial, column: str, contributions: Array)
         output = results.main_output(contents)
     towards = "raises the prediction"
     if label.classes:
-        towards = f"favours {label.name} = {label.classes[1 if label.task == 'binary' else output]}"
+        favoured = contents.encoding.positive if label.task == "binary" else output
+        towards = f"favours {label.name} = {label.classes[favoured]}"
     feature = features[index]
     levels = list(feature.categories)
     values, axis = feature_values(trial.sample.x, index).astype(np.float64), "value"
@@ -184,6 +190,11 @@ def _effect(contents: Contents, trial: Trial, column: str, contributions: Array)
     elif axis == "weekday":
         levels = list(calendar.day_name)
     return Effect(column, values, contributions[:, output], towards, levels, axis)
+
+
+def _settings(members: Members) -> dict[str, Any]:
+    rounds = {"rounds": members.trees.data.n_rounds} if members.trees else {}
+    return {**members.parameters, **rounds}
 
 
 def _margin_name(trees: Trees) -> str:

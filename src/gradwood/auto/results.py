@@ -17,9 +17,17 @@ from gradwood.trees.matrix import Matrix
 _MOST_CELLS = 2**23  # of one call's contributions, which has a cell for each class and feature
 
 
-def probabilities(outputs: Array) -> Array:
+def probabilities(outputs: Array, positive: int = 1) -> Array:
     """Return a column for each class, from a classifier's outputs."""
-    return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
+    if outputs.shape[1] > 1:
+        return outputs
+    return np.hstack([1 - outputs, outputs] if positive else [outputs, 1 - outputs])
+
+
+def numbers(contents: Contents, outputs: Array) -> Array:
+    """Add the target's offset. That takes float64, since float32 could not hold the sum."""
+    offset = contents.encoding.offset
+    return outputs.astype(np.float64) + offset if offset else outputs
 
 
 def main_output(contents: Contents) -> int:
@@ -32,16 +40,17 @@ def predictions(contents: Contents, outputs: Array) -> Array:
     """Return one label or number a row; a row of numbers only for XGBoost's multiple targets."""
     if classes := contents.encoding.label.classes:
         names = np.array(classes, dtype=object if isinstance(classes[0], str) else None)
-        return names[probabilities(outputs).argmax(axis=1)]
+        return names[probabilities(outputs, contents.encoding.positive).argmax(axis=1)]
     if outputs.shape[1] > 1 and not contents.members.first.quantiles:
         return outputs
-    return outputs[:, main_output(contents)]
+    return numbers(contents, outputs[:, main_output(contents)])
 
 
 def bounds(contents: Contents, predicted: Array, level: float) -> Array:
     """Return (rows, 2) conformal bounds, or say why the model has none at this level."""
     if contents.residuals is not None:
-        return contents.residuals.bounds(predicted, level)
+        offset = contents.encoding.offset
+        return numbers(contents, contents.residuals.bounds(predicted - offset, level))
     if contents.training is None:
         raise GradwoodError("--interval needs held-out errors, which XGBoost's models don't keep.")
     raise GradwoodError(
@@ -58,9 +67,10 @@ def prediction_columns(contents: Contents, x: Matrix, interval: float | None) ->
     if predicted.ndim > 1:
         return _named("prediction", range(outputs.shape[1]), outputs)
     if classes := contents.encoding.label.classes:
-        return {"prediction": predicted, **_named("probability", classes, probabilities(outputs))}
+        chances = probabilities(outputs, contents.encoding.positive)
+        return {"prediction": predicted, **_named("probability", classes, chances)}
     if levels := contents.members.first.quantiles:
-        return {"prediction": predicted, **_named("quantile", levels, outputs)}
+        return {"prediction": predicted, **_named("quantile", levels, numbers(contents, outputs))}
     return {"prediction": predicted}
 
 
@@ -84,17 +94,19 @@ def feature_owners(schema: Schema) -> tuple[list[str], list[int]]:
 
 
 def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str, Array]:
-    """Explain `output`: by default the second of two classes, or the predicted one of several."""
+    """Explain `output`: by default the positive class of two, or the predicted one of several."""
     trees = contents.members.only_trees("explain")
     outputs = trees.predict(x)
-    label = contents.encoding.label
+    label, positive = contents.encoding.label, contents.encoding.positive
     choices = label.classes or contents.members.first.quantiles or range(outputs.shape[1])
     if output is not None:
         chosen = np.full(len(outputs), _find_output(output, choices))
     elif label.task == "multiclass":
         chosen = outputs.argmax(axis=1)
     else:
-        chosen = np.full(len(outputs), 1 if label.task == "binary" else main_output(contents))
+        chosen = np.full(
+            len(outputs), positive if label.task == "binary" else main_output(contents)
+        )
 
     names, _ = feature_owners(contents.encoding.schema)
     values = np.empty((len(outputs), len(names) + 1), np.float32, order="F")
@@ -102,8 +114,8 @@ def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str,
     for start in range(0, len(outputs), step):
         rows = np.arange(start, min(start + step, len(outputs)))
         _, part = contributions(contents.encoding.schema, trees, take_rows(x, rows))
-        if label.task == "binary":  # the first class's log-odds are minus the second's
-            values[rows] = part[:, 0] * (2 * chosen[rows, None] - 1)
+        if label.task == "binary":  # one class's log-odds are minus the other's
+            values[rows] = part[:, 0] * np.where(chosen[rows, None] == positive, 1, -1)
         else:
             values[rows] = part[rows - start, chosen[rows]]
 
@@ -111,7 +123,7 @@ def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str,
     ours = {"prediction": predicted if predicted.ndim == 1 else outputs[:, chosen[:1]].ravel()}
     if len(choices) > 1:
         ours["explained"] = np.array(choices, predicted.dtype if label.classes else None)[chosen]
-    ours["baseline"] = values[:, -1]
+    ours["baseline"] = numbers(contents, values[:, -1])
     return joined(ours, dict(zip(names, values.T, strict=False)))
 
 

@@ -49,6 +49,7 @@ class Rows:
     queries  (n,) int64, or None. Each query's rows lie together.
     groups   (n,) int64, or None. Equal for rows that validation keeps together; in a small table,
              numbers from 0.
+    identities  (n,) uint64, or None: a hash of the cells that `x` doesn't show
     place    None if these are all the rows. Else they are a worker's share of a large table: this
              is the overall index of the first and the total, and `x` is a View.
     """
@@ -58,6 +59,7 @@ class Rows:
     weights: Array | None = None
     queries: Array | None = None
     groups: Array | None = None
+    identities: Array | None = None
     place: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
@@ -202,7 +204,7 @@ class Rows:
 
     @property
     def _columns(self) -> tuple[Array | None, ...]:
-        return self.labels, self.weights, self.queries, self.groups
+        return self.labels, self.weights, self.queries, self.groups, self.identities
 
 
 def join(parts: Sequence[Rows]) -> Rows:

@@ -1,20 +1,25 @@
-"""Scores a model beside a constant guess, and says the result in plain words."""
+"""Scores a model beside a constant guess, and measures the noise in the gap between them."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from gradwood.auto.baseline import Baseline
 from gradwood.auto.rows import Rows
 from gradwood.metrics import Labels, get_metric
-from gradwood.metrics.sums import block_sum, sums_by
-from gradwood.report import Score, format_number
+from gradwood.report import Score
 from gradwood.runtime.arrays import Array
-from gradwood.tables import Label
+from gradwood.runtime.keyed import key_for
 
-_QUANTILE_ROWS = 1_000_000
-_LUCK = 0.005  # picking the best round alone gains up to this share of the score, on random labels
+#: These look only at the differences between labels and predictions.
+SHIFT_INVARIANT = ("rmse", "mae", "mphe", "quantile")
+
+_BLOCKS, _JACKKNIFE_CELLS = 20, 50_000
+# In standard errors. The held-out rows also chose the best round, which earns about one.
+_BEYOND_NOISE = 2.33
 _PLAIN_NAMES = {
     "logloss": "log loss",
     "mlogloss": "log loss",
@@ -27,44 +32,67 @@ _PLAIN_NAMES = {
 }
 
 
-def constant_guess(label: Label, rows: Rows, quantiles: Sequence[float]) -> list[float]:
-    """Return the best prediction that ignores the features, in the form of the model's own."""
-    if label.classes:
-        classes = rows.column(rows.labels.__getitem__, np.int16)
-        sums = sums_by(classes, rows.weights, len(label.classes), rows.workers)
-        sums = np.where(sums > 0, sums, 0.5)  # an unseen class is unlikely, not impossible
-        shares = (sums / sums.sum()).tolist()
-        return shares[1:] if label.task == "binary" else shares
-    if quantiles:
-        some = rows.without_features().sample(_QUANTILE_ROWS)
-        return np.quantile(
-            some.labels, np.array(quantiles), weights=some.weights, method="inverted_cdf"
-        ).tolist()
-    if rows.weights is None:
-        return [block_sum(rows.labels, rows.workers) / rows.total]
-    mass = block_sum(rows.weights, rows.workers)
-    return [block_sum(rows.labels, rows.workers, rows.weights) / mass]
+@dataclass(frozen=True)
+class Judge:
+    """All that scoring needs besides rows. `offset` was subtracted from labels and outputs."""
+
+    parameters: Mapping[str, Any]
+    baseline: Baseline
+    offset: float = 0.0
+
+    def scores(self, metrics: Sequence[str], rows: Rows, outputs: Array) -> list[Score]:
+        """Return the first metric, and each other one that is defined for these rows."""
+        scores: list[Score] = []
+        for name in metrics:
+            if name == "auc" and scores and np.ptp(rows.labels) == 0:
+                continue
+            found = self.score(name, rows, outputs)
+            if not scores or math.isfinite(found.model):
+                scores.append(found)
+        return scores
+
+    def score(self, name: str, rows: Rows, outputs: Array, rival: Array | None = None) -> Score:
+        """Score the outputs beside a `rival`'s, or else beside the metric's best constant."""
+        if rival is None:
+            rival = np.broadcast_to(np.array(self.baseline.guess(name), np.float32), outputs.shape)
+        values = rows.labels, outputs, rival
+        if self.offset and name not in SHIFT_INVARIANT:
+            values = tuple(it.astype(np.float64) + self.offset for it in values)  # type: ignore[assignment]
+        labels = Labels(values[0], rows.unit_weights(), rows.query_bounds())
+        metric = get_metric(name, self.parameters)
+        return Score(name, metric(values[1], labels), metric(values[2], labels), metric.maximize)
+
+    def noise(self, name: str, rows: Rows, outputs: Array, rival: Array | None = None) -> float:
+        """Return the lead that chance could give, by a jackknife over blocks of rows or groups."""
+        numbered = replace(rows, x=np.arange(len(rows))[:, None])
+        some = numbered.sample(max(5000, _JACKKNIFE_CELLS // outputs.shape[1]))
+        units = some.queries if some.groups is None else some.groups
+        draws = some.draws(key_for("blocks"), units)(slice(0, len(some)))
+        blocks = np.unique(draws, return_inverse=True)[1] % _BLOCKS
+        count = int(blocks.max()) + 1
+        if count < 2:
+            return math.inf
+
+        def lead_without(block: int) -> float:
+            kept = some.take(np.flatnonzero(blocks != block))
+            places = np.ravel(kept.x)  # type: ignore[arg-type]
+            if kept.weights is not None and not kept.weights.any():
+                return math.nan
+            theirs = None if rival is None else rival[places]
+            return self.score(name, kept, outputs[places], theirs).lead
+
+        leads = np.array([lead_without(block) for block in range(count)])
+        if not np.isfinite(leads).all():  # the score rests on one block
+            return math.inf
+        # Fewer rows are noisier, but fewer rows from the same groups hardly are.
+        share = len(some) / len(rows) if units is None or some.queries is not None else 1
+        error = math.sqrt((count - 1) * leads.var() * share)
+        return float(f"{_student(_BEYOND_NOISE, count - 1) * error:.6g}")
 
 
-def score(
-    metrics: Sequence[str],
-    parameters: Mapping[str, Any],
-    rows: Rows,
-    predictions: Array,
-    constant: Sequence[float],
-) -> list[Score]:
-    """Return the first metric, and each other one that is defined for these rows."""
-    labels = Labels(rows.labels, rows.unit_weights(), rows.query_bounds())
-    guesses = np.broadcast_to(np.array(constant, np.float32), predictions.shape)
-    scores: list[Score] = []
-    for name in metrics:
-        if name == "auc" and scores and np.ptp(rows.labels) == 0:
-            continue
-        metric = get_metric(name, parameters)
-        found = Score(name, metric(predictions, labels), metric(guesses, labels), metric.maximize)
-        if not scores or math.isfinite(found.model):
-            scores.append(found)
-    return scores
+def _student(z: float, freedom: int) -> float:
+    """Return Student's quantile for a normal one, by the Cornish-Fisher expansion."""
+    return z * (1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2))
 
 
 def scores_to_json(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
@@ -93,43 +121,3 @@ def number(value: float | None) -> float:
 def plain_name(metric: str) -> str:
     base, at, rest = metric.partition("@")
     return _PLAIN_NAMES.get(base, base.upper() if len(base) <= 5 else base) + at + rest
-
-
-def verdict(scores: Sequence[Score], rows: str) -> list[str]:
-    """Return a sentence on the first score, and one that needs no training to read.
-
-    `rows` is a phrase such as "69 held-out rows".
-    """
-    name, model, constant, higher_is_better = scores[0]
-    lead = (model - constant) * (1 if higher_is_better else -1)
-    if math.isnan(lead):
-        return [f"The {plain_name(name)} is not defined on the {rows}."]
-    if lead <= 0:
-        judgement = "does no better than"
-    elif lead < _LUCK * abs(constant):
-        judgement = "is about level with"
-    else:
-        judgement = "barely beats" if lead < 0.02 * abs(constant) else "beats"
-    change = ""
-    if lead > 0 and not higher_is_better and 0 <= model < constant < math.inf:
-        change = f", {_percent(lead / constant)} lower"
-    sentences = [
-        f"On {rows}, the model {judgement} a constant guess: {plain_name(name)} "
-        f"{format_number(model)} against {format_number(constant)}{change}."
-    ]
-    for name, model, constant, _ in scores:
-        if name in ("error", "merror"):
-            sentences.append(
-                f"It is right {_percent(1 - model)} of the time; always guessing the commonest "
-                f"class is right {_percent(1 - constant)} of the time."
-            )
-        elif name == "mae":
-            sentences.append(
-                f"It is off by {format_number(model)} on average; always guessing the mean is off "
-                f"by {format_number(constant)}."
-            )
-    return sentences
-
-
-def _percent(share: float) -> str:
-    return "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}"

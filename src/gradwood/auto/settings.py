@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.auto import totals
+from gradwood.auto import losses, totals
 from gradwood.auto.net_settings import NET_KINDS, check_changes
 from gradwood.auto.rows import Rows, View
-from gradwood.auto.tasks import TASKS, check_task
+from gradwood.auto.tasks import TASKS, check_task, metric_name
 from gradwood.boost.parameters import PARAMETERS, parse_parameters
 from gradwood.boost.parsing import FLAG, Kind, number, whole
 from gradwood.runtime.errors import GradwoodError, import_extra, suggest
@@ -29,6 +29,9 @@ _OWN_KINDS: dict[str, Kind] = {
     "folds": whole(1, 100),
     "target_means": FLAG,
     "pairs": whole(0, 1000),
+    "min_level_rows": whole(1),
+    "race": FLAG,
+    "hide_categories": FLAG,
 }
 _OWN_NAMES = {
     **{name: name for name in _OWN_KINDS},
@@ -73,6 +76,18 @@ class Request:
     folds: int | None = None  # None leaves it to the table's size
     target_means: bool = True
     pairs: int | None = None  # likewise
+    min_level_rows: int = 3
+    race: bool = True
+    hide_categories: bool | None = None  # None leaves it to the race
+    refit: bool = True
+    positive: Any = None
+    #: 1 to finish a run from a checkpoint of version 1, with the defaults that it began with.
+    version: int = 2
+
+    @property
+    def aim(self) -> str | None:
+        """The metric that chooses the objective."""
+        return self.metric if self.version > 1 else None
 
 
 def read_request(
@@ -91,11 +106,12 @@ def read_request(
                 f"{flag} is one of {', '.join(choices)}, not {value!r}."
                 f"{suggest(str(value), choices)}"
             )
+    metric = None if metric is None else metric_name(metric)
     if time_limit is not None:
         time_limit = _parse("--time-limit", number(0, above=True), time_limit)
     known, own = [*PARAMETERS, *_OWN_NAMES, *NET_KINDS], {}
     for name, value in changes.items():
-        if name not in known:
+        if not is_parameter(name):
             raise GradwoodError(f"Unknown parameter {name!r}.{suggest(str(name), known)}")
         if name in _NOT_FOR_USERS or (name, value) == ("booster", "gblinear"):
             raise GradwoodError(f"{name}={value} cannot be set here. Use gradwood.xgb for that.")
@@ -129,8 +145,14 @@ def read_request(
             if own.get(name):
                 raise GradwoodError(f"{name} cannot keep to {constraint}. Leave one of them out.")
             own[name] = 0
+    if own.get("hide_categories") and not own.get("target_means", True):
+        raise GradwoodError("hide_categories needs target means. Leave it out.")
     seed, threads = given.pop("seed", 0), given.pop("nthread", None)
     return Request(task, metric, seed, threads, model, effort, time_limit, given, for_net, **own)
+
+
+def is_parameter(name: str) -> bool:
+    return name in PARAMETERS or name in _OWN_NAMES or name in NET_KINDS
 
 
 def implied_task(changes: Mapping[str, Any]) -> str | None:
@@ -153,7 +175,7 @@ def fold_count(request: Request, label: Label, rows: Rows) -> int:
 
 
 def tree_parameters(
-    request: Request, label: Label, features: Sequence[Feature], rows: Rows
+    request: Request, label: Label, features: Sequence[Feature], rows: Rows, offset: float = 0.0
 ) -> dict[str, Any]:
     """Return the engine's parameters: the defaults for these rows, under the user's changes."""
     objectives = TASKS[label.task].objectives
@@ -180,8 +202,9 @@ def tree_parameters(
         rows, lambda span: ~np.isin(rows.labels[span], np.arange(32))
     ):
         parameters["ndcg_exp_gain"] = False  # 2 ** label suits only small grades
-    parameters.update(request.parameters)
-    if parameters["objective"] not in objectives:
+    aimed = losses.parameters_for(request.aim, label.task, rows, request.parameters)
+    parameters.update({**aimed, **request.parameters})
+    if parameters["objective"] not in objectives and not aimed:
         raise GradwoodError(
             f"The objective {parameters['objective']!r} does not serve --task {label.task}."
             f"{suggest(parameters['objective'], objectives)} Choose from {', '.join(objectives)}."
@@ -189,7 +212,18 @@ def tree_parameters(
     _refuse_unused(request, parameters["objective"])
     if label.task == "quantile":
         parameters["quantile_alpha"] = sorted(set(parameters["quantile_alpha"]))
+    if offset and "base_score" in parameters:
+        parameters["base_score"] = np.subtract(parameters["base_score"], offset).tolist()
     return _with_feature_numbers(parameters, [feature.name for feature in features])
+
+
+def own_changes(request: Request) -> dict[str, Any]:
+    """Return what was asked for besides the engine's parameters, as `--set` would take it."""
+    names = ("patience", "target_means", "min_level_rows")
+    found = {
+        it: getattr(request, it) for it in names if getattr(request, it) != getattr(Request, it)
+    }
+    return found | ({"eval_metric": request.metric} if request.metric else {})
 
 
 def _refuse_unused(request: Request, objective: str) -> None:

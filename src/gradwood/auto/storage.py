@@ -11,11 +11,12 @@ from typing import Any
 import safetensors.numpy
 
 from gradwood import __version__
+from gradwood.auto.baseline import Baseline
 from gradwood.auto.boosting import Trees
 from gradwood.auto.derived import Derived
+from gradwood.auto.importing import from_xgboost
 from gradwood.auto.intervals import Residuals
 from gradwood.auto.members import Members
-from gradwood.auto.messages import note
 from gradwood.auto.net import Net
 from gradwood.auto.reading import Encoding
 from gradwood.auto.scores import finite, number, scores_from_json, scores_to_json
@@ -26,7 +27,7 @@ from gradwood.runtime.files import StrPath, read_container, write_container
 from gradwood.tables import Label, Schema
 
 FORMAT = "gradwood model"
-VERSION = 1
+VERSION = 2
 _TREES_FILE, _DERIVED_FILE = "trees.ubj", "derived.safetensors"
 _NET_FILE = "net.safetensors"
 _NOT_MODELS = (".csv", ".tsv", ".csv.gz", ".parquet", ".html")
@@ -42,13 +43,19 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Training:
-    """How training went. It holds no row, path, clock or thread count."""
+    """How training went. It holds no row, path, clock or thread count.
+
+    noise         the lead of the first score that chance could give
+    curve_metric  the score that stopped training
+    """
 
     rows: int
     held_out_rows: int
     validation: str
     scores: list[Score]
-    constant: list[float]
+    noise: float
+    baseline: Baseline
+    curve_metric: str
     left_out: dict[str, str]
     warnings: list[str]
 
@@ -75,7 +82,8 @@ def to_state(contents: Contents) -> dict[str, Any]:
 def from_state(state: Mapping[str, Any]) -> Contents:
     if state["version"] > VERSION:
         raise GradwoodError("This model was pickled by a newer gradwood. Upgrade to open it.")
-    return _from_manifest(json.loads(state["manifest"]), state["files"], state["threads"])
+    manifest = _migrated(json.loads(state["manifest"]), state["version"])
+    return _from_manifest(manifest, state["files"], state["threads"])
 
 
 def _to_manifest(contents: Contents) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -93,11 +101,23 @@ def _to_manifest(contents: Contents) -> tuple[dict[str, Any], dict[str, bytes]]:
     manifest = {
         "written_by": __version__,
         **encoding_to_json(contents.encoding),
+        "positive": contents.encoding.positive,
+        "offset": contents.encoding.offset,
         "members": entries,
-        "training": training and {**vars(training), "scores": scores_to_json(training.scores)},
+        "training": training and _training_to_json(training),
         "residuals": contents.residuals and contents.residuals.to_json(),
     }
     return manifest, files
+
+
+def _training_to_json(training: Training) -> dict[str, Any]:
+    entry = {name: value for name, value in vars(training).items() if name != "baseline"}
+    return entry | {
+        "scores": scores_to_json(training.scores),
+        "noise": finite(training.noise),
+        "constant": list(training.baseline.usual),
+        "constants": dict(training.baseline.by_metric),
+    }
 
 
 def _trees_entry(trees: Trees, weight: float) -> dict[str, Any]:
@@ -131,13 +151,25 @@ def load(path: StrPath, threads: int | None) -> Contents:
             f"{name} is not a model. Give the .gw file that training wrote first, then the data."
         )
     if start != b"PK" and (start.startswith(b"{") or not name.endswith(".gw")):
-        return _from_xgboost(Trees.from_bytes(Path(path).read_bytes(), name, threads), name)
+        encoding, trees = from_xgboost(Path(path).read_bytes(), name, threads)
+        return Contents(encoding, Members(trees), None)
     manifest, files = read_container(path, FORMAT, VERSION)
     try:
-        return _from_manifest(manifest, files, threads)
+        return _from_manifest(_migrated(manifest, manifest["version"]), files, threads)
     except _DAMAGE as error:
         cause = error if isinstance(error, GradwoodError) else f"{error!r}."
         raise GradwoodError(f"{name} is damaged: {cause} Copy it again, or train anew.") from error
+
+
+def _migrated(manifest: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return the manifest as the present version would have it."""
+    if version < 2:
+        manifest |= {"positive": 1, "offset": 0.0}
+        if training := manifest["training"]:
+            metric, first = next(iter(training["scores"].items()), ("", {"constant": 0}))
+            noise = 0.005 * abs(first["constant"] or 0)  # it was taken to be this, not measured
+            training |= {"noise": noise, "constants": {}, "curve_metric": metric}
+    return manifest
 
 
 def _from_manifest(
@@ -155,7 +187,11 @@ def _from_manifest(
         raise GradwoodError("its manifest and its net disagree.")
     training = manifest["training"] and _training(manifest["training"], n_outputs)
     residuals = manifest["residuals"] and Residuals.from_json(manifest["residuals"])
-    encoding = Encoding(schema, label, *(manifest["roles"][role] for role in ("weight", "query")))
+    positive, offset = manifest["positive"], float(manifest["offset"])
+    if positive not in (1, int(label.task != "binary")) or not math.isfinite(offset):
+        raise GradwoodError("its positive class or its offset is impossible.")
+    roles = manifest["roles"]
+    encoding = Encoding(schema, label, roles["weight"], roles["query"], int(positive), offset)
     return Contents(encoding, members, training or None, residuals or None)
 
 
@@ -197,27 +233,12 @@ def _training(entry: Mapping[str, Any], n_outputs: int) -> Training:
         int(entry["held_out_rows"]),
         str(entry["validation"]),
         scores_from_json(entry["scores"]),
-        [float(value) for value in entry["constant"]],
+        math.inf if entry["noise"] is None else float(entry["noise"]),
+        Baseline(
+            [float(value) for value in entry["constant"]],
+            {name: float(value) for name, value in entry["constants"].items()},
+        ),
+        str(entry["curve_metric"]),
         {name: str(reason) for name, reason in entry["left_out"].items()},
         [str(text) for text in entry["warnings"]],
     )
-
-
-def _from_xgboost(trees: Trees, name: str) -> Contents:
-    data = trees.data
-    names = data.feature_names or [f"f{index}" for index in range(data.n_features)]
-    categories = {
-        feature: list(values)
-        for feature, values in zip(names, data.categories, strict=False)
-        if values is not None
-    }
-    task = next((task for task in TASKS if data.objective in TASKS[task].objectives), "regression")
-    if data.n_classes:
-        label = Label("label", "multiclass", tuple(range(data.n_classes)))
-    elif task == "binary" and data.n_outputs == 1:
-        label = Label("label", task, (0, 1))
-    else:
-        label = Label("label", "regression" if task == "binary" else task, ())
-    if (best := data.attributes.get("best_iteration")) not in (None, str(data.n_rounds - 1)):
-        note([f"All rounds of {name} are used, as by Booster.predict, though {best} was best."])
-    return Contents(Encoding(Schema.for_features(names, categories), label), Members(trees), None)

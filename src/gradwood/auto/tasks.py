@@ -7,7 +7,7 @@ from gradwood.runtime.errors import GradwoodError, suggest
 
 
 class Task(NamedTuple):
-    """The first objective is the default, and the first metric stops training by default."""
+    """The first objective is the default, and the first metric leads by default."""
 
     objectives: tuple[str, ...]
     metrics: tuple[str, ...]
@@ -58,12 +58,30 @@ def check_task(task: str) -> None:
         )
 
 
+def metric_name(metric: object) -> str:
+    if not isinstance(metric, str):
+        raise GradwoodError(
+            f"--metric is the name of a score, such as 'auc' or 'mae', not {metric!r}. For a "
+            "function of your own, use gradwood.Learner or gradwood.xgb."
+        )
+    return metric.strip().lower()
+
+
+def implies_classes(metric: str | None) -> bool | None:
+    """Say whether a metric is for classes or for numbers, or None if it doesn't tell."""
+    name = (metric or "").partition("@")[0]
+    of_classes = {
+        it for task in ("binary", "multiclass") for part in TASKS[task][1:] for it in part
+    }
+    return True if name in of_classes else False if name in _FOR_NUMBERS else None
+
+
 def choose_metrics(task: str, first: str | None) -> list[str]:
     """Return the metrics to report, led by the one asked for."""
     _, usual, others = TASKS[task]
     if first is None:
         return list(usual)
-    first = first.strip().lower()
+    first = metric_name(first)
     if task == "multiclass" and first in ("logloss", "error"):
         first = f"m{first}"
     known = list(dict.fromkeys(name.partition("@")[0] for name in (*usual, *others)))

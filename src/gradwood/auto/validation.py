@@ -1,6 +1,6 @@
 """Divides the labelled rows into folds: each learns from some, and is judged on the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,6 +39,11 @@ class Validation:
     held_out: Rows
     description: str
     parts: Array | None = None
+
+
+def all_rows(rows: Rows, split: Validation) -> Validation:
+    """Return the one fold of a refit: it learns from the held-out rows too."""
+    return replace(split, folds=[replace(split.folds[0], training=rows)], training=rows)
 
 
 def one_split(training: Rows, held_out: Rows, how: str) -> Validation:
@@ -124,6 +129,8 @@ def _hold_out(prepared: Prepared, seed: int) -> Validation:
         held = splits.latest(rows, prepared.times, count)
         how = f"the latest by {prepared.time_column!r}"
         lack = f"--time {prepared.time_column!r} does not set any rows later than the rest"
+        if groups is not None and not totals.count(rows, held.__getitem__):
+            _blame_groups(prepared, count)
     elif rows.place is not None:
         held = splits.drawn(rows, count, seed, n_classes)
     elif groups is not None:
@@ -140,6 +147,18 @@ def _hold_out(prepared: Prepared, seed: int) -> Validation:
             "Split them another way."
         )
     return one_split(training, rows.where(held.__getitem__), how)
+
+
+def _blame_groups(prepared: Prepared, count: float) -> None:
+    """Refuse, if the times alone would have made a split."""
+    assert prepared.times is not None
+    apart = replace(prepared.rows, groups=None)
+    if totals.count(apart, splits.latest(apart, prepared.times, count).__getitem__):
+        raise GradwoodError(
+            f"No rows can be held out: every group of {prepared.group_column!r} goes on to the "
+            f"latest {prepared.time_column!r}, and groups are kept whole. Use --time alone to "
+            "score on later dates, or the groups alone to score on new ones."
+        )
 
 
 def _most_judged(rows: Rows) -> int:

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from gradwood.auto.fitting import fit
-from gradwood.auto.messages import DataWarning
 from gradwood.auto.tasks import TASKS
+from gradwood.runtime.errors import DataWarning
 from gradwood.runtime.keyed import key_for, uniforms
 from gradwood.trees.forest import compile_kernels
 

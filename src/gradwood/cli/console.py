@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from gradwood.runtime.errors import GradwoodError, MissingExtraError
+from gradwood.runtime.errors import GradwoodError, MissingExtraError, ReadingWarning
 
 
 class Command(click.Command):
@@ -110,6 +110,7 @@ def _messages_shown() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
+            warnings.simplefilter("ignore", ReadingWarning)  # it comes as a note too
             warnings.showwarning = lambda message, *_, **__: remark(f"Warning: {message}")
             yield
     finally:

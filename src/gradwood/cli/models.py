@@ -13,25 +13,29 @@ if TYPE_CHECKING:
     from gradwood.auto import Model
 
 
-def _load(path: str, threads: int | None = None, output: str | None = None) -> "Model":
+def _load(
+    path: str, threads: int | None = None, output: str | None = None, by_position: bool = False
+) -> "Model":
     from gradwood.auto import load
     from gradwood.auto.paths import check_outputs
 
     check_outputs([output], [path])
-    return load(path, threads=threads)
+    return load(path, threads=threads, by_position=by_position)
 
 
-def _load_for_rows(path: str, threads: int | None, data: str | list[str], out: str) -> "Model":
+def _load_for_rows(
+    path: str, threads: int | None, data: str | list[str], out: str, by_position: bool
+) -> "Model":
     from gradwood.tables.files import files_named
 
     if out != "-":
-        return _load(path, threads, out)
+        return _load(path, threads, out, by_position)
     last = data[-1]
     if isinstance(data, list) and not (last == "-" or Path(last).exists() or files_named(last)):
         raise click.ClickException(
             f"There is no file {last}. To write the results there, give --out {shlex.quote(last)}."
         )
-    return _load(path, threads)
+    return _load(path, threads, None, by_position)
 
 
 def _wrote(path: str | None) -> None:
@@ -49,14 +53,19 @@ def _wrote(path: str | None) -> None:
     help="For regression: add bounds that hold this share of targets, such as 0.9.",
 )
 @options.writing
+@options.by_position
 @options.threads
 @options.reading
-def predict(model_path: str, data: Any, out: str, threads: int | None, **keywords: Any) -> None:
+def predict(
+    model_path: str, data: Any, out: str, threads: int | None, by_position: bool, **keywords: Any
+) -> None:
     """Write a prediction for each row of a table.
 
     MODEL is a .gw file, or one of XGBoost's. Columns are matched by name.
     """
-    _load_for_rows(model_path, threads, data, out).predict_table(data, out=out, **keywords)
+    _load_for_rows(model_path, threads, data, out, by_position).predict_table(
+        data, out=out, **keywords
+    )
     _wrote(out)
 
 
@@ -83,19 +92,22 @@ def evaluate(
 @click.option(
     "--output",
     metavar="CLASS",
-    help="The class or quantile to explain. By default, the second of two classes, or the "
+    help="The class or quantile to explain. By default, the positive one of two classes, or the "
     "predicted one of several.",
 )
 @options.writing
+@options.by_position
 @options.threads
 @options.reading
-def explain(model_path: str, data: Any, out: str, threads: int | None, **keywords: Any) -> None:
+def explain(
+    model_path: str, data: Any, out: str, threads: int | None, by_position: bool, **keywords: Any
+) -> None:
     """Write what each column adds to each row's prediction.
 
     These are exact SHAP values. With the baseline they add up to the prediction: for classes, to
     its log-odds, and for counts, to its logarithm.
     """
-    _load_for_rows(model_path, threads, data, out).explain(data, out=out, **keywords)
+    _load_for_rows(model_path, threads, data, out, by_position).explain(data, out=out, **keywords)
     _wrote(out)
 
 
@@ -125,7 +137,7 @@ def inspect(model_path: str, as_json: bool) -> None:
     ]
     say_table([["column", "read as", "effect" if facts["kind"] == "net" else "  gain", ""], *rows])
     say()
-    kept = {name: facts[name] for name in ("rounds", "epochs") if facts.get(name)}
+    kept = {"epochs": facts["epochs"]} if facts.get("epochs") else {}
     settings = {"objective": facts["objective"], **kept, **facts["parameters"]}
     say(f"Settings: {' '.join(f'{name}={value}' for name, value in settings.items())}")
 
@@ -140,6 +152,12 @@ def export(model_path: str, format: str | None, out: str | None) -> None:
     """Write the trees for XGBoost or ONNX, with their encoding."""
     if out is None and format is None:
         raise click.ClickException("Choose --format xgboost or --format onnx.")
-    out = out or str(Path(model_path).with_suffix(".onnx" if format == "onnx" else ".json"))
-    trees, encoding = _load(model_path, output=out).export(out, format)
+    from gradwood.auto import exporting
+    from gradwood.auto.model import contents_of
+
+    contents = contents_of(_load(model_path, output=out))
+    wanted = Path(out or Path(model_path).with_suffix(".onnx" if format == "onnx" else ".json"))
+    trees, encoding = exporting.export(contents, wanted, format, is_default=not out)
+    if trees != wanted:
+        remark(f"{wanted} is not this model's export, so it is left alone.")
     remark(f"Wrote {trees} and {encoding}.")

@@ -38,6 +38,11 @@ writing = _together(
     click.option("--keep", metavar="COL", multiple=True, help="Copy a column to the output."),
     click.option("--raw", is_flag=True, help="Don't escape cells that a spreadsheet would run."),
 )
+by_position = click.option(
+    "--by-position",
+    is_flag=True,
+    help="For an XGBoost model with no column names: take the table's columns in order.",
+)
 threads = click.option(
     "--threads", type=click.IntRange(0), metavar="N", help="Threads to use. By default, all cores."
 )

@@ -32,6 +32,11 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
     metavar="TASK",
     help="binary, multiclass, regression, count, quantile or ranking. By default, inferred.",
 )
+@click.option(
+    "--positive",
+    metavar="LABEL",
+    help="Of two classes, the one to find. By default 1, True or yes, or else the rarer.",
+)
 @click.option("--drop", metavar="COL", multiple=True, help="Leave a column out.")
 @click.option("--categorical", metavar="COL", multiple=True, help="Read a column as categories.")
 @click.option("--weight", metavar="COL", help="The column of row weights.")
@@ -46,6 +51,11 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
     default="normal",
     metavar="LEVEL",
     help="normal (the default) averages folds; fast trains one model.",
+)
+@click.option(
+    "--refit/--no-refit",
+    default=True,
+    help="After one split, learn from all the rows (the default), or keep the scored model.",
 )
 @click.option(
     "--time-limit",
@@ -132,6 +142,7 @@ def _train(
     **keywords: Any,
 ) -> None:
     from gradwood.auto.fitting import COMMAND, fit
+    from gradwood.auto.outputs import Outputs
     from gradwood.auto.paths import check_model_path, default_model_path
     from gradwood.runtime.workers import current
 
@@ -141,24 +152,26 @@ def _train(
         raise click.ClickException(
             f"There is no file {last}. To predict that column, write --target {shlex.quote(last)}."
         )
-    out = out or default_model_path(data)
-    current().on_first(lambda: check_model_path(out))
-    if not no_report:
-        report = report or str(Path(out).with_suffix(".html"))
+    model = out or default_model_path(data)
+    current().on_first(lambda: check_model_path(model))
+    default_report = not (report or no_report)
+    if default_report:
+        report = str(Path(model).with_suffix(".html"))
+    outputs = Outputs(model, report, command, not out, default_report)
     if keywords["time_limit"] is not None:  # start-up counts too
         spent = monotonic() - started
         keywords["time_limit"] = max(keywords["time_limit"] - spent, 1e-3)
-    quoting = COMMAND.set(command)
+    quoting = COMMAND.set(outputs)
     try:
-        facts = fit(data, out=out, report=report, **keywords).inspect()
+        facts = fit(data, out=model, report=report, **keywords).inspect()
     finally:
         COMMAND.reset(quoting)
     if as_json:
-        say_json({**facts, "model": out, "report": report})
+        say_json({**facts, "model": outputs.model, "report": outputs.report})
     else:
         say(f"Predicting {facts['target']} ({facts['task']}) from {facts['rows']:,} rows.")
         say_scores(facts)
-    remark(f"Wrote {out} and {report}." if report else f"Wrote {out}.")
+    remark(f"Wrote {outputs.model}{f' and {outputs.report}' * bool(report)}.")
 
 
 def _is_bare_name(word: str) -> bool:

@@ -15,6 +15,11 @@ class Score(NamedTuple):
     constant: float
     higher_is_better: bool
 
+    @property
+    def lead(self) -> float:
+        """How much better the model is."""
+        return (self.model - self.constant) * (1 if self.higher_is_better else -1)
+
 
 class ColumnReading(NamedTuple):
     name: str
@@ -73,5 +78,6 @@ class Report:
     columns: Sequence[ColumnReading] = ()
     notes: Sequence[str] = ()
     command: str = ""
+    job: str = ""  # a mark by which a later run knows its own report
     parameters: Mapping[str, str] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)

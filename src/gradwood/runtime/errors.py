@@ -14,6 +14,14 @@ class MissingExtraError(ImportError):
     """An optional dependency is not installed. The message says how to install it."""
 
 
+class DataWarning(UserWarning):
+    """Something about the data that casts doubt on a score or a prediction, or how it was read."""
+
+
+class ReadingWarning(DataWarning):
+    """How a table was read. It is logged too, so the command shows it as a note."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the nearest known name, or "" if none is near."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

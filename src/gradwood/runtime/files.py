@@ -10,6 +10,7 @@ import secrets
 import signal
 import stat
 import threading
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from gradwood.runtime.errors import GradwoodError
 StrPath = str | os.PathLike[str]
 
 MANIFEST = "manifest.json"
+_LOCK_SECONDS = 10
 
 
 @contextmanager
@@ -55,6 +57,15 @@ def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
         if error.errno is not None and error.filename in (None, partial, str(partial)):
             error.filename = os.fspath(path)
         raise
+
+
+def stamp(path: StrPath) -> tuple[int, int, int] | None:
+    """Return what changes when a file is written or replaced, or None if there is none."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def is_stream(path: StrPath) -> bool:
@@ -92,7 +103,10 @@ _handle_sigterm = functools.partial(signal.signal, signal.SIGTERM)
 
 @contextmanager
 def locked(path: StrPath, *, wait: bool = True) -> Iterator[bool]:
-    """Hold an advisory lock on a file or folder. Yield False if another process has it."""
+    """Hold an advisory lock on a file or folder. Yield False if another process has it.
+
+    The wait is bounded, since whoever holds the lock may be waiting for this process.
+    """
     with ExitStack() as held:
         is_free = True
         # Windows and some network file systems have no such locks, and go without.
@@ -101,11 +115,16 @@ def locked(path: StrPath, *, wait: bool = True) -> Iterator[bool]:
 
             descriptor = os.open(path, os.O_RDONLY)
             held.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
-            except BlockingIOError:
-                is_free = False
+            deadline = time.monotonic() + _LOCK_SECONDS * wait
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
+                    break
+                if time.monotonic() >= deadline:
+                    is_free = False
+                    break
+                time.sleep(0.01)
         yield is_free
 
 

@@ -1,0 +1,67 @@
+"""After one split, the saved model learns from the held-out rows too."""
+
+import numpy as np
+import pytest
+
+import gradwood as gw
+from gradwood.auto import tree_training
+
+pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
+
+
+def series(levels):
+    rng = np.random.default_rng(0)
+    day, x = np.arange(len(levels)) / 2, rng.normal(size=len(levels))
+    return {"day": day, "x": x, "y": levels + x / 2 + rng.normal(size=len(levels)) / 5}
+
+
+@pytest.mark.parametrize("model", ["trees", "net"])
+@pytest.mark.parametrize("levels", [(0, 0, 0, 0, 0, 10), (-10, -10, 0, 10, 10, 0)])
+def test_a_model_split_by_time_knows_the_latest_level(levels, model):
+    """In the second series, a constant wins on the latest rows, and stops training at once."""
+    changes = {"eta": 0.1}
+    if model == "net":
+        pytest.importorskip("torch")
+        changes = {"net_width": 16, "net_epochs": 15}
+    table, keywords = (
+        series(np.repeat(levels, 150)),
+        {"time": "day", "set": changes, "model": model},
+    )
+    scored, saved = (gw.fit(table, "y", refit=it, **keywords) for it in (False, True))
+    assert saved.inspect()["scores"] == scored.inspect()["scores"]
+    assert "refitted on all 900 rows" in saved.inspect()["validation"]
+    assert np.abs(saved.predict(table) - table["y"]).mean() < 1
+    assert np.abs(scored.predict(table) - table["y"]).mean() > 1.5
+
+
+def test_a_refit_is_a_model_of_all_the_rows():
+    table = series(np.zeros(500))
+    saved = gw.fit(table, "y", effort="fast", set={"eta": 0.3})
+    names = ("eta", "max_depth", "subsample", "colsample_bynode", "lambda", "min_child_weight")
+    facts, x = saved.inspect(), saved.transform(table)
+    learner = gw.Learner({name: facts["parameters"][name] for name in names})
+    learner.train(gw.DMatrix(x, table["y"]), facts["rounds"])
+    np.testing.assert_array_equal(saved.predict(table), learner.inplace_predict(x))
+
+
+def test_a_large_refit_keeps_its_first_rounds_and_grows_the_rest_on_all_rows(monkeypatch):
+    monkeypatch.setattr(tree_training, "_QUICKLY_REGROWN_ROWS", 0)
+    monkeypatch.setattr(tree_training, "_REGROWN_PER_NEW_ROW", 1)
+    rng = np.random.default_rng(0)
+    x = rng.random(800)
+    table = {"x": x, "y": np.sin(20 * x)}
+    keywords = {"effort": "fast", "set": {"eta": 0.2, "rounds": 60, "max_depth": 2}}
+    scored, saved = (gw.fit(table, "y", refit=it, **keywords) for it in (False, True))
+    first, second = (it._contents.members.trees.data.trees for it in (scored, saved))
+    same = [np.array_equal(a.values, b.values) for a, b in zip(first, second, strict=True)]
+    assert same == [True] * (len(same) - 20) + [False] * 20 and any(same)
+    assert [it[-1].nodes["cover"][0] for it in (first, second)] == pytest.approx([512, 640], 0.1)
+
+
+def test_a_refit_follows_the_users_schedule():
+    table, halted = series(np.zeros(300)), gw.loop.Schedule(lambda index: 0.3 * (index < 2) + 1e-9)
+    keywords = {"effort": "fast", "set": {"eta": 0.3, "rounds": 2}}
+    expected = gw.fit(table, "y", **keywords).predict(table)
+    keywords["set"] = {"eta": 0.01, "rounds": 9}
+    found = gw.fit(table, "y", callbacks=[halted], **keywords).predict(table)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
