@@ -277,3 +277,11 @@ def test_a_table_or_a_report_in_the_models_place_is_named_as_such(name, tmp_path
     (tmp_path / name).write_text("a,b\n1,2\n")
     with pytest.raises(gw.GradwoodError, match=r"is not a model\. Give the \.gw file"):
         gw.load(tmp_path / name)
+
+
+def test_evaluation_keeps_a_last_row_of_a_known_category(tmp_path):
+    table = pd.DataFrame({"grade": ["Average", "Good"] * 20, "y": np.arange(40) / 4})
+    model = gw.fit(table, "y", set={"rounds": 2})
+    good = table[table.grade == "Good"]
+    pd.concat([good, table[:1].assign(y=good.y.mean())]).to_csv(tmp_path / "t.csv", index=False)
+    assert model.evaluate(tmp_path / "t.csv")["rows"] == 21

@@ -11,6 +11,7 @@ from gradwood.auto.settings import implied_task
 from gradwood.auto.target import choose_positive
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.tables.frames import arrow_table
 
 if not TYPE_CHECKING:
     import_extra("sklearn", "sklearn", "An estimator")
@@ -134,7 +135,7 @@ class _Estimator(BaseEstimator):
             pairs = list(X.items())
         elif narwhals.dependencies.is_into_dataframe(X):
             validate_data(self, X, reset=reset, skip_check_array=True)
-            arrow = narwhals.from_native(X, eager_only=True).to_arrow()
+            arrow = arrow_table(X)
             pairs = list(zip(arrow.column_names, arrow.columns, strict=True))
         else:
             fewest = 2 if reset else 1

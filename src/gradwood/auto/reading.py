@@ -174,12 +174,10 @@ def read_labelled(
         notes.append(f"{source.name} has no column {encoding.weight!r}, so rows weigh the same.")
         encoding = replace(encoding, weight=None)
     matched = source.match(encoding.schema)
-    spelt = [
-        matched[column.name]
-        for column in encoding.schema.columns
-        if column.name in matched and (column.kind != "numeric" or column.decimal == ",")
-    ]
-    table = (read_share if shared else read_table)(source, present([target, query, *spelt]))
+    trained = {matched[it.name]: it for it in encoding.schema.columns if it.name in matched}
+    spelt = [name for name, it in trained.items() if it.kind != "numeric" or it.decimal == ","]
+    read = read_share if shared else read_table
+    table = read(source, present([target, query, *spelt]), trained)
     table, labels, warnings = labelled(table, encoding.label, unseen_ok=True)
     drift = Drift()
     rows = encoding.as_learnt(encoding.rows(table, labels, threads, drift)[0])

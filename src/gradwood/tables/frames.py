@@ -70,7 +70,7 @@ def frame_part(frame: Any) -> Part:
         if index and getattr(frame.index, "step", None) == 1 and frame.index.start == 0:
             part.row_numbers = part.names[-1]
         return part
-    table = _arrow_table(frame)
+    table = arrow_table(frame)
     return InMemory(NAME, tidy_names(table.column_names, NAME), table.columns)
 
 
@@ -84,7 +84,7 @@ def _named_index(frame: Any) -> list[tuple[Any, Any]]:
     return found
 
 
-def _arrow_table(frame: Any) -> Any:
+def arrow_table(frame: Any) -> Any:
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return frame
     if isinstance(frame, pa.RecordBatchReader):
@@ -112,7 +112,7 @@ def _to_arrow(column: Any) -> Arrow:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return standard(column)
     if hasattr(column, "to_frame") and hasattr(column, "to_arrow"):  # a Polars series
-        return standard(_arrow_table(column.to_frame()).column(0))
+        return standard(arrow_table(column.to_frame()).column(0))
     try:
         values = pa.array(column, from_pandas=True)
         # pandas' periods and intervals are stored as numbers that mean nothing by themselves.

@@ -1,7 +1,7 @@
 """Reading a source once: each worker its share, into memory or, if it is large, onto disk."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
 from itertools import accumulate
@@ -13,6 +13,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.sparse import SparseRows
 from gradwood.runtime.workers import Workers, current
 from gradwood.tables.cells import Arrow, Cells, common_type, concatenate, is_text
+from gradwood.tables.column import Column
 from gradwood.tables.part import SAMPLE_ROWS, WHOLE, Span
 from gradwood.tables.scan import agreed
 from gradwood.tables.share import SPARSE, Share, Stored
@@ -26,14 +27,18 @@ _FEW_ROWS, _SMALL_CELLS_IN_FEW_ROWS = 150_000, 30_000_000
 _BATCH_CELLS, _LEAST_BATCH_ROWS, _MOST_BATCH_ROWS = 4_000_000, 2048, 2**17
 
 
-def read_table(source: Source, text: Iterable[str] = ()) -> Table:
+#: What a model knows of the source's columns, by their names there.
+Trained = Mapping[str, Column] | None
+
+
+def read_table(source: Source, text: Iterable[str] = (), trained: Trained = None) -> Table:
     """Return every row. The columns in `text` keep their spelling, even if they are numbers."""
-    return _Loaded(source, text, Workers(), whole=True).table()
+    return _Loaded(source, text, trained, Workers(), whole=True).table()
 
 
-def read_share(source: Source, text: Iterable[str] = ()) -> Divided:
+def read_share(source: Source, text: Iterable[str] = (), trained: Trained = None) -> Divided:
     """Return all the rows of a small table, and this worker's of a large one. It is collective."""
-    loaded = _Loaded(source, text, current(), whole=False)
+    loaded = _Loaded(source, text, trained, current(), whole=False)
     return loaded.table() if _is_small(loaded.total, loaded.cells) else loaded.share()
 
 
@@ -52,8 +57,11 @@ class _Report(NamedTuple):
 
 
 class _Loaded:
-    def __init__(self, source: Source, text: Iterable[str], workers: Workers, whole: bool) -> None:
+    def __init__(
+        self, source: Source, text: Iterable[str], trained: Trained, workers: Workers, whole: bool
+    ) -> None:
         self._source, self._workers, self._whole = source, workers, whole
+        self._trained = trained
         self._batches: list[Stored] = []
         _agree_on_source(source, workers)
         self._text = {source.find(name) for name in text}
@@ -99,7 +107,7 @@ class _Loaded:
         batch_rows = max(_LEAST_BATCH_ROWS, min(_MOST_BATCH_ROWS, batch_rows))
         for index, span in _spans(source, self._workers):
             part, start, entries = source.part(index), len(self._batches), 0
-            for batch in source.read_part(index, self._text, batch_rows, span):
+            for batch in source.read_part(index, self._text, batch_rows, span, None, self._trained):
                 columns: dict[str, Any] = dict(zip(source.names, batch.columns, strict=True))
                 for name, values in columns.items():
                     types = report.types[name]
