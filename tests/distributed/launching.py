@@ -62,12 +62,21 @@ def _outcome(folder, rank):
     return Outcome(int(code or -signal.SIGKILL), out, err)
 
 
+def listening_addresses(pid):
+    """Return the addresses, in Linux's hexadecimal, at which a process accepts connections."""
+    sockets = {path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [path for name in ("tcp", "tcp6") if (path := Path("/proc/net", name)).exists()]
+    rows = [line.split() for path in tables for line in path.read_text().splitlines()]
+    return {it[1].split(":")[0] for it in rows if it[3] == "0A" and f"socket:[{it[9]}]" in sockets}
+
+
 def _work(folder, rank, size, port, arguments):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(folder / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT), descriptor)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
+    sys.modules["torch.distributed.distributed_c10d"]._tensor_to_object = None  # it unpickles
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)

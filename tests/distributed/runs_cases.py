@@ -3,13 +3,16 @@
 import io
 import json
 import os
+import pickle
 import signal
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from launching import listening_addresses
 
 import gradwood as gw
 from gradwood import loop
@@ -63,6 +66,21 @@ def exchanges(group):
     with gw.distributed() as nested, workers.alone(), gw.distributed() as apart:
         sizes = [nested.size, apart.size]
     return [counts.tolist(), group.gather(RANK), group.from_first(RANK), sizes]
+
+
+def messages(group):
+    """Long and short ones together, and a refusal, with no way to unpickle."""
+    with patch.multiple(pickle, loads=None, load=None, Unpickler=None):
+        sizes = [len(each) for each in group.gather(np.ones(RANK * 1000))]
+        long = group.from_first("é" * 1000 * (1 - RANK))
+        try:
+            group.on_first((FOLDER / "absent").read_text)
+        except FileNotFoundError as refusal:
+            return [sizes, long == "é" * 1000, Path(refusal.filename).name]
+
+
+def addresses(group):
+    return sorted(listening_addresses(os.getpid())) if sys.platform == "linux" else None
 
 
 def stops(group):
@@ -137,8 +155,19 @@ def attempt(case, timeout=120):
     print(json.dumps([case.__name__, seen]), flush=True)
 
 
+os.environ["GLOO_SOCKET_IFNAME"] = "absent0"  # as a cluster sets it, for jobs that span machines
 signal.signal(signal.SIGINT, signal.default_int_handler)
-for each in (exchanges, stops, writing, interrupt, no_checkpoint, error, late_error):
+for each in (
+    exchanges,
+    messages,
+    addresses,
+    stops,
+    writing,
+    interrupt,
+    no_checkpoint,
+    error,
+    late_error,
+):
     attempt(each)
 attempt(error_beside_torch)
 torch.distributed.init_process_group("gloo")

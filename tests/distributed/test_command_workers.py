@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from distributed.launching import launch
+from distributed.launching import launch, listening_addresses
 
 import gradwood as gw
 
@@ -45,13 +46,6 @@ def wait_for(condition, process):
 
 def children(process):
     return Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-
-
-def listening_addresses(pid):
-    sockets = {path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()}
-    tables = [path for name in ("tcp", "tcp6") if (path := Path("/proc/net", name)).exists()]
-    rows = [line.split() for path in tables for line in path.read_text().splitlines()]
-    return {it[1].split(":")[0] for it in rows if it[3] == "0A" and f"socket:[{it[9]}]" in sockets}
 
 
 @on_linux
@@ -107,3 +101,27 @@ def test_a_pipe_from_the_shell_is_refused(tmp_path):
         os.close(reading)
         _, said = process.communicate(timeout=300)
     assert process.returncode == 1 and f"cannot share the pipe /dev/fd/{reading}" in said
+
+
+@on_linux
+@pytest.mark.slow
+def test_the_manuals_torchrun_command_listens_on_loopback_alone(tmp_path):
+    page = (PENGUINS.parents[1] / "docs" / "scaling.md").read_text(encoding="utf-8")
+    ((variable, flags),) = re.findall(r"\$ (\w+)=1 torchrun \\\n(.*) 4 train\.py", page)
+    (tmp_path / "train.py").write_text(
+        "import os, gradwood\n"
+        "from distributed.launching import listening_addresses as of\n"
+        "with gradwood.distributed() as workers:\n"
+        "    found = workers.gather(of(os.getpid()) | of(os.getppid()))\n"
+        "if not workers.rank: print(found)\n"
+    )
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    ended = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *flags.split(), "2", "train.py"],
+        cwd=tmp_path,
+        env={**os.environ, variable: "1", "PYTHONPATH": paths, "TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert ended.stdout == f"{[{'0100007F'}] * 2}\n", ended.stderr

@@ -1,6 +1,7 @@
 """The group itself, and the loop within one."""
 
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from distributed.launching import launch
 
 import gradwood as gw
 from gradwood.loop.state_file import read_state
-from gradwood.runtime import threads
+from gradwood.runtime import rendezvous, threads
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,35 @@ def seen(folder):
 
 def test_exchanges_and_nesting(seen):
     assert seen["exchanges"] == [[[3, 2**63], [0, 1, 2], 0, [3, 1]]] * 3
+
+
+def test_workers_never_unpickle(seen):
+    assert seen["messages"] == [[[0, 1000, 2000], True, "absent"]] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_one_machines_workers_listen_on_loopback(seen):
+    assert seen["addresses"] == [["0100007F"]] * 3
+
+
+@pytest.mark.parametrize(
+    ("platform", "variables", "interface"),
+    [
+        ("linux", {"LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "node7"}, "lo"),
+        ("darwin", {"MASTER_ADDR": "localhost"}, "lo0"),
+        ("win32", {"LOCAL_WORLD_SIZE": "4"}, "Loopback Pseudo-Interface 1"),
+        ("linux", {"LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, "eth1"),
+        ("linux", {"MASTER_ADDR": "node7"}, "eth1"),
+    ],
+)
+def test_loopback_is_the_platforms_and_only_for_one_machine(
+    monkeypatch, platform, variables, interface
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(os, "environ", chosen := {"GLOO_SOCKET_IFNAME": "eth1", **variables})
+        rendezvous.keep_to_loopback(4)
+    assert chosen["GLOO_SOCKET_IFNAME"] == interface
 
 
 def test_a_group_that_the_user_made_is_joined(seen):

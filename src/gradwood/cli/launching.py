@@ -13,12 +13,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 import click
 
-from gradwood.runtime.cluster import STORE_FILE
-from gradwood.runtime.workers import on_this_machine
+from gradwood.runtime.rendezvous import STORE_FILE
 
 # Once a worker has failed: how long the others have to say so, and then to write a checkpoint.
 _TELLING_SECONDS, _SAVING_SECONDS = 3, 20
@@ -34,9 +33,11 @@ def launch(count: int, arguments: Sequence[str]) -> NoReturn:
                 usual = signal.signal(number, lambda number, _: signals.append(number))
                 cleanup.callback(signal.signal, number, usual)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gradwood-")))
-        workers = []
+        workers, logs = [], {}
         for rank in range(count):
-            worker = cleanup.enter_context(_start(rank, count, arguments, folder))
+            if rank:
+                logs[rank] = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))
+            worker = cleanup.enter_context(_start(rank, count, arguments, folder, logs.get(rank)))
             cleanup.callback(worker.kill)
             workers.append(worker)
         failed = _watch(workers, signals)
@@ -45,32 +46,30 @@ def launch(count: int, arguments: Sequence[str]) -> NoReturn:
         if (code := workers[failed].returncode) < 0:
             raise click.ClickException(f"Worker {failed} was ended by signal {-code}.")
         if failed and workers[0].returncode != 1:  # rank 0 was too busy to pass the message on
-            click.echo((folder / f"{failed}.log").read_bytes(), nl=False, err=True)
+            logs[failed].seek(0)
+            click.echo(logs[failed].read(), nl=False, err=True)
         sys.exit(code)
 
 
 def _start(
-    rank: int, count: int, arguments: Sequence[str], folder: Path
+    rank: int, count: int, arguments: Sequence[str], folder: Path, log: IO[bytes] | None
 ) -> subprocess.Popen[bytes]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {
         **os.environ,
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
-        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
         STORE_FILE: str(folder / "store"),
         "PYTHONPATH": os.pathsep.join(sys.path),  # with -P, the same modules as this process
     }
-    with open(folder / f"{rank}.log", "wb") as log:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "gradwood", *arguments],
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=log if rank else None,
-            stderr=log if rank else None,
-            close_fds=False,  # so that a shell's /dev/fd/63 is refused as a pipe, not as absent
-            start_new_session=True,  # or Ctrl-C would arrive twice, and the second doesn't wait
-        )
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "gradwood", *arguments],
+        env=variables,
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        close_fds=False,  # so that a shell's /dev/fd/63 is refused as a pipe, not as absent
+        start_new_session=True,  # or Ctrl-C would arrive twice, and the second doesn't wait
+    )
 
 
 def _watch(workers: list[subprocess.Popen[bytes]], signals: list[int]) -> int | None:
@@ -89,8 +88,10 @@ def _watch(workers: list[subprocess.Popen[bytes]], signals: list[int]) -> int | 
     wait(float("inf"), lambda: signals or failures())
     failed = min(failures(), key=lambda rank: workers[rank].returncode, default=None)
     wait(_TELLING_SECONDS, lambda: signals)
-    for worker in workers:
-        worker.terminate()
+    # On Windows the console has passed Ctrl-C on, and `terminate` would leave no time to save.
+    if not (signals and sys.platform == "win32"):
+        for worker in workers:
+            worker.terminate()
     if signals:  # a round may be long, and a second signal ends the wait
         wait(float("inf"), lambda: len(signals) > 1 or failures())
     wait(_SAVING_SECONDS, lambda: len(signals) > 1)
@@ -109,8 +110,7 @@ def end_with_launcher() -> None:
     def wait() -> None:
         os.read(lifeline, 1)
         with suppress(OSError):  # only the launcher's own files, whatever the variable says
-            for name in ("store", *(f"{rank}.log" for rank in range(on_this_machine()))):
-                (folder / name).unlink(missing_ok=True)
+            (folder / "store").unlink(missing_ok=True)
             folder.rmdir()
         os._exit(1)
 

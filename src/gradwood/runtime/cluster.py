@@ -1,4 +1,4 @@
-"""Workers that talk through torch.distributed.
+"""Workers that talk through torch.distributed. They exchange plain data, never pickles.
 
 A worker that fails leaves its message in the group's store and closes its connections. That wakes
 the others from whichever exchange they are waiting in, and they look the message up.
@@ -13,20 +13,22 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
+import numpy as np
+
+from gradwood.runtime import plain_data
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.rendezvous import keep_to_loopback, meet, wait_until
 from gradwood.runtime.workers import UNJOINED, T, Workers, current, joined
 
 TIMEOUT = 600.0
-#: Names the file through which the workers of `--workers` find each other.
-STORE_FILE = "GRADWOOD_STORE_FILE"
 
 # A launcher ends every worker once one exits, so that one gives the rest time to read its message.
 _LINGER_SECONDS = 5.0
 _MOST_AWAKE_SECONDS = 0.02  # and never longer than the work since the last sum took
+_LENGTH_BYTES, _SHORT_BYTES = 8, 504
 _kept: "_TorchWorkers | None" = None  # the Trainer enters for each call, even for a single step
 
 
@@ -82,10 +84,10 @@ class _TorchWorkers(Workers):
         self.timeout = timeout
         self._owns_world = not library.is_initialized()
         wait = timedelta(seconds=timeout)
+        keep_to_loopback(_group_size())
         try:
             if self._owns_world:
-                store, rank, size = _rendezvous(library, wait)
-                store = library.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
+                store, rank, size = meet(library, wait)
                 has_nccl = library.is_nccl_available() and self._torch.cuda.is_available()
                 backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
                 hook = sys.excepthook  # each new default group would wrap it once more
@@ -93,7 +95,7 @@ class _TorchWorkers(Workers):
                 sys.excepthook = hook
             with _threads_that_wait_their_turn():
                 self._group = library.new_group(backend="gloo", timeout=wait)
-        except (RuntimeError, TimeoutError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise WorkerError(
                 f"The workers could not all meet, with a time-out of {timeout:g} s: {error}"
             ) from None
@@ -130,14 +132,35 @@ class _TorchWorkers(Workers):
         self._last_sum = time.monotonic()
 
     def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        self._exchange(self._library.all_gather_object, values, value)
-        return values
+        return list(map(plain_data.from_bytes, self._share(plain_data.to_bytes(value), self.size)))
 
     def from_first(self, value: T) -> T:
-        values = [value]
-        self._exchange(self._library.broadcast_object_list, values, 0)
-        return values[0]
+        (message,) = self._share(b"" if self.rank else plain_data.to_bytes(value), 1)
+        return plain_data.from_bytes(message) if self.rank else value
+
+    def _share(self, message: bytes, senders: int) -> list[memoryview]:
+        """Return the messages of the first `senders` workers: of one, or of all.
+
+        Their lengths go first, in a row with room for a short message, which most are.
+        """
+        head = len(message).to_bytes(_LENGTH_BYTES) + message[:_SHORT_BYTES]
+        rows = self._share_rows(head, senders, _LENGTH_BYTES + _SHORT_BYTES)
+        lengths = [int.from_bytes(row[:_LENGTH_BYTES].data) for row in rows]
+        rows = rows[:, _LENGTH_BYTES:]
+        if max(lengths) > _SHORT_BYTES:
+            rows = self._share_rows(message, senders, max(lengths))
+        return [row[:length].data for row, length in zip(rows, lengths, strict=True)]
+
+    def _share_rows(self, own: bytes, senders: int, width: int) -> Array:
+        rows = np.zeros((senders, width), np.uint8)
+        if self.rank < senders:
+            rows[self.rank, : len(own)] = np.frombuffer(own, np.uint8)
+        tensors = list(map(self._torch.from_numpy, rows))
+        if senders == 1:
+            self._exchange(self._library.broadcast, tensors[0], 0)
+        else:
+            self._exchange(self._library.all_gather, tensors, tensors[self.rank])
+        return rows
 
     def finish(self) -> None:
         """Wait for the others, who may yet fail."""
@@ -178,7 +201,7 @@ class _TorchWorkers(Workers):
         self.close()
         with suppress(RuntimeError):
             self._store.add("told", 1)
-            _wait_until(lambda: self._store.add("told", 0) >= self.size, _LINGER_SECONDS)
+            wait_until(lambda: self._store.add("told", 0) >= self.size, _LINGER_SECONDS)
         return WorkerError(first) if first != own and isinstance(error, RuntimeError) else None
 
     def close(self) -> None:
@@ -200,44 +223,3 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-
-
-@cache  # where rank 0 hosts the store, it must outlast one block for the next to find it
-def _rendezvous(library: Any, wait: timedelta) -> tuple[Any, int, int]:
-    if path := os.environ.get(STORE_FILE):
-        store = library.FileStore(path)
-        store.set_timeout(wait)
-        return store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return next(library.rendezvous("env://", timeout=wait))
-
-
-def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
-    """Agree on keys that no earlier group has used.
-
-    torchrun's store keeps the addresses of workers from before a restart, and its machines count
-    restarts differently. So each worker draws a ticket, and rank 0 answers all with its own.
-    """
-    ticket = store.add("gradwood/tickets", 1)
-    answered = 0
-
-    def all_are_here() -> bool:
-        nonlocal answered
-        while answered < store.add("gradwood/tickets", 0):
-            answered += 1
-            store.compare_set(f"gradwood/answer/{answered}", "", str(ticket))
-        return store.add(f"gradwood/{ticket}/here", 0) == size - 1
-
-    answer = f"gradwood/answer/{ticket}"
-    if not _wait_until((lambda: store.check([answer])) if rank else all_are_here, timeout):
-        raise TimeoutError("some never came. Check that each machine has started its own.")
-    prefix = f"gradwood/{store.get(answer).decode()}"
-    if rank:
-        store.add(f"{prefix}/here", 1)
-    return prefix
-
-
-def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return met

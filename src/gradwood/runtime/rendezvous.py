@@ -1,0 +1,101 @@
+"""How workers find each other. Those that are all on one machine listen on loopback alone."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+#: Names the file through which the workers of `--workers` find each other.
+STORE_FILE = "GRADWOOD_STORE_FILE"
+
+_LOOPBACK = "127.0.0.1"
+_LOOPBACK_INTERFACES = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}  # else BSD's lo0
+
+
+def keep_to_loopback(size: int) -> None:
+    """If all `size` workers are on this machine, have the groups made from now on use loopback."""
+    if _on_one_machine(size):
+        interface = _LOOPBACK_INTERFACES.get(sys.platform, "lo0")
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+
+
+def _on_one_machine(size: int) -> bool:
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return os.environ["LOCAL_WORLD_SIZE"] == str(size)
+    return os.environ.get("MASTER_ADDR") in ("localhost", _LOOPBACK, "::1")
+
+
+def meet(library: Any, wait: timedelta) -> tuple[Any, int, int]:
+    """Wait for all the workers. Return a store for a new group, this one's rank, and their number.
+
+    `library` is torch.distributed.
+    """
+    store, rank, size = _shared_store(library, wait)
+    prefix = _fresh_prefix(store, rank, size, wait.total_seconds())
+    return library.PrefixStore(prefix, store), rank, size
+
+
+@cache  # where rank 0 hosts the store, it must outlast one block for the next to find it
+def _shared_store(library: Any, wait: timedelta) -> tuple[Any, int, int]:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if path := os.environ.get(STORE_FILE):
+        store = library.FileStore(path)
+        store.set_timeout(wait)
+        return store, rank, size
+    launcher_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if launcher_hosts or not (_on_one_machine(size) and "MASTER_PORT" in os.environ):
+        return next(library.rendezvous("env://", timeout=wait))
+    port = int(os.environ["MASTER_PORT"])
+    if not rank:
+        _host_store(library, port)
+    return library.TCPStore(_LOOPBACK, port, timeout=wait), rank, size
+
+
+@cache
+def _host_store(library: Any, port: int) -> Any:
+    """PyTorch would listen on every interface, whatever address it is given."""
+    listener = socket.create_server((_LOOPBACK, port))
+    return library.TCPStore(
+        _LOOPBACK,
+        port,
+        is_master=True,
+        multi_tenant=True,  # for a group that the user makes later
+        master_listen_fd=listener.detach(),
+        use_libuv=sys.platform != "win32",  # PyTorch is built without it there
+    )
+
+
+def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
+    """Agree on keys that no earlier group has used.
+
+    torchrun's store keeps the addresses of workers from before a restart, and its machines count
+    restarts differently. So each worker draws a ticket, and rank 0 answers all with its own.
+    """
+    ticket = store.add("gradwood/tickets", 1)
+    answered = 0
+
+    def all_are_here() -> bool:
+        nonlocal answered
+        while answered < store.add("gradwood/tickets", 0):
+            answered += 1
+            store.compare_set(f"gradwood/answer/{answered}", "", str(ticket))
+        return store.add(f"gradwood/{ticket}/here", 0) == size - 1
+
+    answer = f"gradwood/answer/{ticket}"
+    if not wait_until((lambda: store.check([answer])) if rank else all_are_here, timeout):
+        raise TimeoutError("some never came. Check that each machine has started its own.")
+    prefix = f"gradwood/{store.get(answer).decode()}"
+    if rank:
+        store.add(f"{prefix}/here", 1)
+    return prefix
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return met
