@@ -288,4 +288,4 @@ def test_xgboosts_configuration_loads(xgboost, few_values, params):
     }
     saved, expected = (json.loads(each.save_config())["learner"] for each in (ours, theirs))
     assert saved["objective"] == expected["objective"]
-    assert saved["metrics"] == [{"name": metric["name"]} for metric in expected["metrics"]]
+    assert [it["name"] for it in saved["metrics"]] == [it["name"] for it in expected["metrics"]]

@@ -10,9 +10,11 @@ from functools import reduce
 from operator import getitem
 
 import numpy as np
+import pandas as pd
 import pytest
 from trees.random_trees import N_FEATURES, random_rows, random_tree
 
+from gradwood import xgb
 from gradwood.boost import ubjson
 from gradwood.boost.dump import dump_model
 from gradwood.boost.model import ModelData
@@ -159,15 +161,14 @@ def test_a_file_saved_again_by_another_tool_loads_alike(encoding):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_category_names_are_kept_as_xgboost_keeps_them(xgboost, format):
-    pandas = pytest.importorskip("pandas")
     words = ["ü", "Z", "ant"] if xgboost.__version__ >= "3.4" else ["u", "Z", "ant"]
     columns = {
-        "word": pandas.Categorical(words * 9, words),
+        "word": pd.Categorical(words * 9, words),
         "number": np.arange(27.0),
-        "byte": pandas.Categorical(np.uint8([200, 3, 5] * 9)),
-        "long": pandas.Categorical([-(2**40), 7, 7] * 9),
+        "byte": pd.Categorical(np.uint8([200, 3, 5] * 9)),
+        "long": pd.Categorical([-(2**40), 7, 7] * 9),
     }
-    data = xgboost.DMatrix(pandas.DataFrame(columns), np.arange(27) % 3, enable_categorical=True)
+    data = xgboost.DMatrix(pd.DataFrame(columns), np.arange(27) % 3, enable_categorical=True)
     theirs = xgboost.train({}, data, 2)
     model = decode_model(theirs.save_raw(format))
     assert model.categories[:2] == [words, None]
@@ -177,14 +178,54 @@ def test_category_names_are_kept_as_xgboost_keeps_them(xgboost, format):
     assert len({str(each["gradient_booster"]["model"]["cats"]) for each in cats}) == 1
 
 
-def test_names_that_xgboost_3_2_cut_short_are_recovered_or_reported():
-    names = [None] * 4 + [["a"], ["b"]]
-    document = json.loads(encode_model(replace(random_model(), categories=names), "json"))
-    cut = np.frombuffer("äbcdef".encode()[:6], np.int8).tolist()
-    entry = {"offsets": [0, 1, 3, 6], "values": cut}
-    document["learner"]["gradient_booster"]["model"]["cats"]["enc"][4] = entry
-    with pytest.warns(UserWarning, match="lost the last 1 of the categories of feature 4"):
-        assert decode_model(json.dumps(document).encode()).categories[4] == ["ä", "bc", "\ufffd2"]
+def saved_by_3_2(names, measure):
+    """A model of one column that predicts each name's code, with the names as 3.2 saves them."""
+    frame = frame_of(names)
+    exact = {"eta": 1, "lambda": 0, "base_score": 0, "max_cat_to_onehot": 9}
+    document = json.loads(
+        xgb.train(exact, xgb.DMatrix(frame, range(len(names))), 1).save_raw("json")
+    )
+    offsets = np.cumsum([0, *map(measure, names)]).tolist()
+    values = np.frombuffer("".join(names).encode()[: offsets[-1]], np.int8).tolist()
+    cats = document["learner"]["gradient_booster"]["model"]["cats"]
+    cats["enc"] = [{"offsets": offsets, "values": values}]
+    return xgb.Booster(model_file=json.dumps(document | {"version": [3, 2, 0]}).encode())
+
+
+def frame_of(names):
+    return pd.DataFrame({"town": pd.Categorical(names, names)})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("measure", [len, lambda name: len(name.encode())], ids=["pandas", "Arrow"])
+@pytest.mark.parametrize(
+    "names",
+    [["Genève", "Lyon"], ["Bern", "café"], ["Омск", "Тула", "Уфа", "Орёл"], ["é", "a", "b"]],
+)
+def test_names_that_xgboost_3_2_cut_short_are_matched(names, measure):
+    booster = saved_by_3_2(names, measure)
+    for each in booster, xgb.Booster(model_file=booster.save_raw()):
+        assert each.inplace_predict(frame_of(names)).tolist() == list(range(len(names)))
+        assert each.inplace_predict(frame_of(names[1::-1])).tolist() == [1, 0]
+
+
+def test_a_name_that_was_lost_is_never_guessed():
+    booster = saved_by_3_2(["Genève", "Lyon"], len)
+    assert booster.get_categories().columns == (("Genève", "Lyo\ufffd"),)
+    lost = saved_by_3_2(["Омск", "Тула", "Уфа", "Орёл"], len)
+    for model, names in (booster, ["Lyon", "Lyot"]), (booster, ["Lyons"]), (lost, ["Уфа"]):
+        with pytest.raises(GradwoodError, match="exactly the categories that it had in training"):
+            model.inplace_predict(frame_of(names))
+
+
+def test_darts_weights_are_found_in_each_releases_place():
+    model = random_model("dart")
+    document = json.loads(encode_model(model, "json"))
+    dart = document["learner"]["gradient_booster"]
+    weights, forest = {"weight_drop": dart["weight_drop"]}, dart["gbtree"]
+    for layout in forest | weights, forest | {"model": forest["model"] | weights}:
+        document["learner"]["gradient_booster"] = layout
+        assert decode_model(json.dumps(document).encode()).tree_scales == model.tree_scales
 
 
 class Trap:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwood.boost.cut_names import are_cut, completed
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.matrix import Batches, Matrix, SparseRows, whole
 
@@ -56,6 +57,7 @@ def recode(
                 f"The data type doesn't match the one used in the training dataset: column {name!r}"
                 f" was {'categorical' if ours is None else 'numeric'} then. Give it the same type."
             )
+        theirs = tuple(completed(theirs, ours))
         if ours == theirs[: len(ours)]:
             continue
         if theirs and isinstance(ours[0], str) != isinstance(theirs[0], str):
@@ -69,10 +71,15 @@ def recode(
         codes = table[positions]
         if (codes < 0).any():
             row = int((codes < 0).argmax())
+            fix = "Make it a missing value, or list it among the column's categories when training."
+            if are_cut(theirs):
+                fix = (
+                    "XGBoost 3.1 to 3.3 save only the start of names that aren't all ASCII, so "
+                    "give the column exactly the categories that it had in training, in order."
+                )
             raise GradwoodError(
                 f"Found a category not in the training set: {ours[positions[row]]!r} in column "
-                f"{name!r}, first in row {first_row + row}. Make it a missing value, or list it "
-                "among the column's categories when training."
+                f"{name!r}, first in row {first_row + row}. {fix}"
             )
         if recoded is x:
             recoded = x.copy(order="F")

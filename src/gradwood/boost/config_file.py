@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradwood.boost.configuration import LOSS_PARAMETERS, Configuration
+from gradwood.boost.configuration import LOSS_PARAMETERS, READ_BY_METRICS, Configuration
 from gradwood.boost.model import ModelData
 from gradwood.boost.parameters import PARAMETERS, SECTIONS
 from gradwood.boost.parsing import as_text
@@ -29,6 +29,16 @@ _LINEAR = ("alpha", "eta", "feature_selector", "lambda", "top_k")
 _OTHERS = (*LOSS_PARAMETERS, "boost_from_average", "num_target")
 _PLACED = ("objective", "max_delta_step", "num_class")
 _GROWERS = {"approx": "grow_histmaker", "exact": "grow_colmaker"}
+# XGBoost's load_config requires each updater's block.
+_UPDATER_BLOCKS, _HIST_BLOCK = {"grow_colmaker": "colmaker_train_param"}, "hist_train_param"
+#: For a metric that has parameters, the name of their block and their own names.
+_METRIC_BLOCKS = {
+    "aft-nloglik": ("aft_loss_param", ("aft_loss_distribution", "aft_loss_distribution_scale")),
+    "expectile": ("expectile_loss_param", ("expectile_alpha",)),
+    "mphe": ("pseudo_huber_param", ("huber_slope",)),
+    "ndcg": ("lambdarank_param", ("ndcg_exp_gain",)),
+    "quantile": ("quantile_loss_param", ("quantile_alpha",)),
+}
 
 
 def write_config(configuration: Configuration, given: Mapping[str, Any], model: ModelData) -> str:
@@ -49,7 +59,7 @@ def write_config(configuration: Configuration, given: Mapping[str, Any], model: 
             "num_target": str(model.n_targets),
         },
         "learner_train_param": _block(values, _LEARNER),
-        "metrics": [{"name": metric.name} for metric in configuration.metrics],
+        "metrics": [_metric(metric.name, values) for metric in configuration.metrics],
         "objective": {"name": values["objective"], **configuration.objective.file_parameters()},
     }
     # What only a metric or a custom objective reads has no place in the objective's block.
@@ -64,6 +74,11 @@ def _block(values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, str]:
     return {spelling: as_text(values[name]) for name, spelling in spellings}
 
 
+def _metric(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    block, names = _METRIC_BLOCKS.get(name.removesuffix("-").partition("@")[0], ("", ()))
+    return {"name": name} | ({block: _block(values, names)} if names else {})
+
+
 def _booster(values: Mapping[str, Any], model: ModelData) -> dict[str, Any]:
     if values["booster"] == "gblinear":
         updater = as_text(values["updater"]) or "shotgun"
@@ -73,17 +88,20 @@ def _booster(values: Mapping[str, Any], model: ModelData) -> dict[str, Any]:
             "updater": {"linear_train_param": _block(values, _LINEAR)},
         }
     steps = values["updater"] or (_GROWERS.get(values["tree_method"], "grow_quantile_histmaker"),)
-    return {
-        "name": values["booster"],
+    directions = as_text(values["monotone_constraints"]) or "()"
+    gbtree = {
+        "name": "gbtree",
         "dart_train_param": _block(values, _DROPOUT),
         "gbtree_model_param": _block(values, ("num_parallel_tree",))
         | {"num_trees": str(len(model.trees))},
         "gbtree_train_param": _block(values, ("process_type", "tree_method"))
         | {"updater": as_text(steps), "updater_seq": as_text(steps)},
         "specified_updater": bool(values["updater"]),
-        "tree_train_param": _block(values, _TREE),
-        "updater": [{"name": step} for step in steps],
+        "tree_train_param": _block(values, _TREE) | {"monotone_constraints": directions},
+        "updater": [{"name": step, _UPDATER_BLOCKS.get(step, _HIST_BLOCK): {}} for step in steps],
     }
+    # Up to 3.2, XGBoost looks for dart's forest inside it.
+    return gbtree | {"name": "dart", "gbtree": gbtree} if values["booster"] == "dart" else gbtree
 
 
 def read_config(text: str | bytes, fitted: bool) -> dict[str, Any]:
@@ -93,7 +111,9 @@ def read_config(text: str | bytes, fitted: bool) -> dict[str, Any]:
         dimensions = learner.pop("learner_model_param")
         metrics = learner.pop("metrics")
         # Later entries win, and the objective's block holds only float32's digits.
-        found: dict[str, Any] = dict(_parameters_in([learner.pop("objective"), metrics, learner]))
+        found: dict[str, Any] = dict(_parameters_in(metrics))
+        found = {name: text for name, text in found.items() if name in READ_BY_METRICS}
+        found |= _parameters_in([learner.pop("objective"), learner])
         found["eval_metric"] = [each if isinstance(each, str) else each["name"] for each in metrics]
         booster = learner["gradient_booster"]
         if not booster.get("gbtree", booster).get("specified_updater", True):

@@ -30,7 +30,7 @@ LOSS_PARAMETERS = (
     "max_delta_step",
     *(parameter.name for parameter in (*SECTIONS["Objectives"], *SECTIONS["Ranking"])),
 )
-_READ_BY_METRICS = (
+READ_BY_METRICS = (
     "aft_loss_distribution",
     "aft_loss_distribution_scale",
     "expectile_alpha",
@@ -161,7 +161,7 @@ class Configuration:
         blocks = [each for each in self.objective.file_parameters().values() if type(each) is dict]
         read = {"eta", "lambda", "alpha", "updater", *(name for block in blocks for name in block)}
         if values["eval_metric"]:
-            read.update(_READ_BY_METRICS)
+            read.update(READ_BY_METRICS)
         others = ("Trees", "Dropout") if self.linear else ("Linear model",)
         return [
             name

@@ -33,7 +33,8 @@ class Tree(NamedTuple):
     nodes       (n_nodes,) NODE. In a pruned tree some may be unreachable from the root.
     values      (n_nodes, width) float32: what a leaf adds to the margin, learning rate included.
                 The width is 1 unless leaves are vectors.
-    weights     (n_nodes, width) float32: each node's weight before the learning rate
+    weights     (n_nodes, width) float32: each node's weight before the learning rate. A leaf's
+                is not used, and a model file has its value in that place.
     categories  (n_codes,) int32: the sets of all categorical splits, joined
     """
 

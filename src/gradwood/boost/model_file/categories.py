@@ -1,12 +1,13 @@
 """The names of categories, in the file's `cats` object."""
 
-import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from gradwood.boost.cut_names import split_by_characters
 from gradwood.boost.model import CategoryNames
 from gradwood.boost.model_file.fields import Fields
 
@@ -40,18 +41,19 @@ def write_categories(categories: Sequence[CategoryNames | None]) -> dict[str, An
     }
 
 
-def read_categories(cats: Fields, n_features: int) -> list[CategoryNames | None]:
+def read_categories(cats: Fields, n_features: int, version: Any) -> list[CategoryNames | None]:
+    by_characters = isinstance(version, list) and version[:2] in ([3, 1], [3, 2], [3, 3])
     entries = cats.items("enc", [])
     if entries and len(entries) != n_features:
         raise cats.fault("enc", f"has {len(entries)} entries for {n_features} features")
     categories = [
-        _read_names(Fields(entry, f"the categories of feature {feature}"))
+        _read_names(Fields(entry, f"the categories of feature {feature}"), by_characters)
         for feature, entry in enumerate(entries)
     ]
     return categories if any(names is not None for names in categories) else []
 
 
-def _read_names(entry: Fields) -> CategoryNames | None:
+def _read_names(entry: Fields, by_characters: bool) -> CategoryNames | None:
     values = entry.integers("values")
     if "type" in entry:
         dtype = _INTEGER_TYPES.get(entry.count("type"))
@@ -65,18 +67,7 @@ def _read_names(entry: Fields) -> CategoryNames | None:
     if bounds[:1] != [0] or bounds[-1] != len(values) or bounds != sorted(bounds):
         raise entry.fault("offsets", f"does not rise from 0 to the names' {len(values)} bytes")
     joined = values.astype(np.uint8).tobytes()
-    try:
-        return [joined[start:stop].decode() for start, stop in pairwise(bounds)]
-    except UnicodeDecodeError:
-        # XGBoost 3.1 and 3.2 count characters, then cut the bytes to that count.
-        text = joined.decode(errors="ignore")
-        lost = sum(stop > len(text) for stop in bounds)
-        warnings.warn(
-            f"The model file has lost the last {lost} of {entry.where}: XGBoost 3.1 and 3.2 cut "
-            "names that are not ASCII. Those categories can be given only as codes.",
-            stacklevel=2,
-        )
-        return [
-            text[start:stop] if stop <= len(text) else f"\N{REPLACEMENT CHARACTER}{code}"
-            for code, (start, stop) in enumerate(pairwise(bounds))
-        ]
+    if not by_characters:
+        with suppress(UnicodeDecodeError):  # a later release may have saved such a file again
+            return [joined[start:stop].decode() for start, stop in pairwise(bounds)]
+    return split_by_characters(joined, bounds)

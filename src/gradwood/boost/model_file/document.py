@@ -6,6 +6,7 @@ import numpy as np
 
 from gradwood.boost.model import ModelData
 from gradwood.boost.model_file.categories import read_categories, write_categories
+from gradwood.boost.model_file.compatibility import NEEDS_3_1, NEEDS_3_3, base_scores, needs_3_1
 from gradwood.boost.model_file.fields import Fields
 from gradwood.boost.model_file.trees import read_trees, write_trees
 from gradwood.runtime.arrays import Array
@@ -24,16 +25,18 @@ _POSITION_BIASES = ("ti+", "tj-")
 
 def to_document(model: ModelData) -> dict[str, Any]:
     objective = {"name": model.objective, **model.objective_parameters}
+    if model.objective == "reg:squaredlogerror":  # XGBoost 2.1 requires this
+        objective.setdefault("reg_loss_param", {"scale_pos_weight": "1"})
     for key in objective.keys() & _POSITION_BIASES:
         objective[key] = np.asarray(objective[key], np.float32)
-    base_score = np.broadcast_to(np.asarray(model.base_score, np.float32), model.n_outputs)
+    scores = list(map(_scientific, base_scores(model)))
     learner = {
         "attributes": model.attributes,
         "feature_names": list(model.feature_names),
         "feature_types": list(model.feature_types),
         "gradient_booster": _write_booster(model),
         "learner_model_param": {
-            "base_score": f"[{','.join(map(_scientific, base_score))}]",
+            "base_score": scores[0] if len(scores) == 1 else f"[{','.join(scores)}]",
             "boost_from_average": str(int(model.boost_from_average)),
             "num_class": str(model.n_classes),
             "num_feature": str(model.n_features),
@@ -56,6 +59,9 @@ def _write_booster(model: ModelData) -> dict[str, Any]:
         flat = weights.astype(np.float32).ravel()
         body = {"boosted_rounds": model.linear_rounds, "weights": flat}
         return {"name": "gblinear", "model": body}
+    trees = write_trees(model.trees, model.n_features)
+    if trees and needs_3_1(model):
+        trees[0]["tree_param"]["num_deleted"] += NEEDS_3_1
     gbtree = {
         "name": "gbtree",
         "model": {
@@ -66,11 +72,13 @@ def _write_booster(model: ModelData) -> dict[str, Any]:
             },
             "iteration_indptr": list(model.round_bounds),
             "tree_info": list(model.tree_outputs),
-            "trees": write_trees(model.trees, model.n_features),
+            "trees": trees,
         },
     }
     if model.tree_scales is None and model.booster != "dart":
         return gbtree
+    if any(tree.values.shape[1] > 1 for tree in model.trees):
+        gbtree["name"] = f"gbtree{NEEDS_3_3}"
     # The older of dart's two layouts: XGBoost 3.2 opens the newer one but ignores its weights.
     scales = [1.0] * len(model.trees) if model.tree_scales is None else model.tree_scales
     return {"name": "dart", "gbtree": gbtree, "weight_drop": list(map(float, scales))}
@@ -106,7 +114,7 @@ def from_document(document: Any) -> ModelData:
     if model.booster == "gblinear":
         _read_linear(booster.child("model"), model)
     elif model.booster in ("gbtree", "dart"):
-        _read_forest(booster, model)
+        _read_forest(booster, model, top.entries.get("version"))
     else:
         raise booster.fault("name", "is not gbtree, dart or gblinear")
     return model
@@ -144,7 +152,7 @@ def _read_linear(body: Fields, model: ModelData) -> None:
     model.linear_rounds = body.count("boosted_rounds", default=0)
 
 
-def _read_forest(booster: Fields, model: ModelData) -> None:
+def _read_forest(booster: Fields, model: ModelData, version: Any) -> None:
     nested = model.booster == "dart" and "gbtree" in booster
     body = (booster.child("gbtree") if nested else booster).child("model")
     declared, entries = body.child("gbtree_model_param"), body.items("trees")
@@ -153,7 +161,7 @@ def _read_forest(booster: Fields, model: ModelData) -> None:
         raise declared.fault("num_trees", f"disagrees with the {n_trees} trees that follow")
     model.n_parallel_trees = max(declared.count("num_parallel_tree", default=1), 1)
     model.trees = read_trees(_in_order(entries), model.n_features, model.n_outputs)
-    model.categories = read_categories(body.child("cats", {}), model.n_features)
+    model.categories = read_categories(body.child("cats", {}), model.n_features, version)
 
     model.tree_outputs = body.integers("tree_info", n_trees).tolist()
     for index, (tree, output) in enumerate(zip(model.trees, model.tree_outputs, strict=True)):
@@ -170,7 +178,7 @@ def _read_forest(booster: Fields, model: ModelData) -> None:
         bounds = [*range(0, n_trees, model.n_parallel_trees * model.n_outputs // width), n_trees]
     model.round_bounds = bounds
 
-    holder = booster if nested else body
+    holder = booster if nested or "weight_drop" in booster else body  # 3.4 moved it to the body
     if model.booster == "dart" or len(holder.floats("weight_drop", default=[])):
         model.booster = "dart"
         model.tree_scales = holder.floats("weight_drop", n_trees).astype(np.float32).tolist()

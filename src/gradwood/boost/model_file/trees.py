@@ -214,7 +214,10 @@ def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
     parents = np.where(deleted, 0, family.parent - root)
     parents[places.roots] = np.where(is_vector, -1, _NONE)
     first_values = np.concatenate([tree.values[:, 0] for tree in trees], dtype=np.float32)
+    first_weights = np.concatenate([tree.weights[:, 0] for tree in trees], dtype=np.float32)
+    is_grown_leaf = ~has_children & ~deleted & (np.arange(len(nodes)) != root)
     columns = {
+        "base_weights": np.where(is_grown_leaf, first_values, first_weights),
         "left_children": np.where(is_split, nodes["left"], LEAF),
         "right_children": np.where(is_split, nodes["right"], LEAF),
         "parents": parents.astype(np.int32),
@@ -233,7 +236,6 @@ def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
     for index, tree in enumerate(trees):
         record: dict[str, Any] = {key: parts[index] for key, parts in by_tree.items()}
         record["id"] = index
-        record["base_weights"] = tree.weights.astype(np.float32, copy=False).ravel()
         record["tree_param"] = {
             "num_deleted": str(n_deleted[index]),
             "num_feature": str(n_features),
@@ -245,6 +247,9 @@ def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
             record["right_children"][leaves] = np.arange(len(leaves))
             record["split_conditions"][leaves] = 0
             record["leaf_weights"] = tree.values[leaves].astype(np.float32, copy=False).ravel()
+            weights = tree.weights.astype(np.float32)
+            weights[leaves] = tree.values[leaves]  # up to 3.1, XGBoost predicts from these
+            record["base_weights"] = weights.ravel()
         records.append(record)
     return records
 

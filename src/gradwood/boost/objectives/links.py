@@ -16,6 +16,8 @@ from gradwood.runtime.threads import run_over_range
 
 #: Values that a vectorised kernel gets through in about 100 µs.
 GRAIN = 1 << 17
+#: A logistic base score is kept this far from 0 and 1.
+LEAST_CHANCE = 1e-6
 
 
 class Link(NamedTuple):
@@ -48,7 +50,7 @@ def _logit(score: Array) -> Array:
     if not ((score >= 0) & (score <= 1)).all():
         raise GradwoodError(f"base_score must be from 0 to 1 for a logistic loss, not {score}.")
     # In float32, as other readers of the model file do: near 1 the rounding shows in the margin.
-    return -logarithms(ONE / np.clip(score, float32(1e-6), float32(1 - 1e-6)) - ONE)
+    return -logarithms(ONE / np.clip(score, float32(LEAST_CHANCE), float32(1 - LEAST_CHANCE)) - ONE)
 
 
 def _log(score: Array) -> Array:
