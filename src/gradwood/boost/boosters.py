@@ -28,6 +28,7 @@ from gradwood.trees.bins import BinnedMatrix
 from gradwood.trees.cuda import on_host, require_gpu
 from gradwood.trees.grower import Grower
 from gradwood.trees.matrix import Matrix, is_sparse, whole
+from gradwood.trees.midpoints import with_midpoints
 from gradwood.trees.tree import Tree
 
 
@@ -155,6 +156,7 @@ class TreeBooster(_WithTrees):
         self.gradients = self._grower.gradients
         self._grown = range(1 if vector_leaves else n_outputs)
         self._copies = range(values["num_parallel_tree"])
+        self._exact = values["tree_method"] == "exact" or "grow_colmaker" in values["updater"]
         self._outputs = [output for output in self._grown for _ in self._copies]
 
     def _can_take_over(self, before: "TreeBooster") -> bool:
@@ -185,6 +187,8 @@ class TreeBooster(_WithTrees):
             cache.rounds = STALE
         keys = [[key_for(seed, number, k, copy) for copy in self._copies] for k in self._grown]
         trees = self._grower.grow_round(self._settings, keys, in_place)
+        if self._exact:
+            trees = [with_midpoints(tree, self.x, self.configuration.threads) for tree in trees]
         if self._revisers:
             trees = list(map(self._revised, trees, self._outputs))
         if watcher:

@@ -84,7 +84,8 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
                   "A node tries only this many thresholds of each numeric feature, evenly spaced "
                   "from a random start, which smooths the model; 0 tries all. XGBoost lacks it."),
         Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
-                  "All four run on the histogram grower."),
+                  "All four run on the histogram grower. `exact` then moves each threshold halfway "
+                  "between the values that it parts."),
         Parameter("num_parallel_tree", 1, whole(1),
                   "Trees for each output in each round, which share the learning rate."),
         Parameter("monotone_constraints", (), parsing.DIRECTIONS,
