@@ -67,13 +67,14 @@ def to_onnx(data: ModelData, link: str | None, base_margin: Array) -> bytes:
 def _add_tree(
     lists: dict[str, list[Any]], index: int, tree: Tree, output: int, scale: float
 ) -> None:
-    """The operator has no sets, so a categorical split is a chain of tests for each category."""
     nodes = tree.nodes.tolist()
-    reached, first_ids, count = [0], {}, 0
+    reached, first_ids, tests, count = [0], {}, {}, 0
     for place in reached:
-        left, right, _, _, _, set_size, *_ = nodes[place]
+        left, right, _, threshold, set_start, set_size, *_ = nodes[place]
+        codes = tree.categories[set_start : set_start + set_size]
+        tests[place] = _bounds_of_runs(codes) if set_size else [threshold]
         first_ids[place] = count
-        count += 1 if left == LEAF else max(set_size, 1)
+        count += 1 if left == LEAF else len(tests[place])
         reached += [] if left == LEAF else [left, right]
 
     def add(*values: Any) -> None:
@@ -83,7 +84,7 @@ def _add_tree(
         lists["nodes_treeids"].append(index)
 
     for place in reached:
-        left, right, feature, threshold, set_start, set_size, default_left, *_ = nodes[place]
+        left, right, feature, _, _, _, default_left, *_ = nodes[place]
         own = first_ids[place]
         if left == LEAF:
             add(own, "LEAF", 0, 0.0, 0, 0, 0)
@@ -92,9 +93,18 @@ def _add_tree(
                 for name, item in entry.items():
                     lists[f"target_{name}"].append(item)
             continue
-        left, right = first_ids[left], first_ids[right]
-        if not set_size:
-            add(own, "BRANCH_LT", feature, threshold, left, right, int(default_left))
-        for step, code in enumerate(tree.categories[set_start : set_start + set_size].tolist()):
-            otherwise = own + step + 1 if step + 1 < set_size else left
-            add(own + step, "BRANCH_EQ", feature, float(code), right, otherwise, 1 - default_left)
+        sides = first_ids[left], first_ids[right]
+        for step, bound in enumerate(tests[place]):
+            side = step % 2  # below a run of codes is left, and below its end is right
+            otherwise = own + step + 1 if step + 1 < len(tests[place]) else sides[1 - side]
+            takes_missing = int(side != default_left)
+            add(own + step, "BRANCH_LT", feature, bound, sides[side], otherwise, takes_missing)
+
+
+def _bounds_of_runs(codes: Array) -> list[float]:
+    """Return where each run of consecutive codes begins, and the first code past it.
+
+    The operator has no sets. A chain of BRANCH_EQ would be plainer, but onnxruntime 1.21 to 1.23
+    fold those into sets of their own, wrongly.
+    """
+    return np.setxor1d(codes, codes + 1).astype(float).tolist()
