@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 
+SUMS = "from gradwood.runtime.jit import kernel\n@kernel\ndef add(a, b): return a + b\n"
 # Root may write anywhere, so the refusals are mocked where Numba tries a folder.
 STARTS = """
 import importlib, os, sys
@@ -37,9 +39,7 @@ start("chosen")
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache folder")
 def test_a_read_only_installation_caches_where_it_can_and_says_once_if_it_cannot(tmp_path):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site/sums.py").write_text(
-        "from gradwood.runtime.jit import kernel\n@kernel\ndef add(a, b): return a + b\n"
-    )
+    (tmp_path / "site/sums.py").write_text(SUMS)
     changes = {"XDG_CACHE_HOME": str(tmp_path / "home"), "NUMBA_CACHE_DIR": ""}
     command = [sys.executable, "-c", STARTS]
     ended = subprocess.run(
@@ -47,4 +47,31 @@ def test_a_read_only_installation_caches_where_it_can_and_says_once_if_it_cannot
     )
     nowhere, cached = ["compiled"] * 2, ["compiled", "loaded"]
     assert ended.stdout.split() == [*nowhere, *cached, *cached, "loaded", "compiled"], ended.stderr
-    assert ended.stderr.count("Set NUMBA_CACHE_DIR") == 1
+    assert ended.stderr.count("Set NUMBA_CACHE_DIR") == 1 and str(tmp_path) in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        (".nbi", lambda content: b""),
+        (".nbi", lambda content: content[: len(content) // 2]),
+        (".nbc", lambda content: b""),
+        (".nbc", lambda content: content[: len(content) // 2]),
+        (".nbc", lambda content: content[:500] + bytes(500) + content[1000:]),
+    ],
+)
+def test_a_damaged_file_is_compiled_again_and_replaced(tmp_path, monkeypatch, suffix, damage):
+    monkeypatch.setattr("numba.config.CACHE_DIR", "")
+    (source := tmp_path / "sums.py").write_text(SUMS)
+
+    def is_loaded():
+        module = module_from_spec(spec := spec_from_file_location("sums", source))
+        monkeypatch.setitem(sys.modules, "sums", module)
+        spec.loader.exec_module(module)
+        assert module.add(1, 2) == 3
+        return bool(module.add.stats.cache_hits)
+
+    is_loaded()
+    (path,) = tmp_path.rglob(f"*{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert [is_loaded(), is_loaded()] == [False, True]

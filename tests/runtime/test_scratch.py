@@ -45,3 +45,10 @@ def test_sizes_are_read_as_people_write_them():
     for bad in "", "-1GB", "GB", "1 gallon", "nan":
         with pytest.raises(GradwoodError, match="like 1GB"):
             scratch.parse_size(bad)
+
+
+def test_with_every_temporary_folder_full_the_error_lists_them(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", None)
+    monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [str(tmp_path / "full")])
+    with pytest.raises(GradwoodError, match=r"full'\]: each is full.*--scratch"):
+        scratch.folder()

@@ -1,8 +1,11 @@
-"""A disk cache of compiled kernels that cannot go stale, and that may be read-only."""
+"""A disk cache of compiled kernels that cannot go stale, and that may be damaged or read-only."""
 
 import hashlib
 import logging
+import pickle
+import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -11,6 +14,8 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import caching
+
+_told: set[str] = set()
 
 
 class _ReadOnlyLocator(caching.InTreeCacheLocator):
@@ -43,7 +48,7 @@ class KernelCache(caching.FunctionCache):
         try:
             super().save_overload(signature, data)
         except OSError as error:
-            _warn_once(error.strerror or "it is not allowed")
+            _warn_once(self._cache_path, error.strerror or "it is not allowed")
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         parts = sorted({_digest(self._compiler_file), *_dependencies(self._py_func, set())})
@@ -68,13 +73,33 @@ class _KeyedFiles(caching.IndexDataCacheFile):
         self._save_data(name, data)
         self._save_index({**self._load_index(), key: name})
 
+    def _load_index(self) -> dict[Any, str]:
+        with suppress(Exception):  # a damaged pickle may raise anything
+            return dict(super()._load_index())
+        return {}
 
-@cache
-def _warn_once(reason: str) -> None:
-    logging.getLogger("gradwood").warning(
-        f"Compiled kernels can't be saved ({reason}), so each run compiles them again. "
-        "Set NUMBA_CACHE_DIR to a folder that you can write to."
-    )
+    def _dump(self, value: Any) -> bytes:
+        content = super()._dump(value)
+        return content + _checksum(content)
+
+    def _load_data(self, name: str) -> Any:
+        """A crash may leave a file short or with zeros in it, and its machine code would be run."""
+        stored = Path(self._data_path(name)).read_bytes()
+        content, checksum = stored[:-4], stored[-4:]
+        return pickle.loads(content) if content and checksum == _checksum(content) else None
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)
+
+
+def _warn_once(folder: str, reason: str) -> None:
+    if reason not in _told:
+        _told.add(reason)
+        logging.getLogger("gradwood").warning(
+            f"Compiled kernels can't be saved in {folder} ({reason}), so each run compiles them "
+            "again. Set NUMBA_CACHE_DIR to a folder that you can write to."
+        )
 
 
 def _dependencies(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:

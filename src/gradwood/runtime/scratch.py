@@ -67,7 +67,13 @@ def limit() -> int:
 
 def folder() -> StrPath:
     """Return the folder for scratch files."""
-    return _budget.get().folder or tempfile.gettempdir()
+    try:
+        return _budget.get().folder or tempfile.gettempdir()
+    except OSError as error:  # Python tries to write a few bytes in each, and lists them
+        raise GradwoodError(
+            f"{error.strerror}: each is full or can't be written to. Make room in one, or choose "
+            "another folder with --scratch or TMPDIR."
+        ) from error
 
 
 @cache
@@ -150,7 +156,7 @@ def _mapped_file(size: int, where: StrPath | None) -> mmap.mmap:
             return mmap.mmap(file.fileno(), size)
     except OSError as error:
         raise GradwoodError(
-            f"Could not put {size / 1e6:,.1f} MB of scratch data in {os.fspath(where)}: "
+            f"Could not put {size / 1e6:,.1f} MB of scratch data in {os.path.abspath(where)}: "
             f"{error.strerror}. Make room there, raise the memory limit, or choose another folder "
             "(with --scratch, TMPDIR, or a DataIter's cache_prefix)."
         ) from error
