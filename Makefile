@@ -3,10 +3,11 @@ PYTHON ?= python3
 ORACLE_PYTHON ?= python3.12
 BIN := .venv/bin
 ORACLE_BIN := .venv-oracle/bin
+OLDER := .venv/older
 # Installs skip bytecode, so Python must be free to cache it for the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint kernels test-oracle bench
+.PHONY: demo test test-slow lint kernels test-oracle test-older bench
 
 demo: .venv/.installed
 	$(BIN)/gradwood train examples/penguins.csv --target species --out penguins.gw
@@ -30,6 +31,19 @@ lint: .venv/.dev-installed
 
 test-oracle: .venv-oracle/.installed
 	$(ORACLE_BIN)/pytest -q -n 2 tests/metrics tests/trees tests/boost tests/xgb
+	$(ORACLE_BIN)/pytest -q tests/cuda -k mock_driver  # this Python has a newer NumPy
+
+# Older readers of the files that we write. Each goes in a folder that shadows the newer one.
+test-older: .venv/.dev-installed $(addprefix $(OLDER)/,xgboost-cpu-2.1.4 xgboost-cpu-3.0.5 onnxruntime-1.22.1)
+	PYTHONPATH=$(OLDER)/xgboost-cpu-2.1.4 $(BIN)/pytest -q tests/boost/test_older_xgboost.py
+	PYTHONPATH=$(OLDER)/xgboost-cpu-3.0.5 $(BIN)/pytest -q tests/boost/test_older_xgboost.py
+	PYTHONPATH=$(OLDER)/onnxruntime-1.22.1 $(BIN)/pytest -q tests/trees/test_onnx_graph.py
+
+$(OLDER)/xgboost-cpu-%: | $(BIN)/python
+	$(BIN)/pip install -q --no-compile --no-deps --target $@ xgboost-cpu==$*
+
+$(OLDER)/onnxruntime-%: | $(BIN)/python
+	$(BIN)/pip install -q --no-compile --no-deps --target $@ onnxruntime==$*
 
 bench: .venv-oracle/.installed
 	$(ORACLE_BIN)/python benchmarks/trees.py
@@ -47,5 +61,5 @@ $(BIN)/python:
 
 .venv-oracle/.installed: pyproject.toml
 	test -d .venv-oracle || $(ORACLE_PYTHON) -m venv .venv-oracle
-	$(ORACLE_BIN)/pip install -q --no-compile -e '.[bench]'
+	$(ORACLE_BIN)/pip install -q --no-compile -e '.[bench,cuda]'
 	touch $@

@@ -53,9 +53,9 @@ def train_on_gpu():
 def test_without_the_extra(monkeypatch):
     cuda.require_gpu.cache_clear()
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
-    with pytest.raises(ImportError, match="'cuda' extra"):
+    with pytest.raises(ImportError, match=r"'cuda' extra.*device='cpu'"):
         train_on_gpu()
-    with pytest.raises(ImportError, match="'cuda' extra"):
+    with pytest.raises(ImportError, match=r"'cuda' extra.*device='cpu'"):
         gw.fit("never read.csv", "y", device="cuda")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwood.runtime import workers
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.errors import GradwoodError, MissingExtraError, import_extra
 
 _OR_CPU = "or set device='cpu'."
 
@@ -17,7 +17,10 @@ _OR_CPU = "or set device='cpu'."
 @cache
 def require_gpu() -> None:
     """Raise an error that says what is missing, unless kernels can be compiled and run."""
-    import_extra("numba_cuda", "cuda", "device='cuda'")
+    try:
+        import_extra("numba_cuda", "cuda", "device='cuda'")
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{error} With no NVIDIA GPU, set device='cpu'.") from error
     from numba import cuda
 
     if cuda.config.ENABLE_CUDASIM:

@@ -5,9 +5,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 from numba import cuda
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
@@ -27,8 +29,21 @@ _FUSED = re.compile(r"\b(?:fma\.\w+|mad\.\w+|mul)\.f(?:32|64)\b")
 
 _launching = threading.Lock()  # learners on several threads share the dispatchers and the stream
 
+
+def _load_array_functions() -> None:
+    """numba-cuda 0.30 registers np.row_stack with them, and NumPy 2.5 has dropped that alias."""
+    if not hasattr(np, "row_stack"):
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+        try:
+            import_module("numba.cuda.np.arrayobj")
+        finally:
+            del vars(np)["row_stack"]
+
+
 if not SIMULATED:
     from cuda.core import LaunchConfig, Stream, launch
+
+    _load_array_functions()
 
 
 class Kernel:
