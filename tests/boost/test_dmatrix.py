@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import gradwood as gw
-from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.dmatrix import BorrowedMatrix, dataset_of
 from gradwood.trees.matrix import SparseRows
 
 NAN = np.nan
@@ -26,9 +26,10 @@ def cells(data):
 
 
 @pytest.mark.parametrize("order", "CF")
-def test_float32_is_not_copied(order):
+def test_float32_keeps_its_layout_and_may_be_borrowed(order):
     x = np.ones((5, 3), np.float32, order)
-    assert dataset_of(gw.DMatrix(x)).features.x is x
+    assert dataset_of(gw.DMatrix(x)).features.x.strides == x.strides
+    assert dataset_of(BorrowedMatrix(x)).features.x is x
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,20 @@ def test_a_matrix_with_a_reference_trains_as_it_does_in_memory():
     assert models[0] == models[1]
 
 
-def test_a_query_that_is_cut_by_a_batch_warns():
-    batches = [{"data": X[:3], "qid": qid} for qid in ([0, 0, 1], [1, 2, 2])]
-    with pytest.warns(UserWarning, match="each query in one batch"):
-        assert xgb.QuantileDMatrix(Feed(batches)).get_group().tolist() == [2, 1, 1, 2]
+@pytest.mark.parametrize(
+    ("qids", "sizes", "weights"),
+    [
+        ([[0, 0, 1], [1, 1, 1], [], [1, 2, 2], [3, 3, 3]], [2, 5, 2, 3], [1, 2, 3, 4]),
+        ([[0, 0, 1], [0, 0, 0], [0, 1, 1]], [2, 1, 3, 1, 2], [1, 2, 1, 1, 2]),  # each counts anew
+    ],
+)
+def test_a_query_that_is_cut_by_a_batch_is_one_query(qids, sizes, weights):
+    batches = [{"data": X[: len(qid)], "qid": qid, "weight": np.unique(qid) + 1} for qid in qids]
+    data = xgb.QuantileDMatrix(Feed(batches))
+    assert (data.get_group().tolist(), data.get_weight().tolist()) == (sizes, weights)
+
+
+def test_a_query_with_two_weights_is_refused():
+    batches = [{"data": X[:2], "qid": qid, "weight": [1, 2]} for qid in ([0, 1], [1, 2])]
+    with pytest.raises(ValueError, match="the same weight in each batch"):
+        xgb.DMatrix(Feed(batches))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradwood.boost import fields, matrix_files
+from gradwood.boost import fields, matrix_files, ownership
 from gradwood.boost.categories import Categories, recode
 from gradwood.boost.dataset import Dataset
 from gradwood.boost.features import check_no_infinity, read_batches, read_features
@@ -23,11 +23,12 @@ class DMatrix:
     """Features with their labels, weights, margins and groups, under XGBoost's names.
 
     `data` is a NumPy array, a SciPy sparse matrix, a pandas, Polars or Arrow table, or a file such
-    as "rows.txt?format=libsvm". Float32 features are used in place, so don't change them while the
-    matrix is in use. Everything else is copied. Bins are built on first use and kept.
+    as "rows.txt?format=libsvm". The matrix keeps its own copy, and its bins once they are built.
 
     Among several workers, it holds this worker's rows, and may have none.
     """
+
+    _hold = staticmethod(ownership.copied)
 
     def __init__(
         self,
@@ -66,6 +67,8 @@ class DMatrix:
                 x = recode(features.x, features.categories, known, features.names)
                 features = features._replace(x=x, categories=known)
             feature_types = None
+        if not isinstance(data, Batches):
+            features = features._replace(x=self._hold(features.x, data))
         self._dataset = Dataset(features)
         self.set_info(
             **stored,
@@ -243,6 +246,12 @@ class DMatrix:
     def save_binary(self, fname: StrPath, silent: bool = True) -> None:
         """Save the matrix to a file that the constructor reads. XGBoost doesn't read it."""
         matrix_files.write_matrix(fname, self._dataset.features, self._dataset.row_fields())
+
+
+class BorrowedMatrix(DMatrix):
+    """For the packages above: it uses float32 features in place, so they must not change."""
+
+    _hold = staticmethod(ownership.borrowed)
 
 
 def dataset_of(data: DMatrix) -> Dataset:

@@ -1,5 +1,6 @@
 """Users' arrays, sparse matrices and frames, as the matrix that the tree code takes."""
 
+import copy
 import math
 import sys
 from collections.abc import Iterator
@@ -96,6 +97,7 @@ def _sparse(data: Any) -> SparseRows:
     _check_two_dimensions(data.shape)
     try:
         if hasattr(data, "check_format"):
+            data = copy.copy(data)  # the check replaces its arrays by views of them
             data.check_format(full_check=True)
         rows = data.tocsr()
     except ValueError as error:

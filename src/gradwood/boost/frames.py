@@ -29,6 +29,14 @@ def is_frame(data: Any) -> bool:
     )
 
 
+def shares_memory(x: Array, frame: Any) -> bool:
+    """Return whether the matrix that `read_frame` gave is a view of the frame's own values."""
+    if not (x.size and _is_from(frame, "pandas", "DataFrame", "Series")):
+        return False
+    first = (frame if frame.ndim == 1 else frame.iloc[:, 0]).values
+    return isinstance(first, np.ndarray) and np.may_share_memory(x, first)
+
+
 def _is_from(data: Any, library: str, *classes: str) -> bool:
     module = sys.modules.get(library)  # whoever made a frame has imported its library
     return module is not None and isinstance(data, tuple(getattr(module, c) for c in classes))

@@ -1,9 +1,9 @@
 """DataIter, and its batches as one matrix."""
 
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from gradwood.boost import agreement
 from gradwood.boost.batches import BatchedRows
 from gradwood.boost.dataset import Dataset
-from gradwood.boost.dmatrix import DMatrix, dataset_of
+from gradwood.boost.dmatrix import BorrowedMatrix, DMatrix, dataset_of
 from gradwood.boost.features import Features
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -56,7 +56,7 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
     """Pass over the batches once. Return them as features, and arguments for `set_info`."""
     parts: list[agreement.Description] = []
     fingerprints, given = [], []
-    last_query: list[Any] = []
+    outer_queries = []
     for batch in _batches(source, options):
         given.append({field: values for field, values in batch.row_fields().items() if values.size})
         part = agreement.describe(batch.features, given[-1])
@@ -64,13 +64,8 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
             part = part._replace(categories=parts[-1].categories)
         parts.append(part)
         fingerprints.append(batch.checksums())
-        if last_query and batch.outer_queries[:1] == last_query:
-            warnings.warn(
-                "A batch starts with the qid that the one before it ends with. They count as two "
-                "queries: keep each query in one batch.",
-                stacklevel=3,
-            )
-        last_query = batch.outer_queries[1:] or last_query
+        if "group" in given[-1]:
+            outer_queries.append(batch.outer_queries)
     if not parts and current().size == 1:
         raise GradwoodError("The iterator must give at least 1 batch, but `next` gave none.")
     if not parts:
@@ -89,6 +84,10 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
         field: np.concatenate([each[field] for each in given if field in each])
         for field in table.fields
     }
+    if outer_queries and all(outer_queries):
+        _join_queries(
+            info, outer_queries, [len(each["group"]) for each in given if "group" in each]
+        )
     for each in given:
         if "feature_weights" in each:
             info.setdefault("feature_weights", each["feature_weights"])
@@ -98,13 +97,30 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
     return Features(x, table.names, table.types, table.categories), info
 
 
+def _join_queries(info: dict[str, Array], outer_ids: list[list[Any]], counts: list[int]) -> None:
+    """Make one query of a qid that runs on into the next batch, as it is in one table."""
+    meetings = [(before[-1], after[0]) for before, after in pairwise(outer_ids)]
+    if any(last > first for last, first in meetings):  # each batch numbers its own queries
+        return
+    begins = np.ones(sum(counts), bool)
+    begins[np.cumsum(counts)[:-1]] = [last != first for last, first in meetings]
+    info["group"] = np.add.reduceat(info["group"], np.flatnonzero(begins))
+    if len(weights := info.get("weight", np.empty(0))) == len(begins):
+        if (weights[begins][begins.cumsum() - 1] != weights).any():
+            raise GradwoodError(
+                "A qid runs on from one batch into the next, with another weight there. Give a "
+                "query the same weight in each batch, or different queries different ids."
+            )
+        info["weight"] = weights[begins]
+
+
 def _batches(source: DataIter, options: dict[str, Any]) -> Iterator[Dataset]:
     given: list[DMatrix] = []
 
     def input_data(*positional: Any, **arguments: Any) -> None:
         if positional:
             raise TypeError("Keyword arguments are required, as in input_data(data=X, label=y).")
-        given.append(DMatrix(**arguments, **options))
+        given.append(BorrowedMatrix(**arguments, **options))
 
     source.reset()
     while source.next(input_data):

@@ -19,7 +19,7 @@ from gradwood.xgb._fit_arguments import (
     evaluation_rows,
     split_metrics,
 )
-from gradwood.xgb._matrices import DMatrix, QuantileDMatrix
+from gradwood.xgb._matrices import BorrowedQuantileMatrix, DMatrix
 from gradwood.xgb._parameters import Parameters, for_a_fitted_booster
 from gradwood.xgb._positional import tolerate_positional
 from gradwood.xgb.callback import EvalsLog
@@ -166,7 +166,7 @@ class XGBModel(Parameters):
         arguments = {**rows, **self._matrix_options(), "feature_weights": feature_weights}
         if self.booster == "gblinear" or self.tree_method in ("exact", "approx"):
             return DMatrix(**arguments)
-        return QuantileDMatrix(**arguments, max_bin=params.get("max_bin"), ref=ref)
+        return BorrowedQuantileMatrix(**arguments, max_bin=params.get("max_bin"), ref=ref)
 
     def _matrix_options(self) -> dict[str, Any]:
         return {

@@ -5,17 +5,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gradwood.boost import dmatrix
+from gradwood.boost import dmatrix, ownership
 from gradwood.boost.batches import BatchedRows
 from gradwood.boost.binning import check_reference
 from gradwood.boost.categories import Categories
 from gradwood.boost.dataset import Dataset
 from gradwood.boost.parameters import parse_parameters
-from gradwood.runtime.arrays import read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
 from gradwood.runtime.workers import current
-from gradwood.trees.matrix import SparseRows, whole
+from gradwood.trees.matrix import whole
 from gradwood.xgb._batches import DataIter, read_iterator
 from gradwood.xgb._positional import tolerate_positional
 from gradwood.xgb.config import get_config
@@ -41,7 +40,7 @@ class DMatrix(dmatrix.DMatrix):
     missing: float = np.nan
     nthread = -1
     silent = False
-    _copies = True
+    _joins_batches = True
 
     @tolerate_positional
     def __init__(
@@ -87,15 +86,13 @@ class DMatrix(dmatrix.DMatrix):
         }
         if not isinstance(data, DataIter):
             super().__init__(data, **info, **options)
-            if self._copies:
-                self._own_features(data)
             return
         if given := [name for name, value in info.items() if value is not None]:
             raise GradwoodError(
                 f"With a DataIter, `{given[0]}` comes with each batch: pass it to `input_data`."
             )
         features, info = read_iterator(data, **options)
-        if self._copies:
+        if self._joins_batches:
             features = features._replace(x=whole(features.x))
         self._dataset = Dataset(features)
         self.set_info(**info)
@@ -104,27 +101,18 @@ class DMatrix(dmatrix.DMatrix):
         """Return the categories that came with a frame."""
         return exported(super().get_categories(), export_to_arrow)
 
-    def _own_features(self, data: Any) -> None:
-        """Let the caller go on to change or reuse their array, as XGBoost does."""
-        x = whole(self._dataset.features.x)
-        if isinstance(x, SparseRows):
-            starts, columns, values = (read_only(part.copy(), part.dtype.type) for part in x[:3])
-            x = SparseRows(starts, columns, values, x.shape)
-        elif not isinstance(data, np.ndarray) or np.may_share_memory(x, data):
-            x = x.copy(order="K")
-        self._dataset.set_features(x=x)
-
 
 class QuantileDMatrix(DMatrix):
     """A matrix for `hist` training that spends no memory on a copy.
 
-    Float32 features are used in place, so don't change them while the matrix is in use. `max_bin`
+    A float32 array is used in place, and is read-only for as long as the matrix lives. `max_bin`
     must equal training's. A matrix to evaluate on takes the training matrix as `ref`. From a
     `DataIter` it keeps only bins, and reads the iterator again for what they can't answer exactly.
     """
 
     ref: DMatrix | None = None
-    _copies = False
+    _joins_batches = False
+    _hold = staticmethod(ownership.write_protected)
 
     @tolerate_positional
     def __init__(
@@ -195,6 +183,12 @@ class QuantileDMatrix(DMatrix):
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> NoReturn:
         raise GradwoodError("Slicing a QuantileDMatrix is not supported. Use a DMatrix.")
+
+
+class BorrowedQuantileMatrix(QuantileDMatrix):
+    """For an estimator's `fit`, during which the caller can't change the features."""
+
+    _hold = staticmethod(ownership.borrowed)
 
 
 class ExtMemQuantileDMatrix(QuantileDMatrix):
