@@ -225,3 +225,43 @@ def test_a_model_with_names_wants_them_in_a_matrix():
     with pytest.raises(ValueError, match="did not contain feature names"):
         booster.predict(xgb.DMatrix(x))
     assert booster.predict(xgb.DMatrix(x), validate_features=False).shape == (3,)
+
+
+def test_a_slice_that_ends_before_it_begins_is_refused():
+    booster = xgb.train({}, xgb.DMatrix(np.eye(4), range(4)), 5)
+    assert [booster[part].num_boosted_rounds() for part in np.s_[3:, :0, 0:0]] == [2, 5, 5]
+    for part in np.s_[3:0, 3:2]:
+        with pytest.raises(ValueError, match="Invalid slice"):
+            booster[part]
+
+
+@pytest.mark.parametrize("gamma", [0, 1e9])
+def test_base_weights_are_xgboosts(xgboost, gamma):
+    x = np.random.default_rng(0).integers(6, size=(200, 2))
+    found = []
+    for library in xgb, xgboost:
+        booster = library.train({"max_depth": 2, "gamma": gamma}, library.DMatrix(x, x.prod(1)), 1)
+        model = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]
+        found.append(model["trees"][0]["base_weights"])
+    assert_allclose(*found, atol=1e-5)
+
+
+def test_a_metrics_parameters_are_in_the_configuration(xgboost):
+    params = {"objective": "survival:aft", "aft_loss_distribution": "logistic"}
+    ours, theirs = (
+        json.loads(library.train(params, data, 1).save_config())["learner"]["metrics"]
+        for library in (xgb, xgboost)
+        for data in [library.DMatrix(np.eye(2), label_lower_bound=[1, 2], label_upper_bound=[1, 3])]
+    )
+    assert ours == theirs and "aft_loss_param" in ours[0]
+
+
+def test_a_metrics_cutoff_in_xgboosts_configuration_is_not_the_objectives(xgboost):
+    params = {
+        "objective": "rank:ndcg",
+        "eval_metric": "ndcg@2",
+        "lambdarank_num_pair_per_sample": 7,
+    }
+    booster = xgb.Booster()
+    booster.load_config(xgboost.train(params, xgboost.DMatrix(np.eye(2), [0, 1]), 1).save_config())
+    assert booster.learner.parameters["lambdarank_num_pair_per_sample"] == 7

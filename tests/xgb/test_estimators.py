@@ -252,3 +252,11 @@ def test_another_kind_of_estimators_file_is_refused(tmp_path):
     xgb.XGBClassifier(n_estimators=1).fit(X, CODES).save_model(tmp_path / "model.json")
     with pytest.raises(TypeError, match="Expecting: regressor, got: classifier"):
         xgb.XGBRegressor().load_model(tmp_path / "model.json")
+
+
+@pytest.mark.parametrize("rounds", [None, (0, 0), (1, 0), (0, 20)])
+def test_shap_values_add_up_to_predict_after_early_stopping(rounds):
+    model = xgb.XGBRegressor(learning_rate=0.6, early_stopping_rounds=20)
+    model.fit(X[:100], Y[:100], eval_set=[(X[100:], Y[100:])], verbose=False)
+    values, bias = xgb.interpret.shap_values(model, X, iteration_range=rounds)
+    assert_allclose(values.sum(1) + bias, model.predict(X, iteration_range=rounds), atol=1e-4)

@@ -190,3 +190,20 @@ def test_checkpoints_are_named_by_the_whole_models_round(as_pickle, tmp_path):
 def test_misuse_of_train(options, error, message):
     with pytest.raises(error, match=message):
         xgb.train({}, xgb.DMatrix(X, Y), **options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("suffix", ["ubj", "pkl"])
+def test_a_checkpoint_replaces_only_the_same_jobs(tmp_path, suffix):
+    def run(x, **params):
+        saving = callback.TrainingCheckPoint(tmp_path, as_pickle=suffix == "pkl", interval=1)
+        xgb.train(params, xgb.DMatrix(x, Y), 2, callbacks=[saving])
+        return {path.stem: path.read_bytes() for path in tmp_path.iterdir()}
+
+    first, retrained = run(X), run(X, eta=0.1)
+    assert list(first) == list(retrained) == ["model_1"] and first != retrained
+    (tmp_path / f"model_1-2.{suffix}").write_text("my notes")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=f"the checkpoint is .*model_1-3.{suffix}"):
+            found = run(X[:, :2])
+        assert found.pop("model_1-3") and found == retrained | {"model_1-2": b"my notes"}

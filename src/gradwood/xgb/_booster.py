@@ -89,6 +89,8 @@ class Booster:
         step = 1 if val.step is None else operator.index(val.step)
         if min(begin, end) < 0 or step < 1:
             raise GradwoodError("Slice a Booster with begin >= 0, end >= 0 and step >= 1.")
+        if val.stop is not None and end < begin:
+            raise GradwoodError(f"Invalid slice [{begin}:{end}]: it ends before it begins.")
         if begin == end != 0:
             raise GradwoodError("Empty slice is not allowed.")
         return self._around(self.learner.slice(begin, end, step))

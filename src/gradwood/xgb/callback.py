@@ -2,15 +2,18 @@
 
 import math
 import pickle
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from gradwood import loop
 from gradwood.runtime.errors import GradwoodError, suggest
-from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.runtime.files import StrPath, atomic_writer, locked
+from gradwood.runtime.naming import free_name
 from gradwood.xgb import collective
 from gradwood.xgb._positional import tolerate_positional
+from gradwood.xgb._saved_models import same_job
 
 __all__ = [
     "EarlyStopping",
@@ -192,7 +195,11 @@ class EvaluationMonitor(TrainingCallback):
 
 
 class TrainingCheckPoint(TrainingCallback):
-    """Every `interval` rounds, save the model as `directory/name_<round>.ubj`, or `.pkl`."""
+    """Every `interval` rounds, save the model as `directory/name_<round>.ubj`, or `.pkl`.
+
+    That replaces only a model with the same features, objective and outputs. Beside any other file
+    of that name it writes `name_<round>-2.ubj`, and says so.
+    """
 
     default_format = "ubj"
 
@@ -201,7 +208,7 @@ class TrainingCheckPoint(TrainingCallback):
     ) -> None:
         if interval < 1:
             raise GradwoodError(f"interval must be 1 or more, not {interval}.")
-        self._directory = Path(directory)
+        self._directory = Path(directory).expanduser()
         self._name = name
         self._as_pickle = as_pickle
         self._interval = interval
@@ -218,11 +225,13 @@ class TrainingCheckPoint(TrainingCallback):
             return False
         suffix = "pkl" if self._as_pickle else self.default_format
         path = self._directory / f"{self._name}_{self._starting_round + epoch}.{suffix}"
-        if self._as_pickle:
-            with atomic_writer(path) as stream:
-                pickle.dump(model, stream)
-        else:
-            model.save_model(path)
+        content = pickle.dumps(model) if self._as_pickle else model.save_raw(suffix)
+        with locked(self._directory):
+            free = free_name(path, lambda old: same_job(old, content))
+            with atomic_writer(free) as stream:
+                stream.write(content)
+        if free != path:
+            warnings.warn(f"{path} is not this model's, so the checkpoint is {free}.", stacklevel=2)
         return False
 
 

@@ -38,13 +38,15 @@ def shap_values(
             )
     else:
         X = DMatrix(
-            X,
+            X if isinstance(model, Booster) else model._features(X),
             missing=getattr(model, "missing", None) if missing is None else missing,
             feature_types=model.feature_types if not isinstance(model, Booster) else None,
         )
-    if iteration_range is None:
-        iteration_range = (0, 0) if isinstance(model, Booster) else model._rounds_to_use(None)
+    rounds = iteration_range or (0, 0)
     both = booster.predict(
-        X, pred_contribs=True, iteration_range=iteration_range, validate_features=validate_features
+        X,
+        pred_contribs=True,
+        iteration_range=rounds if isinstance(model, Booster) else model._rounds_to_use(rounds),
+        validate_features=validate_features,
     )
     return both[..., :-1], both[..., -1]
