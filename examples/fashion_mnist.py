@@ -58,7 +58,7 @@ def main():
     updates = options.epochs * math.ceil(len(labels) / BATCH_SIZE)
     one_cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=updates)
 
-    trainer = gw.Trainer(net, optimizer, gw.TrainConfig(log_interval=200))
+    trainer = gw.Trainer(net, optimizer, gw.TrainConfig(max_grad_norm=1.0, log_interval=200))
     trainer.set_loss(nn.CrossEntropyLoss())
     trainer.add_metric(
         "accuracy", lambda out, y: (out.argmax(1) == y).float().mean(), maximize=True

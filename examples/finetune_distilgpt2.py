@@ -58,7 +58,9 @@ def fine_tune(folder, kill_at, resume):
         return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets.flatten())
 
     loader = DataLoader(SENTENCES, batch_size=2, shuffle=True, collate_fn=collate)
-    config = gw.TrainConfig(gradient_accumulation_steps=2, log_interval=1, seed=0)
+    config = gw.TrainConfig(
+        max_grad_norm=1.0, gradient_accumulation_steps=2, log_interval=1, seed=0
+    )
     trainer = gw.Trainer(model, gw.optim.SGD(model.named_parameters(), lr=0.01), config)
     trainer.set_loss(next_token_loss)
     trainer.add_callback(gw.loop.Progress())

@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `import gradwood` costs nothing and needs no extra.
 # __init__.pyi lists them again, for editors and type checkers.

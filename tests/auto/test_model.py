@@ -285,3 +285,13 @@ def test_evaluation_keeps_a_last_row_of_a_known_category(tmp_path):
     good = table[table.grade == "Good"]
     pd.concat([good, table[:1].assign(y=good.y.mean())]).to_csv(tmp_path / "t.csv", index=False)
     assert model.evaluate(tmp_path / "t.csv")["rows"] == 21
+
+
+def test_categories_that_are_not_ascii_match_whichever_xgboost_wrote_them(tmp_path, xgboost):
+    frame = pd.DataFrame({"town": pd.Categorical(["Genève", "Lyon", "Zürich"] * 20)})
+    y = np.array([1.0, 5.0, 9.0] * 20)
+    booster = xgboost.train({"eta": 1}, xgboost.DMatrix(frame, y, enable_categorical=True), 9)
+    booster.save_model(tmp_path / "m.ubj")
+    for rows in (slice(None), slice(2, 3)):
+        predicted = gw.load(tmp_path / "m.ubj").predict(frame.astype(str)[rows])
+        np.testing.assert_allclose(predicted, y[rows], atol=0.01)

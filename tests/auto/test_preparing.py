@@ -1,6 +1,5 @@
 """A table gives the same rows, schema and messages whole, in pieces and among workers."""
 
-import pickle
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from gradwood.auto.preparing import Roles, prepare
 from gradwood.auto.reading import opened, read_labelled
 from gradwood.auto.rows import dense
 from gradwood.auto.settings import read_request
-from gradwood.runtime import scratch
+from gradwood.runtime import plain_data, scratch
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, joined
 from gradwood.tables import categories, hashes, loading, share, table
@@ -28,7 +27,7 @@ from gradwood.tables.source import Source
 
 
 class Threads(Workers):
-    """Workers that are threads of this process, and send each other pickles."""
+    """Workers that are threads of this process, and send each other plain data."""
 
     def __init__(self, size):
         self.size, self.own = size, threading.local()
@@ -39,9 +38,9 @@ class Threads(Workers):
         return self.own.rank
 
     def gather(self, value):
-        self.sent[self.rank] = pickle.dumps(value)
+        self.sent[self.rank] = plain_data.to_bytes(value)
         self.barrier.wait()
-        values = list(map(pickle.loads, self.sent))
+        values = list(map(plain_data.from_bytes, self.sent))
         self.barrier.wait()
         return values
 

@@ -49,6 +49,19 @@ def test_a_model_trained_for_a_metric_comes_near_the_best_possible(metric, scale
     assert LOSSES[metric](fresh["y"], model.predict(fresh)).mean() < slack * best
 
 
+@pytest.mark.parametrize("metric", ["mae", "mape", "mphe", "rmsle"])
+def test_a_net_trains_for_the_metric_too(metric):
+    pytest.importorskip("torch")
+    table, fresh = skewed(1500, 0, 9), skewed(3000, 1, 9)
+    changes = {"net_epochs": 12, "net_width": 16, "net_members": 1, "folds": 2}
+    model = gw.fit(table, "y", model="net", metric=metric, set=changes)
+    the_mean = 9 * np.exp(fresh["x"] + 0.5)  # which the squared error would aim at
+    ours, of_mean = (
+        LOSSES[metric](fresh["y"], it).mean() for it in (model.predict(fresh), the_mean)
+    )
+    assert ours < of_mean
+
+
 def test_the_absolute_error_stands_beside_the_median(tmp_path):
     table, fresh = skewed(501), skewed(400, 1)
     gw.fit(table, "y", set={"rounds": 3}, out=tmp_path / "m.gw")

@@ -23,6 +23,11 @@ FITS = {
     "numbers": {"target": "price", "drop": "grade", "weight": "weight", "set": TREES},
     "blend": {"target": "price", "drop": "grade", "model": "blend", "set": TREES | NET},
 }
+#: Since version 2 of the model: on a table with rare levels, ranks, a unit and a zone.
+MEANINGS = {
+    "positive": {"target": "claim", "drop": "serial", "set": {"rounds": 6}, "effort": "fast"},
+    "offset": {"target": "serial", "drop": "claim", "metric": "mae", "set": TREES},
+}
 BOOSTERS = {
     "forest.json": {"max_depth": 3, "objective": "reg:squarederror"},
     "dart.ubj": {"max_depth": 3, "booster": "dart", "rate_drop": 0.5},
@@ -58,10 +63,10 @@ def fit(name, **keywords):
     return gw.fit("table.csv", threads=1, **FITS[name], **keywords)
 
 
-def answers(model):
+def answers(model, table="table.csv"):
     if model.classes:
-        return model.predict_proba("table.csv")
-    return np.column_stack([model.predict("table.csv"), model.predict_interval("table.csv")])
+        return model.predict_proba(table)
+    return np.column_stack([model.predict(table), model.predict_interval(table)])
 
 
 def boost(rounds, folder, resume=None):
@@ -97,11 +102,32 @@ def write_table(n_rows=300):
     pd.DataFrame(columns).to_csv("table.csv", index=False, float_format="%.2f")
 
 
+def write_meanings(n_rows=300):
+    rng = np.random.default_rng(1)
+    mass, rank, hours = rng.random(n_rows), rng.integers(3, size=n_rows), np.arange(n_rows) * 31
+    owner = (90 * rng.random(n_rows) ** 3).astype(int)
+    signal = mass + rank + owner % 2 + (hours % 24 < 12)
+    columns = {
+        "mass": [f"{it:.2f} kg" for it in mass],
+        "size": pd.Categorical.from_codes(rank, ["small", "medium", "large"], ordered=True),
+        "owner": [f"owner {it}" for it in owner],
+        "seen": pd.to_datetime(hours, unit="h", utc=True).tz_convert("Europe/Oslo"),
+        "claim": np.where(signal > 3, "fraud", "sound"),
+        "serial": 1e9 + signal,
+    }
+    pd.DataFrame(columns).to_parquet("meanings.parquet")
+
+
 def write_all():
     write_table()
     expected, (x, y) = {}, features()
     for name in FITS:
         expected[name] = answers(fit(name, out=f"{name}.gw"))
+    write_meanings()
+    for name, keywords in MEANINGS.items():
+        model = gw.fit("meanings.parquet", threads=1, out=f"{name}.gw", **keywords)
+        expected[name] = answers(model, "meanings.parquet")
+    model.export("offset.ubj")
     for name, steps in ("classes", 3), ("blend", 8):  # the second ends within the net's training
         with contextlib.suppress(Killed):
             fit(name, checkpoint=f"{name}.gw.ckpt", checkpoint_every=0, callbacks=[Kill(steps)])
@@ -120,6 +146,7 @@ def write_all():
     expected |= {f"{name} estimator": it.predict(x) for name, it in estimators.items()}
 
     expected["learner"], _ = boost(6, "run")
+    shutil.rmtree("run")
     boost(3, "run")
     Path("run/last.ckpt").rename("learner.ckpt")
 

@@ -40,6 +40,19 @@ def test_a_model_opens(expected, name):
     assert facts["columns"]["sold"] == "datetime" and facts["score"] < facts["constant_score"]
 
 
+@pytest.mark.parametrize("name", released.MEANINGS)
+def test_a_model_keeps_the_meanings_of_its_columns(expected, name):
+    if name not in expected:
+        pytest.skip("that release had no such meanings")
+    found = released.answers(gw.load(f"{name}.gw"), "meanings.parquet")
+    assert_allclose(found, expected[name], atol=1e-5, rtol=0)
+
+
+def test_a_model_saved_again_predicts_the_same(expected):
+    gw.load("numbers.gw").save("again.gw")
+    assert_allclose(released.answers(gw.load("again.gw")), expected["numbers"], atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["classes", "blend"])
 def test_a_killed_fit_resumes(expected, name, caplog):
     if name == "blend":

@@ -93,3 +93,23 @@ def test_progress_and_loggers_report_every_so_many_rounds(tmp_path, capsys):
         assert [float(row["valid-logloss"]) for row in csv.DictReader(stream)] == expected
     events = reader.EventAccumulator(str(tmp_path)).Reload().Scalars("valid-logloss")
     assert [event.value for event in events] == pytest.approx(expected)
+
+
+def test_a_custom_metric_is_watched_in_its_own_direction():
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    data = gw.DMatrix(x, x[:, 0])
+
+    def closeness(predictions, matrix):
+        return "closeness", -np.abs(predictions - matrix.get_label()).mean()
+
+    def rounds():
+        stopping = gw.loop.EarlyStopping(2)
+        result = gw.Learner().train(
+            data, 8, evals=[(data, "all")], metric=closeness, callbacks=[stopping]
+        )
+        return result.final_epoch
+
+    with pytest.raises(gw.GradwoodError, match="higher or lower is better"):
+        rounds()
+    closeness.higher_is_better = True
+    assert rounds() == 8

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto.derived import Derived
-from gradwood.boost import DMatrix, PredictionType
+from gradwood.boost import PredictionType
+from gradwood.boost.dmatrix import BorrowedMatrix
 from gradwood.boost.learner import learner_of
 from gradwood.boost.model import ModelData
 from gradwood.boost.model_file import decode_model, encode_model
@@ -62,7 +63,7 @@ class Trees:
 
     def contributions(self, x: Matrix) -> Array:
         """Return SHAP values as (rows, outputs, features + baseline)."""
-        wide = DMatrix(self.derived.widen(x), nthread=self.threads)
+        wide = BorrowedMatrix(self.derived.widen(x), nthread=self.threads)
         values = self._learner.predict(
             wide, PredictionType.CONTRIBUTION, validate_features=False, strict_shape=True
         )

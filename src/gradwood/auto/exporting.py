@@ -15,6 +15,7 @@ from gradwood.auto.reading import Encoding
 from gradwood.auto.storage import Contents, encoding_to_json
 from gradwood.boost.model import ModelData
 from gradwood.boost.model_file import encode_model
+from gradwood.boost.model_file.compatibility import with_one_base_score
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import atomic_writer, is_stream, locked
 from gradwood.runtime.naming import existing_names, free_name
@@ -49,7 +50,7 @@ def export(
     else:
         # With no names in the file, XGBoost takes the plain matrix that `transform` gives.
         unnamed = replace(forest.data, feature_names=[], categories=[])
-        content = encode_model(unnamed, "json" if suffix == ".json" else "ubj")
+        content = encode_model(with_one_base_score(unnamed), "json" if suffix == ".json" else "ubj")
     names = [feature.name for feature in contents.encoding.schema.features]
     encoding = {
         "format": FORMAT,

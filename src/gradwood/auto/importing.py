@@ -1,16 +1,19 @@
 """Makes a model of one of XGBoost's files, which predicts as whatever saved it would."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from gradwood.auto.boosting import Trees
 from gradwood.auto.messages import note
 from gradwood.auto.reading import Encoding
 from gradwood.auto.tasks import TASKS
+from gradwood.boost.cut_names import LOST, are_cut, completed
 from gradwood.boost.model import ModelData
 from gradwood.boost.slicing import slice_model
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import Label, Schema
+from gradwood.tables import Label, Schema, Table
+from gradwood.tables.wording import listed
 
 
 def from_xgboost(content: bytes, name: str, threads: int | None) -> tuple[Encoding, Trees]:
@@ -49,3 +52,21 @@ def _label(data: ModelData, classes: Any) -> Label:
     if classes is None or len(classes) != count:
         return Label("label", task, tuple(range(count)))
     return Label.from_json({"name": "label", "task": task, "classes": classes, "decimal": None})
+
+
+def with_whole_names(schema: Schema, batch: Table) -> Schema:
+    """Complete the names of categories that XGBoost 3.1 to 3.3 cut short, from a table's own."""
+    columns = list(schema.columns)
+    for place, column in enumerate(columns):
+        if not are_cut(column.categories):
+            continue
+        given = sorted(set(batch.cells(column.name).keys.drop_null().to_pylist()))
+        names = tuple(completed(column.categories, given))
+        if (unknown := set(given).difference(names)) and any(LOST in it for it in names):
+            raise GradwoodError(
+                f"XGBoost lost the last names of column {column.name!r} when it saved this model, "
+                f"so {listed(sorted(unknown))} can't be matched. Score a table that has all of its "
+                "categories, or train the model again with XGBoost 3.4."
+            )
+        columns[place] = replace(column, categories=names)
+    return schema if tuple(columns) == schema.columns else replace(schema, columns=tuple(columns))

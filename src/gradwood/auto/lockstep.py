@@ -18,6 +18,7 @@ from gradwood.auto.job import Job
 from gradwood.auto.rows import Rows
 from gradwood.auto.validation import Fold
 from gradwood.boost import DMatrix, Learner
+from gradwood.boost.dmatrix import BorrowedMatrix
 from gradwood.boost.learner import learner_of, model_of
 from gradwood.boost.model import ModelData
 from gradwood.boost.training import Boosting
@@ -34,7 +35,7 @@ _TREES_AHEAD = 8  # that each fold may grow before threads wait for one another
 def matrix(rows: Rows, categorical: Sequence[bool], threads: int) -> DMatrix:
     """Features beyond those in `categorical` are derived ones, and so numbers."""
     bounds, derived = rows.query_bounds(), rows.x.shape[1] - len(categorical)
-    return DMatrix(
+    return BorrowedMatrix(
         rows.x,
         rows.labels,
         weight=rows.unit_weights(),

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from gradwood.auto import exporting, reporting, results, scores, storage
+from gradwood.auto.importing import with_whole_names
 from gradwood.auto.messages import note, note_reading, warn
 from gradwood.auto.paths import check_outputs, check_report_path
 from gradwood.auto.reading import Encoding, Names, Reading, find_all, opened, read_labelled
@@ -218,6 +219,8 @@ class Model:
             names = find_all(source, keep, "--keep")
             encoding = self._encoding_for(source)
             for batch in source.batches(encoding.schema, text=names):
+                if self._contents.training is None and not source.sparse:
+                    encoding = replace(encoding, schema=with_whole_names(encoding.schema, batch))
                 x = encoding.matrix(batch, threads, drift)
                 yield x, {name: batch.column(name) for name in names}
             note_reading(source.notes)

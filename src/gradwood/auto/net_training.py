@@ -65,8 +65,13 @@ def train_net(job: Job) -> tuple[Net, Array, list[str]]:
     if job.validation.training.workers.size > 1:
         return _train_net(job)
     with alone():
-        trained = _train_net(job)
-    return current().from_first(trained)
+        net, outputs, notes = _train_net(job)
+    if (workers := current()).size > 1:
+        sent = net.to_json(), net.to_bytes(), outputs, notes
+        record, content, outputs, notes = workers.from_first(sent)
+        if workers.rank:
+            net = Net.restore(record, content, len(job.encoding.schema.features), net.threads)
+    return net, outputs, notes
 
 
 def _train_net(job: Job) -> tuple[Net, Array, list[str]]:
@@ -121,13 +126,14 @@ def _run(
 
     order = np.argsort(np.concatenate([fold.places for fold in folds]))
     quantiles = job.parameters.get("quantile_alpha", ())
+    slope = job.parameters.get("huber_slope", 1.0)
     learnt = [fold.training for fold in folds]
     training = list(map(_part, learnt)) if rows.place is None else list(map(_share, learnt))
     predictor, outputs, scores = train(
         training,
         [_part(fold.held_out) for fold in folds],
         [feature.categorical for feature in features],
-        _target(label.task, rows, quantiles),
+        replace(_target(label.task, rows, quantiles), metric=job.loss.metric, slope=slope),
         job.baseline.guess(job.loss.metric),
         Recipe(**settings),
         lambda outputs: job.score(outputs[order]).model,

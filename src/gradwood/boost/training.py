@@ -53,6 +53,7 @@ class Boosting(loop.Trainable):
             raise GradwoodError(f"Evaluation sets need different names, and these are {names}.")
         self._first_parameters = _as_texts(learner.parameters)
         self._gathered: dict[tuple[Dataset, int], DMatrix] = {}
+        self._custom_names: set[str] = set()
         #: The latest round's (set, metric, value), in order.
         self.scores: list[tuple[str, str, float]] = []
 
@@ -102,6 +103,7 @@ class Boosting(loop.Trainable):
             raise GradwoodError(
                 f"A custom metric must return (name, value) or a list of them, not {result!r}."
             ) from None
+        self._custom_names = {name for name, _ in scores}
         return workers.from_first(scores)
 
     def _without_features(self, data: Dataset, workers: Workers) -> DMatrix:
@@ -117,12 +119,17 @@ class Boosting(loop.Trainable):
                 self._gathered[key] = DMatrix(np.empty((all_rows, 0), np.float32), **joined)
         return self._gathered[key]
 
-    def maximizes(self, metric: str) -> bool:
-        """A custom metric is minimised, unless it has the name of one that is not."""
+    def maximizes(self, metric: str) -> bool | None:
+        """A custom metric says by its `higher_is_better`, or by having a built-in one's name."""
+        if not self.scores:
+            return False  # there is nothing to watch yet, and it is asked again when there is
         named = {f"{name}-{own}": own for name, own, _ in self.scores}
-        own = named.get(metric) or (self.scores[-1][1] if self.scores else "")
+        own = named.get(metric) or self.scores[-1][1]
+        said = getattr(self._metric, "higher_is_better", None)
+        if said is not None and own in self._custom_names:
+            return bool(said)
         entry = METRICS.get(own.removesuffix("-").partition("@")[0])
-        return entry is not None and entry.maximize
+        return None if entry is None else entry.maximize
 
     def snapshot(self) -> dict[str, Any]:
         return self.learner._ensemble.bookmark()

@@ -34,25 +34,31 @@ def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
     A pipe, a device or a descriptor such as /dev/stdout is appended to instead.
     """
     if is_stream(path):
-        with open(path, "ab") as stream:
+        with _named(path), open(path, "ab") as stream:
             yield stream
         return
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
+    with _named(path, partial), _removed_at_end(partial), ExitStack() as in_use:
         # The old file's mode holds from the first byte, in case it is private.
         mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
         opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
-        with _removed_at_end(partial), ExitStack() as in_use:
-            with open(partial, "xb", opener=opener) as stream:
-                in_use.enter_context(locked(partial))
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            if mode is not None:
-                with suppress(PermissionError):  # some file systems have no modes
-                    partial.chmod(mode)  # the umask may have narrowed it
-            os.replace(partial, target)
+        with open(partial, "xb", opener=opener) as stream:
+            in_use.enter_context(locked(partial))
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        if mode is not None:
+            with suppress(PermissionError):  # some file systems have no modes
+                partial.chmod(mode)  # the umask may have narrowed it
+        os.replace(partial, target)
+
+
+@contextmanager
+def _named(path: StrPath, partial: Path | None = None) -> Iterator[None]:
+    """Make a failure to write name the file that the user knows."""
+    try:
+        yield
     except OSError as error:
         if error.errno is not None and error.filename in (None, partial, str(partial)):
             error.filename = os.fspath(path)

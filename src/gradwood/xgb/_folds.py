@@ -145,7 +145,7 @@ class FoldBoosting(loop.Trainable):
         means = {f"{data}-{metric}": mean for data, metric, (mean, _) in self.scores}
         return loop.Evaluation(self.scores[-1][2][0], means) if means else None
 
-    def maximizes(self, metric: str) -> bool:
+    def maximizes(self, metric: str) -> bool | None:
         return self._folds[0].maximizes(metric)
 
     def snapshot(self) -> list[Any]:

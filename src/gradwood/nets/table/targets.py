@@ -20,6 +20,9 @@ class Target:
     """The net learns (label - center) / spread. Margins are (folds, members, outputs, rows).
 
     Predictions stay within `bounds`, lest a net give a price below 0, for one.
+
+    `metric` names a loss that takes the place of the task's own: mae, mape, mphe (whose slope is
+    `slope`) or rmsle. The others are least at the mean, as the task's is.
     """
 
     task: str
@@ -27,6 +30,8 @@ class Target:
     center: float = 0.0
     spread: float = 1.0
     quantiles: Sequence[float] = ()
+    metric: str = ""
+    slope: float = 1.0
 
     @classmethod
     def learn(
@@ -65,7 +70,9 @@ class Target:
     def losses(self, margins: Tensor, scaled: Tensor) -> Tensor:
         """Return (folds, rows): the mean of the members' own losses, so that each learns alone."""
         labels = scaled[:, None, None].expand(-1, margins.shape[1], -1, -1)
-        if self.task == "binary":
+        if self.metric in ("mae", "mape", "mphe", "rmsle"):
+            each = self._errors(margins, labels)
+        elif self.task == "binary":
             each = functional.binary_cross_entropy_with_logits(margins, labels, reduction="none")
         elif self.task == "multiclass":
             each = -margins.log_softmax(2).gather(2, labels.long())
@@ -78,6 +85,21 @@ class Target:
         else:
             each = (margins - labels).square()
         return each.mean(dim=(1, 2))
+
+    def _errors(self, margins: Tensor, labels: Tensor) -> Tensor:
+        if self.task == "count":
+            margins = margins.clamp(max=_MOST_LOG_COUNT).exp() * (1 + _excess(margins))
+        errors, truth = margins - labels, self.center + self.spread * labels
+        if self.metric == "mape":
+            return errors.abs() * self.spread / truth.abs().clamp(min=1e-6 * self.spread)
+        if self.metric == "rmsle":
+            # Below the least label the logarithm goes on as its tangent, and so stays defined.
+            floor, predicted = max(self.bounds[0], 0), self.center + self.spread * margins
+            logs = predicted.clamp(min=floor).log1p() - (floor - predicted).relu() / (1 + floor)
+            return (logs - truth.clamp(min=0).log1p()).square()
+        if self.metric == "mphe":
+            return (errors.square() + (self.slope / self.spread) ** 2).sqrt()
+        return errors.abs()
 
     def predictions(self, margins: Tensor) -> Tensor:
         """Return (folds, rows, outputs) in float64: the mean of the members' predictions."""
