@@ -34,23 +34,39 @@ def steps_logged(path):
         return [int(row["step"]) for row in csv.DictReader(stream)]
 
 
-def test_a_fresh_run_takes_a_free_pair_of_names_and_is_the_one_resumed(caplog):
-    run(4, loop.Checkpoint("run"))
+def test_a_fresh_run_has_the_usual_names_and_the_earlier_one_is_kept(caplog):
+    run(4, earlier := loop.Checkpoint("run"))
     assert not caplog.text
     run(1, saver := loop.Checkpoint("run"))
-    assert "last-2.ckpt and best-2.ckpt" in caplog.text and saver.best_path.name == "best-2.ckpt"
+    assert "last-2.ckpt and run/best-2.ckpt" in caplog.text
+    assert (earlier.best_path.name, saver.best_path.name) == ("best-2.ckpt", "best.ckpt")
     assert loop.Checkpoint("run").last_path == saver.last_path
     assert run(3, loop.Checkpoint("run"), resume="run").opened == [1, 2]
-    assert steps_in() == {"last": 8, "best": 4, "last-2": 6, "best-2": 4}
+    assert steps_in() == {"last-2": 8, "best-2": 4, "last": 6, "best": 4}
     assert len(os.listdir("run")) == 4
+
+
+def test_a_run_that_fails_before_its_first_checkpoint_renames_nothing():
+    run(4, loop.Checkpoint("run"))
+    with pytest.raises(ZeroDivisionError):
+        run(1, loop.Checkpoint("run"), Listener("step_begin", 0, crash))
+    assert steps_in() == {"last": 8, "best": 4}
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt"])
+def test_a_file_that_is_no_checkpoint_keeps_its_name(tmp_path, caplog, name):
+    (tmp_path / name).write_text("another library's")
+    run(1, saver := loop.Checkpoint(tmp_path))
+    assert (tmp_path / name).read_text() == "another library's"
+    assert saver.last_path.name == "last-2.ckpt" and str(saver.last_path) in caplog.text
 
 
 def test_the_newest_is_the_last_written_whatever_its_name_or_the_files_times():
     run(2, loop.Checkpoint("run", save_best=False))
     run(1, loop.Checkpoint("run", save_best=False))
-    run(3, loop.Checkpoint("run", save_best=False), resume="run/last.ckpt")
-    os.utime("run/last.ckpt", (0, 0))
-    assert steps_in() == {"last": 6, "last-2": 2} and run(4, resume="run").opened == [3]
+    run(3, loop.Checkpoint("run", save_best=False), resume="run/last-2.ckpt")
+    os.utime("run/last-2.ckpt", (0, 0))
+    assert steps_in() == {"last-2": 6, "last": 2} and run(4, resume="run").opened == [3]
 
 
 @pytest.mark.parametrize("source", ["run/best.ckpt", "older.ckpt", "other"])
@@ -60,15 +76,15 @@ def test_resuming_from_another_checkpoint_keeps_the_later_one(source):
     shutil.copy("run/last.ckpt", "older.ckpt")
     run(5, loop.Checkpoint("run"), resume="run")
     run(3, loop.Checkpoint("run"), resume=source)
-    best = {} if source == "older.ckpt" else {"best-2": 4}
-    assert steps_in() == {"last": 10, "best": 4, "last-2": 6} | best
+    best = {} if source == "older.ckpt" else {"best": 4}
+    assert steps_in() == {"last-2": 10, "best-2": 4, "last": 6} | best
 
 
 def test_a_best_checkpoint_alone_is_kept():
     with pytest.raises(ZeroDivisionError):
         run(5, loop.Checkpoint("run", every_epochs=9), Listener("epoch_begin", 2, crash))
     run(1, loop.Checkpoint("run"))
-    assert steps_in() == {"best": 4, "last-2": 2, "best-2": 2}
+    assert steps_in() == {"best-2": 4, "last": 2, "best": 2}
 
 
 @pytest.mark.parametrize("resume", [None, "run"])
@@ -93,14 +109,22 @@ def test_a_second_call_keeps_its_names_unless_another_run_has_gone_on_from_them(
     assert steps_in() == {"last": 4, "best": 2}
     run(5, loop.Checkpoint("run"), resume="run")
     loop.run(model, 1, [saver], history=history)
-    assert (steps_in()["last"], steps_in()["last-2"]) == (12, 6)
+    assert (steps_in()["last"], steps_in()["last-2"]) == (6, 12)
+
+
+def test_a_second_call_finds_its_files_after_another_run_has_renamed_them():
+    model, history, saver = Counting(2, SCORES), loop.MetricsTracker(), loop.Checkpoint("run")
+    loop.run(model, 1, [saver], history=history)
+    run(5, loop.Checkpoint("run"))
+    loop.run(model, 1, [saver], history=history)
+    assert steps_in() == {"last": 10, "best": 4, "last-2": 4, "best-2": 2}
 
 
 def test_one_callback_in_two_runs_and_two_callbacks_in_one():
     savers = loop.Checkpoint("run", save_best=False), loop.Checkpoint("run", every_epochs=9)
     run(3, *savers)
     run(1, *savers)
-    assert steps_in() == {"last": 6, "best": 4, "last-2": 2, "best-2": 2}
+    assert steps_in() == {"last-2": 6, "best-2": 4, "last": 2, "best": 2}
 
 
 @pytest.mark.parametrize("content", [b"id,price\n1,2\n", b"\xff\x00", b"epoch,step\n"])
@@ -127,8 +151,8 @@ def test_a_fork_gets_a_log_of_its_own_and_each_run_finds_its_own_again():
 
     run(4, *writers())
     run(3, *writers(), resume="run/best.ckpt")
-    run(5, *writers(), resume="run/last.ckpt")
-    run(4, *writers(), resume="run/last-2.ckpt")
+    run(5, *writers(), resume="run/last-2.ckpt")
+    run(4, *writers(), resume="run/last.ckpt")
     assert [steps_logged(name) for name in sorted(os.listdir())[:-1]] == [
         [2, 4, 6, 8],
         [2, 4, 6, 8, 10, 10],  # the tenth step has a line too

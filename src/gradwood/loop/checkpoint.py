@@ -1,20 +1,17 @@
 """When checkpoints are written, and under which names."""
 
 import filecmp
-import os
-import shutil
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from gradwood.loop.callback import Callback, CallbackContext, require_at_least
-from gradwood.loop.checkpoint_names import LAST, best_beside, is_best, is_last, newest_last
-from gradwood.loop.claims import Claim, say_taken
+from gradwood.loop.checkpoint_names import LAST, Pair, best_beside, is_best, is_last, newest_last
 from gradwood.loop.history import MetricsTracker
 from gradwood.loop.runner import Run
 from gradwood.loop.state_file import written_at
 from gradwood.loop.watch import Watch
-from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.runtime.files import StrPath
 from gradwood.runtime.naming import existing_names
 
 
@@ -22,11 +19,16 @@ class Checkpoint(Callback):
     """Keep `last.ckpt`, and with `save_best` also `best.ckpt`, in a folder.
 
     The last is written at each given interval (every epoch if none is given), and when the run
-    ends or is interrupted. The best is written when the monitored score improves. Another
-    run's files are never replaced: this run then writes `last-2.ckpt` and `best-2.ckpt`, and so on.
+    ends or is interrupted. The best is written when the monitored score improves. An earlier
+    run's files are never replaced: they become `last-2.ckpt` and `best-2.ckpt`, and so on.
     """
 
     every_worker = False
+    _pair: Pair | None = None  # during a call
+    # Of the latest call: its last checkpoint, its history, and the times of the files that it left.
+    _last: Path | None = None
+    _history: MetricsTracker | None = None
+    _left: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -52,15 +54,18 @@ class Checkpoint(Callback):
         self.maximize = maximize
         self._watch = Watch(monitor, maximize)
         self._saved_at = monotonic()
-        self._last: Path | None = None
-        self._claim: Claim | None = None
-        self._history: MetricsTracker | None = None  # of the previous call
-        self._left = (0, 0)  # the times of the files as that call left them
 
     @property
     def last_path(self) -> Path:
         """This run's last checkpoint. Before a run, that of the newest in the folder."""
-        return self._last or newest_last(self.directory)
+        return self._as_left() or self._last or newest_last(self.directory)
+
+    def _as_left(self) -> Path | None:
+        """Find the latest call's pair, which a later run may have renamed or carried on."""
+        if self._last is None or self._left is None:
+            return None
+        names = (self._last, *existing_names(self.directory / LAST))
+        return next((last for last in names if _times(last) == self._left), None)
 
     @property
     def best_path(self) -> Path:
@@ -74,41 +79,35 @@ class Checkpoint(Callback):
         goes_on = run.history is self._history and run.history.steps > 0 and run.source is None
         if not goes_on:  # or else a second call must beat the first one's best
             self._watch = Watch(self.monitor, self.maximize)
-        if (folder := self.directory.resolve()) not in run.last_paths:
-            run.last_paths[folder] = self._choose_name(run, goes_on)
-        self._last, self._history = run.last_paths[folder], run.history
+        if (folder := self.directory.resolve()) not in run.pairs:
+            run.pairs[folder] = self._choose_pair(run, goes_on)
+        self._last, self._history, self._left = run.pairs[folder].last, run.history, None
         self._saved_at = monotonic()
         run.save(self._last, at_end=True)
 
-    def _choose_name(self, run: Run, goes_on: bool) -> Path:
-        wanted, own, best = self.directory / LAST, [], None
+    def _choose_pair(self, run: Run, goes_on: bool) -> Pair:
+        own, best = [], None
         if goes_on:
-            own, best = [self.last_path] * (self._times() == self._left), self.best_path
+            own, best = [*filter(None, [self._as_left()])], self.best_path
         elif run.source is not None and (source := run.source.path) is not None:
             # Only the very checkpoint that it resumed from is this run's to replace.
-            alike = (it for it in existing_names(wanted) if written_at(it) == run.source.written)
+            names = existing_names(self.directory / LAST)
+            alike = (it for it in names if written_at(it) == run.source.written)
             own = [it for it in alike if _is_same(it, source)]
             best = best_beside(source) if is_last(source) else source if is_best(source) else None
-        self._claim = Claim(wanted, own, _is_unused)
-        last = self._claim.path
+        pair = self._pair = Pair(self.directory, own)
         if run.source is not None:
-            run.is_fork = last not in own and (run.is_fork or not run.last_paths)
-        if last not in own:
-            if last != wanted:
-                say_taken(wanted, f"{last}" + f" and {best_beside(last).name}" * self.save_best)
-            if self.save_best and best is not None and best.exists():  # it is still the best
-                with open(best, "rb") as old, atomic_writer(best_beside(last)) as new:
-                    shutil.copyfileobj(old, new)
-        return last
-
-    def _times(self) -> tuple[int, int]:
-        return written_at(self.last_path), written_at(self.best_path)
+            run.is_fork = pair.is_new and (run.is_fork or not run.pairs)
+        if pair.is_new and self.save_best and best is not None and best.exists():
+            pair.inherit_best(best)
+        return pair
 
     def close(self) -> None:
-        if self._claim is not None:
-            self._left = self._times()
-            self._claim.release()
-            self._claim = None
+        if self._last is not None and self._left is None:
+            self._left = _times(self._last)
+        pair, self._pair = self._pair, None
+        if pair is not None:
+            pair.close()
 
     def on_step_end(self, context: CallbackContext) -> None:
         if context.steps_per_epoch != 1:  # or else the epoch's end follows at once
@@ -135,8 +134,8 @@ class Checkpoint(Callback):
         self._watch.best = state["best_score"]
 
 
-def _is_unused(last: Path) -> bool:
-    return not (os.path.lexists(last) or os.path.lexists(best_beside(last)))
+def _times(last: Path) -> tuple[int, int]:
+    return written_at(last), written_at(best_beside(last))
 
 
 def _is_same(first: Path, second: Path) -> bool:

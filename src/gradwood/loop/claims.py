@@ -31,7 +31,7 @@ class Claim:
         self._lock = lock
         return True
 
-    def release(self) -> None:
+    def close(self) -> None:
         with locked(self._lock.parent), self._held:
             self._lock.unlink(missing_ok=True)
 

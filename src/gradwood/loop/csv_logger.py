@@ -107,7 +107,7 @@ class CSVLogger(FileLogger):
             self._close_stream()
         finally:
             if claim is not None:
-                claim.release()
+                claim.close()
 
     def state_dict(self) -> dict[str, Any]:
         return {"columns": [*self._columns], "rows": self._rows, "checksum": self._checksum}

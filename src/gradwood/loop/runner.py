@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
-from gradwood.loop.checkpoint_names import checkpoint_at, is_last
+from gradwood.loop.checkpoint_names import Pair, checkpoint_at, is_last
 from gradwood.loop.history import MetricsTracker, TrainResult
 from gradwood.loop.signals import HeldSignals
 from gradwood.loop.state_file import read_state, write_state, written_at
@@ -86,7 +86,7 @@ class Run:
         self.source: Source | None = None
         # It resumed, and the run that it forks from keeps its checkpoints and its logs.
         self.is_fork = False
-        self.last_paths: dict[Path, Path] = {}  # by folder, for its Checkpoints to share
+        self.pairs: dict[Path, Pair] = {}  # by folder, for its Checkpoints to share
         self.finished = False  # it was resumed from a state that says so, and trains no further
         self.interrupted = False  # by a signal, to any worker
         self._max_epochs = max_epochs
@@ -304,6 +304,8 @@ class Run:
             else:
                 if destination not in self._saved:
                     remove_partials(destination)
+                    for pair in self.pairs.values():
+                        pair.make_room()
                 write_state(destination, state, now)
             self._saved[destination] = (self._position.epoch, self._position.step)
 

@@ -41,11 +41,20 @@ def written_at(path: Path) -> int:
 
     The time in the file survives copying. An old or damaged one has only the file system's.
     """
+    written = _manifest_of(path).get("written")
+    return written if type(written) is int else path.stat().st_mtime_ns if path.exists() else 0
+
+
+def is_state_file(path: Path) -> bool:
+    return _manifest_of(path).get("format") == KIND
+
+
+def _manifest_of(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return int(json.loads(archive.read(MANIFEST))["written"])
+            return dict(json.loads(archive.read(MANIFEST)))
     except (*_DAMAGE, OSError, zipfile.BadZipFile):
-        return path.stat().st_mtime_ns if path.exists() else 0
+        return {}
 
 
 def read_state(path: StrPath) -> dict[str, Any]:
