@@ -15,6 +15,7 @@ from torch.distributions import Categorical, Normal  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 from gradwood.debug import Always, Log, trace  # noqa: E402
+from gradwood.debug.script import run_script  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -32,6 +33,24 @@ def report_and_exit(x):
     if x.sum().isnan():
         str(x), x.abs().max().item(), torch.ones(3, requires_grad=True).norm().item()
         sys.exit(2)
+
+
+def report_the_finite_part(x):
+    if x.isnan().any():
+        raise RuntimeError(x.nanmean(), x[x.isfinite()].sum())
+
+
+def raise_another_in_a_handler(x):
+    try:
+        Normal(x, 1.0, validate_args=True)
+    except ValueError:
+        {}["trial"]
+
+
+def raise_at_the_epochs_end(x):
+    total = x.detach().sum().item()
+    torch.ones(1, requires_grad=True).sum().backward()
+    require(math.isfinite(total), ValueError("The mean is NaN."))
 
 
 def exit_after_more_training(x):
@@ -64,6 +83,14 @@ ENDINGS = {
     "numpy": lambda x: require(np.isfinite(x.detach().numpy()).all(), Exception),
     "tolist": lambda x: require(math.isfinite(x.tolist()[0][0])),
     "report": report_and_exit,
+    "finite part": report_the_finite_part,
+    "handler": raise_another_in_a_handler,
+    "epoch": raise_at_the_epochs_end,
+    "any words": lambda x: require(x.isfinite().all(), ValueError(f"Bad rows of shape {x.shape}")),
+    "any type": lambda x: require(x.isfinite().all(), OSError),
+    "poisson": lambda x: torch.poisson(x.exp()),
+    "none chosen": lambda x: (x > 0).nonzero()[0],
+    "no maximum": lambda x: x[x > 0].max(),
     "later": exit_after_more_training,
 }
 
@@ -157,6 +184,20 @@ def test_a_slip_in_the_code_is_not_blamed_on_a_nan_at_hand(slip):
         (x := spoiled()).isnan()
         slip(x)
     assert t.blame is None
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "if x.isnan().any(): x.nanmean(); sys.exit()",
+        "if x.isnan().any(): print('Stopped.')",
+        "total = x.sum().item(); torch.ones(1, requires_grad=True).backward(); sys.exit(1)",
+    ],
+)
+def test_a_script_that_may_have_ended_on_a_nan_gets_no_all_clear(tmp_path, ending):
+    script = tmp_path / "script.py"
+    script.write_text(f"import sys, torch\nx = torch.full((3,), -1.0).log()\n{ending}")
+    assert run_script(str(script), []).suspect.lineno == 2
 
 
 def test_a_trace_leaves_nothing_patched():

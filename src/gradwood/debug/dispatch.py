@@ -86,7 +86,9 @@ class Tracer(TorchDispatchMode):
     def outstanding(self, error: BaseException | None = None) -> Blame | None:
         """The blame if the run ended now, with this error or with none."""
         with unobserved():
-            return self._sinks.outstanding() or self.guards.cause_of(error)
+            blame = self._sinks.outstanding() or self.guards.cause_of(error)
+            behind = error and (error.__cause__ or error.__context__)  # its handler raised anew
+            return blame or (self.guards.cause_of(behind) if behind else None)
 
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         with unobserved():
@@ -188,6 +190,9 @@ class Tracer(TorchDispatchMode):
             self.guards.look(args[:1], "read")
         elif operator.compares:
             self.guards.look(tensors_in(args), operator.base)
+            self.guards.branched()
+        elif self.guards.standing and type(result) in (bool, int, float):
+            self.guards.branched()
         elif operator.base == "detach" and not sinks.examined:
             sinks.examined = bool(scan(result))  # on its way to NumPy or a list
         elif _is_copy(operator, args, result) and (flags := scan(result)):

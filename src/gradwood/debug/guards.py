@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from types import CodeType
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from gradwood.debug import endings
 from gradwood.debug.blame import Blame
 from gradwood.debug.explainer import Explainer
+from gradwood.debug.frames import user_frame
 from gradwood.debug.origins import Kind, Origin, next_serial
 from gradwood.debug.scan import POSITIVE_INF, scan
 from gradwood.debug.sinks import Sinks
@@ -32,6 +34,9 @@ class Guards:
         self._went_on_at = -1  # as a serial of the origins
         self.standing: _Sighting | None = None
         self._skipped: _Sighting | None = None  # the first loss or gradient that it went on from
+        self._tested: _Sighting | None = None  # since the last backward pass, repaired or not
+        self._tested_in: CodeType | None = None
+        self._last: _Sighting | None = None
 
     def look(self, tensors: Iterable[Tensor], how: str) -> None:
         """The program turns these tensors into truth values, integers or Python's numbers."""
@@ -45,10 +50,15 @@ class Guards:
             is_loss = is_new and in_graph and (is_scalar or how != "read")
             if self.standing is None or is_loss >= self.standing.is_loss:
                 blame = self._sinks.blame(origin, tensor, "", "forward")
-                self.standing = _Sighting(
-                    origin, blame, is_scalar, is_loss, how in ("_to_copy", "to")
-                )
+                is_cast = how in ("_to_copy", "to")
+                self.standing = self._last = _Sighting(origin, blame, is_scalar, is_loss, is_cast)
             return
+
+    def branched(self) -> None:
+        """Python reads a truth value or a count. What follows may be a report, not a repair."""
+        if self.standing is not None and self.standing.origin.kind is Kind.FAULT:
+            frame = user_frame()
+            self._tested, self._tested_in = self.standing, frame.f_code if frame else None
 
     def repaired(self) -> None:
         """An operation has made finite values of ones that were not, as a mask or a fill does."""
@@ -57,7 +67,7 @@ class Guards:
 
     def before_backward(self) -> None:
         self._go_on()
-        self._went_on_at = next_serial()
+        self._went_on_at, self._tested = next_serial(), None
 
     def _go_on(self) -> None:
         seen, self.standing = self.standing, None
@@ -72,14 +82,18 @@ class Guards:
             return found and replace(found.blame, reached=endings.reached_by(error))
         if not endings.may_be_guard(error):
             return None
-        if endings.is_bad_index(error) and not (seen and seen.is_cast):
+        is_symptom = endings.is_symptom(error)
+        if endings.is_bad_index(error) and not (is_symptom or (seen and seen.is_cast)):
             return None
-        blame = seen and seen.blame
-        if blame is None and endings.is_symptom(error):
-            blame = self._latest()
-        is_failure = isinstance(error, SystemExit) and error.code not in (0, None)
-        if blame is None and self._skipped and (is_failure or endings.names_nonfinite(error)):
-            blame = self._skipped.blame
+        has_failed = not (isinstance(error, SystemExit) and error.code in (0, None))
+        if seen is None and has_failed and endings.passes_through(error, self._tested_in):
+            seen = self._tested
+        blame = seen.blame if seen else self._latest() if is_symptom else None
+        if blame is None and endings.names_nonfinite(error):
+            seen = self._skipped or self._last
+        elif blame is None and has_failed and endings.is_deliberate(error):
+            seen = self._skipped
+        blame = blame or (seen and seen.blame)
         return blame and replace(blame, reached=endings.reached_by(error))
 
     def suspect(self, failed: bool) -> Blame | None:
@@ -89,10 +103,14 @@ class Guards:
                 self._skipped.blame, reached="a step that the program skipped or repaired"
             )
         seen = self.standing
-        if seen is not None and (seen.is_scalar or seen.is_loss or seen.origin.in_gradient):
-            return replace(seen.blame, reached="a value that the program looked at")
-        blame = self._latest() if failed else None
-        return blame and replace(blame, reached="no loss before the script ended")
+        if seen is None or not (seen.is_scalar or seen.is_loss or seen.origin.in_gradient):
+            seen = self._tested
+        if seen is None and failed:
+            if blame := self._latest():
+                return replace(blame, reached="no loss before the script ended")
+            if self._last is not None and self._last.is_scalar:  # say in a sum over an epoch
+                seen = self._last
+        return seen and replace(seen.blame, reached="a value that the program looked at")
 
     def _latest(self) -> Blame | None:
         origin = self._explainer.latest
