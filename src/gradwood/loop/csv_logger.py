@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from gradwood.loop.callback import CallbackContext
 from gradwood.loop.claims import Claim, say_taken
-from gradwood.loop.loggers import FileLogger, naming
+from gradwood.loop.logger import FileLogger, naming
 from gradwood.runtime.files import StrPath, atomic_writer, is_stream
 from gradwood.runtime.naming import existing_names
 
@@ -32,6 +32,9 @@ class CSVLogger(FileLogger):
         self._stream: TextIO | None = None
         self._steps_before = 0
         self._forget()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_wanted": state["path"], "_claim": None} | state)  # 0.1.0 has neither
 
     def _forget(self) -> None:
         self._columns: list[str] = []

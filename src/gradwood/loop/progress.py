@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any, TextIO
 
 from gradwood.loop.callback import CallbackContext
-from gradwood.loop.loggers import Logger
+from gradwood.loop.logger import Logger
 
 _REDRAW_SECS = 0.1
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwood.loop.callback import CallbackContext
 from gradwood.loop.claims import say_taken
-from gradwood.loop.loggers import FileLogger, naming
+from gradwood.loop.logger import FileLogger, naming
 from gradwood.runtime.errors import import_extra
 from gradwood.runtime.files import StrPath, locked
 from gradwood.runtime.naming import existing_names, numbered

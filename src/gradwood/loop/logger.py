@@ -1,0 +1,90 @@
+"""What the callbacks that write a run's scores down have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gradwood.loop.callback import Callback, CallbackContext, require_at_least
+from gradwood.loop.history import MetricsTracker
+from gradwood.loop.runner import Run
+
+
+class Logger(Callback, ABC):
+    """Decides when a line is due: every `log_interval` steps, and at each epoch's end.
+
+    Where an epoch is one step, its end is that step's line, and the run's last is always written.
+    """
+
+    every_worker = False
+
+    def __init__(self, log_interval: int | None = None) -> None:
+        require_at_least(1, log_interval=log_interval)
+        self.log_interval = log_interval
+        self._interval = log_interval or 10
+        self._unwritten: CallbackContext | None = None
+
+    @abstractmethod
+    def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
+        """Write one line, for the moment when `steps` steps were done."""
+
+    def on_train_begin(self, context: CallbackContext) -> None:
+        self._interval = self.log_interval or context.run.log_interval
+        self._unwritten = None
+
+    def on_step_end(self, context: CallbackContext) -> None:
+        steps = context.global_step + 1
+        if steps % self._interval == 0 and context.steps_per_epoch != 1:
+            self.write(context, steps, {} if context.loss is None else {"step_loss": context.loss})
+
+    def on_epoch_end(self, context: CallbackContext) -> None:
+        self._unwritten = context
+        if context.steps_per_epoch != 1 or context.global_step % self._interval == 0:
+            self._write_epoch()
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self._write_epoch()
+
+    def _write_epoch(self) -> None:
+        if context := self._unwritten:
+            self._unwritten = None
+            self.write(context, context.global_step, context.scores())
+
+
+class FileLogger(Logger):
+    """A log that is a run's own: it never drops or mixes in the lines of another."""
+
+    _run: Run | None = None
+    _history: MetricsTracker | None = None  # of the previous call
+
+    @abstractmethod
+    def _forget(self) -> None:
+        """Start a new log."""
+
+    def on_train_begin(self, context: CallbackContext) -> None:
+        super().on_train_begin(context)
+        run = self._run = context.run
+        if run.history is not self._history or not run.history.steps or run.source is not None:
+            self._forget()  # or else it is a second call on one trainer, which carries on
+        self._history = run.history
+
+    def _may_carry_on(self, has_later_lines: bool) -> bool:
+        """Say whether this run takes the place of whatever followed its checkpoint in a log."""
+        run = self._run
+        if run is None or run.source is None or run.source.ended:
+            return not has_later_lines  # they could only be another run's
+        return not run.is_fork
+
+    def close(self) -> None:
+        self._run = None
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, names no file of its own accord."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise
