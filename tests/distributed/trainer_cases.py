@@ -246,6 +246,19 @@ def metrics_see_every_workers_text():
         trainer.train(2, list, net, val_fn=lambda: once)
 
 
+def a_worker_with_no_validation_batch_gets_the_scores_of_a_class_it_has_not_seen():
+    class Outputs:
+        def __init__(self, values):
+            self.values = values
+
+    net, held_out = make_net(), make_shares([[], [3, 1], []])[RANK]
+    trainer = make_trainer(net)
+    trainer.set_loss(lambda outputs, y: nn.functional.mse_loss(outputs.values, y))
+    trainer.add_metric("rows", lambda outputs, _: sum(len(each.values) for each in outputs))
+    trainer.train(1, list, lambda x: Outputs(net(x)), val_fn=held_out.copy)
+    assert trainer.metrics.metrics == {"rows": [4]}
+
+
 def one_workers_nan_is_skipped_by_all():
     shares, net, oracle = make_shares(), make_net(), make_net()
     shares[1][0][0][0, 0] = torch.nan
@@ -362,6 +375,7 @@ CASES = [
     buffers_come_from_a_worker_that_had_batches,
     validation_is_over_all_the_workers_batches,
     metrics_see_every_workers_text,
+    a_worker_with_no_validation_batch_gets_the_scores_of_a_class_it_has_not_seen,
     one_workers_nan_is_skipped_by_all,
     float16_backs_off_on_all,
     a_distributed_sampler_is_given_each_epoch,

@@ -113,3 +113,5 @@ def test_a_custom_metric_is_watched_in_its_own_direction():
         rounds()
     closeness.higher_is_better = True
     assert rounds() == 8
+    closeness.higher_is_better = lambda: False
+    assert rounds() == 3

@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 import gradwood as gw
 from gradwood import loop
 from gradwood.loop.state_file import read_state
+from gradwood.nets.joining import joined
 
 Pair = namedtuple("Pair", "number text")
 Record = make_dataclass("Record", ["number", "text"])
@@ -135,3 +136,10 @@ def test_a_metric_of_probabilities_takes_logits_if_the_loss_does(name, loss, wid
     trainer.set_loss(lambda outputs, targets: loss(outputs, targets))
     with pytest.raises(gw.GradwoodError, match="logits"):
         trainer.train(1, list, lambda x: x[:, :width] - 9, val_fn=batches.copy)
+
+
+def test_targets_in_pandas_columns_and_ranges_are_joined():
+    series = pytest.importorskip("pandas").Series
+    parts = [{"text": series(["a", "b"]), "row": range(start, start + 2)} for start in (0, 2)]
+    whole = joined(parts, [2, 2])
+    assert ([*whole["text"]], [*whole["row"]]) == (["a", "b", "a", "b"], [0, 1, 2, 3])

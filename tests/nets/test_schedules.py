@@ -98,6 +98,15 @@ def test_a_stream_has_no_length_to_judge_by(name):
     assert trained(BY_UPDATE[name], window=2, form=iter)[1] == by_hand(BY_UPDATE[name], "step")
 
 
+@pytest.mark.parametrize("name", ["cosine", "polynomial", "restarts", "sequence"])
+def test_a_streams_first_epoch_gives_its_length(tmp_path, name):
+    stop = on("step_end", lambda c: loop.CallbackAction.STOP if c.global_step == 4 else None)
+    rates = trained(BY_UPDATE[name], loop.Checkpoint(tmp_path), stop, window=2, form=iter)[1]
+    rates += trained(BY_UPDATE[name], window=2, form=iter, resume=tmp_path)[1]
+    assert rates[UPDATES:] == by_hand(BY_UPDATE[name], "step")[UPDATES:]
+    assert trained(BY_EPOCH["cosine"], form=iter)[1] == by_hand(BY_EPOCH["cosine"], "epoch")
+
+
 @pytest.mark.parametrize(
     ("make", "per"), [(BY_UPDATE["warm-up"], "epoch"), (BY_EPOCH["step"], "step")]
 )

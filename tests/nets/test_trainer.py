@@ -293,6 +293,17 @@ def test_a_used_up_iterator_is_not_scored_or_predicted(call):
         method(once)
 
 
+@pytest.mark.parametrize("make", [iter, lambda batches: map(tuple, batches)])
+def test_an_iterator_that_was_used_up_elsewhere_is_an_error(make):
+    once = make(make_batches(4))
+    with pytest.raises(gw.GradwoodError, match=r"validation.*used up"):
+        make_trainer(make_net()).train(1, lambda: once, val_fn=lambda: once)
+    with pytest.raises(gw.GradwoodError, match="used up"):
+        make_trainer(make_net()).evaluate(once)
+    for empty in iter([]), (batch for batch in ()):
+        assert make_trainer(make_net()).evaluate(empty) == 0
+
+
 def test_an_empty_list_skips_a_validation():
     trainer, batches = make_trainer(make_net()), make_batches(4)
     trainer.train(4, batches.copy, val_fn=lambda: [] if trainer.metrics.epoch % 2 else batches)

@@ -12,6 +12,7 @@ from gradwood.boost.dataset import Dataset
 from gradwood.boost.dmatrix import DMatrix, dataset_of
 from gradwood.boost.parsing import as_text
 from gradwood.boost.prediction import MARGIN, VALUE
+from gradwood.loop.watch import declared_direction
 from gradwood.metrics import METRICS
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -125,9 +126,9 @@ class Boosting(loop.Trainable):
             return False  # there is nothing to watch yet, and it is asked again when there is
         named = {f"{name}-{own}": own for name, own, _ in self.scores}
         own = named.get(metric) or self.scores[-1][1]
-        said = getattr(self._metric, "higher_is_better", None)
+        said = declared_direction(self._metric)
         if said is not None and own in self._custom_names:
-            return bool(said)
+            return said
         entry = METRICS.get(own.removesuffix("-").partition("@")[0])
         return None if entry is None else entry.maximize
 

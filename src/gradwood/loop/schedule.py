@@ -20,6 +20,8 @@ class Schedule(Callback):
     scheduler that takes one, such as ReduceLROnPlateau.
     """
 
+    _infers_unit = False  # in a pickle from 0.1.0
+
     def __init__(
         self,
         schedule: Callable[[int], float] | Any,
@@ -41,11 +43,11 @@ class Schedule(Callback):
         self.per = per or ("epoch" if self._is_function or self._takes_score else None)
         self._infers_unit = self.per is None
         self.monitor = monitor
-        self._index = self._first_epoch = self._first_update = 0
+        self._index = self._first_epoch = 0
 
     def on_train_begin(self, context: CallbackContext) -> None:
-        self._first_epoch, self._first_update = context.epoch, _updates(context)
-        self._index = self._first_update if self.per == "step" else self._first_epoch
+        self._first_epoch = context.epoch
+        self._index = _updates(context) if self.per == "step" else self._first_epoch
         if self.monitor is not None:
             self._needs_reversing(self.monitor, context)  # refuses an unknown direction now
         if self._is_function and not context.step and context.epoch < context.max_epochs:
@@ -57,7 +59,8 @@ class Schedule(Callback):
 
     def on_step_begin(self, context: CallbackContext) -> None:
         if self.per is None:  # only now is the epoch's length known
-            self._infer_unit(context)
+            self._infer_unit(context.steps_per_epoch or 0, context)
+            context.lr = context.run.model.lr
         # A function is asked only for rates that will be used: it may be a list's __getitem__.
         elif self._is_function and self.per == "step":
             self._advance(_updates(context), context)
@@ -74,28 +77,31 @@ class Schedule(Callback):
                 self.schedule.load_state_dict(self.schedule.state_dict() | reversal)
             self.schedule.step(score)
         elif not self._is_function and self.per is not None:
+            is_first = context.epoch == 0 and context.steps_per_epoch is None
+            if self._infers_unit and self.per == "epoch" and is_first:
+                self._infer_unit(context.step, context)  # a stream's length shows only now
             self._advance(context.epoch + 1 if self.per == "epoch" else _updates(context), context)
 
     def _needs_reversing(self, name: str, context: CallbackContext) -> bool:
         """A scheduler's mode of "min" is only its default, so the score's own direction wins."""
         return getattr(self.schedule, "mode", None) == "min" and maximizes(name, context)
 
-    def _infer_unit(self, context: CallbackContext) -> None:
-        model, batches = context.run.model, context.steps_per_epoch or 0
+    def _infer_unit(self, batches: int, context: CallbackContext) -> None:
+        model = context.run.model
         epochs = math.ceil(min(context.max_epochs, 10**9))
         length = RunLength(epochs, batches, math.ceil(batches / model.steps_per_update))
         if counts_updates(self.schedule, length):
-            self.per, self._index = "step", self._first_update
+            behind = length.updates - self._index if self.per else 0  # after a stream's first epoch
+            self.per, self._index = "step", _updates(context) - behind
             logging.getLogger("gradwood").info(
                 f"{type(self.schedule).__name__} counts updates, so it is stepped at each. "
                 "Schedule's per='epoch' says otherwise."
             )
-        else:
+        elif self.per is None:
             self.per = "epoch"
             groups = getattr(getattr(self.schedule, "optimizer", None), "param_groups", ())
             idle = bool(groups) and not any(group["lr"] for group in groups)
             self._advance(context.epoch + idle, context)  # a warm-up from 0 would waste an epoch
-        context.lr = model.lr
 
     def _advance(self, index: int, context: CallbackContext) -> None:
         passed, self._index = index - self._index, index

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Collection
+from functools import partial
+from typing import Any
 
 from gradwood.loop.callback import CallbackContext
 from gradwood.loop.trainable import LOSSES
@@ -51,6 +53,16 @@ def maximizes(name: str, context: CallbackContext) -> bool:
             "give the metric a higher_is_better attribute."
         )
     return known
+
+
+def declared_direction(metric: Any) -> bool | None:
+    """Return a metric's `higher_is_better`, be that a value or a method, or None if it has none."""
+    while metric is not None:
+        said = getattr(metric, "higher_is_better", None)
+        if (said := said() if callable(said) else said) is not None:
+            return bool(said)
+        metric = metric.func if isinstance(metric, partial) else getattr(metric, "__self__", None)
+    return None
 
 
 def watched(monitor: str | None, context: CallbackContext) -> tuple[str, float]:

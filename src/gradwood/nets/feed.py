@@ -1,8 +1,9 @@
 """Drawing an epoch's batches, so that a resumed run draws the very same ones."""
 
+import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import GeneratorType
 from typing import Any
@@ -14,6 +15,8 @@ from gradwood.nets import randomness
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 
+_SEQUENCE_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(()))
+
 
 class Supply:
     """Notices when a source of batches has been used up, over all the calls on one Trainer."""
@@ -23,12 +26,11 @@ class Supply:
         self._gave_batches = self._is_suspect = False
 
     def open(self, source: Any) -> None:
-        """An empty list is meant. An iterator that is empty, where there were batches, is not."""
-        is_meant = isinstance(source, Sized) and not isinstance(source, Iterator)
-        is_finished = isinstance(source, GeneratorType) and source.gi_frame is None
-        self._is_suspect = is_finished or (
-            self._gave_batches and not (is_meant and _length(source) == 0)
-        )
+        """An empty list is meant. A source that is empty, where there were batches, is not."""
+        if isinstance(source, Iterator):
+            self._is_suspect = self._gave_batches or not _is_unstarted(source)
+        else:
+            self._is_suspect = self._gave_batches and _length(source) != 0
 
     def close(self, gave_batches: bool, *, together: bool = True) -> None:
         """With `together`, every worker calls this, and says whether any of them had a batch."""
@@ -171,6 +173,13 @@ class Feed:
             self._generators_at_start = own.get("generators_at_start", [])
         else:
             self._others = states
+
+
+def _is_unstarted(iterator: Iterator[Any]) -> bool:
+    """Only a generator or a sequence's iterator shows it. Any other may have been used."""
+    if isinstance(iterator, GeneratorType):
+        return inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED
+    return isinstance(iterator, _SEQUENCE_ITERATORS) and iterator.__reduce__()[2:] == (0,)
 
 
 def _has_state(loader: Any) -> bool:

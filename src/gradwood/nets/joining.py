@@ -21,6 +21,7 @@ def joined(parts: Sequence[Any], counts: Counts) -> Any:
 
     Anything else, such as a number for each batch, becomes a list with an item for each batch.
     """
+    parts = list(map(_as_joinable, parts))
     first = parts[0]
     if all(part is None for part in parts):
         return None
@@ -57,6 +58,13 @@ def count_of(*nests: Any) -> int | None:
             if getattr(value, "ndim", 0) and not getattr(value, "is_nested", False):
                 return len(value)
     return None
+
+
+def _as_joinable(part: Any) -> Any:
+    """Make an array of a Series, a frame or a range."""
+    is_array = hasattr(part, "__array__") and hasattr(part, "__len__")
+    is_foreign = is_array and not isinstance(part, Tensor | np.ndarray | str | bytes)
+    return np.asarray(part) if is_foreign or isinstance(part, range) else part
 
 
 def _joined_arrays(parts: Sequence[Any]) -> Any:

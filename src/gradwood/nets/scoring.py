@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gradwood.loop.watch import declared_direction
 from gradwood.metrics import METRICS, Labels, get_metric
 from gradwood.nets.joining import joined
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.plain_data import UnknownClassError
 from gradwood.runtime.workers import current
 
 _OF_PROBABILITIES = ("logloss", "mlogloss", "error", "error@0.5")
@@ -34,19 +37,23 @@ def scores_of(
     """Score every worker's batches as one. Each is its outputs, its targets and their count."""
     if not scorers:
         return {}
-    everyones = (batch for own in current().gather(batches) for batch in own)
-    outputs, targets, counts = zip(*everyones, strict=True)
-    whole = joined(outputs, counts), joined(targets, counts)
-    return {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
+    workers, scores = current(), None
+    try:
+        everyones = workers.gather(batches)
+    except UnknownClassError:  # with no batch of its own, it has never sent the outputs' class
+        if batches:
+            raise
+    else:
+        outputs, targets, counts = zip(*chain.from_iterable(everyones), strict=True)
+        whole = joined(outputs, counts), joined(targets, counts)
+        scores = {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
+    return next(filter(None, workers.gather(scores)))
 
 
 def direction_of(name: str, fn: Any) -> bool | None:
     """Say whether higher is better, by a metric's own word or else by a built-in one's name."""
-    while fn is not None:
-        said = getattr(fn, "higher_is_better", None)
-        if (said := said() if callable(said) else said) is not None:
-            return bool(said)
-        fn = fn.func if isinstance(fn, partial) else getattr(fn, "__self__", None)
+    if (said := declared_direction(fn)) is not None:
+        return said
     entry = METRICS.get(name.partition("@")[0])
     return None if entry is None else entry.maximize
 

@@ -50,6 +50,10 @@ _LENGTH_BYTES = 8
 _sent_classes: dict[str, type] = {}
 
 
+class UnknownClassError(GradwoodError):
+    """A message has an object of a class that this process may not rebuild."""
+
+
 def to_bytes(value: Any) -> bytes:
     """Return a message that `from_bytes` turns into an equal value, with any tensors on the CPU."""
     writer = _Writer()
@@ -261,7 +265,7 @@ def _allowed_class(name: str) -> Any:
         is_record = hasattr(found, "_fields") or dataclasses.is_dataclass(found)
         if is_record or issubclass(found, Exception):
             return found
-    raise GradwoodError(
+    raise UnknownClassError(
         f"Another worker sent a {path}, which is not plain data. Run the same program on every "
         "worker, and have a net return its tensors in tuples, lists or dicts."
     )
