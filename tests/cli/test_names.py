@@ -24,14 +24,14 @@ def write_table(name, n_rows=60, seed=0):
     np.savetxt(name, rows, "%.3f", ",", header="x,y,z", comments="")
 
 
-def run(line):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+def run(line, piped=None):
+    result = CliRunner().invoke(main, line.split(), piped, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result
 
 
-def train(line="sales.csv --target y"):
-    facts = json.loads(run(f"train {line} --set rounds=2 --effort fast --json").stdout)
+def train(line="sales.csv --target y", piped=None):
+    facts = json.loads(run(f"train {line} --set rounds=2 --effort fast --json", piped).stdout)
     return facts["model"], facts["report"]
 
 
@@ -54,11 +54,61 @@ def test_each_target_keeps_its_model_and_report():
     assert train("sales.csv --target x") == ("sales.gw", "sales-3.html")
 
 
-@pytest.mark.parametrize("has_attributes", [True, False])
-def test_a_table_of_the_same_name_elsewhere_is_another_job(has_attributes, monkeypatch):
-    if not has_attributes:
-        for name in ("getxattr", "setxattr"):
-            monkeypatch.delattr(os, name, raising=False)
+@pytest.fixture(params=["with attributes", "without"])
+def any_system(request, monkeypatch):
+    for name in ("getxattr", "setxattr") if request.param == "without" else ():
+        monkeypatch.delattr(os, name, raising=False)
+
+
+def test_a_name_that_only_looks_like_a_stand_in_is_left_alone(any_system):
+    train("sales.csv --target y --out sales-2024.gw")
+    assert train()[0] == "sales.gw"
+    os.rename("sales.gw", "sales-3.gw")
+    assert train("sales.csv --target z")[0] == "sales.gw"
+    write_table("sales-2.csv", seed=1)
+    assert train("sales-2.csv --target y")[0] == "sales-2.gw"
+    os.rename("sales-3.gw", "sales-5.gw")
+    assert train()[0] == "sales-3.gw"
+
+
+def test_each_sheet_is_a_table_of_its_own(any_system):
+    pd = pytest.importorskip("pandas")
+    pytest.importorskip("openpyxl")
+    table = pd.read_csv("sales.csv")
+    with pd.ExcelWriter("book.xlsx") as book:
+        table.to_excel(book, sheet_name="north", index=False)
+        (2 * table).to_excel(book, sheet_name="south", index=False)
+    names = [train(f"book.xlsx --sheet {it} --target y")[0] for it in ("north", "south", "north")]
+    assert names == ["book.gw", "book-2.gw", "book.gw"]
+
+
+def test_another_table_on_standard_input_is_another_job(any_system):
+    def piped(seed):
+        write_table("piped.csv", seed=seed)
+        return train("- --target y", Path("piped.csv").read_bytes())[0]
+
+    assert [piped(0), piped(1), piped(0)] == ["model.gw", "model-2.gw", "model.gw"]
+
+
+def test_default_names_give_way_to_folders():
+    for name in ("sales.gw", "sales-2.html", "sales-2.gw.ckpt"):
+        os.mkdir(name)
+    for _ in range(2):
+        assert train("sales.csv --target y --checkpoint-every 0") == (
+            "sales-2.gw",
+            "sales-2-2.html",
+        )
+
+
+def test_an_export_leaves_that_of_a_like_model_alone():
+    Path("sales.json").write_text("[]")
+    train()
+    train("sales.csv --target y --seed 1 --out sales-2.gw")
+    assert "Wrote sales-2.json and" in run("export sales-2.gw --format xgboost").stderr
+    assert "Wrote sales-3.json and" in run("export sales.gw --format xgboost").stderr
+
+
+def test_a_table_of_the_same_name_elsewhere_is_another_job(any_system):
     write_table("south/sales.csv", seed=1)
     for _ in range(2):
         assert train()[0] == "sales.gw"

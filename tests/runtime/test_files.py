@@ -76,4 +76,5 @@ def test_a_free_name_is_ours_or_unused():
     Path("a[1]-2.gw").symlink_to("nowhere")
     assert [it.stem[4:] for it in existing_names(wanted)] == ["", "-2", "-3", "-10"]
     assert free_name(wanted) == Path("a[1]-4.gw")
-    assert free_name(wanted, lambda path: "10" in path.name) == Path("a[1]-10.gw")
+    assert free_name(wanted, lambda path: "3" in path.name) == Path("a[1]-3.gw")
+    assert free_name(wanted, lambda path: "10" in path.name) == Path("a[1]-4.gw")

@@ -66,7 +66,7 @@ class Checkpoints:
         if (wanted := self._wanted) is None:
             return []
         old = wanted.with_name(f"{wanted.name}.old")  # where version 1 moved another job's
-        found = [(stamp(path), path) for path in (*existing_names(wanted), old)]
+        found = [(stamp(path), path) for path in (*existing_names(wanted), old) if path.is_file()]
         return [
             path for _, path in sorted(((it[-1], path) for it, path in found if it), reverse=True)
         ]
@@ -106,9 +106,13 @@ class Checkpoints:
         for name in {**self._job, **job}:
             then, now = job.get(name, "unset"), self._job.get(name, "unset")
             if then != now:
-                raise GradwoodError(
-                    f"{path} is of another run: {name} was {then}, and is now {now}."
-                )
+                reason = f"{path} is of another run: {name} was {then}, and is now {now}."
+                if DEFAULTS not in job and name.startswith(("column ", "the data's")):
+                    reason += (
+                        " If the table is the same, gradwood 0.1 read it another way, and only "
+                        "that version can finish the run."
+                    )
+                raise GradwoodError(reason)
         return stages
 
     def state(self, stage: str) -> State | None:

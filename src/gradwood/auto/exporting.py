@@ -27,7 +27,12 @@ _FORMATS = {".json": "xgboost", ".ubj": "xgboost", ".onnx": "onnx"}
 
 
 def export(
-    contents: Contents, path: Path, format: str | None, *, is_default: bool = False
+    contents: Contents,
+    path: Path,
+    format: str | None,
+    *,
+    model_name: str | None = None,
+    is_default: bool = False,
 ) -> tuple[Path, Path]:
     """Return the two paths. With `is_default`, gradwood chose `path`, so it may give way."""
     suffixes = [suffix for suffix, name in _FORMATS.items() if format in (name, None)]
@@ -55,6 +60,7 @@ def export(
     encoding = {
         "format": FORMAT,
         "version": VERSION,
+        "model": model_name,
         "features": [*names, *trees.derived.names(names)],
         "quantiles": list(trees.quantiles),
         **encoding_to_json(contents.encoding),
@@ -125,7 +131,7 @@ def _exports(beside: Path) -> dict[str, str]:
 
 def _is_same_job(beside: Path, encoding: dict[str, Any]) -> bool:
     def job(record: Any) -> Any:
-        return record["target"]["name"], record["schema"]["layout"]
+        return record["model"], record["target"]["name"], record["schema"]["layout"]
 
     with suppress(KeyError, TypeError):
         return bool(job(_read_encoding(beside)) == job(encoding))

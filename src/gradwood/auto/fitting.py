@@ -19,7 +19,6 @@ from gradwood.auto.members import Members
 from gradwood.auto.messages import note, note_reading, warn
 from gradwood.auto.model import Model
 from gradwood.auto.outputs import Outputs
-from gradwood.auto.paths import check_model_path, check_outputs, check_report_path, checkpoint_path
 from gradwood.auto.preparing import Prepared, Roles, prepare
 from gradwood.auto.reading import Names, Reading, check_keywords, opened, read_labelled
 from gradwood.auto.settings import Request, fold_count, is_parameter, read_request, tree_parameters
@@ -109,13 +108,7 @@ def fit(
     if scratch is not None and not os.path.isdir(scratch):
         raise GradwoodError(f"There is no folder {os.fspath(scratch)} for --scratch. Make it.")
     group, outputs = workers.current(), COMMAND.get() or Outputs(out, report, _call_text(arguments))
-    group.on_first(lambda: check_model_path(out))
-    group.on_first(lambda: check_report_path(report))
-    path = group.on_first(lambda: checkpoint_path(checkpoint, out))
-    # A name that gradwood chose gives way to an input, and one that the user chose is refused.
-    named = [None if outputs.default_model else out, None if outputs.default_report else report]
-    group.on_first(lambda: check_outputs([*named, checkpoint], [table, valid]))
-    group.on_first(lambda: check_outputs([out, report, path], []))
+    path = group.on_first(lambda: outputs.check([table, valid], checkpoint))
     if path is None and (resume or checkpoint_every is not None):
         raise GradwoodError("There is no file for the checkpoint. Name one with --checkpoint.")
     require_at_least(0, checkpoint_every=checkpoint_every)
@@ -155,7 +148,7 @@ def fit(
     trial = reporting.Trial.of(contents, validation.held_out, predictions)
     trained = Model(contents, trial, notes + endings)
     try:
-        group.on_first(lambda: outputs.write(trained, table))
+        group.on_first(lambda: outputs.write(trained, table, reading.get("sheet")))
     except OSError as error:
         vars(error)["model"] = trained
         raise

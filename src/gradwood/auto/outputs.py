@@ -12,7 +12,13 @@ from typing import Any
 
 from gradwood.auto.messages import note
 from gradwood.auto.model import Model, contents_of, training_report, write_page
-from gradwood.auto.paths import input_names
+from gradwood.auto.paths import (
+    check_model_path,
+    check_outputs,
+    check_report_path,
+    checkpoint_path,
+    input_names,
+)
 from gradwood.auto.storage import FORMAT, encoding_to_json
 from gradwood.runtime.files import (
     MANIFEST,
@@ -48,12 +54,26 @@ class Outputs:
             {it: stamp(it) for it in existing_names(Path(self.model))} if self.model else {}
         )
 
-    def write(self, model: Model, table: Any) -> None:
+    def check(self, inputs: list[Any], checkpoint: StrPath | None) -> Path | None:
+        """Refuse names that would fail or destroy an input. Return the checkpoint's, if any."""
+
+        def likely(path: StrPath | None, gives_way: bool) -> StrPath | None:
+            return free_name(Path(path)) if path is not None and gives_way else path
+
+        model = likely(self.model, self.default_model)
+        report = likely(self.report, self.default_report)
+        check_model_path(model)
+        check_report_path(report)
+        path = checkpoint_path(checkpoint, self.model)
+        check_outputs([model, report, likely(path, checkpoint is None)], inputs)
+        return path
+
+    def write(self, model: Model, table: Any, sheet: str | None = None) -> None:
         """A model that can't be written goes to a temporary file, which the error names."""
         targets = [contents_of(model).encoding.label.name]
         if self.model is not None:
             try:
-                targets += self._write_model(Path(self.model), model, table)
+                targets += self._write_model(Path(self.model), model, table, sheet)
             except OSError as error:
                 if spare := _save_spare(model):
                     error.strerror = f"{error.strerror}. The model is in {spare} instead"
@@ -71,14 +91,20 @@ class Outputs:
             remove_partials(self.report)
             write_page(page, self.report)
 
-    def _write_model(self, wanted: Path, model: Model, table: Any) -> list[str]:
+    def _write_model(self, wanted: Path, model: Model, table: Any, sheet: str | None) -> list[str]:
         """Return the target of the model that it replaces, if any."""
         if is_stream(wanted):
             model.save(wanted)
             return []
         ours, names = encoding_to_json(contents_of(model).encoding), input_names(table)
         folder = wanted.resolve().parent
-        tag = _digest([_relative(name, folder) for name in names])
+        source = [sheet, *(_relative(name, folder) for name in names)]
+        if any(name == "-" or (is_stream(name) and not os.path.isdir(name)) for name in names):
+            names, source = [], [sheet, ours["schema"]["columns"]]  # any table may come that way
+
+        def tag(path: Path) -> bytes:
+            """A model that the user has named or renamed is no stand-in for a default name."""
+            return _digest([wanted.name, path.name, *source]).encode()
 
         def is_ours(path: Path) -> bool:
             if self._before.get(path) != stamp(path):  # a run beside this one has written it
@@ -89,9 +115,8 @@ class Outputs:
             if theirs is None or theirs["target"]["name"] != ours["target"]["name"]:
                 return False
             with suppress(OSError, AttributeError):  # not every system has attributes
-                return os.getxattr(path, _ATTRIBUTE).decode() == tag
-            is_beside = len(names) == 1 and Path(names[0]).resolve().parent == folder
-            part = "layout" if is_beside else "columns"
+                return os.getxattr(path, _ATTRIBUTE) == tag(path)
+            part = "layout" if sheet is None and _is_only_table_for(path, names) else "columns"
             return bool(theirs["schema"].get(part) == ours["schema"][part])
 
         with locked(folder):
@@ -101,7 +126,7 @@ class Outputs:
             remove_partials(path)
             model.save(path)
             with suppress(OSError, AttributeError):
-                os.setxattr(path, _ATTRIBUTE, tag.encode())
+                os.setxattr(path, _ATTRIBUTE, tag(path))
         if path != wanted:
             self.model = _told("model", wanted, path)
         return [replaced["target"]["name"]] if replaced else []
@@ -113,6 +138,14 @@ def _told(what: str, wanted: Path, path: Path) -> str:
     return str(path)
 
 
+def _is_only_table_for(path: Path, names: list[str]) -> bool:
+    """Say whether the table lies beside this model, and no other there has the model's name."""
+    if len(names) != 1 or (table := Path(names[0])).resolve().parent != path.resolve().parent:
+        return False
+    namesake = table.with_name(path.stem + table.suffix)
+    return namesake == table or not namesake.exists()
+
+
 def _relative(name: str, folder: Path) -> str:
     """Return a name that stays the same if the folder moves with its data."""
     path = Path(name).expanduser().absolute()
@@ -120,8 +153,8 @@ def _relative(name: str, folder: Path) -> str:
     return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
 
 
-def _digest(texts: list[str]) -> str:
-    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16]
+def _digest(values: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
 
 
 def _manifest(path: Path) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, is_stream
+from gradwood.runtime.naming import free_name
 from gradwood.tables.files import files_named
 
 _TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl", ".csv.gz", ".tsv.gz")
@@ -85,8 +86,9 @@ def checkpoint_path(checkpoint: StrPath | None, out: StrPath | None) -> Path | N
 
 def default_model_path(data: str | list[str]) -> str:
     """Return a name in the working folder: that of the data's file or folder, if it is one."""
+    stem = "model"
     if isinstance(data, str) and Path(data).is_file():
-        return f"{Path(_PACKING.sub('', Path(data).name)).stem}.gw"
-    if isinstance(data, str) and Path(data).is_dir():
-        return f"{Path(data).resolve().stem or 'model'}.gw"
-    return "model.gw"
+        stem = Path(_PACKING.sub("", Path(data).name)).stem
+    elif isinstance(data, str) and Path(data).is_dir():
+        stem = Path(data).resolve().stem or stem
+    return str(free_name(Path(f"{stem}.gw"), Path.is_file))  # whose file it is, is asked later

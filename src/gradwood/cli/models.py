@@ -157,7 +157,9 @@ def export(model_path: str, format: str | None, out: str | None) -> None:
 
     contents = contents_of(_load(model_path, output=out))
     wanted = Path(out or Path(model_path).with_suffix(".onnx" if format == "onnx" else ".json"))
-    trees, encoding = exporting.export(contents, wanted, format, is_default=not out)
+    trees, encoding = exporting.export(
+        contents, wanted, format, model_name=Path(model_path).name, is_default=not out
+    )
     if trees != wanted:
         remark(f"{wanted} is not this model's export, so it is left alone.")
     remark(f"Wrote {trees} and {encoding}.")

@@ -28,6 +28,9 @@ def existing_names(path: Path) -> list[Path]:
 
 
 def free_name(path: Path, is_ours: Callable[[Path], bool] = lambda _: False) -> Path:
-    """Return the first of `path` and its stand-ins that `is_ours`, or else the first unused."""
-    own = next(filter(is_ours, existing_names(path)), None)
-    return own or next(it for n in count(1) if not os.path.lexists(it := numbered(path, n)))
+    """Return the first of `path` and its stand-ins that is unused or `is_ours`.
+
+    None past a gap is looked at: `sales-2024.gw` is a name that the user gave.
+    """
+    names = (numbered(path, number) for number in count(1))
+    return next(it for it in names if not os.path.lexists(it) or is_ours(it))
