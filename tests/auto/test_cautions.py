@@ -28,6 +28,7 @@ def warnings_of(table, **keywords):
         (AMOUNT, np.exp(AMOUNT + CHANCE / 100), "predicts the target"),
         (AMOUNT, np.array(list("dacb"))[np.digitize(AMOUNT, [-1, 0, 1])], "predicts the target"),
         (CHURNED, np.where(CHURNED & (CHANCE < 0.7), "moved", None), "is filled only where"),
+        (CHURNED, np.where(CHURNED & (CHANCE < 0.7), "moved", "none"), "is filled only where"),
         (CHURNED, np.where(CHURNED & (CHANCE < 0.5), np.nan, CHANCE), "is empty only where"),
         (CHURNED, CHURNED * (CHANCE < 0.5) * X, "is other than 0 only where the target is True"),
         (
@@ -36,19 +37,19 @@ def warnings_of(table, **keywords):
             "is filled only where the target",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_leak_is_named(y, leak, said):
     assert warnings_of({"x": X, "leak": leak, "y": y}).startswith(f"Column 'leak' {said}")
 
 
-@pytest.mark.parametrize("categorical", [(), "store"])
+@pytest.mark.parametrize("categorical", [(), "store_id"])
 @pytest.mark.parametrize("n_stores", [3, 45])
 def test_a_store_that_sets_the_level_of_sales_is_no_leak(n_stores, categorical):
     store = np.arange(N) % n_stores
     level = np.random.default_rng(1).permutation(np.linspace(1, 9, n_stores))[store]
-    table = {"store": store, "x": X, "y": level * (1 + NOISE / 50)}
-    assert "leak" not in warnings_of(table, categorical=categorical)
+    table = {"store_id": store, "x": X, "y": level * (1 + NOISE / 50)}
+    assert not warnings_of(table, categorical=categorical)
 
 
 @pytest.mark.parametrize("row", range(4))
@@ -74,6 +75,12 @@ def test_duplicates_are_rows_that_are_equal_in_every_column():
 
 def test_coarse_columns_are_not_mistaken_for_duplicates():
     assert not warnings_of({"a": X > 0, "b": NOISE > 0, "y": CHANCE > 0.5})
+    one_hot = {
+        f"{name}{k}": np.digitize(it, [-1, 0, 1]) == k
+        for k in range(4)
+        for name, it in (("a", X), ("b", NOISE))
+    }
+    assert not warnings_of(one_hot | {"y": CHANCE > 0.5})
 
 
 @pytest.mark.parametrize("rows_each", [2, 6])

@@ -41,7 +41,8 @@ def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
         return []
 
     def repeats(parts: Iterable[Rows]) -> int:
-        return sum(_repeats(fold.training, part) for fold, part in zip(folds, parts, strict=True))
+        pairs = zip(folds, parts, strict=True)
+        return sum(int(np.count_nonzero(_copies(fold.training, part))) for fold, part in pairs)
 
     count, total = repeats(held_out), sum(map(len, held_out))
     if count < max(2, 0.03 * total):
@@ -49,22 +50,27 @@ def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
     # A table of a few coarse columns repeats itself even when its columns are shuffled apart.
     if not isinstance(held_out[0].x, SparseRows) and count < 2 * repeats(map(_shuffled, held_out)):
         return []
+    # Coarse columns that go together pass that test, but their equal rows differ in their labels.
+    first = folds[0].training, held_out[0]
+    copies, alike = _copies(*first), _copies(*first, by_label=False)
+    if np.count_nonzero(alike > copies) > 0.25 * np.count_nonzero(alike):
+        return []
     return [
         f"{count:,} of the {total:,} held-out rows are duplicates of training rows, so the "
         "score may be too good. Remove the copies, or keep them together with --split-by."
     ]
 
 
-def _repeats(training: Rows, held_out: Rows) -> int:
-    """Return how many held-out rows are also training rows."""
+def _copies(training: Rows, held_out: Rows, by_label: bool = True) -> Array:
+    """Return, for each held-out row, how many training rows equal it."""
     is_whole = training.identities is not None and held_out.identities is not None
 
     def fingerprints(rows: Rows, x: Matrix, span: slice) -> Array:
-        found = _fingerprints(x, rows.labels[span])
+        found = _fingerprints(x, rows.labels[span] if by_label else np.zeros(1))
         return mix(found, rows.identities[span]) if is_whole else found  # type: ignore[index]
 
-    prints, counts = np.unique(
-        fingerprints(held_out, whole(held_out.x), slice(None)), return_counts=True
+    prints, owners = np.unique(
+        fingerprints(held_out, whole(held_out.x), slice(None)), return_inverse=True
     )
     # Few training rows get past this sieve, which spares them the search.
     sieve, found = np.zeros(2**_SIEVE_BITS, bool), np.zeros(len(prints), np.int64)
@@ -74,9 +80,9 @@ def _repeats(training: Rows, held_out: Rows) -> int:
         own = fingerprints(training, block, span)
         own = own[sieve[own >> shift]]
         places = np.searchsorted(prints, own) % len(prints)
-        found[places[prints[places] == own]] = 1
+        found += np.bincount(places[prints[places] == own], minlength=len(prints))
     training.workers.add_up(found)
-    return int(counts[found > 0].sum())
+    return found[owners]
 
 
 def _shuffled(rows: Rows) -> Rows:

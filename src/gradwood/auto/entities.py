@@ -13,18 +13,19 @@ from gradwood.tables.names import fold, words_in
 _PERSON = re.compile(
     r"(?:account|acct|borrower|buyer|client|cust|customer|device|driver|employee|guest|household"
     r"|member|participant|patient|person|player|policy|respondent|session|speaker|student|subject"
-    r"|subscriber|user|visitor)(?:code|id|key|name|no|num|number|ref|uuid)?|u?u?id|email"
+    r"|subscriber|user|visitor)(?:code|id|key|name|nbr|no|nr|num|number|ref|uuid)?|u?u?id|email"
 )
 _MOST_COLUMNS, _SAMPLE_ROWS = 5, 20_000
-_FEWEST_ENTITIES, _MOST_ROWS_EACH = 20, 100  # with fewer and more, they are kinds, as stores are
-# How alike an entity's labels must be, if it is named as a person is, or only as an identifier.
-_ALIKE_PERSON, _ALIKE_OTHER = 0.1, 0.5
+_FEWEST_ENTITIES = 20
+# How alike an entity's labels must be, and the most rows that it may have: if it is named as a
+# person is, or only as an identifier. With more rows it is a kind that recurs, as a store is.
+_AS_PERSON, _AS_OTHER = (0.1, 100), (0.3, 20)
 
 
 def repeated_entities(table: Divided, rows: Rows, target: str, n_classes: int) -> list[str]:
     """Warn if a model could score well by recognising who a row is about."""
-    bars = {name: _ALIKE_PERSON for name in table.names if _PERSON.fullmatch(fold(name))}
-    bars |= {it: _ALIKE_OTHER for it in table.names if "id" in words_in(it) and it not in bars}
+    bars = {name: _AS_PERSON for name in table.names if _PERSON.fullmatch(fold(name))}
+    bars |= {it: _AS_OTHER for it in table.names if "id" in words_in(it) and it not in bars}
     names = [it for it in bars if it != target and table.like(it).form != "nested"]
     found = []
     for name in names[:_MOST_COLUMNS]:
@@ -36,12 +37,12 @@ def repeated_entities(table: Divided, rows: Rows, target: str, n_classes: int) -
             continue
         some = some.sample(_SAMPLE_ROWS)
         _, entities, sizes = np.unique(some.queries, return_inverse=True, return_counts=True)  # type: ignore[call-overload]
-        repeating = sizes[sizes > 1]
-        if len(repeating) < _FEWEST_ENTITIES or np.median(repeating) > _MOST_ROWS_EACH:
+        repeating, (least_alike, most_rows) = sizes[sizes > 1], bars[name]
+        if len(repeating) < _FEWEST_ENTITIES or np.median(repeating) > most_rows:
             continue
         share, pairs = repeating.sum() / len(some), (sizes - 1).sum()
         alike = _intraclass(entities, sizes, _outcome(some.labels, n_classes))
-        if share >= 0.1 and alike > max(bars[name], 4 / np.sqrt(pairs)):
+        if share >= 0.1 and alike > max(least_alike, 4 / np.sqrt(pairs)):
             found.append(
                 f"Values of {name!r} repeat across the folds, in {share:.0%} of the rows, and "
                 "rows that share one have similar labels. So the score is too good for new ones. "

@@ -7,11 +7,13 @@ import numpy as np
 from gradwood.auto.reading import Encoding
 from gradwood.auto.rows import Rows, feature_values, join
 from gradwood.runtime.arrays import Array
+from gradwood.tables import Feature
 from gradwood.trees.matrix import is_sparse
 
 _SAMPLE_ROWS = 10_000
 _SUSPECTS, _GAP_SUSPECTS = 5, 50  # trees seize on a leak, so only those with most gain are tried
 _FEW_VALUES = 10
+_PLACEHOLDERS = ("-", "n/a", "na", "none", "not applicable", "null")
 # The share of the variance that a column explains alone.
 _CLASSES_BY_CODES, _BY_NUMBERS, _BY_RANKS = 0.8, 0.95, 0.97
 _ADVICE = "a likely leak. If it is not known at the time of prediction, leave it out with --drop."
@@ -38,7 +40,7 @@ def likely_leaks(
         if share:
             said = f"predicts the target almost alone ({share:.0%} of its variation)"
         elif not is_sparse(rows.x):  # where an absent entry is a 0, and no gap
-            said = _telling_gaps(values, feature.categorical, rows.labels, encoding)
+            said = _telling_gaps(values, feature, rows.labels, encoding)
         if said:
             found.setdefault(feature.column, f"Column {feature.column!r} {said}: {_ADVICE}")
     return list(found.values())
@@ -81,13 +83,12 @@ def _are_bands(cells: Array, labels: Array) -> bool:
     return bool(is_coarse or np.median(gaps) < 0.2 * widths.mean())
 
 
-def _telling_gaps(
-    values: Array, categorical: bool, labels: Array, encoding: Encoding
-) -> str | None:
+def _telling_gaps(values: Array, feature: Feature, labels: Array, encoding: Encoding) -> str | None:
     """Describe a column that is filled, or empty, in many rows of one class and in no others."""
-    gaps = np.isnan(values)
+    blanks = [code for code, it in enumerate(feature.categories) if it.lower() in _PLACEHOLDERS]
+    gaps = np.isnan(values) | np.isin(values, blanks)
     marks = {"is filled": ~gaps, "is empty": gaps}
-    if not categorical and len(np.unique(values[~gaps])) > _FEW_VALUES:
+    if not feature.categorical and len(np.unique(values[~gaps])) > _FEW_VALUES:
         marks["is other than 0"] = ~gaps & (values != 0)
     if classes := encoding.learnt_classes:
         outcomes, names = labels.astype(np.intp), [f"is {it!r}" for it in classes]
