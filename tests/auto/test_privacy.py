@@ -60,3 +60,13 @@ def test_a_table_in_which_no_pair_recurs_is_saved(tmp_path):
     model, encoding, _ = written(table, tmp_path, categorical=["a", "b"])
     assert encoding["derived"]["levels"][2]["keys"] == []
     np.testing.assert_array_equal(gw.load(tmp_path / "m.gw").predict(table), model.predict(table))
+
+
+def test_a_warning_about_other_rows_quotes_them_only_aloud(people, tmp_path):
+    known = people | {"surname": [f"Family{it % 9}x" for it in range(1500)]}
+    others = people | {"surname": [f"Secret, in {it} of them" for it in range(1500)]}
+    with pytest.warns(gw.DataWarning, match="such as 'Secret"):
+        model, _, text = written(known, tmp_path, valid=others)
+    model.evaluate(others, report=tmp_path / "other.html")
+    for stored in (text, (tmp_path / "other.html").read_text()):
+        assert "unseen in training in 1,500 of" in stored and "Secret" not in stored

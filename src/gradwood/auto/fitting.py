@@ -16,7 +16,7 @@ from gradwood.auto.identity import as_it_began, identify
 from gradwood.auto.intervals import Residuals
 from gradwood.auto.job import Job, Refit
 from gradwood.auto.members import Members
-from gradwood.auto.messages import note, note_reading, warn
+from gradwood.auto.messages import note, note_reading, warn, without_examples
 from gradwood.auto.model import Model
 from gradwood.auto.outputs import Outputs
 from gradwood.auto.preparing import Prepared, Roles, prepare
@@ -144,7 +144,8 @@ def fit(
         note(endings)
         warn(doubts)
 
-    contents = _contents(job, members, predictions, metrics, n_rows, left_out, warnings + doubts)
+    warnings = without_examples(warnings) + doubts
+    contents = _contents(job, members, predictions, metrics, n_rows, left_out, warnings)
     trial = reporting.Trial.of(contents, validation.held_out, predictions)
     trained = Model(contents, trial, notes + endings)
     try:

@@ -4,6 +4,7 @@ Of several workers, only rank 0 speaks.
 """
 
 import logging
+import re
 import sys
 import traceback
 import warnings
@@ -14,6 +15,7 @@ from gradwood.runtime import workers
 from gradwood.runtime.errors import DataWarning, ReadingWarning
 
 LOG = logging.getLogger("gradwood")
+_EXAMPLES = re.compile(r", such as .*, (?=in [\d,]+ of )", re.DOTALL)
 
 
 def note(texts: Iterable[str]) -> None:
@@ -30,6 +32,11 @@ def note_reading(texts: Iterable[str]) -> None:
 def warn(texts: Iterable[str], category: type[Warning] = DataWarning) -> None:
     for text in () if workers.current().rank else texts:
         warnings.warn(text, category, stacklevel=_caller_level())
+
+
+def without_examples(texts: Iterable[str]) -> list[str]:
+    """Return warnings about new rows as they may be stored: without the cells that they quote."""
+    return [_EXAMPLES.sub(" ", text) for text in texts]
 
 
 def _caller_level() -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwood.auto import exporting, reporting, results, scores, storage
 from gradwood.auto.importing import with_whole_names
-from gradwood.auto.messages import note, note_reading, warn
+from gradwood.auto.messages import note, note_reading, warn, without_examples
 from gradwood.auto.paths import check_outputs, check_report_path
 from gradwood.auto.reading import Encoding, Names, Reading, find_all, opened, read_labelled
 from gradwood.auto.rows import dense
@@ -149,7 +149,8 @@ class Model:
         if report is not None:
             trial = reporting.Trial.of(contents, rows, outputs)
             page = reporting.with_scores(reporting.outline(contents, notes), found, said)
-            page = replace(page, warnings=warnings, command=f"Evaluated on {source.name}")
+            command = f"Evaluated on {source.name}"
+            page = replace(page, warnings=without_examples(warnings), command=command)
             write_page(reporting.with_figures(page, contents, trial), report)
         return {
             "task": self.task,
