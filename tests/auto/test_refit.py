@@ -65,3 +65,14 @@ def test_a_refit_follows_the_users_schedule():
     keywords["set"] = {"eta": 0.01, "rounds": 9}
     found = gw.fit(table, "y", callbacks=[halted], **keywords).predict(table)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_table_that_has_no_random_split_is_still_refitted():
+    table = {"day": np.arange(10) / 2, "y": list("abcdefghij")}
+    assert "refitted" in gw.fit(table, "y", time="day").inspect()["validation"]
+
+
+@pytest.mark.parametrize("weights", [[0] * 40 + [1] * 10, [1] * 40 + [0] * 10])
+def test_a_split_with_no_weight_on_one_side_is_refused(weights):
+    with pytest.raises(gw.GradwoodError, match="one side have a weight of 0"):
+        gw.fit(series(np.zeros(50)) | {"w": weights}, "y", time="day", weight="w")

@@ -109,3 +109,22 @@ def test_noise_is_not_said_to_beat_a_constant():
         table = {name: rng.normal(size=80) for name in "abcde"} | {"y": rng.random(80) < 0.5}
         verdicts.append(gw.fit(table, "y", effort="fast").inspect()["verdict"][0])
     assert sum("can't tell" in it for it in verdicts) >= 9
+
+
+@pytest.mark.parametrize("metric", ["gamma-nloglik", "tweedie-nloglik@1.5"])
+def test_a_likelihood_that_is_large_at_its_best_does_not_stop_training(metric):
+    x = np.random.default_rng(0).normal(size=500)
+    table = {"x": x, "y": 2e5 * np.exp(x / 50)}
+    model = gw.fit(table, "y", metric=metric, effort="fast", set={"eta": 0.2, "rounds": 40})
+    assert np.std(model.predict(table) - table["y"]) < 0.2 * np.std(table["y"])
+    assert "model beats" in model.inspect()["verdict"][0]
+
+
+@pytest.mark.parametrize(
+    ("metric", "label"), [("gamma-deviance", 0), ("gamma-nloglik", -1), ("tweedie-nloglik@1.5", -1)]
+)
+def test_a_likelihood_refuses_labels_that_it_cannot_give(metric, label):
+    table = skewed(50)
+    table["y"][7] = label
+    with pytest.raises(gw.GradwoodError, match=f"{metric} needs labels"):
+        gw.fit(table, "y", metric=metric)

@@ -22,8 +22,9 @@ from gradwood.report import Score
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
-# A gain below this share of the constant guess's score is not worth more training.
+# A gain below this share of all that there is to gain is not worth more training.
 _LEAST_GAIN = 1e-4
+_LEAST_MEAN = 1e-30  # a likelihood takes the logarithm of a prediction
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,23 @@ class Job:
             )
         return start
 
-    @property
+    @cached_property
     def least_gain(self) -> float:
-        return _LEAST_GAIN * abs(self.constant_score.constant)
+        perfect = 0.0
+        if "nloglik" in self.metric and self.request.version > 1:  # which is far from 0 at its best
+            labels = self.validation.held_out.labels[:, None]
+            perfect = self.score(np.maximum(labels, _LEAST_MEAN - self.encoding.offset)).model
+        return _LEAST_GAIN * abs(self.constant_score.constant - perfect)
+
+    def at_random(self) -> "Job | None":
+        """After a split by time, return the job on a random split, if the rows allow one."""
+        assert self.refit is not None and self.refit.at_random is not None
+        try:
+            job = replace(self, validation=self.refit.at_random())
+            job.defined(job.metric)
+        except GradwoodError:
+            return None
+        return job
 
     def score(self, outputs: Array) -> Score:
         """Judge predictions for the held-out rows by the metric."""

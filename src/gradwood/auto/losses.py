@@ -13,6 +13,7 @@ from gradwood.auto.tasks import TASKS
 from gradwood.boost import DMatrix
 from gradwood.boost.training import Objective
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
 
 #: These fit a target less an offset as they would the target itself.
 SHIFT_INVARIANT = (
@@ -45,8 +46,14 @@ def parameters_for(
         objective = "reg:absoluteerror"  # much the same loss, with hessians that don't vanish
     if objective is None or given.get("objective", objective) != objective:
         return {}
-    if not _takes_labels(objective, rows):  # the metric will say what is wrong with them
-        return {}
+    if not _takes_labels(objective, rows):
+        if name in ("map", "rmsle"):  # these may still be defined, and will say so if not
+            return {}
+        need = "above 0" if objective == "reg:gamma" else "of 0 or more"
+        raise GradwoodError(
+            f"--metric {metric} needs labels {need}, and the target has others. Choose another: "
+            "tweedie-nloglik@1.5 takes zeros, and rmse or mae any number."
+        )
     found: dict[str, Any] = {"objective": objective}
     if name == "rmsle":
         found["max_delta_step"] = 2.0  # a leaf of zeros would leap towards minus infinity

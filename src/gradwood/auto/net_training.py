@@ -91,9 +91,9 @@ def _train_net(job: Job) -> tuple[Net, Array, list[str]]:
     was_cut = ran < parameters["net_epochs"] and ran - net.epochs < patience
     if job.refit is not None:
         epochs = net.epochs
-        if job.refit.at_random is not None and epochs < patience and not was_cut:
-            # The latest rows may have stopped it early only because they differ from the rest.
-            probe = replace(job.share_of_time(0.4), validation=job.refit.at_random())
+        # The latest rows may have stopped it early only because they differ from the rest.
+        is_doubtful = job.refit.at_random is not None and epochs < patience and not was_cut
+        if is_doubtful and (probe := job.share_of_time(0.4).at_random()):
             epochs = max(epochs, early_stopped(probe, "net probe", _Epochs(patience))[0].epochs)
         # It takes about as long as the scored net did, unless not one epoch of that had time.
         whole = replace(

@@ -1,8 +1,7 @@
 """Trains a model's forest: the race, the folds, and the refit on all rows."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -142,10 +141,7 @@ def _refit(
         regrown = max(_REGROWN_PER_NEW_ROW * new, _QUICKLY_REGROWN_ROWS / total)
         kept = max(0, rounds - max(settled, math.ceil(regrown * rounds)))
     elif refit.at_random is not None and rounds < settled and not was_stopped:
-        split = refit.at_random
-        probed = job.checkpoints.remembered(
-            "probe", lambda: _probe(job, split, recipe, tables, settled)
-        )
+        probed = job.checkpoints.remembered("probe", lambda: _probe(job, recipe, tables, settled))
         rounds = max(rounds, probed)
     tables, (fold,) = _with_means(job, refit.everything, tables)
     start = slice_model(scored, 0, kept, 1) if kept else None
@@ -158,22 +154,15 @@ def _refit(
     return tables, model_of(boosting.learner)
 
 
-def _probe(
-    job: Job,
-    split: Callable[[], Validation],
-    recipe: Recipe,
-    tables: Sequence[LevelTable],
-    most_rounds: int,
-) -> int:
+def _probe(by_time: Job, recipe: Recipe, tables: Sequence[LevelTable], most_rounds: int) -> int:
     """Return the rounds that a random split would keep.
 
     When the latest rows differ from the rest, they stop training early, though the refit learns
     from them.
     """
-    if current().from_first(job.out_of_time()):
+    if current().from_first(by_time.out_of_time()) or (job := by_time.at_random()) is None:
         return 0
-    _, folds = _with_means(job, validation := split(), tables)
-    job = replace(job, validation=validation)
+    _, folds = _with_means(job, job.validation, tables)
     threads = thread_count(job.request.threads)
     boosting = Lockstep(job, [recipe.applied_to(folds[0])], [recipe.parameters], threads)
     stopping = loop.EarlyStopping(job.request.patience, job.least_gain)

@@ -146,6 +146,15 @@ def _hold_out(prepared: Prepared, seed: int) -> Validation:
             f"Once rows are held out ({how}), those left have just one value of {label.name!r}. "
             "Split them another way."
         )
+    if (weights := rows.weights) is not None:
+        sides = totals.sums(
+            rows, held.__getitem__, 2, lambda span: (weights[span] > 0).astype(np.int64)
+        )
+        if not sides.all():
+            raise GradwoodError(
+                f"Once rows are held out ({how}), all those on one side have a weight of 0. Give "
+                "more rows a weight, or split them another way."
+            )
     return one_split(training, rows.where(held.__getitem__), how)
 
 

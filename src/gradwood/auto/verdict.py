@@ -48,9 +48,10 @@ def _comparison(score: Score, noise: float, rows: str) -> str:
         )
     if lead <= 0:
         return f"On {rows}, the model does no better than a constant guess: {figures}."
-    if not higher_is_better and 0 <= model < constant < math.inf:
+    has_zero = not name.startswith(("gamma-nloglik", "tweedie"))  # or else shares of it mislead
+    if has_zero and not higher_is_better and 0 <= model < constant < math.inf:
         figures += f", {_percent(lead / constant)} lower"
-    judgement = "barely beats" if lead < _BARELY * abs(constant) else "beats"
+    judgement = "barely beats" if has_zero and lead < _BARELY * abs(constant) else "beats"
     return f"On {rows}, the model {judgement} a constant guess: {figures}."
 
 
