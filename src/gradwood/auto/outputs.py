@@ -120,8 +120,7 @@ class Outputs:
             return bool(theirs["schema"].get(part) == ours["schema"][part])
 
         with locked(folder):
-            is_free = not (self.default_model or os.path.lexists(wanted))
-            path = wanted if is_free else free_name(wanted, is_ours)
+            path = free_name(wanted, is_ours)
             replaced = _manifest(path)
             remove_partials(path)
             model.save(path)
