@@ -7,6 +7,7 @@ import pytest
 
 import gradwood as gw
 from gradwood.auto import DataWarning
+from gradwood.auto.model import training_report
 
 pd = pytest.importorskip("pandas")
 
@@ -295,3 +296,12 @@ def test_categories_that_are_not_ascii_match_whichever_xgboost_wrote_them(tmp_pa
     for rows in (slice(None), slice(2, 3)):
         predicted = gw.load(tmp_path / "m.ubj").predict(frame.astype(str)[rows])
         np.testing.assert_allclose(predicted, y[rows], atol=0.01)
+
+
+def test_a_report_names_the_levels_of_an_ordered_category():
+    pd = pytest.importorskip("pandas")
+    ranks, names = np.arange(300) % 3, ["low", "middling", "high"]
+    table = pd.DataFrame({"grade": pd.Categorical.from_codes(ranks, names, ordered=True)})
+    model = gw.fit(table.assign(y=ranks + np.sin(np.arange(300))), "y", set={"rounds": 3})
+    (effect,) = training_report(model).effects
+    assert effect.levels[int(effect.values[effect.contributions.argmax()])] == "high"

@@ -66,6 +66,7 @@ class Outputs:
         check_report_path(report)
         path = checkpoint_path(checkpoint, self.model)
         check_outputs([model, report, likely(path, checkpoint is None)], inputs)
+        check_outputs([self.model, report, checkpoint], [])  # the model may keep its default name
         return path
 
     def write(self, model: Model, table: Any, sheet: str | None = None) -> None:

@@ -115,7 +115,7 @@ def outline(contents: Contents, notes: Sequence[str]) -> Report:
     if training is None:
         return report
     first = members.first
-    honesty = "Those rows also guided the training, which flatters the score a little."
+    honesty = "The held-out rows also guided the training, which flatters the score a little."
     return replace(
         report,
         verdict=[*training_verdict(contents), f"{training.validation} {honesty}"],
@@ -183,7 +183,10 @@ def _effect(contents: Contents, trial: Trial, column: str, contributions: Array)
     levels = list(feature.categories)
     values, axis = feature_values(trial.sample.x, index).astype(np.float64), "value"
     reading = next(it for it in contents.encoding.schema.columns if it.name == column)
-    if reading.kind != "datetime":
+    if reading.ranks:
+        names = dict(zip(reading.ranks, reading.categories, strict=True))
+        levels = [names.get(rank, "") for rank in range(max(names) + 1)]
+    elif reading.kind != "datetime":
         values += reading.offset
     elif (axis := reading.parts[own.index(index)].replace("_", " ")) == "elapsed":
         axis = f"days since {np.datetime64(int(reading.offset // 86400), 'D')}"
