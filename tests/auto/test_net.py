@@ -108,7 +108,7 @@ def test_predictions_stay_within_the_targets_range():
     with torch.no_grad():  # the caller's own mode must not stop the learning
         model = gw.fit(table, "y", model="net", metric="rmsle", set=SMALL)
     assert model.predict(table).min() >= 0
-    assert model.inspect()["score"] < model.inspect()["constant_score"]
+    assert model.inspect()["score"] < model.inspect()["constant_score"] / 5
 
 
 def test_the_seed_alone_decides_the_file(shop, tmp_path):

@@ -22,7 +22,8 @@ class Target:
     Predictions stay within `bounds`, lest a net give a price below 0, for one.
 
     `metric` names a loss that takes the place of the task's own: mae, mape, mphe (whose slope is
-    `slope`) or rmsle. The others are least at the mean, as the task's is.
+    `slope`) or rmsle. The others are least at the mean, as the task's is. For rmsle the net
+    learns log1p(label), since the scale of a long tail would drown the small labels.
     """
 
     task: str
@@ -58,11 +59,19 @@ class Target:
         return cls(task, (least, most), mean, math.sqrt(variance) or 1e-30, tuple(quantiles))
 
     def scaled(self, labels: Array) -> Tensor:
-        return torch.from_numpy(((labels - self.center) / self.spread).astype(np.float32))
+        center, spread = self.center, self.spread
+        if self.metric == "rmsle":
+            labels, (center, spread) = np.log1p(labels, dtype=np.float64), self._log_scale()
+        return torch.from_numpy(((labels - center) / spread).astype(np.float32))
+
+    def _log_scale(self) -> tuple[float, float]:
+        return math.log1p(self.center), math.log1p(self.spread / (1 + self.center))
 
     def margin_of(self, constant: Sequence[float]) -> Tensor:
         """Return the margins that give this prediction."""
         scaled = self.scaled(np.array(constant))
+        if self.metric == "rmsle":
+            return scaled
         if self.task == "binary":
             return scaled.logit(1e-6)
         return scaled.clamp(min=1e-6).log() if self.task in ("multiclass", "count") else scaled
@@ -70,7 +79,9 @@ class Target:
     def losses(self, margins: Tensor, scaled: Tensor) -> Tensor:
         """Return (folds, rows): the mean of the members' own losses, so that each learns alone."""
         labels = scaled[:, None, None].expand(-1, margins.shape[1], -1, -1)
-        if self.metric in ("mae", "mape", "mphe", "rmsle"):
+        if self.metric == "rmsle":
+            each = (margins - labels).square()
+        elif self.metric in ("mae", "mape", "mphe"):
             each = self._errors(margins, labels)
         elif self.task == "binary":
             each = functional.binary_cross_entropy_with_logits(margins, labels, reduction="none")
@@ -92,11 +103,6 @@ class Target:
         errors, truth = margins - labels, self.center + self.spread * labels
         if self.metric == "mape":
             return errors.abs() * self.spread / truth.abs().clamp(min=1e-6 * self.spread)
-        if self.metric == "rmsle":
-            # Below the least label the logarithm goes on as its tangent, and so stays defined.
-            floor, predicted = max(self.bounds[0], 0), self.center + self.spread * margins
-            logs = predicted.clamp(min=floor).log1p() - (floor - predicted).relu() / (1 + floor)
-            return (logs - truth.clamp(min=0).log1p()).square()
         if self.metric == "mphe":
             return (errors.square() + (self.slope / self.spread) ** 2).sqrt()
         return errors.abs()
@@ -104,6 +110,9 @@ class Target:
     def predictions(self, margins: Tensor) -> Tensor:
         """Return (folds, rows, outputs) in float64: the mean of the members' predictions."""
         each = margins.double()
+        if self.metric == "rmsle":
+            center, spread = self._log_scale()
+            return (center + spread * each.mean(1).mT).expm1().clamp(*self.bounds)
         if self.task == "binary":
             each = each.sigmoid()
         elif self.task == "multiclass":
