@@ -148,21 +148,22 @@ def test_a_declaration_in_one_file_holds_for_it_alone(tmp_path):
 
 def test_an_ordered_category_is_its_ranks(tmp_path):
     scale = ["none", "mild", "moderate", "severe"]
-    column = pd.Categorical(["severe", "none", "mild", *["none"] * 3], scale, ordered=True)
+    column = pd.Categorical(["severe", "none", "mild"] * 3, scale, ordered=True)
     trained = train({"x": column}, min_level_rows=3)
     assert not trained.schema.features[0].categorical
-    assert_array_equal(trained.x[:, 0], [3, 0, 1, 0, 0, 0])
+    assert_array_equal(trained.x[:, 0], [3, 0, 1] * 3)
     later = one_column(tmp_path, ["moderate", "Severe", "other", ""])
     assert_array_equal(score(trained.schema, later)[:, 0], [2, 3, NAN, NAN])
     assert train({"x": column}, categorical=["x"]).schema.features[0].categorical
 
 
-def test_a_long_ordered_list_keeps_no_rare_name():
-    scale = [f"n{at}" for at in range(50, 0, -1)]
+@pytest.mark.parametrize(("length", "first_kept"), [(5, 1), (50, 2)])
+def test_an_ordered_list_keeps_no_rare_name(length, first_kept):
+    scale = [f"n{at}" for at in range(length, 0, -1)]
     column = pd.Categorical([*scale[2:] * 3, scale[0]], scale, ordered=True)
     trained = train({"x": column}, min_level_rows=3)
-    assert trained.schema.columns[0].categories == tuple(scale[2:])
-    assert_array_equal(trained.x[:, 0], [*list(range(2, 50)) * 3, NAN])
+    assert trained.schema.columns[0].categories == tuple(scale[first_kept:])
+    assert_array_equal(trained.x[:, 0], [*list(range(2, length)) * 3, NAN])
 
 
 def test_parts_that_declare_some_of_a_scale_agree_on_its_order():
@@ -180,6 +181,7 @@ def test_parts_that_declare_some_of_a_scale_agree_on_its_order():
         (["Oslo", "OSLO", "Oslo", "rome"], ("Oslo", "rome"), [0, 0, 0, 1]),
         (["y", "Y", "N", "y"], ("N", "y"), [1, 1, 0, 1]),
         (["Mr", "Mr.", "Dr"], ("Dr", "Mr"), [1, 1, 0]),
+        (["m", "M", "m"], ("M", "m"), [1, 0, 1]),
         (["AA", "Aa", "aa"], ("AA", "Aa", "aa"), [0, 1, 2]),
         (["AABB", "AaBb", "aaBB", "aabb"], ("AABB", "AaBb", "aaBB", "aabb"), [0, 1, 2, 3]),
     ],

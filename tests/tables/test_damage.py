@@ -9,12 +9,15 @@ import os
 import sys
 import tempfile
 import zipfile
+from functools import partial
 
 import duckdb
 import numpy as np
 import openpyxl
 import pandas as pd
 import pyarrow as pa
+import pyarrow.feather
+import pyarrow.orc
 import pyarrow.parquet as pq
 import pytest
 from tables.table_helpers import columns_of, save_rows, write
@@ -147,6 +150,23 @@ def test_a_dictionary_that_expands_to_gigabytes_is_refused(form, tmp_path):
         pq.write_table(table, tmp_path / "a", store_schema=form == "category")
     with pytest.raises(GradwoodError, match="limit of 500 MB"):
         columns_of(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        partial(pyarrow.feather.write_feather, compression="zstd"),
+        partial(pyarrow.orc.write_table, dictionary_key_size_threshold=1, compression="zstd"),
+        partial(pq.write_table, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY"),
+    ],
+)
+def test_other_ways_to_repeat_text_have_the_same_limit(save, tmp_path, monkeypatch):
+    text = ["x" * 10_000] * 1000
+    save(pa.table({"s": text}), path := tmp_path / "a")
+    assert columns_of(path)[0] == {"s": text}
+    monkeypatch.setattr(packing, "MAX_EXPANDED_BYTES", 10**6)
+    with pytest.raises(GradwoodError, match="expands past the limit"):
+        columns_of(path)
 
 
 def test_a_little_long_text_is_read(tmp_path):

@@ -167,3 +167,26 @@ def test_float32_classes_are_found_from_any_source(tmp_path):
     assert label.classes == (0.1, 0.7)
     for data in ({"x": stored}, {"x": stored.tolist()}, one_column(tmp_path, [0.1, 0.7])):
         assert encoded(label, data).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("trained", "later", "expected"),
+    [
+        (["5%", "12%", "31%"], ["10", "20"], None),
+        (["5%", "12%", "31%"], ["0.1", "45%"], [0.1, 0.45]),
+        ([5, 12, 31], ["10%"], None),
+        (["0.05", "0.12", "0.31"], ["10%"], [0.1]),
+        (["$5", "$12", "$31"], ["€10"], None),
+        (["$5", "$12", "$31"], ["10"], [10]),
+    ],
+)
+def test_a_target_cannot_change_its_scale_or_currency(trained, later, expected):
+    record = train({"x": [1, 2, 3], "y": trained}, "y").label.to_json()
+    assert record["high"] in (0.4, 40)  # and no row's own label
+    label = Label.from_json(json.loads(json.dumps(record)))
+    with open_source({"y": later}) as source:
+        if expected is None:
+            with pytest.raises(GradwoodError, match=r"Column 'y' has .* in training"):
+                label.encode(read_table(source))
+        else:
+            assert label.encode(read_table(source)).tolist() == expected

@@ -92,6 +92,22 @@ def test_numbers_can_be_names(names, tmp_path):
     assert not notes
 
 
+@pytest.mark.parametrize(("names", "is_sure"), [("1,2,3", True), ("10,50,20", False)])
+def test_words_unlike_their_columns_show_numbers_to_be_names(names, is_sure, tmp_path):
+    body = "".join(f"p{at},{at},{60 - at},{at * 7 % 60},{'ab'[at % 2]}\n" for at in range(60))
+    columns, notes = columns_of(write(tmp_path, f"pupil,{names},group\n{body}"))
+    assert list(columns) == ["pupil", *names.split(","), "group"]
+    assert bool(notes) != is_sure
+
+
+def test_one_column_that_was_divided_at_spaces_is_explained(tmp_path):
+    cars = ["Fiat 500", "Peugeot 208", "Peugeot 308"]
+    trained, path = train({"car model": cars}), write(tmp_path, "\n".join(["car model", *cars]))
+    with pytest.raises(GradwoodError, match="divided at spaces: --delimiter ,"):
+        score(trained.schema, path)
+    assert (score(trained.schema, path, delimiter=",") == trained.x).all()
+
+
 def test_names_that_could_be_data_are_pointed_out(tmp_path):
     (note,) = columns_of(write(tmp_path, "0,1\n" + rows("{y},{y}")))[1]
     assert "line 1" in note and "--no-header" in note

@@ -99,7 +99,7 @@ def test_durations_equal_the_frames(spell, tmp_path):
 @pytest.mark.parametrize(
     ("name", "cells", "seconds"),
     [
-        ("x", ["3 days", "1 days"], [259_200, 86_400]),
+        ("x", ["3 days", "1 days 01:00:00"], [259_200, 90_000]),
         ("x", ["45m", "2h", "1h 30m", "250ms"], [2700, 7200, 5400, 0.25]),
         ("x", ["PT1H30M", "P1W", "PT0.5S"], [5400, 604_800, 0.5]),
         ("x", ["59:30", "1:02:10"], [3570, 3730]),
@@ -111,8 +111,25 @@ def test_durations_as_people_write_them(name, cells, seconds):
     assert_array_equal(train({name: cells}).x[:, 0], seconds)
 
 
+def test_one_unit_of_time_stays_the_unit(tmp_path):
+    trained = train({"x": ["3 days", "14 days", "1 day"]})
+    assert_array_equal(trained.x[:, 0], [3, 14, 1])
+    for cells in ([5, 0.5], ["5", "12 hours"], ["5 days", "0 days 12:00:00"]):
+        assert_array_equal(score(reopened(trained), {"x": cells})[:, 0], [5, 0.5])
+    assert score(trained.schema, {"x": pd.to_timedelta([36], "h")})[0, 0] == 1.5
+    for unit, other in (("days", "2 kg"), ("m", "2 h")):
+        with pytest.raises(GradwoodError, match="Convert it to that unit"):
+            score(train({"x": [f"3 {unit}", f"4 {unit}"]}).schema, {"x": [other]})
+
+
+@pytest.mark.parametrize("form", ["{}mmHg", "{}y", "{}mo", "${}/hr"])
+def test_any_unit_after_many_different_numbers(form):
+    assert_array_equal(train({"x": [*map(form.format, range(30, 90))]}).x[:, 0], range(30, 90))
+
+
 def test_what_is_no_duration(tmp_path):
-    assert train(one_column(tmp_path, ["P1M", "P2M"])).schema.kinds["x"] == "categorical"
+    for months in (["P1M", "P2M"], ["1d", "2w", "1m", "3m"]):
+        assert train(one_column(tmp_path, months)).schema.kinds["x"] == "categorical"
     schema = train(one_column(tmp_path, ["26:15:00", "1:00:00"])).schema
     with pytest.raises(GradwoodError, match=r"'1:30' on line 2 .* not a duration"):
         score(schema, one_column(tmp_path, ["1:30"]))
@@ -162,6 +179,11 @@ def test_a_lost_percent_sign_in_training_is_refused(tmp_path):
         (np.linspace(0, 900, 50), [999] * 9, False),
         (np.linspace(990, 992, 50), [999], False),
         ([9, 19, 49], [999], False),
+        ([0, 49, 199], [999] * 3, False),
+        ([1000, 5000, 10_000], [99_999] * 3, False),
+        (np.arange(19, 90), [999], True),
+        ([1, 2, 3, 4, 5], [999], True),
+        ([1, 2, 3], [-99.900001526], True),  # float32, as pandas writes it in JSON
         ([1, 2, 3], [99], False),
         ([0, 0], [999], False),
     ],

@@ -148,3 +148,12 @@ def test_a_false_number_is_a_word_however_late(cell, tmp_path):
     with pytest.raises(GradwoodError, match="line 1502"):
         score(schema, write(tmp_path, "x,c\n" + "".join(lines) + f"{cell},a_1_1\n"))
     assert np.isfinite(score(schema, write(tmp_path, "x,c\n" + "".join(lines)))).all()
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_a_known_category_after_the_numbers_is_data(suffix, tmp_path):
+    rows = [["x", "brand"], *([at + 0.5, "Shell"] for at in range(12)), [72, "Total"]]
+    path = save_rows(tmp_path, rows, suffix)
+    assert len(train(path).x) == 12
+    assert len(score(train({"x": [1.5, 2], "brand": ["Total", "Shell"]}).schema, path)) == 13
+    assert len(train(save_rows(tmp_path, [rows[0], [0, "Total"], *rows[1:]], suffix)).x) == 14

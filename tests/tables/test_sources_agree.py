@@ -86,9 +86,34 @@ def test_a_named_index_is_a_column_as_in_parquet(tmp_path):
     assert train(indexed).schema == train(frame).schema == train(tmp_path / "a.parquet").schema
     assert train(frame.set_index("shop", drop=False)).schema == train(frame).schema
     assert train(frame.iloc[[2, 0, 1]]).schema == train(frame).schema
-    counted = frame.rename_axis("visit")
-    assert train(counted).schema == train(frame).schema
-    assert score(train(counted.iloc[[2, 0, 1]]).schema, counted)[:, -1].tolist() == [0, 1, 2]
+
+
+def test_an_index_that_only_names_the_rows_is_no_column(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(500) / 7}).rename_axis("visit")
+    for rows in (frame, frame[::2], frame.sample(50, random_state=0), frame.rename(hex)):
+        rows.to_parquet(path := tmp_path / "a.parquet")
+        for data in (rows, path):
+            trained = train(data)
+            assert trained.schema.layout == ("x",)
+            assert_array_equal(score(trained.schema, rows.to_numpy()), trained.x)
+    sample = frame.sample(50, random_state=0).reset_index(names="idx")
+    assert train(sample).schema.kinds["idx"] == "ignored"
+
+
+@pytest.mark.parametrize("frequency", ["Y", "h", "min"])
+def test_years_and_short_periods_are_the_same_in_files(frequency, tmp_path):
+    frame = pd.DataFrame({"x": pd.period_range("1990", periods=30, freq=frequency)})
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    for name in ("a.parquet", "a.csv"):
+        assert_array_equal(train(tmp_path / name).x, train(frame).x)
+
+
+def test_versions_in_a_csv_are_categories_as_in_a_frame(tmp_path):
+    frame = pd.DataFrame({"x": ["3.1", "3.10", "3.9"], "z": [1.5, 2.5, 3.5]})
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    assert train(path).schema == train(frame).schema
+    assert_array_equal(train(path).x[:, 0], [0, 1, 2])
 
 
 def test_a_nameless_index_that_was_saved_is_left_out(tmp_path):
@@ -146,8 +171,16 @@ def test_zoned_times_keep_their_clock(tmp_path):
     for trained in map(train, sources):
         for data in sources:
             assert_array_equal(score(trained.schema, data), expected)
-    score(train(iso).schema, {"x": zoned.tz_convert("UTC")}, drift := Drift())
-    assert "in UTC here" in drift.warnings()[0]
+
+
+@pytest.mark.parametrize("zone", ["America/St_Johns", "Asia/Kolkata", "Europe/Oslo"])
+def test_utc_moves_to_trainings_offset(zone, tmp_path):
+    winter = pd.date_range("2024-01-08 19:30", periods=12, freq="9h", tz=zone)
+    trained = train(one_column(tmp_path, [*winter, winter[0] + pd.Timedelta(days=180)]))
+    in_utc = winter.tz_convert("UTC")
+    for data in ({"x": in_utc, "other": [*"ab"] * 6}, one_column(tmp_path, in_utc)):
+        assert_array_equal(score(trained.schema, data, drift := Drift()), trained.x[:12])
+        assert "in UTC here" in drift.warnings()[0]
 
 
 @pytest.mark.parametrize("zone", ["America/Denver", "UTC"])

@@ -1,11 +1,12 @@
 """Parquet, Feather and ORC, read by Arrow with all that they declare about their columns."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,6 +19,8 @@ from gradwood.tables.pandas_metadata import PandasMetadata, period_texts
 from gradwood.tables.part import Batch, Part, Request
 
 _BUFFER = 1 << 16
+_TRIAL_ROWS = 128  # decoded at a time, to measure text whose size a file does not state
+_ZSTD_MAGIC = 0xFD2FB528
 _FIX = "save it with no compression and no dictionary encoding"
 
 
@@ -32,6 +35,7 @@ class _ArrowFile(Part):
             self._pandas = PandasMetadata.of(self._schema, n_rows)
         self._fields = self._pandas.columns
         self.names = tidy_names(self._fields, self.name)
+        self.index = tuple(self.names[self._fields.index(it)] for it in self._pandas.named_index)
 
     @abstractmethod
     def _describe(self, stream: Any) -> tuple[Any, int]:
@@ -61,6 +65,12 @@ class _ArrowFile(Part):
 
     def _check_size(self, expanded: float) -> None:
         check_expansion(self.name, self._file.size, expanded, _FIX)
+
+    def _measured(self, batches: Iterable[Any], expanded: int = 0) -> int:
+        """Return `expanded` with the batches' bytes added, unless that passes the limit."""
+        for rows in batches:
+            self._check_size(expanded := expanded + rows.nbytes)
+        return expanded
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -144,7 +154,10 @@ class ParquetFile(_ArrowFile):
             for at, leaf in leaves.items():
                 chunk = described.column(at)
                 expanded += chunk.num_values * max(0, leaf.length)
-                if leaf.length <= 0 and _may_repeat_long_text(chunk, coded, group):
+                if "DELTA_BYTE_ARRAY" in chunk.encodings:  # each text may repeat the one before
+                    trial = file.iter_batches(_TRIAL_ROWS, [group], [leaf.path], False)
+                    expanded = self._measured(trial, expanded)
+                elif leaf.length <= 0 and _may_repeat_long_text(chunk, coded, group):
                     for rows in coded.iter_batches(row_groups=[group], columns=[leaf.path]):
                         expanded += _repeated_bytes(rows[0])
                 self._check_size(expanded)
@@ -156,7 +169,11 @@ class FeatherFile(_ArrowFile):
     format = "Feather"
 
     def _describe(self, stream: Any) -> tuple[Any, int]:
-        schema, batches = _arrow_batches(stream)
+        self._check_size(_zstd_sizes(stream))
+        try:
+            schema, batches = _arrow_batches(stream)
+        except TypeError as error:  # pandas fails to restore the intervals of its own pd.cut
+            raise pa.ArrowNotImplementedError("a type of pandas' own, such as intervals") from error
         needs_count = PandasMetadata.of(schema, None).ranges
         return schema, sum(map(len, batches)) if needs_count else 0
 
@@ -183,8 +200,18 @@ class OrcFile(_ArrowFile):
         return file.schema, file.nrows
 
     def _read(self, stream: Any, fields: list[str], request: Request) -> Iterator[tuple[int, Any]]:
+        import pyarrow.dataset
         import pyarrow.orc
 
+        if varying := [
+            it for it in fields if not pa.types.is_primitive(self._schema.field(it).type)
+        ]:
+            whole = pyarrow.dataset.OrcFileFormat().make_fragment(stream)
+            self._measured(
+                whole.to_batches(
+                    columns=varying, batch_size=_TRIAL_ROWS, batch_readahead=0, use_threads=False
+                )
+            )
         file, first = pyarrow.orc.ORCFile(stream), 0
         for stripe in range(file.nstripes):
             rows = file.read_stripe(stripe, fields or None)
@@ -215,6 +242,20 @@ def _arrow_batches(stream: Any) -> tuple[Any, Iterator[Any]]:
         return file.schema, map(file.get_batch, range(file.num_record_batches))
     reader = pa.ipc.open_stream(stream)
     return reader.schema, iter(reader)
+
+
+def _zstd_sizes(stream: Any) -> int:
+    """Return what a Feather file's buffers expand to, which Arrow only tells by expanding them.
+
+    Each starts at a multiple of 8 bytes, with its size. LZ4 cannot expand as far as the limit.
+    """
+    total, before = 0, b""
+    while block := stream.read(1 << 22):
+        words = np.frombuffer(before + block, "<u8", (len(before) + len(block)) // 8)
+        sizes = words[:-1][words[1:].astype(np.uint32) == _ZSTD_MAGIC]
+        total, before = total + int(sizes[sizes < 2**40].sum()), block[-8:]
+    stream.seek(0)
+    return total
 
 
 def _as_categories(values: Arrow, levels: Arrow | None) -> Arrow:

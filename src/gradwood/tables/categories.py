@@ -28,7 +28,7 @@ from gradwood.tables.wording import counted, listed
 
 MOST_CATEGORIES = 2**18  # that are kept
 _MOST_DIFFERENT = 2**24  # past this, counting cannot tell which are the commonest
-_SHORT_SCALE = 32  # levels; a longer list may have been made from the rows' own names
+_SHORT_SCALE = 32  # levels; a longer list may have been made from other rows' names
 _INITIALS = {"y", "n", "no", "m", "f", "t"}  # whose case means nothing, unlike that of A and a
 
 #: Gives the category of each of a piece's distinct cells, or null for a gap.
@@ -65,8 +65,8 @@ def infer_categories(scan: Scan, min_level_rows: int, forced: bool) -> tuple[Col
         levels, counts, merged = merge_spellings(levels, counts)
     kept = counts >= min_level_rows
     if scale is not None and (len(scale) <= _SHORT_SCALE or kept[counts > 0].all()):
-        kept[:] = True
-    if not kept.any():
+        kept |= counts == 0  # these names come from the declaration alone
+    if not counts[kept].any():
         return Column.ignored(name, f"has no category with {min_level_rows:,} rows or more"), []
 
     known = levels.filter(kept)
@@ -155,8 +155,10 @@ def _case_matters(levels: Arrow, alike: list[str]) -> bool:
     """Tell codes, such as the genotypes AA, Aa and aa, from words that were typed carelessly."""
     stems = {word.rstrip(".") for word in alike}
     lower = {stem.lower() for stem in stems}
-    if len(lower) == len(stems) or lower <= _INITIALS:
+    if len(lower) == len(stems):
         return False
+    if lower <= _INITIALS:
+        return len(lower) == 1 and len(alike) == len(levels)  # m and M are all that there is
     return max(map(len, lower)) < 3 or matches(levels, r"\p{Ll}\p{Lu}").mean() > 0.4
 
 

@@ -74,9 +74,9 @@ def _by_row(parse: reading.Parser) -> Reader:
 class ColumnInference:
     """One column's decision, and the notes on it."""
 
-    def __init__(self, scan: Scan, min_level_rows: int) -> None:
+    def __init__(self, scan: Scan, min_level_rows: int, is_index: bool) -> None:
         self.scan, self.name, self.options = scan, scan.name, scan.source.options
-        self.min_level_rows = min_level_rows
+        self.min_level_rows, self.is_index = min_level_rows, is_index
         self.notes: list[str] = []
         self.may_be_quantities = False  # though it is read as codes
 
@@ -94,7 +94,7 @@ class ColumnInference:
         if form == "category":
             return self.as_categories(forced=False)
         are_integers = not scan.any(lambda cells: cells.integers is None)
-        if holds_codes(scan) or (scan.source.typed and holds_versions(scan)):
+        if holds_codes(scan) or holds_versions(scan):
             return self._digits() if are_integers else self.as_categories(forced=False)
         if are_integers:
             return self._numeric(scan, lambda cells: floats(cells.integers))
@@ -269,6 +269,9 @@ class ColumnInference:
         if extent.present and extent.whole and extent.low < extent.high:
             is_index = identifiers.is_saved_index(self.name, scan.source.names) and extent.low >= 0
             if is_index and tally().different > min(MOST_WORDS, extent.present - 1):
+                return self._ignored(identifiers.IDENTIFIER)
+            names_rows = self.is_index and not identifiers.is_named_for_time(self.name)
+            if names_rows and not tally().repeated.any():
                 return self._ignored(identifiers.IDENTIFIER)
             if identifiers.numbers_identify(
                 self.name, extent.present, extent.low, extent.high, tally

@@ -19,12 +19,14 @@ from gradwood.tables.csv_layout import find_layout
 from gradwood.tables.csv_query import CsvQuery, DataRows, records_of
 from gradwood.tables.footer import MOST_FOOTER_ROWS, footer_note, footer_start, may_be_footer
 from gradwood.tables.input_file import File
+from gradwood.tables.numbers import are_versions
 from gradwood.tables.numeric_header import header_notes
 from gradwood.tables.options import ReadOptions
 from gradwood.tables.part import Batch, Part, Request
 
 _PLAIN = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _POINT_BEYOND_DOUBT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)
+_LONGEST_VERSION = 7  # as in 2024.10
 _MOST_ROWS_COUNTED = 100_000  # to find a line's number for a note
 
 
@@ -129,7 +131,7 @@ class CsvFile(Part):
         plain, has_commas = set(), self._layout.dialect.delimiter == ","
         for at in set(request.columns) - request.text:
             cells = {row[at] for row in self._layout.sample}.difference(MISSING)
-            if cells and all(map(_PLAIN.fullmatch, cells)):
+            if cells and all(map(_PLAIN.fullmatch, cells)) and not _are_versions(cells):
                 whole = not any("." in cell for cell in cells)
                 known = whole and at in request.trained and has_commas
                 if known or any(map(_POINT_BEYOND_DOUBT.match, cells)):
@@ -162,6 +164,10 @@ def _filled_rows(rows: Any) -> Array:
 def _cells_of(rows: Any, at: int) -> list[str]:
     cells = (values[at].as_py() for values in rows.columns)
     return ["" if cell is None else str(cell) for cell in cells]
+
+
+def _are_versions(cells: set[str]) -> bool:
+    return max(map(len, cells)) <= _LONGEST_VERSION and are_versions(texts(list(cells)))
 
 
 def _knows_na(column: Column | None) -> bool:

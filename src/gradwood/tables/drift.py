@@ -11,6 +11,7 @@ from gradwood.tables.cells import Cells, Distinct
 from gradwood.tables.column import Column
 from gradwood.tables.numbers import has_percent_signs
 from gradwood.tables.wording import counted, listed
+from gradwood.tables.zones import LOCAL
 
 _MANY_UNSEEN = 0.05  # of the rows, beyond those that training's rare categories foretell
 _EXAMPLES = 3
@@ -33,7 +34,7 @@ class Drift:
         #: The share of rows that is expected to be unseen, and whether they have a bucket.
         self._rare: dict[str, tuple[float, bool]] = {}
         self._examples: dict[str, list[str]] = {}
-        self._in_utc: set[str] = set()  # though they had other offsets in training
+        self._in_utc: dict[str, str] = {}  # training's zone, which only offsets told
         self._ranges: dict[str, str] = {}
         #: Whether batches had percent signs, by name and whether training did.
         self._signs: dict[tuple[str, bool], set[bool]] = {}
@@ -81,7 +82,7 @@ class Drift:
             )
 
     def note_utc(self, column: Column) -> None:
-        self._in_utc.add(column.name)
+        self._in_utc[column.name] = column.zone
 
     def merge(self, later: "Drift") -> "Drift":
         """Add the counts of another worker's rows."""
@@ -132,9 +133,12 @@ class Drift:
             if count == self.rows >= _FEWEST_ROWS_EMPTY
         ]
         in_utc = [
-            f"Column {name!r} is in UTC here, and had local offsets in training, which do not tell "
-            "their zone. Convert it to local time, unless that is UTC."
-            for name in sorted(self._in_utc)
+            f"Column {name!r} is in UTC here, and had the offsets of several zones in training. "
+            "Convert it to local time, unless that is UTC."
+            if zone == LOCAL
+            else f"Column {name!r} is in UTC here, and is moved to training's {zone}. If the "
+            "clocks there change, convert it to local time."
+            for name, zone in sorted(self._in_utc.items())
         ]
         return unseen + words + far + percent + empty + in_utc
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.cells import Arrow, Cells, flags, floats, matches
+from gradwood.tables.cells import Arrow, Cells, flags, floats, matches, texts
 from gradwood.tables.names import words_in
 from gradwood.tables.scan import Scan
 
@@ -66,6 +66,11 @@ def seconds_of(cells: Cells, style: str) -> Array:
     return parse(cells.distinct.text, style)
 
 
+def seconds_in(unit: str) -> float:
+    """Return the length of a unit of time, or 0 for any other unit. A lone m is the metre."""
+    return float(np.nan_to_num(parse(texts([f"1 {unit}"]), FULL)[0])) if unit != "m" else 0.0
+
+
 def find_style(scan: Scan, unit: str) -> str:
     """Return how a column writes durations, or "" if it has none, only times of day, or only
     numbers in this unit."""
@@ -84,8 +89,9 @@ def find_style(scan: Scan, unit: str) -> str:
         return ""
     if not (np.abs(parse(head, MINUTES)) > 0).any():
         return ""
-    # pandas writes whole days as "3 days".
-    if unit and unit.lower() not in ("day", "days") and not has(r"\d[^\d.,]+\d"):
+    if unit and not has(r"\d[^\d.,]+\d"):
+        return ""
+    if has(r"\dm(?: |$)") and has(r"\d[dw]") and not has(r"\d ?[hs:]"):  # then 3m is months
         return ""
     words = words_in(scan.name)
     if not (words & _DURATION_WORDS or scan.any(is_plain)) or has(r"^[\d.,]*[1-9][\d.,]*$"):

@@ -83,7 +83,8 @@ class _Evidence:
 
     def __init__(self, row: Row) -> None:
         self._row = row
-        (self._caption_at, self._caption), *rest = _filled(row)
+        self._caption_at, self._caption = _caption(row)
+        rest = [(at, cell) for at, cell in _filled(row) if at != self._caption_at]
         self._recurs = False
         self._totals = {at: _Total(cell) for at, cell in rest if not is_gap(cell)}
         self._has_words = not all(total.is_number for total in self._totals.values())
@@ -159,7 +160,7 @@ def _numbers(cells: Cells) -> Array:
 
 
 def _has_known_caption(row: Row, trained: Mapping[int, Column]) -> bool:
-    return has_known_cell(row[: _filled(row)[0][0] + 1], trained)
+    return has_known_cell(row[: _caption(row)[0] + 1], trained)
 
 
 def _adds_up(row: Row, sample: Sequence[Row]) -> bool:
@@ -179,6 +180,11 @@ def _adds_up(row: Row, sample: Sequence[Row]) -> bool:
     sums = [(at, float(cell)) for at, cell in filled if _PLAIN.fullmatch(cell)]
     captioned = len(filled) <= len(sums) + 1 and 0 < len(sums) < len(row)
     return captioned and all(is_sum(at, value) for at, value in sums)
+
+
+def _caption(row: Row) -> tuple[int, str]:
+    """Return the first cell that is not a number, or else the first."""
+    return min(_filled(row), key=lambda pair: _PLAIN.fullmatch(pair[1]) is not None)
 
 
 def _filled(row: Row) -> list[tuple[int, str]]:

@@ -1,7 +1,7 @@
 """Tables in memory, as Arrow columns. Numbers never pass through text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,17 +11,12 @@ from gradwood.tables.cells import Arrow, standard, texts
 from gradwood.tables.names import tidy_names
 from gradwood.tables.part import Batch, Part, Request
 
-if TYPE_CHECKING:
-    from gradwood.tables.source import Source
-
 NAME = "the table"
 _GAPS = ("None", "nan", "NaT", "<NA>")
 
 
 class InMemory(Part):
     """Columns that are converted only when they are asked for."""
-
-    row_numbers: str | None = None  # the name of an index that only counts the rows from 0
 
     def __init__(self, name: str, names: list[str], columns: Sequence[Any]) -> None:
         super().__init__(name)
@@ -39,12 +34,6 @@ class InMemory(Part):
         for start in range(0, self._n_rows, step):
             n_rows = min(step, self._n_rows - start)
             yield Batch([values.slice(start, n_rows) for values in columns], n_rows)
-
-
-def row_numbers(source: "Source") -> set[str]:
-    """Return the columns that are there only in case a flag or a model asks for them."""
-    part = source.part(0)
-    return {part.row_numbers} if isinstance(part, InMemory) and part.row_numbers else set()
 
 
 def frame_part(frame: Any) -> Part:
@@ -67,8 +56,7 @@ def frame_part(frame: Any) -> Part:
                 )
         names, columns = [name for name, _ in pairs], [column for _, column in pairs]
         part = InMemory(NAME, tidy_names(names, NAME), columns)
-        if index and getattr(frame.index, "step", None) == 1 and frame.index.start == 0:
-            part.row_numbers = part.names[-1]
+        part.index = tuple(part.names[len(pairs) - len(index) :])
         return part
     table = arrow_table(frame)
     return InMemory(NAME, tidy_names(table.column_names, NAME), table.columns)
@@ -124,7 +112,8 @@ def _to_arrow(column: Any) -> Arrow:
         codes = np.asarray(getattr(column, "cat", column).codes, np.int32)
         indices, names = pa.array(codes, mask=codes < 0), _as_texts(kind.categories)
         return pa.DictionaryArray.from_arrays(indices, names, ordered=bool(kind.ordered))
-    return _as_texts(column)
+    are_years = str(kind).startswith(("period[Y", "period[A"))
+    return _as_texts(column).cast(pa.int64()) if are_years else _as_texts(column)
 
 
 def _as_texts(column: Any) -> Arrow:

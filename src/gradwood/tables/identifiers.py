@@ -21,7 +21,10 @@ _SERIAL_WORDS = _CODE_WORDS | {
 }
 # Whole names. Among other words, as in "account balance", these say nothing.
 _CODE_NAME = re.compile(r"\w+(?<![ab])id|account|customer|client|employee|invoice|patient|ticket")
-_TIME_WORDS = {"t", "time", "step", "period", "hour", "day", "week", "month", "quarter", "year"}
+_TIME_WORDS = {
+    *("t", "time", "timestamp", "step", "period", "hour", "day", "date", "week", "month"),
+    *("quarter", "year"),
+}
 _PROSE_WORDS = {"comment", "comments", "note", "notes", "remark", "remarks"}
 
 
@@ -63,6 +66,7 @@ def numbers_identify(
     numbered = coded or words & _SERIAL_WORDS or name == "#"
     if n_values < FEWEST_ROWS or not numbered or "of" in words:  # "number of" is a count
         return False
-    row_numbers = high - low < 2 * n_values or name == "index"  # even after rows are dropped
+    # A name such as "idx" says so even of a small sample of the rows.
+    row_numbers = high - low < 2 * n_values or words <= _SERIAL_WORDS - {"column"}
     long_codes = low >= 1e5 and len(f"{low:.0f}") == len(f"{high:.0f}") and coded
     return bool(row_numbers or long_codes) and not tally().repeated.any()

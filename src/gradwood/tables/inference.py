@@ -8,7 +8,6 @@ from gradwood.tables.column import Column
 from gradwood.tables.column_inference import ColumnInference
 from gradwood.tables.encoding import over_columns
 from gradwood.tables.extents import SparseExtents
-from gradwood.tables.frames import row_numbers
 from gradwood.tables.scan import Scan
 from gradwood.tables.schema import Schema
 from gradwood.tables.table import Divided
@@ -31,17 +30,19 @@ def infer_schema(
         return _sparse_schema(table, list(exclude), list(categorical))
     excluded = {source.find(name, "--drop") for name in exclude}
     forced = {source.find(name, "--categorical") for name in categorical}
-    unused = set.intersection(*table.workers.gather(row_numbers(source))) - forced
-    names = [name for name in table.names if name not in excluded | unused]
+    index = set.intersection(*table.workers.gather(set(source.part(0).index)))
+    names = [name for name in table.names if name not in excluded]
 
     def decide(at: int) -> tuple[Column, ColumnInference]:
-        inference = ColumnInference(Scan(table, names[at]), min_level_rows)
+        inference = ColumnInference(Scan(table, names[at]), min_level_rows, names[at] in index)
         column = inference.as_categories() if names[at] in forced else inference.decide()
         return column, inference
 
     # Workers ask their questions in step, and so from one thread.
     decided = over_columns(decide, len(names), table, threads if table.workers.size == 1 else 1)
-    columns = tuple(column for column, _ in decided)
+    # An index that is of no use is no column, so that a bare array need not have it.
+    unused = {column.name for column, _ in decided if column.kind == "ignored"} & index
+    columns = tuple(column for column, _ in decided if column.name not in unused)
     left_out: dict[str, list[str]] = {}
     for column in columns:
         if column.kind == "ignored":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import reduce
 from typing import Any
 
@@ -26,11 +27,11 @@ from gradwood.tables.cells import (
 )
 from gradwood.tables.column import Column
 from gradwood.tables.column_inference import holds_codes, holds_versions
-from gradwood.tables.extents import Extent
+from gradwood.tables.extents import Extent, OverValues
 from gradwood.tables.matching import codes_of
 from gradwood.tables.notation import decimal_mark, mark_to_save
 from gradwood.tables.options import DECIMAL_MARKS
-from gradwood.tables.reading import flat, numbers_in, numbers_of
+from gradwood.tables.reading import flat, number_parser, numbers_in, numbers_of
 from gradwood.tables.scan import Scan, first_distinct
 from gradwood.tables.table import Divided, Table
 from gradwood.tables.wording import counted, listed, quoted
@@ -41,7 +42,7 @@ _MOST_CLASSES, _MOST_CLASSES_IF_ASKED = 1000, 10_000
 _MOST_SPELLINGS = 10 * _MOST_CLASSES_IF_ASKED
 
 _CLASS_TASKS = ("binary", "multiclass")
-_OPTIONAL_KEYS = ("unit", "duration", "missing_values")
+_OPTIONAL_KEYS = ("unit", "currency", "duration", "missing_values", "percent", "low", "high")
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,12 @@ class Label:
     possible_classes: tuple[int, ...] = field(default=(), compare=False)
     # As in a `Column`:
     unit: str = ""
+    currency: str = ""
     duration: str = ""
     missing_values: tuple[float, ...] = ()
+    percent: bool = False
+    low: float | None = field(default=None, compare=False)  # to one digit, so as to be no row's own
+    high: float | None = field(default=None, compare=False)
 
     def encode(self, table: Divided, unseen_ok: bool = False) -> Array:
         """Return each row's number or the position of its class: float64, NaN where it has none.
@@ -164,13 +169,14 @@ def infer_label(table: Divided, target: str, task: str | None = None) -> tuple[L
     if values is not None and scan.any(numbers.has_percent_signs):
         percent = [f"The target {name!r} has percent signs: 50% is read, and predicted, as 0.5."]
     whole = values is not None and (are_integers or _are_whole(table, values))
-    if label is not None and task is not None and task not in _CLASS_TASKS:
-        return replace(label, task=task), notes + percent
+    scaled = label if label is None or values is None else _with_scale(label, scan, values)
+    if scaled is not None and task is not None and task not in _CLASS_TASKS:
+        return replace(scaled, task=task), notes + percent
     if task is None:
-        if label is not None and not declared and (len(found) > 2 or label.duration):
-            is_plain = whole and not (percent or label.unit or label.duration)
+        if scaled is not None and not declared and (len(found) > 2 or scaled.duration):
+            is_plain = whole and not (percent or scaled.unit or scaled.duration)
             codes = tuple(map(int, found)) if is_plain and len(found) <= _MOST_CLASSES else ()
-            return replace(label, possible_classes=codes), notes + percent
+            return replace(scaled, possible_classes=codes), notes + percent
         task = "binary" if len(found) == 2 else "multiclass"
         if len(found) > _MOST_CLASSES and not declared:
             raise GradwoodError(
@@ -246,7 +252,26 @@ def _as_numbers(scan: Scan, task: str | None) -> tuple[Label | None, list[str]]:
             return None, []
     if marks := sorted(words.filter(is_mark).to_pylist()):
         notes = [f"The target {scan.name!r} has {listed(marks, 4)} among its numbers: no label."]
-    return replace(label, decimal=mark_to_save(scan)), notes
+    signs = pc.unique(units.currencies(written.filter(is_number))).drop_null().to_pylist()
+    currency = signs[0] if len(signs) == 1 else ""
+    return replace(label, decimal=mark_to_save(scan), currency=currency), notes
+
+
+def _with_scale(label: Label, scan: Scan, values: Array) -> Label:
+    """Record what tells whether a later file has lost or gained percent signs."""
+    extent = reduce(Extent.merge, _over_values(scan.table, values)(Extent.of))
+    if scan.any(numbers.has_percent_signs):
+        label = replace(label, percent=2 * scan.count(numbers.percent_signs) > extent.present)
+    if label.percent:  # a cell that has lost its sign must not widen the range
+        parse = number_parser(scan)
+        extent = scan.fold(
+            lambda cells: Extent.of(parse(cells).values[numbers.percent_signs(cells)]), Extent.merge
+        )
+    if not extent.present:
+        return label
+    low = Context(1, ROUND_FLOOR).create_decimal(str(extent.low))
+    high = Context(1, ROUND_CEILING).create_decimal(str(extent.high))
+    return replace(label, low=float(low), high=float(high))
 
 
 def _predicted_in(scan: Scan, unit: str) -> str:
@@ -259,13 +284,17 @@ def _spellings_differ(written: Arrow, values: Array) -> bool:
     return len(pc.unique(plain)) > len(np.unique(values))
 
 
-def _without_sentinels(table: Divided, values: Array) -> tuple[Array, tuple[float, ...], int]:
-    """Return the values with NaN for codes such as -999, those codes, and their rows."""
-
+def _over_values(table: Divided, values: Array) -> OverValues:
     def over_values(ask: Callable[[Array], Any]) -> list[Any]:
         own = [ask(values[span]) for span in table.spans()]
         return [answer for answers in table.workers.gather(own) for answer in answers]
 
+    return over_values
+
+
+def _without_sentinels(table: Divided, values: Array) -> tuple[Array, tuple[float, ...], int]:
+    """Return the values with NaN for codes such as -999, those codes, and their rows."""
+    over_values = _over_values(table, values)
     gaps = sentinels.find(reduce(Extent.merge, over_values(Extent.of)), over_values)
     if not gaps:
         return values, (), 0

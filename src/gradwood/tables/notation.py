@@ -16,7 +16,7 @@ from gradwood.tables.scan import Scan
 from gradwood.tables.wording import quoted
 
 _DATE_WORDS = {"date", "datum", "fecha", "dt", "day", "dob", "yyyymmdd"}
-_NO_DATE_WORDS = {"to", "per", "since", "by", "at", "on"}  # as in "sales to date"
+_NO_DATE_WORDS = {"to", "per", "since", "by", "at", "on", "diff", "delta"}  # as in "sales to date"
 
 
 def _settled(scan: Scan, what: str, find: Callable[[], str | None]) -> str | None:

@@ -24,16 +24,29 @@ def judge_header(row: Row, below: Sequence[Row]) -> Verdict:
             columns.append(list(filter(is_number, values)))
         elif not is_gap(cell) and mostly(is_number, values):
             return "names"
-    words = ((at, cell) for at, cell in enumerate(cells) if not (is_number(cell) or is_gap(cell)))
-    if any(other[at].strip() == cell for at, cell in words for other in rows):
+    words = [
+        (cell, [other[at].strip() for other in rows])
+        for at, cell in enumerate(cells)
+        if not (is_number(cell) or is_gap(cell))
+    ]
+    if any(cell in column for cell, column in words):
         return "data"
+    verdict = _judge_numbers(numbers, columns, starts_blank=not cells[0])
+    if words and all(_is_unlike_words(cell, column) for cell, column in words):
+        if verdict != "data":
+            return "names"
+        if all(map(str.isdecimal, numbers)) and len(set(numbers)) == len(numbers):
+            return "unsure"
+    return verdict
 
+
+def _judge_numbers(numbers: list[str], columns: list[list[str]], starts_blank: bool) -> Verdict:
     values_of = list(map(_value, numbers))
     steps = {round(b - a, 9) for a, b in pairwise(values_of)}
     in_order = all(step > 0 for step in steps) or all(step < 0 for step in steps)
     unlike = 2 * sum(map(_is_unlike, numbers, columns)) > len(numbers)
     if numbers == [str(at) for at in range(len(numbers))]:  # as pandas names them
-        return "names" if unlike or not cells[0] else "unsure"
+        return "names" if unlike or starts_blank else "unsure"
     if all(map(_is_year, numbers)) and in_order:
         over_years = all(mostly(_is_year, column) for column in columns)
         if len(numbers) > 1:
@@ -66,6 +79,12 @@ def _value(cell: str) -> float:
 
 def _is_year(cell: str) -> bool:
     return len(cell) == 4 and cell.isdecimal() and 1800 <= int(cell) <= 2100
+
+
+def _is_unlike_words(cell: str, column: list[str]) -> bool:
+    """Tell whether a word that is not in a column is unlike it: its values repeat, or are codes."""
+    are_codes = all(any(map(str.isdigit, it)) for it in column) and not any(map(str.isdigit, cell))
+    return len(column) > 4 and (are_codes or 4 * len(set(column)) <= len(column))
 
 
 def _is_unlike(cell: str, column: list[str]) -> bool:

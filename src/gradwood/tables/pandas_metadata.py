@@ -11,12 +11,13 @@ from gradwood.tables.cells import Arrow, standard, texts
 from gradwood.tables.column import Column
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-_PERIOD = re.compile(r"period\[([YAQW](?:-\w{3})?|M|D)\]")
+_PERIOD = re.compile(r"period\[([YAQW](?:-\w{3})?|M|D|h|min|s)\]")
 _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 
 
 class PandasMetadata(NamedTuple):
     columns: list[str]  # with a named index, and without an unnamed one
+    named_index: list[str]
     ranges: dict[str, range]  # a named index that is described rather than stored
     ordered: dict[str, bool]  # for each column of categories
     periods: dict[str, str]  # their frequencies
@@ -24,14 +25,18 @@ class PandasMetadata(NamedTuple):
     @classmethod
     def of(cls, schema: Any, n_rows: int | None) -> "PandasMetadata":
         """A range must have `n_rows`, if given: a part of a frame has the whole frame's."""
-        found = cls([name for name in schema.names if not _UNNAMED_INDEX.match(name)], {}, {}, {})
+        named = [name for name in schema.names if not _UNNAMED_INDEX.match(name)]
+        found = cls(named, [], {}, {}, {})
         described = schema.pandas_metadata or {}
         for index in described.get("index_columns", []):
-            if isinstance(index, dict) and index.get("name") not in (None, *schema.names):
+            if index in named:
+                found.named_index.append(index)
+            elif isinstance(index, dict) and index.get("name") not in (None, *schema.names):
                 values = range(index["start"], index["stop"], index["step"])
                 if n_rows in (None, len(values)):
                     found.ranges[str(index["name"])] = values
         found.columns.extend(found.ranges)
+        found.named_index.extend(found.ranges)
         for column in described.get("columns", []):
             field = column.get("field_name")
             if column.get("pandas_type") == "categorical":
@@ -53,6 +58,8 @@ def period_texts(values: Arrow, frequency: str, trained: Column | None) -> Arrow
     elif unit == "W":  # week 1 is the one that ends on or after Sunday, 4 January 1970
         ends = (7 * steps - 4 + _WEEKDAYS.index(frequency[2:] or "SUN")).astype("M8[D]")
         text = [f"{end - np.timedelta64(6, 'D')}/{end}" for end in ends]
+    elif unit in "hms":
+        text = steps.astype(f"M8[{unit}]").astype("M8[s]").astype(str).tolist()
     else:
         text = steps.astype(f"M8[{unit.replace('A', 'Y')}]").astype(str).tolist()
     column = texts(text).take(encoded.indices)

@@ -61,6 +61,7 @@ class Part(ABC):
     #: The decimal mark to assume for a value such as 1.234, if the file shows none.
     usual_mark: str | None = "."
     default_target: str | None = None
+    index: tuple[str, ...] = ()  # the columns that were a pandas index
     named = True  # False if the names are only positions
     sparse = False
     divisible = False  # whether some of its rows can be read without the rest

@@ -125,6 +125,8 @@ def numbers_of(
 def _stored_numbers(scan: Scan, column: Column) -> Array:
     cells, kind = scan.like, scan.like.stored_type
     if column.unit and pa.types.is_duration(kind):
+        if seconds := durations.seconds_in(column.unit):
+            return cells.stored_numbers() / seconds
         raise GradwoodError(
             f"Column {scan.name!r} of {scan.source.name} holds durations, but was in "
             f"{column.unit!r} in training. Convert it to that unit."
@@ -145,8 +147,10 @@ def _written_numbers(scan: Scan, column: Column, fix: str, drift: Drift | None) 
     if parsed.words.any() and (column.low or 0) >= 0 and (column.high or 0) <= 1:
         truths = positions_in(cells.keys, texts(["false", "true"]))
         parsed = parsed.filled(np.where(_are_known_words(cells, column), np.nan, truths))
-    if column.unit:
-        _refuse_other(scan, column.unit, units.other_units(cells, column.unit))
+    if column.unit and parsed.words.any():
+        if seconds := durations.seconds_in(column.unit):
+            parsed = parsed.filled(cells.view(durations.seconds_of, durations.FULL) / seconds)
+        _refuse_other(scan, column.unit, units.other_units(cells, column.unit) & parsed.words)
     if column.currency:
         differs = flags(pc.not_equal(units.currencies(cells.distinct.text), column.currency))
         _refuse_other(scan, column.currency, differs & ~parsed.words)
@@ -189,7 +193,7 @@ def moments_of(
     scan = flat(table.scan(name))
     cells, zone = scan.like, column.zone if column and column.version > 1 else None
     column = column or _PLAIN
-    if zone == zones.LOCAL and drift is not None and zones.are_in_utc(cells):
+    if zone and zones.is_local(zone) and drift is not None and zones.are_in_utc(cells):
         drift.note_utc(column)
     if cells.form == "time":
         return cells.stored_numbers() if zone is None else zones.stored_clock(cells, zone)

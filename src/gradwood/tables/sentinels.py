@@ -14,6 +14,7 @@ _CANDIDATES = sorted(
     [*_NINES, *(-it for it in _NINES), -99.0, -99.9, -99.99, -32767.0, -32768.0], key=abs
 )
 _REPEATED = 3  # rows
+_FEW_LEVELS = 10
 
 
 def find(extent: Extent, over_values: OverValues) -> tuple[float, ...]:
@@ -22,19 +23,23 @@ def find(extent: Extent, over_values: OverValues) -> tuple[float, ...]:
         return ()
     candidates = [it for it in _CANDIDATES if extent.low - 0.01 <= it <= extent.high + 0.01]
 
-    def survey(values: Array) -> tuple[Extent, list[int]]:
+    def survey(values: Array) -> tuple[Extent, list[int], Array]:
         chosen = are_among(values, candidates)
         counts = [int(are_among(values[chosen], [it]).sum()) for it in candidates]
-        return Extent.of(values[~chosen]), counts
+        others = Extent.within(values[~chosen])
+        return Extent.of(others), counts, np.unique(others)[: _FEW_LEVELS + 1]
 
-    extents, counts = zip(*over_values(survey), strict=True)
+    extents, counts, lowest = zip(*over_values(survey), strict=True)
     others = reduce(Extent.merge, extents)
     low, high, found = others.low, others.high, []
     if not low < high:
         return ()
-    are_prices = low > 0 and all(f"{end:.6g}".endswith("9") for end in (low, high))
+    levels = np.unique(np.concatenate(lowest))[: _FEW_LEVELS + 1]
+    are_prices = np.mean([f"{level:.6g}".endswith("9") for level in levels]) > 0.5
     for value, rows in zip(candidates, np.sum(counts, axis=0), strict=True):
-        if rows and _is_far(value, rows, low, high) and not (are_prices and value > 0):
+        # A few levels, such as prices, limits or classes, may well climb in great steps.
+        is_level = value > 0 and (are_prices or (len(levels) <= _FEW_LEVELS and value < 50 * high))
+        if rows and _is_far(value, rows, low, high) and not is_level:
             found.append(value)
         elif rows:
             low, high = min(low, value), max(high, value)
@@ -59,7 +64,11 @@ def note(sentinels: tuple[float, ...], rows: int) -> str:
 
 def are_among(values: Array, sentinels: list[float] | tuple[float, ...]) -> Array:
     """Tell which values are sentinels, if only as nearly as float32 holds their fractions."""
-    return np.isin(values, [*sentinels, *(float(np.float32(it)) for it in sentinels if it % 1)])
+    found = np.isin(values, [it for it in sentinels if not it % 1])
+    if fractions := [it for it in sentinels if it % 1]:
+        with np.errstate(over="ignore"):
+            found |= np.isin(values.astype(np.float32), np.array(fractions, np.float32))
+    return found
 
 
 def without(values: Array, sentinels: tuple[float, ...]) -> Array:

@@ -280,6 +280,8 @@ class Source:
         return None
 
     def _advice(self, name: str, taken: Iterable[str] = ()) -> str:
+        if len(self.names) > 1 and fold(str(name)) == fold(" ".join(self.names)):
+            return " Its lines were divided at spaces: --delimiter , keeps them whole."
         if nearest := suggest(str(name), sorted(set(self.names) - set(taken))):
             return nearest
         misread = "" if len(set(self.names) & set(taken)) > 1 else self._parts[0].advice

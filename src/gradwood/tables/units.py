@@ -18,7 +18,7 @@ _QUANTITY = (
     r"(?P<space>[ \x{a0}\x{202f}]?)(?P<unit>[^\d \x{a0}\x{202f}].*)$"
 )
 _LETTERS, _POWER = r"""(?:[^\W\d_]|[°℃℉"″‰]){1,12}\.?""", r"(?:\^?[23])?"
-_UNIT = re.compile(rf"(?![eE]\d){_LETTERS}(?: {_LETTERS})?{_POWER}(?:[/·]\d*{_LETTERS}{_POWER})*")
+_UNIT = re.compile(rf"(?![eE]\d)/?{_LETTERS}(?: {_LETTERS})?{_POWER}(?:[/·]\d*{_LETTERS}{_POWER})*")
 #: With no space before them, other letters make a code, such as 12A or 3rd.
 _SYMBOLS = re.compile(
     r"""[mgshlLxVWkKM"″‰℃℉]|[°º].?|[kcmµμun][mgslL]|dB|k[JVW]|mA|[kMGT]?(?:Hz|B|iB|Wh|Pa|bps)|[MG]W
@@ -30,7 +30,7 @@ _SYMBOLS = re.compile(
 _MULTIPLES = {"k", "m", "M", "b", "bn", "mn", "thousand", "million", "billion", "lakh", "crore"}
 _BOUND = r"^(?:[<>]=?|[≤≥]) ?([-\p{Sc}]?[.\d].*)$|^(.*\d)\+$"
 _CURRENCY_CODES = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
-_PROBE = 200  # distinct texts
+_PROBE, _FEW_CODES = 200, 20  # distinct texts
 
 
 def folded(unit: str) -> str:
@@ -79,11 +79,13 @@ def other_units(cells: Cells, unit: str) -> Array:
 def find_unit(scan: Scan, min_rows: int) -> tuple[str, Found | None]:
     """Return the unit that a column's numbers carry, or "", and any cell that is in another."""
 
+    def symbol(unit: str) -> str | None:
+        is_usual = len(head) > _FEW_CODES and not unit.isupper()  # as in 120mmHg or 45y
+        return unit if is_usual or _SYMBOLS.fullmatch(unit) else None
+
     def is_code(cells: Cells) -> Array:
         number, unit, spaced = cells.view(_fields)
-        is_symbol = flags(
-            pc.is_valid(_mapped(unit, lambda it: it if _SYMBOLS.fullmatch(it) else None))
-        )
+        is_symbol = flags(pc.is_valid(_mapped(unit, symbol)))
         is_fraction = matches(number, r"[.,]")
         return _has_unit(cells) & (matches(number, r"^0\d+$") | ~(spaced | is_symbol | is_fraction))
 
