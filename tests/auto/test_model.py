@@ -210,7 +210,7 @@ def test_a_nameless_xgboost_model_takes_named_columns_only_if_asked(shop, models
     expected, encoded = model.predict(table), pd.DataFrame(model.transform(table))
     for nameless in (encoded, encoded.to_numpy(), encoded.add_prefix("f").iloc[:, ::-1]):
         np.testing.assert_array_equal(gw.load(path).predict(nameless), expected)
-    named = encoded.add_prefix("any ")
+    named = encoded.add_prefix("any ").rename_axis("row")
     with pytest.raises(gw.GradwoodError, match="--by-position"):
         gw.load(path).predict(named)
     np.testing.assert_array_equal(gw.load(path, by_position=True).predict(named), expected)

@@ -63,6 +63,17 @@ def test_a_killed_fit_resumes(expected, name, caplog):
     assert_allclose(released.answers(model), expected[name], atol=TOLERANCES[name])
 
 
+def test_a_killed_fit_of_version_1_reads_its_columns_as_it_did(tmp_path, monkeypatch):
+    """0.1.0 wrote these files, for a table whose every column now means something else."""
+    shutil.copytree(Path(__file__).with_name("0.1.0-columns"), tmp_path / "files")
+    monkeypatch.chdir(tmp_path / "files")
+    keywords = {"set": released.TREES, "out": "m.gw", "metric": "auc"}
+    fresh = gw.fit("table.parquet", "y", **keywords)
+    assert fresh.positive == "fraud" and Path("m.gw.ckpt").exists()
+    gw.fit("table.parquet", "y", resume=True, **keywords)
+    assert_allclose(gw.load("m.gw").predict_proba("table.parquet"), np.load("m.npy"), atol=1e-6)
+
+
 @pytest.mark.parametrize("name", released.BOOSTERS)
 def test_a_booster_and_a_matrix_open(expected, name):
     data = xgb.DMatrix("matrix.buffer")

@@ -103,6 +103,8 @@ def test_words_unlike_their_columns_show_numbers_to_be_names(names, is_sure, tmp
 def test_one_column_that_was_divided_at_spaces_is_explained(tmp_path):
     cars = ["Fiat 500", "Peugeot 208", "Peugeot 308"]
     trained, path = train({"car model": cars}), write(tmp_path, "\n".join(["car model", *cars]))
+    assert (score(trained.schema, path) == trained.x).all()  # its name says that it is CSV
+    path = path.rename(path.with_suffix(".txt"))
     with pytest.raises(GradwoodError, match="divided at spaces: --delimiter ,"):
         score(trained.schema, path)
     assert (score(trained.schema, path, delimiter=",") == trained.x).all()

@@ -12,7 +12,7 @@ from gradwood.auto import cautions, losses, reporting
 from gradwood.auto.baseline import baseline_of
 from gradwood.auto.blending import train_members
 from gradwood.auto.checkpoints import Checkpoints
-from gradwood.auto.identity import as_it_began, identify
+from gradwood.auto.identity import as_it_began, columns_of, identify
 from gradwood.auto.intervals import Residuals
 from gradwood.auto.job import Job, Refit
 from gradwood.auto.members import Members
@@ -113,12 +113,13 @@ def fit(
         raise GradwoodError("There is no file for the checkpoint. Name one with --checkpoint.")
     require_at_least(0, checkpoint_every=checkpoint_every)
     checkpoints = Checkpoints(path, checkpoint_every)
-    if resume and (earlier := checkpoints.earlier_job()):
+    if earlier := (checkpoints.earlier_job() if resume else None) or {}:
         request = as_it_began(request, earlier)
 
     with limited(limit, scratch):
         with opened(table, reading, request.threads) as source:
-            prepared = prepare(source, roles, request, has_valid=valid is not None)
+            used = columns_of(earlier, source.names)
+            prepared = prepare(source, roles, request, valid is not None, used)
         metrics = choose_metrics(prepared.encoding.label.task, request.metric)
         prepared, validation = _split(prepared, valid, reading, request)
         if path is not None:

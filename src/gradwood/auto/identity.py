@@ -1,7 +1,7 @@
 """What makes one training job differ from another, in words that a refused resume can quote."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 
 import numpy as np
@@ -25,6 +25,12 @@ def as_it_began(request: Request, job: Mapping[str, str]) -> Request:
     is_same_task = request.task is None and job.get("task") in ("multiclass", "regression")
     task = job["task"] if is_same_task else request.task
     return replace(request, task=task, min_level_rows=1, refit=False, version=1)
+
+
+def columns_of(job: Mapping[str, str], names: Iterable[str]) -> dict[str, bool]:
+    """Return whether each column that the job used was categorical."""
+    kinds = {name: job.get(f"column {name!r}") for name in names}
+    return {name: it == "categories" for name, it in kinds.items() if it not in (None, "left out")}
 
 
 def identify(

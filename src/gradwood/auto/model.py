@@ -230,21 +230,20 @@ class Model:
     def _encoding_for(self, source: Source) -> Encoding:
         """A model that has no names takes columns in order: if they have none, or if asked."""
         encoding = self._contents.encoding
-        is_as_wide = len(source.names) == len(encoding.schema.features)
-        if not (_is_nameless(self._contents) and is_as_wide):
+        if not _is_nameless(self._contents):
             return encoding
-        are_positions = all(
-            name in (str(place), f"column{place}") for place, name in enumerate(source.names)
-        )
-        if self._by_position or are_positions:
-            return replace(encoding, schema=Schema.for_features(source.names))
-        if not source.has("f0"):
+        names = [name for name in source.names if name not in source.part(0).index]
+        is_matched = source.has("f0") and not self._by_position
+        if is_matched or len(names) != len(encoding.schema.features):
+            return encoding
+        are_positions = all(name in (str(at), f"column{at}") for at, name in enumerate(names))
+        if not (self._by_position or are_positions):
             raise GradwoodError(
-                f"The model has no column names, so {listed(source.names, 3)} of {source.name} "
-                "can't be matched. If they are its features in order, give --by-position (in "
-                "Python, by_position=True to gradwood.load). Or name them f0, f1 and so on."
+                f"The model has no column names, so {listed(names, 3)} of {source.name} can't be "
+                "matched. If they are its features in order, give --by-position (in Python, "
+                "by_position=True to gradwood.load). Or name them f0, f1 and so on."
             )
-        return encoding
+        return replace(encoding, schema=Schema.for_features(names))
 
 
 def load(path: StrPath, *, threads: int | None = None, by_position: bool = False) -> Model:

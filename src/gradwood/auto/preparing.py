@@ -1,7 +1,7 @@
 """Reads the training table: decides what each column means, and which rows belong together."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +30,7 @@ from gradwood.tables import (
     read_share,
     read_times,
 )
+from gradwood.tables.migration import as_version_1
 from gradwood.tables.wording import listed
 from gradwood.trees.matrix import SparseRows, blocks
 
@@ -77,8 +78,17 @@ class Prepared:
         return self.rows.total
 
 
-def prepare(source: Source, roles: Roles, request: Request, has_valid: bool = False) -> Prepared:
-    """Every worker calls this, and gets the same but for its rows of a large table."""
+def prepare(
+    source: Source,
+    roles: Roles,
+    request: Request,
+    has_valid: bool = False,
+    earlier: Mapping[str, bool] | None = None,
+) -> Prepared:
+    """Every worker calls this, and gets the same but for its rows of a large table.
+
+    `earlier` has the columns of a version 1 checkpoint's run, and whether each was categorical.
+    """
     target = find(source, roles.target, "--target") or source.default_target
     if target is None:
         raise GradwoodError(
@@ -109,6 +119,8 @@ def prepare(source: Source, roles: Roles, request: Request, has_valid: bool = Fa
         threads=request.threads,
         min_level_rows=request.min_level_rows,
     )
+    if earlier:
+        schema, schema_notes = as_version_1(schema, table, earlier), []
     encoding = Encoding(schema, label, weight, query)
     times = None if time is None else read_times(table, time)
     rows, times = encoding.rows(table, labels, request.threads, times=times)

@@ -85,12 +85,12 @@ class ColumnInference:
         if form == "nested":
             return self._ignored(f"holds {scan.like.values.type}")
         if form != "category" and notation.are_bare_digits(scan):
-            return self._datetime(scan, _by_row(reading.date_parser(scan)))
+            return self.as_datetime(scan, _by_row(reading.date_parser(scan)))
         if form == "number":
             return self._stored_numbers()
         if form == "time":
             zone = zones.find_zone(scan)
-            return self._datetime(scan, lambda cells: zones.stored_clock(cells, zone), zone)
+            return self.as_datetime(scan, lambda cells: zones.stored_clock(cells, zone), zone)
         if form == "category":
             return self.as_categories(forced=False)
         are_integers = not scan.any(lambda cells: cells.integers is None)
@@ -238,7 +238,7 @@ class ColumnInference:
             return None
         zone = zones.find_zone(scan)
         parse, order = reading.date_parser(scan, zone=zone), notation.date_order(scan)
-        column = self._datetime(scan, _by_row(parse), zone)
+        column = self.as_datetime(scan, _by_row(parse), zone)
         if column.kind == "ignored":
             return column
         if order and not self.options.date_order:
@@ -281,7 +281,7 @@ class ColumnInference:
             before, extent = extent, _extent(scan, read)
             self._note(sentinels.note(gaps, extent.missing - before.missing))
         if notation.may_count_days(self.name, extent.low, extent.high) and not gaps:
-            column = self._datetime(scan, lambda cells: dates.from_day_counts(raw(cells)))
+            column = self.as_datetime(scan, lambda cells: dates.from_day_counts(raw(cells)))
             if column.kind == "ignored":
                 return column
             self._note(f"is read as a spreadsheet's count of days: {column.range_text()}.")
@@ -297,7 +297,7 @@ class ColumnInference:
         offset = precision.find_offset(extent, _over(scan, read))
         return replace(column, offset=offset, missing_values=gaps)
 
-    def _datetime(self, scan: Scan, read: Reader, zone: str = "") -> Column:
+    def as_datetime(self, scan: Scan, read: Reader, zone: str = "") -> Column:
         def some_parts(cells: Cells) -> list[set[float]]:
             """Return the value that each part has throughout, or else two that it has."""
             present, found = Extent.within(read(cells)), []

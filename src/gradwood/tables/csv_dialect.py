@@ -21,7 +21,10 @@ def find_dialect(lines: list[str], delimiter: str | None, name: str) -> Dialect:
     if not is_even or (best == "," and _has_only_decimal_commas(lines[:200])):
         spaced = _spaced(lines)
         is_deliberate = sum(bool(re.search(r'\S  +\S|" "', it)) for it in lines) > len(lines) / 2
-        if _is_table(_rows(spaced, lines[:200], name), is_deliberate):
+        rows = _rows(spaced, lines[:200], name)
+        # In a file that calls itself CSV, a word and a number are one value, such as Fiat 500.
+        is_phrase = name.lower().endswith(".csv") and usual_width(rows) == 2 and not is_deliberate
+        if _is_table(rows, is_deliberate) and not (is_phrase and not all(map(is_number, rows[-1]))):
             return spaced
     return Dialect(best if share else ",")
 

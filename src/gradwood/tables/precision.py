@@ -40,7 +40,7 @@ def to_half(values: Array) -> Array:
 
 def find_offset(extent: Extent, over_values: OverValues) -> float:
     """Return what to subtract so that float32 can tell the values apart; usually nothing."""
-    offset = _offset(extent.low, extent.high, extent.whole)
+    offset = offset_for_range(extent.low, extent.high, extent.whole)
     if offset and not _were_float32(extent.head):
         return offset
     if not offset and not _may_be_crowded(extent):
@@ -52,12 +52,12 @@ def find_offset(extent: Extent, over_values: OverValues) -> float:
         return offset
     # A few values far from the rest, such as 0 for no time, must not widen the range.
     outer = max(1, len(sample) // 20)
-    offset = _offset(float(sample[outer]), float(sample[-1 - outer]), extent.whole)
+    offset = offset_for_range(float(sample[outer]), float(sample[-1 - outer]), extent.whole)
     before, after = (len(np.unique(_rounded(sample - it))) for it in (0.0, offset))
     return offset if after > before else 0.0
 
 
-def _offset(low: float, high: float, whole: bool) -> float:
+def offset_for_range(low: float, high: float, whole: bool) -> float:
     size, spread = max(abs(low), abs(high)), high - low
     if whole:
         return low if size > 2**24 and size > 4 * spread else 0.0
@@ -71,7 +71,7 @@ def _may_be_crowded(extent: Extent) -> bool:
     head = np.unique(extent.head)
     if len(head) < _FEWEST:
         return True
-    return bool(_offset(head[len(head) // 4], head[-1 - len(head) // 4], extent.whole))
+    return bool(offset_for_range(head[len(head) // 4], head[-1 - len(head) // 4], extent.whole))
 
 
 def _sample(values: Array) -> Array:
