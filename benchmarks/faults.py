@@ -28,7 +28,7 @@ import torch.distributed  # noqa: F401
 
 from gradwood.cli import main as gradwood
 from gradwood.loop.state_file import read_state
-from gradwood.runtime.cluster import STORE_FILE
+from gradwood.runtime.rendezvous import STORE_FILE
 
 MODEL, CHECKPOINT = "model.gw", "model.gw.ckpt"
 PATIENCE_SECONDS = 600

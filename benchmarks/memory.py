@@ -46,7 +46,7 @@ def own_memory(process: int) -> int:
 
 
 def timed_command(arguments: list[str]) -> None:
-    """Be `gradwood train`, and print when each round of the final training ended."""
+    """Be `gradwood train`, and print when each round of the scored run ended."""
     from gradwood import loop
     from gradwood.auto.job import Job
     from gradwood.cli import main
@@ -57,7 +57,10 @@ def timed_command(arguments: list[str]) -> None:
         def on_epoch_end(self, context):
             ends.append(time.monotonic())
 
-    Job.callbacks = lambda *given, **named: [*usual(*given, **named), Clock()]
+    def callbacks(job, stage, *others):
+        return usual(job, stage, *others) + [Clock()] * (stage == "trees")
+
+    Job.callbacks = callbacks
     main(["train", *arguments], standalone_mode=False)
     print(json.dumps(ends))
 

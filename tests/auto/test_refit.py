@@ -1,5 +1,8 @@
 """After one split, the saved model learns from the held-out rows too."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -76,3 +79,25 @@ def test_a_table_that_has_no_random_split_is_still_refitted():
 def test_a_split_with_no_weight_on_one_side_is_refused(weights):
     with pytest.raises(gw.GradwoodError, match="one side have a weight of 0"):
         gw.fit(series(np.zeros(50)) | {"w": weights}, "y", time="day", weight="w")
+
+
+def test_the_scored_run_is_freed_before_the_refit(monkeypatch, tmp_path):
+    runs, usual, lockstep = [], tree_training._refit, tree_training.Lockstep
+
+    def watched(*arguments, **keywords):
+        runs.append(weakref.ref(made := lockstep(*arguments, **keywords)))
+        return made
+
+    def refit(*arguments):
+        assert [run() for run in runs] == [None]
+        return usual(*arguments)
+
+    monkeypatch.setattr(tree_training, "Lockstep", watched)
+    monkeypatch.setattr(tree_training, "_refit", refit)
+    keywords = {"effort": "fast", "set": {"rounds": 3}, "checkpoint_every": 0}
+    gc.disable()
+    try:
+        model = gw.fit(series(np.zeros(100)), "y", out=tmp_path / "m.gw", **keywords)
+    finally:
+        gc.enable()
+    assert "refitted" in model.inspect()["validation"]

@@ -124,6 +124,9 @@ class Run:
         saved = self._workers.on_first(lambda: _read(resume))  # other machines may lack the file
         callback_states = {} if saved is None else self._resume(*saved)
         with self._signals, ExitStack() as cleanup:
+            # These may refer back to the run, which would keep the model's data alive.
+            cleanup.callback(self._due_at_end.clear)
+            cleanup.callback(self._saved.clear)
             for close in self._hooks("close"):
                 cleanup.callback(close)  # type: ignore[call-arg]
             if self._agreed(self._fire("on_train_begin")) is _STOP:
