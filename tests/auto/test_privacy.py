@@ -70,3 +70,14 @@ def test_a_warning_about_other_rows_quotes_them_only_aloud(people, tmp_path):
     model.evaluate(others, report=tmp_path / "other.html")
     for stored in (text, (tmp_path / "other.html").read_text()):
         assert "unseen in training in 1,500 of" in stored and "Secret" not in stored
+
+
+def test_a_note_on_a_file_does_not_name_its_partition(tmp_path):
+    for name, n_rows in (("Oslo", 30), ("Rome", 30), ("Lonely", 1)):
+        (folder := tmp_path / "parts" / f"town={name}").mkdir(parents=True)
+        rows = "".join(f"{at % 7},{at / 4}\n" for at in range(n_rows))
+        (folder / "0.csv").write_text("Sales by town\n\n" * (n_rows == 1) + f"x,y\n{rows}")
+    (tmp_path / "out").mkdir()
+    with pytest.warns(gw.DataWarning, match="Lonely"):
+        _, _, text = written(tmp_path / "parts", tmp_path / "out")
+    assert "0.csv" in text and "Lonely" not in text

@@ -16,6 +16,7 @@ from gradwood.runtime.errors import DataWarning, ReadingWarning
 
 LOG = logging.getLogger("gradwood")
 _EXAMPLES = re.compile(r", such as .*, (?=in [\d,]+ of )", re.DOTALL)
+_PARTITION = re.compile(r"=[^\s=/\\]+(?=[/\\])")
 
 
 def note(texts: Iterable[str]) -> None:
@@ -35,8 +36,8 @@ def warn(texts: Iterable[str], category: type[Warning] = DataWarning) -> None:
 
 
 def without_examples(texts: Iterable[str]) -> list[str]:
-    """Return warnings about new rows as they may be stored: without the cells that they quote."""
-    return [_EXAMPLES.sub(" ", text) for text in texts]
+    """Return messages as they may be stored: without quoted cells, or partition folders' values."""
+    return [_PARTITION.sub("=…", _EXAMPLES.sub(" ", text)) for text in texts]
 
 
 def _caller_level() -> int:

@@ -13,6 +13,7 @@ from gradwood import __version__
 from gradwood.auto import results
 from gradwood.auto.boosting import Trees
 from gradwood.auto.members import Members
+from gradwood.auto.messages import without_examples
 from gradwood.auto.rows import Rows, feature_values
 from gradwood.auto.scores import finite, plain_name, scores_to_json
 from gradwood.auto.storage import Contents
@@ -109,7 +110,7 @@ def outline(contents: Contents, notes: Sequence[str]) -> Report:
         importance=_importance(contents),
         importance_caption=_GAIN_CAPTION if members.trees else _SHUFFLE_CAPTION,
         columns=_readings(contents),
-        notes=notes,
+        notes=without_examples(notes),
         parameters={name: str(value) for name, value in _settings(members).items()},
     )
     if training is None:
