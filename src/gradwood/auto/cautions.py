@@ -21,7 +21,7 @@ _SIEVE_BITS = 21
 
 
 def doubts(job: Job, members: Members, is_random: bool) -> list[str]:
-    """`is_random` says that single rows were held out at random."""
+    """`is_random` says that the split was drawn at random, of rows or of groups."""
     validation, encoding = job.validation, job.encoding
     first, gains = validation.folds[0], members.gains(encoding.schema.features)
     duplicates = shared_duplicates(validation.folds)

@@ -27,7 +27,6 @@ def repeated_entities(table: Divided, rows: Rows, target: str, n_classes: int) -
     bars = {name: _AS_PERSON for name in table.names if _PERSON.fullmatch(fold(name))}
     bars |= {it: _AS_OTHER for it in table.names if "id" in words_in(it) and it not in bars}
     names = [it for it in bars if it != target and table.like(it).form != "nested"]
-    found = []
     for name in names[:_MOST_COLUMNS]:
         keys = read_group_keys(table, name)
         # Entities are sampled whole, as queries are.
@@ -43,12 +42,12 @@ def repeated_entities(table: Divided, rows: Rows, target: str, n_classes: int) -
         share, pairs = repeating.sum() / len(some), (sizes - 1).sum()
         alike = _intraclass(entities, sizes, _outcome(some.labels, n_classes))
         if share >= 0.1 and alike > max(least_alike, 4 / np.sqrt(pairs)):
-            found.append(
+            return [
                 f"Values of {name!r} repeat across the folds, in {share:.0%} of the rows, and "
                 "rows that share one have similar labels. So the score is too good for new ones. "
                 f"To score on those, give --split-by {shlex.quote(name)}."
-            )
-    return found[:1]
+            ]
+    return []
 
 
 def _outcome(labels: Array, n_classes: int) -> Array:

@@ -79,9 +79,8 @@ def fit(
     `callbacks` join the loop that trains the trees, and the one that trains the net.
     """
     arguments = dict(locals())
-    advice = " Parameters go in set={...}." * any(
-        map(is_parameter, reading.keys() - Reading.__annotations__)
-    )
+    has_parameters = any(map(is_parameter, reading.keys() - Reading.__annotations__))
+    advice = " Parameters go in set={...}." if has_parameters else ""
     check_keywords(reading, fit.__kwdefaults__ or (), advice)
     changes = {**(set or {}), **({} if device in (None, "cpu") else {"device": device})}
     started = monotonic()  # before PyTorch is imported for a net

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import tempfile
-import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +20,10 @@ from gradwood.auto.paths import (
 )
 from gradwood.auto.storage import FORMAT, encoding_to_json
 from gradwood.runtime.files import (
-    MANIFEST,
     StrPath,
     is_stream,
     locked,
+    read_manifest,
     remove_partials,
     stamp,
 )
@@ -159,12 +158,10 @@ def _digest(values: list[Any]) -> str:
 
 def _manifest(path: Path) -> dict[str, Any] | None:
     """Return a model's manifest, or None for any other file."""
-    with suppress(OSError, zipfile.BadZipFile, LookupError, TypeError, ValueError, RuntimeError):
-        if path.is_file():
-            with zipfile.ZipFile(path) as archive:
-                manifest = json.loads(archive.read(MANIFEST))
-            if manifest["format"] == FORMAT and manifest["target"]["name"] and manifest["schema"]:
-                return manifest
+    manifest = read_manifest(path)
+    with suppress(LookupError, TypeError):
+        if manifest["format"] == FORMAT and manifest["target"]["name"] and manifest["schema"]:
+            return manifest
     return None
 
 

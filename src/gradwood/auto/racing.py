@@ -83,7 +83,7 @@ def race(job: Job, folds: Sequence[Fold]) -> Recipe:
     many, thin = _many_levelled(job, n_rows)
     if request.hide_categories is not None:
         many = thin = many if request.hide_categories else thin
-    racing = request.race and request.effort != "fast" and len(fold.held_out) >= _FEWEST_HELD_OUT
+    racing = request.races and len(fold.held_out) >= _FEWEST_HELD_OUT
     if not racing and not request.pairs:
         return _duel(job, folds, Recipe(job.parameters, [], thin))
 
@@ -120,9 +120,7 @@ def race(job: Job, folds: Sequence[Fold]) -> Recipe:
 def _duel(job: Job, folds: Sequence[Fold], plain: Recipe) -> Recipe:
     """One small fold can't judge a race, but all of them can tell if modest trees do better."""
     request = job.request
-    if len(folds) == 1 or request.effort == "fast" or request.parameters.keys() & _SHAPING:
-        return plain
-    if not request.race:
+    if len(folds) == 1 or not request.races or request.parameters.keys() & _SHAPING:
         return plain
     if folds[0].training.place is not None:  # a large table, whose first fold happens to be tiny
         return plain

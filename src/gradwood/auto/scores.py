@@ -14,8 +14,8 @@ from gradwood.report import Score
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.keyed import key_for
 
-#: These look only at the differences between labels and predictions.
-SHIFT_INVARIANT = ("rmse", "mae", "mphe", "quantile")
+# These look only at the differences between labels and predictions.
+_OF_DIFFERENCES = ("rmse", "mae", "mphe", "quantile")
 
 _BLOCKS, _JACKKNIFE_CELLS = 20, 50_000
 # In standard errors. The held-out rows also chose the best round, which earns about one.
@@ -56,7 +56,7 @@ class Judge:
         if rival is None:
             rival = np.broadcast_to(np.array(self.baseline.guess(name), np.float32), outputs.shape)
         values = rows.labels, outputs, rival
-        if self.offset and name not in SHIFT_INVARIANT:
+        if self.offset and name not in _OF_DIFFERENCES:
             values = tuple(it.astype(np.float64) + self.offset for it in values)  # type: ignore[assignment]
         labels = Labels(values[0], rows.unit_weights(), rows.query_bounds())
         metric = get_metric(name, self.parameters)

@@ -85,6 +85,10 @@ class Request:
     version: int = 2
 
     @property
+    def races(self) -> bool:
+        return self.race and self.effort != "fast"
+
+    @property
     def aim(self) -> str | None:
         """The metric that chooses the objective."""
         return self.metric if self.version > 1 else None

@@ -188,7 +188,7 @@ def _from_manifest(
     training = manifest["training"] and _training(manifest["training"], n_outputs)
     residuals = manifest["residuals"] and Residuals.from_json(manifest["residuals"])
     positive, offset = manifest["positive"], float(manifest["offset"])
-    if positive not in (1, int(label.task != "binary")) or not math.isfinite(offset):
+    if positive not in ((0, 1) if label.task == "binary" else (1,)) or not math.isfinite(offset):
         raise GradwoodError("its positive class or its offset is impossible.")
     roles = manifest["roles"]
     encoding = Encoding(schema, label, roles["weight"], roles["query"], int(positive), offset)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradwood.auto import splits, totals
 from gradwood.auto.preparing import Prepared
-from gradwood.auto.rows import Rows, join
+from gradwood.auto.rows import ByRow, Rows, join
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.wording import counted
@@ -96,15 +96,10 @@ def _cross(prepared: Prepared, n_folds: int, seed: int) -> Validation | None:
 
 def _can_train(rows: Rows, parts: Array, fold: int, n_classes: int) -> bool:
     """Return whether the fold has weight on both sides, and two classes to learn."""
-    weights = rows.weights
-    sides = totals.sums(
-        rows,
-        lambda span: parts[span] == fold,
-        2,
-        None if weights is None else lambda span: (weights[span] > 0).astype(np.int64),
-    )
-    if not (n_classes and sides.all()):
-        return bool(sides.all())
+    if not _has_weight_on_both_sides(rows, lambda span: parts[span] == fold):
+        return False
+    if not n_classes:
+        return True
     learnt = totals.sums(
         rows,
         rows.labels.__getitem__,
@@ -112,6 +107,12 @@ def _can_train(rows: Rows, parts: Array, fold: int, n_classes: int) -> bool:
         lambda span: (parts[span] != fold).astype(np.int64),
     )
     return bool(np.count_nonzero(learnt) > 1)
+
+
+def _has_weight_on_both_sides(rows: Rows, is_held_out: ByRow) -> bool:
+    weights = rows.weights
+    amounts = None if weights is None else lambda span: (weights[span] > 0).astype(np.int64)
+    return bool(totals.sums(rows, is_held_out, 2, amounts).all())
 
 
 def _hold_out(prepared: Prepared, seed: int) -> Validation:
@@ -146,15 +147,11 @@ def _hold_out(prepared: Prepared, seed: int) -> Validation:
             f"Once rows are held out ({how}), those left have just one value of {label.name!r}. "
             "Split them another way."
         )
-    if (weights := rows.weights) is not None:
-        sides = totals.sums(
-            rows, held.__getitem__, 2, lambda span: (weights[span] > 0).astype(np.int64)
+    if rows.weights is not None and not _has_weight_on_both_sides(rows, held.__getitem__):
+        raise GradwoodError(
+            f"Once rows are held out ({how}), all those on one side have a weight of 0. Give "
+            "more rows a weight, or split them another way."
         )
-        if not sides.all():
-            raise GradwoodError(
-                f"Once rows are held out ({how}), all those on one side have a weight of 0. Give "
-                "more rows a weight, or split them another way."
-            )
     return one_split(training, rows.where(held.__getitem__), how)
 
 

@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 from gradwood.loop.callback import CallbackContext
 from gradwood.loop.claims import Claim, say_taken
-from gradwood.loop.logger import FileLogger, naming
-from gradwood.runtime.files import StrPath, atomic_writer, is_stream
+from gradwood.loop.logger import FileLogger
+from gradwood.runtime.files import StrPath, atomic_writer, errors_naming, is_stream
 from gradwood.runtime.naming import existing_names
 
 Row = list[str]
@@ -53,7 +53,7 @@ class CSVLogger(FileLogger):
         self._columns += new
         stream = self._reopen() if new or self._stream is None else self._stream
         row = [str(named.get(name, "")) for name in self._columns]
-        with naming(self.path):
+        with errors_naming(self.path):
             csv.writer(stream).writerow(row)
             stream.flush()
         self._rows, self._checksum = self._rows + 1, _summed(self._checksum or 0, row)
@@ -70,7 +70,7 @@ class CSVLogger(FileLogger):
         header = [f"'{name}" if name[:1] in "=+-@\t\r" else name for name in self._columns]
         text = io.StringIO()
         csv.writer(text).writerows([header, *((row + [""] * width)[:width] for row in kept)])
-        with naming(self.path), atomic_writer(self.path) as whole:
+        with atomic_writer(self.path) as whole:
             whole.write(text.getvalue().encode())
         self._stream = open(self.path, "a", newline="", encoding="utf-8")  # noqa: SIM115
         return self._stream
@@ -100,7 +100,7 @@ class CSVLogger(FileLogger):
     def _close_stream(self) -> None:
         stream, self._stream = self._stream, None
         if stream is not None:
-            with naming(self.path):
+            with errors_naming(self.path):
                 stream.close()
 
     def close(self) -> None:

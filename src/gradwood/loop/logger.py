@@ -1,9 +1,6 @@
 """What the callbacks that write a run's scores down have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 from gradwood.loop.callback import Callback, CallbackContext, require_at_least
 from gradwood.loop.history import MetricsTracker
@@ -77,14 +74,3 @@ class FileLogger(Logger):
 
     def close(self) -> None:
         self._run = None
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """A failed write, as on a full disk, names no file of its own accord."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is not None and error.filename is None:
-            error.filename = str(path)
-        raise

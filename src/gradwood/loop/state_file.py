@@ -1,9 +1,7 @@
 """The checkpoint file: a nest of plain values as JSON, with its arrays beside it. No pickle."""
 
 import io
-import json
 import sys
-import zipfile
 from collections import Counter
 from collections.abc import Mapping
 from importlib import import_module
@@ -14,7 +12,7 @@ import numpy as np
 
 from gradwood.loop.tensor_types import from_stored, is_storable, to_storable
 from gradwood.runtime.errors import GradwoodError, import_extra
-from gradwood.runtime.files import MANIFEST, StrPath, read_container, write_container
+from gradwood.runtime.files import StrPath, read_container, read_manifest, write_container
 
 KIND = "gradwood checkpoint"
 VERSION = 2
@@ -41,20 +39,12 @@ def written_at(path: Path) -> int:
 
     The time in the file survives copying. An old or damaged one has only the file system's.
     """
-    written = _manifest_of(path).get("written")
+    written = read_manifest(path).get("written")
     return written if type(written) is int else path.stat().st_mtime_ns if path.exists() else 0
 
 
 def is_state_file(path: Path) -> bool:
-    return _manifest_of(path).get("format") == KIND
-
-
-def _manifest_of(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return dict(json.loads(archive.read(MANIFEST)))
-    except (*_DAMAGE, OSError, zipfile.BadZipFile):
-        return {}
+    return read_manifest(path).get("format") == KIND
 
 
 def read_state(path: StrPath) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from gradwood.loop.callback import CallbackContext
 from gradwood.loop.claims import say_taken
-from gradwood.loop.logger import FileLogger, naming
+from gradwood.loop.logger import FileLogger
 from gradwood.runtime.errors import import_extra
-from gradwood.runtime.files import StrPath, locked
+from gradwood.runtime.files import StrPath, errors_naming, locked
 from gradwood.runtime.naming import existing_names, numbered
 
 _FOLDER = "run"
@@ -52,7 +52,7 @@ class TensorBoardLogger(FileLogger):
         with locked(self.directory):
             own = self._own_folder()
             self._folder = own or self._free_folder()
-            with naming(self._folder):
+            with errors_naming(self._folder):
                 self._writer = writers.EventFileWriter(str(self._folder), flush_secs=10)
             self._files = _event_files(self._folder)
         if own is not None:  # TensorBoard then drops what the broken run logged after this
@@ -76,14 +76,14 @@ class TensorBoardLogger(FileLogger):
         return next(name for name in names if not name.exists())
 
     def _add(self, step: int, **content: Any) -> None:
-        with naming(self._folder):
+        with errors_naming(self._folder):
             self._writer.add_event(self._events.Event(wall_time=time.time(), step=step, **content))
 
     def close(self) -> None:
         super().close()
         writer, self._writer = self._writer, None
         if writer is not None:
-            with naming(self._folder):
+            with errors_naming(self._folder):
                 writer.close()
 
     def state_dict(self) -> dict[str, Any]:

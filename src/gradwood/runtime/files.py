@@ -34,12 +34,12 @@ def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
     A pipe, a device or a descriptor such as /dev/stdout is appended to instead.
     """
     if is_stream(path):
-        with _named(path), open(path, "ab") as stream:
+        with errors_naming(path), open(path, "ab") as stream:
             yield stream
         return
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    with _named(path, partial), _removed_at_end(partial), ExitStack() as in_use:
+    with errors_naming(path, partial), _removed_at_end(partial), ExitStack() as in_use:
         # The old file's mode holds from the first byte, in case it is private.
         mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
         opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
@@ -55,7 +55,7 @@ def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _named(path: StrPath, partial: Path | None = None) -> Iterator[None]:
+def errors_naming(path: StrPath, partial: Path | None = None) -> Iterator[None]:
     """Make a failure to write name the file that the user knows."""
     try:
         yield
@@ -157,6 +157,15 @@ def write_container(
     with atomic_writer(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, content in {MANIFEST: text.encode(), **members}.items():
             archive.writestr(zipfile.ZipInfo(name), content)
+
+
+def read_manifest(path: StrPath) -> dict[str, Any]:
+    """Return a container's manifest alone, unchecked; an empty one for any other file."""
+    with suppress(*_DAMAGE):
+        if os.path.isfile(path):
+            with zipfile.ZipFile(path) as archive:
+                return dict(json.loads(archive.read(MANIFEST)))
+    return {}
 
 
 def read_container(

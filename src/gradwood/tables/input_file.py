@@ -155,6 +155,7 @@ class File:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    """Stricter than `files.stamp`: a copy over an input may keep its size and modification time."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

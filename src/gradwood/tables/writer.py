@@ -3,8 +3,8 @@
 import gzip
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.runtime.files import StrPath, atomic_writer, errors_naming
 from gradwood.tables.cells import Arrow, Cells, as_text, is_text, standard, texts
 from gradwood.tables.wording import counted, quoted
 
@@ -76,7 +76,7 @@ class ResultWriter:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with self._output_named():
+        with errors_naming(self._path or "standard output"):
             self._stack.__exit__(kind, error, traceback)
 
     @property
@@ -94,7 +94,7 @@ class ResultWriter:
             standard(values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values))
             for values in columns.values()
         ]
-        with self._output_named():
+        with errors_naming(self._path or "standard output"):
             if self._name.endswith(_PARQUET):
                 self._write_parquet(pa.table(arrays, names=list(columns)))
                 return
@@ -102,15 +102,6 @@ class ResultWriter:
                 self._write_lines([texts([name]) for name in columns])
                 self._started = True
             self._write_lines(arrays)
-
-    @contextmanager
-    def _output_named(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno is not None and error.filename is None:
-                error.filename = os.fspath(self._path or "standard output")
-            raise
 
     def _write_parquet(self, rows: Any) -> None:
         import pyarrow.parquet
