@@ -144,6 +144,13 @@ def test_a_bad_request_says_what_to_do(shop, keywords, message):
         gw.fit(shop["regression"].assign(day=days, everywhen=np.arange(800) % 3), "y", **keywords)
 
 
+@pytest.mark.parametrize("metric", ["tweedie-nloglik@abc", "tweedie-nloglik@1,5", "rmsle@abc"])
+def test_a_bad_argument_of_a_metric_is_named(shop, metric):
+    table = shop["regression"]
+    with pytest.raises(gw.GradwoodError, match=f"metric '{metric}'"):
+        gw.fit(table.assign(y=table.y.abs()), "y", metric=metric)
+
+
 def test_a_misspelt_keyword_is_refused(shop, models):
     with pytest.raises(TypeError, match="delimiter"):
         gw.fit(shop["regression"], "y", delimeter=";")

@@ -12,12 +12,16 @@ from gradwood.auto.rows import Rows
 from gradwood.auto.tasks import TASKS
 from gradwood.boost import DMatrix
 from gradwood.boost.training import Objective
+from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
 #: These fit a target less an offset as they would the target itself.
 SHIFT_INVARIANT = (
-    *("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror"),
+    "reg:squarederror",
+    "reg:absoluteerror",
+    "reg:pseudohubererror",
+    "reg:quantileerror",
 )
 
 _OBJECTIVES = {
@@ -57,8 +61,10 @@ def parameters_for(
     found: dict[str, Any] = {"objective": objective}
     if name == "rmsle":
         found["max_delta_step"] = 2.0  # a leaf of zeros would leap towards minus infinity
-    elif name == "tweedie-nloglik" and 1 <= float(argument or 0) < 2:
-        found["tweedie_variance_power"] = float(argument)
+    elif name == "tweedie-nloglik" and argument:
+        get_metric(f"{name}@{argument}")  # refuses an argument that is no number
+        if 1 <= float(argument) < 2:
+            found["tweedie_variance_power"] = float(argument)
     return found
 
 
