@@ -25,9 +25,10 @@ from unittest import mock
 import numpy as np
 
 import gradwood as gw
-from gradwood.auto import DataWarning, blending
-from gradwood.auto.intervals import Residuals
-from gradwood.auto.members import Members
+from gradwood.auto.model.blend import Members
+from gradwood.auto.model.conformal import Residuals
+from gradwood.auto.train import run
+from gradwood.runtime.errors import DataWarning
 from gradwood.runtime.threads import thread_count
 
 LEVEL = 0.9
@@ -56,9 +57,9 @@ def fit(table, model, **keywords):
         trained = gw.fit(table, "target", model=model, **keywords)
         return {model: (trained, time.perf_counter() - started)}
 
-    from gradwood.auto import net_training
+    from gradwood.auto.train import net as net_training
 
-    with watched(blending, "train_trees") as trees, watched(net_training, "train_net") as net:
+    with watched(run, "train_trees") as trees, watched(net_training, "train_net") as net:
         started = time.perf_counter()
         blend = gw.fit(table, "target", model=model, **keywords)
         seconds = time.perf_counter() - started

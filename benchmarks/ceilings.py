@@ -54,11 +54,11 @@ def race_shape(name, threads, budget):
 
 def nanoseconds_per_cell():
     """Time, on one thread, a bare loop of updates and the whole of a one-split tree on `tall`."""
-    from gradwood.runtime.jit import kernel
-    from gradwood.runtime.keyed import key_for
-    from gradwood.trees.bins import BinnedMatrix, find_cuts
-    from gradwood.trees.grower import Grower
-    from gradwood.trees.settings import GrowthSettings
+    from gradwood.runtime.counter_rng import key_for
+    from gradwood.runtime.kernels.jit import kernel
+    from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
+    from gradwood.trees.grow.grower import Grower
+    from gradwood.trees.grow.settings import GrowthSettings
 
     @kernel
     def bare_updates(words, sums, repeats):

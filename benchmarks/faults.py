@@ -27,8 +27,8 @@ import pyarrow.parquet as pq
 import torch.distributed  # noqa: F401
 
 from gradwood.cli import main as gradwood
-from gradwood.loop.state_file import read_state
-from gradwood.runtime.rendezvous import STORE_FILE
+from gradwood.loop.files.state_file import read_state
+from gradwood.runtime.distributed.rendezvous import STORE_FILE
 
 MODEL, CHECKPOINT = "model.gw", "model.gw.ckpt"
 PATIENCE_SECONDS = 600

@@ -18,8 +18,8 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 import gradwood as gw
+from gradwood.matrix.forms import Batches, SparseRows
 from gradwood.trees.cuda import require_gpu, to_host
-from gradwood.trees.matrix import Batches, SparseRows
 
 SHAPES = {"tall": (1_000_000, 28), "wide": (200_000, 200), "10M": (10_000_000, 28)}
 DEPTH = 6

@@ -48,7 +48,7 @@ def own_memory(process: int) -> int:
 def timed_command(arguments: list[str]) -> None:
     """Be `gradwood train`, and print when each round of the scored run ended."""
     from gradwood import loop
-    from gradwood.auto.job import Job
+    from gradwood.auto.train.job import Job
     from gradwood.cli import main
 
     ends, usual = [], Job.callbacks

@@ -28,7 +28,7 @@ import gradwood as gw
 from gradwood import xgb
 
 # The cap on bytes counts what is reserved and never touched, as most of DuckDB's buffers are.
-MOST_BYTES, MOST_SECONDS = 8 * 10**9, 120
+MAX_BYTES, MAX_SECONDS = 8 * 10**9, 120
 HUGE = float(np.finfo(np.float32).max)
 
 
@@ -251,8 +251,8 @@ def capped(job):
 
 def set_caps(folder):
     os.chdir(folder)
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+    resource.setrlimit(resource.RLIMIT_CPU, (MAX_SECONDS, MAX_SECONDS))
 
 
 def shape(case, auto):

@@ -20,7 +20,7 @@ import xgboost
 from jobs import BINARY, shared
 
 from gradwood import xgb
-from gradwood.trees.forest import compile_kernels
+from gradwood.trees.predict.forest import compile_kernels
 
 COLUMNS = 28
 #: For the "categories" data: column -> the number of its categories.

@@ -21,7 +21,7 @@ import jobs
 import numpy as np
 
 import gradwood as gw
-from gradwood.runtime.rendezvous import STORE_FILE
+from gradwood.runtime.distributed.rendezvous import STORE_FILE
 from gradwood.runtime.workers import alone, current
 
 COLUMNS, DEPTH, TURN = 28, 6, 5

@@ -10,11 +10,11 @@ import pytest
 import gradwood as gw
 from gradwood import xgb
 from gradwood.runtime.workers import Workers
-from gradwood.trees.bins import BinnedMatrix, find_cuts
-from gradwood.trees.settings import GrowthSettings
-from gradwood.trees.workspace import make_workspace
+from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
+from gradwood.trees.grow.settings import GrowthSettings
+from gradwood.trees.grow.state import make_workspace
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradwood.auto.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
 
 pytest.importorskip("resource")
 SHAPES = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/odd_shapes.py"))["SHAPES"]

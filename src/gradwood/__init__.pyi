@@ -1,11 +1,16 @@
-from gradwood import debug, loop, optim, xgb
-from gradwood.auto import DataWarning, Model, fit, load
-from gradwood.auto.estimators import GradwoodClassifier, GradwoodRegressor
-from gradwood.boost import DMatrix, FeatureMap, Learner, PredictionType, autograd_objective
-from gradwood.loop import MetricsTracker, TrainResult
-from gradwood.nets import Batch, TrainConfig, Trainer
-from gradwood.runtime.cluster import distributed
-from gradwood.runtime.errors import GradwoodError, MissingExtraError
+from . import debug, loop, optim, xgb
+from .auto.fit import fit
+from .auto.model.model import Model, load
+from .auto.sklearn import GradwoodClassifier, GradwoodRegressor
+from .boost.data.dmatrix import DMatrix
+from .boost.engine.predict import PredictionType
+from .boost.formats.xgboost.dump import FeatureMap
+from .boost.learner import Learner
+from .boost.objectives.autograd import autograd_objective
+from .loop import MetricsTracker, TrainResult
+from .nets import Batch, TrainConfig, Trainer
+from .runtime.distributed.cluster import distributed
+from .runtime.errors import DataWarning, GradwoodError, MissingExtraError
 
 __version__: str
 

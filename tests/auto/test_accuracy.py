@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto import job, levels, lockstep, racing
-from gradwood.auto.intervals import Residuals
-from gradwood.auto.preparing import Roles, prepare
-from gradwood.auto.reading import opened
-from gradwood.auto.rows import Rows
-from gradwood.auto.settings import fold_count, read_request
-from gradwood.auto.validation import divide
+from gradwood.auto.data.dataset import Rows
+from gradwood.auto.data.encoder import opened
+from gradwood.auto.data.folds import divide
+from gradwood.auto.data.load import Roles, prepare
+from gradwood.auto.model.conformal import Residuals
+from gradwood.auto.options.request import fold_count, read_request
+from gradwood.auto.train import cv_booster, job, search, target_encoding
 from gradwood.tables import Label
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradwood.auto.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
 
 QUICK = {"rounds": 25, "eta": 0.3}
 
@@ -56,7 +56,7 @@ def test_no_label_reaches_its_own_features(split_by, n_folds):
     validation, features = divide(prepared, n_folds, 0), prepared.encoding.schema.features
     rows = replace(validation.training, labels=validation.training.labels.copy())
     validation = replace(validation, training=rows)
-    tables, before = levels.encode_folds(validation, features, 0, request)
+    tables, before = target_encoding.encode_folds(validation, features, 0, request)
 
     for code, (mean, count) in zip(tables[0].keys - 1, tables[0].values, strict=True):
         own = rows.labels[rows.x[:, 0] == code]
@@ -66,13 +66,13 @@ def test_no_label_reaches_its_own_features(split_by, n_folds):
     if n_folds > 1:
         held = np.flatnonzero(validation.parts == 0)
         rows.labels[held] = rows.labels[held[::-1]] + 1
-        _, after = levels.encode_folds(validation, features, 0, request)
+        _, after = target_encoding.encode_folds(validation, features, 0, request)
         np.testing.assert_array_equal(after[0].training.x, before[0].training.x)
         np.testing.assert_array_equal(after[0].held_out.x, before[0].held_out.x)
     else:
         own = np.flatnonzero(rows.groups == rows.groups[0]) if split_by else [0]
         rows.labels[own] += 100
-        _, after = levels.encode_folds(validation, features, 0, request)
+        _, after = target_encoding.encode_folds(validation, features, 0, request)
         shift = (after[0].training.x - before[0].training.x)[:, 2::2]
         # The overall mean has risen, which lowers every level's; its own label would raise it.
         assert shift[own].max() <= 0 < shift.max()
@@ -140,7 +140,7 @@ def test_a_setting_that_would_be_ignored_is_refused(changes, message):
 
 
 def test_more_rows_than_were_raced_get_deeper_trees(monkeypatch):
-    monkeypatch.setattr(racing, "_MOST_ROWS", 70)  # a fold has 17 times as many
+    monkeypatch.setattr(search, "_MAX_ROWS", 70)  # a fold has 17 times as many
     depth = gw.fit(slanted(), "y", set={"rounds": 5}).inspect()["parameters"]["max_depth"]
     assert depth in (3 + 2, 6 + 2, 9 + 2)
 
@@ -163,13 +163,13 @@ def test_constraints_rule_out_derived_features():
     "changes", [{}, {"num_parallel_tree": 2}, {"booster": "dart", "rate_drop": 0.3}]
 )
 def test_the_forest_is_the_mean_of_the_folds(shop, monkeypatch, changes):
-    learners, average = [], lockstep.Lockstep.average
+    learners, average = [], cv_booster.CVBooster.average
 
     def spy(self):
         learners.extend(run.learner for run in self._runs)
         return average(self)
 
-    monkeypatch.setattr(lockstep.Lockstep, "average", spy)
+    monkeypatch.setattr(cv_booster.CVBooster, "average", spy)
     table = shop["multiclass"]
     model = gw.fit(table, "y", set={"eta": 0.8, "patience": 3, "rounds": 15, **changes})
     x = model.transform(table)

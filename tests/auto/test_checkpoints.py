@@ -13,8 +13,8 @@ import pytest
 
 import gradwood as gw
 from gradwood import loop
-from gradwood.auto import checkpoints, tree_training
-from gradwood.loop.state_file import read_state
+from gradwood.auto.train import checkpoint, trees
+from gradwood.loop.files.state_file import read_state
 
 OUT, CHECKPOINT = Path("m.gw"), Path("m.gw.ckpt")
 SETTINGS = {
@@ -83,7 +83,7 @@ def test_a_resume_gives_the_same_bytes_and_repeats_nothing(model, steps, monkeyp
     expected = fit(model=model, callbacks=[whole])
     for step in steps:
         crash(step, model=model, resume=True)
-        monkeypatch.setattr(tree_training, "race", None)
+        monkeypatch.setattr(trees, "race", None)
     assert fit(model=model, resume=True, callbacks=[rest], threads=1) == expected
     assert rest.steps == whole.steps - sum(step - 1 for step in steps)
     assert os.listdir() == [OUT.name]
@@ -174,7 +174,7 @@ def test_a_refit_resumes_too(model, monkeypatch, caplog):
     if model == "net":
         pytest.importorskip("torch")
     keywords = {"model": model, "set": SETTINGS[model] | {"folds": 1}}
-    expected, usual, stages = fit(**keywords), checkpoints.Checkpoints.write, []
+    expected, usual, stages = fit(**keywords), checkpoint.Checkpoints.write, []
 
     def write(self, stage, *others):
         usual(self, stage, *others)
@@ -183,7 +183,7 @@ def test_a_refit_resumes_too(model, monkeypatch, caplog):
             raise Crash
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(checkpoints.Checkpoints, "write", write)
+        patch.setattr(checkpoint.Checkpoints, "write", write)
         fit(checkpoint_every=0, **keywords)
     assert fit(**keywords) == expected
     assert "Resuming from m.gw.ckpt, after the refit" in caplog.text

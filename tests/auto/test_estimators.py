@@ -9,7 +9,7 @@ checks = pytest.importorskip("sklearn.utils.estimator_checks")
 model_selection = pytest.importorskip("sklearn.model_selection")
 pd = pytest.importorskip("pandas")
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradwood.auto.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
 
 QUICK = {"rounds": 12, "eta": 0.3}
 

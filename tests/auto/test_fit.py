@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 import gradwood as gw
-from gradwood.auto import DataWarning
 from gradwood.cli import main
+from gradwood.runtime.errors import DataWarning
 
 pd = pytest.importorskip("pandas")
 metrics = pytest.importorskip("sklearn.metrics")

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto import cautions, levels, splits
-from gradwood.auto import rows as rows_module
-from gradwood.auto.baseline import baseline_of
-from gradwood.auto.rows import Rows, dense
-from gradwood.auto.settings import read_request
-from gradwood.auto.validation import divide, one_split
+from gradwood.auto.checks import data_checks
+from gradwood.auto.data import dataset as rows_module
+from gradwood.auto.data import splits
+from gradwood.auto.data.baseline import baseline_of
+from gradwood.auto.data.dataset import Rows, dense
+from gradwood.auto.data.folds import divide, one_split
+from gradwood.auto.options.request import read_request
+from gradwood.auto.train import target_encoding
+from gradwood.matrix.forms import as_sparse
 from gradwood.tables import Label
-from gradwood.trees.matrix import as_sparse
 
 N = 3000
 
@@ -112,7 +114,7 @@ def test_the_latest_rows_are_those_that_trying_every_moment_finds(grouped):
 
 
 def test_too_many_held_out_rows_are_sampled_and_stay_out_of_training(monkeypatch):
-    monkeypatch.setattr(splits, "MOST_HELD_OUT", 100)
+    monkeypatch.setattr(splits, "MAX_HELD_OUT", 100)
     validation = divided(large(), times=np.arange(N) // 1000 * 1.0)
     assert indices(validation.training).tolist() == list(range(2000))
     assert len(validation.held_out) == 100 and indices(validation.held_out).min() >= 2000
@@ -136,7 +138,7 @@ def test_target_means_are_those_of_the_rows_in_memory(n_classes, grouped):
     whole = replace(spread, folds=folds, training=in_memory(spread.training))
     features = [SimpleNamespace(categories=range(60))] * 2
     (tables, found), (same, expected) = (
-        levels.encode_folds(it, features, n_classes, read_request({}, None, None, 0, 1))
+        target_encoding.encode_folds(it, features, n_classes, read_request({}, None, None, 0, 1))
         for it in (spread, whole)
     )
     assert [table.features for table in tables] == [(0,), (1,), (0, 1)]
@@ -159,4 +161,4 @@ def test_duplicates_are_counted_across_spans(form):
     x = np.random.default_rng(0).normal(size=(N + 100, 4)).astype(np.float32)
     x[N : N + 40] = x[np.arange(40) // 2 * 140]
     validation = one_split(large(x=form(x[:N])), Rows(form(x[N:]), np.zeros(100)), "")
-    assert cautions.shared_duplicates(validation.folds)[0].startswith("40 of the 100 held-out")
+    assert data_checks.shared_duplicates(validation.folds)[0].startswith("40 of the 100 held-out")

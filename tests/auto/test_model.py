@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto import DataWarning
-from gradwood.auto.model import training_report
+from gradwood.auto.model.model import training_report
+from gradwood.runtime.errors import DataWarning
 
 pd = pytest.importorskip("pandas")
 

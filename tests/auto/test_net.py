@@ -14,7 +14,7 @@ import gradwood as gw
 from gradwood.runtime.errors import GradwoodError, MissingExtraError
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.filterwarnings("ignore::gradwood.auto.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
 
 SMALL = {"net_width": 32, "net_members": 2, "net_epochs": 6, "net_pieces": 8, "folds": 2}
 BOTH = {**SMALL, "rounds": 25, "eta": 0.3}

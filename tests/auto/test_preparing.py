@@ -14,16 +14,19 @@ import pyarrow.parquet
 import pytest
 from numpy.testing import assert_array_equal
 
-from gradwood.auto import queries
-from gradwood.auto.preparing import Roles, prepare
-from gradwood.auto.reading import opened, read_labelled
-from gradwood.auto.rows import dense
-from gradwood.auto.settings import read_request
-from gradwood.runtime import plain_data, scratch
+from gradwood.auto.data import query_shuffle
+from gradwood.auto.data.dataset import dense
+from gradwood.auto.data.encoder import opened, read_labelled
+from gradwood.auto.data.load import Roles, prepare
+from gradwood.auto.options.request import read_request
+from gradwood.runtime import scratch
+from gradwood.runtime.distributed import plain_data
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, joined
-from gradwood.tables import categories, hashes, loading, share, table
-from gradwood.tables.source import Source
+from gradwood.tables import load
+from gradwood.tables.schema import categories
+from gradwood.tables.store import distinct_count, spilled_table, table
+from gradwood.tables.store.source import Source
 
 
 class Threads(Workers):
@@ -72,12 +75,12 @@ def in_pieces(rows):
     limit = rows and 16 * 100 * rows  # a few arrays stay in memory, and the rest go to disk
     with pytest.MonkeyPatch.context() as patch, scratch.limited(limit):
         if rows is not None:
-            patch.setattr(loading, "_is_small", lambda *_: False)
-            patch.setattr(loading, "_LEAST_BATCH_ROWS", rows)
-            patch.setattr(loading, "_MOST_BATCH_ROWS", rows)
-            patch.setattr(share, "_PIECE_ROWS", rows + rows % 2)
+            patch.setattr(load, "_is_small", lambda *_: False)
+            patch.setattr(load, "_MIN_BATCH_ROWS", rows)
+            patch.setattr(load, "_MAX_BATCH_ROWS", rows)
+            patch.setattr(spilled_table, "_PIECE_ROWS", rows + rows % 2)
             patch.setattr(table, "_SPAN_ROWS", rows + 3)
-            patch.setattr(queries, "_BLOCK_CELLS", 5 * rows)
+            patch.setattr(query_shuffle, "_BLOCK_CELLS", 5 * rows)
         yield
 
 
@@ -370,7 +373,7 @@ def test_workers_with_different_tables_are_refused(tmp_path):
 
 
 def test_of_too_many_categories_the_commonest_are_kept(monkeypatch):
-    monkeypatch.setattr(categories, "MOST_CATEGORIES", 10)
+    monkeypatch.setattr(categories, "MAX_CATEGORIES", 10)
     rng = np.random.default_rng(5)
     common = [f"common{at}" for at in range(10)]
     cells = rng.permutation(common * 20 + [f"rare{at}" for at in range(100)] * 2)
@@ -386,17 +389,17 @@ def test_of_too_many_categories_the_commonest_are_kept(monkeypatch):
 def test_tallies_count_different_values_in_fixed_memory():
     for count in (0, 1000, 300_000):
         text = pa.array(np.arange(count)).cast(pa.large_string())
-        hashed = hashes.of_text(text)
-        assert_array_equal(hashes.of_text(text[7:]), hashed[7:])
-        whole = hashes.Tally.of(hashed)
+        hashed = distinct_count.of_text(text)
+        assert_array_equal(distinct_count.of_text(text[7:]), hashed[7:])
+        whole = distinct_count.Tally.of(hashed)
         assert whole.different == pytest.approx(count, rel=0.02 * (count > 1000))
-        assert len(whole.hashes) <= hashes.MOST_COUNTED + 1 and not whole.repeated.any()
+        assert len(whole.hashes) <= distinct_count.MAX_COUNTED + 1 and not whole.repeated.any()
         np.testing.assert_equal(
-            hashes.Tally.of(hashed[9:]).merge(hashes.Tally.of(hashed[:9])), whole
+            distinct_count.Tally.of(hashed[9:]).merge(distinct_count.Tally.of(hashed[:9])), whole
         )
         assert whole.merge(whole).repeated.all()
     alike = ["", "\0", "a" * 8, "a" * 9, "a" * 8 + "b", "b" + "a" * 8, "é"]
-    assert len(set(hashes.of_text(pa.array(alike)))) == len(alike)
+    assert len(set(distinct_count.of_text(pa.array(alike)))) == len(alike)
 
 
 def test_a_scratch_folder_that_cannot_be_written_is_named(tmp_path):

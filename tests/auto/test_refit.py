@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto import tree_training
+from gradwood.auto.train import trees
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
 
@@ -48,8 +48,8 @@ def test_a_refit_is_a_model_of_all_the_rows():
 
 
 def test_a_large_refit_keeps_its_first_rounds_and_grows_the_rest_on_all_rows(monkeypatch):
-    monkeypatch.setattr(tree_training, "_QUICKLY_REGROWN_ROWS", 0)
-    monkeypatch.setattr(tree_training, "_REGROWN_PER_NEW_ROW", 1)
+    monkeypatch.setattr(trees, "_QUICKLY_REGROWN_ROWS", 0)
+    monkeypatch.setattr(trees, "_REGROWN_PER_NEW_ROW", 1)
     rng = np.random.default_rng(0)
     x = rng.random(800)
     table = {"x": x, "y": np.sin(20 * x)}
@@ -82,7 +82,7 @@ def test_a_split_with_no_weight_on_one_side_is_refused(weights):
 
 
 def test_the_scored_run_is_freed_before_the_refit(monkeypatch, tmp_path):
-    runs, usual, lockstep = [], tree_training._refit, tree_training.Lockstep
+    runs, usual, lockstep = [], trees._refit, trees.CVBooster
 
     def watched(*arguments, **keywords):
         runs.append(weakref.ref(made := lockstep(*arguments, **keywords)))
@@ -92,8 +92,8 @@ def test_the_scored_run_is_freed_before_the_refit(monkeypatch, tmp_path):
         assert [run() for run in runs] == [None]
         return usual(*arguments)
 
-    monkeypatch.setattr(tree_training, "Lockstep", watched)
-    monkeypatch.setattr(tree_training, "_refit", refit)
+    monkeypatch.setattr(trees, "CVBooster", watched)
+    monkeypatch.setattr(trees, "_refit", refit)
     keywords = {"effort": "fast", "set": {"rounds": 3}, "checkpoint_every": 0}
     gc.disable()
     try:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto.baseline import Baseline, baseline_of
-from gradwood.auto.rows import Rows
-from gradwood.auto.scores import Judge
+from gradwood.auto.data.baseline import Baseline, baseline_of
+from gradwood.auto.data.dataset import Rows
+from gradwood.auto.model.evaluation import Judge
 from gradwood.tables import Label
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")

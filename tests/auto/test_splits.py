@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from gradwood.auto import splits
-from gradwood.auto.rows import Rows, dense, feature_values, take_rows
-from gradwood.trees.matrix import SparseRows
+from gradwood.auto.data import splits
+from gradwood.auto.data.dataset import Rows, dense, feature_values, take_rows
+from gradwood.matrix.forms import SparseRows
 
 
 def blank(n_rows, **columns):

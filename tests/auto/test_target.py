@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto.rows import Rows
-from gradwood.auto.target import choose_positive
-from gradwood.auto.whole_numbers import why_classes
+from gradwood.auto.data.dataset import Rows
+from gradwood.auto.data.target import choose_positive
+from gradwood.auto.data.whole_numbers import why_classes
 from gradwood.tables import Feature
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")

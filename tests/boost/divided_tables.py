@@ -3,7 +3,7 @@
 import numpy as np
 
 from gradwood import xgb
-from gradwood.trees.matrix import Batches, as_sparse
+from gradwood.matrix.forms import Batches, as_sparse
 
 TYPES = ["q", "q", "q", "q", "c", "c", "q", "q", "q"]
 CATEGORICAL = np.array(TYPES) == "c"

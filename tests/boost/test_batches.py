@@ -6,13 +6,13 @@ from boost.divided_tables import CATEGORICAL, SAMPLING, TYPES, batched, in_form,
 from numpy.testing import assert_array_equal
 
 import gradwood as gw
-from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.data.dmatrix import dataset_of
+from gradwood.matrix.forms import Batches
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees import cuts as cuts_module
-from gradwood.trees import survey
-from gradwood.trees.bins import BinnedMatrix, find_cuts
-from gradwood.trees.matrix import Batches
+from gradwood.trees.binning import edges as cuts_module
+from gradwood.trees.binning import sample
+from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
 
 X, Y, WEIGHTS = table()
 forms = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
@@ -75,8 +75,8 @@ def test_a_column_that_the_sample_misses_is_cut_from_all_its_values():
 
 
 def test_a_large_sparse_sample_is_thinned_alike_along_the_way(monkeypatch):
-    monkeypatch.setattr(survey, "_SPARSE_ENTRIES", 1000)
-    monkeypatch.setattr(survey, "_UNTHINNED_ENTRIES", 0)
+    monkeypatch.setattr(sample, "_SPARSE_ENTRIES", 1000)
+    monkeypatch.setattr(sample, "_UNTHINNED_ENTRIES", 0)
     cuts = find_cuts(batched(X, 50, True), 16, CATEGORICAL, WEIGHTS)
     np.testing.assert_equal(cuts, find_cuts(in_form(X, True), 16, CATEGORICAL, WEIGHTS))
 

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import gradwood as gw
-from gradwood.boost.dmatrix import BorrowedMatrix, dataset_of
-from gradwood.trees.matrix import SparseRows
+from gradwood.boost.data.dmatrix import BorrowedMatrix, dataset_of
+from gradwood.matrix.forms import SparseRows
 
 NAN = np.nan
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from trees.random_trees import N_FEATURES, random_tree
 
-from gradwood.boost.dump import FeatureMap, dump_model
-from gradwood.boost.model import ModelData
-from gradwood.boost.model_file import decode_model
+from gradwood.boost.formats.xgboost.dump import FeatureMap, dump_model
+from gradwood.boost.formats.xgboost.model_file import decode_model
+from gradwood.boost.model.model import ModelData
 from gradwood.runtime.errors import GradwoodError
 
 DOT_OPTIONS = {

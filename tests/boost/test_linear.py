@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gradwood import GradwoodError
-from gradwood.boost.linear import LinearSettings, LinearTrainer, add_margins, contributions
-from gradwood.runtime.keyed import key_for
-from gradwood.trees.matrix import SparseRows
+from gradwood.boost.engine.gblinear import LinearSettings, LinearTrainer, add_margins, contributions
+from gradwood.matrix.forms import SparseRows
+from gradwood.runtime.counter_rng import key_for
 
 
 def table(n=300):

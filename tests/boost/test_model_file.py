@@ -15,13 +15,13 @@ import pytest
 from trees.random_trees import N_FEATURES, random_rows, random_tree
 
 from gradwood import xgb
-from gradwood.boost import ubjson
-from gradwood.boost.dump import dump_model
-from gradwood.boost.model import ModelData
-from gradwood.boost.model_file import decode_model, encode_model
+from gradwood.boost.formats.xgboost import ubjson
+from gradwood.boost.formats.xgboost.dump import dump_model
+from gradwood.boost.formats.xgboost.model_file import decode_model, encode_model
+from gradwood.boost.model.model import ModelData
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees import sweep
-from gradwood.trees.sweep_plan import plan_sweep
+from gradwood.trees.predict import simd
+from gradwood.trees.predict.simd_plan import plan_sweep
 from gradwood.trees.tree import LEAF
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated")
@@ -342,7 +342,7 @@ def is_refused_or_works(content):
             walked, swept = np.zeros((2, 3 * model.n_outputs), np.float32)
             forest.add_margins(x, walked)
             plan = plan_sweep(forest._flat, model.n_outputs)
-            sweep.sweep_rows(x, plan, 0, forest.n_trees, swept, model.n_outputs, 1, 1)
+            simd.sweep_rows(x, plan, 0, forest.n_trees, swept, model.n_outputs, 1, 1)
             np.testing.assert_array_equal(swept, walked)
             try:
                 forest.interactions(x), forest.contributions(x, approximate=True)

@@ -7,7 +7,7 @@ import pytest
 from gradwood import GradwoodError
 from gradwood.boost.objectives import OBJECTIVES, get_objective
 from gradwood.metrics import Labels, get_metric
-from gradwood.runtime.keyed import key_for
+from gradwood.runtime.counter_rng import key_for
 
 SIZES = [1, 2, 9, 45, 3]
 ROWS = sum(SIZES)

@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 from gradwood import xgb
+from gradwood.boost.formats.xgboost.compatibility import with_one_base_score
+from gradwood.boost.formats.xgboost.model_file import encode_model
 from gradwood.boost.learner import learner_of, model_of
-from gradwood.boost.model_file import encode_model
-from gradwood.boost.model_file.compatibility import with_one_base_score
 from gradwood.boost.objectives.table import OBJECTIVES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")

@@ -11,7 +11,7 @@ from scipy.sparse import csr_matrix
 
 import gradwood as gw
 from gradwood import xgb
-from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.data.dmatrix import dataset_of
 
 X = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
 Y = X[:, 0].copy()

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.boost.parameters import PARAMETERS, markdown_tables, parse_parameters
-from gradwood.boost.parsing import as_text
+from gradwood.boost.params.table import PARAMETERS, markdown_tables, parse_parameters
+from gradwood.boost.params.types import as_text
 
 
 def test_the_docs_hold_the_current_table():
     page = Path(__file__).parents[2] / "docs" / "parameters.md"
     assert page.read_text("utf-8").endswith(markdown_tables()), (
-        "Run: python -m gradwood.boost.parameters docs/parameters.md"
+        "Run: python -m gradwood.boost.params.table docs/parameters.md"
     )
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gradwood as gw
 from gradwood import loop
-from gradwood.boost.model import ModelData
+from gradwood.boost.model.model import ModelData
 
 BOOSTERS = {
     "gbtree": {"subsample": 0.6},

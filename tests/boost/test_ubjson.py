@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gradwood.boost import ubjson
+from gradwood.boost.formats.xgboost import ubjson
 from gradwood.runtime.errors import GradwoodError
 
 

@@ -11,14 +11,15 @@ import pytest
 from numba import cuda
 
 import gradwood as gw
-from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.data.dmatrix import dataset_of
 from gradwood.boost.learner import model_of
 from gradwood.debug import NonFiniteError
+from gradwood.matrix.forms import Batches, SparseRows
 from gradwood.runtime import scratch, workers
-from gradwood.trees import cuts, grower, quantize
+from gradwood.trees.binning import edges
 from gradwood.trees.cuda import is_device_array, matrix, to_host
 from gradwood.trees.cuda.bins import find_cuts
-from gradwood.trees.matrix import Batches, SparseRows
+from gradwood.trees.grow import grower, quantize
 
 TYPES = ["q", "q", "c", "c", "q"]
 SMALL = {"max_bin": 8, "max_depth": 2, "min_child_weight": 0.1, "nthread": 1}
@@ -250,7 +251,7 @@ def test_batches_with_bins_on_disk(tmp_path, monkeypatch):
         gpu, binned = train("cuda", {}, batches, y, feature_types=TYPES)
     assert gpu.save_raw() == cpu.save_raw()
     with monkeypatch.context() as patch:
-        patch.setattr("gradwood.boost.prediction.add_to_batches", None)  # the CPU's way
+        patch.setattr("gradwood.boost.engine.predict.add_to_batches", None)  # the CPU's way
         fresh = gpu.predict(gw.DMatrix(batches, feature_types=TYPES))
     assert fresh.tobytes() == cpu.predict(data).tobytes()
     batches.close()
@@ -286,12 +287,12 @@ def test_bad_arrays_on_the_device(to_device):
 
 
 def test_cuts_from_a_sample(to_device, monkeypatch):
-    monkeypatch.setattr(cuts, "_SAMPLE_ROWS", 0)
+    monkeypatch.setattr(edges, "_SAMPLE_ROWS", 0)
     x, y = table(1030)
     x[:, 4], x[[7, 300], 3], x[[8, 301], 4] = np.nan, (99, 98), (1, 2)
     arguments = 2, np.array(TYPES) == "c", np.float32(y * y), 1
     found = find_cuts(matrix.DeviceMatrix(to_device(x)), *arguments)
-    for ours, theirs in zip(found, cuts.find_cuts(x, *arguments), strict=True):
+    for ours, theirs in zip(found, edges.find_cuts(x, *arguments), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
 

@@ -13,14 +13,14 @@ from boost.divided_tables import SAMPLING, TYPES, Feed, batched, in_form, table
 
 import gradwood as gw
 from gradwood import xgb
-from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.data.dmatrix import dataset_of
+from gradwood.matrix.forms import as_sparse
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import alone
-from gradwood.trees import cuts, survey
-from gradwood.trees.matrix import as_sparse
+from gradwood.trees.binning import edges, sample
 
-cuts._SAMPLE_ROWS, survey._EXCHANGED_CELLS = 1, 4096
+edges._SAMPLE_ROWS, sample._EXCHANGED_CELLS = 1, 4096
 X, Y, WEIGHTS = table()
 DIVISIONS = {2: [[0, 140, 3000], [0, 0, 3000]], 3: [[0, 2990, 2990, 3000]]}
 

@@ -17,7 +17,7 @@ from gradwood.boost.learner import model_of
 from gradwood.boost.objectives import OBJECTIVES
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
-from gradwood.trees import workspace
+from gradwood.trees.grow import state
 
 ROWS, QUERY_ROWS, ROUNDS = 6000, 20, 3
 #: Where each rank's rows end. The second of three workers has none.
@@ -119,7 +119,7 @@ def refresh():
 
 def short_of_histograms():
     """A worker with little room for them binds all, and still the trees are the same."""
-    with mock.patch.object(workspace, "_HISTOGRAM_BYTES", 1 if current().rank == 1 else 2**28):
+    with mock.patch.object(state, "_HISTOGRAM_BYTES", 1 if current().rank == 1 else 2**28):
         return fit({"max_depth": 6}, rounds=1)
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from unittest import mock
 
 import gradwood as gw
-from gradwood.auto import rows, splits
-from gradwood.tables import loading
+from gradwood.auto.data import dataset, splits
+from gradwood.tables import load
 
 QUICK = {"rounds": 4, "eta": 0.3, "subsample": 0.7, "colsample_bytree": 0.9}
 LARGE = [
-    (loading, "_SMALL_CELLS", 0),
-    (loading, "_SMALL_CELLS_IN_FEW_ROWS", 0),
-    (splits, "MOST_HELD_OUT", 700),
+    (load, "_SMALL_CELLS", 0),
+    (load, "_SMALL_CELLS_IN_FEW_ROWS", 0),
+    (splits, "MAX_HELD_OUT", 700),
 ]
 FAST = {"effort": "fast"}
 
@@ -42,7 +42,7 @@ def fit_all(tables, out, span_rows, size=1, **more):
     for regime, names in chosen(size).items():
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            changes = [(rows, "_SPAN_ROWS", span_rows), (rows, "_BLOCK_CELLS", 7 * span_rows)]
+            changes = [(dataset, "_SPAN_ROWS", span_rows), (dataset, "_BLOCK_CELLS", 7 * span_rows)]
             for change in changes + (LARGE if regime == "large" else []):
                 stack.enter_context(mock.patch.object(*change))
             for name in names:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import pytest
 
-TREES = ("gradwood.auto.fitting", "gradwood.xgb", "pandas")
+TREES = ("gradwood.auto.fit", "gradwood.xgb", "pandas")
 
 
 class Outcome(NamedTuple):

@@ -11,7 +11,7 @@ import pytest
 import gradwood as gw
 from gradwood.nets.table import batches
 from gradwood.runtime import workers
-from gradwood.tables import loading
+from gradwood.tables import load
 
 FOLDER = Path(sys.argv[1])
 TABLE = FOLDER / "table.parquet"
@@ -77,6 +77,6 @@ if __name__ == "__main__":
     with gw.distributed() as group:
         group.on_first(write_table)
         check(group, tolerance=0)
-        loading._SMALL_CELLS = loading._SMALL_CELLS_IN_FEW_ROWS = 0
+        load._SMALL_CELLS = load._SMALL_CELLS_IN_FEW_ROWS = 0
         batches._CHUNK_CELLS = 2000
         check(group, tolerance=1e-3)

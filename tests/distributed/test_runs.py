@@ -10,8 +10,9 @@ import pytest
 from distributed.launching import launch
 
 import gradwood as gw
-from gradwood.loop.state_file import read_state
-from gradwood.runtime import rendezvous, threads
+from gradwood.loop.files.state_file import read_state
+from gradwood.runtime import threads
+from gradwood.runtime.distributed import rendezvous
 
 
 @pytest.fixture(scope="module")

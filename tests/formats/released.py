@@ -1,6 +1,6 @@
 """The runs behind the files that each release keeps here, in a folder named for its version.
 
-    python tests/formats/released.py    writes this version's folder
+    cd tests && python -m formats.released    writes this version's folder
 
 A folder that has been released is never written again, and these runs never change: add new ones.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from formats import pickled
 
 import gradwood as gw
 from gradwood import xgb
@@ -158,6 +159,7 @@ def write_all():
     made.save("weights.safetensors", name="squares", architecture="mlp")
     expected["trainer"] = made.predict(inputs).numpy()
     shutil.rmtree("run")
+    Path("objects.pickle").write_bytes(pickle.dumps(pickled.objects()))
     np.savez_compressed("expected.npz", **expected)
 
 

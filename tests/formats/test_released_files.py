@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats import released
+from formats import pickled, released
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwood as gw
@@ -102,3 +102,27 @@ def test_a_trainer_resumes_and_loads(expected):
     loaded.load("weights.safetensors")
     for trainer in resumed, loaded:
         assert_allclose(trainer.predict(inputs), expected["trainer"], atol=1e-3)
+
+
+@pytest.fixture
+def objects(expected):
+    pytest.importorskip("torch")
+    return pickle.loads(Path("objects.pickle").read_bytes())
+
+
+def test_pickled_matrices_train_the_same_model(objects):
+    for name, fresh in pickled.matrices().items():
+        learners = [pickled.trained(data)[0] for data in (fresh, objects[name])]
+        assert_array_equal(learners[0].predict(fresh), learners[1].predict(objects[name]), name)
+
+
+def test_pickled_callbacks_run(objects):
+    data = pickled.matrices()["dense"]
+    _, result = pickled.trained(data)
+    assert objects["result"].final_epoch == result.final_epoch
+    evals = [(data, "all")]
+    objects["learner"].train(data, 2, evals=evals, callbacks=objects["callbacks"])
+    assert Path("run/last.ckpt").exists() and Path("run.csv").exists()
+    frame = objects["frame"]
+    booster = xgb.train({}, frame, 2, evals=[(frame, "all")], callbacks=objects["xgb callbacks"])
+    assert booster.best_iteration == 1

@@ -13,7 +13,7 @@ from loop.kit import Counting, Listener, crash
 
 from gradwood import GradwoodError, loop
 from gradwood.loop import CallbackAction
-from gradwood.loop.state_file import read_state, write_state
+from gradwood.loop.files.state_file import read_state, write_state
 
 NAN = math.nan
 

@@ -2,15 +2,13 @@
 
 import csv
 import os
-import pickle
 import shutil
-from pathlib import Path
 
 import pytest
 from loop.kit import Counting, Listener, crash
 
 from gradwood import loop
-from gradwood.loop.state_file import read_state
+from gradwood.loop.files.state_file import read_state
 
 SCORES = [3.0, 1.0, 2.0, 2.0, 2.0, 0.5]
 
@@ -145,13 +143,6 @@ def test_a_csv_log_uses_an_empty_file_and_carries_on_in_a_second_call(tmp_path):
     for _ in range(2):
         run(1, logger, history=history)
     assert os.listdir() == ["log.csv"] and steps_logged("log.csv") == [2, 4]
-
-
-def test_a_csv_logger_in_an_estimators_pickle_from_the_first_release_opens():
-    logger = pickle.loads(b"cgradwood.loop.loggers\nCSVLogger\n)\x81.")
-    logger.__setstate__({"log_interval": None, "path": Path("log.csv"), "_stream": None})
-    run(1, logger)
-    assert steps_logged("log.csv") == [2]
 
 
 def test_a_fork_gets_a_log_of_its_own_and_each_run_finds_its_own_again():

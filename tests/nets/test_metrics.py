@@ -15,8 +15,8 @@ from torch.utils.data import default_collate
 
 import gradwood as gw
 from gradwood import loop
-from gradwood.loop.state_file import read_state
-from gradwood.nets.joining import joined
+from gradwood.loop.files.state_file import read_state
+from gradwood.nets.data.joining import joined
 
 Pair = namedtuple("Pair", "number text")
 Record = make_dataclass("Record", ["number", "text"])

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradwood as gw
 from gradwood import loop
-from gradwood.loop.state_file import read_state
+from gradwood.loop.files.state_file import read_state
 
 DATA = TensorDataset(*make_batches(18)[0])
 

@@ -5,7 +5,7 @@ from nets.kit import assert_same_bits, make_batches, make_net, make_trainer
 from torch import nn
 
 import gradwood as gw
-from gradwood.loop.state_file import write_state
+from gradwood.loop.files.state_file import write_state
 
 
 @pytest.fixture

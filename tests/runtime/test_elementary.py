@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gradwood.runtime import elementary
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels import exp_log
+from gradwood.runtime.kernels.templates import formula, specialise
 
 
 def each(values, out):
@@ -36,7 +36,7 @@ def test_agrees_with_numpy(name, dtype, exact, last_places):
     values = inputs(dtype)
     found = np.empty_like(values)
 
-    specialise(each, getattr(elementary, name))(values, found)
+    specialise(each, getattr(exp_log, name))(values, found)
 
     with np.errstate(all="ignore"):
         expected = exact(values.astype(np.float64)).astype(dtype)
@@ -48,7 +48,7 @@ def test_agrees_with_numpy(name, dtype, exact, last_places):
 @pytest.mark.parametrize("name", ["exp32", "log32"])
 def test_compiled_bits_are_those_of_plain_arithmetic(name):
     """The interpreter rounds every operation, so a fused or reordered one would show."""
-    function = getattr(elementary, name)
+    function = getattr(exp_log, name)
     values = np.random.default_rng(1).uniform(0.01, 20, 2000).astype(np.float32)
     found = np.empty_like(values)
 

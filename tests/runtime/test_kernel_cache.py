@@ -5,7 +5,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 
-SUMS = "from gradwood.runtime.jit import kernel\n@kernel\ndef add(a, b): return a + b\n"
+SUMS = "from gradwood.runtime.kernels.jit import kernel\n@kernel\ndef add(a, b): return a + b\n"
 # Root may write anywhere, so the refusals are mocked where Numba tries a folder.
 STARTS = """
 import importlib, os, sys

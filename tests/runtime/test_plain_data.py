@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from gradwood.debug.blame import Blame, NonFiniteError
-from gradwood.runtime import plain_data
+from gradwood.debug.record.blame import Blame, NonFiniteError
+from gradwood.matrix.sparse import SparseRows
+from gradwood.runtime.distributed import plain_data
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.sparse import SparseRows
 from gradwood.trees.tree import NODE
 
 Pair = namedtuple("Pair", "low high")

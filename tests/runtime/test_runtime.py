@@ -6,9 +6,9 @@ import zipfile
 import numpy as np
 import pytest
 
+from gradwood.runtime.counter_rng import key_for, mix, uniforms
 from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 from gradwood.runtime.files import atomic_writer, read_container, write_container
-from gradwood.runtime.keyed import key_for, mix, uniforms
 from gradwood.runtime.threads import run_over_range, run_parallel
 
 
@@ -80,7 +80,7 @@ def test_messages_give_the_fix():
 
 
 def test_a_cached_kernel_follows_its_callee_in_another_file(tmp_path):
-    header = "from gradwood.runtime.jit import inline, kernel\n"
+    header = "from gradwood.runtime.kernels.jit import inline, kernel\n"
     (tmp_path / "caller.py").write_text(
         header + "from gradwood_callee import inner\n@kernel\ndef outer(): return inner()\n"
     )

@@ -2,7 +2,7 @@ import numba
 import numpy as np
 import pytest
 
-from gradwood.runtime.vectors import count, gather, load, look_up, store, where
+from gradwood.runtime.kernels.vectors import count, gather, load, look_up, store, where
 
 
 @numba.njit

@@ -13,15 +13,15 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import (
     Drift,
     Schema,
-    categories,
     infer_schema,
-    loading,
+    load,
     open_source,
     read_groups,
     read_share,
     read_table,
-    share,
 )
+from gradwood.tables.schema import categories
+from gradwood.tables.store import spilled_table
 
 NAN = np.nan
 
@@ -64,17 +64,17 @@ def test_too_few_rare_rows_have_no_bucket_and_only_rare_ones_no_column():
         train({"x": [*"aabbc"]}, categorical=["x"], min_level_rows=3)
 
 
-@pytest.mark.parametrize("most", [categories.MOST_CATEGORIES, 700])
+@pytest.mark.parametrize("most", [categories.MAX_CATEGORIES, 700])
 def test_a_table_in_pieces_has_the_same_rare_levels(most, monkeypatch):
-    monkeypatch.setattr(categories, "MOST_CATEGORIES", most)
+    monkeypatch.setattr(categories, "MAX_CATEGORIES", most)
     table = beside(towns(1))
     whole = train(table, min_level_rows=3)
     assert len(whole.schema.columns[0].categories) == sum(
         rows >= 3 for rows in Counter(table["x"]).values()
     )
-    monkeypatch.setattr(loading, "_SMALL_CELLS_IN_FEW_ROWS", 0)
-    monkeypatch.setattr(loading, "_MOST_BATCH_ROWS", 1)
-    monkeypatch.setattr(share, "_PIECE_ROWS", 1)
+    monkeypatch.setattr(load, "_SMALL_CELLS_IN_FEW_ROWS", 0)
+    monkeypatch.setattr(load, "_MAX_BATCH_ROWS", 1)
+    monkeypatch.setattr(spilled_table, "_PIECE_ROWS", 1)
     with open_source(table) as source:
         pieces = read_share(source)
         assert len(list(pieces.pieces("x"))) > 1

@@ -24,7 +24,8 @@ from tables.table_helpers import columns_of, save_rows, write
 
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import ReadOptions, ResultWriter, open_source, packing
+from gradwood.tables import ReadOptions, ResultWriter, open_source
+from gradwood.tables.files import compression
 
 FRAME = pd.DataFrame({"x": np.arange(20_000) + 0.5, "y": np.arange(20_000) % 7})
 CSV = FRAME.to_csv(index=False).encode()
@@ -164,7 +165,7 @@ def test_other_ways_to_repeat_text_have_the_same_limit(save, tmp_path, monkeypat
     text = ["x" * 10_000] * 1000
     save(pa.table({"s": text}), path := tmp_path / "a")
     assert columns_of(path)[0] == {"s": text}
-    monkeypatch.setattr(packing, "MAX_EXPANDED_BYTES", 10**6)
+    monkeypatch.setattr(compression, "MAX_EXPANDED_BYTES", 10**6)
     with pytest.raises(GradwoodError, match="expands past the limit"):
         columns_of(path)
 
@@ -178,7 +179,7 @@ def test_a_little_long_text_is_read(tmp_path):
     "pack", [gzip.compress, lambda it: zipped({"t": it}, zipfile.ZIP_DEFLATED)]
 )
 def test_a_packed_file_may_not_expand_without_end(pack, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "MAX_EXPANDED_BYTES", 10**5)
+    monkeypatch.setattr(compression, "MAX_EXPANDED_BYTES", 10**5)
     assert len(columns_of(write(tmp_path, pack(CSV)))[0]["x"]) == len(FRAME)
     with pytest.raises(GradwoodError, match="expands past the limit"):
         columns_of(write(tmp_path, pack(b"a,b\n" + b"1,1\n" * 2 * 10**6)))

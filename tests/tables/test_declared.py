@@ -20,7 +20,7 @@ from tables.table_helpers import columns_of, score, train, write
 
 from gradwood.runtime.errors import GradwoodError, MissingExtraError
 from gradwood.tables import open_source, read_table
-from gradwood.tables.files import files_named
+from gradwood.tables.files.find import files_named
 
 GRADES = ["poor", "NA", "fair", "good"]
 

@@ -14,7 +14,7 @@ from tables.table_helpers import score, train, write
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import open_source, read_table
-from gradwood.tables.libsvm import read_libsvm
+from gradwood.tables.readers.libsvm import read_libsvm
 
 NAN = np.nan
 

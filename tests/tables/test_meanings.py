@@ -11,13 +11,13 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import (
     Drift,
     Schema,
-    dates,
     open_source,
     read_groups,
     read_numbers,
     read_table,
     read_times,
 )
+from gradwood.tables.values import dates
 
 NAN = np.nan
 

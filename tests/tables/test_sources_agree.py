@@ -19,13 +19,13 @@ from gradwood.tables import (
     Schema,
     infer_label,
     infer_schema,
-    loading,
+    load,
     open_source,
     read_share,
     read_table,
     read_times,
-    share,
 )
+from gradwood.tables.store import spilled_table
 
 NAN = np.nan
 
@@ -264,9 +264,9 @@ def test_a_table_in_pieces_is_read_as_a_whole_one(monkeypatch):
     }
     whole = train(table, "y", min_level_rows=3)
     assert whole.x[0, 0] > 1000 and np.isnan(whole.y[-1])
-    monkeypatch.setattr(loading, "_SMALL_CELLS_IN_FEW_ROWS", 0)
-    monkeypatch.setattr(loading, "_MOST_BATCH_ROWS", 1)
-    monkeypatch.setattr(share, "_PIECE_ROWS", 1)
+    monkeypatch.setattr(load, "_SMALL_CELLS_IN_FEW_ROWS", 0)
+    monkeypatch.setattr(load, "_MAX_BATCH_ROWS", 1)
+    monkeypatch.setattr(spilled_table, "_PIECE_ROWS", 1)
     with open_source(table) as source, scratch.limited(2**16):
         pieces = read_share(source)
         (label, said), (schema, notes) = infer_label(pieces, "y"), infer_schema(pieces, ["y"])

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gradwood.trees import cuts as cuts_module
-from gradwood.trees.bins import BinnedMatrix, find_cuts
+from gradwood.trees.binning import edges as cuts_module
+from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
 
 
 def cut(x, max_bin=256, weights=None, threads=1):

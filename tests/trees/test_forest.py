@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from trees.random_trees import N_FEATURES, as_sparse, leaf_of, random_rows, random_tree
 
-from gradwood.trees import shap, sweep, walk
-from gradwood.trees.forest import Forest, add_tree, compile_kernels, tree_leaves
-from gradwood.trees.sweep_plan import plan_sweep
+from gradwood.trees.predict import shap, simd, traverse
+from gradwood.trees.predict.forest import Forest, add_tree, compile_kernels, tree_leaves
+from gradwood.trees.predict.simd_plan import plan_sweep
 from gradwood.trees.tree import LEAF
 
 LAYOUTS = {
@@ -25,14 +25,16 @@ def margins(forest, x, *arguments, order="C"):
 
 def walked(forest, x, begin, end):
     out = np.full((len(x), forest.n_outputs), 0.1, np.float32)
-    walk.walk_rows(x, forest._flat, begin, end, out.ravel(), out.shape[1], 1, walk.NO_LEAVES, 1)
+    traverse.walk_rows(
+        x, forest._flat, begin, end, out.ravel(), out.shape[1], 1, traverse.NO_LEAVES, 1
+    )
     return out
 
 
 def swept(forest, x, begin, end, threads=1):
     out = np.full((len(x), forest.n_outputs), 0.1, np.float32)
     plan = plan_sweep(forest._flat, forest.n_outputs)
-    sweep.sweep_rows(x, plan, begin, end, out.ravel(), out.shape[1], 1, threads)
+    simd.sweep_rows(x, plan, begin, end, out.ravel(), out.shape[1], 1, threads)
     return out
 
 
@@ -61,7 +63,7 @@ def test_walk_matches_plain_python(layout, widths):
     for tree, output, scale in zip(trees, outputs, scales, strict=True):
         add_tree(tree, given, cache[output : output + tree.values.shape[1]], scale, 2)
     np.testing.assert_array_equal(cache.T, expected)
-    assert len(walk._walk.signatures) == 1
+    assert len(traverse._walk.signatures) == 1
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -78,7 +80,7 @@ def test_sweep_gives_the_bits_of_the_walk(seed):
         for begin, end in (0, len(trees)), (3, 7), (5, 5):
             expected = walked(forest, given, begin, end)
             assert swept(forest, given, begin, end, 1 + seed % 3).tobytes() == expected.tobytes()
-    assert len(sweep._sweep.signatures) == 1
+    assert len(simd._sweep.signatures) == 1
 
 
 def test_sweep_takes_a_forest_of_stumps_without_splits():
@@ -122,7 +124,7 @@ def test_wide_sparse_rows_match_their_dense_form():
 
 def test_compiling_ahead_covers_every_kernel():
     compile_kernels()
-    kernels = walk._walk, walk._link, sweep._sweep, shap._add_exact, shap._add_approximate
+    kernels = traverse._walk, traverse._link, simd._sweep, shap._add_exact, shap._add_approximate
     assert [len(each.signatures) for each in kernels] == [1] * len(kernels)
 
 
@@ -168,5 +170,5 @@ def test_an_interrupt_drops_the_blocks_not_yet_begun():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        walk.run_blocks(job, 1000, 10, 1)
+        traverse.run_blocks(job, 1000, 10, 1)
     assert begun == [0, 10, 20, 30]

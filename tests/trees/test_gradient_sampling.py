@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from gradwood.runtime.keyed import key_for
+from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.workers import Workers
-from gradwood.trees.gradient_sampling import sample_by_gradient
+from gradwood.trees.grow.gradient_sampling import sample_by_gradient
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.95])

@@ -6,14 +6,15 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from gradwood.matrix.forms import SparseRows
+from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.keyed import key_for
-from gradwood.trees import bundles, workspace
-from gradwood.trees import grower as grower_module
-from gradwood.trees.bins import BinnedMatrix, find_cuts
-from gradwood.trees.grower import Grower
-from gradwood.trees.matrix import SparseRows
-from gradwood.trees.settings import GrowthSettings
+from gradwood.trees.binning import bundles
+from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
+from gradwood.trees.grow import grower as grower_module
+from gradwood.trees.grow import state
+from gradwood.trees.grow.grower import Grower
+from gradwood.trees.grow.settings import GrowthSettings
 
 
 def make_table(seed, rows=300, columns=5, levels=7, missing=0.0, width=1):
@@ -212,10 +213,10 @@ def test_trees_do_not_depend_on_threads_shards_or_memory(leafwise, monkeypatch):
     np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)
     for threads in (2, 7):
         assert as_bytes(grow(x, gradients, settings, (2,), threads)[0]) == as_bytes(tree)
-    monkeypatch.setattr(workspace, "_SHARD_ROWS", 900)
+    monkeypatch.setattr(state, "_SHARD_ROWS", 900)
     monkeypatch.setattr(grower_module, "_STEPWISE_CELLS", 0)
     for memory in (0, 500_000):
-        monkeypatch.setattr(workspace, "_HISTOGRAM_BYTES", memory)
+        monkeypatch.setattr(state, "_HISTOGRAM_BYTES", memory)
         other, other_margin = grow(x, gradients, settings, (2,), 3)
         assert as_bytes(other) == as_bytes(tree)
         np.testing.assert_array_equal(other_margin, margin)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from trees.random_trees import N_FEATURES, random_rows, random_tree
 
-from gradwood.auto.onnx_graph import to_onnx
-from gradwood.boost.model import ModelData
+from gradwood.auto.model.onnx import to_onnx
+from gradwood.boost.model.model import ModelData
 
 
 def test_categorical_splits_in_the_installed_runtime():

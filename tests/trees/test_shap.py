@@ -7,8 +7,8 @@ import pytest
 from trees.random_trees import N_FEATURES, as_sparse, child_of, random_rows, random_tree
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees import shap
-from gradwood.trees.forest import Forest
+from gradwood.trees.predict import shap
+from gradwood.trees.predict.forest import Forest
 from gradwood.trees.tree import LEAF, NODE, Tree
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from scipy.sparse import csr_matrix
 
 from gradwood import xgb
-from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.data.dmatrix import dataset_of
 from gradwood.runtime import scratch
 
 X, Y, WEIGHTS = table()

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gradwood.auto.messages import note
-from gradwood.auto.model import Model, contents_of, training_report, write_page
-from gradwood.auto.paths import (
+from gradwood.auto.model.gw_file import FORMAT, encoding_to_json
+from gradwood.auto.model.model import Model, contents_of, training_report, write_page
+from gradwood.auto.options.log import note
+from gradwood.auto.options.output_paths import (
     check_model_path,
     check_outputs,
     check_report_path,
     checkpoint_path,
     input_names,
 )
-from gradwood.auto.storage import FORMAT, encoding_to_json
 from gradwood.runtime.files import (
     StrPath,
     is_stream,

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gradwood.auto.fitting import fit
-from gradwood.auto.tasks import TASKS
+from gradwood.auto.fit import fit
+from gradwood.auto.options.tasks import TASKS
+from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.runtime.errors import DataWarning
-from gradwood.runtime.keyed import key_for, uniforms
-from gradwood.trees.forest import compile_kernels
+from gradwood.trees.predict.forest import compile_kernels
 
 # Enough for the paths that only batches take.
 _ROWS = 5000

@@ -6,23 +6,26 @@ from typing import Any
 import numpy as np
 
 from gradwood import loop
-from gradwood.boost import config_file, dropout, fields, prediction, storage
-from gradwood.boost.alignment import align, wrong_width
-from gradwood.boost.categories import Categories
-from gradwood.boost.configuration import Configuration, Context, GivenParameters
-from gradwood.boost.dataset import Dataset
-from gradwood.boost.dmatrix import DMatrix, dataset_of
-from gradwood.boost.dump import FeatureMap, dump_model
-from gradwood.boost.ensemble import Ensemble
-from gradwood.boost.features import read_features
-from gradwood.boost.importance import feature_scores
-from gradwood.boost.model import ModelData
+from gradwood.boost.data import field_checks
+from gradwood.boost.data.categories import Categories
+from gradwood.boost.data.convert import read_features
+from gradwood.boost.data.dataset import Dataset
+from gradwood.boost.data.dmatrix import DMatrix, dataset_of
+from gradwood.boost.data.match_columns import align, wrong_width
+from gradwood.boost.engine import dart, predict
+from gradwood.boost.engine.ensemble import Ensemble
+from gradwood.boost.engine.predict import SUMS, VALUE
+from gradwood.boost.engine.round import CustomObjective, run_round
+from gradwood.boost.formats import io
+from gradwood.boost.formats.xgboost import config_file
+from gradwood.boost.formats.xgboost.dump import FeatureMap, dump_model
+from gradwood.boost.model.importance import feature_scores
+from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.slicing import copy_model, slice_model
 from gradwood.boost.objectives import Task
-from gradwood.boost.parameters import Arguments, as_pairs, warn_of_unknown
-from gradwood.boost.prediction import SUMS, VALUE
-from gradwood.boost.rounds import CustomObjective, run_round
-from gradwood.boost.slicing import copy_model, slice_model
-from gradwood.boost.training import Boosting, CustomMetric, Evals, Objective
+from gradwood.boost.params.resolved import Configuration, Context, GivenParameters
+from gradwood.boost.params.table import Arguments, as_pairs, warn_of_unknown
+from gradwood.boost.trainable import Boosting, CustomMetric, Evals, Objective
 from gradwood.metrics import Metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -217,16 +220,16 @@ class Learner:
         if configuration.on_gpu:  # even if kept margins could answer
             require_gpu()
         if training and configuration.drops and type in SUMS:
-            dropped = dropout.dropped_trees(ensemble.model, configuration.values)
-            ensemble = Ensemble(dropout.without(ensemble.model, dropped))
+            dropped = dart.dropped_trees(ensemble.model, configuration.values)
+            ensemble = Ensemble(dart.without(ensemble.model, dropped))
             ensemble.base_margin = self._ensemble.base_margin
         elif type in SUMS and not (layer_begin or layer_end):
             margin = ensemble.cached_margins(dataset, configuration.threads)
             if margin is not None:
-                return prediction.finish(margin, configuration, type, strict_shape)
+                return predict.finish(margin, configuration, type, strict_shape)
         x = align(dataset.features, ensemble.model, ensemble.categories, validate_features).x
         own = dataset.fields.get("base_margin")
-        values = prediction.predict(
+        values = predict.predict(
             ensemble, configuration, x, own, type, layer_begin, layer_end, strict_shape
         )
         return to_host(values)
@@ -257,8 +260,8 @@ class Learner:
         if x.shape[1] != model.n_features:
             raise wrong_width(model, x.shape[1])
         if base_margin is not None:
-            base_margin = fields.float_field("base_margin", base_margin, x.shape[0])
-        return prediction.predict(
+            base_margin = field_checks.float_field("base_margin", base_margin, x.shape[0])
+        return predict.predict(
             ensemble, configuration, x, base_margin, type, layer_begin, layer_end, strict_shape
         )
 
@@ -316,7 +319,7 @@ class Learner:
 
     @feature_names.setter
     def feature_names(self, names: Sequence[str] | None) -> None:
-        checked = fields.checked_names(names, self.num_features or None, forbidden="")
+        checked = field_checks.checked_names(names, self.num_features or None, forbidden="")
         self._ensemble.model.feature_names = checked or []
         self._ensemble.caches.clear()
 
@@ -326,7 +329,7 @@ class Learner:
 
     @feature_types.setter
     def feature_types(self, types: Sequence[str] | None) -> None:
-        checked = fields.checked_types(types, self.num_features or None)
+        checked = field_checks.checked_types(types, self.num_features or None)
         self._ensemble.model.feature_types = checked or []
         self._ensemble.caches.clear()
 
@@ -350,7 +353,7 @@ class Learner:
         return dump_model(model_of(self), fmap, with_stats, format)
 
     def save_model(
-        self, target: storage.Target | None = None, format: str | None = None
+        self, target: io.Target | None = None, format: str | None = None
     ) -> bytes | None:
         """Save to a path or a stream, as "json" or "ubj"; by default as the file's name says.
 
@@ -358,16 +361,16 @@ class Learner:
         """
         if target is None:
             return self.save_raw(format or "ubj")
-        storage.write_model(model_of(self), target, format)
+        io.write_model(model_of(self), target, format)
         return None
 
     def save_raw(self, format: str = "ubj") -> bytes:
         """Return the bytes that `save_model` writes."""
-        return storage.model_bytes(model_of(self), format)
+        return io.model_bytes(model_of(self), format)
 
-    def load_model(self, source: storage.Source) -> None:
+    def load_model(self, source: io.Source) -> None:
         """Load from a path, a stream or bytes. The file's objective and base score replace ours."""
-        model = storage.read_model(source)
+        model = io.read_model(source)
         expected, given = self._ensemble.expected, self._given
         if self._ensemble.fitted:
             given = given.forgetting(self._ensemble.model)
@@ -392,8 +395,8 @@ class Learner:
             "version": _STATE_VERSION,
             "written": self._given.written,
             "parameters": self._given.parsed,
-            "model": storage.model_bytes(model, "ubj") if model.n_features else None,
-            "original": original and storage.model_bytes(original, "ubj"),
+            "model": io.model_bytes(model, "ubj") if model.n_features else None,
+            "original": original and io.model_bytes(original, "ubj"),
             "attributes": dict(model.attributes),
             "feature_names": model.feature_names,
             "feature_types": model.feature_types,
@@ -406,10 +409,10 @@ class Learner:
             described = ("attributes", "feature_names", "feature_types")
             model = copy_model(ModelData(**{name: state[name] for name in described}))
         else:
-            model = storage.read_model(state["model"])
+            model = io.read_model(state["model"])
         parsed = GivenParameters({}, {}).updated(state["parameters"]).parsed
         self._install(model, GivenParameters(dict(state["written"]), parsed))
-        self._ensemble.original = state["original"] and storage.read_model(state["original"])
+        self._ensemble.original = state["original"] and io.read_model(state["original"])
 
 
 # For the packages above. These are functions so that users don't see them on a Learner.

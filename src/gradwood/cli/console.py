@@ -71,7 +71,7 @@ def say_table(rows: Iterable[Sequence[str]]) -> None:
 
 
 def say_scores(facts: Mapping[str, Any]) -> None:
-    from gradwood.auto.scores import number, plain_name
+    from gradwood.auto.model.evaluation import number, plain_name
     from gradwood.report import format_number
 
     for sentence in facts["verdict"]:

@@ -17,7 +17,7 @@ from typing import IO, NoReturn
 
 import click
 
-from gradwood.runtime.rendezvous import STORE_FILE
+from gradwood.runtime.distributed.rendezvous import STORE_FILE
 
 # Once a worker has failed: how long the others have to say so, and then to write a checkpoint.
 _TELLING_SECONDS, _SAVING_SECONDS = 3, 20

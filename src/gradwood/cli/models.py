@@ -10,14 +10,14 @@ from gradwood.cli import options
 from gradwood.cli.console import Command, remark, say, say_json, say_scores, say_table
 
 if TYPE_CHECKING:
-    from gradwood.auto import Model
+    from gradwood.auto.model.model import Model
 
 
 def _load(
     path: str, threads: int | None = None, output: str | None = None, by_position: bool = False
 ) -> "Model":
-    from gradwood.auto import load
-    from gradwood.auto.paths import check_outputs
+    from gradwood.auto.model.model import load
+    from gradwood.auto.options.output_paths import check_outputs
 
     check_outputs([output], [path])
     return load(path, threads=threads, by_position=by_position)
@@ -26,7 +26,7 @@ def _load(
 def _load_for_rows(
     path: str, threads: int | None, data: str | list[str], out: str, by_position: bool
 ) -> "Model":
-    from gradwood.tables.files import files_named
+    from gradwood.tables.files.find import files_named
 
     if out != "-":
         return _load(path, threads, out, by_position)
@@ -152,12 +152,12 @@ def export(model_path: str, format: str | None, out: str | None) -> None:
     """Write the trees for XGBoost or ONNX, with their encoding."""
     if out is None and format is None:
         raise click.ClickException("Choose --format xgboost or --format onnx.")
-    from gradwood.auto import exporting
-    from gradwood.auto.model import contents_of
+    from gradwood.auto.model import export
+    from gradwood.auto.model.model import contents_of
 
     contents = contents_of(_load(model_path, output=out))
     wanted = Path(out or Path(model_path).with_suffix(".onnx" if format == "onnx" else ".json"))
-    trees, encoding = exporting.export(
+    trees, encoding = export.export(
         contents, wanted, format, model_name=Path(model_path).name, is_default=not out
     )
     if trees != wanted:

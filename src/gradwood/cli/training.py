@@ -114,7 +114,7 @@ def train(workers: int, worker_timeout: float | None, **keywords: Any) -> None:
     """
     started = monotonic()
     from gradwood.cli import launching
-    from gradwood.runtime.cluster import distributed
+    from gradwood.runtime.distributed.cluster import distributed
 
     typed = click.get_current_context().meta["typed"]
     if launching.is_launched():
@@ -141,9 +141,9 @@ def _train(
     as_json: bool,
     **keywords: Any,
 ) -> None:
-    from gradwood.auto.fitting import COMMAND, fit
+    from gradwood.auto.fit import COMMAND, fit
+    from gradwood.auto.options.output_paths import check_model_path, default_model_path
     from gradwood.auto.outputs import Outputs
-    from gradwood.auto.paths import check_model_path, default_model_path
     from gradwood.runtime.workers import current
 
     if no_report and report is not None:

@@ -1,16 +1,5 @@
 """Find the operation where a NaN was born."""
 
-from gradwood.debug.blame import Blame, NonFiniteError
-from gradwood.debug.conditions import (
-    Always,
-    BreakpointCondition,
-    MagnitudeAbove,
-    NodeIndex,
-    OnInf,
-    OnNaN,
-    OnOperation,
-)
-from gradwood.debug.entries import IntermediateValue
 from gradwood.debug.executors import (
     ElemOp,
     Executor,
@@ -19,8 +8,19 @@ from gradwood.debug.executors import (
     StepExecutor,
     TorchExecutor,
 )
-from gradwood.debug.log import Divergence, Log, first_divergence
-from gradwood.debug.recorder import BreakpointError, Hit
+from gradwood.debug.record.blame import Blame, NonFiniteError
+from gradwood.debug.record.conditions import (
+    Always,
+    BreakpointCondition,
+    MagnitudeAbove,
+    NodeIndex,
+    OnInf,
+    OnNaN,
+    OnOperation,
+)
+from gradwood.debug.record.entries import IntermediateValue
+from gradwood.debug.record.log import Divergence, Log, first_divergence
+from gradwood.debug.record.recorder import BreakpointError, Hit
 from gradwood.debug.tracing import Trace, find_blame, trace
 
 __all__ = [

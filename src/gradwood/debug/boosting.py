@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.debug.blame import Blame, NonFiniteError, Phase, Step
-from gradwood.debug.entries import IntermediateValue
-from gradwood.debug.frames import FRAMEWORK, owner_of, user_line
-from gradwood.debug.recorder import Hit
+from gradwood.debug.record.blame import Blame, NonFiniteError, Phase, Step
+from gradwood.debug.record.entries import IntermediateValue
+from gradwood.debug.record.frames import FRAMEWORK, owner_of, user_line
+from gradwood.debug.record.recorder import Hit
 from gradwood.debug.tracing import Trace, open_traces
 from gradwood.runtime.arrays import Array
 

@@ -7,9 +7,9 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from gradwood.debug.conditions import Predicate
-from gradwood.debug.entries import IntermediateValue
-from gradwood.debug.recorder import MAX_ENTRIES, Action, Hit, Recorder
+from gradwood.debug.record.conditions import Predicate
+from gradwood.debug.record.entries import IntermediateValue
+from gradwood.debug.record.recorder import MAX_ENTRIES, Action, Hit, Recorder
 from gradwood.runtime.errors import GradwoodError, import_extra
 
 

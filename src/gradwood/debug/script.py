@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradwood.debug.blame import Blame, NonFiniteError
+from gradwood.debug.record.blame import Blame, NonFiniteError
 from gradwood.debug.tracing import Trace
 
 

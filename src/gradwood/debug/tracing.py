@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
-from gradwood.debug.blame import Blame, NonFiniteError, Step
-from gradwood.debug.conditions import Predicate
-from gradwood.debug.endings import blame_outside
-from gradwood.debug.entries import IntermediateValue
-from gradwood.debug.frames import user_line
-from gradwood.debug.recorder import MAX_ENTRIES, Action, Recorder
+from gradwood.debug.record.blame import Blame, NonFiniteError, Step
+from gradwood.debug.record.conditions import Predicate
+from gradwood.debug.record.endings import blame_outside
+from gradwood.debug.record.entries import IntermediateValue
+from gradwood.debug.record.frames import user_line
+from gradwood.debug.record.recorder import MAX_ENTRIES, Action, Recorder
 from gradwood.runtime.errors import GradwoodError
 
 if TYPE_CHECKING:
-    from gradwood.debug.dispatch import Tracer
+    from gradwood.debug.pytorch.dispatch import Tracer
 
 RECENT_STEPS = 8
 
@@ -82,7 +82,7 @@ class Trace(Recorder):
             raise GradwoodError("This trace is already open. To nest traces, make another.")
         exits = ExitStack()
         if _has_torch():
-            from gradwood.debug.dispatch import Tracer
+            from gradwood.debug.pytorch.dispatch import Tracer
 
             self._tracer = self._tracer or Tracer(self)
             exits.enter_context(self._tracer.attached())

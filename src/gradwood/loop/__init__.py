@@ -1,14 +1,14 @@
 """Epochs, steps and callbacks, for trees and nets alike."""
 
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext
-from gradwood.loop.checkpoint import Checkpoint
-from gradwood.loop.csv_logger import CSVLogger
+from gradwood.loop.callbacks.checkpoint import Checkpoint
+from gradwood.loop.callbacks.csv_logger import CSVLogger
+from gradwood.loop.callbacks.progress import Progress
+from gradwood.loop.callbacks.schedule import Schedule
+from gradwood.loop.callbacks.stopping import EarlyStopping, TimeLimit
+from gradwood.loop.callbacks.tensorboard_logger import TensorBoardLogger
 from gradwood.loop.history import MetricsTracker, TrainResult
-from gradwood.loop.progress import Progress
 from gradwood.loop.runner import run
-from gradwood.loop.schedule import Schedule
-from gradwood.loop.stopping import EarlyStopping, TimeLimit
-from gradwood.loop.tensorboard_logger import TensorBoardLogger
 from gradwood.loop.trainable import Evaluation, Trainable
 
 __all__ = [

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
-from gradwood.loop.checkpoint_names import Pair, checkpoint_at, is_last
+from gradwood.loop.files.checkpoint_names import Pair, checkpoint_at, is_last
+from gradwood.loop.files.state_file import read_state, write_state, written_at
 from gradwood.loop.history import MetricsTracker, TrainResult
 from gradwood.loop.signals import HeldSignals
-from gradwood.loop.state_file import read_state, write_state, written_at
 from gradwood.loop.trainable import Trainable
 from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError

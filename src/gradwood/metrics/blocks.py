@@ -8,7 +8,7 @@ import numpy as np
 from gradwood.metrics.labels import Labels
 from gradwood.metrics.sums import BLOCK, ratio, sum_of_blocks
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.jit import inline
+from gradwood.runtime.kernels.jit import inline
 from gradwood.runtime.threads import run_over_range
 
 _GRAIN = 128 * BLOCK

@@ -18,10 +18,10 @@ from gradwood.metrics.order import (
 from gradwood.metrics.sums import UNWEIGHTED, block_sum
 from gradwood.metrics.table import Request, Score, require_outputs
 from gradwood.runtime.arrays import Array, read_only
-from gradwood.runtime.elementary import log1p64
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import inline, kernel
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels.exp_log import log1p64
+from gradwood.runtime.kernels.jit import inline, kernel
+from gradwood.runtime.kernels.templates import formula, specialise
 from gradwood.runtime.threads import run_over_range
 
 _GRAIN = 16384

@@ -11,7 +11,7 @@ from gradwood.metrics.sums import BLOCK
 from gradwood.metrics.table import Request, Score
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import kernel
+from gradwood.runtime.kernels.jit import kernel
 
 
 @kernel

@@ -7,7 +7,7 @@ import numpy as np
 from gradwood.metrics.labels import Labels
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
-from gradwood.runtime.jit import inline, kernel
+from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
 
 # Up to here, counting the keys below each key is quicker than a call to NumPy's sort.

@@ -13,10 +13,10 @@ from gradwood.metrics.settings import levels, number, positive
 from gradwood.metrics.sums import BLOCK
 from gradwood.metrics.table import Request, Score, require_outputs
 from gradwood.runtime.arrays import Array, read_only
-from gradwood.runtime.elementary import ONE, ZERO, exp64, log1p64, log32, log64
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import inline
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels.exp_log import ONE, ZERO, exp64, log1p64, log32, log64
+from gradwood.runtime.kernels.jit import inline
+from gradwood.runtime.kernels.templates import formula, specialise
 
 SMALLEST_PROBABILITY = float32(1e-16)
 _NOTHING = read_only([0], np.float32)

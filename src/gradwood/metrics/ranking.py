@@ -12,10 +12,10 @@ from gradwood.metrics.settings import flag
 from gradwood.metrics.sums import block_sum, ratio
 from gradwood.metrics.table import Request, Score, require_outputs
 from gradwood.runtime.arrays import Array, read_only
-from gradwood.runtime.elementary import log64
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import inline, kernel
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels.exp_log import log64
+from gradwood.runtime.kernels.jit import inline, kernel
+from gradwood.runtime.kernels.templates import formula, specialise
 
 ALL_ROWS = 2**32 - 1
 TOP_ROWS = 32

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwood.metrics.aft_distributions import chosen_distribution, interval_loss
 from gradwood.metrics.blocks import mean_over_blocks, weighted_total
 from gradwood.metrics.labels import Labels, one_target
-from gradwood.metrics.lifetimes import chosen_distribution, interval_loss
 from gradwood.metrics.sums import BLOCK, ratio
 from gradwood.metrics.table import Request, Score, require_outputs
 from gradwood.runtime.arrays import Array, read_only
-from gradwood.runtime.elementary import log64
-from gradwood.runtime.jit import kernel
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels.exp_log import log64
+from gradwood.runtime.kernels.jit import kernel
+from gradwood.runtime.kernels.templates import formula, specialise
 
 _LARGEST_LOSS = -math.log(1e-12)
 

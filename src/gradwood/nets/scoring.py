@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradwood.loop.watch import declared_direction
+from gradwood.loop.callbacks.monitor import declared_direction
 from gradwood.metrics import METRICS, Labels, get_metric
-from gradwood.nets.joining import joined
+from gradwood.nets.data.joining import joined
+from gradwood.runtime.distributed.plain_data import UnknownClassError
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.plain_data import UnknownClassError
 from gradwood.runtime.workers import current
 
 _OF_PROBABILITIES = ("logloss", "mlogloss", "error", "error@0.5")

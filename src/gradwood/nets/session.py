@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gradwood import loop
+from gradwood.loop.callbacks.monitor import not_measured
 from gradwood.loop.trainable import LOSSES
-from gradwood.loop.watch import not_measured
-from gradwood.nets.batch import Batch, as_batch, tensors_in
-from gradwood.nets.feed import Feed
-from gradwood.nets.replicas import added_up
-from gradwood.nets.window import LossOf
+from gradwood.nets.data.batch import Batch, as_batch, tensors_in
+from gradwood.nets.data.feed import Feed
+from gradwood.nets.distributed.replicas import added_up
+from gradwood.nets.step.window import LossOf
 from gradwood.runtime.workers import current
 
 if TYPE_CHECKING:

@@ -13,21 +13,30 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradwood import loop
-from gradwood.loop.checkpoint_names import checkpoint_at
-from gradwood.loop.state_file import read_state
-from gradwood.nets import faults, modules, randomness
-from gradwood.nets.batch import Batch, as_batch, copied_to_cpu, inputs_of, is_many, listed, moved
+from gradwood.loop.files.checkpoint_names import checkpoint_at
+from gradwood.loop.files.state_file import read_state
 from gradwood.nets.config import TrainConfig
-from gradwood.nets.feed import Feed, Supply
-from gradwood.nets.joining import count_of, joined
-from gradwood.nets.owners import modules_named_by
-from gradwood.nets.parameter_list import ParameterList, Replacements
-from gradwood.nets.replicas import Replicas, added_up
+from gradwood.nets.data.batch import (
+    Batch,
+    as_batch,
+    copied_to_cpu,
+    inputs_of,
+    is_many,
+    listed,
+    moved,
+)
+from gradwood.nets.data.feed import Feed, Supply
+from gradwood.nets.data.joining import count_of, joined
+from gradwood.nets.distributed.replicas import Replicas, added_up
 from gradwood.nets.scoring import Scorer, built_in, direction_of, scores_of
 from gradwood.nets.session import Session
-from gradwood.nets.updater import Updater
-from gradwood.nets.weights import Weights, is_checkpoint
-from gradwood.runtime.cluster import distributed
+from gradwood.nets.state import modules, randomness
+from gradwood.nets.state.owners import modules_named_by
+from gradwood.nets.state.parameter_list import ParameterList, Replacements
+from gradwood.nets.state.weights import Weights, is_checkpoint
+from gradwood.nets.step import nonfinite_report
+from gradwood.nets.step.updater import Updater
+from gradwood.runtime.distributed.cluster import distributed
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.workers import current
@@ -336,7 +345,7 @@ class Trainer:
         try:
             return forward()
         except (Exception, SystemExit) as error:
-            faults.add_blame(error, forward)
+            nonfinite_report.add_blame(error, forward)
             raise
 
     def _loss_of_outputs(self, outputs: Any, targets: Any) -> Tensor:
@@ -369,11 +378,11 @@ class Trainer:
                         outputs = forward_fn(batch.inputs)
                         loss = self._loss_of_outputs(outputs, batch.targets).item()
                 except (Exception, SystemExit) as error:
-                    faults.add_blame(error, replay)
+                    nonfinite_report.add_blame(error, replay)
                     raise
                 if not math.isfinite(loss) and not self._warned_of_validation:
                     self._warned_of_validation = True
-                    warnings.warn(faults.in_validation(loss, batch, replay), stacklevel=2)
+                    warnings.warn(nonfinite_report.in_validation(loss, batch, replay), stacklevel=2)
                 loss_sum += loss * batch.size
                 size += batch.size
                 if scorers:

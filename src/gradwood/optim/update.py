@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.jit import kernel
+from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.threads import run_parallel
 
 # The rows of the fused pass's table. FIRST marks a buffer not yet written; the rest are addresses.

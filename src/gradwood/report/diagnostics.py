@@ -8,9 +8,9 @@ from gradwood.report.content import Effect, Predictions, Report
 from gradwood.report.figures import SERIES_COLOURS, Bars, Chart, Figure, Grid, Series, format_number
 from gradwood.runtime.arrays import Array
 
-MOST_POINTS = 400
-MOST_BARS = 12
-MOST_GRID_CLASSES = 12
+MAX_POINTS = 400
+MAX_BARS = 12
+MAX_GRID_CLASSES = 12
 
 
 def prediction_figures(predictions: Predictions) -> list[Figure]:
@@ -43,9 +43,9 @@ def learning_curves(report: Report) -> Chart:
 def importance_bars(report: Report) -> Bars:
     ranked = sorted(report.importance.items(), key=lambda item: -item[1])
     caption = report.importance_caption
-    if len(ranked) > MOST_BARS:
-        caption += f" These are the first {MOST_BARS} of {len(ranked):,} columns."
-    return Bars("Importance", caption, ranked[:MOST_BARS])
+    if len(ranked) > MAX_BARS:
+        caption += f" These are the first {MAX_BARS} of {len(ranked):,} columns."
+    return Bars("Importance", caption, ranked[:MAX_BARS])
 
 
 def effect_figure(effect: Effect) -> Figure:
@@ -56,9 +56,9 @@ def effect_figure(effect: Effect) -> Figure:
         name = name if axis == "value" else f"{name}: {axis}"
         found, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
         means = np.bincount(groups, contributions) / counts
-        commonest = np.argsort(-counts, kind="stable")[:MOST_BARS]
-        if len(found) > MOST_BARS:
-            caption += f" These are its {MOST_BARS} commonest values."
+        commonest = np.argsort(-counts, kind="stable")[:MAX_BARS]
+        if len(found) > MAX_BARS:
+            caption += f" These are its {MAX_BARS} commonest values."
         bars = [(_value_name(found[group], levels), float(means[group])) for group in commonest]
         return Bars(name, caption, sorted(bars, key=lambda bar: -bar[1]))
     if missing.any():
@@ -88,8 +88,8 @@ def means_by_rank(scores: Array, outcomes: Array) -> tuple[Array, Array]:
 def _confusion(truth: Array, chosen: Array, classes: Sequence[str]) -> Grid:
     labels = list(classes)
     caption = "Each cell counts rows. Those on the diagonal were predicted correctly."
-    if len(classes) > MOST_GRID_CLASSES:
-        shown = np.sort(_commonest(truth, len(classes))[: MOST_GRID_CLASSES - 1])
+    if len(classes) > MAX_GRID_CLASSES:
+        shown = np.sort(_commonest(truth, len(classes))[: MAX_GRID_CLASSES - 1])
         position = np.full(len(classes), len(shown))
         position[shown] = np.arange(len(shown))
         truth, chosen = position[truth], position[chosen]
@@ -174,5 +174,5 @@ def _commonest(truth: Array, n_classes: int) -> Array:
 
 
 def _spread(count: int) -> Array:
-    """Return at most MOST_POINTS evenly spaced positions, the first and last among them."""
-    return np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(np.intp)
+    """Return at most MAX_POINTS evenly spaced positions, the first and last among them."""
+    return np.linspace(0, count - 1, min(count, MAX_POINTS)).round().astype(np.intp)

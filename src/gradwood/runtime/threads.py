@@ -12,7 +12,7 @@ from gradwood.runtime.workers import on_this_machine
 
 T = TypeVar("T")
 
-MOST_THREADS = 256
+MAX_THREADS = 256
 
 # For each `run_parallel` that this job is a part of, a list that its caller fills on giving up.
 _callers: ContextVar[tuple[list[bool], ...]] = ContextVar("callers", default=())
@@ -20,7 +20,7 @@ _callers: ContextVar[tuple[list[bool], ...]] = ContextVar("callers", default=())
 
 def _new_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(MOST_THREADS, "gradwood")  # threads start only when needed
+    _pool = ThreadPoolExecutor(MAX_THREADS, "gradwood")  # threads start only when needed
 
 
 _pool: ThreadPoolExecutor
@@ -30,14 +30,14 @@ _new_pool()
 def thread_count(requested: int | None = None) -> int:
     """Return the threads to use: all that are available for None, zero or less."""
     if requested is not None and requested > 0:
-        return min(requested, MOST_THREADS)
+        return min(requested, MAX_THREADS)
     return _available_cores()
 
 
 @cache
 def _available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1, MOST_THREADS, *core_quotas()]
+    limits = [cores or 1, MAX_THREADS, *core_quotas()]
     workers = on_this_machine()
     share = max(1, min(limits) // workers)
     # joblib sets this so that nested pools don't oversubscribe the machine. torchrun sets it to 1

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer, errors_naming
-from gradwood.tables.cells import Arrow, Cells, as_text, is_text, standard, texts
-from gradwood.tables.wording import counted, quoted
+from gradwood.tables.values.arrow import Arrow, Cells, as_text, is_text, standard, texts
+from gradwood.tables.values.wording import counted, quoted
 
 _TERM = r"(?:[\d.]*\d|[A-Za-z]{1,3}\d{1,7})"  # a number or a cell's address
 # After a sign or @, it takes an operator, a bracket or the like to make a formula, or else terms.

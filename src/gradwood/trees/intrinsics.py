@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gradwood.runtime.vectors import Vector, address_of, intrinsic
+from gradwood.runtime.kernels.vectors import Vector, address_of, intrinsic
 
 _INT32, _INT64, _FLOAT64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
 

@@ -12,8 +12,8 @@ from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath, atomic_writer, locked
 from gradwood.runtime.naming import free_name
 from gradwood.xgb import collective
-from gradwood.xgb._positional import tolerate_positional
-from gradwood.xgb._saved_models import same_job
+from gradwood.xgb._core.positional import tolerate_positional
+from gradwood.xgb._core.saved_models import same_job
 
 __all__ = [
     "EarlyStopping",

@@ -4,9 +4,9 @@ from typing import Any
 
 from gradwood import __version__
 from gradwood.runtime.errors import GradwoodError
-from gradwood.xgb._batches import DataIter
-from gradwood.xgb._booster import Booster
-from gradwood.xgb._matrices import DMatrix, ExtMemQuantileDMatrix, QuantileDMatrix
+from gradwood.xgb._core.batches import DataIter
+from gradwood.xgb._core.booster import Booster
+from gradwood.xgb._core.matrices import DMatrix, ExtMemQuantileDMatrix, QuantileDMatrix
 
 __all__ = [
     "Booster",

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from gradwood.boost import dmatrix
+from gradwood.boost.data import dmatrix
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.xgb._booster import Booster, booster_of
-from gradwood.xgb._matrices import DMatrix
+from gradwood.xgb._core.booster import Booster, booster_of
+from gradwood.xgb._core.matrices import DMatrix
 
 __all__ = ["shap_values"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.data.dmatrix import DMatrix
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.files import StrPath
-from gradwood.xgb._booster import Booster, booster_of
-from gradwood.xgb._positional import tolerate_positional
+from gradwood.xgb._core.booster import Booster, booster_of
+from gradwood.xgb._core.positional import tolerate_positional
 
 __all__ = ["plot_importance", "plot_tree", "to_graphviz"]
 

@@ -6,18 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradwood.boost.dmatrix import dataset_of
+from gradwood.boost.data.dmatrix import dataset_of
 from gradwood.boost.learner import metrics_of, model_of
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import to_host, to_kind
-from gradwood.xgb import _classes
-from gradwood.xgb._booster import Booster, ModelIn
-from gradwood.xgb._estimator import XGBModel
-from gradwood.xgb._fit_arguments import Rows, as_metric, evaluation_rows, split_metrics
-from gradwood.xgb._matrices import DMatrix
-from gradwood.xgb._positional import tolerate_positional
+from gradwood.xgb._core.booster import Booster, ModelIn
+from gradwood.xgb._core.matrices import DMatrix
+from gradwood.xgb._core.positional import tolerate_positional
+from gradwood.xgb._sklearn import classes as _classes
+from gradwood.xgb._sklearn.estimator import XGBModel
+from gradwood.xgb._sklearn.fit_arguments import Rows, as_metric, evaluation_rows, split_metrics
 
 # isort: split
 # After `_estimator`, which names the extra to install if scikit-learn is missing.

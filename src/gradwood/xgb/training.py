@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gradwood.boost.dmatrix import DMatrix
+from gradwood.boost.data.dmatrix import DMatrix
 from gradwood.boost.learner import metrics_of
-from gradwood.boost.parameters import Arguments, as_pairs
-from gradwood.boost.training import Boosting
+from gradwood.boost.params.table import Arguments, as_pairs
+from gradwood.boost.trainable import Boosting
 from gradwood.runtime.errors import GradwoodError
 from gradwood.xgb import collective
-from gradwood.xgb._adapter import Callbacks
-from gradwood.xgb._booster import (
+from gradwood.xgb._core.booster import (
     Booster,
     Metric,
     ModelIn,
@@ -18,10 +17,11 @@ from gradwood.xgb._booster import (
     check_trainable,
     require_matrix,
 )
-from gradwood.xgb._folds import CVPack, FoldBoosting, PackedBooster, split_rows, take_fold
-from gradwood.xgb._matrices import QuantileDMatrix
-from gradwood.xgb._positional import tolerate_positional
-from gradwood.xgb._tree_table import has_pandas
+from gradwood.xgb._core.matrices import QuantileDMatrix
+from gradwood.xgb._core.positional import tolerate_positional
+from gradwood.xgb._core.tree_table import has_pandas
+from gradwood.xgb._training.adapter import Callbacks
+from gradwood.xgb._training.folds import CVPack, FoldBoosting, PackedBooster, split_rows, take_fold
 from gradwood.xgb.callback import EvalsLog
 from gradwood.xgb.objective import Objective, PlainObjective, with_round
 

@@ -10,7 +10,7 @@ from gradwood.boost.objectives import pointwise, softmax
 from gradwood.boost.objectives.base import Objective
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.templates import formula
+from gradwood.runtime.kernels.templates import formula
 from gradwood.trees.cuda.compiling import THREADS, Kernel, blocks_for, from_cpu, specialise
 from gradwood.trees.cuda.memory import DeviceArray, empty, upload
 

@@ -10,8 +10,8 @@ import math
 import numpy as np
 from numpy import float32, float64
 
-from gradwood.runtime.elementary import ONE, ZERO, exp32, log1p64, sigmoid32
-from gradwood.runtime.jit import inline
+from gradwood.runtime.kernels.exp_log import ONE, ZERO, exp32, log1p64, sigmoid32
+from gradwood.runtime.kernels.jit import inline
 
 Pair = tuple[float32, float32]
 

@@ -8,16 +8,16 @@ import numpy as np
 from numpy import float32
 
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.elementary import ONE, ZERO, exp32, sigmoid32
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import inline
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels.exp_log import ONE, ZERO, exp32, sigmoid32
+from gradwood.runtime.kernels.jit import inline
+from gradwood.runtime.kernels.templates import formula, specialise
 from gradwood.runtime.threads import run_over_range
 
 #: Values that a vectorised kernel gets through in about 100 µs.
 GRAIN = 1 << 17
 #: A logistic base score is kept this far from 0 and 1.
-LEAST_CHANCE = 1e-6
+MIN_CHANCE = 1e-6
 
 
 class Link(NamedTuple):
@@ -50,7 +50,7 @@ def _logit(score: Array) -> Array:
     if not ((score >= 0) & (score <= 1)).all():
         raise GradwoodError(f"base_score must be from 0 to 1 for a logistic loss, not {score}.")
     # In float32, as other readers of the model file do: near 1 the rounding shows in the margin.
-    return -logarithms(ONE / np.clip(score, float32(LEAST_CHANCE), float32(1 - LEAST_CHANCE)) - ONE)
+    return -logarithms(ONE / np.clip(score, float32(MIN_CHANCE), float32(1 - MIN_CHANCE)) - ONE)
 
 
 def _log(score: Array) -> Array:

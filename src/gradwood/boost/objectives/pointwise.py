@@ -12,9 +12,9 @@ from gradwood.boost.objectives.links import GRAIN, IDENTITY, LOG, Link
 from gradwood.metrics import Labels
 from gradwood.metrics.settings import Parameters, number
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.elementary import ONE
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels.exp_log import ONE
+from gradwood.runtime.kernels.templates import formula, specialise
 from gradwood.runtime.threads import run_over_range
 
 

@@ -15,12 +15,12 @@ from gradwood.metrics.labels import one_target
 from gradwood.metrics.pointwise import typical_errors
 from gradwood.metrics.settings import Parameters, levels
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.elementary import softplus64
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import inline
+from gradwood.runtime.kernels.exp_log import softplus64
+from gradwood.runtime.kernels.jit import inline
 from gradwood.runtime.workers import Workers
 
-_LEAST_GAP = 1e-6
+_MIN_GAP = 1e-6
 _INFINITY_BITS = 0x7F800000
 
 
@@ -112,11 +112,11 @@ def _reaching(goals: Array, ascending: Array, reached: Array | None, workers: Wo
 
 @inline
 def _gap(margin: np.float32) -> np.float32:
-    return np.float32(_LEAST_GAP + softplus64(np.float64(margin)))
+    return np.float32(_MIN_GAP + softplus64(np.float64(margin)))
 
 
 def _gap_margins(gaps: Array) -> Array:
-    widths = np.maximum(gaps - np.float32(_LEAST_GAP), np.float32(_LEAST_GAP)).tolist()
+    widths = np.maximum(gaps - np.float32(_MIN_GAP), np.float32(_MIN_GAP)).tolist()
     return np.array([width + math.log(-math.expm1(-width)) for width in widths], np.float32)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from gradwood.boost.objectives import pairs
+from gradwood.boost.objectives import lambdamart
 from gradwood.boost.objectives.base import Objective, file_number
-from gradwood.boost.objectives.pairs import MAP, NDCG, PAIRWISE, Bias, Pairing, Queries
+from gradwood.boost.objectives.lambdamart import MAP, NDCG, PAIRWISE, Bias, Pairing, Queries
 from gradwood.metrics import Labels
 from gradwood.metrics.labels import one_target
 from gradwood.metrics.order import ideal_keys, longest_query, over_sorted_queries
@@ -24,9 +24,9 @@ from gradwood.metrics.ranking import (
 from gradwood.metrics.settings import Parameters, choice, flag, number, positive
 from gradwood.metrics.sums import sums_by
 from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.counter_rng import skipping
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.keyed import skipping
-from gradwood.runtime.templates import specialise
+from gradwood.runtime.kernels.templates import specialise
 
 _MEASURES = {"rank:ndcg": NDCG, "rank:map": MAP, "rank:pairwise": PAIRWISE}
 _NO_BIAS = Bias(np.empty((2, 0), np.float32), np.empty((2, 0)))
@@ -111,12 +111,14 @@ class LambdaRank(Objective):
     ) -> None:
         queries, longest = self._queries(labels), labels.derive(longest_query)
         bias = self._bias(labels) if self._unbiased else _NO_BIAS
-        top = pairs.debiased_top_pairs if self._unbiased else pairs.top_pairs
-        fill = specialise(pairs.fill_queries, pairs.sampled_pairs if self._pairing.sampled else top)
+        top = lambdamart.debiased_top_pairs if self._unbiased else lambdamart.top_pairs
+        fill = specialise(
+            lambdamart.fill_queries, lambdamart.sampled_pairs if self._pairing.sampled else top
+        )
         inputs = (queries, self._pairing, bias, skipping(key, labels.first_row))
 
         def job(keys: Array, first: int, last: int) -> None:
-            work = np.zeros((pairs.WORK_ROWS, longest + pairs.SPARE_COLUMNS), np.float32)
+            work = np.zeros((lambdamart.WORK_ROWS, longest + lambdamart.SPARE_COLUMNS), np.float32)
             fill(margin[0], keys, *inputs, work, np.empty(longest, np.int64), out[0], first, last)
 
         over_sorted_queries(job, margin[0], labels, threads)

@@ -13,9 +13,9 @@ from gradwood.metrics.labels import class_numbers
 from gradwood.metrics.settings import Parameters, number
 from gradwood.metrics.sums import sums_by
 from gradwood.runtime.arrays import Array, read_only
-from gradwood.runtime.elementary import ONE, ZERO, exp32
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.jit import inline, kernel
+from gradwood.runtime.kernels.exp_log import ONE, ZERO, exp32
+from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
 
 # Rows taken together: every loop runs along them, and so vectorises whatever the classes number.

@@ -8,13 +8,13 @@ import numpy.typing as npt
 from gradwood.boost.objectives.base import Objective, file_number
 from gradwood.boost.objectives.links import LOG
 from gradwood.metrics import Labels
-from gradwood.metrics.lifetimes import chosen_distribution, interval_loss
+from gradwood.metrics.aft_distributions import chosen_distribution, interval_loss
 from gradwood.metrics.settings import Parameters
 from gradwood.metrics.survival import log_intervals, timeline
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.elementary import exp64
-from gradwood.runtime.jit import kernel
-from gradwood.runtime.templates import formula, specialise
+from gradwood.runtime.kernels.exp_log import exp64
+from gradwood.runtime.kernels.jit import kernel
+from gradwood.runtime.kernels.templates import formula, specialise
 from gradwood.runtime.threads import run_over_range
 
 _STEEPEST = 15.0

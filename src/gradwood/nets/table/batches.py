@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwood.nets.batch import Batch
+from gradwood.nets.data.batch import Batch
 from gradwood.nets.table.inputs import InputMap, Inputs
 from gradwood.nets.table.predictor import ROWS_AT_ONCE
 from gradwood.nets.table.targets import Target
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.keyed import key_for, uniforms
+from gradwood.runtime.counter_rng import key_for, uniforms
 
 _CHUNK_CELLS = 2**21
-_RUNS_IN_A_CHUNK, _MOST_RUNS = 2**11, 2**20
+_RUNS_IN_A_CHUNK, _MAX_RUNS = 2**11, 2**20
 
 
 class Part(NamedTuple):
@@ -159,7 +159,7 @@ class LargeFolds:
 
 def _chunks(total: int, n_chunks: int, key: np.uint64) -> Iterator[Array]:
     """Give each overall index once, in random order. Neighbours are read together."""
-    length = max(total // n_chunks // _RUNS_IN_A_CHUNK, math.ceil(total / _MOST_RUNS))
+    length = max(total // n_chunks // _RUNS_IN_A_CHUNK, math.ceil(total / _MAX_RUNS))
     runs = np.argsort(uniforms(key, np.arange(math.ceil(total / length))))
     for own in np.array_split(runs, n_chunks):
         rows = (own[:, None] * length + np.arange(length)).ravel()

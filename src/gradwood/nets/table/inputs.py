@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradwood.runtime.arrays import Array
 
-_FEWEST_ROWS_FOR_A_SLOT = 3
-_MOST_SLOTS = 5000  # of one feature: the optimizer visits every slot at every step
+_MIN_ROWS_FOR_A_SLOT = 3
+_MAX_SLOTS = 5000  # of one feature: the optimizer visits every slot at every step
 _BOUND = 3.0
 
 
@@ -64,8 +64,8 @@ class InputMap:
             present = x[~np.isnan(x[:, column]), column].astype(np.float64)
             distinct, counts = np.unique(present, return_counts=True)
             if is_own and is_categorical[column]:
-                commonest = np.argsort(-counts, kind="stable")[:_MOST_SLOTS]
-                codes = distinct[commonest[counts[commonest] >= _FEWEST_ROWS_FOR_A_SLOT]]
+                commonest = np.argsort(-counts, kind="stable")[:_MAX_SLOTS]
+                codes = distinct[commonest[counts[commonest] >= _MIN_ROWS_FOR_A_SLOT]]
                 known.append(len(categorical) * 2**24 + np.sort(codes).astype(np.int64))
                 categorical.append(column)
                 continue

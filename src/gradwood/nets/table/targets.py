@@ -12,7 +12,7 @@ from torch.nn import functional
 from gradwood.runtime.arrays import Array
 
 NET_TASKS = ("binary", "multiclass", "regression", "count", "quantile")
-_MOST_LOG_COUNT = 20.0  # over the mean; the exponential must not overflow
+_MAX_LOG_COUNT = 20.0  # over the mean; the exponential must not overflow
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Target:
         elif self.task == "multiclass":
             each = -margins.log_softmax(2).gather(2, labels.long())
         elif self.task == "count":
-            each = margins.clamp(max=_MOST_LOG_COUNT).exp() * (1 + _excess(margins))
+            each = margins.clamp(max=_MAX_LOG_COUNT).exp() * (1 + _excess(margins))
             each = each - labels * margins
         elif self.task == "quantile":
             errors = labels - margins
@@ -99,7 +99,7 @@ class Target:
 
     def _errors(self, margins: Tensor, labels: Tensor) -> Tensor:
         if self.task == "count":
-            margins = margins.clamp(max=_MOST_LOG_COUNT).exp() * (1 + _excess(margins))
+            margins = margins.clamp(max=_MAX_LOG_COUNT).exp() * (1 + _excess(margins))
         errors, truth = margins - labels, self.center + self.spread * labels
         if self.metric == "mape":
             return errors.abs() * self.spread / truth.abs().clamp(min=1e-6 * self.spread)
@@ -118,7 +118,7 @@ class Target:
         elif self.task == "multiclass":
             each = each.softmax(2)
         elif self.task == "count":
-            each = each.clamp(max=_MOST_LOG_COUNT).exp()
+            each = each.clamp(max=_MAX_LOG_COUNT).exp()
         elif self.task == "quantile":
             each = each.sort(2).values  # so that they never cross
         return (self.center + self.spread * each.mean(1).mT).clamp(*self.bounds)
@@ -126,4 +126,4 @@ class Target:
 
 def _excess(margins: Tensor) -> Tensor:
     """Past the limit the exponential goes on as its tangent, which still pulls a margin back."""
-    return (margins - _MOST_LOG_COUNT).relu()
+    return (margins - _MAX_LOG_COUNT).relu()

@@ -20,8 +20,8 @@ from gradwood.nets.table.predictor import Predictor, using_threads
 from gradwood.nets.table.targets import Target
 from gradwood.nets.trainer import Trainer
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.files import StrPath
-from gradwood.runtime.keyed import key_for
 from gradwood.runtime.workers import current
 
 SCORE = "held_out"  # the metric's name, for callbacks to monitor

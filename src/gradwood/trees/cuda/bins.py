@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from gradwood.matrix.forms import SparseRows
 from gradwood.runtime import workers
 from gradwood.runtime.arrays import Array, U
-from gradwood.trees import bins, cuts
-from gradwood.trees.bins import BinnedMatrix, Cells, Cuts, lay_out
-from gradwood.trees.bundles import find_bundles
+from gradwood.trees.binning import binned_matrix
+from gradwood.trees.binning import edges as cuts
+from gradwood.trees.binning.binned_matrix import BinnedMatrix, Cells, Cuts, lay_out
+from gradwood.trees.binning.bundles import find_bundles
 from gradwood.trees.cuda.compiling import Kernel, from_cpu
 from gradwood.trees.cuda.matrix import DeviceMatrix
 from gradwood.trees.cuda.memory import DeviceArray, empty, upload
-from gradwood.trees.matrix import SparseRows
 
-_bin_sparse_rows = from_cpu(bins._bin_sparse)
+_bin_sparse_rows = from_cpu(binned_matrix._bin_sparse)
 
 
 class Columns(NamedTuple):

@@ -22,7 +22,7 @@ from gradwood.trees.cuda.simulation import SIMULATED
 #: Threads in a block. The simulator starts a Python thread for each.
 THREADS = 2 if SIMULATED else 256
 #: Blocks that fill the largest card. A kernel over rows strides through whatever is left.
-MOST_BLOCKS = 2 if SIMULATED else 1056
+MAX_BLOCKS = 2 if SIMULATED else 1056
 
 #: The assembler is free to fuse a product that names no rounding.
 _FUSED = re.compile(r"\b(?:fma\.\w+|mad\.\w+|mul)\.f(?:32|64)\b")
@@ -116,7 +116,7 @@ def _default_stream() -> Any:
 
 
 def blocks_for(size: int) -> int:
-    return min(-(-size // THREADS), MOST_BLOCKS)
+    return min(-(-size // THREADS), MAX_BLOCKS)
 
 
 def device_function(function: Callable[..., Any]) -> Any:

@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from gradwood.runtime import scratch
-from gradwood.runtime.jit import compiled_for, kernel
+from gradwood.runtime.kernels.jit import compiled_for, kernel
 from gradwood.trees.cuda.bins import DeviceBins
 from gradwood.trees.cuda.histogram import Histograms
 from gradwood.trees.cuda.memory import DeviceArray, empty
 from gradwood.trees.cuda.partition import RowLists
-from gradwood.trees.cuda.search import Search
-from gradwood.trees.gradient_sampling import sample_by_gradient
-from gradwood.trees.grower import Bench
-from gradwood.trees.plan import advance
-from gradwood.trees.settings import GrowthSettings
+from gradwood.trees.cuda.split import Search
+from gradwood.trees.grow.gradient_sampling import sample_by_gradient
+from gradwood.trees.grow.grower import TreeBuilder
+from gradwood.trees.grow.schedule import advance
+from gradwood.trees.grow.settings import GrowthSettings
+from gradwood.trees.grow.state import ADD_LEAVES, FILL, PARTITION, SEARCH, SURVEY, Workspace
 from gradwood.trees.tree import Tree
-from gradwood.trees.workspace import ADD_LEAVES, FILL, PARTITION, SEARCH, SURVEY, Workspace
 
 
-class DeviceGrower(Bench):
+class DeviceGrower(TreeBuilder):
     """A Grower that reads `device_gradients` (n_outputs, 2 * n_rows) and adds to `device_margin`.
 
     `gradients` and `margin` are their counterparts on the host, which the caller copies as needed.

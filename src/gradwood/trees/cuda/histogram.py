@@ -10,20 +10,20 @@ import numpy as np
 from numba import cuda
 
 from gradwood.runtime.arrays import Array, S, U
-from gradwood.trees import histogram
+from gradwood.trees.binning.edges import BYTE_BINS
 from gradwood.trees.cuda.bins import DeviceBins
-from gradwood.trees.cuda.compiling import MOST_BLOCKS, THREADS, Kernel, device_function, from_cpu
+from gradwood.trees.cuda.compiling import MAX_BLOCKS, THREADS, Kernel, device_function, from_cpu
 from gradwood.trees.cuda.memory import DeviceArray, Parcel, empty
 from gradwood.trees.cuda.simulation import SIMULATED
 from gradwood.trees.cuda.spans import SPAN, deal, share_of
-from gradwood.trees.cuts import BYTE_BINS
-from gradwood.trees.workspace import NONE, Workspace
+from gradwood.trees.grow import histogram
+from gradwood.trees.grow.state import NONE, Workspace
 
 _quantize = from_cpu(histogram._quantize)
 
 _TOTAL = 8 * BYTE_BINS  # the shared bin after the features'
 _SHARED_BINS = _TOTAL + 1  # at 16 bytes each, within the 48 KB that every card gives a block
-_LEAST_ROWS = 32 if SIMULATED else 4096  # fewer would not repay emptying the shared bins
+_MIN_ROWS = 32 if SIMULATED else 4096  # fewer would not repay emptying the shared bins
 _LOW = 2**32 - 1
 _BIAS = 2**31  # where a low word starts, so that a sum near zero doesn't keep borrowing
 
@@ -49,7 +49,7 @@ class Histograms:
         jobs, notes = w.batch.jobs[:n_jobs], w.nodes.notes
         built, derived = jobs["built"], jobs["derived"]
         tiles = bins.by_row.shape[1] * len(here.scales)
-        block_rows = max(_LEAST_ROWS, int(notes["rows"][built].sum()) * tiles // MOST_BLOCKS)
+        block_rows = max(_MIN_ROWS, int(notes["rows"][built].sum()) * tiles // MAX_BLOCKS)
         blocks = deal(here.spans, notes["depth"][built] & 1, w.rows.spans[0, built], block_rows)
         here.slots[:n_jobs, 0] = notes["slot"][built]
         here.slots[:n_jobs, 1] = np.where(derived == NONE, NONE, notes["slot"][derived])

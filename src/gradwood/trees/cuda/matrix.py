@@ -11,10 +11,10 @@ from numba import cuda
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import OnDevice
-from gradwood.trees.cuda.compiling import MOST_BLOCKS, THREADS, Kernel
+from gradwood.trees.cuda.compiling import MAX_BLOCKS, THREADS, Kernel
 from gradwood.trees.cuda.memory import DeviceArray, empty, upload
 
-_RANGE_THREADS = MOST_BLOCKS * THREADS
+_RANGE_THREADS = MAX_BLOCKS * THREADS
 _SAMPLE_ROWS = THREADS**2
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from numba import cuda
 
 from gradwood.runtime.arrays import Array, S, U
-from gradwood.runtime.keyed import mix
+from gradwood.runtime.counter_rng import mix
 from gradwood.trees.cuda.bins import Columns
 from gradwood.trees.cuda.compiling import THREADS, Kernel, device_function, from_cpu
 from gradwood.trees.cuda.memory import DeviceArray, Parcel, empty
 from gradwood.trees.cuda.spans import SPAN, deal, share_of
-from gradwood.trees.quantize import survey_gradients
+from gradwood.trees.grow.quantize import survey_gradients
+from gradwood.trees.grow.state import NONE, SPLIT, Workspace
 from gradwood.trees.tree import LEAF
-from gradwood.trees.workspace import NONE, SPLIT, Workspace
 
 _mix, _survey_gradients = from_cpu(mix), from_cpu(survey_gradients)
 

@@ -1,0 +1,50 @@
+"""Where to find the classes that a release's pickles name. A pickle stores each class's module."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+#: A module that a pickle may name, and where its classes are now. Both are under `gradwood`.
+_MOVED = {
+    "boost.binning": "boost.data.bin_cache",
+    "boost.dataset": "boost.data.dataset",
+    "boost.dmatrix": "boost.data.dmatrix",
+    "boost.dump": "boost.formats.xgboost.dump",
+    "boost.features": "boost.data.convert",
+    "boost.prediction": "boost.engine.predict",
+    "debug.blame": "debug.record.blame",
+    "debug.conditions": "debug",
+    "debug.entries": "debug",
+    "debug.log": "debug",
+    "debug.recorder": "debug",
+    "loop.checkpoint": "loop",
+    "loop.loggers": "loop",
+    "loop.progress": "loop",
+    "loop.schedule": "loop",
+    "loop.stopping": "loop",
+    "loop.watch": "loop.callbacks.monitor",
+    "nets.batch": "nets",
+    "runtime.sparse": "matrix.sparse",
+    "trees.matrix": "matrix.forms",
+    "xgb._matrices": "xgb._core.matrices",
+}
+
+
+class _MovedModules:
+    """An import hook. It comes last, so it sees only the names that no file has."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        is_moved = name.startswith("gradwood.") and name.removeprefix("gradwood.") in _MOVED
+        return ModuleSpec(name, self) if is_moved else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        home = import_module("gradwood." + _MOVED[module.__name__.removeprefix("gradwood.")])
+        vars(module).update(vars(home) | vars(module))
+
+
+def install() -> None:
+    sys.meta_path.append(_MovedModules())

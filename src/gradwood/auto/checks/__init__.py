@@ -1,0 +1,1 @@
+"""Warnings about a finished run: leaks, duplicates and splits that flatter the score."""

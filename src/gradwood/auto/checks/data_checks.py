@@ -1,0 +1,133 @@
+"""The warnings that a careful colleague would give about a training run."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from gradwood.auto.checks.leaks import likely_leaks
+from gradwood.auto.checks.time_leak import flattering_split
+from gradwood.auto.data import exact_sums
+from gradwood.auto.data.dataset import Rows, dense
+from gradwood.auto.data.folds import Fold, Validation
+from gradwood.auto.model.blend import Members
+from gradwood.auto.train.job import Job
+from gradwood.matrix.forms import Matrix, SparseRows, blocks, whole
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.counter_rng import key_for, mix
+from gradwood.tables.values.wording import counted, listed
+
+FEW_HELD_OUT = 30
+_SIEVE_BITS = 21
+
+
+def doubts(job: Job, members: Members, is_random: bool) -> list[str]:
+    """`is_random` says that the split was drawn at random, of rows or of groups."""
+    validation, encoding = job.validation, job.encoding
+    first, gains = validation.folds[0], members.gains(encoding.schema.features)
+    duplicates = shared_duplicates(validation.folds)
+    return [
+        *likely_leaks(first.training, first.held_out, encoding, gains),
+        *duplicates,
+        *(flattering_split(job) if is_random and not duplicates else ()),  # copies would fool it
+        *rare_classes(validation, encoding.learnt_classes, job.refit is not None),
+        *few_held_out(validation.held_out),
+    ]
+
+
+def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
+    """Warn if held-out rows repeat training rows more often than chance would have them do."""
+    held_out = [fold.held_out for fold in folds]
+    if held_out[0].groups is not None:  # rows of different groups are not copies
+        return []
+
+    def repeats(parts: Iterable[Rows]) -> int:
+        pairs = zip(folds, parts, strict=True)
+        return sum(int(np.count_nonzero(_copies(fold.training, part))) for fold, part in pairs)
+
+    count, total = repeats(held_out), sum(map(len, held_out))
+    if count < max(2, 0.03 * total):
+        return []
+    # A table of a few coarse columns repeats itself even when its columns are shuffled apart.
+    if not isinstance(held_out[0].x, SparseRows) and count < 2 * repeats(map(_shuffled, held_out)):
+        return []
+    # Coarse columns that go together pass that test, but their equal rows differ in their labels.
+    first = folds[0].training, held_out[0]
+    copies, alike = _copies(*first), _copies(*first, by_label=False)
+    if np.count_nonzero(alike > copies) > 0.25 * np.count_nonzero(alike):
+        return []
+    return [
+        f"{count:,} of the {total:,} held-out rows are duplicates of training rows, so the "
+        "score may be too good. Remove the copies, or keep them together with --split-by."
+    ]
+
+
+def _copies(training: Rows, held_out: Rows, by_label: bool = True) -> Array:
+    """Return, for each held-out row, how many training rows equal it."""
+    is_whole = training.identities is not None and held_out.identities is not None
+
+    def fingerprints(rows: Rows, x: Matrix, span: slice) -> Array:
+        found = _fingerprints(x, rows.labels[span] if by_label else np.zeros(1))
+        return mix(found, rows.identities[span]) if is_whole else found  # type: ignore[index]
+
+    prints, owners = np.unique(
+        fingerprints(held_out, whole(held_out.x), slice(None)), return_inverse=True
+    )
+    # Few training rows get past this sieve, which spares them the search.
+    sieve, found = np.zeros(2**_SIEVE_BITS, bool), np.zeros(len(prints), np.int64)
+    shift = np.uint64(64 - _SIEVE_BITS)
+    sieve[prints >> shift] = True
+    for span, block in blocks(training.x):
+        own = fingerprints(training, block, span)
+        own = own[sieve[own >> shift]]
+        places = np.searchsorted(prints, own) % len(prints)
+        found += np.bincount(places[prints[places] == own], minlength=len(prints))
+    training.workers.add_up(found)
+    return found[owners]
+
+
+def _shuffled(rows: Rows) -> Rows:
+    x, numbers = dense(rows.x), np.arange(len(rows), dtype=np.uint64)
+    shuffled = np.empty_like(x)
+    for feature, values in enumerate(x.T):
+        shuffled[:, feature] = values[np.argsort(mix(key_for(feature), numbers))]
+    return Rows(shuffled, rows.labels, identities=rows.identities)
+
+
+def rare_classes(validation: Validation, classes: Sequence[object], refitted: bool) -> list[str]:
+    if not classes:
+        return []
+    learnt, held = (
+        exact_sums.class_counts(rows, len(classes))
+        for rows in (validation.training, validation.held_out)
+    )
+    counts = learnt + held if validation.parts is None else learnt
+    is_rare = (counts < 10) | (counts < 0.01 * counts.max())
+    rare = [f"{it!r} ({counted(counts[i], 'row')})" for i, it in enumerate(classes) if is_rare[i]]
+    unlearnt = [repr(it) for it, count in zip(classes, learnt, strict=True) if not count]
+    found = []
+    if rare:
+        found.append(
+            f"Very rare classes: {listed(rare, 5, str)}. The model will seldom predict them, and "
+            "the score says little about them. Gather more rows, or merge them with other classes."
+        )
+    if unlearnt and not refitted:
+        unseen = listed(unlearnt, 5, str)
+        found.append(f"All rows of {unseen} were held out, so the model never saw any.")
+    return found
+
+
+def few_held_out(held_out: Rows) -> list[str]:
+    if len(held_out) >= FEW_HELD_OUT:
+        return []
+    return [f"The score rests on only {counted(len(held_out), 'held-out row')}, so it is rough."]
+
+
+def _fingerprints(x: Matrix, labels: Array) -> Array:
+    """Return a 64-bit hash of each row's features and label."""
+    if isinstance(x, SparseRows):
+        entries = mix(x.columns.astype(np.uint64) << np.uint64(32), x.values.view(np.uint32))
+        sums = np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(entries)])[x.starts])
+    else:
+        factors = mix(key_for("prints"), np.arange(x.shape[1], dtype=np.uint64)) | np.uint64(1)
+        sums = np.einsum("ij,j->i", x.view(np.uint32), factors)
+    return mix(sums, labels.view(np.uint64))

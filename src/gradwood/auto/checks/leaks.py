@@ -1,0 +1,134 @@
+"""Finds columns that give the target away."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gradwood.auto.data.dataset import Rows, feature_values, join
+from gradwood.auto.data.encoder import Encoding
+from gradwood.matrix.forms import is_sparse
+from gradwood.runtime.arrays import Array
+from gradwood.tables import Feature
+
+_SAMPLE_ROWS = 10_000
+_SUSPECTS, _GAP_SUSPECTS = 5, 50  # trees seize on a leak, so only those with most gain are tried
+_FEW_VALUES = 10
+_PLACEHOLDERS = ("-", "n/a", "na", "none", "not applicable", "null")
+# The share of the variance that a column explains alone.
+_CLASSES_BY_CODES, _BY_NUMBERS, _BY_RANKS = 0.8, 0.95, 0.97
+_ADVICE = "a likely leak. If it is not known at the time of prediction, leave it out with --drop."
+
+
+def likely_leaks(
+    training: Rows, held_out: Rows, encoding: Encoding, gains: Mapping[int, float]
+) -> list[str]:
+    """Name the columns that predict the held-out labels almost alone, or whose gaps do."""
+    training, held_out = training.sample(_SAMPLE_ROWS), held_out.sample(_SAMPLE_ROWS // 2)
+    if len(held_out) < 8:
+        return []
+    rows = join([Rows(it.x, it.labels) for it in (training, held_out)])
+    classes, kinds = encoding.learnt_classes, encoding.schema.kinds
+    found: dict[str, str] = {}
+    suspects = sorted(gains, key=lambda index: -gains[index])[:_GAP_SUSPECTS]
+    for place, index in enumerate(suspects[: _SUSPECTS if is_sparse(rows.x) else None]):
+        feature, values = encoding.schema.features[index], feature_values(rows.x, index)
+        share, said = 0.0, None
+        if place < _SUSPECTS and classes:
+            share = _of_classes(values, feature.categorical, rows.labels, len(training))
+        elif place < _SUSPECTS and kinds[feature.column] != "datetime":  # a trend is no leak
+            share = _of_numbers(values, feature.categorical, rows.labels, len(training))
+        if share:
+            said = f"predicts the target almost alone ({share:.0%} of its variation)"
+        elif not is_sparse(rows.x):  # where an absent entry is a 0, and no gap
+            said = _telling_gaps(values, feature, rows.labels, encoding)
+        if said:
+            found.setdefault(feature.column, f"Column {feature.column!r} {said}: {_ADVICE}")
+    return list(found.values())
+
+
+def _of_classes(values: Array, categorical: bool, labels: Array, cut: int) -> float:
+    """A measurement may well tell species apart, so it has a higher bar than a code."""
+    cells = _cells(values, categorical)
+    share = _explained(cells, labels[:, None] == np.unique(labels), cut)
+    is_code = categorical or cells.max() < _FEW_VALUES
+    return share if share >= (_CLASSES_BY_CODES if is_code else _BY_NUMBERS) else 0.0
+
+
+def _of_numbers(values: Array, categorical: bool, labels: Array, cut: int) -> float:
+    """A leak is a function of the target. A store's number only sets the level of its sales."""
+    cells, ranks = _cells(values, categorical), _ranks(labels)
+    # Clipped, so that one wild label decides nothing; and by rank, for a skewed target.
+    clipped = np.clip(labels, *np.quantile(labels, [0.005, 0.995]))
+    by_size, by_rank = (_explained(cells, it[:, None], cut) for it in (clipped, ranks))
+    known = ~np.isnan(values)
+    n_values = len(np.unique(values[known]))
+    is_as_fine = n_values > max(2, min(len(values) / 20, len(np.unique(labels)) / 5))
+    if not categorical and is_as_fine and np.ptp(ranks[known]):
+        is_monotone = abs(np.corrcoef(_ranks(values[known]), ranks[known])[0, 1]) > 0.9
+        if is_monotone and (by_size >= _BY_NUMBERS or by_rank >= _BY_RANKS):
+            return max(by_size, by_rank)
+    return by_rank if by_rank > 0.6 and _are_bands(cells, labels) else 0.0
+
+
+def _are_bands(cells: Array, labels: Array) -> bool:
+    """Say whether the cells cut the labels into ranges that meet, or just rename their values."""
+    order = np.lexsort((cells, labels))
+    cells, labels = cells[order], labels[order]
+    ends = np.flatnonzero(np.diff(cells))
+    if len(ends) > cells.max() + 0.01 * len(cells):  # the ranges overlap
+        return False
+    widths = labels[np.append(ends, -1)] - labels[np.append(0, ends + 1)]
+    gaps = labels[ends + 1] - labels[ends]
+    is_coarse = len(np.unique(labels)) <= 5 * (cells.max() + 1)
+    return bool(is_coarse or np.median(gaps) < 0.2 * widths.mean())
+
+
+def _telling_gaps(values: Array, feature: Feature, labels: Array, encoding: Encoding) -> str | None:
+    """Describe a column that is filled, or empty, in many rows of one class and in no others."""
+    blanks = [code for code, it in enumerate(feature.categories) if it.lower() in _PLACEHOLDERS]
+    gaps = np.isnan(values) | np.isin(values, blanks)
+    marks = {"is filled": ~gaps, "is empty": gaps}
+    if not feature.categorical and len(np.unique(values[~gaps])) > _FEW_VALUES:
+        marks["is other than 0"] = ~gaps & (values != 0)
+    if classes := encoding.learnt_classes:
+        outcomes, names = labels.astype(np.intp), [f"is {it!r}" for it in classes]
+    else:  # such as the amount of a claim, which is mostly 0
+        outcomes, names = (labels + encoding.offset != 0).astype(np.intp), ["is 0", "is not 0"]
+    sizes = np.bincount(outcomes, minlength=len(names))
+    for state, marked in marks.items():
+        counts = np.bincount(outcomes[marked], minlength=len(names))
+        best = int(counts.argmax())
+        own, others = counts[best] / max(sizes[best], 1), len(labels) - sizes[best]
+        # Of the other rows, `own * others` would be marked too if the mark said nothing.
+        is_exclusive = counts.sum() - counts[best] <= 0.01 * own * others
+        if is_exclusive and own >= 0.25 and min(counts[best], own * others) >= 15:
+            return f"{state} only where the target {names[best]}, in {own:.0%} of those rows"
+    return None
+
+
+def _ranks(values: Array) -> Array:
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / 2
+
+
+def _cells(values: Array, categorical: bool) -> Array:
+    """Number the categories, or narrow ranges of the numbers. Missing has a cell of its own."""
+    distinct, cells, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if categorical:
+        return cells
+    width = max(4, len(values) // 500)
+    ranges = (np.cumsum(counts) - counts // 2) // width
+    ranges[np.isnan(distinct)] = -1
+    return np.unique(ranges, return_inverse=True)[1][cells]
+
+
+def _explained(cells: Array, outcomes: Array, cut: int) -> float:
+    """Return the share of variance after row `cut` that cell means from before it explain."""
+    counts = np.bincount(cells[:cut], minlength=cells.max() + 1)
+    left = total = 0.0
+    for outcome in outcomes.T:
+        centred = outcome - outcome[:cut].mean()
+        means = np.bincount(cells[:cut], centred[:cut], len(counts)) / np.maximum(counts, 1)
+        left += np.square(centred[cut:] - means[cells[cut:]]).sum()
+        total += centred[cut:].var() * len(centred[cut:])
+    return 1 - left / total if total else 0.0

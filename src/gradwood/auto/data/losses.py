@@ -1,0 +1,141 @@
+"""What to train with, so that a model does well by the metric that was asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradwood.auto.data import exact_sums
+from gradwood.auto.data.baseline import Baseline, quantile
+from gradwood.auto.data.dataset import Rows
+from gradwood.auto.options.tasks import TASKS
+from gradwood.boost.data.dmatrix import DMatrix
+from gradwood.boost.trainable import Objective
+from gradwood.metrics import get_metric
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+
+#: These fit a target less an offset as they would the target itself.
+SHIFT_INVARIANT = (
+    "reg:squarederror",
+    "reg:absoluteerror",
+    "reg:pseudohubererror",
+    "reg:quantileerror",
+)
+
+_OBJECTIVES = {
+    "mae": "reg:absoluteerror",
+    "mape": "reg:absoluteerror",
+    "mphe": "reg:pseudohubererror",
+    "rmsle": "reg:tweedie",  # for its log link alone: `Loss.gradients` replaces its own
+    "poisson-nloglik": "count:poisson",
+    "gamma-deviance": "reg:gamma",
+    "gamma-nloglik": "reg:gamma",
+    "tweedie-nloglik": "reg:tweedie",
+    "map": "rank:map",
+}
+_SAMPLE_ROWS = 10_000
+
+
+def parameters_for(
+    metric: str | None, task: str, rows: Rows, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the objective whose optimum is the metric's, if it is not the task's own."""
+    name, _, argument = (metric or "").removesuffix("-").partition("@")
+    objective = _OBJECTIVES.get(name)
+    if task == "ranking" and name == "auc":
+        objective = "rank:pairwise"
+    if objective == "reg:pseudohubererror" and _spread(rows) > given.get("huber_slope", 1.0):
+        objective = "reg:absoluteerror"  # much the same loss, with hessians that don't vanish
+    if objective is None or given.get("objective", objective) != objective:
+        return {}
+    if not _takes_labels(objective, rows):
+        if name in ("map", "rmsle"):  # these may still be defined, and will say so if not
+            return {}
+        need = "above 0" if objective == "reg:gamma" else "of 0 or more"
+        raise GradwoodError(
+            f"--metric {metric} needs labels {need}, and the target has others. Choose another: "
+            "tweedie-nloglik@1.5 takes zeros, and rmse or mae any number."
+        )
+    found: dict[str, Any] = {"objective": objective}
+    if name == "rmsle":
+        found["max_delta_step"] = 2.0  # a leaf of zeros would leap towards minus infinity
+    elif name == "tweedie-nloglik" and argument:
+        get_metric(f"{name}@{argument}")  # refuses an argument that is no number
+        if 1 <= float(argument) < 2:
+            found["tweedie_variance_power"] = float(argument)
+    return found
+
+
+def _spread(rows: Rows) -> float:
+    labels = rows.without_features().sample(_SAMPLE_ROWS).labels
+    return float(np.abs(labels - quantile(labels, 0.5)).mean())
+
+
+def _takes_labels(objective: str, rows: Rows) -> bool:
+    def is_invalid(span: slice) -> Array:
+        labels = rows.labels[span]
+        if objective == "rank:map":
+            return (labels != 0) & (labels != 1)
+        return labels <= 0 if objective == "reg:gamma" else labels < 0
+
+    return objective in SHIFT_INVARIANT or not exact_sums.count(rows, is_invalid)
+
+
+def stopping_metric(metric: str, task: str, parameters: Mapping[str, Any]) -> str:
+    """Error rates and areas move in steps, and can peak before any probability has moved."""
+    smooth = TASKS[task].metrics[0]
+    if task not in ("binary", "multiclass") or metric == smooth:
+        return metric
+    if parameters.get("scale_pos_weight", 1) != 1:  # which makes the log loss worse on purpose
+        return metric if metric.startswith("auc") else "auc"
+    return smooth
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What training adds to the objective, for a metric that no objective matches alone.
+
+    metric  the one that the objective was chosen for, or ""
+    start   that metric's best constant, for the first prediction
+    """
+
+    metric: str = ""
+    start: float | None = None
+
+    @classmethod
+    def of(cls, metric: str, baseline: Baseline) -> "Loss":
+        start = baseline.by_metric.get(metric)
+        return cls(metric, max(start, 1e-6) if metric == "rmsle" and start is not None else start)
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return {} if self.start is None else {"base_score": self.start}
+
+    def weighed(self, rows: Rows) -> Rows:
+        """A relative error is an absolute one, with each row weighed by 1 / |label|."""
+        if self.metric != "mape" or self.start is None:
+            return rows
+        start, weights = abs(self.start), rows.weights
+
+        def relative(span: slice) -> Array:
+            own = start / np.maximum(np.abs(rows.labels[span]), 1e-6 * start)
+            return own if weights is None else own * weights[span]
+
+        return replace(rows, weights=rows.column(relative, np.float64))
+
+    @property
+    def gradients(self) -> Objective | None:
+        """The custom objective, if one is needed."""
+        return self._squared_log_error if self.metric == "rmsle" and self.start else None
+
+    def _squared_log_error(self, _: int, margins: Array, data: DMatrix) -> tuple[Array, Array]:
+        """Gauss-Newton under a log link. The engine's own has none, and stalls on large labels."""
+        assert self.start is not None
+        logs = np.logaddexp(0, margins.astype(np.float64))  # log(1 + prediction)
+        errors, slopes = logs - np.log1p(data.get_label().astype(np.float64)), -np.expm1(-logs)
+        # Hessians start at 1, which the default penalties suit.
+        scaled = slopes * (1 + 1 / self.start) ** 2
+        scaled *= weights if (weights := data.get_weight()).size else 1
+        return errors * scaled, slopes * scaled

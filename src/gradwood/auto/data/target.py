@@ -1,0 +1,78 @@
+"""The target as the members learn it: which class is positive, and the offset of a number."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradwood.auto.data import exact_sums
+from gradwood.auto.data.baseline import quantile
+from gradwood.auto.data.dataset import Rows
+from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.tables import Label
+from gradwood.tables.values.wording import listed
+
+_FALSE_AND_TRUE = (
+    *(("0", "1"), ("0.0", "1.0"), ("-1", "1"), ("-1.0", "1.0"), ("-1", "+1")),
+    *(("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y")),
+    *(("negative", "positive"), ("neg", "pos")),
+)
+_SAMPLE_ROWS = 10_000
+_FAR = 256  # spreads from zero; further out, float32 sums of many trees start to blur
+
+
+def positive_class(label: Label, rows: Rows, asked: Any) -> int:
+    """Return the position of the positive class among the label's two."""
+    if label.task != "binary":
+        if asked is not None:
+            raise GradwoodError(
+                f"--positive is for a target with two classes, and {label.name!r} makes the task "
+                f"{label.task}. Leave it out."
+            )
+        return 1
+    return choose_positive(label.classes, exact_sums.class_counts(rows, 2).tolist(), asked)
+
+
+def choose_positive(classes: Sequence[Any], counts: Sequence[int], asked: Any) -> int:
+    """Return the class that was asked for, or else the true-like one, or else the rarer."""
+    if asked is not None:
+        return _find_class(classes, asked)
+    first, second = map(_folded, classes)
+    if (first, second) in _FALSE_AND_TRUE:
+        return 1
+    return 0 if (second, first) in _FALSE_AND_TRUE or counts[0] < counts[1] else 1
+
+
+def _find_class(classes: Sequence[Any], asked: Any) -> int:
+    """A flag gives text, so `1` is also the class 1.0, and `true` the class True."""
+    for form in (str, _folded, _number):
+        places = [place for place, it in enumerate(classes) if form(it) == form(asked)]
+        if len(places) == 1:
+            return places[0]
+    names = list(map(str, classes))
+    raise GradwoodError(
+        f"--positive {asked!r} is not a class.{suggest(str(asked), names)} The classes are "
+        f"{listed(names)}."
+    )
+
+
+def _folded(value: Any) -> str:
+    return str(value).strip().casefold()
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def offset_of(rows: Rows) -> float:
+    """Return a round number near the labels if they lie far from zero, or else 0."""
+    labels = rows.without_features().sample(_SAMPLE_ROWS).labels
+    low, middle, high = (quantile(labels, level) for level in (0.1, 0.5, 0.9))
+    spread = high - low or float(np.abs(labels - middle).mean())
+    if abs(middle) <= _FAR * spread:
+        return 0.0
+    return round(middle, -math.floor(math.log10(spread))) if spread else middle

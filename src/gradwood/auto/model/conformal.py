@@ -1,0 +1,84 @@
+"""Conformal bounds on a prediction, from the errors on held-out rows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradwood.auto.data.dataset import Rows
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+
+_BAND_ROWS, _MAX_BANDS = 400, 10
+_MAX_ERRORS = 999  # kept for a band; with these, a level such as 0.975 needs no rounding
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """Absolute errors in bands of the prediction, since errors often grow with it.
+
+    edges   ascending: a prediction's band is the number of edges that are no greater
+    errors  for each band, ascending: its errors, or evenly spaced ones among them
+    rows    how many errors there were in all
+    """
+
+    edges: Array
+    errors: list[Array]
+    rows: int
+
+    @classmethod
+    def of(cls, rows: Rows, predicted: Array) -> "Residuals":
+        counted = slice(None) if rows.weights is None else rows.weights > 0
+        predicted = predicted[counted].astype(np.float64)
+        errors, ordered = np.abs(rows.labels[counted] - predicted), np.sort(predicted)
+        n_bands = int(np.clip(len(errors) // _BAND_ROWS, 1, _MAX_BANDS))
+        edges: list[float] = []
+        taken = 0
+        for edge in ordered[np.arange(1, n_bands) * len(ordered) // n_bands]:
+            below = int(np.searchsorted(ordered, edge))
+            if below - taken >= _BAND_ROWS // 2:  # equal predictions can leave a band few rows
+                edges, taken = [*edges, edge], below
+        bands = np.searchsorted(edges, predicted, side="right")
+        kept = [_thinned(np.sort(errors[bands == band])) for band in range(len(edges) + 1)]
+        return cls(np.array(edges), kept, len(errors))
+
+    def bounds(self, predicted: Array, level: float) -> Array:
+        """Return (rows, 2): bounds that hold a new row's target with a chance of `level`."""
+        if not (isinstance(level, float | np.floating) and 0 < level < 1):
+            raise GradwoodError(f"--interval lies between 0 and 1, such as 0.9. It is {level!r}.")
+        if _rank(self.rows, level) > self.rows:
+            raise GradwoodError(
+                f"--interval {level} needs at least {math.ceil(round(level / (1 - level), 4)):,} "
+                f"held-out rows, and the model had {self.rows:,}. Ask for a lower level."
+            )
+        largest = max(errors[-1] for errors in self.errors)  # for a level that a band can't tell
+        widths = [
+            errors[rank - 1] if (rank := _rank(len(errors), level)) <= len(errors) else largest
+            for errors in self.errors
+        ]
+        width = np.array(widths, np.float32)[np.searchsorted(self.edges, predicted, side="right")]
+        return np.column_stack([predicted - width, predicted + width])
+
+    def to_json(self) -> dict[str, Any]:
+        errors = [band.tolist() for band in self.errors]
+        return {"edges": self.edges.tolist(), "errors": errors, "rows": self.rows}
+
+    @classmethod
+    def from_json(cls, record: Any) -> "Residuals":
+        edges, *errors = (np.array(it, np.float64) for it in (record["edges"], *record["errors"]))
+        if edges.shape != (len(errors) - 1,) or not all(it.ndim == 1 and it.size for it in errors):
+            raise GradwoodError("its residuals are malformed.")
+        return cls(edges, errors, int(record["rows"]))
+
+
+def _rank(count: int, level: float) -> int:
+    return max(1, math.ceil((count + 1) * level - 1e-9))
+
+
+def _thinned(errors: Array) -> Array:
+    """Keep errors at ranks that are rounded up, so that no bound gets narrower."""
+    if len(errors) <= _MAX_ERRORS:
+        return errors
+    ranks = -(-np.arange(1, _MAX_ERRORS + 1) * (len(errors) + 1) // (_MAX_ERRORS + 1))
+    return errors[np.append(ranks[:-1], len(errors)) - 1]

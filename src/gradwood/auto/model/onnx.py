@@ -1,0 +1,110 @@
+"""A forest as an ONNX graph, with the operators that every runtime has had for years."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from gradwood import __version__
+from gradwood.boost.model.model import ModelData
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.trees.tree import LEAF, Tree
+
+_LINKS = {"identity": "Identity", "sigmoid": "Sigmoid", "softmax": "Softmax", "exp": "Exp"}
+
+
+def to_onnx(data: ModelData, link: str | None, base_margin: Array) -> bytes:
+    """Return a graph from `features` (rows, features) to `prediction` and `margin`."""
+    if not data.trees or link is None:
+        raise GradwoodError(
+            f"This model ({data.booster}, {data.objective}, {len(data.trees)} trees) has no ONNX "
+            "form. Use --format xgboost."
+        )
+    onnx = import_extra("onnx", "onnx", "Exporting to ONNX")
+    helper, floats = onnx.helper, onnx.TensorProto.FLOAT
+    lists: dict[str, list[Any]] = defaultdict(list)
+    for index, (tree, output) in enumerate(zip(data.trees, data.tree_outputs, strict=True)):
+        _add_tree(lists, index, tree, output, data.tree_scales[index] if data.tree_scales else 1)
+    nodes = [
+        helper.make_node(
+            "TreeEnsembleRegressor",
+            ["features"],
+            ["margin"],
+            domain="ai.onnx.ml",
+            n_targets=data.n_outputs,
+            base_values=base_margin.tolist(),
+            **lists,
+        )
+    ]
+    if data.objective == "reg:quantileerror" and data.n_outputs > 1:  # quantiles never cross
+        count = helper.make_tensor("count", onnx.TensorProto.INT64, [1], [data.n_outputs])
+        nodes += [
+            helper.make_node("Constant", [], ["count"], value=count),
+            helper.make_node("TopK", ["margin", "count"], ["prediction", "order"], largest=0),
+        ]
+    else:
+        nodes.append(helper.make_node(_LINKS[link], ["margin"], ["prediction"]))
+    graph = helper.make_graph(
+        nodes,
+        "gradwood",
+        [helper.make_tensor_value_info("features", floats, ["rows", data.n_features])],
+        [
+            helper.make_tensor_value_info(name, floats, ["rows", data.n_outputs])
+            for name in ("prediction", "margin")
+        ],
+    )
+    model = helper.make_model(
+        graph,
+        opset_imports=[helper.make_opsetid("", 15), helper.make_opsetid("ai.onnx.ml", 2)],
+        ir_version=8,
+        producer_name="gradwood",
+        producer_version=__version__,
+    )
+    return model.SerializeToString()
+
+
+def _add_tree(
+    lists: dict[str, list[Any]], index: int, tree: Tree, output: int, scale: float
+) -> None:
+    nodes = tree.nodes.tolist()
+    reached, first_ids, tests, count = [0], {}, {}, 0
+    for place in reached:
+        left, right, _, threshold, set_start, set_size, *_ = nodes[place]
+        codes = tree.categories[set_start : set_start + set_size]
+        tests[place] = _bounds_of_runs(codes) if set_size else [threshold]
+        first_ids[place] = count
+        count += 1 if left == LEAF else len(tests[place])
+        reached += [] if left == LEAF else [left, right]
+
+    def add(*values: Any) -> None:
+        names = "nodeids", "modes", "featureids", "values", "truenodeids", "falsenodeids"
+        for name, value in zip((*names, "missing_value_tracks_true"), values, strict=True):
+            lists[f"nodes_{name}"].append(value)
+        lists["nodes_treeids"].append(index)
+
+    for place in reached:
+        left, right, feature, _, _, _, default_left, *_ = nodes[place]
+        own = first_ids[place]
+        if left == LEAF:
+            add(own, "LEAF", 0, 0.0, 0, 0, 0)
+            for offset, value in enumerate((tree.values[place] * np.float32(scale)).tolist()):
+                entry = {"treeids": index, "nodeids": own, "ids": output + offset, "weights": value}
+                for name, item in entry.items():
+                    lists[f"target_{name}"].append(item)
+            continue
+        sides = first_ids[left], first_ids[right]
+        for step, bound in enumerate(tests[place]):
+            side = step % 2  # below a run of codes is left, and below its end is right
+            otherwise = own + step + 1 if step + 1 < len(tests[place]) else sides[1 - side]
+            takes_missing = int(side != default_left)
+            add(own + step, "BRANCH_LT", feature, bound, sides[side], otherwise, takes_missing)
+
+
+def _bounds_of_runs(codes: Array) -> list[float]:
+    """Return where each run of consecutive codes begins, and the first code past it.
+
+    The operator has no sets. A chain of BRANCH_EQ would be plainer, but onnxruntime 1.21 to 1.23
+    fold those into sets of their own, wrongly.
+    """
+    return np.setxor1d(codes, codes + 1).astype(float).tolist()

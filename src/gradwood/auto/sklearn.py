@@ -1,0 +1,276 @@
+"""`fit` as scikit-learn's estimators."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from gradwood.auto.data.target import choose_positive
+from gradwood.auto.fit import fit
+from gradwood.auto.model.model import Model, with_classes
+from gradwood.auto.options.request import implied_task
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.tables.readers.frames import arrow_table
+
+if not TYPE_CHECKING:
+    import_extra("sklearn", "sklearn", "An estimator")
+
+import narwhals
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+_Columns = str | int | Iterable[str | int]
+_MAX_FRACTIONAL_CLASSES = 20
+_INFINITE = {np.inf, -np.inf}
+
+
+class _Estimator(BaseEstimator):
+    model_: Model
+    refit = True  # for a pickle from before it was a parameter
+
+    def __init__(
+        self,
+        *,
+        model: str = "trees",
+        effort: str = "normal",
+        refit: bool = True,
+        time_limit: float | None = None,
+        metric: str | None = None,
+        set: Mapping[str, Any] | None = None,
+        drop: _Columns = (),
+        categorical: _Columns = (),
+        threads: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.model = model
+        self.effort = effort
+        self.refit = refit
+        self.time_limit = time_limit
+        self.metric = metric
+        self.set = set
+        self.drop = drop
+        self.categorical = categorical
+        self.threads = threads
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.non_deterministic = self.time_limit is not None
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, split_by: Any = None, time: Any = None
+    ) -> Self:
+        """Train on an array or a raw data frame.
+
+        `sample_weight`, `split_by` and `time` are each a column's name, or a value for each row.
+        """
+        table = self._table(X, reset=True)
+        self._columns = list(table)
+        if y is None:
+            raise GradwoodError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        # Left to scikit-learn, pandas's nullable integers and booleans would become floats.
+        task, labels = self._labels(column_or_1d(np.asarray(y), warn=True))
+        name = getattr(y, "name", None)
+        target = _add_column(table, (isinstance(name, str) and name.strip()) or "target", labels)
+        weight = sample_weight
+        if weight is not None and not isinstance(weight, str):
+            weight = _checked_weights(weight)
+        roles: dict[str, Any] = {
+            role: given
+            if given is None or isinstance(given, str)
+            else _add_column(table, role, given)
+            for role, given in {"weight": weight, "split_by": split_by, "time": time}.items()
+        }
+        keywords = self.get_params(deep=False)
+        keywords.update(drop=self._named(self.drop), categorical=self._named(self.categorical))
+        keywords["positive"] = self._positive(labels)
+        seed = keywords.pop("random_state")
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        self.model_ = self._finished(
+            fit(table, target, task=task, seed=int(seed), **roles, **keywords)
+        )
+        return self
+
+    @property
+    def feature_importances_(self) -> Array:
+        """Each column's share of the splits' gain."""
+        check_is_fitted(self)
+        shares = self.model_.inspect()["importance"]
+        return np.array([shares.get(name, 0.0) for name in self._columns])
+
+    def _labels(self, y: Array) -> tuple[str, Array]:
+        """Return the task, and the labels as numbers."""
+        raise NotImplementedError
+
+    def _positive(self, labels: Array) -> int | None:
+        return None
+
+    def _finished(self, model: Model) -> Model:
+        return model
+
+    def _named(self, columns: _Columns) -> list[str]:
+        """Take a whole number for a position, unless a column has it as its name."""
+        places = range(len(self._columns))
+        return [
+            self._columns[int(it)] if it in places and str(it) not in self._columns else str(it)
+            for it in ([columns] if isinstance(columns, str | int) else columns)
+        ]
+
+    def _table(self, X: Any, *, reset: bool = False) -> dict[str, Any]:
+        """Return the columns by name. As in all of scikit-learn, they keep training's order."""
+        if not reset:
+            check_is_fitted(self)
+        if hasattr(X, "iloc") and X.ndim == 2:
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            pairs = list(X.items())
+        elif narwhals.dependencies.is_into_dataframe(X):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            arrow = arrow_table(X)
+            pairs = list(zip(arrow.column_names, arrow.columns, strict=True))
+        else:
+            fewest = 2 if reset else 1
+            options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": fewest}
+            X = validate_data(self, X, reset=reset, **options)
+            pairs = [(f"f{place}", column) for place, column in enumerate(X.T)]
+        names = [str(name).strip() for name, _ in pairs] if reset else self._columns
+        if len({*names}) < len(names):
+            raise GradwoodError("Two columns of X have the same name. Rename one of them.")
+        return {name: column for name, (_, column) in zip(names, pairs, strict=True)}
+
+
+class GradwoodClassifier(ClassifierMixin, _Estimator):
+    """A classifier for any labels. Its parameters are `gradwood.fit`'s, and `model_` the result."""
+
+    __module__ = "gradwood"  # the name that pickles keep
+    positive = None  # for a pickle from before it was a parameter
+
+    def __init__(
+        self,
+        *,
+        positive: Any = None,
+        model: str = "trees",
+        effort: str = "normal",
+        refit: bool = True,
+        time_limit: float | None = None,
+        metric: str | None = None,
+        set: Mapping[str, Any] | None = None,
+        drop: _Columns = (),
+        categorical: _Columns = (),
+        threads: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.positive = positive
+        super().__init__(
+            model=model,
+            effort=effort,
+            refit=refit,
+            time_limit=time_limit,
+            metric=metric,
+            set=set,
+            drop=drop,
+            categorical=categorical,
+            threads=threads,
+            random_state=random_state,
+        )
+
+    def _positive(self, labels: Array) -> int | None:
+        if len(self.classes_) > 2:
+            return self.positive  # which `fit` refuses
+        counts = np.bincount(labels).tolist()
+        return choose_positive(self.classes_.tolist(), counts, self.positive)
+
+    def _labels(self, y: Array) -> tuple[str, Array]:
+        self.classes_, positions = _classes(y)
+        if len(self.classes_) < 2:
+            raise GradwoodError("y has only one class, and a classifier needs two or more.")
+        return "binary" if len(self.classes_) == 2 else "multiclass", positions
+
+    def _finished(self, model: Model) -> Model:
+        """Training saw positions, since it would read a label such as "NA" as a missing one."""
+        names = self.classes_.tolist()
+        if {*map(type, names)} not in ({bool}, {int}, {float}, {str}):
+            names = [str(name) for name in names]
+        is_storable = names == sorted({*names})
+        return with_classes(model, names) if is_storable else model
+
+    def predict_proba(self, X: Any) -> Array:
+        """Return (rows, classes) probabilities, in the order of `classes_`."""
+        table = self._table(X)
+        chances = self.model_.predict_proba(table).astype(np.float64)
+        return chances / chances.sum(axis=1, keepdims=True)
+
+    def predict(self, X: Any) -> Array:
+        """Return each row's likeliest class."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+
+class GradwoodRegressor(RegressorMixin, _Estimator):
+    """A regressor. Its parameters are `gradwood.fit`'s, and `model_` is the result."""
+
+    __module__ = "gradwood"  # the name that pickles keep
+
+    def _labels(self, y: Array) -> tuple[str, Array]:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        task = implied_task(self.set or {}) or "regression"
+        if task in ("binary", "multiclass"):
+            raise GradwoodError("That objective is for classes. Use GradwoodClassifier.")
+        return task, y
+
+    def predict(self, X: Any) -> Array:
+        """Return a number for each row."""
+        table = self._table(X)
+        return self.model_.predict(table).astype(np.float64)
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> Array:
+        """Return (rows, 2): lower and upper bounds that hold this share of new rows' targets."""
+        table = self._table(X)
+        return self.model_.predict_interval(table, level).astype(np.float64)
+
+
+def _classes(y: Array) -> tuple[Array, Array]:
+    """Return the distinct labels in order, and each row's position among them."""
+    try:
+        classes, positions = np.unique(y, return_inverse=True)
+        is_whole = all(it is not None and it == it and it not in _INFINITE for it in classes)
+    except TypeError:  # None and pandas's NA don't sort, nor does text among numbers
+        is_whole = False
+    if not is_whole:
+        raise GradwoodError(
+            "Input y contains NaN, None or infinity, or mixes text with numbers. Give every row a "
+            "label, and all of one type."
+        )
+    is_fractional = any(isinstance(it, float) and it % 1 for it in classes.tolist())
+    if is_fractional and len(classes) > _MAX_FRACTIONAL_CLASSES:
+        raise GradwoodError(
+            "Unknown label type: y is continuous. Use GradwoodRegressor to predict a number."
+        )
+    return classes, positions
+
+
+def _checked_weights(values: Any) -> Array:
+    weights = check_array(values, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.ndim != 1 or weights.min() < 0 or not weights.any():
+        raise GradwoodError(
+            "sample_weight needs one weight for each row: none negative, and some above zero."
+        )
+    return weights
+
+
+def _add_column(table: dict[str, Any], name: str, values: Any) -> str:
+    """Add a column under a name that is free, and return the name."""
+    check_consistent_length(next(iter(table.values()), values), values)
+    while name.lower() in (taken.lower() for taken in table):
+        name += "_"
+    table[name] = values
+    return name

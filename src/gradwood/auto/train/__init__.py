@@ -1,0 +1,1 @@
+"""Training a model's trees and net on the folds."""

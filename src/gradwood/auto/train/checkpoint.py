@@ -1,0 +1,223 @@
+"""The checkpoint of a `fit`: one file with what the job is, and the state of each of its stages."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
+
+from gradwood.auto.options.log import note
+from gradwood.auto.train.identity import DEFAULTS
+from gradwood.loop import Callback, CallbackContext
+from gradwood.loop.files.state_file import read_state, write_state
+from gradwood.loop.runner import State
+from gradwood.runtime import workers
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import locked, remove_partials, stamp
+from gradwood.runtime.naming import existing_names, free_name
+
+T = TypeVar("T")
+
+_KIND = "fit"
+# Unless told an interval: this often, while that takes no more than this share of the time.
+_SECONDS, _SHARE_OF_TIME = 5.0, 0.02
+
+
+class Checkpoints:
+    """Every worker has the states, and rank 0 has the file. With no `path`, nothing is kept.
+
+    Another run's file is never replaced: this one's then takes a free name beside it.
+    """
+
+    def __init__(self, path: Path | None = None, every_seconds: float | None = None) -> None:
+        self.path = self._wanted = path
+        self._every_seconds = every_seconds
+        self._group = workers.current()  # a stage may be trained alone, on every worker
+        self._job: Mapping[str, str] = {}
+        self._stages: dict[str, Any] = {}
+        self._due_at = monotonic() + (_SECONDS if every_seconds is None else every_seconds)
+        self._stamp: object = None  # of the file, as this run last read or wrote it
+        self.has_failed = False
+
+    def earlier_job(self) -> Mapping[str, str] | None:
+        """Return the job of the newest checkpoint, if it is of version 1."""
+
+        def find() -> Mapping[str, str] | None:
+            for path in self._candidates():
+                with suppress(GradwoodError):
+                    job, _ = _read(path)
+                    return None if DEFAULTS in job else job
+            return None
+
+        return self._group.on_first(find)
+
+    def open(self, job: Mapping[str, str], *, resume: bool, unasked: bool) -> None:
+        """Take up this job's newest file. If there are only others', `resume` refuses to go on.
+
+        Without `resume`, this job's own file is still taken up if `unasked` allows.
+        """
+        self._job = job
+        if self.path is not None:
+            self._stages = self._group.on_first(lambda: self._take_up(resume, unasked))
+
+    def _candidates(self) -> list[Path]:
+        """Return the files that may be checkpoints, newest first."""
+        if (wanted := self._wanted) is None:
+            return []
+        old = wanted.with_name(f"{wanted.name}.old")  # where version 1 moved another job's
+        found = [(stamp(path), path) for path in (*existing_names(wanted), old) if path.is_file()]
+        return [
+            path for _, path in sorted(((it[-1], path) for it, path in found if it), reverse=True)
+        ]
+
+    def _take_up(self, resume: bool, unasked: bool) -> dict[str, Any]:
+        assert self._wanted is not None
+        reasons = []
+        remove_partials(self._wanted)
+        for path in self._candidates():
+            before = stamp(path)
+            try:
+                stages = self._own_stages(path)
+            except GradwoodError as error:
+                reasons.append(str(error))
+                continue
+            if resume or unasked:
+                remove_partials(path)
+                self.path, self._stamp = path, before
+                note([f"Resuming from {path}{_place(stages)}."])
+                return stages
+            reasons.insert(0, f"{path} holds an unfinished run, which resume=True would carry on.")
+        if reasons and resume:
+            raise GradwoodError(f"Can't resume. {reasons[0]} Leave out --resume to start afresh.")
+        if reasons:
+            note([f"Starting afresh. {reasons[0]} That file is kept."])
+        elif resume:
+            note([f"There is no checkpoint at {self._wanted}, so training starts afresh."])
+        return {}
+
+    def _own_stages(self, path: Path) -> dict[str, Any]:
+        job, stages = _read(path)
+        if DEFAULTS in self._job and DEFAULTS not in job:
+            raise GradwoodError(
+                f"{path} is of an earlier version. With --resume, the command that began it "
+                "finishes it, under that version's defaults."
+            )
+        for name in {**self._job, **job}:
+            then, now = job.get(name, "unset"), self._job.get(name, "unset")
+            if then != now:
+                reason = f"{path} is of another run: {name} was {then}, and is now {now}."
+                if DEFAULTS not in job and name.startswith(("column ", "the data's")):
+                    reason += (
+                        " If the table is the same, gradwood 0.1 read it another way, and only "
+                        "that version can finish the run."
+                    )
+                raise GradwoodError(reason)
+        return stages
+
+    def state(self, stage: str) -> State | None:
+        """Return what a stage's loop resumes from, if anything."""
+        return self._stages.get(stage)
+
+    def remembered(self, stage: str, compute: Callable[[], T]) -> T:
+        """Return plain values that are computed once, and then come with the checkpoint."""
+        if stage not in self._stages:
+            self._stages[stage] = compute()
+        return self._stages[stage]
+
+    def savers(self, stage: str) -> list[Callback]:
+        """Return what keeps the state of a stage's loop in the file."""
+        return [] if self.path is None or self._group.rank else [_Saver(self, stage)]
+
+    def is_due(self) -> bool:
+        return monotonic() >= self._due_at
+
+    def is_worth_ending(self) -> bool:
+        """Say whether the job has been long enough to keep a stage that has just finished."""
+        return self._stamp is not None or self.is_due()
+
+    def write(self, stage: str, state: State, asked_at: float) -> None:
+        """Write the file. A failure is no reason to stop training."""
+        assert self.path is not None and self._wanted is not None
+        self._stages[stage] = state
+        try:
+            with ExitStack() as choosing:
+                if not self._is_ours():
+                    choosing.enter_context(locked(self._wanted.parent))
+                    self.path = free_name(self._wanted)
+                    if self.path != self._wanted and not self.has_failed:
+                        note([f"{self._wanted} is another run's, so this one's is {self.path}."])
+                remove_partials(self.path)
+                write_state(self.path, {"kind": _KIND, "job": self._job, "stages": self._stages})
+                self._stamp = stamp(self.path)
+            self.has_failed = False
+        except OSError as error:
+            if not self.has_failed:
+                warnings.warn(
+                    f"Could not write the checkpoint {self.path}: {error.strerror or error}. "
+                    "Training goes on, and will try again.",
+                    stacklevel=1,
+                )
+            self.has_failed = True
+        now, wait = monotonic(), self._every_seconds
+        self._due_at = now + (
+            max(_SECONDS, (now - asked_at) / _SHARE_OF_TIME) if wait is None else wait
+        )
+
+    def remove(self) -> None:
+        """Remove this job's file, now that its model is safe."""
+        if self.path is not None and self._is_ours():
+            with suppress(OSError):
+                self.path.unlink()
+
+    def _is_ours(self) -> bool:
+        return self.path is not None and self._stamp is not None and stamp(self.path) == self._stamp
+
+
+class _Saver(Callback):
+    def __init__(self, checkpoints: Checkpoints, stage: str) -> None:
+        self._checkpoints, self._stage = checkpoints, stage
+        self._asked_at = 0.0
+
+    def on_train_begin(self, context: CallbackContext) -> None:
+        run, checkpoints = context.run, self._checkpoints
+
+        def is_wanted() -> bool:
+            self._asked_at = monotonic()
+            return run.interrupted or checkpoints.is_worth_ending()
+
+        def save_last(state: State) -> None:
+            self._save({**state, "finished": not run.interrupted})
+            if run.interrupted and not checkpoints.has_failed:
+                note([f"Wrote the checkpoint {checkpoints.path}. --resume carries on from it."])
+
+        if not run.finished:
+            run.save(save_last, at_end=is_wanted)
+
+    def on_step_end(self, context: CallbackContext) -> None:
+        if context.steps_per_epoch != 1:  # or else the epoch's end follows at once
+            self.on_epoch_end(context)
+
+    def on_epoch_end(self, context: CallbackContext) -> None:
+        if self._checkpoints.is_due():
+            self._asked_at = monotonic()
+            context.run.save(self._save)
+
+    def _save(self, state: State) -> None:
+        self._checkpoints.write(self._stage, state, self._asked_at)
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    state = read_state(path)
+    job, stages = state.get("job"), state.get("stages")
+    if state.get("kind") != _KIND or not (isinstance(job, dict) and isinstance(stages, dict)):
+        raise GradwoodError(f"{path} is not a checkpoint of gradwood train or gw.fit.")
+    return job, stages
+
+
+def _place(stages: Mapping[str, Any]) -> str:
+    units = {"net refit": "the refitted net's epoch", "net": "the net's epoch"}
+    for stage, unit in (units | {"refit": "the refit's round", "trees": "round"}).items():
+        with suppress(KeyError, TypeError):
+            return f", after {unit} {stages[stage]['position']['epoch']:,}"
+    return ""

@@ -1,0 +1,1 @@
+"""DMatrix: users' arrays and frames, with their labels and bins."""

@@ -1,0 +1,84 @@
+"""The features of a DMatrix that is made from batches: their source, and bins that stand in."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gradwood.boost.model.model import ModelData
+from gradwood.matrix.checksum import Checksum, chained, checksum_of
+from gradwood.matrix.forms import Batches, Matrix, blocks, whole
+from gradwood.runtime.arrays import Array
+from gradwood.trees.binning.binned_matrix import Cuts
+from gradwood.trees.predict.forest import Forest
+from gradwood.trees.predict.from_bins import Reduced
+from gradwood.trees.tree import Tree
+
+
+class BatchedRows(Batches):
+    """The source is read again only for what the bins can't answer exactly."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        #: A source has one position, so threads that predict take turns.
+        self.lock = threading.RLock()
+        #: The bins that it is trained on.
+        self.own: Reduced | None = None
+        self._borrowed: Reduced | None = None
+        self._checksum: Checksum | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return whole, (whole(self),)
+
+    def __iter__(self) -> Iterator[Matrix]:
+        parts = []
+        for block in super().__iter__():
+            if self._checksum is None:
+                parts.append(checksum_of(block))
+            yield block
+        self._checksum = self._checksum or chained(parts)
+
+    def checksum(self) -> Checksum:
+        """Return the checksum of the values, which the first pass over them takes."""
+        return self._checksum or chained(map(checksum_of, self))
+
+    def borrow(self, cuts: Cuts, threads: int) -> Reduced:
+        """Keep the bins of a training matrix's cuts, to evaluate its trees with."""
+        with self.lock:
+            borrowed = Reduced(cuts)
+            borrowed.fill(self, threads)
+            self._borrowed = borrowed
+            return borrowed
+
+    def bins_for(self, trees: Sequence[Tree], cuts: Cuts | None, threads: int) -> Reduced | None:
+        """Return bins that give these trees' answers. More trees are being grown on any `cuts`."""
+        for kept in self.own, self._borrowed:
+            if kept and kept.serves(trees):
+                return kept
+        if cuts is not None and len(cuts.categorical) == self.shape[1]:
+            return self.borrow(cuts, threads) if Reduced(cuts).serves(trees) else None
+        return None
+
+
+def add_to_batches(
+    model: ModelData,
+    x: Batches,
+    out: Array,
+    span: tuple[int, int | None],
+    cuts: Cuts | None,
+    threads: int,
+) -> None:
+    """Add a span of the trees to (n_rows, n_outputs) margins, from bins if they are exact."""
+    assert isinstance(x, BatchedRows)
+    trees, outputs = model.trees[slice(*span)], model.tree_outputs[slice(*span)]
+    scales = model.tree_scales and model.tree_scales[slice(*span)]
+    if not trees:
+        return
+    if bins := x.bins_for(trees, cuts, threads):
+        bins.add_margins(trees, outputs, scales, out, threads)
+        return
+    forest = Forest(trees, outputs, model.n_outputs, model.n_features, scales)
+    with x.lock:
+        for rows, block in blocks(x):
+            margins = out[rows].copy()
+            forest.add_margins(block, margins, threads=threads)
+            out[rows] = margins

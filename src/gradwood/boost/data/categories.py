@@ -1,0 +1,87 @@
+"""Matching categories by value, so that a code means the same in every table."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwood.boost.data.cut_names import are_cut, completed
+from gradwood.matrix.forms import Batches, Matrix, SparseRows, whole
+from gradwood.runtime.errors import GradwoodError
+
+#: For each feature, its categories in the order of their codes, or None if it is numeric.
+ColumnCategories = tuple[tuple[Any, ...] | None, ...]
+
+
+class Categories(NamedTuple):
+    """The categories of a matrix or a model. As `feature_types`, it gives a matrix their codes."""
+
+    feature_names: list[str] | None
+    columns: ColumnCategories | None
+
+    def empty(self) -> bool:
+        """Return whether no feature has named categories."""
+        return self.columns is None
+
+    def to_arrow(self) -> list[tuple[str, Any]]:
+        """Return each feature's name with an Arrow array of its categories, or with None."""
+        import pyarrow as pa
+
+        columns = self.columns or ()
+        names = self.feature_names or [str(index) for index in range(len(columns))]
+        arrays = [None if column is None else pa.array(column) for column in columns]
+        return list(zip(names, arrays, strict=False))
+
+
+def recode(
+    x: Matrix | Batches,
+    given: ColumnCategories | None,
+    known: ColumnCategories,
+    names: Sequence[str] | None,
+    first_row: int = 0,
+) -> Matrix | Batches:
+    """Return a frame's matrix with `known`'s codes in place of `given`'s; `x` if they agree."""
+    if given == known or isinstance(x, SparseRows):
+        return x
+    if isinstance(x, Batches):
+        return x.mapped(lambda block, first: whole(recode(block, given, known, names, first)))
+    recoded = x
+    for index, (ours, theirs) in enumerate(zip(given or [None] * x.shape[1], known, strict=False)):
+        if ours == theirs:
+            continue
+        name = names[index] if names else index
+        if ours is None or theirs is None:
+            if np.isnan(x[:, index]).all():  # an empty column has no type to speak of
+                continue
+            raise GradwoodError(
+                f"The data type doesn't match the one used in the training dataset: column {name!r}"
+                f" was {'categorical' if ours is None else 'numeric'} then. Give it the same type."
+            )
+        theirs = tuple(completed(theirs, ours))
+        if ours == theirs[: len(ours)]:
+            continue
+        if theirs and isinstance(ours[0], str) != isinstance(theirs[0], str):
+            raise GradwoodError(
+                f"The index type must match between the training and test set: column {name!r} "
+                f"had categories such as {theirs[0]!r}, and now such as {ours[0]!r}."
+            )
+        code_of = {value: code for code, value in enumerate(theirs)}
+        table = np.array([*(code_of.get(value, -1) for value in ours), np.nan], np.float32)
+        positions = np.fmin(x[:, index], len(ours)).astype(np.intp)  # NaN takes the last entry
+        codes = table[positions]
+        if (codes < 0).any():
+            row = int((codes < 0).argmax())
+            fix = "Make it a missing value, or list it among the column's categories when training."
+            if are_cut(theirs):
+                fix = (
+                    "XGBoost 3.1 to 3.3 save only the start of names that aren't all ASCII, so "
+                    "give the column exactly the categories that it had in training, in order."
+                )
+            raise GradwoodError(
+                f"Found a category not in the training set: {ours[positions[row]]!r} in column "
+                f"{name!r}, first in row {first_row + row}. {fix}"
+            )
+        if recoded is x:
+            recoded = x.copy(order="F")
+        recoded[:, index] = codes
+    return recoded

@@ -1,0 +1,1 @@
+"""A boosting round, and prediction."""

@@ -1,0 +1,264 @@
+"""The linear booster: coordinate descent on an elastic net, and its predictions.
+
+Weights are (n_features + 1, n_outputs) float32, with the bias last. A missing value counts as 0.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gradwood.matrix.forms import Matrix, SparseRows, flat_cells
+from gradwood.metrics.sums import block_sum
+from gradwood.runtime import counter_rng
+from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.kernels.jit import inline, kernel
+from gradwood.runtime.threads import run_over_range
+
+_SELECTORS = {
+    "shotgun": ("cyclic", "shuffle"),
+    "coord_descent": ("cyclic", "shuffle", "random", "greedy", "thrifty"),
+}
+_LANES = 64  # running sums kept side by side, so that adding up a column vectorises
+_GRAIN = 1 << 17  # cells
+
+
+@dataclass(frozen=True)
+class LinearSettings:
+    """Both updaters change one weight at a time, so neither depends on threads or timing."""
+
+    eta: float = 0.5
+    reg_lambda: float = 0.0
+    reg_alpha: float = 0.0
+    updater: str = "shotgun"
+    feature_selector: str = "cyclic"
+    top_k: int = 0
+
+    def __post_init__(self) -> None:
+        if self.updater not in _SELECTORS:
+            raise GradwoodError(
+                f"The updater of gblinear is shotgun or coord_descent, not {self.updater!r}."
+            )
+        if self.feature_selector not in _SELECTORS[self.updater]:
+            raise GradwoodError(
+                f"The updater {self.updater} takes the feature selectors "
+                f"{', '.join(_SELECTORS[self.updater])}, not {self.feature_selector!r}. "
+                "coord_descent takes them all."
+            )
+
+
+@inline
+def _column_sums(values: Array, rows: Array, pairs: Array, lanes: Array) -> tuple[float, float]:
+    """Return Σ gradient·x and Σ hessian·x² over a column. `rows` is empty if it is dense."""
+    gradients, hessians = pairs[0], pairs[1]
+    slope = curvature = 0.0
+    for entry in range(rows.size):
+        value, row = np.float64(values[entry]), np.uint64(rows[entry])
+        slope += gradients[row] * value
+        curvature += hessians[row] * value * value
+    if rows.size < values.size:
+        slopes, curvatures = lanes[0], lanes[1]
+        for lane in range(_LANES):
+            slopes[lane] = curvatures[lane] = 0.0
+        for begin in range(0, values.size, _LANES):
+            x, g, h = values[begin : begin + _LANES], gradients[begin:], hessians[begin:]
+            for lane in range(x.size):
+                slopes[lane] += g[lane] * np.float64(x[lane])
+                curvatures[lane] += h[lane] * np.float64(x[lane]) * x[lane]
+        for lane in range(_LANES):
+            slope += slopes[lane]
+            curvature += curvatures[lane]
+    return slope, curvature
+
+
+@kernel
+def _descend(
+    starts: Array,
+    rows: Array,
+    values: Array,
+    features: Array,
+    pairs: Array,
+    weights: Array,
+    rates: tuple[float, float, float],
+    lanes: Array,
+    steps: Array,
+) -> None:
+    """Write each listed feature's best step, and move its weight by eta times that.
+
+    starts, rows, values  compressed columns; `rows` is empty if they are dense
+    pairs                 (2, n_rows) gradients and hessians; the gradients follow the weights
+    rates                 eta, and the L2 and L1 penalties
+    """
+    eta, l2, l1 = rates
+    gradients, hessians = pairs[0], pairs[1]
+    for turn in range(features.size):
+        feature = features[turn]
+        x = values[starts[feature] : starts[feature + 1]]
+        where = rows[starts[feature] : starts[feature + 1]]
+        slope, curvature = _column_sums(x, where, pairs, lanes)
+        weight, step = np.float64(weights[feature]), 0.0
+        if curvature >= 1e-5:
+            target = weight * curvature - slope
+            step = np.copysign(max(abs(target) - l1, 0.0), target) / (curvature + l2) - weight
+        steps[turn] = step
+        change = np.float32(eta * step)
+        if change != 0:
+            weights[feature] += change
+            for entry in range(where.size):
+                row = np.uint64(where[entry])
+                gradients[row] += hessians[row] * x[entry] * change
+            for i in range(x.size - where.size):
+                gradients[i] += hessians[i] * x[i] * change
+
+
+def _zero_for_missing(values: Array) -> Array:
+    copy = np.array(values, np.float32, order="C")
+    copy[np.isnan(copy)] = 0
+    return copy
+
+
+def _entry_rows(x: SparseRows) -> Array:
+    return np.repeat(np.arange(x.shape[0], dtype=np.int32), np.diff(x.starts))
+
+
+class LinearTrainer:
+    """Holds a training matrix by columns, and takes rounds of coordinate descent on it."""
+
+    def __init__(self, x: Matrix) -> None:
+        self._n_rows, self._n_features = x.shape
+        if isinstance(x, SparseRows):
+            order = np.argsort(x.columns, kind="stable")
+            starts = np.searchsorted(x.columns[order], np.arange(self._n_features + 1))
+            self._columns = (starts, _entry_rows(x)[order], _zero_for_missing(x.values[order]))
+        else:
+            starts = np.arange(self._n_features + 1) * self._n_rows
+            self._columns = (starts, np.empty(0, np.int32), _zero_for_missing(x.T).reshape(-1))
+
+    def update(
+        self,
+        weights: Array,
+        gradients: Array,
+        total_weight: float,
+        settings: LinearSettings,
+        key: np.uint64,
+        threads: int = 1,
+    ) -> float:
+        """Move `weights` in place by one round, and return the largest change.
+
+        gradients  (n_outputs, n_rows, 2), left as they are. A row with a negative hessian is
+                   left out. Outputs are independent, so they are what threads share.
+        """
+        assert len(weights) > self._n_features
+        assert gradients.shape == (weights.shape[1], self._n_rows, 2)
+        if not np.isfinite(gradients).all():
+            raise GradwoodError(
+                "The gradients are not finite. Lower eta, or check the labels and the objective."
+            )
+        updated = weights.T.astype(np.float32, order="C")
+        penalties = (settings.reg_lambda * total_weight, settings.reg_alpha * total_weight)
+
+        def job(start: int, stop: int) -> None:
+            for k in range(start, stop):
+                self._update_output(updated[k], gradients[k], settings, penalties, key)
+
+        run_over_range(job, len(updated), threads, _GRAIN // (self._columns[2].size + 1) + 1)
+        change = float(np.abs(updated.T - weights).max())
+        weights[:] = updated.T
+        return change
+
+    def _update_output(
+        self,
+        weights: Array,
+        gradients: Array,
+        settings: LinearSettings,
+        penalties: tuple[float, float],
+        key: np.uint64,
+    ) -> None:
+        pairs = gradients.T.astype(np.float32, order="C")
+        pairs[:, pairs[1] < 0] = 0
+        if curvature := block_sum(pairs[1]):
+            change = np.float32(-settings.eta * block_sum(pairs[0]) / curvature)
+            weights[-1] += change
+            pairs[0] += pairs[1] * change
+        lanes, everything = np.empty((2, _LANES)), np.arange(self._n_features)
+
+        def descend(features: Array, eta: float) -> Array:
+            steps, rates = (
+                np.empty(features.size),
+                (float(eta), float(penalties[0]), float(penalties[1])),
+            )
+            _descend(*self._columns, features, pairs, weights, rates, lanes, steps)
+            return steps
+
+        selector, count = settings.feature_selector, self._n_features
+        if selector in ("greedy", "thrifty"):
+            # Both take the features with the largest steps; greedy looks again after each one.
+            count = min(settings.top_k or count, count)
+            for batch in [1] * count if selector == "greedy" else [count]:
+                best = np.argsort(-np.abs(descend(everything, 0)), kind="stable")
+                descend(best[:batch], settings.eta)
+        elif selector == "shuffle":
+            descend(np.argsort(counter_rng.uniforms(key, everything), kind="stable"), settings.eta)
+        elif selector == "random":
+            descend((counter_rng.uniforms(key, everything) * count).astype(np.int64), settings.eta)
+        else:
+            descend(everything, settings.eta)
+
+
+@kernel
+def _add_dense(
+    cells: Array, steps: tuple[int, int], weights: Array, out: Array, start: int, stop: int
+) -> None:
+    """weights (n_outputs, n_columns); out (n_outputs, n_rows). Strips of rows suit both layouts."""
+    for begin in range(start, stop, _LANES):
+        for k in range(len(out)):
+            sums = out[k, begin : min(begin + _LANES, stop)]
+            for feature in range(weights.shape[1]):
+                first, weight = begin * steps[0] + feature * steps[1], weights[k, feature]
+                for i in range(sums.size):
+                    value = cells[np.uint64(first + i * steps[0])]
+                    sums[i] += value * weight if value == value else np.float32(0)
+
+
+@kernel
+def _add_sparse(
+    starts: Array, columns: Array, values: Array, weights: Array, out: Array, start: int, stop: int
+) -> None:
+    for row in range(start, stop):
+        for k in range(len(out)):
+            total = out[k, row]
+            for entry in range(starts[row], starts[row + 1]):
+                if values[entry] == values[entry]:
+                    total += values[entry] * weights[k, columns[entry]]
+            out[k, row] = total
+
+
+def add_margins(weights: Array, x: Matrix, out: Array, threads: int = 1) -> None:
+    """Add the model's margins to `out`, (n_rows, n_outputs). x has at most n_features columns."""
+    n_rows, n_columns = x.shape
+    assert n_columns < len(weights) and out.shape == (n_rows, weights.shape[1])
+    slopes = read_only(weights[:n_columns].T, np.float32)
+    sums = np.add(out.T, weights[-1, :, None], dtype=np.float32, order="C")
+
+    if isinstance(x, SparseRows):
+        starts, columns = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
+        values = read_only(x.values, np.float32)
+        job, n_cells = partial(_add_sparse, starts, columns, values, slopes, sums), values.size
+    else:
+        cells, row_step, column_step = flat_cells(x)
+        job, n_cells = partial(_add_dense, cells, (row_step, column_step), slopes, sums), x.size
+    run_over_range(job, n_rows, threads, _GRAIN * n_rows // (n_cells + 1) + 1)
+    out[:] = sums.T
+
+
+def contributions(weights: Array, x: Matrix) -> Array:
+    """Return each feature's term and then the bias, as (n_rows, n_outputs, n_features + 1)."""
+    out = np.zeros((x.shape[0], *weights.shape[::-1]), np.float32)
+    if isinstance(x, SparseRows):
+        terms = _zero_for_missing(x.values)[:, None] * weights[x.columns]
+        out[_entry_rows(x), :, x.columns] = terms
+    else:
+        out[:, :, : x.shape[1]] = _zero_for_missing(x)[:, None, :] * weights[: x.shape[1]].T
+    out[:, :, -1] = weights[-1]
+    return out

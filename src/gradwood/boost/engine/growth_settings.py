@@ -1,0 +1,122 @@
+"""From parameters to what the grower takes."""
+
+import warnings
+from typing import Any
+
+from gradwood.boost.data.dataset import Dataset
+from gradwood.boost.model.model import ModelData
+from gradwood.boost.params.resolved import Configuration
+from gradwood.metrics import Labels
+from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.workers import current
+from gradwood.trees.grow.settings import MIN_GAIN, GrowthSettings
+
+_GROWERS = ("grow_quantile_histmaker", "grow_histmaker", "grow_colmaker")
+_REVISERS = ("refresh", "prune")
+_SMALL_SPREAD = 0.125
+
+
+def growth_settings(
+    configuration: Configuration, model: ModelData, data: Dataset
+) -> GrowthSettings:
+    values, feature_weights = configuration.values, data.fields.get("feature_weights")
+    if feature_weights is not None and (
+        len(feature_weights) != model.n_features or not feature_weights.any()
+    ):
+        raise GradwoodError(
+            f"feature_weights must have one entry for each of the {model.n_features} features, "
+            f"not all zero; it has {len(feature_weights)}, of which "
+            f"{(feature_weights > 0).sum()} are above zero."
+        )
+    return GrowthSettings(
+        eta=values["eta"] / values["num_parallel_tree"],
+        gamma=values["gamma"],
+        reg_lambda=values["lambda"],
+        reg_alpha=values["alpha"],
+        max_depth=values["max_depth"],
+        max_leaves=values["max_leaves"],
+        leafwise=values["grow_policy"] == "lossguide",
+        min_child_weight=values["min_child_weight"],
+        max_delta_step=configuration.max_delta_step,
+        subsample=values["subsample"],
+        gradient_sampling=values["sampling_method"] == "gradient_based",
+        colsample_bytree=values["colsample_bytree"],
+        colsample_bylevel=values["colsample_bylevel"],
+        colsample_bynode=values["colsample_bynode"],
+        max_cat_to_onehot=values["max_cat_to_onehot"],
+        max_cat_threshold=values["max_cat_threshold"],
+        max_thresholds=values["max_thresholds"],
+        least_gain=data.labels.among(current()).derive(_least_gain),
+        monotone=_directions(values["monotone_constraints"], model),
+        interactions=tuple(
+            tuple(_feature(member, model, "interaction_constraints") for member in group)
+            for group in values["interaction_constraints"]
+        ),
+        feature_weights=() if feature_weights is None else tuple(feature_weights.tolist()),
+    )
+
+
+def _least_gain(labels: Labels) -> float:
+    """Gains go with the square of the labels' unit, so a fixed floor would bar tiny ones."""
+    values = labels.values
+    own = () if values is None or not values.size else (float(values.min()), float(values.max()))
+    ends = [end for each in labels.workers.gather(own) for end in each]
+    spread = max(ends, default=0) - min(ends, default=0)
+    return MIN_GAIN * (spread / _SMALL_SPREAD) ** 2 if 0 < spread < _SMALL_SPREAD else MIN_GAIN
+
+
+def _directions(given: tuple[int, ...] | dict[str, int], model: ModelData) -> tuple[int, ...]:
+    if isinstance(given, dict):
+        signs = {_feature(name, model, "monotone_constraints"): s for name, s in given.items()}
+    elif len(given) > model.n_features:
+        raise GradwoodError(
+            f"monotone_constraints has {len(given)} entries, and the data has "
+            f"{model.n_features} features. Give at most one for each."
+        )
+    else:
+        signs = dict(enumerate(given))
+    for feature, sign in signs.items():
+        if sign and model.feature_types[feature : feature + 1] == ["c"]:
+            warnings.warn(
+                f"monotone_constraints is not used for feature {feature}: categories have no "
+                "order. Make it a number, or set its entry to 0.",
+                UserWarning,
+                stacklevel=2,
+            )
+    if not any(signs.values()):
+        return ()
+    return tuple(signs.get(feature, 0) for feature in range(model.n_features))
+
+
+def _feature(member: Any, model: ModelData, parameter: str) -> int:
+    if isinstance(member, str):
+        if member not in model.feature_names:
+            raise GradwoodError(
+                f"Constrained features are not a subset of training data feature names: "
+                f"{parameter} has {member!r}.{suggest(member, model.feature_names)}"
+            )
+        return model.feature_names.index(member)
+    if not 0 <= member < model.n_features:
+        raise GradwoodError(
+            f"{parameter} has the feature {member}, but features are numbered from 0 to "
+            f"{model.n_features - 1}."
+        )
+    return member
+
+
+def revising_steps(configuration: Configuration) -> tuple[str, ...]:
+    """Return the updaters that follow growth, or that take its place when a model is updated."""
+    steps = configuration.values["updater"]
+    updating = configuration.values["process_type"] == "update"
+    if not updating and steps and steps[0] in _GROWERS:
+        steps = steps[1:]
+    elif updating != bool(steps):
+        steps = (None,)
+    if any(step not in _REVISERS for step in steps):
+        raise GradwoodError(
+            f"updater={','.join(configuration.values['updater'])!r} doesn't suit process_type="
+            f"{configuration.values['process_type']!r}. To grow trees, leave it out or start it "
+            f"with {_GROWERS[0]}. To revise a model's trees, set process_type='update' and list "
+            "only refresh and prune."
+        )
+    return steps

@@ -1,0 +1,145 @@
+"""One round of boosting, from margins to gradients to a changed model."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gradwood.boost.data.convert import to_float32
+from gradwood.boost.data.dataset import Dataset
+from gradwood.boost.data.dmatrix import DMatrix, dataset_of
+from gradwood.boost.engine.boosters import booster_for
+from gradwood.boost.engine.ensemble import Ensemble
+from gradwood.boost.params.resolved import Configuration
+from gradwood.debug.boosting import refuse_nonfinite, watch_round
+from gradwood.debug.record.blame import NonFiniteError
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.counter_rng import key_for
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import current
+from gradwood.trees.grow.grower import GradientError
+
+#: Takes margins, as (n_rows,) or (n_rows, n_outputs), and returns gradients and hessians.
+CustomObjective = Callable[[Array, DMatrix], tuple[Any, Any]]
+
+
+def run_round(
+    ensemble: Ensemble,
+    configuration: Configuration,
+    matrix: DMatrix,
+    number: int,
+    source: CustomObjective | tuple[Any, Any] | None,
+) -> None:
+    """Add a round. Its gradients are the objective's, or come from `source`.
+
+    `number` only names the round in reports. Random draws follow the model's own count of rounds,
+    so a resumed run equals an unbroken one wherever the caller starts counting.
+    """
+    data = dataset_of(matrix)
+    model, objective, workers = ensemble.model, configuration.objective, current()
+    configuration.require_agreement(workers)
+    data.agree()
+    if not ensemble.fitted:
+        _begin(ensemble, configuration, data, estimate=source is None)
+    cache = ensemble.cache_for(data)
+    if cache.booster is None:
+        _warn_of_unused(configuration)
+    booster = booster_for(ensemble, cache, data, configuration)
+    on_gpu = configuration.on_gpu and source is None and not watch_round(number)
+    if on_gpu and booster.step_alone(ensemble, cache):
+        return
+    margin, pairs = booster.margins(ensemble, cache), booster.gradients
+
+    origin: str | CustomObjective | None = None
+    if source is None:
+        origin = objective.name
+        key = key_for(configuration.context.seed, "objective", model.n_rounds)
+        objective.gradients(margin, data.labels.among(workers), pairs, key, configuration.threads)
+    elif callable(source):
+        origin = source
+        _store(source(by_row(margin), matrix), pairs)
+    else:
+        _store(source, pairs)
+
+    watcher = watch_round(number, origin)
+    if watcher:
+        watcher.gradients(pairs, margin)
+    if not booster.checks_gradients:
+        _refuse_everywhere(number, pairs, origin, margin)
+    try:
+        booster.step(ensemble, cache, watcher)
+    except GradientError:
+        _refuse_everywhere(number, pairs, origin, margin)
+        raise
+    if watcher:
+        watcher.margins(ensemble.margins(cache, configuration.threads))
+
+
+def _refuse_everywhere(number: int, pairs: Array, origin: Any, margin: Array) -> None:
+    """If any worker has a gradient that is not finite, raise that worker's error on all."""
+    workers, found = current(), None
+    try:
+        refuse_nonfinite(number, pairs, origin, margin)
+    except NonFiniteError as error:
+        if workers.size == 1:
+            raise
+        found = NonFiniteError(f"On worker {workers.rank}, {error.args[0]}", error.blame)
+    for each in workers.gather(found):
+        if each is not None:
+            raise each
+
+
+def _begin(ensemble: Ensemble, configuration: Configuration, data: Dataset, estimate: bool) -> None:
+    workers = current()
+    _, all_rows = workers.place(data.n_rows)
+    if not all_rows or not data.n_features:
+        raise GradwoodError(
+            f"The training data has {all_rows} rows and {data.n_features} features. "
+            "Training needs at least one of each."
+        )
+    ensemble.adopt(data)
+    ensemble.apply(configuration)
+    if estimate and ensemble.model.boost_from_average:
+        objective, labels = configuration.objective, data.labels.among(workers)
+        if objective.n_outputs(labels) != ensemble.model.n_outputs:
+            raise GradwoodError(
+                f"{objective.name} gives {objective.n_outputs(labels)} output(s) for these "
+                f"labels, but num_class or num_target asks for {ensemble.model.n_outputs}. "
+                "Leave that out, or for classes set objective='multi:softprob'."
+            )
+        ensemble.set_base_score(objective.estimate_base_score(labels), configuration)
+
+
+def _warn_of_unused(configuration: Configuration) -> None:
+    values = configuration.values
+    if values["validate_parameters"] and values["verbosity"] and not current().rank:
+        for name in configuration.unused_parameters():
+            warnings.warn(
+                f"Parameter {name!r} is not used: it means nothing to {values['booster']} with "
+                f"{configuration.objective.name}.",
+                UserWarning,
+                stacklevel=4,
+            )
+
+
+def by_row(margin: Array) -> Array:
+    """Return a copy of (n_outputs, n_rows) margins in the shape that users get."""
+    return margin[0].copy() if len(margin) == 1 else margin.T.copy()
+
+
+def _store(derivatives: Any, pairs: Array) -> None:
+    n_outputs, n_rows, _ = pairs.shape
+    try:
+        gradients, hessians = derivatives
+    except (TypeError, ValueError):
+        raise GradwoodError("A custom objective must return (gradients, hessians).") from None
+    for part, (name, given) in enumerate([("gradients", gradients), ("hessians", hessians)]):
+        values = to_float32(given, f"The {name}")
+        if n_rows == values.size == 0:
+            continue
+        if values.shape not in ((n_rows, n_outputs), (n_rows * n_outputs,)):
+            raise GradwoodError(
+                f"Mismatched size between the {name} and the training data: their shape is "
+                f"{values.shape}, and the model needs {(n_rows, n_outputs)}. For several outputs, "
+                "set num_class or num_target, or give labels with that many columns."
+            )
+        pairs[:, :, part] = values.reshape(n_rows, n_outputs).T

@@ -1,0 +1,1 @@
+"""Model files. Each format has a folder."""

@@ -1,0 +1,66 @@
+"""Models to and from paths, streams and bytes."""
+
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import IO, Any
+
+from gradwood.boost.formats.xgboost.model_file import decode_model, encode_model
+from gradwood.boost.model.model import ModelData
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath, atomic_writer
+
+Target = StrPath | IO[Any]
+Source = Target | bytes | bytearray | memoryview
+
+
+def model_bytes(model: ModelData, format: str) -> bytes:
+    if not model.n_features:
+        raise GradwoodError("The model has seen no data, so there is nothing to save. Train it.")
+    return encode_model(model, format)
+
+
+def write_model(model: ModelData, target: Target, format: str | None) -> None:
+    """Write a model. Unless `format` is given, a file's ending chooses it."""
+    if isinstance(target, str | os.PathLike):
+        path = os.path.expanduser(target)
+        if format is None and (format := _format_of(path)) is None:
+            warnings.warn(
+                f"Saving model in the UBJSON format as {path}. End it in .json or .ubj to choose.",
+                UserWarning,
+                stacklevel=3,
+            )
+        content = model_bytes(model, format or "ubj")
+        with atomic_writer(path) as stream:
+            stream.write(content)
+    elif isinstance(target, io.TextIOBase):
+        if format not in (None, "json"):
+            raise GradwoodError("A text stream takes only JSON. Open it in binary mode.")
+        target.write(model_bytes(model, "json").decode())
+    elif hasattr(target, "write"):
+        format = format or _format_of(str(getattr(target, "name", "")))
+        target.write(model_bytes(model, format or "ubj"))
+    else:
+        raise TypeError(f"A model is saved to a path or a stream, not a {type(target).__name__}.")
+
+
+def _format_of(name: str) -> str | None:
+    return {".json": "json", ".ubj": "ubj"}.get(Path(name).suffix.lower())
+
+
+def read_model(source: Source) -> ModelData:
+    """Read a model in either format."""
+    if isinstance(source, str | os.PathLike):
+        path = os.path.expanduser(source)
+        try:
+            content = Path(path).read_bytes()
+        except OSError as error:
+            raise GradwoodError(f"Can't open the model {path[:300]}: {error.strerror}.") from None
+        return decode_model(content, path)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return decode_model(source)
+    if hasattr(source, "read"):
+        content = source.read()
+        return decode_model(content.encode() if isinstance(content, str) else content)
+    raise TypeError(f"Unknown file type {type(source).__name__}. Give a path, a stream or bytes.")

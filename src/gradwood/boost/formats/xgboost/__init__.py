@@ -1,0 +1,1 @@
+"""XGBoost's model file, configuration and dumps."""

@@ -1,0 +1,1 @@
+"""The table of parameters, and what a round needs from them."""

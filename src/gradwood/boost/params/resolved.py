@@ -1,0 +1,184 @@
+"""Parameters as they were given, and everything that a round needs worked out from them once."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwood.boost.model.model import ModelData
+from gradwood.boost.objectives import Objective, get_objective
+from gradwood.boost.params.table import (
+    PARAMETERS,
+    SECTIONS,
+    Arguments,
+    as_pairs,
+    parse_parameters,
+    with_defaults,
+)
+from gradwood.boost.params.types import as_text
+from gradwood.metrics import Labels, Metric, get_metric
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.threads import thread_count
+from gradwood.runtime.workers import Workers
+
+#: These never change the model, so they may differ between workers, and when a run resumes.
+INCIDENTAL = ("nthread", "device", "verbosity", "validate_parameters")
+#: What an objective or a metric may read. While these stay the same, so do those objects.
+LOSS_PARAMETERS = (
+    "objective",
+    "num_class",
+    "max_delta_step",
+    *(parameter.name for parameter in (*SECTIONS["Objectives"], *SECTIONS["Ranking"])),
+)
+READ_BY_METRICS = (
+    "aft_loss_distribution",
+    "aft_loss_distribution_scale",
+    "expectile_alpha",
+    "huber_slope",
+    "ndcg_exp_gain",
+    "quantile_alpha",
+    "tweedie_variance_power",
+)
+
+
+class Context(NamedTuple):
+    """Where a learner computes, and the seed of its random draws."""
+
+    device: str
+    threads: int
+    seed: int
+
+
+class GivenParameters(NamedTuple):
+    """What has been set: as it was written, and parsed under the main names."""
+
+    written: dict[str, Any]
+    parsed: dict[str, Any]
+
+    def updated(self, arguments: Arguments) -> "GivenParameters":
+        """Return these with more set. As in XGBoost, metrics add to those set before."""
+        pairs = [(name, value) for name, value in as_pairs(arguments) if value is not None]
+        parsed = parse_parameters(pairs, strict=False)
+        kept = self.without(parsed)
+        written = {**kept.written, **dict(pairs)}
+        if "eval_metric" in parsed:
+            metrics = (*self.parsed.get("eval_metric", ()), *parsed["eval_metric"])
+            parsed["eval_metric"] = tuple(dict.fromkeys(metrics))
+            if len(metrics) > 1:
+                written["eval_metric"] = list(parsed["eval_metric"])
+        return GivenParameters(written, {**kept.parsed, **parsed})
+
+    def without(self, names: Iterable[str]) -> "GivenParameters":
+        """Return these with the named ones unset."""
+        gone = {spelling for name in names for spelling in (name, PARAMETERS[name].alias)}
+        return GivenParameters(
+            *({name: value for name, value in each.items() if name not in gone} for each in self)
+        )
+
+    def forgetting(self, model: ModelData) -> "GivenParameters":
+        """Return these without what `for_model` added for a model that is being replaced."""
+        added = GivenParameters({}, {}).for_model(model).written
+        texts = {name: str(value) for name, value in self.written.items()}
+        return self.without(name for name in added if texts.get(name) == str(added[name]))
+
+    def for_model(self, model: ModelData) -> "GivenParameters":
+        """Return these with what a loaded model says about itself."""
+        blocks = [block for block in model.objective_parameters.values() if isinstance(block, dict)]
+        own = {name: text for block in blocks for name, text in block.items()}
+        own = {name: text for name, text in own.items() if name in LOSS_PARAMETERS}
+        own |= {"booster": model.booster, "objective": model.objective}
+        if model.n_classes:
+            own["num_class"] = model.n_classes
+        if model.n_parallel_trees > 1:
+            own["num_parallel_tree"] = model.n_parallel_trees
+        if any(tree.values.shape[1] > 1 for tree in model.trees[-1:]):
+            own["multi_strategy"] = "multi_output_tree"
+        if not model.boost_from_average:
+            own["boost_from_average"] = False
+        replaced = ["base_score", "boost_from_average", "num_class", "num_target"]
+        return self.without(replaced).updated(own)
+
+
+class Configuration:
+    """The parameters with their defaults, objective and metrics. It never changes."""
+
+    def __init__(self, parsed: Mapping[str, Any], previous: "Configuration | None" = None) -> None:
+        values = self.values = with_defaults(parsed)
+        self.context = Context(values["device"], thread_count(values["nthread"]), values["seed"])
+        self.threads = self.context.threads
+        self.linear = values["booster"] == "gblinear"
+        self.on_gpu = values["device"] != "cpu"
+        if self.on_gpu and (self.linear or values["process_type"] == "update"):
+            name = "booster='gblinear'" if self.linear else "process_type='update'"
+            raise GradwoodError(f"{name} does not run on a GPU. Set device='cpu'.")
+        self.drops = not self.linear and (values["rate_drop"] > 0 or values["one_drop"])
+        self._agreed_by: Workers | None = None
+
+        self._loss = [values.get(name) for name in LOSS_PARAMETERS]
+        self._metric_names = values["eval_metric"], values["disable_default_eval_metric"]
+        self.objective: Objective
+        self.metrics: list[Metric]
+        if previous is not None and previous._loss == self._loss:
+            self.objective = previous.objective
+            if previous._metric_names == self._metric_names:
+                self.metrics = previous.metrics
+                return
+        else:
+            self.objective = get_objective(values["objective"], values)
+            if previous is not None and previous.objective.name == self.objective.name:
+                self.objective.restore(previous.objective.file_parameters())
+        names = values["eval_metric"]
+        if not names and not values["disable_default_eval_metric"]:
+            names = [self.objective.default_metric]
+        self.metrics = [get_metric(name, values) for name in names]
+
+    def require_agreement(self, workers: Workers) -> None:
+        """Raise on every worker unless all can train with these parameters, and have them."""
+        if workers.size == 1 or workers is self._agreed_by:
+            return
+        own = {name: as_text(x) for name, x in self.values.items() if name not in INCIDENTAL}
+        first, *others = workers.gather(own)
+        for rank, other in enumerate(others, 1):
+            for name in {**first, **other}:
+                if first.get(name) != other.get(name):
+                    raise GradwoodError(
+                        f"Worker 0 has {name}={first.get(name) or 'unset'}, and worker {rank} has "
+                        f"{name}={other.get(name) or 'unset'}. Give all the same parameters."
+                    )
+        if self.linear:  # coordinate descent would need an exchange for every feature
+            raise GradwoodError(
+                "booster='gblinear' does not train on several workers. Use trees, or one process."
+            )
+        self._agreed_by = workers
+
+    @property
+    def max_delta_step(self) -> float:
+        return self.values.get("max_delta_step", self.objective.default_max_delta_step)
+
+    def unused_parameters(self) -> list[str]:
+        """Return those that differ from their default, and that nothing in this model reads."""
+        values = self.values
+        blocks = [each for each in self.objective.file_parameters().values() if type(each) is dict]
+        read = {"eta", "lambda", "alpha", "updater", *(name for block in blocks for name in block)}
+        if values["eval_metric"]:
+            read.update(READ_BY_METRICS)
+        others = ("Trees", "Dropout") if self.linear else ("Linear model",)
+        return [
+            name
+            for section in (*others, "Objectives", "Ranking")
+            for name, default, *_ in SECTIONS[section]
+            if name not in read and values.get(name, default) != default
+        ]
+
+    def output_counts(self, label_width: int) -> tuple[int, int]:
+        """Return (n_classes, n_targets) for labels with this many columns."""
+        n_classes, n_targets = self.values["num_class"], self.values["num_target"]
+        if n_classes > 1 and max(label_width, n_targets) > 1:
+            raise GradwoodError(
+                "num_class is set, and there are several targets. Give one column of class "
+                "numbers, or leave num_class out to predict each column."
+            )
+        if n_classes > 1:
+            return n_classes, 1
+        needed = self.objective.n_outputs(Labels(np.empty((0, label_width), np.float32)))
+        return n_classes, n_targets if needed == 1 else needed

@@ -1,0 +1,266 @@
+"""The table of parameters. Validation, the saved configuration and the docs all read it."""
+
+import reprlib
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gradwood.boost.params import types
+from gradwood.boost.params.types import FLAG, NAME, NAMES, Kind, choice, number, numbers, whole
+from gradwood.runtime.errors import GradwoodError, suggest
+
+#: A mapping, or pairs in which `eval_metric` may repeat.
+Arguments = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+class Parameter(NamedTuple):
+    """One row of the table. A default of None depends on the data or the objective."""
+
+    name: str
+    default: Any
+    kind: Kind
+    meaning: str
+    alias: str | None = None
+
+
+_DEVICES = ("cpu", "cuda", "cuda:0", "gpu", "gpu:0")
+_DEVICE = NAME._replace(allowed="`cpu` or `cuda`")
+_AMOUNT = number(0)
+_POSITIVE = number(0, above=True)
+_SHARE = number(0, 1, above=True)
+_CHANCE = number(0, 1)
+_NO_EFFECT = "Tunes XGBoost's own implementation; accepted, and has no effect."
+
+# fmt: off
+SECTIONS: dict[str, tuple[Parameter, ...]] = {
+    "General": (
+        Parameter("booster", "gbtree", choice("gbtree", "dart", "gblinear"),
+                  "Trees, trees with dropout, or a linear model."),
+        Parameter("objective", "reg:squarederror", NAME,
+                  "The loss to minimise. Its default is `multi:softmax` if `num_class` is set."),
+        Parameter("eval_metric", (), NAMES,
+                  "Metrics for evaluation sets. If unset, the objective's own."),
+        Parameter("disable_default_eval_metric", False, FLAG,
+                  "Leave out the objective's own metric."),
+        Parameter("base_score", None, numbers(number()),
+                  "The prediction before any round. If unset, estimated from the labels."),
+        Parameter("boost_from_average", True, FLAG,
+                  "If false, an unset `base_score` is 0.5 rather than estimated."),
+        Parameter("num_class", 0, whole(0, 2**20), "The number of classes, for `multi:*`."),
+        Parameter("num_target", 1, whole(1, 2**20),
+                  "The number of outputs of a custom objective, if the labels don't show it."),
+        Parameter("seed", 0, whole(), "The seed of all sampling.", "random_state"),
+        Parameter("nthread", 0, whole(),
+                  "Threads; 0 or less means all. The model never depends on it.", "n_jobs"),
+        Parameter("device", "cpu", _DEVICE, "Where to train and predict. See [GPU](gpu.md)."),
+        Parameter("verbosity", 1, whole(0, 3), "0 silences the warning about unknown names."),
+        Parameter("validate_parameters", True, FLAG, "Warn of unknown parameter names."),
+    ),
+    "Trees": (
+        Parameter("eta", 0.3, _AMOUNT,
+                  "The learning rate. Its default is 0.5 for `gblinear`.", "learning_rate"),
+        Parameter("gamma", 0.0, _AMOUNT, "The least gain that a split needs.", "min_split_loss"),
+        Parameter("lambda", 1.0, _AMOUNT,
+                  "The L2 penalty on weights. Its default is 0 for `gblinear`.", "reg_lambda"),
+        Parameter("alpha", 0.0, _AMOUNT, "The L1 penalty on weights.", "reg_alpha"),
+        Parameter("max_depth", 6, whole(0), "The depth of a tree; 0 means no limit."),
+        Parameter("max_leaves", 0, whole(0), "The leaves of a tree; 0 means no limit."),
+        Parameter("grow_policy", "depthwise", choice("depthwise", "lossguide"),
+                  "Grow a level at a time, or always at the leaf that gains most."),
+        Parameter("min_child_weight", 1.0, _AMOUNT, "The least sum of hessians in a child."),
+        Parameter("max_delta_step", None, _AMOUNT,
+                  "The largest leaf weight; 0 means no limit. If unset, 0.7 for `count:poisson` "
+                  "and otherwise 0."),
+        Parameter("subsample", 1.0, _SHARE, "The share of rows that each tree sees."),
+        Parameter("sampling_method", "uniform", choice("uniform", "gradient_based"),
+                  "Sample rows evenly, or in proportion to the size of their gradients."),
+        Parameter("colsample_bytree", 1.0, _SHARE, "The share of features for each tree."),
+        Parameter("colsample_bylevel", 1.0, _SHARE, "The share of a tree's features per level."),
+        Parameter("colsample_bynode", 1.0, _SHARE, "The share of a level's features per node."),
+        Parameter("max_bin", 256, whole(2), "The most bins for a numeric feature."),
+        Parameter("max_thresholds", 0, whole(0),
+                  "A node tries only this many thresholds of each numeric feature, evenly spaced "
+                  "from a random start, which smooths the model; 0 tries all. XGBoost lacks it."),
+        Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
+                  "All four run on the histogram grower. `exact` then moves each threshold halfway "
+                  "between the values that it parts."),
+        Parameter("num_parallel_tree", 1, whole(1),
+                  "Trees for each output in each round, which share the learning rate."),
+        Parameter("monotone_constraints", (), types.DIRECTIONS,
+                  "Make predictions fall (-1) or rise (1) with a feature."),
+        Parameter("interaction_constraints", (), types.FEATURE_GROUPS,
+                  "Groups of features that may share a path from root to leaf."),
+        Parameter("max_cat_to_onehot", 4, whole(1),
+                  "With fewer categories than this, a split sets one against the rest."),
+        Parameter("max_cat_threshold", 64, whole(1), "Limits the categories in a split's set."),
+        Parameter("multi_strategy", "one_output_per_tree",
+                  choice("one_output_per_tree", "multi_output_tree"),
+                  "A tree for each output, or one tree with vector leaves."),
+        Parameter("updater", (), NAMES,
+                  "Steps of a round: a grower, `refresh`, `prune`. For `gblinear`, `shotgun` or "
+                  "`coord_descent`."),
+        Parameter("process_type", "default", choice("default", "update"),
+                  "`update` passes a model's trees through `refresh` or `prune`, a round at a "
+                  "time, and grows none."),
+        Parameter("refresh_leaf", True, FLAG,
+                  "Whether `refresh` sets leaf values as well as gains and covers."),
+        Parameter("default_direction", "learn", choice("learn"),
+                  "The side that missing values take is always learned."),
+    ),
+    "Dropout": (
+        Parameter("rate_drop", 0.0, _CHANCE, "The chance that a tree is dropped for a round."),
+        Parameter("one_drop", False, FLAG, "Always drop at least one tree."),
+        Parameter("skip_drop", 0.0, _CHANCE, "The chance that a round drops nothing."),
+        Parameter("sample_type", "uniform", choice("uniform", "weighted"),
+                  "Drop trees evenly, or in proportion to their weights."),
+        Parameter("normalize_type", "tree", choice("tree", "forest"),
+                  "A new tree weighs as much as one dropped tree, or as all of them."),
+    ),
+    "Linear model": (
+        Parameter("feature_selector", "cyclic",
+                  choice("cyclic", "shuffle", "random", "greedy", "thrifty"),
+                  "The order in which weights are updated."),
+        Parameter("top_k", 0, whole(0), "Features per round for `greedy` and `thrifty`; 0 is all."),
+        Parameter("tolerance", 0.0, _AMOUNT,
+                  "Stop updating once no weight moves further than this in a round."),
+    ),
+    "Objectives": (
+        Parameter("scale_pos_weight", 1.0, _AMOUNT, "Multiplies the weight of rows labelled 1."),
+        Parameter("huber_slope", 1.0, _POSITIVE, "Where the pseudo-Huber loss turns linear."),
+        Parameter("tweedie_variance_power", 1.5, number(1, 2, below=True),
+                  "Near 1 is Poisson, near 2 is gamma."),
+        Parameter("quantile_alpha", None, numbers(_CHANCE), "The quantiles to predict."),
+        Parameter("expectile_alpha", None, numbers(_CHANCE), "The expectiles to predict."),
+        Parameter("aft_loss_distribution", "normal", choice("normal", "logistic", "extreme"),
+                  "The noise in log survival time."),
+        Parameter("aft_loss_distribution_scale", 1.0, _POSITIVE, "The scale of that noise."),
+    ),
+    "Ranking": (
+        Parameter("lambdarank_pair_method", "topk", choice("topk", "mean"),
+                  "Pair the top rows with all others, or sample pairs for each row."),
+        Parameter("lambdarank_num_pair_per_sample", None, whole(1, 2**32 - 1),
+                  "The top rows (32 if unset), or the pairs for each row (1 if unset)."),
+        Parameter("lambdarank_normalization", True, FLAG, "Even out the queries' gradients."),
+        Parameter("lambdarank_score_normalization", True, FLAG,
+                  "Divide a pair's gradient by the gap between its scores."),
+        Parameter("lambdarank_unbiased", False, FLAG, "Correct clicks for their position."),
+        Parameter("lambdarank_bias_norm", 1.0, _AMOUNT, "Damps the estimate of position bias."),
+        Parameter("ndcg_exp_gain", True, FLAG, "Gain is 2^label - 1 rather than the label."),
+    ),
+    "Accepted for compatibility": (
+        Parameter("seed_per_iteration", False, FLAG,
+                  "Random draws always depend on just the seed and the round."),
+        Parameter("sparse_threshold", 0.2, _CHANCE, _NO_EFFECT),
+        Parameter("opt_dense_col", 1.0, _CHANCE, _NO_EFFECT),
+        Parameter("max_cached_hist_node", None, whole(), _NO_EFFECT),
+        Parameter("debug_synchronize", False, FLAG, _NO_EFFECT),
+        Parameter("fail_on_invalid_gpu_id", False, FLAG, _NO_EFFECT),
+    ),
+}
+# fmt: on
+
+#: Every parameter, under its name and under its alias.
+PARAMETERS = {
+    name: parameter
+    for section in SECTIONS.values()
+    for parameter in section
+    for name in (parameter.name, parameter.alias)
+    if name
+}
+
+_DEFAULTS = {p.name: p.default for p in PARAMETERS.values() if p.default is not None}
+_LINEAR_DEFAULTS = {"eta": 0.5, "lambda": 0.0}
+_FOR_A_GPU = " For a GPU, set device='cuda'."
+#: For names and values that XGBoost's scripts have, and whose nearest spelling would mislead.
+_HINTS = {
+    **dict.fromkeys(("n_estimators", "num_boost_round"), " Give the number of rounds to `train`."),
+    **dict.fromkeys(("gpu_id", "predictor", "gpu_hist"), _FOR_A_GPU),
+}
+_UNREADABLE = (ValueError, TypeError, KeyError, OverflowError, SyntaxError, RecursionError)
+
+
+def parse_parameters(arguments: Arguments, *, strict: bool = True) -> dict[str, Any]:
+    """Return checked values under their main names, leaving out any that are None.
+
+    An unknown name is an error if `strict`, and is otherwise left out.
+    """
+    parsed: dict[str, Any] = {}
+    # As in XGBoost, of a name and its alias the later in the alphabet wins: `learning_rate`.
+    for name, value in sorted(as_pairs(arguments), key=lambda pair: pair[0]):
+        if name not in PARAMETERS:
+            if strict:
+                raise GradwoodError(_unknown(name))
+        elif value is not None:
+            parameter = PARAMETERS[name]
+            value = _parse(name, parameter.kind, value)
+            if name == "eval_metric":
+                value = tuple(dict.fromkeys((*parsed.get(name, ()), *value)))
+            parsed[parameter.name] = value
+    if parsed.get("device", "cpu") not in _DEVICES:
+        raise GradwoodError(
+            f"Invalid argument for `device`: device={parsed['device']!r} is not available. Use "
+            "'cpu' or 'cuda', and choose among GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    return parsed
+
+
+def as_pairs(arguments: Arguments) -> list[tuple[str, Any]]:
+    """Return (name, value) pairs from a mapping or from pairs."""
+    try:
+        pairs = arguments.items() if isinstance(arguments, Mapping) else arguments
+        return [(str(name), value) for name, value in pairs]
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"Parameters are a dict or a list of (name, value), not {reprlib.repr(arguments)}."
+        ) from None
+
+
+def warn_of_unknown(pairs: Iterable[tuple[str, Any]]) -> None:
+    """Warn once for each name that is not in the table."""
+    for name, value in pairs:
+        if name not in PARAMETERS and value is not None:
+            warnings.warn(f"{_unknown(name)} It is not used.", UserWarning, stacklevel=4)
+
+
+def with_defaults(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the defaults. A parameter whose default is None stays absent."""
+    linear = _LINEAR_DEFAULTS if parsed.get("booster") == "gblinear" else {}
+    classes = {"objective": "multi:softmax"} if parsed.get("num_class", 0) > 1 else {}
+    return {**_DEFAULTS, **linear, **classes, **parsed}
+
+
+def _parse(name: str, kind: Kind, value: Any) -> Any:
+    try:
+        return kind.parse(value)
+    except _UNREADABLE:
+        hint = _HINTS.get(value, "") if isinstance(value, str) else ""
+        raise GradwoodError(
+            f"Invalid value {reprlib.repr(value)} for parameter {name!r}: "
+            f"it must be {kind.allowed}.{hint}"
+        ) from None
+
+
+def _unknown(name: str) -> str:
+    return f"Unknown parameter {name!r}.{_HINTS.get(name) or suggest(name, PARAMETERS)}"
+
+
+def markdown_tables() -> str:
+    """Return the tables of docs/parameters.md."""
+    lines = []
+    for title, section in SECTIONS.items():
+        lines += [f"## {title}", "", "| Name | Default | Values | Meaning |", "|---|---|---|---|"]
+        for name, default, kind, meaning, alias in section:
+            names = f"`{name}`, `{alias}`" if alias else f"`{name}`"
+            shown = str(default).lower() if kind is FLAG else types.as_text(default)
+            shown = "unset" if default in (None, ()) else f"`{shown}`"
+            lines.append(f"| {names} | {shown} | {kind.allowed} | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":  # rewrite the tables of the page that is named, keeping its opening
+    page = Path(sys.argv[1])
+    opening = page.read_text("utf-8").partition("## General")[0]
+    page.write_text(opening + markdown_tables(), "utf-8")

@@ -1,0 +1,178 @@
+"""Boosting under the shared loop: an epoch is a round."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial, update_wrapper
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradwood import loop
+from gradwood.boost.data.dataset import Dataset
+from gradwood.boost.data.dmatrix import DMatrix, dataset_of
+from gradwood.boost.engine.predict import MARGIN, VALUE
+from gradwood.boost.params.resolved import INCIDENTAL
+from gradwood.boost.params.types import as_text
+from gradwood.loop.callbacks.monitor import declared_direction
+from gradwood.metrics import METRICS
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import Workers, alone, current
+
+if TYPE_CHECKING:
+    from gradwood.boost.learner import Learner
+
+#: Takes the round, the margins and the matrix; returns gradients and hessians.
+Objective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
+#: Takes predictions (margins under a custom objective) and the matrix; returns a pair of a name
+#: and a value, or a list of them. Under several workers it gets all their rows, without features.
+CustomMetric = Callable[[Array, DMatrix], Any]
+Evals = Iterable[tuple[DMatrix, str]]
+
+
+class Boosting(loop.Trainable):
+    """A learner with its data, as the loop sees it.
+
+    Scores are named "set-metric". The validation loss is the last score of the last set, and the
+    training loss is the last score of the training matrix, if that is among the sets.
+    """
+
+    kind = "trees"
+
+    def __init__(
+        self,
+        learner: "Learner",
+        data: DMatrix,
+        evals: Evals = (),
+        objective: Objective | None = None,
+        metric: CustomMetric | None = None,
+    ) -> None:
+        self.learner, self.data = learner, data
+        self.evals = list(evals)
+        self._objective, self._metric = objective, metric
+        names = [name for _, name in self.evals]
+        if len(set(names)) < len(names):
+            raise GradwoodError(f"Evaluation sets need different names, and these are {names}.")
+        self._first_parameters = _as_texts(learner.parameters)
+        self._gathered: dict[tuple[Dataset, int], DMatrix] = {}
+        self._custom_names: set[str] = set()
+        #: The latest round's (set, metric, value), in order.
+        self.scores: list[tuple[str, str, float]] = []
+
+    @property
+    def lr(self) -> float:
+        return self.learner.parameters["eta"]
+
+    def set_lr(self, lr: float) -> None:
+        if lr != self.lr:
+            self.learner.set_param("eta", lr)
+
+    def step(self, batch: int) -> None:
+        objective = None
+        if self._objective is not None:  # under its own name, for the debugger
+            objective = update_wrapper(partial(self._objective, batch), self._objective, updated=())
+        self.learner.update_one_iter(batch, self.data, objective)
+
+    def end_epoch(self) -> loop.Evaluation | None:
+        if not self.evals:
+            return None
+        scores, loss = [], None
+        for data, name in self.evals:
+            own = self.learner.evaluate((data,), (name,))
+            if self._metric is not None:
+                own += [(name, *score) for score in self._custom_scores(self._metric, data)]
+            if own and data is self.data:
+                loss = own[-1][2]
+            scores += own
+        self.scores = scores
+        named = {f"{name}-{metric}": value for name, metric, value in scores}
+        return loop.Evaluation(scores[-1][2] if scores else None, named, loss)
+
+    def _custom_scores(self, metric: CustomMetric, data: DMatrix) -> list[tuple[str, float]]:
+        kind = VALUE if self._objective is None else MARGIN
+        predictions = self.learner.predict(data, kind, validate_features=False)
+        if (workers := current()).size == 1:
+            result = metric(predictions, data)
+        else:  # only all the rows together give what one process would get
+            parts = workers.gather(predictions)
+            whole = self._without_features(dataset_of(data), workers)
+            with alone():
+                result = metric(np.concatenate([p for p in parts if len(p)] or parts), whole)
+        try:
+            pairs = result if isinstance(result, list) else [result]
+            scores = [(str(name), float(value)) for name, value in pairs]
+        except (TypeError, ValueError):
+            raise GradwoodError(
+                f"A custom metric must return (name, value) or a list of them, not {result!r}."
+            ) from None
+        self._custom_names = {name for name, _ in scores}
+        return workers.from_first(scores)
+
+    def _without_features(self, data: Dataset, workers: Workers) -> DMatrix:
+        """Return a matrix with the labels, weights, margins and groups of every worker's rows."""
+        key = data, data.revision
+        if key not in self._gathered:
+            everyone = workers.gather(data.row_fields())
+            joined: dict[str, Any] = {
+                name: np.concatenate([fields[name] for fields in everyone]) for name in everyone[0]
+            }
+            _, all_rows = workers.place(data.n_rows)
+            with alone():
+                self._gathered[key] = DMatrix(np.empty((all_rows, 0), np.float32), **joined)
+        return self._gathered[key]
+
+    def maximizes(self, metric: str) -> bool | None:
+        """A custom metric says by its `higher_is_better`, or by having a built-in one's name."""
+        if not self.scores:
+            return False  # there is nothing to watch yet, and it is asked again when there is
+        named = {f"{name}-{own}": own for name, own, _ in self.scores}
+        own = named.get(metric) or self.scores[-1][1]
+        said = declared_direction(self._metric)
+        if said is not None and own in self._custom_names:
+            return said
+        entry = METRICS.get(own.removesuffix("-").partition("@")[0])
+        return None if entry is None else entry.maximize
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.learner._ensemble.bookmark()
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.learner._ensemble.return_to(snapshot)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.learner.__getstate__()
+        return {
+            "learner": state | {"written": _as_texts(state["parameters"])},
+            "first_parameters": self._first_parameters,
+            "data": self._fingerprints,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        ours, saved = self._fingerprints, state["data"]
+        for part in {**ours, **saved}:
+            if ours.get(part) != saved.get(part):
+                raise GradwoodError(f"It was written for other data: the {part} differs.")
+        given, first = self._first_parameters, state["first_parameters"]
+        last = state["learner"]["written"]  # a schedule may have changed them since
+        for name in sorted({*given, *first}.difference(INCIDENTAL)):
+            if given.get(name) not in (first.get(name), last.get(name, first.get(name))):
+                raise GradwoodError(
+                    f"It was written with {name}={first.get(name) or 'unset'}, and this run has "
+                    f"{name}={given.get(name) or 'unset'}. Use the same parameters."
+                )
+        incidental = {name: self.learner.parameters[name] for name in INCIDENTAL}
+        self.learner.__setstate__(state["learner"])
+        self.learner.set_params(incidental)
+        self._first_parameters = first
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for data, name in [(self.data, "training"), *self.evals]:
+            parts = dataset_of(data).fingerprint()
+            found[f"size of the {name} set"] = parts.pop("size")
+            found |= {f"checksum of the {name} set's {part}": str(parts[part]) for part in parts}
+        return found
+
+
+def _as_texts(parameters: Mapping[str, Any]) -> dict[str, str]:
+    return {name: as_text(value) for name, value in parameters.items()}

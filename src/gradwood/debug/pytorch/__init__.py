@@ -1,0 +1,1 @@
+"""Following NaN and Inf through PyTorch's operations."""

@@ -1,0 +1,312 @@
+"""The dispatch mode that shows every PyTorch operation to a trace."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradwood.debug.pytorch.explainer import Explainer, entry_for
+from gradwood.debug.pytorch.guards import Guards
+from gradwood.debug.pytorch.hints import UNINITIALISED
+from gradwood.debug.pytorch.hooks import hooks
+from gradwood.debug.pytorch.operators import Operator, describe
+from gradwood.debug.pytorch.origins import Kind, Ledger, Source
+from gradwood.debug.pytorch.sinks import Sinks
+from gradwood.debug.pytorch.sites import Locator, Site
+from gradwood.debug.record.blame import Blame
+from gradwood.debug.record.endings import is_symptom
+from gradwood.debug.record.recorder import Hit
+from gradwood.debug.record.scan import (
+    NAN,
+    PLAIN,
+    is_plainly_finite,
+    leaves_of,
+    scan,
+    scan_number,
+    shape_of,
+    storage_of,
+    tensors_in,
+    unobserved,
+)
+from gradwood.debug.tracing import Trace
+
+_current_node = torch._C._current_autograd_node
+_AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_hidden = torch._C._DisableTorchDispatch
+_other_modes = torch._C._len_torch_dispatch_stack
+_operators: dict[int, Operator] = {}
+
+
+class Tracer(TorchDispatchMode):
+    """Scans what each operation wrote, and looks further only when that is not finite."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.paused = False
+        self._trace = trace
+        self._ledger = Ledger()
+        self._locator = Locator()
+        self._sinks = Sinks(self._ledger, self._locator, trace._report)
+        self._explainer = Explainer(trace, self._ledger, self._sinks)
+        self.guards = Guards(self._sinks, self._explainer)
+        self._just_finite: weakref.ref[Tensor] | None = None  # the very last operation's result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # it is off for the whole trace, so PyTorch's guard would only cost time
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._locator.start()
+        try:
+            with hooks.installed(), self:
+                yield
+        finally:
+            self._locator.stop()
+
+    def check(self, value: Any) -> bool:
+        """Treat tensors as losses. Returns False if `value` is something else."""
+        tensors = leaves_of(value)
+        if isinstance(value, float) and self._explainer.read_out and scan_number(value):
+            self._sinks.check(self._explainer.read_out[1], None)
+            return True
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            return False
+        with unobserved():
+            for tensor in tensors:
+                self._sinks.check(self._sinks.origin_of(tensor), tensor)
+        return True
+
+    def outstanding(self, error: BaseException | None = None) -> Blame | None:
+        """The blame if the run ended now, with this error or with none."""
+        with unobserved():
+            blame = self._sinks.outstanding() or self.guards.cause_of(error)
+            behind = error and (error.__cause__ or error.__context__)  # its handler raised anew
+            return blame or (self.guards.cause_of(behind) if behind else None)
+
+    def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
+        with unobserved():
+            self._sinks.before_backward(roots, seeds)
+        self._explainer.read_out = None
+        self.guards.before_backward()
+
+    def read_out(self, tensor: Tensor) -> None:
+        """The tensor's values leave for NumPy or a list, which no dispatch mode sees."""
+        with unobserved():
+            self.guards.look([tensor], "read")
+
+    def after_backward(self, results: Sequence[Any] | None) -> None:
+        with unobserved():
+            self._sinks.after_backward(results)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
+        operator = _operators.get(id(func))  # hashing an operator would run Python code
+        if operator is None:
+            operator = _operators[id(func)] = describe(func)
+        node: Any = _current_node()
+        if type(node) is _AccumulateGrad:
+            self._sinks.learn(node.variable)
+        trace, locator = self._trace, self._locator
+        just_finite, self._just_finite = self._just_finite, None
+        if not operator.is_step:
+            if locator.has_new_nodes():
+                locator.locate(operator.name, node)
+            result = operator.run(*args, **kwargs)
+            if (operator.carries or self._sinks.pending) and trace._blame is None:
+                with _hidden():  # from the traces around this one
+                    self._observe_silent(operator, args, kwargs, node, result)
+            return result
+
+        step = trace._next_step()
+        written: Sequence[Any] = ()
+        before: dict[int, Source | None] = {}
+        if operator.written:
+            written = [args[i] if i < len(args) else kwargs.get(key) for i, key in operator.written]
+            writes_view = isinstance(written[0], Tensor) and written[0]._is_view()
+            site = locator.locate(operator.name, node, writes_view)
+            if just_finite and operator.simple and just_finite() is written[0]:
+                before = {id(written[0]): None}
+            elif trace._blame is None:
+                before = self._scan_before(operator, written, site)
+        else:
+            site = locator.locate(operator.name, node)
+        try:
+            result = operator.run(*args, **kwargs)
+        except Exception as error:
+            if trace._blame is None and is_symptom(error):
+                with _hidden():
+                    self.guards.look(tensors_in(args), "isinf")
+            raise
+        # Nearly every operation ends here: one finite result, and nobody watching.
+        watched = trace._breakpoints or self._sinks.pending or site.in_scaler or _other_modes()
+        routine = (
+            operator.simple and not (watched or self.guards.standing) and type(result) in PLAIN
+        )
+        if routine:
+            skipped = (operator.copies or operator.scales) and self._needs_no_scan(
+                operator, args, before
+            )
+            if skipped or is_plainly_finite(result):
+                self._just_finite = None if skipped else weakref.ref(result)
+                trace._recent.append((step, operator.name, shape_of(result), site[0], site[1]))
+                return result
+        with _hidden():
+            self._observe(step, operator, args, kwargs, site, result, written, before)
+        if operator.always_finite and type(result) in PLAIN:
+            self._just_finite = weakref.ref(result)
+        return result
+
+    def _needs_no_scan(
+        self, operator: Operator, args: Any, before: dict[int, Source | None]
+    ) -> bool:
+        if operator.copies:  # of bad data, a copy is as good as the original to whatever uses it
+            return not self._ledger.knows(args[0])
+        is_decay = type(args[1]) is float and abs(args[1]) <= 1  # as in an optimizer
+        return is_decay and not any(before.values())
+
+    def _observe_silent(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], node: Any, result: Any
+    ) -> None:
+        """A view, an allocation or a read-out is no step, but origins may pass through it."""
+        sinks = self._sinks
+        if operator.allocates and result.is_floating_point():
+            site = self._locator.locate(operator.name, node)
+            self._explainer.start(result, Kind.UNINITIALISED, operator, site, UNINITIALISED)
+        elif type(result) is float and (flags := scan_number(result)):
+            origin = sinks.origin_of(args[0])
+            self._explainer.read_out = None if origin is None else (flags, origin)
+            sinks.examined = True
+            self.guards.look(args[:1], "read")
+        elif operator.compares:
+            self.guards.look(tensors_in(args), operator.base)
+            self.guards.branched()
+        elif self.guards.standing and type(result) in (bool, int, float):
+            self.guards.branched()
+        elif operator.base == "detach" and not sinks.examined:
+            sinks.examined = bool(scan(result))  # on its way to NumPy or a list
+        elif _is_copy(operator, args, result) and (flags := scan(result)):
+            site = self._locator.locate(operator.name, node)
+            self._explainer.explain(operator, args, kwargs, site, result, flags, {})
+        elif operator.base == "lift_fresh" and node is not None and scan(result) & NAN:
+            # A backward function that works outside PyTorch is handing in its result.
+            site = self._locator.locate(operator.name, node)
+            self._explainer.start(result, Kind.FAULT, operator, site)
+            sinks.note_trouble()
+
+    def _scan_before(
+        self, operator: Operator, written: Sequence[Any], site: Site
+    ) -> dict[int, Source | None]:
+        """What is about to be overwritten, and a copy of it if it is not finite."""
+        before: dict[int, Source | None] = {}
+        # An optimizer rewrites the same tensors many times, and nothing outside PyTorch does.
+        remember = site.phase == "optimizer"
+        for (position, name), argument in zip(operator.written, written, strict=True):
+            read = position not in operator.unread and name not in operator.unread
+            for tensor in tensors_in(argument):
+                before[id(tensor)] = None
+                if read and not (remember and self._ledger.is_sound(tensor)):
+                    with _hidden():
+                        if source := self._ledger.source(tensor):
+                            before[id(tensor)] = source._replace(value=source.value.clone())
+                        elif remember:
+                            self._ledger.note_sound(tensor)
+        return before
+
+    def _observe(
+        self,
+        step: int,
+        operator: Operator,
+        args: Any,
+        kwargs: dict[str, Any],
+        site: Site,
+        result: Any,
+        written: Sequence[Any],
+        before: dict[int, Source | None],
+    ) -> None:
+        trace, sinks = self._trace, self._sinks
+        outputs = list({id(t): t for t in tensors_in((result, written))}.values())
+        if not outputs:
+            return
+        trace._recent.append((step, operator.name, shape_of(outputs[0]), site[0], site[1]))
+        if site.in_scaler and operator.base == "mul":
+            sinks.scaling = True
+
+        finite, spoiled = True, []
+        for output in outputs:
+            flags = 0 if operator.always_finite else scan(output)
+            finite = finite and not flags
+            if trace._blame is not None:
+                continue
+            if flags:
+                own = _own_arguments(args, result, output) if operator.listwise else args
+                self._explainer.explain(operator, own, kwargs, site, output, flags, before)
+                if id(output) in before:
+                    spoiled.append(output)
+            elif operator.unread and id(output) in before:
+                self._ledger.clear(output)
+        if sinks.pending and finite and not sinks.examined:
+            sinks.examined = self._reads_nonfinite(operator, args, before)
+        if finite and trace._blame is None and site.phase != "optimizer" and not site.in_scaler:
+            self._tell_guards(operator, args, site, outputs, before)
+
+        if trace._breakpoints and trace._wants(step, operator.name, finite):
+            inputs = tuple(tensors_in((args, list(kwargs.values()))))
+            hits = [Hit(entry_for(step, operator.name, t, site), inputs, t) for t in outputs]
+            try:
+                trace._offer(hits)
+            except TypeError as error:  # under `a + b`, PyTorch would say "unsupported operand"
+                raise RuntimeError(f"A breakpoint's function raised {error!r}") from error
+        for output in spoiled:
+            sinks.wrote(output, site)
+        if operator.base == "_amp_foreach_non_finite_check_and_unscale":
+            sinks.unscaled()
+        elif operator.base == "_amp_update_scale":
+            sinks.scale_updated(args[0].item(), bool(args[2].item()))
+
+    def _tell_guards(
+        self,
+        operator: Operator,
+        args: Any,
+        site: Site,
+        outputs: list[Tensor],
+        before: dict[int, Source | None],
+    ) -> None:
+        if any(output.is_floating_point() or output.is_complex() for output in outputs):
+            if self.guards.standing and self._reads_nonfinite(operator, args, before):
+                self.guards.repaired()
+        elif 0 not in operator.unread and (site.phase == "forward" or operator.base == "isnan"):
+            self.guards.look(tensors_in(args), operator.base)  # anomaly mode asks isnan
+
+    def _reads_nonfinite(
+        self, operator: Operator, args: Any, before: dict[int, Source | None]
+    ) -> bool:
+        read = [arg for position, arg in enumerate(args) if position not in operator.unread]
+        return any(before[id(t)] if id(t) in before else scan(t) for t in tensors_in(read))
+
+
+def _is_copy(operator: Operator, args: Any, result: Any) -> bool:
+    """Under inference_mode, `reshape` and `to` arrive whole, and may or may not have copied."""
+    return operator.may_copy and storage_of(result) is not storage_of(args[0])
+
+
+def _own_arguments(args: Any, result: Any, output: Tensor) -> Any:
+    """Of a foreach or fused operation's lists, the items that belong with this output."""
+    for group in (result, *args):
+        for index, item in enumerate(group if isinstance(group, list | tuple) else ()):
+            if item is output:
+                return [
+                    arg[index] if isinstance(arg, list | tuple) and len(arg) == len(group) else arg
+                    for arg in args
+                ]
+    return args

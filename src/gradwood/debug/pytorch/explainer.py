@@ -1,0 +1,136 @@
+"""The tracer's slow path: saying where a result's NaN or Inf came from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwood.debug.pytorch.hints import BAD_DATA, STALE_GRADIENT, hint_for
+from gradwood.debug.pytorch.operators import Operator
+from gradwood.debug.pytorch.origins import Kind, Ledger, Marks, Origin, Source
+from gradwood.debug.pytorch.propagation import Event, inherit
+from gradwood.debug.pytorch.sinks import Sinks
+from gradwood.debug.pytorch.sites import Site
+from gradwood.debug.record.blame import Blame
+from gradwood.debug.record.entries import IntermediateValue
+from gradwood.debug.record.scan import NAN, POSITIVE_INF, leaves_of, scan_number, tensors_in
+from gradwood.debug.tracing import Trace
+
+
+class Explainer:
+    """Writes origins into the ledger."""
+
+    def __init__(self, trace: Trace, ledger: Ledger, sinks: Sinks) -> None:
+        self._trace, self._ledger, self._sinks = trace, ledger, sinks
+        self.latest: Origin | None = None  # of the last non-finite result that was no mask
+        self.read_out: tuple[int, Origin] | None = None  # the last non-finite `.item()`
+
+    def start(
+        self, tensor: Tensor, kind: Kind, operator: Operator, site: Site, hint: str | None = None
+    ) -> None:
+        """Record an origin that no input explains."""
+        self._ledger.record(tensor, Marks((Origin(kind, self._birth(operator, site, hint=hint)),)))
+
+    def explain(
+        self,
+        operator: Operator,
+        args: Any,
+        kwargs: dict[str, Any],
+        site: Site,
+        output: Tensor,
+        flags: int,
+        before: dict[int, Source | None],
+    ) -> None:
+        """Record where the non-finite elements of a result came from."""
+        named = (*enumerate(args), *kwargs.items())
+        read = leaves_of([value for key, value in named if key not in operator.unread])
+        sources = {}
+        for value in read:
+            source = before[id(value)] if id(value) in before else self._source(value, operator)
+            if source is not None:
+                sources[id(value)] = source
+        # A derivative writes the constant NaN where it is undefined; an optimizer's constants are
+        # its rates. Neither is data or a mask.
+        undefined = site.phase == "backward" and not operator.computes and flags & NAN
+        if undefined or (site.phase == "optimizer" and operator.computes):
+            for value in read:
+                source = sources.get(id(value)) if isinstance(value, float) else None
+                if source is not None and source.marks.origins[0].birth is None:
+                    del sources[id(value)]
+
+        def birth(kind: Kind) -> Blame:
+            if kind is Kind.MASK:  # routine, so it must be cheap
+                return self._birth(operator, site)
+            step = self._trace.step_count - 1
+            inputs = []
+            for position, tensor in enumerate(tensors_in(read)):
+                source = before.get(id(tensor))
+                if source is not None or id(tensor) not in before:  # else it has been overwritten
+                    value = tensor if source is None else source.value
+                    inputs.append(IntermediateValue.from_tensor(step, f"input {position}", value))
+            masked = any(s.leading()[1].kind is Kind.MASK for s in sources.values())
+            accumulates = (site.forward_operation or "").endswith("AccumulateGrad")
+            hint = STALE_GRADIENT if accumulates else BAD_DATA
+            if kind is Kind.FAULT:
+                hint = hint_for(operator.base, site, args, inputs, output, masked) or ""
+            entry = entry_for(step, operator.name, output, site)
+            return self._birth(
+                operator, site, inputs=tuple(inputs), output=entry, hint=hint or None
+            )
+
+        scaled = self._sinks.scaling and (site.phase == "backward" or site.in_scaler)
+        event = Event(operator, args, kwargs, site, output, flags, sources, birth, scaled)
+        marks = inherit(event)
+        self._ledger.record(output, marks)
+        origin = max(marks.origins, key=Origin.rank)
+        tensors = tensors_in(read)
+        if site.phase == "forward" and torch.is_grad_enabled():
+            origin.in_graph |= any(tensor.requires_grad for tensor in tensors)
+        if output.numel() == 1 and not operator.base.endswith(("min", "max")):
+            origin.summed |= operator.computes and any(tensor.numel() > 1 for tensor in tensors)
+        if origin.kind is not Kind.MASK:
+            self.latest = origin
+        if origin.kind is not Kind.MASK or site.phase == "backward":
+            self._sinks.note_trouble()
+
+    def _source(self, value: Any, operator: Operator) -> Source | None:
+        """What is known of a non-finite argument, be it a tensor or a Python number."""
+        if isinstance(value, float) and (flags := scan_number(value)):
+            # Newer PyTorch gives `x[i] = inf` as a fill, just as it does the start of a minimum.
+            unless = Kind.DATA if flags == POSITIVE_INF and operator.assigns else None
+            origin = Origin(Kind.DATA if flags == NAN else Kind.MASK, unless=unless)
+            source = Source(torch.scalar_tensor(value), flags, Marks((origin,)))
+        elif isinstance(value, Tensor) and (found := self._ledger.source(value, operator.assigns)):
+            source = found
+        else:
+            return None
+        # A number that left through .item() comes back as a constant.
+        is_number = source.value.numel() == 1 and source.marks.origins[0].birth is None
+        if is_number and self.read_out is not None:
+            flags, origin = self.read_out
+            writes_mask = operator.constant or operator.assigns or operator.rearranges
+            follows = source.flags == NAN or not (writes_mask or flags == NAN)
+            if follows and origin.kind is not Kind.MASK:
+                return source._replace(marks=Marks((origin,)))
+        return source
+
+    def _birth(self, operator: Operator, site: Site, **details: Any) -> Blame:
+        operation = operator.name
+        if site.forward_operation is not None:
+            operation = f"the gradient of {site.forward_operation}"
+        return Blame(
+            phase=site.phase,
+            operation=operation,
+            filename=site.filename,
+            lineno=site.lineno,
+            reached="",
+            module=site.module,
+            step=self._trace.step_count - 1 if operator.is_step else None,
+            steps=self._trace._recent_steps() if operator.is_step else (),
+            **details,
+        )
+
+
+def entry_for(step: int, operation: str, tensor: Tensor, site: Site) -> IntermediateValue:
+    where = {key: getattr(site, key) for key in ("phase", "module", "filename", "lineno")}
+    return IntermediateValue.from_tensor(step, operation, tensor, **where)

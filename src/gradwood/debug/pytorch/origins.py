@@ -1,0 +1,180 @@
+"""Where each NaN and Inf in memory came from."""
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwood.debug.record.blame import Blame
+from gradwood.debug.record.scan import NAN, NEGATIVE_INF, POSITIVE_INF, floats, scan
+
+# Positions among a storage's origins are bytes.
+MAX_ORIGINS = 100
+
+next_serial = itertools.count().__next__
+
+
+class Kind(Enum):
+    FAULT = "computed from good values"
+    DATA = "came from outside"
+    UNINITIALISED = "memory that nothing wrote"
+    MASK = "an infinity written on purpose"
+
+
+_WEIGHT = {Kind.FAULT: 2, Kind.DATA: 1, Kind.UNINITIALISED: 1, Kind.MASK: 0}
+
+
+@dataclass(eq=False, slots=True)
+class Origin:
+    kind: Kind
+    birth: Blame | None = None  # None for a value from outside, until something computes with it
+    unless: Kind | None = None  # what a presumed mask is, should it turn out not to be used as one
+    scaled: bool = False  # born under loss scaling, where overflow is routine
+    in_gradient: bool = False
+    in_graph: bool = False  # it has been in a result that a backward pass could start from
+    summed: bool = False  # many values that held it have become one, as in a loss
+    serial: int = field(default_factory=next_serial)
+
+    def rank(self) -> tuple[int, bool, int]:
+        """Of several origins that meet, the greatest is inherited."""
+        return _WEIGHT[self.kind], self.unless is not None, -self.serial
+
+
+class Marks(NamedTuple):
+    """One origin for all non-finite elements, or several and each element's position in them."""
+
+    origins: tuple[Origin, ...]
+    positions: Tensor | None = None
+
+    def among(self, chosen: Tensor) -> "Marks":
+        """Without the origins that no chosen element has."""
+        if self.positions is None:
+            return self
+        present = self.positions[chosen].unique()
+        origins = tuple(self.origins[position] for position in present.tolist())
+        if len(origins) <= 1:
+            return Marks(origins)
+        return Marks(origins, torch.bucketize(self.positions.contiguous(), present[:-1]).byte())
+
+
+class Source(NamedTuple):
+    """A non-finite input of an operation."""
+
+    value: Tensor
+    flags: int
+    marks: Marks
+
+    def leading(self) -> tuple[bool, Origin]:
+        """Its foremost origin, and whether that shows as NaN or +Inf: -Inf is often harmless."""
+        if self.flags != NEGATIVE_INF:
+            marks = self.marks
+            if marks.positions is not None:
+                marks = marks.among(self.value.isnan() | self.value.isposinf())
+            origin = max(marks.origins, key=Origin.rank)
+            if origin.kind is not Kind.MASK:
+                return True, origin
+        return False, max(self.marks.origins, key=Origin.rank)
+
+
+class _Record(NamedTuple):
+    marks: Marks  # positions run over the whole storage
+    item_size: int
+
+
+class Ledger:
+    """Marks by storage. Only elements that are non-finite count, so marks never go stale."""
+
+    def __init__(self) -> None:
+        self._records: weakref.WeakKeyDictionary[torch.UntypedStorage, _Record] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._sound: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def is_sound(self, tensor: Tensor) -> bool:
+        """Whether it was found finite, and no operation has spoiled it since."""
+        return torch._C._has_storage(tensor) and tensor.untyped_storage() in self._sound
+
+    def note_sound(self, tensor: Tensor) -> None:
+        if floats(tensor) is tensor and tensor.nbytes >= tensor.untyped_storage().nbytes():
+            self._sound.add(tensor.untyped_storage())
+
+    def knows(self, tensor: Tensor) -> bool:
+        values = floats(tensor)
+        return values is not None and values.untyped_storage() in self._records
+
+    def source(self, tensor: Tensor, assigned: bool = False) -> Source | None:
+        """Scan a tensor, and if it is not finite say why. `assigned`: it is `v` in `x[i] = v`."""
+        flags = scan(tensor)
+        if not flags:
+            return None
+        values = floats(tensor)
+        assert values is not None
+        record = self._records.get(values.untyped_storage())
+        if values.element_size() == 1:  # float8 supports next to no operations
+            values = values.float()
+        marks = None
+        if record is not None:
+            marks = record.marks
+            if marks.positions is not None and _fits(record, values):
+                marks = Marks(marks.origins, _view(marks.positions, values))
+                marks = marks.among(~values.isfinite())
+            elif marks.positions is not None:
+                marks = Marks((max(marks.origins, key=Origin.rank),))
+            if flags & NAN and all(origin.kind is Kind.MASK for origin in marks.origins):
+                marks = None  # changed behind PyTorch's back
+        return Source(values, flags, marks or Marks((_outsider(tensor, values, flags, assigned),)))
+
+    def record(self, tensor: Tensor, marks: Marks) -> None:
+        values = floats(tensor)
+        if values is None:
+            return
+        storage, item_size = values.untyped_storage(), values.element_size()
+        self._sound.discard(storage)
+        size = storage.nbytes() // item_size
+        old = None if values.numel() >= size else self._records.get(storage)
+        kept = old.marks.origins if old else ()
+        origins = (*kept, *(origin for origin in marks.origins if origin not in kept))
+        if len(origins) == 1 or len(origins) > MAX_ORIGINS:
+            self._records[storage] = _Record(Marks((max(origins, key=Origin.rank),)), item_size)
+            return
+        if old and old.marks.positions is not None and _fits(old, values):
+            positions = old.marks.positions
+        else:
+            positions = values.new_zeros(size, dtype=torch.uint8)
+        table = positions.new_tensor([origins.index(origin) for origin in marks.origins])
+        written = table[0] if marks.positions is None else table[marks.positions.long()]
+        _view(positions, values).copy_(written)
+        self._records[storage] = _Record(Marks(origins, positions), item_size)
+
+    def clear(self, tensor: Tensor) -> None:
+        """Note that a tensor was overwritten with finite values."""
+        values = floats(tensor)
+        if values is not None and values.nbytes >= (storage := values.untyped_storage()).nbytes():
+            self._records.pop(storage, None)
+
+
+def _fits(record: _Record, values: Tensor) -> bool:
+    """False if the storage has been resized or read as another type since it was marked."""
+    assert record.marks.positions is not None
+    marked = len(record.marks.positions) * record.item_size
+    return record.item_size == values.element_size() and marked == values.untyped_storage().nbytes()
+
+
+def _view(positions: Tensor, like: Tensor) -> Tensor:
+    return positions.as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+def _outsider(tensor: Tensor, values: Tensor, flags: int, assigned: bool) -> Origin:
+    """Judge by its looks a tensor that no traced operation made."""
+    if flags in (NEGATIVE_INF, POSITIVE_INF):
+        only_infinities_and_zeros = not values.nan_to_num(0, 0, 0).any()
+        if flags == NEGATIVE_INF:
+            certain = only_infinities_and_zeros or tensor.requires_grad
+            return Origin(Kind.MASK, unless=None if certain else Kind.DATA)
+        if only_infinities_and_zeros and not assigned:  # the start of a running minimum
+            return Origin(Kind.MASK, unless=Kind.DATA)
+    return Origin(Kind.DATA)

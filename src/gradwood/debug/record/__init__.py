@@ -1,0 +1,1 @@
+"""What a trace records, whatever ran: entries, breakpoints and blames."""

@@ -1,0 +1,80 @@
+"""A folder's checkpoints. Each run has a pair: last.ckpt and best.ckpt, last-2.ckpt and so on."""
+
+import logging
+import os
+from contextlib import closing
+from pathlib import Path
+
+from gradwood.loop.files.claims import Claim, say_taken
+from gradwood.loop.files.state_file import is_state_file, written_at
+from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.runtime.naming import existing_names
+
+LAST = "last.ckpt"
+BEST = "best.ckpt"
+
+
+class Pair:
+    """The names that one run writes to: one of its `own`, or else last.ckpt and best.ckpt.
+
+    Programs load those two by name, so an earlier run's files give them up. A live run and a file
+    that is no checkpoint don't, and this run then takes a free pair.
+    """
+
+    def __init__(self, directory: Path, own: list[Path]) -> None:
+        usual = directory / LAST
+        may_take = all(map(is_state_file, _files_of(usual)))
+        self._claim = Claim(usual, [*own, *[usual] * may_take], _is_unused)
+        self.last, self.best = self._claim.path, best_beside(self._claim.path)
+        self.is_new = self._needs_room = self.last not in own
+        if self.is_new and self.last != usual:
+            say_taken(usual, f"{self.last} and {self.best.name}")
+
+    def make_room(self) -> None:
+        """Called before each write, so a run that fails before its first has renamed nothing."""
+        if self._needs_room and (files := _files_of(self.last)):
+            with closing(Claim(self.last.with_name(LAST), [], _is_unused)) as free:
+                names = {self.last: free.path, self.best: best_beside(free.path)}
+                kept = " and ".join(str(file.rename(names[file])) for file in files)
+            logging.getLogger("gradwood").warning(f"An earlier run is kept as {kept}.")
+        self._needs_room = False
+
+    def inherit_best(self, source: Path) -> None:
+        content = source.read_bytes()  # first, since making room may rename it
+        self.make_room()
+        with atomic_writer(self.best) as stream:
+            stream.write(content)
+
+    def close(self) -> None:
+        self._claim.close()
+
+
+def _files_of(last: Path) -> list[Path]:
+    return [path for path in (last, best_beside(last)) if os.path.lexists(path)]
+
+
+def _is_unused(last: Path) -> bool:
+    return not _files_of(last)
+
+
+def best_beside(last: Path) -> Path:
+    return last.with_name(last.name.replace("last", "best", 1))
+
+
+def is_last(path: Path) -> bool:
+    return path in existing_names(path.with_name(LAST))
+
+
+def is_best(path: Path) -> bool:
+    return path in existing_names(path.with_name(BEST))
+
+
+def newest_last(directory: Path) -> Path:
+    """Return the last checkpoint of the run that wrote one most recently."""
+    found = existing_names(directory / LAST) or [directory / LAST]
+    return max(reversed(found), key=written_at) if found[1:] else found[0]
+
+
+def checkpoint_at(path: StrPath) -> Path:
+    """Return the file that a path stands for: itself, or a folder's newest."""
+    return newest_last(Path(path)) if Path(path).is_dir() else Path(path)

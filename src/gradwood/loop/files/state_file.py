@@ -1,0 +1,129 @@
+"""The checkpoint file: a nest of plain values as JSON, with its arrays beside it. No pickle."""
+
+import io
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradwood.loop.files.tensor_types import from_stored, is_storable, to_storable
+from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.files import StrPath, read_container, read_manifest, write_container
+
+KIND = "gradwood checkpoint"
+VERSION = 2
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_TENSORS = "tensors.safetensors"
+_DAMAGE = (AttributeError, EOFError, KeyError, RuntimeError, TypeError, ValueError)
+
+
+def write_state(path: Path, state: dict[str, Any], written: int | None = None) -> None:
+    """Replace the file at `path`, atomically. `written` is the time, for `written_at` to find."""
+    members: dict[str, bytes] = {}
+    tensors: dict[Any, str] = {}
+    manifest = {"written": written, "state": _encode(state, members, tensors)}
+    if tensors:
+        copies, manifest["types"] = to_storable({name: t for t, name in tensors.items()})
+        members[_TENSORS] = import_module("safetensors.torch").save(copies)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_container(path, KIND, VERSION, manifest, members)
+
+
+def written_at(path: Path) -> int:
+    """Return a checkpoint's time in nanoseconds, or 0 if there is no file.
+
+    The time in the file survives copying. An old or damaged one has only the file system's.
+    """
+    written = read_manifest(path).get("written")
+    return written if type(written) is int else path.stat().st_mtime_ns if path.exists() else 0
+
+
+def is_state_file(path: Path) -> bool:
+    return read_manifest(path).get("format") == KIND
+
+
+def read_state(path: StrPath) -> dict[str, Any]:
+    """Return the state that `write_state` was given, with its tensors on the CPU."""
+    from safetensors import SafetensorError
+
+    if not Path(path).is_file():
+        raise GradwoodError(f"There is no checkpoint at {path}. Check the path, or start afresh.")
+    manifest, members = read_container(path, KIND, VERSION)
+    try:
+        tensors = {}
+        if _TENSORS in members:
+            import_extra("torch", "torch", "A net's checkpoint")
+            stored = import_module("safetensors.torch").load(members.pop(_TENSORS))
+            tensors = from_stored(stored, manifest.get("types", {}))
+        return dict(_decode(manifest["state"], members, tensors))
+    except (*_DAMAGE, SafetensorError) as error:
+        raise GradwoodError(f"{path} is damaged ({error!r}). Use another checkpoint.") from error
+
+
+def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> Any:
+    """Plain values and lists stand for themselves; all else is {its kind: its content}."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, list | tuple):
+        plain = _PLAIN.issuperset(map(type, value))
+        items = list(value) if plain else [_encode(item, members, tensors) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, Mapping):
+        pairs = [[_encode(part, members, tensors) for part in pair] for pair in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
+        return _encode(value.item(), members, tensors)
+    if isinstance(value, bytes | bytearray):
+        members[name := f"{len(members)}.bin"] = bytes(value)
+        return {"bytes": name}
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        np.save(stream := io.BytesIO(), value, allow_pickle=False)
+        members[name := f"{len(members)}.npy"] = stream.getvalue()
+        return {"array": name}
+    if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
+        if value.is_sparse:
+            parts = (value._indices(), value._values(), tuple(value.shape))
+            return {"sparse": _encode(parts, members, tensors)}
+        if not is_storable(value):
+            raise GradwoodError(
+                f"A checkpoint can't hold a tensor of type {value.dtype} and layout "
+                f"{value.layout} on {value.device}. Make it a dense tensor, or a sparse COO one."
+            )
+        # Tied weights are one object, and are stored once.
+        name = tensors.setdefault(value, str(len(tensors)))
+        return {"tensor": name}
+    kind = "NumPy array of objects" if isinstance(value, np.ndarray) else type(value).__name__
+    raise GradwoodError(
+        f"A checkpoint can't hold a {kind}. Make each state_dict return only "
+        "numbers, text, bytes, arrays and tensors, in lists, tuples and dicts."
+    )
+
+
+def _decode(value: Any, members: dict[str, bytes], tensors: dict[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, members, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    match kind:
+        case "tuple":
+            return tuple(_decode(content, members, tensors))
+        case "dict":
+            return dict(_decode(content, members, tensors))
+        case "counter":
+            return Counter(dict(_decode(content, members, tensors)))
+        case "bytes":
+            return members[content]
+        case "array":
+            return np.load(io.BytesIO(members[content]), allow_pickle=False)
+        case "tensor":
+            return tensors[content]
+        case "sparse":
+            parts = _decode(content, members, tensors)
+            return sys.modules["torch"].sparse_coo_tensor(*parts, check_invariants=True)
+    raise ValueError(f"unknown kind of value {kind!r}")

@@ -1,0 +1,1 @@
+"""The forms of a feature matrix, behind one protocol."""

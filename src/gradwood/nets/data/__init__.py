@@ -1,0 +1,1 @@
+"""Batches: drawing, moving and joining them."""

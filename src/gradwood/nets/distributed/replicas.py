@@ -1,0 +1,140 @@
+"""One model on several workers: what keeps their weights, buffers and losses the same."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwood.nets.distributed.reduction import Reducer, wrapped_parameters
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import current
+
+
+class Replicas:
+    """Every worker calls each method together, but for `begin_average`, which is optional."""
+
+    def __init__(self, roots: list[Module]) -> None:
+        self.size = current().size
+        self._group = torch.distributed.group.WORLD
+        self._roots = roots
+        self._wrappers = _wrappers_in(roots)
+        self._trained: list[int] = []
+        self._reducers: list[Reducer] = []
+        self._begun = False
+        for wrapper in self._wrappers:
+            if wrapper.static_graph or wrapper.process_group.size() != self.size:
+                raise GradwoodError(
+                    "The Trainer can't drive a DistributedDataParallel that has static_graph=True "
+                    "or only some of the workers. Leave that option out, or pass the bare module."
+                )
+            wrapper.require_forward_param_sync = False  # or a forward pass would wait for all
+
+    def fits(self, roots: list[Module]) -> bool:
+        return self._group is torch.distributed.group.WORLD and roots == self._roots
+
+    @contextmanager
+    def driving(self) -> Iterator[None]:
+        """Within this, the user's wrappers exchange nothing of their own accord."""
+        syncing = [each for each in self._wrappers if each.require_backward_grad_sync]
+        for wrapper in syncing:
+            wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+        try:
+            yield
+        finally:
+            for wrapper in syncing:
+                wrapper.require_backward_grad_sync = True
+
+    def start_alike(self, parameters: list[Tensor]) -> None:
+        """Give every worker rank 0's parameters and buffers."""
+        tensors = [*parameters, *self._buffers()]
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            raise GradwoodError(
+                "Several workers can't train a lazy module before it has its shapes. "
+                "Call it on one batch first."
+            )
+        shapes = [(tuple(each.shape), str(each.dtype), each.requires_grad) for each in tensors]
+        first, *others = current().gather(shapes)
+        for rank, theirs in enumerate(others, 1):
+            if theirs != first:
+                raise GradwoodError(
+                    f"Worker {rank}'s model differs from worker 0's in the number, shape, type or "
+                    "requires_grad of its tensors. Build the same model on every worker."
+                )
+        _broadcast(tensors, 0)
+
+    def begin_average(self, parameters: list[Tensor]) -> None:
+        """Let the exchange run alongside the backward pass that comes next."""
+        self._wrap(parameters)
+        self._begun = True
+        # Two at once would interleave their messages differently on each worker.
+        for reducer in self._reducers[:1]:
+            reducer.begin()
+
+    def average(self, parameters: list[Tensor]) -> None:
+        """Replace each gradient by its mean over the workers, and share the buffers."""
+        if not self._begun:
+            self._wrap(parameters)
+        self._begun = False
+        used = [flag for reducer in self._reducers for flag in reducer.finish()]
+        counts = np.array([*used, *[0] * self.size], np.int64)
+        counts[len(used) + current().rank] = any(used)
+        current().add_up(counts)
+        held = (each for reducer in self._reducers for each in reducer.parameters)
+        for parameter in compress(held, counts == 0):
+            parameter.grad = None  # zeros would still decay it, and move it by its momentum
+        _broadcast(self._buffers(), int(counts[len(used) :].argmax()))
+
+    def _wrap(self, parameters: list[Tensor]) -> None:
+        trained = [each for each in parameters if each.requires_grad]
+        if (identities := list(map(id, trained))) == self._trained:
+            return
+        self._trained, self._reducers = identities, [Reducer(each) for each in self._wrappers]
+        taken = {each for wrapper in self._wrappers for each in wrapped_parameters(wrapper)}
+        if rest := [each for each in trained if each not in taken]:
+            self._reducers.append(Reducer.over(rest, self._roots))
+
+    def _buffers(self) -> list[Tensor]:
+        own = {
+            buffer
+            for wrapper in self._wrappers
+            for name, buffer in wrapper.module.named_buffers()
+            if not wrapper.broadcast_buffers or name in wrapper.parameters_to_ignore
+        }
+        buffers = dict.fromkeys(buffer for root in self._roots for buffer in root.buffers())
+        return [buffer for buffer in buffers if buffer not in own]
+
+
+def is_first() -> bool:
+    """Say whether this is rank 0 or on its own, without waiting for any other worker."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return not torch.distributed.get_rank()
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+def added_up(*values: float) -> list[float]:
+    """Return each value's sum over the workers, taken in the order of their ranks."""
+    workers = current()
+    table = np.zeros((workers.size, len(values)))
+    table[workers.rank] = values
+    workers.add_up(table.view(np.int64))  # the other rows are zeros, so every bit arrives
+    return [sum(column) for column in table.T.tolist()]
+
+
+def _wrappers_in(roots: list[Module]) -> list[DistributedDataParallel]:
+    modules = dict.fromkeys(module for root in roots for module in root.modules())
+    return [module for module in modules if isinstance(module, DistributedDataParallel)]
+
+
+def _broadcast(tensors: Iterable[Tensor], source: int) -> None:
+    # An expanded view can't be written to, so it is a constant.
+    dense = [each.detach() for each in tensors if each.layout is torch.strided]
+    if writable := [each for each in dense if 0 not in each.stride()]:
+        library: Any = torch.distributed
+        library._broadcast_coalesced(library.group.WORLD, writable, 2**26, source)

@@ -1,0 +1,1 @@
+"""The state of a model: parameters, buffers, modes and random streams."""

@@ -1,0 +1,1 @@
+"""From batches to an optimizer's updates."""

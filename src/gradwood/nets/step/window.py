@@ -1,0 +1,71 @@
+"""An accumulation window: the batches since the last update, and its form in a checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwood.nets.data.batch import Batch
+from gradwood.nets.state.modules import SavedBuffer
+from gradwood.nets.state.randomness import RandomState
+
+LossOf = Callable[[Batch], Tensor]
+
+_TOTALS = ("count", "size", "expected_size", "loss_sum", "spoiled")
+
+
+@dataclass
+class Window:
+    """The totals are over all workers. `buffers` and `replays` let this one run its batches again.
+
+    Each loss is weighted by size / expected_size, and the sum is corrected once the true size is
+    known. With equal batches the correction is 1, so the bits are those of the usual `loss / k`.
+    """
+
+    buffers: list[SavedBuffer]
+    count: int = 0
+    size: float = 0.0
+    expected_size: float = 0.0
+    loss_sum: float = 0.0
+    spoiled: bool = False
+    averaged: bool = False
+    replays: list[tuple[LossOf, Batch, RandomState]] = field(default_factory=list)
+
+    def state_dict(self, parameters: list[Tensor], with_batches: bool) -> dict[str, Any]:
+        replays = self.replays if with_batches else []
+        return {
+            "totals": {name: getattr(self, name) for name in _TOTALS},
+            "gradients": [parameter.grad for parameter in parameters],
+            "replays": [((*batch, batch.size), random) for _, batch, random in replays],
+        }
+
+    def load_state_dict(
+        self, state: dict[str, Any], parameters: list[Tensor], loss_of: LossOf
+    ) -> None:
+        vars(self).update({name: state["totals"][name] for name in _TOTALS})
+        self.replays = [(loss_of, Batch(*parts), random) for parts, random in state["replays"]]
+        for parameter, gradient in zip(parameters, state["gradients"], strict=True):
+            parameter.grad = None if gradient is None else _laid_out_like(parameter, gradient)
+
+
+def share_of(states: list[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
+    """Return a worker's part of a saved window. In a group of another size, rank 0 takes it all."""
+    if len(states) == size:
+        return states[rank]
+    taken = [] if rank else states
+    gradients = []
+    for index in range(len(states[0]["gradients"])):
+        parts = [part for state in taken if (part := state["gradients"][index]) is not None]
+        gradients.append(reduce(torch.add, parts) * (size / len(states)) if parts else None)
+    replays = [replay for state in taken for replay in state["replays"]]
+    return states[0] | {"gradients": gradients, "replays": replays}
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """The order in memory decides the order of the norm's sum, and so its bits."""
+    if gradient.is_sparse:
+        return gradient.to(parameter.device)
+    return torch.empty_like(parameter).copy_(gradient)

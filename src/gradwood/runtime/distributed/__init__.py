@@ -1,0 +1,1 @@
+"""Workers in several processes, over torch.distributed."""

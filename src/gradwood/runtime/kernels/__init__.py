@@ -1,0 +1,1 @@
+"""Compiling and caching kernels, and what they need beyond Numba."""

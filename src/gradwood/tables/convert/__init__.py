@@ -1,0 +1,1 @@
+"""A whole column's cells to numbers, timestamps or category codes."""

@@ -1,0 +1,177 @@
+"""One input file's contents: unpacked, in UTF-8, and the same for as long as they are read."""
+
+import codecs
+import io
+import os
+import re
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
+from gradwood.tables.files.compression import packing_of, table_in_zip, unpack
+from gradwood.tables.files.temporary import TemporaryFile
+
+LONGEST_LINE = 2_000_000  # bytes
+
+_BLOCK = 1 << 18
+
+
+@dataclass
+class File:
+    name: str  # as the user knows it
+    stored: Path | TemporaryFile
+    stamp: tuple[int, ...] = ()  # changes whenever the file does
+    size: int = 0  # as stored
+    packing: str = ""
+    member: str = ""  # of a zip archive
+    encoding: str | None = None  # if it is not UTF-8
+    checked: bool = False  # whether it has been read to its end, and so past its checksums
+
+    @classmethod
+    def at(cls, stored: StrPath | TemporaryFile, name: str) -> "File":
+        file = cls(name, stored if isinstance(stored, TemporaryFile) else Path(stored).absolute())
+        with file._open_stored() as stream:
+            status = os.fstat(stream.fileno())
+            file.stamp, file.size = _stamp(status), status.st_size
+            file.packing = packing_of(stream.read(16))
+            if file.packing == "zip":
+                member = table_in_zip(stream, name)
+                file.packing, file.member = ("", "") if member is None else ("zip", member)
+        return file
+
+    @classmethod
+    def copied(cls, blocks: Iterable[bytes], name: str) -> "File":
+        """Return a temporary file of these bytes."""
+        return cls.at(TemporaryFile.of(blocks, f"a copy of {name}"), name)
+
+    def decoded(self, encoding: str | None) -> "File":
+        """Return this file, to be read in an encoding."""
+        if encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
+            return self
+        return replace(self, encoding=encoding)
+
+    def blocks(self, size: int = _BLOCK) -> Generator[bytes, None, None]:
+        with self._open_stored() as stored:
+            blocks: Iterator[bytes] = iter(partial(stored.read, size), b"")
+            if self.packing:
+                blocks = unpack(stored, self.packing, self.member, self.name, size)
+            if self.encoding is not None:
+                blocks = (text.encode() for text in codecs.iterdecode(blocks, self.encoding))
+            try:
+                yield from blocks
+            except UnicodeError as error:
+                raise GradwoodError(
+                    f"{self.name} is not {self.encoding} text ({getattr(error, 'reason', error)}). "
+                    "Give another --encoding."
+                ) from error
+        self.checked = True
+
+    def open(self) -> IO[bytes]:
+        if self.packing or self.encoding:
+            return io.BufferedReader(_Stream(self.blocks(1 << 16)))
+        return self._open_stored()
+
+    def head(self, size: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines with their ends, or name the one that is not text."""
+        with io.TextIOWrapper(self.open(), "utf-8-sig", "surrogateescape", newline="") as text:
+            for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} is not UTF-8 text. Give its encoding, such "
+                        "as --encoding cp1252 (Excel's CSV in western countries) or "
+                        "--encoding utf-16."
+                    )
+                if "\0" in line:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} has NUL bytes, which UTF-8 text does not. "
+                        "Remove them, or give --encoding utf-16-le if that is its encoding."
+                    )
+                if len(line) >= LONGEST_LINE:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} is longer than the limit of "
+                        f"{LONGEST_LINE:,} bytes. Save the table as Parquet."
+                    )
+                yield line
+
+    def plain(self, keep_gzip: bool = False) -> "File":
+        """Return this file, or a copy, with its contents stored as they are read."""
+        if self.encoding or (self.packing and not (keep_gzip and self.packing == "gzip")):
+            return File.copied(self.blocks(), self.name)
+        return self
+
+    @contextmanager
+    def path(self) -> Iterator[str]:
+        """Yield a path to the stored bytes for a library, whatever is in the file's own name."""
+        with self._open_stored() as stream:
+            if os.name == "nt":
+                yield os.fspath(stream.name)
+                return
+            os.lseek(stream.fileno(), 0, os.SEEK_SET)  # on macOS the path shares this position
+            folder = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
+            yield f"{folder}/{stream.fileno()}"
+
+    def check_checksums(self) -> None:
+        if self.packing and not self.checked:
+            for _ in replace(self, encoding=None).blocks():
+                pass
+            self.checked = True
+
+    def check_unchanged(self) -> None:
+        if isinstance(self.stored, Path) and not (
+            self.stored.exists() and _stamp(self.stored.stat()) == self.stamp
+        ):
+            raise GradwoodError(
+                f"{self.name} changed while it was being read. Try again once nothing is writing "
+                "to it."
+            )
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Refuse a file that changes, and blame a change or damage for any error that it causes."""
+        try:
+            yield
+        except Exception:
+            self.check_unchanged()
+            self.check_checksums()
+            raise
+        self.check_unchanged()
+
+    def _open_stored(self) -> IO[bytes]:
+        if isinstance(self.stored, TemporaryFile):
+            return self.stored.reader()
+        try:
+            return open(self.stored, "rb")
+        except OSError as error:
+            raise GradwoodError(f"{self.name} cannot be read: {error.strerror}.") from error
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    """Stricter than `files.stamp`: a copy over an input may keep its size and modification time."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, blocks: Generator[bytes, None, None]) -> None:
+        self._blocks, self._rest = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+    def close(self) -> None:
+        self._blocks.close()
+        super().close()

@@ -1,0 +1,65 @@
+"""Telling a format by a file's first bytes: standard input has no suffix, and suffixes mislead."""
+
+import re
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.files.compression import packing_of
+
+_READ = {
+    "Parquet": rb"PAR1[\0-\x1f]",
+    "Feather": rb"ARROW1\0\0|\xff{4}...\0.\0\0\0",
+    "ORC": rb"ORC[\0-\x08\x0b\x0c\x0e-\x1f]|ORC.{0,8}\0",
+    "workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+    "NumPy": rb"\x93NUMPY",
+    "Stata": rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01",
+    "SPSS": rb"\$FL[23]@\(#\)",
+    "SPSS portable": rb".{40,42}ASCII SPSS PORT FILE",
+    "SAS": rb"\0{12}\xc2\xea\x81\x60",
+    "SAS transport": rb"HEADER RECORD\*{7}LIB",
+    "ARFF": rb"(?i)(?:\xef\xbb\xbf)?(?:\s*+%[^\r\n]*+)*+\s*@relation\s",
+}
+_NAMED = {
+    "a Python pickle": rb"\x80[\x02-\x05]",
+    "an HDF5 file": rb"\x89HDF\r\n",
+    "a NetCDF file": rb"CDF[\x01\x02\x05]",
+    "a MATLAB file": rb"MATLAB \d\.\d MAT",
+    "an SQLite database": rb"SQLite format 3\0",
+    "a DuckDB database": rb".{8}DUCK.\0",
+    "an Access database": rb"\0\x01\0\0Standard (?:Jet|ACE) DB",
+    "an R data file (RDS or RData)": rb"RD[ABX][23]\n|[XB]\n\0\0\0[\x02\x03]",
+    "an Avro file": rb"Obj\x01",
+    "a Feather file of version 1": rb"FEA1.*\0",
+    "an encrypted Parquet file": rb"PARE.*\0",
+    "a tar archive": rb".{257}ustar[\0 ]",
+    "a 7-Zip archive": rb"7z\xbc\xaf",
+    "a RAR archive": rb"Rar!\x1a",
+    "packed with compress": rb"\x1f\x9d",
+    "a PDF document": rb"%PDF-\d",
+    "an image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.*\0",
+    "HTML or XML": rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:\?xml |!doctype |html[\s>]|table[\s>])",
+}
+# Text in UTF-16 has NUL bytes too, but few of these.
+_CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19\x1c\x1d]")
+_WIDE_TEXT = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
+
+
+def format_of(head: bytes, name: str, is_text: bool) -> str:
+    """Return a format that is read, or "" for other text. Refuse any other by its name.
+
+    is_text  whether the user has said so, by giving an encoding or a delimiter
+    """
+    for format, start in _READ.items():
+        if re.match(start, head, re.DOTALL):
+            return format
+    if name.lower().endswith(".parquet"):
+        return "Parquet"  # whose reader will say that it is damaged
+    if packing := packing_of(head):
+        raise GradwoodError(f"{name} is packed a second time, with {packing}. Unpack it first.")
+    kind = next((kind for kind, start in _NAMED.items() if re.match(start, head, re.DOTALL)), "")
+    is_binary = b"\0" in head and len(_CONTROL.findall(head)) > len(head) / 50
+    if kind or (is_binary and not is_text and not head.startswith(_WIDE_TEXT)):
+        raise GradwoodError(
+            f"{name} is {kind or 'a binary file of an unknown kind'}, which gradwood does not "
+            "read. Save the table in it as Parquet or CSV."
+        )
+    return ""

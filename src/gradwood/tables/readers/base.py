@@ -1,0 +1,93 @@
+"""What every format's reader provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
+
+from gradwood.matrix.sparse import SparseRows
+from gradwood.tables.schema.column import Column
+from gradwood.tables.values.arrow import Arrow
+
+SAMPLE_ROWS = 1000
+
+
+class Span(NamedTuple):
+    """A run of rows, as fractions of them all."""
+
+    start: Fraction
+    stop: Fraction
+
+    def of(self, n_rows: int) -> tuple[int, int]:
+        return int(self.start * n_rows), int(self.stop * n_rows)
+
+
+WHOLE = Span(Fraction(0), Fraction(1))
+
+
+@dataclass(frozen=True)
+class Request:
+    """The columns to read, by position.
+
+    Text files may read a column as numbers to save time, but never those in `text`. `trained`
+    has what the model that is to score the rows knows. Only a `divisible` part heeds the span.
+    """
+
+    columns: tuple[int, ...]
+    batch_rows: int
+    text: frozenset[int] = frozenset()
+    trained: Mapping[int, Column] = field(default_factory=dict)
+    span: Span = WHOLE
+
+
+class Batch(NamedTuple):
+    columns: list[Arrow]  # in the request's order
+    n_rows: int
+    sparse: SparseRows | None = None
+
+
+def in_batches(columns: list[Arrow], n_rows: int, batch_rows: int) -> Iterator[Batch]:
+    for start in range(0, n_rows, batch_rows):
+        size = min(batch_rows, n_rows - start)
+        yield Batch([values.slice(start, size) for values in columns], size)
+
+
+class Part(ABC):
+    """One file or frame of a source."""
+
+    #: Whether numbers are stored as such, so that digits stored as text are meant as text.
+    typed = True
+    #: The decimal mark to assume for a value such as 1.234, if the file shows none.
+    usual_mark: str | None = "."
+    default_target: str | None = None
+    index: tuple[str, ...] = ()  # the columns that were a pandas index
+    named = True  # False if the names are only positions
+    sparse = False
+    divisible = False  # whether some of its rows can be read without the rest
+    guesses_types = False  # whether it reads text as numbers to save time
+    #: The fields of `ReadOptions` about a format that this one heeds.
+    options_used: tuple[str, ...] = ()
+    #: Added to a message about a column that is not there.
+    advice = ""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.names: list[str] = []
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def batches(self, request: Request) -> Iterator[Batch]: ...
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:  # a file may be read twice
+            self.notes.append(text)
+
+    def where(self, row: int) -> str:
+        return f"row {row + 1} of {self.name}"
+
+    def sample(self) -> list[Arrow]:
+        """Return the first rows of every column."""
+        request = Request(tuple(range(len(self.names))), batch_rows=SAMPLE_ROWS)
+        first = next(self.batches(request), Batch([], 0))
+        return [values[:SAMPLE_ROWS] for values in first.columns]

@@ -1,0 +1,189 @@
+"""A CSV's rows, read by DuckDB in the quickest of three ways that the file allows.
+
+1. Columns whose first rows are plain decimals are read as numbers, and the rest as text.
+   Once a number is seen to be missing, the file's widths are checked in a pass of their own.
+2. If a later cell is not a number, every column is read as text.
+3. If DuckDB refuses the file, Python's csv module goes through it, and either names the broken
+   line or writes a regular copy for DuckDB.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.files.input_file import LONGEST_LINE, File
+from gradwood.tables.readers import duckdb
+from gradwood.tables.readers.csv.byte_scan import survey
+from gradwood.tables.readers.csv.records import Record
+from gradwood.tables.readers.csv.rewrite import regular_copy
+from gradwood.tables.readers.csv.sniff import Layout
+from gradwood.tables.readers.layout.header import PADDING, is_quantity, mostly, repeats_note
+from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text
+
+
+class DataRows(NamedTuple):
+    """Which of a file's rows are data."""
+
+    lines_above: int
+    skips_repeats: bool  # of the header
+
+
+def records_of(file: File, layout: Layout, data: DataRows) -> Iterator[Record]:
+    return layout.dialect.records(file.lines(), data.lines_above, file.name, whole=True)
+
+
+class CsvQuery:
+    """One reading of a file. Any copy that it makes goes with it."""
+
+    def __init__(
+        self, file: File, layout: Layout, data: DataRows, threads: int, note: Callable[[str], None]
+    ) -> None:
+        self._layout, self._data, self._threads, self._note = layout, data, threads, note
+        self._file, self._is_copy = file, False
+        if layout.irregular:
+            self._copy()
+        self._file = self._file.plain(keep_gzip=True)
+        self._found = survey(self._file)
+
+    def rows(self, numbers: set[int], nullable: set[int], batch_rows: int) -> Iterator[Any]:
+        """Yield batches of every column. In `nullable` columns, gaps with no quotes are null."""
+        if self._found.false_numbers or not self._file.size:
+            numbers = set()
+        gaps = any(row[at] in MISSING for row in self._layout.sample for at in numbers)
+        done = skipped = 0  # rows yielded, which a new attempt passes over
+        while self._file.size:
+            seen = skipped = 0
+            nulls = (numbers if gaps else set()) | nullable
+            try:
+                if nulls:
+                    self._check_widths()
+                for read in self._read(numbers, nulls, batch_rows, quoted_nulls=not nullable):
+                    rows = self._data_rows(read)
+                    fresh = rows.slice(min(len(rows), max(0, done - seen)))
+                    seen += len(rows)
+                    skipped += len(read) - len(rows)
+                    done += len(fresh)
+                    yield fresh
+                break
+            except duckdb.ReadError as error:
+                if numbers and not gaps:
+                    gaps = True
+                elif numbers:
+                    numbers, gaps = set(), False
+                else:
+                    self._copy(error)
+        if skipped:
+            self._note(repeats_note(skipped, self._file.name))
+
+    def text(self, columns: list[int], n_rows: int, batch_rows: int) -> Iterator[list[Arrow]]:
+        """Yield some columns of the first rows again."""
+        for rows in self.rows(set(), set(), batch_rows):
+            if len(rows := rows.slice(0, max(0, n_rows))):
+                yield [rows[at] for at in columns]
+            n_rows -= len(rows)
+
+    def meaning_of_na(self, columns: set[int]) -> tuple[set[int], set[int]]:
+        """Return the columns in which a quoted NA is a word, and those whose every NA is a gap.
+
+        Quotes tell nothing in a file that quotes every cell, or that quotes NA among numbers too.
+        """
+        with_word: set[int] = set()
+        if columns and self._found.quoted_na and not self._layout.quotes_all:
+            with_word = self._columns_with_quoted_na()
+        cells = {at: [row[at] for row in self._layout.sample] for at in with_word}
+        if any(mostly(is_quantity, cells[at]) for at in with_word):
+            return set(), set()
+        with_word = {at for at in with_word if not mostly(_is_measure, cells[at])}
+        return columns & with_word, (columns & self._layout.quoted) - with_word
+
+    def _columns_with_quoted_na(self) -> set[int]:
+        every = range(len(self._layout.names))
+        tests = ", ".join(f"bool_or(c{at} = 'NA')" for at in every)
+        try:
+            (found,) = self._read(set(), set(every), query=f"SELECT {tests}", quoted_nulls=False)
+        except duckdb.ReadError as error:
+            self._copy(error)
+            return self._columns_with_quoted_na()
+        return {at for at in every if found[at][0].as_py()}
+
+    def _copy(self, error: Exception | None = None) -> None:
+        if self._is_copy:
+            raise GradwoodError(f"{self._file.name} cannot be read as CSV: {error}") from error
+        records = records_of(self._file, self._layout, self._data)
+        self._file, notes = regular_copy(records, self._layout, self._file.name)
+        self._is_copy = True
+        for note in notes:
+            self._note(note)
+
+    def _check_widths(self) -> None:
+        """DuckDB overlooks a surplus field that spells null, as gaps among numbers must.
+
+        A stray delimiter would then shift, unseen, a row that ends in a missing value.
+        """
+        for _ in self._read(set(), set(), query="SELECT count(*)"):
+            pass
+
+    def _data_rows(self, rows: Any) -> Any:
+        """Drop rows that repeat the header, as in files that were joined."""
+        count = len(self._layout.names)
+        named, surplus = rows.columns[:count], rows.columns[count:]
+        if surplus and len(_rows_equal_to(surplus, [""] * len(surplus))) < len(rows):
+            raise duckdb.ReadError("a row has more fields than there are names")
+        if self._data.skips_repeats and len(repeats := _rows_equal_to(named, self._layout.header)):
+            return rows.filter(~np.isin(np.arange(len(rows)), repeats))
+        return rows
+
+    def _read(
+        self,
+        numbers: set[int],
+        nullable: set[int],
+        batch_rows: int | None = None,
+        query: str = "",
+        quoted_nulls: bool = True,
+    ) -> Iterator[Any]:
+        every = range(self._layout.width)
+        types = ", ".join(f"c{at}: '{'DOUBLE' if at in numbers else 'VARCHAR'}'" for at in every)
+        nulls = ", ".join(map(duckdb.literal, MISSING)) if nullable else "chr(1)"  # no null
+        text = ", ".join(f"'c{at}'" for at in every if at not in numbers and at not in nullable)
+        place = f"skip = {self._data.lines_above}, "
+        place += f"delim = {duckdb.literal(self._layout.dialect.delimiter)}"
+        if self._is_copy:  # DuckDB takes the first line break for the file's kind, even in quotes
+            place = r"delim = ',', new_line = '\r\n'"
+        arguments = f"""
+            auto_detect = false, header = false, {place}, quote = '"', escape = '"',
+            max_line_size = {LONGEST_LINE}, buffer_size = {2 * LONGEST_LINE},
+            columns = {{{types}}}, nullstr = [{nulls}], allow_quoted_nulls = {quoted_nulls}
+            {f", force_not_null = [{text}]" if text else ""}"""
+        return duckdb.read(self._file, "read_csv", arguments, self._threads, batch_rows, query)
+
+
+def _is_measure(cell: str) -> bool:
+    """Tell whether text may be a date or a number with a unit, among which NA is a gap."""
+    return re.search(r"^\W?[\d.,]+ ?\D+$|\d{4}|\d\D+\d+\D+\d", cell) is not None
+
+
+def _rows_equal_to(columns: list[Arrow], cells: list[str]) -> Array:
+    """Return the positions of the rows with these cells, once trimmed."""
+    found = None
+    for values, cell in sorted(zip(columns, cells, strict=True), key=lambda x: is_text(x[0].type)):
+        if found is not None:
+            values = values.take(pa.array(found))
+        if is_text(values.type):
+            equal = flags(pc.equal(pc.utf8_trim(values, PADDING), cell))
+        elif cell in MISSING:
+            equal = flags(pc.is_null(values))
+        else:
+            try:
+                equal = flags(pc.equal(values, float(cell)))
+            except ValueError:  # a word would have stopped the reading of numbers
+                return np.arange(0)
+        found = np.flatnonzero(equal) if found is None else found[equal]
+        if not len(found):
+            break
+    return np.arange(0) if found is None else found

@@ -1,0 +1,184 @@
+"""CSV and its relatives: which of a file's rows are records, and how its columns are delivered."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.files.input_file import File
+from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.readers.csv.query import CsvQuery, DataRows, records_of
+from gradwood.tables.readers.csv.rewrite import is_record
+from gradwood.tables.readers.csv.sniff import find_layout
+from gradwood.tables.readers.layout import header
+from gradwood.tables.readers.layout.footer import (
+    MAX_FOOTER_ROWS,
+    footer_note,
+    footer_start,
+    may_be_footer,
+)
+from gradwood.tables.readers.layout.numeric_header import header_notes
+from gradwood.tables.schema.column import Column
+from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text, texts
+from gradwood.tables.values.numbers import are_versions
+from gradwood.tables.values.options import ReadOptions
+
+_PLAIN = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
+_POINT_BEYOND_DOUBT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)
+_LONGEST_VERSION = 7  # as in 2024.10
+_MAX_ROWS_COUNTED = 100_000  # to find a line's number for a note
+
+
+class CsvFile(Part):
+    typed = False
+    guesses_types = True
+    options_used = ("encoding", "delimiter", "header", "skip_rows")
+
+    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
+        super().__init__(file.name)
+        self._file, self._options, self._threads = file, options, threads
+        self._layout = layout = find_layout(file, options)
+        self.names = layout.names
+        self.named = options.header
+        if len(self.names) == 1:
+            self.advice = " If it has more columns, give --delimiter or --skip-rows."
+        elif self.named:
+            self.advice = " If those are not its column names, give --no-header or --skip-rows."
+        self.usual_mark = None if layout.dialect.delimiter == ";" else "."
+        self.notes += layout.notes
+        self._data = DataRows(layout.lines_above, False)  # as the last request settled them
+
+    def sample(self) -> list[Arrow]:
+        return [texts(cells) for cells in zip(*self._layout.sample, strict=True)]
+
+    def where(self, row: int) -> str:
+        rows = (
+            record
+            for record in records_of(self._file, self._layout, self._data)
+            if is_record(record.cells, self._layout)
+            and not (self._data.skips_repeats and header.spells(record.cells, self._layout.header))
+        )
+        try:
+            return f"line {next(islice(rows, row, None)).line} of {self.name}"
+        except (GradwoodError, StopIteration):  # the file has gone or changed since it was read
+            return super().where(row)
+
+    def batches(self, request: Request) -> Iterator[Batch]:
+        layout, trained = self._layout, request.trained
+        place = f"line {layout.header_line} of {self.name}"
+        for note in header_notes(layout.verdict, place, trained):
+            self.note(note)
+        above = layout.lines_above
+        if (second := layout.second_header) and not header.has_known_cell(second.cells, trained):
+            above = second.last_line
+            self.note(header.second_header_note(f"line {second.line} of {self.name}"))
+        self._data = DataRows(above, header.can_repeat(layout.header, layout.sample, trained))
+
+        reading = CsvQuery(self._file, layout, self._data, self._threads, self.note)
+        # Whether NA is a gap matters to a model only where it knows such a category.
+        asked = {at for at in request.columns if not trained or _knows_na(trained.get(at))}
+        declared, undeclared = reading.meaning_of_na(asked)
+        numbers = self._plain_columns(request)
+
+        def column(values: Arrow, at: int) -> Arrow:
+            if at in declared:
+                return pc.dictionary_encode(_without(values, set(MISSING) - {"NA"}))
+            return _without(values, {"NA"}) if at in undeclared and at not in numbers else values
+
+        read = reading.rows(numbers, declared, request.batch_rows)
+        for rows in self._without_footer(read, reading, request):
+            yield Batch([column(rows[at], at) for at in request.columns], len(rows))
+
+    def _without_footer(
+        self, batches: Iterator[Any], reading: CsvQuery, request: Request
+    ) -> Iterator[Any]:
+        """Hold back rows that may be a footer, until data below them shows that they are not."""
+        sample, done = self._layout.sample, 0
+        held: list[Any] = []
+        for rows in batches:
+            if end := _end_of_data(rows, sample):
+                yield from (*held, rows.slice(0, end))
+                held, done = [], done + sum(map(len, held)) + end
+            if end < len(rows):
+                held.append(rows.slice(end))
+        firsts = np.cumsum([0, *map(len, held)])
+        filled = [
+            (int(first + at), rows, at)
+            for first, rows in zip(firsts, held, strict=False)
+            for at in _filled_rows(rows)
+        ]
+        last = filled[-MAX_FOOTER_ROWS:]
+        start = footer_start(
+            [_cells_of(rows, at) for _, rows, at in last],
+            sample,
+            request.trained,
+            lambda at, columns: reading.text(columns, done + last[at][0], request.batch_rows),
+        )
+        kept = int(firsts[-1])
+        if count := len(last) - start:
+            kept = filled[-count - 1][0] + 1 if count < len(filled) else 0  # gaps set it apart
+            row = done + last[start][0]
+            place = self.where(row) if row < _MAX_ROWS_COUNTED else super().where(row)
+            self.note(footer_note(count, place))
+        for first, rows in zip(firsts, held, strict=False):
+            yield rows.slice(0, max(0, kept - first))
+
+    def _plain_columns(self, request: Request) -> set[int]:
+        """Return the columns to read as numbers. Whole ones may yet prove to be codes."""
+        if self._options.decimal == ",":
+            return set()
+        plain, has_commas = set(), self._layout.dialect.delimiter == ","
+        for at in set(request.columns) - request.text:
+            cells = {row[at] for row in self._layout.sample}.difference(MISSING)
+            if cells and all(map(_PLAIN.fullmatch, cells)) and not _are_versions(cells):
+                whole = not any("." in cell for cell in cells)
+                known = whole and at in request.trained and has_commas
+                if known or any(map(_POINT_BEYOND_DOUBT.match, cells)):
+                    plain.add(at)
+        return plain
+
+
+def _end_of_data(rows: Any, sample: list[list[str]]) -> int:
+    """Return the position after the last row that is neither all gaps nor perhaps a footer."""
+    if len(rows):
+        cells = _cells_of(rows, len(rows) - 1)
+        if not header.is_empty(cells) and not may_be_footer(cells, sample):
+            return len(rows)  # as nearly always
+    for count, at in enumerate(_filled_rows(rows)[::-1]):
+        if count == MAX_FOOTER_ROWS or not may_be_footer(_cells_of(rows, at), sample):
+            return int(at) + 1
+    return 0
+
+
+def _filled_rows(rows: Any) -> Array:
+    filled = np.zeros(len(rows), bool)
+    for values in rows.columns:
+        if is_text(values.type):
+            filled |= flags(pc.not_equal(pc.utf8_trim_whitespace(values), ""))
+        else:
+            filled |= flags(pc.is_valid(values))
+    return np.flatnonzero(filled)
+
+
+def _cells_of(rows: Any, at: int) -> list[str]:
+    cells = (values[at].as_py() for values in rows.columns)
+    return ["" if cell is None else str(cell) for cell in cells]
+
+
+def _are_versions(cells: set[str]) -> bool:
+    return max(map(len, cells)) <= _LONGEST_VERSION and are_versions(texts(list(cells)))
+
+
+def _knows_na(column: Column | None) -> bool:
+    return column is not None and "NA" in column.categories
+
+
+def _without(values: Arrow, gaps: set[str]) -> Arrow:
+    is_gap = pc.is_in(values, pa.array(sorted(gaps), values.type))
+    return pc.if_else(is_gap, None, values) if pc.any(is_gap).as_py() else values

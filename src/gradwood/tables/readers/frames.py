@@ -1,0 +1,129 @@
+"""Tables in memory, as Arrow columns. Numbers never pass through text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gradwood.runtime.errors import GradwoodError
+from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.values.arrow import Arrow, standard, texts
+from gradwood.tables.values.names import tidy_names
+
+NAME = "the table"
+_GAPS = ("None", "nan", "NaT", "<NA>")
+
+
+class InMemory(Part):
+    """Columns that are converted only when they are asked for."""
+
+    def __init__(self, name: str, names: list[str], columns: Sequence[Any]) -> None:
+        super().__init__(name)
+        self.names = names
+        self._columns = columns
+        lengths = {len(column) for column in columns}
+        if len(lengths) != 1:
+            problem = "columns of different lengths" if lengths else "no columns"
+            raise GradwoodError(f"{name} has {problem}.")
+        (self._n_rows,) = lengths
+
+    def batches(self, request: Request) -> Iterator[Batch]:
+        columns = [_to_arrow(self._columns[at]) for at in request.columns]
+        step = request.batch_rows
+        for start in range(0, self._n_rows, step):
+            n_rows = min(step, self._n_rows - start)
+            yield Batch([values.slice(start, n_rows) for values in columns], n_rows)
+
+
+def frame_part(frame: Any) -> Part:
+    """Return the reader of a data frame, an Arrow table, dicts or a matrix."""
+    if isinstance(frame, np.ndarray) and frame.ndim == 2:
+        part = InMemory(NAME, [f"f{at}" for at in range(frame.shape[1])], list(frame.T))
+        part.named = False
+        return part
+    if isinstance(frame, list) and frame and all(isinstance(row, Mapping) for row in frame):
+        keys = dict.fromkeys(key for row in frame for key in row)
+        frame = {key: [row.get(key) for row in frame] for key in keys}
+    if isinstance(frame, Mapping) or (hasattr(frame, "iloc") and frame.ndim == 2):
+        # Column by column, since one column of mixed objects stops pandas' own conversion.
+        index = _named_index(frame) if hasattr(frame, "iloc") else []
+        pairs = [*frame.items(), *index]
+        for name, column in pairs:
+            if isinstance(column, str) or not hasattr(column, "__len__"):
+                raise GradwoodError(
+                    f"Column {name!r} of {NAME} is a single value. Put it in a list: [{column!r}]."
+                )
+        names, columns = [name for name, _ in pairs], [column for _, column in pairs]
+        part = InMemory(NAME, tidy_names(names, NAME), columns)
+        part.index = tuple(part.names[len(pairs) - len(index) :])
+        return part
+    table = arrow_table(frame)
+    return InMemory(NAME, tidy_names(table.column_names, NAME), table.columns)
+
+
+def _named_index(frame: Any) -> list[tuple[Any, Any]]:
+    """Return the levels of a pandas index that have names of their own, as Parquet stores them."""
+    taken, found = {str(name).strip() for name in frame.columns} | {""}, []
+    for level, name in enumerate(frame.index.names):
+        if name is not None and str(name).strip() not in taken:
+            taken.add(str(name).strip())
+            found.append((name, frame.index.get_level_values(level)))
+    return found
+
+
+def arrow_table(frame: Any) -> Any:
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        return frame
+    if isinstance(frame, pa.RecordBatchReader):
+        return frame.read_all()
+    import narwhals
+
+    wrapped = narwhals.from_native(frame, pass_through=True)
+    if isinstance(wrapped, narwhals.LazyFrame):
+        wrapped = wrapped.collect()
+    if not isinstance(wrapped, narwhals.DataFrame):
+        raise GradwoodError(
+            f"A {type(frame).__name__} is not a table. Give a path, a pandas, Polars or Arrow "
+            "table, a dict of columns, a list of dicts or a two-dimensional array."
+        )
+    # Arrow has no integers so wide. Those past 64 bits can only be codes.
+    for name, kind in wrapped.schema.items():
+        if kind in (narwhals.Int128, narwhals.UInt128):
+            wide = wrapped[name]
+            fits = (wide.min() or 0) >= -(2**63) and (wide.max() or 0) < 2**63
+            wrapped = wrapped.with_columns(wide.cast(narwhals.Int64 if fits else narwhals.String))
+    return wrapped.to_arrow()
+
+
+def _to_arrow(column: Any) -> Arrow:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return standard(column)
+    if hasattr(column, "to_frame") and hasattr(column, "to_arrow"):  # a Polars series
+        return standard(arrow_table(column.to_frame()).column(0))
+    try:
+        values = pa.array(column, from_pandas=True)
+        # pandas' periods and intervals are stored as numbers that mean nothing by themselves.
+        if "pandas." not in str(values.type):
+            return standard(values)
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
+        pass
+    if (kind := getattr(column, "dtype", None)) is not None and hasattr(kind, "categories"):
+        codes = np.asarray(getattr(column, "cat", column).codes, np.int32)
+        indices, names = pa.array(codes, mask=codes < 0), _as_texts(kind.categories)
+        return pa.DictionaryArray.from_arrays(indices, names, ordered=bool(kind.ordered))
+    are_years = str(kind).startswith(("period[Y", "period[A"))
+    return _as_texts(column).cast(pa.int64()) if are_years else _as_texts(column)
+
+
+def _as_texts(column: Any) -> Arrow:
+    """Return any objects as text, with null for None and for the gaps of NumPy and pandas."""
+    written = map(str, column)
+    return texts(
+        [
+            None
+            if text in _GAPS and not isinstance(cell, str)
+            else text.encode(errors="replace").decode()
+            for cell, text in zip(column, written, strict=True)
+        ]
+    )

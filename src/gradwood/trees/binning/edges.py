@@ -1,0 +1,250 @@
+"""Choose the edges of each feature's bins."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwood.matrix.forms import Batches, Matrix, SparseRows, flat_cells, is_sparse
+from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.counter_rng import key_for, uniforms
+from gradwood.runtime.kernels.jit import kernel
+from gradwood.runtime.threads import run_over_range, stop_if_abandoned
+from gradwood.runtime.workers import current
+from gradwood.trees.binning.sample import (
+    DenseSurvey,
+    SparseSurvey,
+    sortable,
+    split_keys,
+    survey_sparse,
+)
+
+BYTE_BINS = 256
+_NO_LIMIT = 2**62  # on the bins of a categorical feature
+_SAMPLE_ROWS = 100_000
+_CHUNK_CELLS = 1 << 20  # sorted at once by one thread
+
+
+class Cuts(NamedTuple):
+    """Feature j has the edges e = edges[starts[j] : starts[j + 1]], and as many bins.
+
+    Bin 0 is for missing values, and bin b holds e[b - 1] <= x < e[b]. Each category has a bin of
+    its own, so e[b - 1] is its code. A feature with no values has one edge, which means nothing.
+    """
+
+    edges: Array
+    starts: Array
+    categorical: Array
+
+    def thresholds(self, feature: int) -> Array:
+        """Return the upper edge of each of a feature's bins of values."""
+        return self.edges[self.starts[feature] + 1 : self.starts[feature + 1]]
+
+
+def find_cuts(
+    x: Matrix | Batches,
+    max_bin: int,
+    categorical: Array,
+    weights: Array | None = None,
+    threads: int = 1,
+) -> Cuts:
+    """Give each distinct value a bin if they fit, and otherwise cut at weighted quantiles.
+
+    `x` is this worker's rows, and every worker gets the cuts of all the rows. They must all have
+    the same columns, and all be dense or all be sparse.
+    """
+    first, total = current().place(x.shape[0])
+    rows, limits = plan_cuts(total, max_bin, categorical)
+    if is_sparse(x):
+        found = survey_sparse(x, weights, first, len(rows), max_bin, limits)
+        edges, counts = _cut_sparse(found, limits)
+    else:
+        assert not isinstance(x, SparseRows)
+        survey = DenseSurvey(x, rows, first, total, limits, threads)
+        edges, counts = _cut_dense(survey, limits, weights, threads)
+    starts = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+    return Cuts(edges, starts, np.array(categorical, bool))
+
+
+def plan_cuts(n_rows: int, max_bin: int, categorical: Array) -> tuple[Array, Array]:
+    """Return the rows that a dense matrix's quantiles come from, and each feature's most bins."""
+    # At the usual 256, one bin is given up to missing values so that a cell still fits a byte.
+    most = BYTE_BINS - 1 if max_bin == BYTE_BINS else max_bin
+    limits = np.where(categorical, _NO_LIMIT, most).astype(np.int64)
+    return _sample_rows(n_rows, max(_SAMPLE_ROWS, 64 * most)), limits
+
+
+def _cut_sparse(survey: SparseSurvey, limits: Array) -> tuple[Array, Array]:
+    values, bounds = split_keys(survey.sample, len(limits))
+    edges, counts = _cut_sorted(values, survey.weights, bounds, limits)
+    if not len(survey.outline):
+        return edges, counts
+    values, bounds = split_keys(survey.outline, len(limits))
+    each = np.split(edges, np.cumsum(counts)[:-1])
+    for j in np.flatnonzero(np.diff(bounds)):
+        outline = values[bounds[j] : bounds[j + 1]]
+        each[j] = _mended(each[j], outline, limits[j], outline[[0, -1]])
+    return _joined(each)
+
+
+def _cut_dense(
+    survey: DenseSurvey, limits: Array, weights: Array | None, threads: int
+) -> tuple[Array, Array]:
+    weights = survey.weights(weights)
+    parts = [(np.empty(0, np.float32), np.empty(0, np.int64), np.empty(0, bool))]
+    done = 0
+    for x, rows in survey.samples():
+        parts += _cut_sample(x, rows, limits[done:], weights, survey.partial, threads)
+        done += x.shape[1]
+    edges, counts, may_fit = map(np.concatenate, zip(*parts, strict=True))
+    if not survey.partial or not len(limits):
+        return edges, counts
+    doubtful, ranges = np.flatnonzero(may_fit).tolist(), survey.ranges()
+    most = np.where(counts == 1, _NO_LIMIT, limits)[doubtful].tolist()
+    values = dict(zip(doubtful, survey.distinct(doubtful, most), strict=True))
+    each = enumerate(np.split(edges, np.cumsum(counts)[:-1]))
+    return _joined([_mended(own, values.get(j), limits[j], ranges[:, j]) for j, own in each])
+
+
+def _cut_sample(
+    x: Array, rows: Array, limits: Array, weights: Array | None, partial: bool, threads: int
+) -> list[tuple[Array, Array, Array]]:
+    """Return the edges of x[rows], their counts, and if it is `partial`, `may_all_fit` for each."""
+    cells, row_step, column_step = flat_cells(x)
+    width = max(1, _CHUNK_CELLS // max(len(rows), 1))
+
+    def cut_chunk(first: int, last: int) -> tuple[Array, Array, Array]:
+        stop_if_abandoned()
+        columns, most = np.empty((last - first, len(rows)), np.float32), limits[first:last]
+        _gather_columns(cells, row_step, column_step, rows, first, columns)
+        sorted_weights = None if weights is None else weights[_stable_order(columns)].reshape(-1)
+        columns.sort()
+        bounds = np.arange(last - first + 1) * len(rows)
+        may_fit = np.array(list(map(may_all_fit, columns, most)) if partial else (), bool)
+        return *_cut_sorted(columns.reshape(-1), sorted_weights, bounds, most), may_fit
+
+    def cut_span(start: int, stop: int) -> list[tuple[Array, Array, Array]]:
+        return [cut_chunk(first, min(first + width, stop)) for first in range(start, stop, width)]
+
+    grain = max(1, 50_000 // max(len(rows), 1))
+    return [part for span in run_over_range(cut_span, x.shape[1], threads, grain) for part in span]
+
+
+def _joined(each: list[Array]) -> tuple[Array, Array]:
+    return np.concatenate(each), np.array(list(map(len, each)))
+
+
+def _sample_rows(n_rows: int, size: int) -> Array:
+    """Take a row from each of `size` equal stretches, at random so that no period can alias."""
+    if n_rows <= size:
+        return np.arange(n_rows)
+    stretches = np.arange(size)
+    bounds = np.arange(size + 1) * n_rows // size
+    return bounds[:-1] + (uniforms(key_for("cuts"), stretches) * np.diff(bounds)).astype(np.int64)
+
+
+def _stable_order(columns: Array) -> Array:
+    """A stable argsort of each row with NaN last, by way of NumPy's much faster plain sort."""
+    keys = sortable(columns).astype(np.int64) << 32
+    return np.sort(keys + np.arange(columns.shape[1])) & 0xFFFFFFFF
+
+
+def may_all_fit(sample: Array, limit: int) -> bool:
+    """Return whether a sorted sample has few enough values for each to get a bin."""
+    return bool(np.count_nonzero(sample[1:] > sample[:-1]) < limit)
+
+
+def complete_edges(edges: Array, sample: Array, column: Array, limit: int, span: Array) -> Array:
+    """Mend the edges from a sorted sample so that they serve the whole column."""
+    return _mended(edges, column if may_all_fit(sample, limit) else None, limit, span)
+
+
+def _mended(edges: Array, values: Array | None, limit: int, span: Array) -> Array:
+    if values is not None:
+        distinct = np.unique(values)  # the sample may have missed a rare value
+        present = np.count_nonzero(~np.isnan(distinct))
+        if present <= limit or len(edges) == 1:
+            return _cut_sorted(distinct, None, np.array([0, len(distinct)]), np.array([limit]))[0]
+    ends = _cut_sorted(span, None, np.array([0, 2]), np.array([2]))[0]
+    return np.concatenate([ends[:1], edges[1:-1], ends[-1:]])
+
+
+def _cut_sorted(
+    values: Array, weights: Array | None, bounds: Array, limits: Array
+) -> tuple[Array, Array]:
+    """Return the joined edges of sorted columns, and how many each has."""
+    sizes = np.diff(bounds)
+    edges = np.empty(np.minimum(sizes, limits).sum() + len(sizes), np.float32)
+    counts, longest = np.empty(len(sizes), np.int64), sizes.max(initial=0)
+    _choose_edges(
+        read_only(values, np.float32),
+        read_only(() if weights is None else weights, np.float32),
+        bounds.astype(np.int64),
+        limits.astype(np.int64),
+        np.empty(longest, np.float32),
+        np.empty(longest),
+        edges,
+        counts,
+    )
+    edges = edges[: counts.sum()]
+    top = np.cumsum(counts) - 1
+    with np.errstate(over="ignore"):
+        edges[top] += np.abs(edges[top]) + np.float32(1e-5)
+    return edges, counts
+
+
+@kernel
+def _gather_columns(
+    cells: Array, row_step: int, column_step: int, rows: Array, first: int, out: Array
+) -> None:
+    for start in range(0, len(rows), 128):  # rows stay in the cache while their columns are read
+        stop = start + 128 if start + 128 < len(rows) else len(rows)
+        for j in range(len(out)):
+            for i in range(np.uint64(start), np.uint64(stop)):
+                out[j, i] = cells[np.uint64(rows[i] * row_step + (first + j) * column_step)]
+
+
+@kernel
+def _choose_edges(
+    values: Array,
+    weights: Array,
+    bounds: Array,
+    limits: Array,
+    distinct: Array,
+    mass: Array,
+    edges: Array,
+    counts: Array,
+) -> None:
+    """Write the lowest value of each bin, then the greatest value, for each sorted column."""
+    at = 0
+    for j in range(len(counts)):
+        size, total, greatest, last = 0, 0.0, np.float32(0), np.float32(np.nan)
+        for i in range(bounds[j], bounds[j + 1]):
+            value = values[i]
+            if value != value:
+                break
+            greatest, weight = value, float(weights[i]) if len(weights) else 1.0
+            # A number gets no edge from rows that weigh nothing, just as if they were dropped.
+            counted = weight > 0 or limits[j] == _NO_LIMIT
+            if size == 0 or (counted and value != last and last == last):
+                distinct[size], mass[size] = value + np.float32(0), 0.0  # -0 becomes 0
+                size += 1
+            last = value if counted else last
+            mass[size - 1] += weight
+            total += weight
+        # A value heavier than a bin counts as one bin, so that the others share the rest.
+        for _ in range(4 if size > limits[j] else 0):
+            share, total = total / limits[j], 0.0
+            for i in range(size):
+                mass[i] = mass[i] if mass[i] < share else share
+                total += mass[i]
+        first, below = at, 0.0
+        for i in range(size):
+            used = at - first
+            due = (below + mass[i] / 2) * limits[j] > used * total
+            if used == 0 or size <= limits[j] or (due and used < limits[j]):
+                edges[at] = distinct[i]
+                at += 1
+            below += mass[i]
+        edges[at] = greatest
+        at += 1
+        counts[j] = at - first

@@ -1,0 +1,33 @@
+"""What shapes a tree."""
+
+from dataclasses import dataclass
+
+#: XGBoost makes no split that gains less, whatever gamma is.
+MIN_GAIN = 1e-6
+
+
+@dataclass(frozen=True)
+class GrowthSettings:
+    """The tree parameters, with XGBoost's meanings and defaults. The caller checks their ranges."""
+
+    eta: float = 0.3
+    gamma: float = 0.0
+    reg_lambda: float = 1.0
+    reg_alpha: float = 0.0
+    max_depth: int = 6
+    max_leaves: int = 0
+    leafwise: bool = False
+    min_child_weight: float = 1.0
+    max_delta_step: float = 0.0
+    subsample: float = 1.0
+    gradient_sampling: bool = False
+    colsample_bytree: float = 1.0
+    colsample_bylevel: float = 1.0
+    colsample_bynode: float = 1.0
+    max_cat_to_onehot: int = 4
+    max_cat_threshold: int = 64
+    max_thresholds: int = 0  # not XGBoost's: 0 tries every threshold
+    least_gain: float = MIN_GAIN
+    monotone: tuple[int, ...] = ()
+    interactions: tuple[tuple[int, ...], ...] = ()
+    feature_weights: tuple[float, ...] = ()

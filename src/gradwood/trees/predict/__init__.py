@@ -1,0 +1,1 @@
+"""Margins, leaves and SHAP values from a forest."""

@@ -1,0 +1,194 @@
+"""A forest as flat arrays, and everything that can be predicted from it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradwood.matrix.forms import Matrix, SparseRows
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.threads import run_blocks
+from gradwood.trees.predict.shap import Explainer
+from gradwood.trees.predict.simd import sweep_rows
+from gradwood.trees.predict.simd_plan import SweepPlan, plan_sweep
+from gradwood.trees.predict.traverse import (
+    NO_LEAVES,
+    NO_MARGINS,
+    FlatTrees,
+    add_tree,
+    check_margin,
+    flat_trees,
+    tree_leaves,
+    walk_row,
+    walk_rows,
+)
+from gradwood.trees.tree import LEAF, NODE, Tree
+
+__all__ = ["Forest", "add_tree", "compile_kernels", "tree_leaves"]
+
+_MIN_SWEPT_ROWS = 32
+#: A sweep is planned, and its kernels are loaded, only once batches have taken about as long as
+#: that does: this many rows through every tree, and this many pairs of a row and a tree in all.
+_ROWS_BEFORE_PLANNING, _WORK_BEFORE_PLANNING = 2_000, 4_000_000
+#: Sparse rows are spread out, this many cells at a time, if there are trees enough to repay it.
+_DENSE_CELLS, _COLUMNS_PER_TREE = 2**20, 40
+
+
+class Forest:
+    """Trees ready for prediction. Its answers never change, and any number of threads may share it.
+
+    Tree t adds `scales[t]` times its leaf to output `outputs[t]`, or to all outputs if its leaves
+    are vectors. Columns that a matrix lacks read as missing. `begin` and `end` count trees.
+    """
+
+    def __init__(
+        self,
+        trees: Sequence[Tree],
+        outputs: Sequence[int],
+        n_outputs: int,
+        n_features: int,
+        scales: Sequence[float] | None = None,
+    ) -> None:
+        self.n_trees, self.n_outputs, self.n_features = len(trees), n_outputs, n_features
+        self._flat = _join(trees, outputs, n_outputs, scales)
+        self._batch_work = 0
+
+    def add_margins(
+        self, x: Matrix, out: Array, begin: int = 0, end: int | None = None, threads: int = 1
+    ) -> None:
+        """Add the trees, one by one in float32, to `out`: (n_rows, n_outputs), in either layout."""
+        end = self._checked_end(begin, end)
+        n_rows, n_columns = x.shape
+        check_margin(out, n_rows * self.n_outputs)
+        if n_rows == 1 and x.__class__ is np.ndarray:
+            walk_row(x, self._flat, begin, end, out.ravel())
+        elif isinstance(x, SparseRows) and n_columns <= _COLUMNS_PER_TREE * (end - begin):
+
+            def add_block(start: int, stop: int) -> None:
+                margins = out[start:stop].copy()
+                self.add_margins(_dense_rows(x, start, stop), margins, begin, end)
+                out[start:stop] = margins
+
+            block = max(_DENSE_CELLS // max(n_columns, end - begin, 1), 1)
+            run_blocks(add_block, n_rows, block, threads)
+        else:
+            row_step, output_step = (1, n_rows) if out.flags.fnc else (self.n_outputs, 1)
+            target = out.ravel("K"), row_step, output_step
+            if plan := self._plan_for(x, begin, end):
+                for first, last in plan.runs(begin, end):
+                    if begin < first:
+                        walk_rows(x, self._flat, begin, first, *target, NO_LEAVES, threads)
+                    sweep_rows(x, plan, first, last, *target, threads)
+                    begin = last
+            if begin < end:
+                walk_rows(x, self._flat, begin, end, *target, NO_LEAVES, threads)
+
+    def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
+        """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""
+        end = self._checked_end(begin, end)
+        leaves = np.empty((x.shape[0], end - begin), np.int32)
+        walk_rows(x, self._flat, begin, end, NO_MARGINS, 0, 0, leaves.ravel(), threads)
+        return leaves
+
+    def contributions(
+        self,
+        x: Matrix,
+        begin: int = 0,
+        end: int | None = None,
+        threads: int = 1,
+        approximate: bool = False,
+    ) -> Array:
+        """Return SHAP values, (n_rows, n_outputs, n_features + 1), with the trees' mean last."""
+        end = self._checked_end(begin, end)
+        return self._explainer.explain(x, begin, end, threads, approximate, pairs=False)
+
+    def interactions(
+        self,
+        x: Matrix,
+        begin: int = 0,
+        end: int | None = None,
+        threads: int = 1,
+        approximate: bool = False,
+    ) -> Array:
+        """Return `contributions`, each spread over one more axis of n_features + 1.
+
+        The approximate method knows no interactions, and fills only the diagonal.
+        """
+        end = self._checked_end(begin, end)
+        return self._explainer.explain(x, begin, end, threads, approximate, pairs=True)
+
+    def _plan_for(self, x: Matrix, begin: int, end: int) -> SweepPlan | None:
+        """Return the plan for a sweep once it is worth making. The walk gives the same bits."""
+        if isinstance(x, SparseRows) or len(x) < _MIN_SWEPT_ROWS:
+            return None
+        self._batch_work += x.shape[0] * (end - begin)
+        if self._batch_work < max(_WORK_BEFORE_PLANNING, _ROWS_BEFORE_PLANNING * self.n_trees):
+            return None
+        return self._plan
+
+    @cached_property
+    def _plan(self) -> SweepPlan | None:
+        return plan_sweep(self._flat, self.n_outputs)
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._flat, self.n_outputs, self.n_features)
+
+    def _checked_end(self, begin: int, end: int | None) -> int:
+        end = self.n_trees if end is None else end
+        if not 0 <= begin <= end <= self.n_trees:
+            raise IndexError(f"Trees {begin} to {end} are not among the forest's {self.n_trees}.")
+        return end
+
+
+def compile_kernels() -> None:
+    """Fill the cache with every kernel that prediction may use, even those of large batches."""
+    nodes, values = np.zeros(1, NODE), np.zeros((1, 1), np.float32)
+    nodes["left"] = LEAF
+    trees = _join([Tree(nodes, values, values, NO_LEAVES)], [0], 1, None)
+    walk_rows(values, trees, 0, 1, np.zeros(1, np.float32), 1, 1, NO_LEAVES, 1)
+    for approximate in False, True:
+        Explainer(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
+    if plan := plan_sweep(trees, 1):
+        sweep_rows(values, plan, 0, 1, np.zeros(1, np.float32), 1, 1, 1)
+
+
+def _dense_rows(x: SparseRows, start: int, stop: int) -> Array:
+    dense = np.full((stop - start, x.shape[1]), np.nan, np.float32)
+    entries = slice(x.starts[start], x.starts[stop])
+    firsts = np.repeat(np.arange(stop - start) * x.shape[1], np.diff(x.starts[start : stop + 1]))
+    dense.ravel()[firsts + x.columns[entries]] = x.values[entries]
+    return dense
+
+
+def _join(
+    trees: Sequence[Tree], outputs: Sequence[int], n_outputs: int, scales: Sequence[float] | None
+) -> FlatTrees:
+    sizes = np.array([len(tree.nodes) for tree in trees], np.int32)
+    set_sizes = np.array([len(tree.categories) for tree in trees], np.int32)
+    roots = np.cumsum(sizes, dtype=np.int32) - sizes
+    # As bytes, because NumPy takes microseconds to compare the types of each pair of records.
+    nodes = np.frombuffer(bytearray().join(tree.nodes.tobytes() for tree in trees), NODE)
+    shift = np.repeat(roots, sizes) * (nodes["left"] != LEAF)
+    nodes["left"] += shift
+    nodes["right"] += shift
+    nodes["set_start"] += np.repeat(np.cumsum(set_sizes, dtype=np.int32) - set_sizes, sizes)
+
+    width = max((tree.values.shape[1] for tree in trees), default=1)
+    heads = np.stack([roots, np.array(outputs, np.int32)], axis=1)
+    values = [tree.values for tree in trees]
+    if width > 1:
+        # A scalar tree among vector ones adds zero to the outputs that are not its own.
+        for index, own in enumerate(values):
+            if own.shape[1] == 1:
+                values[index] = np.zeros((len(own), width), np.float32)
+                values[index][:, outputs[index]] = own[:, 0]
+        heads[:, 1] = 0
+    if len(trees) and not 0 <= heads[:, 1].min() <= heads[:, 1].max() <= n_outputs - width:
+        raise ValueError(f"A tree adds to an output beyond the forest's {n_outputs}.")
+    joined = np.concatenate([np.empty((0, width), np.float32), *values])
+    if scales is not None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            joined *= np.repeat(np.array(scales, np.float32), sizes)[:, None]
+    categories = np.concatenate([NO_LEAVES, *(tree.categories for tree in trees)])
+    return flat_trees(nodes, joined, categories, heads)

@@ -1,0 +1,1 @@
+"""What `xgb.core` exports."""

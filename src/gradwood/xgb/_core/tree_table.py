@@ -1,0 +1,114 @@
+"""A model's nodes as a table, and the spread of one feature's thresholds."""
+
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from gradwood.boost.model.model import ModelData
+from gradwood.runtime.errors import GradwoodError
+from gradwood.trees.tree import LEAF, Tree
+
+_COLUMNS = {
+    "Tree": "Int64",
+    "Target": "Int64",
+    "Node": "Int64",
+    "ID": "string",
+    "Feature": "string",
+    "Split": "Float64",
+    "Yes": "string",
+    "No": "string",
+    "Missing": "string",
+    "Gain": "Float64",
+    "Cover": "Float64",
+    "Category": "object",
+}
+
+
+def has_pandas() -> bool:
+    """Return whether results can be frames."""
+    return find_spec("pandas") is not None
+
+
+def node_table(model: ModelData, names: Sequence[str], types: Sequence[str]) -> Any:
+    """Return a pandas row for each split, and for each output of each leaf."""
+    import pandas as pd
+
+    if model.booster == "gblinear":
+        raise GradwoodError(
+            "This method is not defined for Booster type gblinear: it has no trees."
+        )
+    rows = [
+        row
+        for number, (tree, output) in enumerate(zip(model.trees, model.tree_outputs, strict=True))
+        for row in _rows(tree, number, output, names, types)
+    ]
+    return pd.DataFrame(
+        {
+            column: pd.Series([row.get(column) for row in rows], dtype=dtype)
+            for column, dtype in _COLUMNS.items()
+        }
+    )
+
+
+def _rows(
+    tree: Tree, number: int, output: int, names: Sequence[str], types: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    nodes, vector = tree.nodes.tolist(), tree.values.shape[1] > 1
+    for index in _reachable(tree):
+        left, right, feature, threshold, start, size, default_left, gain, cover = nodes[index]
+        row = {"Tree": number, "Node": index, "ID": f"{number}-{index}", "Cover": cover}
+        if left == LEAF:
+            for target, value in enumerate(tree.values[index].tolist(), output):
+                yield row | {"Target": target, "Feature": "Leaf", "Gain": value}
+            continue
+        missing = left if default_left else right
+        yes, no = left, right
+        if size:
+            row["Category"] = tree.categories[start : start + size].tolist()
+            yes, no = right, left
+        elif types and types[feature] == "i":
+            yes, no = right if default_left else left, missing
+        else:
+            row["Split"] = threshold
+        yield row | {
+            "Target": None if vector else output,
+            "Feature": names[feature],
+            "Yes": f"{number}-{yes}",
+            "No": f"{number}-{no}",
+            "Missing": f"{number}-{missing}",
+            "Gain": gain,
+        }
+
+
+def _reachable(tree: Tree) -> list[int]:
+    left, right = tree.nodes["left"].tolist(), tree.nodes["right"].tolist()
+    found = [0]
+    for index in found:
+        if left[index] != LEAF:
+            found += left[index], right[index]
+    return sorted(found)
+
+
+def threshold_histogram(
+    model: ModelData, feature: int | None, bins: int | None, as_pandas: bool
+) -> Any:
+    """Return the upper edge and the count of each bin that holds any of a feature's thresholds."""
+    thresholds: list[float] = []
+    for tree in model.trees:
+        nodes = tree.nodes[_reachable(tree)]
+        splits = nodes[(nodes["left"] != LEAF) & (nodes["feature"] == feature)]
+        if splits["set_size"].any():
+            raise GradwoodError("A split value histogram doesn't support categorical splits.")
+        thresholds += splits["threshold"].tolist()
+    distinct = len(set(thresholds))
+    counts, edges = np.histogram(
+        thresholds, max(1, distinct if bins is None else min(bins, distinct))
+    )
+    table = np.column_stack([edges[1:], counts])[counts > 0]
+    if not (as_pandas and has_pandas()):
+        return table
+    import pandas as pd
+
+    return pd.DataFrame(table, columns=["SplitValue", "Count"])

@@ -1,0 +1,1 @@
+"""What the estimators in `xgb.sklearn` share."""

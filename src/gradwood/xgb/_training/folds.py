@@ -1,0 +1,163 @@
+"""The folds of `cv`: how rows are divided, and several models trained as one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradwood import loop
+from gradwood.boost.data.dmatrix import DMatrix
+from gradwood.boost.params.table import Arguments
+from gradwood.boost.trainable import Boosting, CustomMetric, Objective
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.xgb._core.booster import Booster
+
+
+def split_rows(
+    data: DMatrix, nfold: int, stratified: bool, folds: Any, seed: int, shuffle: bool
+) -> list[tuple[Any, Any]]:
+    """Return each fold's training and test rows: the same ones as XGBoost for the same seed."""
+    if folds is None and stratified:
+        selection = import_extra("sklearn.model_selection", "sklearn", "Stratified cv")
+        folds = selection.StratifiedKFold(nfold, shuffle=True, random_state=seed)
+    if hasattr(folds, "split"):
+        folds = folds.split(np.empty(data.num_row()), data.get_label())
+    if folds is not None:
+        given = [(np.asarray(train), np.asarray(test)) for train, test in folds]
+        if not given:
+            raise GradwoodError("`folds` is empty. Give pairs of (training rows, test rows).")
+        return given
+
+    bounds = data.get_uint_info("group_ptr").astype(np.intp)
+    units, count = ("queries", len(bounds) - 1) if bounds.size else ("rows", data.num_row())
+    if not 2 <= nfold <= count:
+        raise GradwoodError(f"nfold must be from 2 to the {count} {units}, not {nfold}.")
+    order = np.random.RandomState(seed).permutation(count) if shuffle else np.arange(count)
+    parts = np.array_split(order, nfold)
+    if bounds.size:
+        parts = [np.concatenate([np.arange(*bounds[q : q + 2]) for q in part]) for part in parts]
+    return [(np.concatenate(parts[:k] + parts[k + 1 :]), parts[k]) for k in range(nfold)]
+
+
+def take_fold(data: DMatrix, rows: Array) -> DMatrix:
+    """Return a matrix of the rows, which keep their queries and the queries' weights."""
+    fold = data.slice(rows, allow_groups=True)
+    bounds = data.get_uint_info("group_ptr")
+    if bounds.size:
+        queries = np.searchsorted(bounds, rows, "right") - 1
+        starts = np.flatnonzero(np.diff(queries, prepend=-1))
+        if len(np.unique(queries)) < len(starts):
+            raise GradwoodError("A fold scatters a query's rows. List each query's rows together.")
+        fold.set_group(np.diff(starts, append=len(rows)))
+        if len(weights := data.get_weight()) == len(bounds) - 1:
+            fold.set_weight(weights[queries[starts]])
+    return fold
+
+
+class CVPack:
+    """One fold: `dtrain`, `dtest` and the Booster `bst`, whose methods it also answers to."""
+
+    def __init__(self, dtrain: DMatrix, dtest: DMatrix, param: Arguments) -> None:
+        self.dtrain, self.dtest = dtrain, dtest
+        self.watchlist = [(dtrain, "train"), (dtest, "test")]
+        self.bst = Booster(param, [dtrain, dtest])
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "bst" or name.startswith("_"):  # asked while unpickling
+            raise AttributeError(name)
+        return getattr(self.bst, name)
+
+
+class PackedBooster:
+    """The `model` that callbacks get under `cv`. `cvfolds` holds the folds."""
+
+    def __init__(self, cvfolds: list[CVPack]) -> None:
+        self.cvfolds = cvfolds
+
+    def set_attr(self, **kwargs: Any) -> None:
+        for fold in self.cvfolds:
+            fold.bst.set_attr(**kwargs)
+
+    def set_param(self, params: Arguments | str, value: Any = None) -> None:
+        for fold in self.cvfolds:
+            fold.bst.set_param(params, value)
+
+    def attr(self, key: str) -> str | None:
+        return self.cvfolds[0].bst.attr(key)
+
+    def num_boosted_rounds(self) -> int:
+        return self.cvfolds[0].bst.num_boosted_rounds()
+
+    @property
+    def best_iteration(self) -> int:
+        return self.cvfolds[0].bst.best_iteration
+
+    @best_iteration.setter
+    def best_iteration(self, iteration: int) -> None:
+        self.set_attr(best_iteration=iteration)
+
+    @property
+    def best_score(self) -> float:
+        return self.cvfolds[0].bst.best_score
+
+    @best_score.setter
+    def best_score(self, score: float) -> None:
+        self.set_attr(best_score=score)
+
+
+class FoldBoosting(loop.Trainable):
+    """All folds, a round at a time. The loop sees their mean scores."""
+
+    kind = "trees"
+
+    def __init__(
+        self, packs: Sequence[CVPack], objective: Objective | None, metric: CustomMetric | None
+    ) -> None:
+        self._folds = [
+            Boosting(pack.bst.learner, pack.dtrain, pack.watchlist, objective, metric)
+            for pack in packs
+        ]
+        #: The latest round's (set, metric, (mean, standard deviation)), in order.
+        self.scores: list[tuple[str, str, tuple[float, float]]] = []
+
+    @property
+    def lr(self) -> float:
+        return self._folds[0].lr
+
+    def set_lr(self, lr: float) -> None:
+        for fold in self._folds:
+            fold.set_lr(lr)
+
+    def step(self, batch: int) -> None:
+        for fold in self._folds:
+            fold.step(batch)
+
+    def end_epoch(self) -> loop.Evaluation | None:
+        for fold in self._folds:
+            fold.end_epoch()
+        values = np.array([[value for _, _, value in fold.scores] for fold in self._folds])
+        summaries = zip(values.mean(axis=0).tolist(), values.std(axis=0).tolist(), strict=True)
+        self.scores = [
+            (data, metric, summary)
+            for (data, metric, _), summary in zip(self._folds[0].scores, summaries, strict=True)
+        ]
+        means = {f"{data}-{metric}": mean for data, metric, (mean, _) in self.scores}
+        return loop.Evaluation(self.scores[-1][2][0], means) if means else None
+
+    def maximizes(self, metric: str) -> bool | None:
+        return self._folds[0].maximizes(metric)
+
+    def snapshot(self) -> list[Any]:
+        return [fold.snapshot() for fold in self._folds]
+
+    def restore(self, snapshot: list[Any]) -> None:
+        for fold, own in zip(self._folds, snapshot, strict=True):
+            fold.restore(own)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"folds": [fold.state_dict() for fold in self._folds]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for fold, own in zip(self._folds, state["folds"], strict=True):
+            fold.load_state_dict(own)
