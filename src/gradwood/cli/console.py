@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from gradwood.runtime.errors import GradwoodError, MissingExtraError, ReadingWarning
+from gradwood.runtime.errors import GradwoodError, MissingExtraError, Option, ReadingWarning
 
 
 class Command(click.Command):
@@ -32,7 +32,9 @@ class Command(click.Command):
         try:
             with _seldom_collecting(), _messages_shown(), compiling.attended(remark):
                 return super().invoke(ctx)
-        except (GradwoodError, MissingExtraError) as error:
+        except GradwoodError as error:
+            raise click.ClickException(printable(error.spelled(Option.as_flag))) from None
+        except MissingExtraError as error:
             raise click.ClickException(printable(str(error))) from None
         except BrokenPipeError:  # a reader such as `head` has had enough; Click ends quietly
             raise

@@ -1,13 +1,47 @@
 """Errors and warnings that users are meant to read."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
+
+
+class Option(NamedTuple):
+    """An option that an error names, by its keyword, with the value to give it if there is one."""
+
+    name: str
+    value: object = None
+
+    def as_keyword(self) -> str:
+        return f"{self.name}=" if self.value is None else f"{self.name}={self.value!r}"
+
+    def as_flag(self) -> str:
+        name = self.name.replace("_", "-")
+        if self.value is None or isinstance(self.value, bool):
+            return f"--no-{name}" if self.value is False else f"--{name}"
+        return f"--{name} {shlex.quote(str(self.value))}"
 
 
 class GradwoodError(ValueError):
-    """Bad input. The message names the cause, where it is, and the fix."""
+    """Bad input. The message names the cause, where it is, and the fix.
+
+    The arguments are the message's parts: text, options, and errors that it passes on.
+    """
+
+    def __str__(self) -> str:
+        return self.spelled(Option.as_keyword)
+
+    def spelled(self, spell: Callable[[Option], str]) -> str:
+        """Return the message, with its options as one front end spells them."""
+
+        def text(part: object) -> str:
+            if isinstance(part, GradwoodError):
+                return part.spelled(spell)
+            return spell(part) if isinstance(part, Option) else str(part)
+
+        return "".join(map(text, self.args))
 
 
 class MissingExtraError(ImportError):

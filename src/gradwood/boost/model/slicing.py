@@ -1,10 +1,11 @@
 """Models made of some of another's rounds."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 
 from gradwood.boost.model.model import ModelData
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 
 
 class LayerRangeError(GradwoodError, IndexError):
@@ -13,7 +14,7 @@ class LayerRangeError(GradwoodError, IndexError):
     def __init__(self, begin: int, end: int, rounds: int) -> None:
         super().__init__(begin, end, rounds)
 
-    def __str__(self) -> str:
+    def spelled(self, spell: Callable[[Option], str]) -> str:
         return (
             "Layer index out of range: asked for rounds {} up to {}, and the model has {}. "
             "An end of 0 means all."

@@ -2,11 +2,12 @@
 
 import linecache
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gradwood.debug.record.entries import IntermediateValue
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 
 Phase = Literal["input", "forward", "backward", "optimizer"]
 
@@ -83,5 +84,5 @@ class NonFiniteError(GradwoodError):
         super().__init__(message, blame)
         self.blame = blame
 
-    def __str__(self) -> str:
+    def spelled(self, spell: Callable[[Option], str]) -> str:
         return "\n".join(str(part) for part in self.args if part is not None)
