@@ -1,158 +1,164 @@
-"""The public names, signatures and flags are those in public_names.txt, and are kept for good.
+"""Everything in public_names.txt exists with a compatible signature, and the user docs show it.
 
-After adding one on purpose, rewrite the list with `python tests/test_public_names.py`.
+The code may have more than is listed. Such names are private, and may change.
 """
 
 import ast
 import enum
 import inspect
-import pkgutil
 import re
-import textwrap
-from abc import ABC
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
-import click
 import pytest
 
 import gradwood
 from gradwood.cli import main
 
-SNAPSHOT = Path(__file__).with_name("public_names.txt")
-PROTOCOL = re.compile(r"__(call|contains|enter|exit|getitem|iter|len)__")
+ROOT = Path(__file__).parents[1]
+LISTING = re.sub(r"\n {8}", " ", (ROOT / "tests" / "public_names.txt").read_text("utf-8"))
+# An entry is a line in the margin, with its members indented below it.
+ENTRIES = [
+    [line.strip() for line in block.splitlines()]
+    for block in re.findall(r"^[^#\s].*\n(?: {4}.*\n)*", LISTING, re.MULTILINE)
+]
+COMMANDS = {head[2:]: flags for head, *flags in ENTRIES if head[0] == "$"}
+NAMES = {
+    re.search(r"gradwood[\w.]*", head)[0]: (head, members)
+    for head, *members in ENTRIES
+    if head[0] != "$"
+}
 
 
-def public_modules():
-    packages = [
-        value for name in dir(gradwood) if inspect.ismodule(value := getattr(gradwood, name))
-    ]
-    names = [each.name for each in pkgutil.iter_modules(gradwood.xgb.__path__)]
-    return [
-        gradwood,
-        *packages,
-        *(import_module(f"gradwood.xgb.{n}") for n in names if n[0] != "_"),
-    ]
+def listed_arguments(line):
+    """Return the arguments of a listed call, or None if the line has no signature."""
+    call = re.search(r"\w(\(.*\))", line)
+    return call and ast.parse(f"def _{call[1]}: ...").body[0].args
 
 
-def shown(value):
-    """A default as text that is the same in every process."""
+def default_as_text(value):
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
-    return value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else repr(value)
+    return value.__name__ if inspect.isroutine(value) else repr(value)
 
 
-class Shown(str):
-    __repr__ = str.__str__
+def check_signature(function, listed, line):
+    """Check that every call which fits the listed arguments fits the function, and as before."""
+    parameters = [it for it in inspect.signature(function).parameters.values() if it.name != "self"]
+    signature = inspect.Signature(parameters)
+    positional = [argument.arg for argument in (*listed.posonlyargs, *listed.args)]
+    actual = [parameter.name for parameter in parameters[: len(positional)]]
+    assert actual[len(listed.posonlyargs) :] == [argument.arg for argument in listed.args], line
+
+    keywords = [argument.arg for argument in listed.kwonlyargs]
+    defaults = dict(zip(reversed(actual), reversed(listed.defaults), strict=False))
+    defaults |= {name: it for name, it in zip(keywords, listed.kw_defaults, strict=True) if it}
+    signature.bind(*actual, **dict.fromkeys(keywords))
+    signature.bind(**{name: None for name in actual + keywords if name not in defaults})
+    for name, default in defaults.items():
+        if name in signature.parameters and ast.unparse(default) != "...":
+            assert default_as_text(signature.parameters[name].default) == ast.unparse(default), line
+
+    kinds = {parameter.kind for parameter in parameters}
+    assert not listed.vararg or inspect.Parameter.VAR_POSITIONAL in kinds, line
+    assert not listed.kwarg or inspect.Parameter.VAR_KEYWORD in kinds, line
 
 
-def signature(function):
-    parameters = [
-        each.replace(
-            annotation=each.empty,
-            default=each.empty if each.default is each.empty else Shown(shown(each.default)),
-        )
-        for each in inspect.signature(function).parameters.values()
-        if each.name != "self" and each.name[0] != "_"
-    ]
-    return str(inspect.Signature(parameters))
+def is_in_the_package(function):
+    return inspect.getfile(function).startswith(gradwood.__path__[0])
 
 
-def is_ours(cls):
-    return cls.__module__.partition(".")[0] == "gradwood"
-
-
-def assigned_to_self(cls):
-    methods = [inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each)]
-    written = [each for each in methods if inspect.getfile(each).startswith(gradwood.__path__[0])]
+def instance_attributes(cls):
+    """Return the names that the class annotates, or that its methods assign to `self`."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("gradwood")]
+    methods = [inspect.unwrap(it) for base in ours for it in vars(base).values() if callable(it)]
+    # The methods that dataclasses and scikit-learn generate have no source here.
+    written = [it for it in methods if inspect.isfunction(it) and is_in_the_package(it)]
     source = "".join(map(inspect.getsource, written))
-    return {
+    return {name for base in ours for name in inspect.get_annotations(base)} | {
         node.attr
-        for node in ast.walk(ast.parse(f"class Any:\n    pass\n{source}"))
+        for node in ast.walk(ast.parse(f"class Methods:\n    pass\n{source}"))
         if isinstance(node, ast.Attribute)
         and isinstance(node.ctx, ast.Store)
         and ast.unparse(node.value) == "self"
     }
 
 
-def member(cls, name):
-    found = inspect.getattr_static(cls, name, None)
-    if isinstance(found, enum.Enum):
-        return f"{name} = {found.value!r}"
-    if isinstance(found, property):
-        return f"{name} (property{', settable' if found.fset else ''})"
-    if inspect.isfunction(found) or isinstance(found, classmethod | staticmethod):
-        return name + signature(getattr(cls, name))
-    return name
+def check_member(cls, line):
+    name = re.match(r"\w+", line)[0]
+    assert hasattr(cls, name) or name in instance_attributes(cls), line
+    member = getattr(cls, name, None)
+    if arguments := listed_arguments(line):
+        check_signature(member, arguments, line)
+    elif " = " in line:
+        assert member.value == ast.literal_eval(line.partition(" = ")[2]), line
+    elif line.endswith("(settable)") and isinstance(member, property):
+        assert member.fset, line
 
 
-def describe_class(name, cls, exported):
-    """Yield a class, and the members that it does not have from an exported parent."""
-    parents = [each for each in cls.__mro__[1:] if each in exported]
-    inherited = {each for parent in parents for each in parent.__mro__}
-    own = [each for each in cls.__mro__ if is_ours(each) and each not in inherited]
-    foreign = [base for each in own for base in each.__bases__ if not is_ours(base)]
-    bases = [exported[each] for each in parents[:1]]
-    bases += [each.__name__ for each in foreign if each not in (object, ABC)]
-    constructed = any({"__init__", "__new__"} & vars(each).keys() for each in own)
-    arguments = signature(cls) if constructed and not issubclass(cls, enum.Enum) else ""
-    yield f"class {name}{arguments}" + (f" < {', '.join(bases)}" if bases else "")
-    names = set()
-    for each in own:
-        names |= {*vars(each), *inspect.get_annotations(each), *assigned_to_self(each)}
-    for each in sorted(names):
-        # scikit-learn adds set_fit_request and the like, which vary with its release.
-        if (each[0] != "_" or PROTOCOL.fullmatch(each)) and not each.endswith("_request"):
-            yield f"    {member(cls, each)}"
-
-
-def describe_modules():
-    values = {
-        f"{module.__name__}.{name}": getattr(module, name)
-        for module in public_modules()
-        for name in sorted(getattr(module, "__all__", dir(module)))
-        if name[0] != "_"
-    }
-    exported = {}
-    for name, value in values.items():
-        exported.setdefault(value, name)
-    for name, value in values.items():
-        if exported[value] != name:
-            yield f"{name} = {exported[value]}"
-        elif inspect.isclass(value):
-            yield from describe_class(name, value, exported)
-        else:
-            yield f"module {name}" if inspect.ismodule(value) else f"def {name}{signature(value)}"
-
-
-def describe_command(name, command):
-    yield f"$ {name}"
-    for parameter in command.params:
-        about = parameter.to_info_dict()
-        words = [*about["opts"], *about["secondary_opts"]]
-        if isinstance(parameter, click.Argument):
-            words = [parameter.human_readable_name]
-        elif not parameter.is_flag:
-            words.append(f"<{'|'.join(about['type'].get('choices', [about['type']['name']]))}>")
-            if isinstance(about["default"], str | int | float):
-                words.append(f"(default {about['default']})")
-        words += ["(required)"] * about["required"]
-        words += ["(repeats)"] * (about["multiple"] or about["nargs"] < 0)
-        yield f"    {' '.join(words)}"
-    for each, subcommand in getattr(command, "commands", {}).items():
-        yield from describe_command(f"{name} {each}", subcommand)
-
-
-def describe():
-    lines = [*describe_modules(), *describe_command("gradwood", main)]
-    wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 8, break_on_hyphens=False)
-    return "".join(wrapper.fill(line) + "\n" for line in lines)
-
-
-def test_public_names_signatures_and_flags_are_unchanged():
+@pytest.mark.parametrize("name", NAMES)
+def test_a_listed_name_exists_with_a_compatible_signature(name):
     pytest.importorskip("torch")
+    head, members = NAMES[name]
+    value = resolve_name(name)
 
-    assert describe().splitlines() == SNAPSHOT.read_text("utf-8").splitlines(), __doc__
+    if arguments := listed_arguments(head):
+        check_signature(value, arguments, head)
+    if base := head.partition(" < ")[2]:
+        assert issubclass(value, resolve_name(base if "." in base else f"builtins.{base}"))
+    if original := head.partition(" = ")[2]:
+        assert value is resolve_name(original)
+    for line in members:
+        check_member(value, line)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_listed_command_takes_its_flags(name):
+    command = main.commands[name.split()[1]] if " " in name else main
+    options = {flag: it for it in command.params for flag in (*it.opts, *it.secondary_opts)}
+
+    for line in COMMANDS[name]:
+        option = options[line.split()[0]]
+        assert option.multiple or "(repeats)" not in line, line
+        if default := re.search(r"\(default (.*?)\)", line):
+            assert str(option.default) == default[1], line
+
+
+def test_the_user_docs_show_every_listed_name():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    text = "".join(page.read_text("utf-8") for page in pages if page.name != "architecture.md")
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", text, re.DOTALL))
+    shown = set(re.findall(r"--[\w-]+|\w+", code))
+
+    listed = {word for name in COMMANDS for word in name.split()}
+    listed |= {line.split()[0] for flags in COMMANDS.values() for line in flags}
+    for name, (head, members) in NAMES.items():
+        listed.add(name.rpartition(".")[2])
+        if name.startswith("gradwood.xgb."):  # XGBoost documents the members and arguments
+            continue
+        listed |= {re.match(r"\w+", line)[0] for line in members if not line.startswith("__")}
+        for arguments in filter(None, map(listed_arguments, [head, *members])):
+            listed |= {argument.arg for argument in (*arguments.args, *arguments.kwonlyargs)}
+
+    assert listed - shown == set()
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda b, a=1, *, c=2: None,
+        lambda a, b=0, *, c=2: None,
+        lambda a, b=1: None,
+        lambda a, b=1, *, c=2, required: None,
+        lambda a, *, b=1, c=2: None,
+    ],
+    ids=["reordered", "other default", "removed", "newly required", "keyword only"],
+)
+def test_an_incompatible_signature_is_caught(changed):
+    line = "f(a, b=1, *, c=2)"
+    check_signature(lambda a, b=1, added=0, c=2: None, listed_arguments(line), line)
+    with pytest.raises((AssertionError, TypeError)):
+        check_signature(changed, listed_arguments(line), line)
 
 
 def test_the_stub_for_editors_has_the_top_level_names():
@@ -161,7 +167,3 @@ def test_the_stub_for_editors_has_the_top_level_names():
     listed = ast.literal_eval(stub.partition("__all__ =")[2].strip())
 
     assert {*listed, "__version__"} == set(dir(gradwood))
-
-
-if __name__ == "__main__":
-    SNAPSHOT.write_text(describe(), "utf-8")
