@@ -13,7 +13,8 @@ from loop.kit import Counting, Listener, crash
 
 from gradwood import GradwoodError, loop
 from gradwood.loop import CallbackAction
-from gradwood.loop.files.state_file import read_state, write_state
+from gradwood.loop.files.state_file import KIND, VERSION, read_state, write_state
+from gradwood.runtime.files import write_container
 
 NAN = math.nan
 
@@ -169,6 +170,24 @@ def test_bad_checkpoints_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(GradwoodError, match="cut off or damaged"):
         loop.run(Counting(), 1, resume=path)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [{"tuple": 3}, {"dict": [3]}, {"dict": [[[], 1]]}, {"bytes": []}, {"array": "9.npy"}, {}],
+)
+def test_a_malformed_value_is_damage(tmp_path, value):
+    write_container(tmp_path / "s", KIND, VERSION, {"state": {"dict": [["x", value]]}}, {})
+    with pytest.raises(GradwoodError, match="is damaged"):
+        read_state(tmp_path / "s")
+
+
+def test_a_bug_in_loading_is_not_called_damage(tmp_path):
+    loop.run(Counting(), 1, [loop.Checkpoint(tmp_path)])
+    model = Counting()
+    model.load_state_dict = lambda state: len(None)
+    with pytest.raises(TypeError):
+        loop.run(model, 2, resume=tmp_path)
 
 
 def test_state_files_keep_types_and_hold_no_pickle(tmp_path):

@@ -2,24 +2,21 @@
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
-from gradwood.debug.record.blame import Blame, NonFiniteError, Step
+from gradwood.debug.record.blame import Blame, NonFiniteError
 from gradwood.debug.record.conditions import Predicate
 from gradwood.debug.record.endings import blame_outside
 from gradwood.debug.record.entries import IntermediateValue
 from gradwood.debug.record.frames import user_line
-from gradwood.debug.record.recorder import MAX_ENTRIES, Action, Recorder
+from gradwood.debug.record.recorder import MAX_ENTRIES, Action, BlameRecorder
 from gradwood.runtime.errors import GradwoodError
 
 if TYPE_CHECKING:
     from gradwood.debug.pytorch.dispatch import Tracer
-
-RECENT_STEPS = 8
 
 
 class _Open(threading.local):
@@ -34,22 +31,11 @@ def open_traces() -> tuple["Trace", ...]:
     return _open.traces
 
 
-class Trace(Recorder):
+class Trace(BlameRecorder):
     """Records what runs inside a `with` block. Made by `trace`."""
 
-    def __init__(
-        self,
-        *conditions: Predicate,
-        action: Action = "log",
-        max_entries: int = MAX_ENTRIES,
-        on_blame: Callable[[Blame], object] | None = None,
-    ) -> None:
-        super().__init__(*conditions, action=action, max_entries=max_entries)
-        self._on_blame = on_blame
-        self._blame: Blame | None = None
-        self._tracer: Tracer | None = None
-        self._exits: ExitStack | None = None
-        self._recent: deque[tuple[Any, ...]] = deque(maxlen=RECENT_STEPS)
+    _tracer: "Tracer | None" = None
+    _exits: ExitStack | None = None  # while it is open
 
     @property
     def blame(self) -> Blame | None:
@@ -83,9 +69,10 @@ class Trace(Recorder):
         exits = ExitStack()
         if _has_torch():
             from gradwood.debug.pytorch.dispatch import Tracer
+            from gradwood.debug.pytorch.hooks import hooked
 
             self._tracer = self._tracer or Tracer(self)
-            exits.enter_context(self._tracer.attached())
+            exits.enter_context(hooked(self._tracer))
         self._exits = exits
         _open.traces += (self,)
         return self
@@ -97,22 +84,10 @@ class Trace(Recorder):
         self._exits = None
         if self._blame is None and isinstance(error, NonFiniteError):
             self._blame = error.blame
-        self._conclude(error)
-
-    def _conclude(self, error: BaseException | None) -> None:
         if self._blame is None:
             blame = self._tracer.outstanding(error) if self._tracer else None
             if blame := blame or (None if error is None else blame_outside(error)):
                 self._report(blame)
-
-    def _recent_steps(self) -> tuple[Step, ...]:
-        return tuple(map(Step._make, self._recent))
-
-    def _report(self, blame: Blame) -> None:
-        if self._blame is None:
-            self._blame = blame
-            if self._on_blame is not None:
-                self._on_blame(blame)
 
 
 def _has_torch() -> bool:
@@ -122,16 +97,8 @@ def _has_torch() -> bool:
         return False
 
 
-def _detach_in_child() -> None:
-    """A DataLoader's forked workers inherit the trace, and have nobody to report to."""
-    for inherited in _open.traces:
-        if inherited._tracer is not None:
-            inherited._tracer.paused = True
-    _open.traces = ()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_detach_in_child)
+if hasattr(os, "register_at_fork"):  # a DataLoader's forked workers have nobody to report to
+    os.register_at_fork(after_in_child=lambda: setattr(_open, "traces", ()))
 
 
 def trace(

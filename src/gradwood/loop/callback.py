@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gradwood.loop.run_state import Run
 from gradwood.runtime.errors import GradwoodError
-
-if TYPE_CHECKING:
-    from gradwood.loop.runner import Run
 
 
 class CallbackAction(Enum):
@@ -39,10 +37,10 @@ class CallbackContext:
     val_loss: float | None = None
     elapsed_secs: float = 0.0
     metrics: Mapping[str, float] = field(default_factory=dict)
-    _run: "Run | None" = field(default=None, repr=False, compare=False)
+    _run: Run | None = field(default=None, repr=False, compare=False)
 
     @property
-    def run(self) -> "Run":
+    def run(self) -> Run:
         """The run itself, for callbacks that act on it: `run.model` is its `Trainable`."""
         if self._run is None:
             raise GradwoodError("This context belongs to no run. Add the callback to a trainer.")

@@ -7,14 +7,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter, time_ns
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
-from gradwood.loop.files.checkpoint_names import Pair, checkpoint_at, is_last
+from gradwood.loop.files.checkpoint_names import checkpoint_at, is_last
 from gradwood.loop.files.state_file import read_state, write_state, written_at
 from gradwood.loop.history import MetricsTracker, TrainResult
+from gradwood.loop.run_state import Destination, ResumePoint, Run
 from gradwood.loop.signals import HeldSignals
 from gradwood.loop.trainable import Trainable
 from gradwood.runtime import workers
@@ -24,8 +25,6 @@ from gradwood.runtime.threads import stop_if_abandoned
 
 Hook = Callable[[CallbackContext], Any]
 State = dict[str, Any]
-#: Where a checkpoint goes: a file, or a function that takes the state.
-Destination = Path | Callable[[State], None]
 
 _STOP, _SKIP_EPOCH = CallbackAction.STOP, CallbackAction.SKIP_EPOCH
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
@@ -48,7 +47,7 @@ def run(
     require_at_least(0, max_epochs=max_epochs)
     require_at_least(1, log_interval=log_interval)
     history = MetricsTracker() if history is None else history
-    return Run(model, max_epochs, list(callbacks), history, log_interval).execute(resume)
+    return _Runner(model, max_epochs, list(callbacks), history, log_interval).execute(resume)
 
 
 @dataclass
@@ -61,16 +60,8 @@ class _Position:
     weight: float = 0.0
 
 
-class Source(NamedTuple):
-    """The checkpoint that a run resumed from."""
-
-    path: Path | None  # None for a state that was handed in
-    written: int
-    ended: bool  # its call trained no further
-
-
-class Run:
-    """One call's state. Callbacks may use `model`, `history`, `log_interval` and `save`."""
+class _Runner(Run):
+    """Drives one call of `run`."""
 
     def __init__(
         self,
@@ -80,15 +71,7 @@ class Run:
         history: MetricsTracker,
         log_interval: int,
     ) -> None:
-        self.model = model
-        self.history = history
-        self.log_interval = log_interval
-        self.source: Source | None = None
-        # It resumed, and the run that it forks from keeps its checkpoints and its logs.
-        self.is_fork = False
-        self.pairs: dict[Path, Pair] = {}  # by folder, for its Checkpoints to share
-        self.finished = False  # it was resumed from a state that says so, and trains no further
-        self.interrupted = False  # by a signal, to any worker
+        super().__init__(model, history, log_interval)
         self._max_epochs = max_epochs
         self._workers = workers.current()
         is_first = not self._workers.rank
@@ -99,8 +82,6 @@ class Run:
         self._best_loss: float | None = None
         self._val_loss: float | None = None
         self._metrics: Mapping[str, float] = {}
-        self._due: list[Destination] = []
-        self._due_at_end: dict[Destination, Callable[[], bool]] = {}
         self._saved: dict[Destination, tuple[int, int]] = {}
         self._signals = HeldSignals()
         self._started = perf_counter()
@@ -108,17 +89,6 @@ class Run:
         # Workers may have different callbacks, and must still agree at the same moments.
         own = {event for event, hooks in self._listeners.items() if hooks}
         self._heard = set().union(*self._workers.gather(sorted(own)))
-
-    def save(self, path: Destination, *, at_end: bool | Callable[[], bool] = False) -> None:
-        """Write a checkpoint once every callback has seen this step's or epoch's end.
-
-        With `at_end`, write it when the run finishes, stops or is interrupted; a function is
-        asked then whether it is still wanted.
-        """
-        if at_end:
-            self._due_at_end[path] = at_end if callable(at_end) else lambda: True
-        else:
-            self._due.append(path)
 
     def execute(self, resume: StrPath | State | None) -> TrainResult:
         saved = self._workers.on_first(lambda: _read(resume))  # other machines may lack the file
@@ -307,30 +277,33 @@ class Run:
             else:
                 if destination not in self._saved:
                     remove_partials(destination)
-                    for pair in self.pairs.values():
-                        pair.make_room()
+                    for files in self.files.values():
+                        files.make_room()
                 write_state(destination, state, now)
             self._saved[destination] = (self._position.epoch, self._position.step)
 
     def _resume(self, file: Path | None, written: int, state: State) -> State:
         """Load the model and the position, and return the callbacks' states."""
         path = file or "the checkpoint"
+        misfit = f"{path} is damaged or does not fit this run: "
         try:
-            if state["kind"] != self.model.kind:
-                raise GradwoodError("It was written for another kind of model.")
+            kind, model_state = state["kind"], state["model"]
             self._position = _Position(**state["position"])
             history = replace(self.history, **state["history"])
             self._loss, self._val_loss, self._metrics = state["latest"]
             callback_states = dict(state["callbacks"])
-            self.model.load_state_dict(state["model"])
+        except (KeyError, TypeError, ValueError) as error:  # the block only unpacks the record
+            raise GradwoodError(f"{misfit}{error!r}.") from error
+        try:
+            if kind != self.model.kind:
+                raise GradwoodError("It was written for another kind of model.")
+            self.model.load_state_dict(model_state)
         except GradwoodError as error:
-            raise GradwoodError(f"Can't resume from {path}. {error}") from error
-        except (LookupError, TypeError, ValueError) as error:
-            raise GradwoodError(
-                f"{path} is damaged or does not fit this run: {error!r}."
-            ) from error
+            raise GradwoodError(f"Can't resume from {path}. ", error) from error
+        except (LookupError, ValueError) as error:
+            raise GradwoodError(f"{misfit}{error!r}.") from error
         vars(self.history).update(vars(history))
-        self.source = Source(file, written, bool(state.get("ended")))
+        self.resumed_from = ResumePoint(file, written, bool(state.get("ended")))
         self.is_fork = file is not None and not is_last(file)
         self.finished = bool(state.get("finished"))
         return callback_states

@@ -26,16 +26,16 @@ _LINKS: list[tuple[type, Any, Callable[[Tensor], Tensor]]] = [
 ]
 
 
-class Scorer(NamedTuple):
+class NetMetric(NamedTuple):
     score: Callable[[Any, Any], Any]
     maximize: bool | None  # None if nothing says
 
 
 def scores_of(
-    batches: list[tuple[Any, Any, int | None]], scorers: dict[str, Scorer]
+    batches: list[tuple[Any, Any, int | None]], metrics: dict[str, NetMetric]
 ) -> dict[str, float]:
     """Score every worker's batches as one. Each is its outputs, its targets and their count."""
-    if not scorers:
+    if not metrics:
         return {}
     workers, scores = current(), None
     try:
@@ -46,7 +46,7 @@ def scores_of(
     else:
         outputs, targets, counts = zip(*chain.from_iterable(everyones), strict=True)
         whole = joined(outputs, counts), joined(targets, counts)
-        scores = {name: float(scorer.score(*whole)) for name, scorer in scorers.items()}
+        scores = {name: float(metric.score(*whole)) for name, metric in metrics.items()}
     return next(filter(None, workers.gather(scores)))
 
 
@@ -58,12 +58,12 @@ def direction_of(name: str, fn: Any) -> bool | None:
     return None if entry is None else entry.maximize
 
 
-def built_in(name: str, loss_fn: Callable[[], Any]) -> Scorer:
+def built_in(name: str, loss_fn: Callable[[], Any]) -> NetMetric:
     """Return one of the metrics that trees use, such as "rmse", "merror" or "auc"."""
     try:
         metric = get_metric(name)
     except GradwoodError as error:
-        raise GradwoodError(f"{error} For any other, pass fn(outputs, targets) too.") from None
+        raise GradwoodError(error, " For any other, pass fn(outputs, targets) too.") from None
 
     def score(outputs: Any, targets: Any) -> float:
         outputs, targets = _as_floats(name, outputs), _as_floats(name, targets)
@@ -71,7 +71,7 @@ def built_in(name: str, loss_fn: Callable[[], Any]) -> Scorer:
             outputs = _probabilities(name, outputs, loss_fn())
         return metric(outputs.numpy(), Labels(targets.numpy()))
 
-    return Scorer(score, metric.maximize)
+    return NetMetric(score, metric.maximize)
 
 
 def _as_floats(name: str, values: Any) -> Tensor:

@@ -28,14 +28,14 @@ from gradwood.nets.data.batch import (
 from gradwood.nets.data.feed import Feed, Supply
 from gradwood.nets.data.joining import count_of, joined
 from gradwood.nets.distributed.replicas import Replicas, added_up
-from gradwood.nets.scoring import Scorer, built_in, direction_of, scores_of
-from gradwood.nets.session import Session
+from gradwood.nets.scoring import NetMetric, built_in, direction_of, scores_of
 from gradwood.nets.state import modules, randomness
 from gradwood.nets.state.owners import modules_named_by
 from gradwood.nets.state.parameter_list import ParameterList, Replacements
 from gradwood.nets.state.weights import Weights, is_checkpoint
 from gradwood.nets.step import nonfinite_report
 from gradwood.nets.step.updater import Updater
+from gradwood.nets.trainable import NetTrainable
 from gradwood.runtime.distributed.cluster import distributed
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
@@ -82,7 +82,7 @@ class Trainer:
         self._precision = config.dtype
         self._updater = Updater(optimizer, config, self._device, self._weights.name_of)
         self._loss_fn: Callable[[Any, Any], Tensor] | None = None
-        self._scorers: dict[str, Scorer] = {}
+        self._val_metrics: dict[str, NetMetric] = {}
         self._callbacks: list[loop.Callback] = []
         self._metrics = loop.MetricsTracker()
         self._modes = modules.TrainModes(optimizer)
@@ -126,17 +126,11 @@ class Trainer:
     @property
     def lr(self) -> float:
         """The learning rate of the optimizer's first group."""
-        return float(self._updater.optimizer.param_groups[0]["lr"])
+        return self._updater.lr
 
     def set_lr(self, lr: float) -> None:
         """Set the learning rate of every group."""
-        if not 0 <= lr < math.inf:
-            raise GradwoodError(f"The learning rate must be finite and 0 or more, not {lr!r}.")
-        for group in self.optimizer.param_groups:
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(lr)
-            else:
-                group["lr"] = lr
+        self._updater.set_lr(lr)
 
     def set_loss(self, fn: Callable[[Any, Any], Tensor]) -> None:
         """Set `fn(outputs, targets)`, which returns the mean loss over a batch's size."""
@@ -169,12 +163,11 @@ class Trainer:
         """
         if name in ("loss", "val_loss", "step_loss", "lr", "epoch", "step", "elapsed_secs"):
             raise GradwoodError(f"The name {name!r} is taken. Give the metric another.")
-        scorer = (
-            Scorer(fn, direction_of(name, fn))
-            if fn is not None
-            else built_in(name, lambda: self._loss_fn)
-        )
-        self._scorers[name] = scorer if maximize is None else Scorer(scorer.score, maximize)
+        if fn is None:
+            metric = built_in(name, lambda: self._loss_fn)
+        else:
+            metric = NetMetric(fn, direction_of(name, fn))
+        self._val_metrics[name] = metric if maximize is None else NetMetric(metric.score, maximize)
 
     def train(
         self,
@@ -202,22 +195,27 @@ class Trainer:
             raise GradwoodError(
                 f"resume takes the path of a checkpoint or its folder, or None, not {resume}."
             )
-        if self._scorers and val_fn is None:
+        if self._val_metrics and val_fn is None:
             raise GradwoodError("Metrics are scored on validation batches. Pass val_fn.")
         saves = any(isinstance(callback, loop.Checkpoint) for callback in self._callbacks)
         called = modules_named_by(forward_fn, self._loss_fn)
-        session = Session(
-            self,
+        validate = partial(self._evaluate, forward_fn, self._val_metrics)
+        trainable = NetTrainable(
+            self._updater,
+            self._weights,
+            self._metrics,
+            self._val_metrics,
+            self._batch_device,
             Feed(batch_fn, self._training_supply, self._device, saves or resume is not None),
             partial(self._prepare, forward_fn, called),
             partial(self._loss, forward_fn),
-            None if val_fn is None else partial(self._evaluate, val_fn, forward_fn, self._scorers),
+            None if val_fn is None else partial(validate, val_fn),
         )
         with self._among_workers(forward_fn, afresh=True):
             self._updater.begin_run()
-            session.prepare()
+            trainable.prepare()
             result = loop.run(
-                session,
+                trainable,
                 max_epochs,
                 self._callbacks,
                 history=self._metrics,
@@ -247,7 +245,7 @@ class Trainer:
         with distributed() as workers:
             if workers.size > 1 and self._updater.replicas is None:
                 Replicas(self._roots(forward_fn)).start_alike(self.params)
-            scores = self._evaluate(batches, forward_fn, {})
+            scores = self._evaluate(forward_fn, {}, batches)
         return 0.0 if scores is None or scores.val_loss is None else scores.val_loss
 
     def predict(self, inputs: Any, forward_fn: ForwardFn | None = None) -> Any:
@@ -286,7 +284,7 @@ class Trainer:
             self._weights.load(path)
             return
         state = read_state(path)
-        if state.get("kind") != Session.kind:
+        if state.get("kind") != NetTrainable.kind:
             raise GradwoodError(f"{path} is not a net's checkpoint.")
         self._weights.assign(state["model"]["weights"], str(path))
 
@@ -361,7 +359,7 @@ class Trainer:
         return loss
 
     def _evaluate(
-        self, batches: BatchFn | Iterable[Any], forward_fn: ForwardFn, scorers: dict[str, Scorer]
+        self, forward_fn: ForwardFn, metrics: dict[str, NetMetric], batches: BatchFn | Iterable[Any]
     ) -> loop.Evaluation | None:
         loss_sum = size = n_batches = 0.0
         kept = []
@@ -385,14 +383,14 @@ class Trainer:
                     warnings.warn(nonfinite_report.in_validation(loss, batch, replay), stacklevel=2)
                 loss_sum += loss * batch.size
                 size += batch.size
-                if scorers:
+                if metrics:
                     count = count_of(outputs, batch.targets, batch.inputs)
                     kept.append((copied_to_cpu(outputs), copied_to_cpu(batch.targets), count))
             loss_sum, size, n_batches = added_up(loss_sum, size, n_batches)
             self._validation_supply.close(bool(n_batches))
             if not size:
                 return None
-            scores = scores_of(kept, scorers)
+            scores = scores_of(kept, metrics)
         return loop.Evaluation(loss_sum / size, scores)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gradwood.loop.torch_internals import LBFGS_SIZE_CACHE
 from gradwood.optim.sgd import SGD
 
 
@@ -15,8 +16,8 @@ def replace_parameters(optimizer: Any, replacements: Mapping[Any, Any]) -> None:
             if parameter in replacements:
                 optimizer._parameters[name] = replacements[parameter]
                 optimizer.state.pop(name, None)
-    elif hasattr(optimizer, "_numel_cache"):  # LBFGS, whose one state is about all its parameters
-        optimizer._numel_cache = None
+    elif hasattr(optimizer, LBFGS_SIZE_CACHE):  # LBFGS has one state for all parameters
+        setattr(optimizer, LBFGS_SIZE_CACHE, None)
         optimizer.state.clear()
     else:
         for old in replacements.keys() - set(replacements.values()):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
+from gradwood.loop.torch_internals import count_dispatch_modes
 from gradwood.optim.update import Factors, Located, whole_array_step
 
 _FUSED_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
@@ -67,7 +68,7 @@ def _alike(*tensors: Tensor) -> bool:
 
 def fusing_threads() -> int:
     """Return the threads for the fused pass, or 0 under a tracer, which could not see it."""
-    return 0 if torch._C._len_torch_dispatch_stack() else torch.get_num_threads()
+    return 0 if count_dispatch_modes() else torch.get_num_threads()
 
 
 def mark_changed(parameters: list[Tensor]) -> None:

@@ -5,21 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradwood.debug import torch_internals as internals
 from gradwood.debug.pytorch.explainer import Explainer, entry_for
 from gradwood.debug.pytorch.guards import Guards
 from gradwood.debug.pytorch.hints import UNINITIALISED
-from gradwood.debug.pytorch.hooks import hooks
 from gradwood.debug.pytorch.operators import Operator, describe
 from gradwood.debug.pytorch.origins import Kind, Ledger, Source
 from gradwood.debug.pytorch.sinks import Sinks
 from gradwood.debug.pytorch.sites import Locator, Site
 from gradwood.debug.record.blame import Blame
 from gradwood.debug.record.endings import is_symptom
-from gradwood.debug.record.recorder import Hit
+from gradwood.debug.record.recorder import BlameRecorder, Hit
 from gradwood.debug.record.scan import (
     NAN,
     PLAIN,
@@ -32,24 +30,25 @@ from gradwood.debug.record.scan import (
     tensors_in,
     unobserved,
 )
-from gradwood.debug.tracing import Trace
+from gradwood.debug.torch_internals import (
+    AccumulateGrad,
+    count_dispatch_modes,
+    current_node,
+    no_dispatch,
+)
 
-_current_node = torch._C._current_autograd_node
-_AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-_hidden = torch._C._DisableTorchDispatch
-_other_modes = torch._C._len_torch_dispatch_stack
 _operators: dict[int, Operator] = {}
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(internals.DispatchMode):
     """Scans what each operation wrote, and looks further only when that is not finite."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: BlameRecorder) -> None:
         super().__init__()
         self.paused = False
-        self._trace = trace
+        self.trace = trace
         self._ledger = Ledger()
         self._locator = Locator()
         self._sinks = Sinks(self._ledger, self._locator, trace._report)
@@ -65,7 +64,7 @@ class Tracer(TorchDispatchMode):
     def attached(self) -> Iterator[None]:
         self._locator.start()
         try:
-            with hooks.installed(), self:
+            with self:
                 yield
         finally:
             self._locator.stop()
@@ -114,17 +113,17 @@ class Tracer(TorchDispatchMode):
         operator = _operators.get(id(func))  # hashing an operator would run Python code
         if operator is None:
             operator = _operators[id(func)] = describe(func)
-        node: Any = _current_node()
-        if type(node) is _AccumulateGrad:
+        node: Any = current_node()
+        if type(node) is AccumulateGrad:
             self._sinks.learn(node.variable)
-        trace, locator = self._trace, self._locator
+        trace, locator = self.trace, self._locator
         just_finite, self._just_finite = self._just_finite, None
         if not operator.is_step:
             if locator.has_new_nodes():
                 locator.locate(operator.name, node)
             result = operator.run(*args, **kwargs)
             if (operator.carries or self._sinks.pending) and trace._blame is None:
-                with _hidden():  # from the traces around this one
+                with no_dispatch():  # from the traces around this one
                     self._observe_silent(operator, args, kwargs, node, result)
             return result
 
@@ -133,7 +132,7 @@ class Tracer(TorchDispatchMode):
         before: dict[int, Source | None] = {}
         if operator.written:
             written = [args[i] if i < len(args) else kwargs.get(key) for i, key in operator.written]
-            writes_view = isinstance(written[0], Tensor) and written[0]._is_view()
+            writes_view = isinstance(written[0], Tensor) and internals.is_view(written[0])
             site = locator.locate(operator.name, node, writes_view)
             if just_finite and operator.simple and just_finite() is written[0]:
                 before = {id(written[0]): None}
@@ -145,15 +144,13 @@ class Tracer(TorchDispatchMode):
             result = operator.run(*args, **kwargs)
         except Exception as error:
             if trace._blame is None and is_symptom(error):
-                with _hidden():
+                with no_dispatch():
                     self.guards.look(tensors_in(args), "isinf")
             raise
         # Nearly every operation ends here: one finite result, and nobody watching.
-        watched = trace._breakpoints or self._sinks.pending or site.in_scaler or _other_modes()
-        routine = (
-            operator.simple and not (watched or self.guards.standing) and type(result) in PLAIN
-        )
-        if routine:
+        watched = trace._breakpoints or self._sinks.pending or site.in_scaler
+        is_plain = operator.simple and type(result) in PLAIN
+        if is_plain and not (watched or self.guards.standing or count_dispatch_modes()):
             skipped = (operator.copies or operator.scales) and self._needs_no_scan(
                 operator, args, before
             )
@@ -161,7 +158,7 @@ class Tracer(TorchDispatchMode):
                 self._just_finite = None if skipped else weakref.ref(result)
                 trace._recent.append((step, operator.name, shape_of(result), site[0], site[1]))
                 return result
-        with _hidden():
+        with no_dispatch():
             self._observe(step, operator, args, kwargs, site, result, written, before)
         if operator.always_finite and type(result) in PLAIN:
             self._just_finite = weakref.ref(result)
@@ -216,7 +213,7 @@ class Tracer(TorchDispatchMode):
             for tensor in tensors_in(argument):
                 before[id(tensor)] = None
                 if read and not (remember and self._ledger.is_sound(tensor)):
-                    with _hidden():
+                    with no_dispatch():
                         if source := self._ledger.source(tensor):
                             before[id(tensor)] = source._replace(value=source.value.clone())
                         elif remember:
@@ -234,7 +231,7 @@ class Tracer(TorchDispatchMode):
         written: Sequence[Any],
         before: dict[int, Source | None],
     ) -> None:
-        trace, sinks = self._trace, self._sinks
+        trace, sinks = self.trace, self._sinks
         outputs = list({id(t): t for t in tensors_in((result, written))}.values())
         if not outputs:
             return

@@ -13,14 +13,14 @@ from gradwood.debug.pytorch.sinks import Sinks
 from gradwood.debug.pytorch.sites import Site
 from gradwood.debug.record.blame import Blame
 from gradwood.debug.record.entries import IntermediateValue
+from gradwood.debug.record.recorder import BlameRecorder
 from gradwood.debug.record.scan import NAN, POSITIVE_INF, leaves_of, scan_number, tensors_in
-from gradwood.debug.tracing import Trace
 
 
 class Explainer:
     """Writes origins into the ledger."""
 
-    def __init__(self, trace: Trace, ledger: Ledger, sinks: Sinks) -> None:
+    def __init__(self, trace: BlameRecorder, ledger: Ledger, sinks: Sinks) -> None:
         self._trace, self._ledger, self._sinks = trace, ledger, sinks
         self.latest: Origin | None = None  # of the last non-finite result that was no mask
         self.read_out: tuple[int, Origin] | None = None  # the last non-finite `.item()`

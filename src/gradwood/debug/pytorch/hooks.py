@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from gradwood.debug.tracing import open_traces
+from gradwood.debug.pytorch.dispatch import Tracer
+from gradwood.debug.torch_internals import RUN_BACKWARD, current_node
 
 
 class _Hooks:
@@ -24,7 +25,7 @@ class _Hooks:
             if not self._users:
                 # A function that first meets a dispatch mode would stay uncompiled for good.
                 self._undo.push(torch.compiler.set_stance("force_eager"))
-                self._wrap(torch.autograd, "_engine_run_backward", _backward)
+                self._wrap(torch.autograd, RUN_BACKWARD, _backward)
                 self._wrap(torch.Tensor, "numpy", _read_out)
                 self._wrap(torch.Tensor, "tolist", _read_out)
                 self._wrap(os, "_exit", _exit)
@@ -46,15 +47,33 @@ class _Hooks:
         setattr(owner, name, functools.wraps(usual)(lambda *a, **k: wrapper(usual, *a, **k)))
 
 
-def _tracers() -> Iterator[Any]:
-    """Those of this thread that have no blame yet."""
-    return (it._tracer for it in open_traces() if it._tracer is not None and it._blame is None)
+class _Active(threading.local):
+    tracers: tuple[Tracer, ...] = ()
+
+
+_hooks, _active = _Hooks(), _Active()
+
+
+@contextmanager
+def hooked(tracer: Tracer) -> Iterator[None]:
+    """Show this thread's operations, backward passes and reads of tensors to the tracer."""
+    with _hooks.installed(), tracer.attached():
+        _active.tracers += (tracer,)
+        try:
+            yield
+        finally:
+            _active.tracers = tuple(other for other in _active.tracers if other is not tracer)
+
+
+def _tracers() -> list[Tracer]:
+    """Return this thread's tracers that have no blame yet."""
+    return [tracer for tracer in _active.tracers if tracer.trace._blame is None]
 
 
 def _backward(usual: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
     """Both backward() and grad() come through here; no dispatch mode sees their results."""
     # A backward pass inside another, as in checkpointing, starts from no loss.
-    if torch._C._current_autograd_node() is not None:
+    if current_node() is not None:
         return usual(roots, seeds, *args, **kwargs)
     for tracer in _tracers():
         tracer.before_backward(roots, seeds)
@@ -72,9 +91,18 @@ def _read_out(usual: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> An
 
 def _exit(usual: Any, status: int) -> None:
     """No `with` block gets to end, so this is the last chance to call `on_blame`."""
-    for trace in reversed(open_traces()):
-        trace._conclude(SystemExit(status))
+    for tracer in reversed(_tracers()):
+        if blame := tracer.outstanding(SystemExit(status)):
+            tracer.trace._report(blame)
     usual(status)
 
 
-hooks = _Hooks()
+def _pause_in_child() -> None:
+    """A DataLoader's forked workers inherit the tracers, and have nobody to report to."""
+    for tracer in _active.tracers:
+        tracer.paused = True
+    _active.tracers = ()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pause_in_child)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from gradwood.debug.torch_internals import SCHEMA, OpOverload, raw_operator
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -61,7 +63,7 @@ class Operator:
 
 
 def describe(func: Any) -> Operator:
-    schema = getattr(func, "_schema", None)
+    schema = getattr(func, SCHEMA, None)
     if schema is None:  # a higher-order operator, such as torch.cond
         return Operator(func, func, func.name(), func.name())
     namespace, _, short = schema.name.partition("::")
@@ -82,7 +84,7 @@ def describe(func: Any) -> Operator:
     may_copy = func.is_view and base in ("to", "contiguous", "reshape", "flatten", "type_as")
     return Operator(
         func,
-        func._op if type(func) is torch._ops.OpOverload else func,  # spares a Python call
+        raw_operator(func) if type(func) is OpOverload else func,
         name,
         base,
         is_step=bool(gives_tensors) and not is_view and namespace != "profiler",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradwood.debug.record.blame import Blame
 from gradwood.debug.record.scan import NAN, NEGATIVE_INF, POSITIVE_INF, floats, scan
+from gradwood.debug.torch_internals import has_storage
 
 # Positions among a storage's origins are bytes.
 MAX_ORIGINS = 100
@@ -96,7 +97,7 @@ class Ledger:
 
     def is_sound(self, tensor: Tensor) -> bool:
         """Whether it was found finite, and no operation has spoiled it since."""
-        return torch._C._has_storage(tensor) and tensor.untyped_storage() in self._sound
+        return has_storage(tensor) and tensor.untyped_storage() in self._sound
 
     def note_sound(self, tensor: Tensor) -> None:
         if floats(tensor) is tensor and tensor.nbytes >= tensor.untyped_storage().nbytes():

@@ -13,6 +13,7 @@ import torch
 
 from gradwood.debug.record.blame import Phase
 from gradwood.debug.record.frames import FRAMEWORK, INSTALLED, USER, owner_of
+from gradwood.debug.torch_internals import MODULE_CALL, RUN_BACKWARD, next_node_number, node_number
 
 _MODULE, _ENGINE, _SCALER, _OPTIMIZER = range(10, 14)
 _LIBRARY = (FRAMEWORK, _OPTIMIZER)
@@ -28,8 +29,6 @@ _ROLES = (
 # Autograd nodes whose lines are remembered. A graph with more falls back on the backward() line.
 _MAX_NODES = 1 << 19
 _MAX_MODULES = 1 << 16
-
-_next_node_number = torch._C._autograd._get_sequence_nr
 
 
 class Site(NamedTuple):
@@ -57,13 +56,13 @@ class Locator:
     def start(self) -> None:
         """Node numbers are counted per thread: follow this one's from here on."""
         self._thread = threading.get_ident()
-        self._numbered = _next_node_number()
+        self._numbered = next_node_number()
 
     def stop(self) -> None:
         self._latest = None
 
     def has_new_nodes(self) -> bool:
-        return _next_node_number() > self._numbered and threading.get_ident() == self._thread
+        return next_node_number() > self._numbered and threading.get_ident() == self._thread
 
     def locate(self, operation: str, node: Any, writes_view: bool = False) -> Site:
         """The site of the operation that is running. `node` is autograd's current one, or None."""
@@ -80,7 +79,7 @@ class Locator:
                 self._latest = (caller, site)
         if differentiable:
             # Writing to a view makes one more node afterwards, which runs in this one's place.
-            end = _next_node_number() + writes_view
+            end = next_node_number() + writes_view
             for number in range(self._numbered, end):
                 self._nodes[number] = (site, site.forward_operation or operation)
             self._numbered = end
@@ -111,14 +110,14 @@ class Locator:
             if role == FRAMEWORK:
                 pass
             elif role == _MODULE:
-                if code.co_name == "_call_impl":
+                if code.co_name == MODULE_CALL:
                     inner, outer = inner or frame, frame
             elif role == USER:
                 user = user or frame
             elif role == INSTALLED:
                 installed = installed or frame
             elif role == _ENGINE:
-                if node is not None and code.co_name == "_engine_run_backward":
+                if node is not None and code.co_name == RUN_BACKWARD:
                     break
             elif role == _SCALER:
                 scaler = not optimizer
@@ -129,7 +128,7 @@ class Locator:
         module = None if inner is None or outer is None else self._path(inner, outer)
         if node is not None and user is None:
             # No hook, custom backward or recomputation is running: the forward line stands.
-            known = self._nodes.get(node._sequence_nr())
+            known = self._nodes.get(node_number(node))
             forward, operation = known or (self.here(), node.name())
             return Site(
                 forward.filename, forward.lineno, module or forward.module, "backward", operation

@@ -20,6 +20,12 @@ _VERSION = 1
 _FIGURES = ("min", "max", "mean")
 
 
+@dataclass
+class _LineHeader:
+    version: int
+    dropped_before: int = 0
+
+
 class Log(list[IntermediateValue]):
     """Entries in order. `dropped` of them were left out, just before index `dropped_at`."""
 
@@ -68,17 +74,19 @@ class Log(list[IntermediateValue]):
     @classmethod
     def read_jsonl(cls, path: StrPath) -> Self:
         """Read what `write_jsonl` wrote."""
+        import msgspec
+
         log = cls()
         for index, line in enumerate(Path(path).read_bytes().splitlines()):
             try:
                 record = json.loads(line)
-                if record.pop("version") > _VERSION:
+                header = msgspec.convert(record, _LineHeader)
+                if header.version > _VERSION:
                     raise ValueError("a newer gradwood wrote it; upgrade to read it")
-                if "dropped_before" in record:
-                    log.dropped, log.dropped_at = int(record.pop("dropped_before")), index
-                record |= {key: float(record[key]) for key in _FIGURES}
-                log.append(IntermediateValue(**record | {"shape": tuple(record["shape"])}))
-            except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+                if header.dropped_before:
+                    log.dropped, log.dropped_at = header.dropped_before, index
+                log.append(msgspec.convert(record, IntermediateValue, strict=False))  # reads "nan"
+            except (RecursionError, ValueError) as error:
                 raise GradwoodError(
                     f"Line {index + 1} of {os.fspath(path)} is not an entry of a debugger's log "
                     f"({error}). Write the file with log.write_jsonl(path)."

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gradwood.debug.record.blame import Blame, Step
 from gradwood.debug.record.conditions import BreakpointCondition, Predicate
 from gradwood.debug.record.entries import IntermediateValue
 from gradwood.debug.record.log import Log
 from gradwood.runtime.errors import GradwoodError
 
 MAX_ENTRIES = 10_000
+RECENT_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -139,3 +141,28 @@ class Recorder:
             self._stepping = open_prompt(hit.entry, hit.inputs, hit.output)
         if "raise" in actions:
             raise BreakpointError(hit.entry)
+
+
+class BlameRecorder(Recorder):
+    """A recorder that also keeps the latest steps and the first blame. Tracers report to it."""
+
+    def __init__(
+        self,
+        *conditions: Predicate,
+        action: Action = "log",
+        max_entries: int = MAX_ENTRIES,
+        on_blame: Callable[[Blame], object] | None = None,
+    ) -> None:
+        super().__init__(*conditions, action=action, max_entries=max_entries)
+        self._on_blame = on_blame
+        self._blame: Blame | None = None
+        self._recent: deque[tuple[Any, ...]] = deque(maxlen=RECENT_STEPS)
+
+    def _recent_steps(self) -> tuple[Step, ...]:
+        return tuple(map(Step._make, self._recent))
+
+    def _report(self, blame: Blame) -> None:
+        if self._blame is None:
+            self._blame = blame
+            if self._on_blame is not None:
+                self._on_blame(blame)

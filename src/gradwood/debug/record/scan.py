@@ -8,46 +8,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwood.debug import torch_internals as internals
+from gradwood.debug.torch_internals import is_zero_tensor, no_dispatch
+
 NEGATIVE_INF, POSITIVE_INF, NAN = 1, 2, 4
 
 _SCANNABLE = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 PLAIN = (Tensor, torch.nn.Parameter)
-_PYTHON = torch._C.DispatchKey.Python
-_functorch = torch._C._functorch
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide the debugger's own operations from tracers, autograd and torch.func."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch._C.DisableTorchFunction(),
-        torch.no_grad(),
-    ):
+    with no_dispatch(), internals.no_functorch(), internals.no_torch_function(), torch.no_grad():
         yield
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor inside torch.func's wrappers."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while internals.is_functorch_wrapper(tensor):
+        tensor = internals.functorch_unwrap(tensor)
     return tensor
 
 
 def stored(tensor: Tensor) -> Tensor | None:
     """The strided tensor that holds this one's values, or None if there is none to read."""
-    if type(tensor) not in PLAIN and torch._C._dispatch_keys(tensor).has(_PYTHON):
+    if type(tensor) not in PLAIN and internals.dispatch_keys(tensor).has(internals.PYTHON_KEY):
         # A wrapper, such as a jagged or a distributed tensor, lists the tensors inside it.
         inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
         return stored(getattr(tensor, inner[0])) if inner else None
     if tensor.is_nested:
         return tensor.values()
-    if tensor.is_meta or tensor.is_mkldnn or tensor.is_quantized or tensor._is_zerotensor():
+    if tensor.is_meta or tensor.is_mkldnn or tensor.is_quantized or is_zero_tensor(tensor):
         return None
     if tensor.layout is torch.strided:
-        return tensor if torch._C._has_storage(tensor) else None
-    return tensor._values() if tensor.is_sparse else tensor.values()
+        return tensor if internals.has_storage(tensor) else None
+    return internals.sparse_values(tensor) if tensor.is_sparse else tensor.values()
 
 
 def floats(tensor: Tensor) -> Tensor | None:
@@ -69,7 +65,7 @@ def is_plainly_finite(value: Any) -> bool:
         return False
     try:
         # A zero tensor, which forward-mode autograd makes, has no memory to read.
-        return not value._is_zerotensor() and math.isfinite(value.sum().item())
+        return not is_zero_tensor(value) and math.isfinite(value.sum().item())
     except RuntimeError:  # a nested tensor, a layout with no sum, or no data
         return False
 

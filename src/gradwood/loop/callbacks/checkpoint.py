@@ -7,17 +7,11 @@ from typing import Any
 
 from gradwood.loop.callback import Callback, CallbackContext, require_at_least
 from gradwood.loop.callbacks.monitor import Watch
-from gradwood.loop.files.checkpoint_names import (
-    LAST,
-    Pair,
-    best_beside,
-    is_best,
-    is_last,
-    newest_last,
-)
+from gradwood.loop.files import checkpoint_names as names
+from gradwood.loop.files.checkpoint_names import LAST, CheckpointFiles, best_beside
 from gradwood.loop.files.state_file import written_at
 from gradwood.loop.history import MetricsTracker
-from gradwood.loop.runner import Run
+from gradwood.loop.run_state import Run
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.naming import existing_names
 
@@ -31,7 +25,7 @@ class Checkpoint(Callback):
     """
 
     every_worker = False
-    _pair: Pair | None = None  # during a call
+    _pair: CheckpointFiles | None = None  # during a call
     # Of the latest call: its last checkpoint, its history, and the times of the files that it left.
     _last: Path | None = None
     _history: MetricsTracker | None = None
@@ -65,14 +59,14 @@ class Checkpoint(Callback):
     @property
     def last_path(self) -> Path:
         """This run's last checkpoint. Before a run, that of the newest in the folder."""
-        return self._as_left() or self._last or newest_last(self.directory)
+        return self._as_left() or self._last or names.newest_last(self.directory)
 
     def _as_left(self) -> Path | None:
         """Find the latest call's pair, which a later run may have renamed or carried on."""
         if self._last is None or self._left is None:
             return None
-        names = (self._last, *existing_names(self.directory / LAST))
-        return next((last for last in names if _times(last) == self._left), None)
+        lasts = (self._last, *existing_names(self.directory / LAST))
+        return next((last for last in lasts if _times(last) == self._left), None)
 
     @property
     def best_path(self) -> Path:
@@ -83,31 +77,35 @@ class Checkpoint(Callback):
         run = context.run
         self._watch.check(context)
         self.directory.mkdir(parents=True, exist_ok=True)  # fail now, not hours in
-        goes_on = run.history is self._history and run.history.steps > 0 and run.source is None
-        if not goes_on:  # or else a second call must beat the first one's best
+        continues = (
+            run.history is self._history and run.history.steps > 0 and run.resumed_from is None
+        )
+        if not continues:  # or else a second call must beat the first one's best
             self._watch = Watch(self.monitor, self.maximize)
-        if (folder := self.directory.resolve()) not in run.pairs:
-            run.pairs[folder] = self._choose_pair(run, goes_on)
-        self._last, self._history, self._left = run.pairs[folder].last, run.history, None
+        if (folder := self.directory.resolve()) not in run.files:
+            run.files[folder] = self._choose_files(run, continues)
+        self._last, self._history, self._left = run.files[folder].last, run.history, None
         self._saved_at = monotonic()
         run.save(self._last, at_end=True)
 
-    def _choose_pair(self, run: Run, goes_on: bool) -> Pair:
-        own, best = [], None
-        if goes_on:
-            own, best = [*filter(None, [self._as_left()])], self.best_path
-        elif run.source is not None and (source := run.source.path) is not None:
-            # Only the very checkpoint that it resumed from is this run's to replace.
-            names = existing_names(self.directory / LAST)
-            alike = (it for it in names if written_at(it) == run.source.written)
-            own = [it for it in alike if _is_same(it, source)]
-            best = best_beside(source) if is_last(source) else source if is_best(source) else None
-        pair = self._pair = Pair(self.directory, own)
-        if run.source is not None:
-            run.is_fork = pair.is_new and (run.is_fork or not run.pairs)
-        if pair.is_new and self.save_best and best is not None and best.exists():
-            pair.inherit_best(best)
-        return pair
+    def _choose_files(self, run: Run, continues: bool) -> CheckpointFiles:
+        replaceable, best, resumed = [], None, run.resumed_from
+        if continues:
+            replaceable, best = [*filter(None, [self._as_left()])], self.best_path
+        elif resumed is not None and (source := resumed.path) is not None:
+            # This run may replace only the checkpoint that it resumed from.
+            replaceable = [
+                last
+                for last in existing_names(self.directory / LAST)
+                if written_at(last) == resumed.written and _is_same(last, source)
+            ]
+            best = names.best_for(source)
+        files = self._pair = CheckpointFiles(self.directory, replaceable)
+        if resumed is not None:
+            run.is_fork = files.is_new and (run.is_fork or not run.files)
+        if files.is_new and self.save_best and best is not None and best.exists():
+            files.inherit_best(best)
+        return files
 
     def close(self) -> None:
         if self._last is not None and self._left is None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from gradwood.loop.callback import Callback, CallbackContext, require_at_least
 from gradwood.loop.history import MetricsTracker
-from gradwood.loop.runner import Run
+from gradwood.loop.run_state import Run
 
 
 class Logger(Callback, ABC):
@@ -61,14 +61,18 @@ class FileLogger(Logger):
     def on_train_begin(self, context: CallbackContext) -> None:
         super().on_train_begin(context)
         run = self._run = context.run
-        if run.history is not self._history or not run.history.steps or run.source is not None:
+        if (
+            run.history is not self._history
+            or not run.history.steps
+            or run.resumed_from is not None
+        ):
             self._forget()  # or else it is a second call on one trainer, which carries on
         self._history = run.history
 
     def _may_carry_on(self, has_later_lines: bool) -> bool:
         """Say whether this run takes the place of whatever followed its checkpoint in a log."""
         run = self._run
-        if run is None or run.source is None or run.source.ended:
+        if run is None or run.resumed_from is None or run.resumed_from.ended:
             return not has_later_lines  # they could only be another run's
         return not run.is_fork
 

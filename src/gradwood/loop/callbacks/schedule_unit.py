@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from gradwood.loop.torch_internals import CHAINED_SCHEDULERS
+
 _SPANS = re.compile(r"T_max|T_0|step_size|_?milestones|(total|max|warm_?up|num)\w*_(steps|iters)")
 _UPDATE_WORDS = re.compile(r"step|iter|update|batch|^it$")
 _MAX_EPOCHS = 1000  # a longer span than this, and than the run, is no number of epochs
@@ -39,7 +41,7 @@ def counts_updates(scheduler: Any, run: RunLength) -> bool:
 def _parts(scheduler: Any) -> Iterator[Any]:
     """Yield a scheduler, and those in it if it is a SequentialLR or a ChainedScheduler."""
     yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
+    for inner in getattr(scheduler, CHAINED_SCHEDULERS, ()):
         yield from _parts(inner)
 
 
@@ -50,7 +52,7 @@ def _spans(scheduler: Any) -> list[float]:
         if _SPANS.fullmatch(name):
             values = value if isinstance(value, list | tuple | dict) else [value]
             spans += [float(each) for each in values if isinstance(each, Real)]
-    inner = [_spans(each) for each in getattr(scheduler, "_schedulers", ())]
+    inner = [_spans(each) for each in getattr(scheduler, CHAINED_SCHEDULERS, ())]
     if spans and inner:  # the last of a sequence starts at the last milestone
         spans += [max(spans) + span for span in inner[-1]]
     return spans + [span for each in inner for span in each]

@@ -14,7 +14,7 @@ LAST = "last.ckpt"
 BEST = "best.ckpt"
 
 
-class Pair:
+class CheckpointFiles:
     """The names that one run writes to: one of its `own`, or else last.ckpt and best.ckpt.
 
     Programs load those two by name, so an earlier run's files give them up. A live run and a file
@@ -65,8 +65,10 @@ def is_last(path: Path) -> bool:
     return path in existing_names(path.with_name(LAST))
 
 
-def is_best(path: Path) -> bool:
-    return path in existing_names(path.with_name(BEST))
+def best_for(path: Path) -> Path | None:
+    """Return the best checkpoint of the run that wrote `path`, if its name tells."""
+    is_best = path in existing_names(path.with_name(BEST))
+    return best_beside(path) if is_last(path) else path if is_best else None
 
 
 def newest_last(directory: Path) -> Path:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradwood.loop.files.tensor_types import from_stored, is_storable, to_storable
+from gradwood.loop.torch_internals import sparse_parts
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.files import StrPath, read_container, read_manifest, write_container
 
@@ -19,7 +20,8 @@ VERSION = 2
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _TENSORS = "tensors.safetensors"
-_DAMAGE = (AttributeError, EOFError, KeyError, RuntimeError, TypeError, ValueError)
+# From np.load, safetensors, PyTorch, and a member that is missing.
+_DAMAGE = (EOFError, KeyError, RuntimeError, ValueError)
 
 
 def write_state(path: Path, state: dict[str, Any], written: int | None = None) -> None:
@@ -60,7 +62,9 @@ def read_state(path: StrPath) -> dict[str, Any]:
             import_extra("torch", "torch", "A net's checkpoint")
             stored = import_module("safetensors.torch").load(members.pop(_TENSORS))
             tensors = from_stored(stored, manifest.get("types", {}))
-        return dict(_decode(manifest["state"], members, tensors))
+        if not isinstance(state := _decode(manifest["state"], members, tensors), dict):
+            raise ValueError("its state is not a dict")
+        return state
     except (*_DAMAGE, SafetensorError) as error:
         raise GradwoodError(f"{path} is damaged ({error!r}). Use another checkpoint.") from error
 
@@ -87,7 +91,7 @@ def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> A
         return {"array": name}
     if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
         if value.is_sparse:
-            parts = (value._indices(), value._values(), tuple(value.shape))
+            parts = (*sparse_parts(value), tuple(value.shape))
             return {"sparse": _encode(parts, members, tensors)}
         if not is_storable(value):
             raise GradwoodError(
@@ -105,25 +109,33 @@ def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> A
 
 
 def _decode(value: Any, members: dict[str, bytes], tensors: dict[str, Any]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, members, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    match kind:
-        case "tuple":
-            return tuple(_decode(content, members, tensors))
-        case "dict":
-            return dict(_decode(content, members, tensors))
-        case "counter":
-            return Counter(dict(_decode(content, members, tensors)))
-        case "bytes":
-            return members[content]
-        case "array":
-            return np.load(io.BytesIO(members[content]), allow_pickle=False)
-        case "tensor":
-            return tensors[content]
-        case "sparse":
-            parts = _decode(content, members, tensors)
-            return sys.modules["torch"].sparse_coo_tensor(*parts, check_invariants=True)
-    raise ValueError(f"unknown kind of value {kind!r}")
+    """Undo `_encode`. The patterns check the record's structure."""
+    match value:
+        case list():
+            return [_decode(item, members, tensors) for item in value]
+        case {"tuple": list(items)}:
+            return tuple(_decode(items, members, tensors))
+        case {"dict": list(pairs)}:
+            return _as_dict(_decode(pairs, members, tensors))
+        case {"counter": list(pairs)}:
+            return Counter(_as_dict(_decode(pairs, members, tensors)))
+        case {"bytes": str(name)}:
+            return members[name]
+        case {"array": str(name)}:
+            return np.load(io.BytesIO(members[name]), allow_pickle=False)
+        case {"tensor": str(name)}:
+            return tensors[name]
+        case {"sparse": {"tuple": [{"tensor": _}, {"tensor": _}, {"tuple": list(shape)}] as parts}}:
+            if all(type(size) is int for size in shape):
+                parts = _decode(parts, members, tensors)
+                return sys.modules["torch"].sparse_coo_tensor(*parts, check_invariants=True)
+    if isinstance(value, dict):
+        raise ValueError(f"unknown or malformed value {list(value)}")
+    return value
+
+
+def _as_dict(pairs: list[Any]) -> dict[Any, Any]:
+    try:
+        return dict(pairs)
+    except TypeError as error:  # an item that is not a pair, or an unhashable key
+        raise ValueError(str(error)) from error

@@ -24,9 +24,12 @@ def to_storable(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, s
     return copies, types
 
 
-def from_stored(tensors: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
+def from_stored(tensors: Mapping[str, Any], types: object) -> dict[str, Any]:
+    """Undo `to_storable`. `types` comes from a file: a bad one raises ValueError or KeyError."""
+    import msgspec
+
     torch, restored = import_module("torch"), dict(tensors)
-    for name, type_name in types.items():
+    for name, type_name in msgspec.convert(types, dict[str, str]).items():
         if not isinstance(dtype := vars(torch).get(type_name), torch.dtype):
             raise ValueError(f"this PyTorch has no type {type_name!r}")
         restored[name] = tensors[name].clone().view(dtype).squeeze(-1)  # a copy is aligned
@@ -36,10 +39,8 @@ def from_stored(tensors: Mapping[str, Any], types: Mapping[str, str]) -> dict[st
 @cache
 def _is_native(dtype: Any) -> bool:
     """The list grows with safetensors' version, and it writes some types that it can't read."""
-    library, sample = (
-        import_module("safetensors.torch"),
-        import_module("torch").empty(1, dtype=dtype),
-    )
+    library = import_module("safetensors.torch")
+    sample = import_module("torch").empty(1, dtype=dtype)
     try:
         return library.load(library.save({"": sample}))[""].dtype == dtype
     except Exception:  # which one depends on the version

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwood.loop.torch_internals import fix_buckets, parameters_of
+
 
 class Reducer:
     """Drives one wrapper. All workers create it together, and `finish` together."""
@@ -26,8 +28,7 @@ class Reducer:
         self._had_gradient: dict[Tensor, bool] = {}
         # Left alone, it regroups the gradients after the first update. That reorders the sums
         # over three workers or more, and a resumed run would not give the unbroken one's bits.
-        wrapper.reducer._push_all_rebuilt_params()
-        wrapper.reducer._rebuild_buckets()
+        fix_buckets(wrapper)
 
     @classmethod
     def over(cls, parameters: list[Tensor], roots: list[nn.Module]) -> "Reducer":
@@ -91,7 +92,7 @@ def sparse_tables(roots: list[nn.Module]) -> dict[Tensor, nn.Module]:
 class _Holder(nn.Module):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()
-        self._parameters["tensor"] = tensor  # type: ignore[assignment]  # it may be no Parameter
+        parameters_of(self)["tensor"] = tensor  # it need not be a Parameter
 
 
 class _Users(nn.Module):

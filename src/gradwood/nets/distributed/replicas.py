@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwood.loop.torch_internals import broadcast_coalesced
 from gradwood.nets.distributed.reduction import Reducer, wrapped_parameters
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
@@ -136,5 +136,4 @@ def _broadcast(tensors: Iterable[Tensor], source: int) -> None:
     # An expanded view can't be written to, so it is a constant.
     dense = [each.detach() for each in tensors if each.layout is torch.strided]
     if writable := [each for each in dense if 0 not in each.stride()]:
-        library: Any = torch.distributed
-        library._broadcast_coalesced(library.group.WORLD, writable, 2**26, source)
+        broadcast_coalesced(writable, source)

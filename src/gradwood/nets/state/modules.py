@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwood.loop.torch_internals import COMPILED_CHILD, buffers_of, children_of
+
 # A module's table of buffers, the name in it, the buffer, and a copy of its values.
 SavedBuffer = tuple[dict[str, Tensor | None], str, Tensor, Tensor]
 # The same values in a checkpoint, by the module's place in a list and the buffer's name.
@@ -19,7 +21,7 @@ def unwrapped(module: Module) -> Module:
     """Return the module whose names files hold: the one within DDP and torch.compile."""
     if isinstance(module, DistributedDataParallel):
         return unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")
+    inner = children_of(module).get(COMPILED_CHILD)
     return module if inner is None else unwrapped(inner)
 
 
@@ -96,15 +98,15 @@ def with_buffers(roots: list[Module]) -> list[Module]:
     while waiting:
         if (module := waiting.pop()) is not None and module not in found:
             found[module] = None
-            waiting += [*module._modules.values()][::-1]
-    return [module for module in found if module._buffers]
+            waiting += [*children_of(module).values()][::-1]
+    return [module for module in found if buffers_of(module)]
 
 
 def save_buffers(modules: list[Module]) -> list[SavedBuffer]:
     return [
-        (module._buffers, name, buffer, buffer.detach().clone())
+        (buffers_of(module), name, buffer, buffer.detach().clone())
         for module in modules
-        for name, buffer in module._buffers.items()
+        for name, buffer in buffers_of(module).items()
         if buffer is not None and not torch.nn.parameter.is_lazy(buffer)
     ]
 
@@ -120,7 +122,7 @@ def restore_buffers(saved: list[SavedBuffer]) -> None:
 
 
 def by_place(saved: list[SavedBuffer], owners: list[Module]) -> PlacedBuffers:
-    indices = {id(owner._buffers): index for index, owner in enumerate(owners)}
+    indices = {id(buffers_of(owner)): index for index, owner in enumerate(owners)}
     return {(indices[id(table)], name): values for table, name, _, values in saved}
 
 
@@ -129,7 +131,7 @@ def from_places(
 ) -> list[SavedBuffer]:
     saved = []
     for (index, name), values in buffers.items():
-        table = owners[index]._buffers
+        table = buffers_of(owners[index])
         live = table[name]
         saved.append((table, name, values.to(device) if live is None else live, values))
     return saved

@@ -46,7 +46,7 @@ def outermost(modules: list[Module]) -> list[Module]:
     return [module for module in modules if id(module) not in inner]
 
 
-def buffers_of(owners: list[Module], named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def named_buffers(owners: list[Module], named: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the buffers of the owners' state_dicts, under names that go with those of `named`."""
     given = {id(tensor): str(name) for name, tensor in named.items()}
     seen, buffers = set(given), dict[str, Tensor]()

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors
 import safetensors.torch
 import torch
@@ -15,23 +16,17 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwood.loop.files.tensor_types import from_stored, is_storable, to_storable
+from gradwood.loop.torch_internals import parameters_of
 from gradwood.nets.distributed.replicas import is_first
 from gradwood.nets.state.modules import unwrapped
-from gradwood.nets.state.owners import buffers_of, outermost, owners_of
+from gradwood.nets.state.owners import named_buffers, outermost, owners_of
 from gradwood.nets.state.parameter_list import Replacements
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 
 FILE_VERSION = 2
 
-_DAMAGE = (
-    AttributeError,
-    KeyError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    safetensors.SafetensorError,
-)
+_DAMAGE = (KeyError, RuntimeError, ValueError, safetensors.SafetensorError)
 
 
 class Weights:
@@ -72,7 +67,7 @@ class Weights:
     def named(self) -> dict[str, Any]:
         """Return the live parameters and buffers under all their names."""
         if self.module is None:
-            return self._named | buffers_of(self._owners, self._named)
+            return self._named | named_buffers(self._owners, self._named)
         return unwrapped(self.module).state_dict(keep_vars=True)
 
     def name_of(self, parameter: Tensor) -> str:
@@ -95,7 +90,7 @@ class Weights:
                 "Give the Trainer the bare module, or copy the values in with copy_()."
             )
         for module in modules:
-            for name, parameter in list(module._parameters.items()):
+            for name, parameter in list(parameters_of(module).items()):
                 if parameter in replacements:
                     setattr(module, name, replacements[parameter])
         tables: list[Any] = [self._named, self._given]
@@ -180,7 +175,7 @@ class Weights:
             with safetensors.safe_open(where, "pt") as file:
                 metadata = file.metadata() or {}
                 stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            aliases = json.loads(metadata.get("aliases", "{}"))
+            aliases = msgspec.convert(json.loads(metadata.get("aliases", "{}")), dict[str, str])
             version = int(metadata["version"]) if "aliases" in metadata else FILE_VERSION
             if "aliases" in metadata:
                 stored = from_stored(stored, json.loads(metadata.get("types", "{}")))

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradwood.loop.torch_internals import foreach_multiply, foreach_norm
+
 _STEPS_BEFORE_GROWTH = 2000
 
 
@@ -53,18 +55,19 @@ def rescale_and_clip(gradients: list[Tensor], factor: float, max_norm: float | N
     if not gradients:
         return 0.0
     if factor != 1:
-        torch._foreach_mul_(gradients, factor)
-    total = _norm(torch._foreach_norm(gradients))
+        foreach_multiply(gradients, factor)
+    total = _norm(foreach_norm(gradients))
     norm = total.item()
     if norm == math.inf:  # perhaps only the squares overflowed
         total = _norm([gradient.cpu().abs().double().norm() for gradient in gradients])
         norm = total.item()
     if max_norm is not None and max_norm - 1e-6 < norm < math.inf:
-        torch._foreach_mul_(gradients, min((max_norm / (total + 1e-6)).item(), 1.0))
+        foreach_multiply(gradients, min((max_norm / (total + 1e-6)).item(), 1.0))
     return norm
 
 
 def _norm(norms: Sequence[Tensor]) -> Tensor:
+    """`torch.nn.utils.get_total_norm` takes 8 µs longer, which a small net's step would feel."""
     if not norms[0].is_cpu or not norms[-1].is_cpu:  # a model may span devices
         norms = [norm.to(norms[0].device) for norm in norms]
     return torch.linalg.vector_norm(torch.stack(tuple(norms)))

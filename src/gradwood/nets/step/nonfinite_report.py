@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from gradwood.debug import Blame, NonFiniteError, find_blame
 from gradwood.debug.record.endings import may_be_guard
 from gradwood.debug.tracing import find_cause
+from gradwood.loop.torch_internals import version_of
 from gradwood.nets.data.batch import Batch, tensors_in
 from gradwood.runtime.workers import current
 
@@ -79,11 +80,11 @@ def _replayed(
             return None
 
     held = [it for batch in batches for it in tensors_in(tuple(batch)) if not it.is_inference()]
-    versions = [tensor._version for tensor in held]
+    versions = list(map(version_of, held))
     blame = find_blame(attempt)
     if blame is None or blame.phase != "input":
         return blame, "", failure
-    changed = versions != [tensor._version for tensor in held]
+    changed = versions != list(map(version_of, held))
     return blame, _IN_PLACE if changed else _bad_data(batches), failure
 
 

@@ -57,6 +57,19 @@ class Updater:
         self._baseline: finite_check.Baseline | None = None  # taken before a run's first update
         self._replaced: Replacements = {}  # since the last update
 
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def set_lr(self, lr: float) -> None:
+        if not 0 <= lr < math.inf:
+            raise GradwoodError(f"The learning rate must be finite and 0 or more, not {lr!r}.")
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(lr)
+            else:
+                group["lr"] = lr
+
     def watch(self, parameters: list[Tensor], roots: list[Module]) -> None:
         """Name what is trained. The optimizer may hold more, such as a loss's own parameters."""
         held = (tensor for group in self.optimizer.param_groups for tensor in group["params"])

@@ -4,7 +4,9 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from gradwood import loop
 from gradwood.loop.callbacks.monitor import not_measured
@@ -12,50 +14,52 @@ from gradwood.loop.trainable import LOSSES
 from gradwood.nets.data.batch import Batch, as_batch, tensors_in
 from gradwood.nets.data.feed import Feed
 from gradwood.nets.distributed.replicas import added_up
+from gradwood.nets.scoring import NetMetric
+from gradwood.nets.state.weights import Weights
+from gradwood.nets.step.updater import Updater
 from gradwood.nets.step.window import LossOf
 from gradwood.runtime.workers import current
-
-if TYPE_CHECKING:
-    from gradwood.nets.trainer import Trainer
 
 _NOTHING = Batch(None, None, 0)  # for a worker whose batches have run out
 
 
 @dataclass
-class Session(loop.Trainable):
+class NetTrainable(loop.Trainable):
     """A step is one batch on every worker that has one left, with the size of all together."""
 
     kind = "net"
 
-    trainer: "Trainer"
+    updater: Updater
+    weights: Weights
+    history: loop.MetricsTracker
+    metrics: dict[str, NetMetric]
+    batch_device: torch.device | None
     feed: Feed
     prepare: Callable[[], None]
     loss_of: LossOf
     validate: Callable[[], loop.Evaluation | None] | None
 
     def __post_init__(self) -> None:
-        self._updater, self._weights = self.trainer._updater, self.trainer._weights
         self._steps_left: float = math.inf
         self._compared = False
         self._epoch_began_at = 0  # a count of steps
-        self.steps_per_update = self._updater.window_length
+        self.steps_per_update = self.updater.window_length
 
     @property
     def lr(self) -> float:
-        return self.trainer.lr
+        return self.updater.lr
 
     def set_lr(self, lr: float) -> None:
-        self.trainer.set_lr(lr)
+        self.updater.set_lr(lr)
 
     def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
         self.prepare()  # a callback may have changed the model
-        self._epoch_began_at = self.trainer.metrics.steps - done
-        items, left = self.feed.open(self.trainer.metrics.epoch, done)
+        self._epoch_began_at = self.history.steps - done
+        items, left = self.feed.open(self.history.epoch, done)
         self._steps_left = max(current().gather(math.inf if left is None else left))
         length = None if self._steps_left == math.inf else done + int(self._steps_left)
-        device = self.trainer._batch_device
-        batches = (as_batch(item, device) for item in items)
-        if self._updater.replicas:
+        batches = (as_batch(item, self.batch_device) for item in items)
+        if self.updater.replicas:
             return self._in_step(batches), length
         return ((batch, batch.size) for batch in batches), length
 
@@ -71,47 +75,46 @@ class Session(loop.Trainable):
             yield batch, size
 
     def step(self, batch: tuple[Batch, float]) -> tuple[float, float]:
-        outcome = self._updater.add(self.loss_of, *batch, self.trainer.metrics.steps)
+        outcome = self.updater.add(self.loss_of, *batch, self.history.steps)
         self._steps_left -= 1
         if not self._steps_left:
-            self._updater.close_window()
+            self.updater.close_window()
         return outcome
 
     def end_epoch(self) -> loop.Evaluation | None:
         # Looking ahead for a stream's last batch would reorder random draws, so it closes here.
-        self._updater.close_window()
-        self.feed.release(self.trainer.metrics.steps > self._epoch_began_at)
+        self.updater.close_window()
+        self.feed.release(self.history.steps > self._epoch_began_at)
         return self.validate() if self.validate else None
 
     def updates(self, steps: int) -> int:
-        return self._updater.updates
+        return self.updater.updates
 
     def maximizes(self, metric: str) -> bool | None:
-        scorers = self.trainer._scorers
-        measured = [*LOSSES, *scorers] if self.validate else ["loss"]
+        measured = [*LOSSES, *self.metrics] if self.validate else ["loss"]
         if metric not in measured:
             raise not_measured(metric, measured)
-        return scorers[metric].maximize if metric in scorers else False
+        return self.metrics[metric].maximize if metric in self.metrics else False
 
     def snapshot(self) -> tuple[Any, Any]:
-        return self._weights.copy(), self._updater.buffers()
+        return self.weights.copy(), self.updater.buffers()
 
     def restore(self, snapshot: tuple[Any, Any]) -> None:
         weights, buffers = snapshot
-        self._weights.assign(weights, "The best epoch's model")
-        self._updater.load_buffers(buffers)
+        self.weights.assign(weights, "The best epoch's model")
+        self.updater.load_buffers(buffers)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "weights": self._weights.named(),
-            "updater": self._updater.state_dict(),
+            "weights": self.weights.named(),
+            "updater": self.updater.state_dict(),
             "feeds": self.feed.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._updater.require_same_optimizer(state["updater"])
-        self._weights.assign(state["weights"], "It")
-        self._updater.load_state_dict(state["updater"], self.loss_of)
+        self.updater.require_same_optimizer(state["updater"])
+        self.weights.assign(state["weights"], "It")
+        self.updater.load_state_dict(state["updater"], self.loss_of)
         self.feed.load_state_dict(state["feeds"])
 
 
