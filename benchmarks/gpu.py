@@ -18,8 +18,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 import gradwood as gw
-from gradwood.matrix.forms import Batches, SparseRows
-from gradwood.trees.cuda import require_gpu, to_host
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.sparse import SparseRows
+from gradwood.trees.cuda import host_array, require_gpu
 
 SHAPES = {"tall": (1_000_000, 28), "wide": (200_000, 200), "10M": (10_000_000, 28)}
 DEPTH = 6
@@ -81,7 +82,7 @@ def check(cuda, rows):
             fresh = learner.inplace_predict(rows)
             if not isinstance(rows, SparseRows) and type(fresh) is not type(rows):
                 return False
-            fresh = to_host(fresh)
+            fresh = host_array(fresh)
             results.append((learner.save_raw(), learner.predict(data).tobytes(), fresh.tobytes()))
         return results[0] == results[1]
 
@@ -93,7 +94,7 @@ def check(cuda, rows):
     yield "rows in batches", same(BINARY, x, Batches(x.shape, lambda: np.array_split(x, 3)))
     if not cuda.config.ENABLE_CUDASIM:
         for name, foreign in foreign_arrays(x):
-            yield name, same(BINARY, to_host(foreign), foreign)
+            yield name, same(BINARY, host_array(foreign), foreign)
 
 
 def foreign_arrays(x):

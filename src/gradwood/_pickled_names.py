@@ -29,6 +29,8 @@ _MOVED = {
     "trees.matrix": "matrix.forms",
     "xgb._matrices": "xgb._core.matrices",
 }
+#: In such a module, a name that a pickle may hold, and what it is called now.
+_RENAMED = {"trees.matrix": {"whole": "to_host"}}
 
 
 class _MovedModules:
@@ -42,8 +44,10 @@ class _MovedModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        home = import_module("gradwood." + _MOVED[module.__name__.removeprefix("gradwood.")])
-        vars(module).update(vars(home) | vars(module))
+        name = module.__name__.removeprefix("gradwood.")
+        home = vars(import_module("gradwood." + _MOVED[name]))
+        renamed = {old: home[new] for old, new in _RENAMED.get(name, {}).items()}
+        vars(module).update(home | renamed | vars(module))
 
 
 def install() -> None:

@@ -9,14 +9,16 @@ import pytest
 
 import gradwood as gw
 from gradwood.auto.checks import data_checks
-from gradwood.auto.data import dataset as rows_module
 from gradwood.auto.data import splits
 from gradwood.auto.data.baseline import baseline_of
-from gradwood.auto.data.dataset import Rows, dense
+from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.folds import divide, one_split
 from gradwood.auto.options.request import read_request
 from gradwood.auto.train import target_encoding
-from gradwood.matrix.forms import as_sparse
+from gradwood.matrix import row_view, shard
+from gradwood.matrix.forms import to_dense, to_sparse
+from gradwood.matrix.shard import RowShard
+from gradwood.runtime.workers import current
 from gradwood.tables import Label
 
 N = 3000
@@ -24,14 +26,16 @@ N = 3000
 
 @pytest.fixture(autouse=True)
 def short_spans(monkeypatch):
-    monkeypatch.setattr(rows_module, "_SPAN_ROWS", 257)
-    monkeypatch.setattr(rows_module, "_BLOCK_CELLS", 1000)
+    monkeypatch.setattr(shard, "_SPAN_ROWS", 257)
+    monkeypatch.setattr(row_view, "_BLOCK_CELLS", 1000)
 
 
 def large(labels=None, x=None, **columns):
     """By default the one feature is the row's index."""
     x = np.arange(N, dtype=np.float32)[:, None] if x is None else x
-    return Rows(x, np.zeros(N) if labels is None else labels, **columns, place=(0, N))
+    return Rows(
+        x, np.zeros(N) if labels is None else labels, **columns, shard=RowShard.among(current(), N)
+    )
 
 
 def divided(rows, n_folds=1, classes=(), times=None):
@@ -44,19 +48,19 @@ def divided(rows, n_folds=1, classes=(), times=None):
 
 
 def indices(rows):
-    return dense(rows.x)[:, 0].astype(int)
+    return to_dense(rows.x)[:, 0].astype(int)
 
 
-@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+@pytest.mark.parametrize("form", [np.asarray, to_sparse])
 @pytest.mark.parametrize("queries", [None, np.arange(N) // 7])
 def test_a_sample_is_that_of_the_rows_in_memory(form, queries):
     x = np.random.default_rng(0).normal(size=(N, 3)).astype(np.float32)
     whole = Rows(form(x), np.arange(N, dtype=float), queries=queries)
-    spread = replace(whole, place=(0, N))
+    spread = replace(whole, shard=RowShard.among(current(), N))
     expected, found = whole.sample(100), spread.sample(100)
-    assert found.place is None
+    assert not found.large
     np.testing.assert_array_equal(found.labels, expected.labels)
-    np.testing.assert_array_equal(dense(found.x), x[found.labels.astype(int)])
+    np.testing.assert_array_equal(to_dense(found.x), x[found.labels.astype(int)])
     np.testing.assert_array_equal(spread.query_bounds(), whole.query_bounds())
 
 
@@ -144,7 +148,7 @@ def test_target_means_are_those_of_the_rows_in_memory(n_classes, grouped):
     assert [table.features for table in tables] == [(0,), (1,), (0, 1)]
     np.testing.assert_equal(tables, same)
     for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(dense(ours.training.x), theirs.training.x)
+        np.testing.assert_array_equal(to_dense(ours.training.x), theirs.training.x)
         np.testing.assert_array_equal(ours.held_out.x, theirs.held_out.x)
 
     # Against plain NumPy: a held-out row's first mean comes from its fold's training rows.
@@ -156,7 +160,7 @@ def test_target_means_are_those_of_the_rows_in_memory(n_classes, grouped):
         assert mean == pytest.approx(excess[own].sum() / (learnt.weights[own].sum() + 5), abs=1e-6)
 
 
-@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+@pytest.mark.parametrize("form", [np.asarray, to_sparse])
 def test_duplicates_are_counted_across_spans(form):
     x = np.random.default_rng(0).normal(size=(N + 100, 4)).astype(np.float32)
     x[N : N + 40] = x[np.arange(40) // 2 * 140]

@@ -15,17 +15,18 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gradwood.auto.data import query_shuffle
-from gradwood.auto.data.dataset import dense
 from gradwood.auto.data.encoder import opened, read_labelled
 from gradwood.auto.data.load import Roles, prepare
 from gradwood.auto.options.request import read_request
+from gradwood.matrix import shard
+from gradwood.matrix.forms import to_dense
 from gradwood.runtime import scratch
 from gradwood.runtime.distributed import plain_data
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, joined
 from gradwood.tables import load
 from gradwood.tables.schema import categories
-from gradwood.tables.store import distinct_count, spilled_table, table
+from gradwood.tables.store import distinct_count, spilled_table
 from gradwood.tables.store.source import Source
 
 
@@ -79,13 +80,13 @@ def in_pieces(rows):
             patch.setattr(load, "_MIN_BATCH_ROWS", rows)
             patch.setattr(load, "_MAX_BATCH_ROWS", rows)
             patch.setattr(spilled_table, "_PIECE_ROWS", rows + rows % 2)
-            patch.setattr(table, "_SPAN_ROWS", rows + 3)
+            patch.setattr(shard, "_SPAN_ROWS", rows + 3)
             patch.setattr(query_shuffle, "_BLOCK_CELLS", 5 * rows)
         yield
 
 
 def arrays_of(rows, times=None):
-    x = dense(rows.take(np.arange(len(rows))).x)
+    x = to_dense(rows.take(np.arange(len(rows))).x)
     found = {"x": x, "times": times, **{it: getattr(rows, it) for it in ("labels", "weights")}}
     found |= {"queries": rows.queries, "groups": rows.groups}
     return {name: np.array(values) for name, values in found.items() if values is not None}
@@ -103,7 +104,12 @@ def outcome(data, size=1, batch=None, valid=None, task=None, reading=None, **rol
         if valid is not None:
             with opened(valid, {}, 1) as source:
                 rows, *said = read_labelled(source, it.encoding, 1, shared=True)
-        return (it.encoding, said, rows.total), arrays_of(rows, times), rows.place, it.fingerprint
+        return (
+            (it.encoding, said, rows.total),
+            arrays_of(rows, times),
+            rows.shard[1:],
+            it.fingerprint,
+        )
 
     with in_pieces(batch):
         results = Threads(size).run(job)

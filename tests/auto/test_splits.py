@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from gradwood.auto.data import splits
-from gradwood.auto.data.dataset import Rows, dense, feature_values, take_rows
-from gradwood.matrix.forms import SparseRows
+from gradwood.auto.data.dataset import Rows
+from gradwood.matrix.forms import feature_values, take_rows, to_dense
+from gradwood.matrix.sparse import SparseRows
 
 
 def blank(n_rows, **columns):
@@ -58,7 +59,7 @@ def test_sparse_rows_behave_as_dense_ones():
     rows, columns = np.nonzero(~np.isnan(x))
     sparse = SparseRows(np.searchsorted(rows, np.arange(51)), columns, x[rows, columns], x.shape)
     positions = rng.integers(50, size=20)
-    np.testing.assert_array_equal(dense(take_rows(sparse, positions)), x[positions])
+    np.testing.assert_array_equal(to_dense(take_rows(sparse, positions)), x[positions])
     np.testing.assert_array_equal(take_rows(np.asfortranarray(x), positions), x[positions])
     np.testing.assert_array_equal(feature_values(sparse, 3), x[:, 3])
 

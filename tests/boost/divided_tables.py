@@ -3,7 +3,8 @@
 import numpy as np
 
 from gradwood import xgb
-from gradwood.matrix.forms import Batches, as_sparse
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import to_sparse
 
 TYPES = ["q", "q", "q", "q", "c", "c", "q", "q", "q"]
 CATEGORICAL = np.array(TYPES) == "c"
@@ -31,7 +32,7 @@ def table(n_rows=3000, seed=0):
 
 
 def in_form(x, sparse):
-    return as_sparse(x) if sparse else np.ascontiguousarray(x)
+    return to_sparse(x) if sparse else np.ascontiguousarray(x)
 
 
 def batched(x, size, sparse=False):

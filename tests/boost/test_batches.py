@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import gradwood as gw
 from gradwood.boost.data.dmatrix import dataset_of
-from gradwood.matrix.forms import Batches
+from gradwood.matrix.batches import Batches
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.binning import edges as cuts_module
@@ -81,6 +81,10 @@ def test_a_large_sparse_sample_is_thinned_alike_along_the_way(monkeypatch):
     np.testing.assert_equal(cuts, find_cuts(in_form(X, True), 16, CATEGORICAL, WEIGHTS))
 
 
+def unreadable():
+    raise EOFError("The source was read again.")
+
+
 @forms
 @pytest.mark.parametrize(
     "params",
@@ -91,7 +95,7 @@ def test_bins_alone_serve_to_resume_evaluate_and_predict(params, sparse):
     whole, source = matrix(in_form(X, sparse), y), batched(X, 700, sparse)
     data = matrix(source, y)
     learner = trained(data, 1, **params)
-    source.close()
+    source.read = unreadable
     resumed = trained(data, 6, pickle.loads(pickle.dumps(learner)))
     expected = trained(whole, 7, **params)
 
@@ -99,7 +103,7 @@ def test_bins_alone_serve_to_resume_evaluate_and_predict(params, sparse):
     assert resumed.evaluate([data], ["a"]) == expected.evaluate([whole], ["a"])
     assert_array_equal(expected.predict(data, layer_end=5), expected.predict(whole, layer_end=5))
     assert dataset_of(data).fingerprint() == dataset_of(whole).fingerprint()
-    with pytest.raises(GradwoodError, match="only its bins"):
+    with pytest.raises(EOFError, match="read again"):
         trained(matrix(X * np.where(CATEGORICAL, 1, 1.1), y), **params).predict(data)
 
 
@@ -114,7 +118,7 @@ def test_an_evaluation_set_is_exact_beyond_the_training_values(sparse):
         learner.update_one_iter(number, data)
         ours, theirs = learner.evaluate([valid, whole], ["a", "a"])
         assert ours == theirs
-        source.close()
+        source.read = unreadable
     assert_array_equal(learner.predict(valid), learner.inplace_predict(x))
 
 

@@ -11,7 +11,7 @@ from scipy import sparse
 
 import gradwood as gw
 from gradwood.boost.data.dmatrix import BorrowedMatrix, dataset_of
-from gradwood.matrix.forms import SparseRows
+from gradwood.matrix.sparse import SparseRows
 
 NAN = np.nan
 

@@ -5,7 +5,7 @@ import pytest
 
 from gradwood import GradwoodError
 from gradwood.boost.engine.gblinear import LinearSettings, LinearTrainer, add_margins, contributions
-from gradwood.matrix.forms import SparseRows
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.counter_rng import key_for
 
 

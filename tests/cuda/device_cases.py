@@ -14,10 +14,11 @@ import gradwood as gw
 from gradwood.boost.data.dmatrix import dataset_of
 from gradwood.boost.learner import model_of
 from gradwood.debug import NonFiniteError
-from gradwood.matrix.forms import Batches, SparseRows
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime import scratch, workers
 from gradwood.trees.binning import edges
-from gradwood.trees.cuda import is_device_array, matrix, to_host
+from gradwood.trees.cuda import host_array, is_device_array, matrix
 from gradwood.trees.cuda.bins import find_cuts
 from gradwood.trees.grow import grower, quantize
 
@@ -234,10 +235,10 @@ def test_estimators_take_arrays_on_the_device(to_device):
         expected = on_cpu.predict(x)
         estimator = kind(**options, device="cuda").fit(to_device(x), to_device(labels))
         predicted = estimator.predict(to_device(x))
-        assert is_device_array(predicted) and np.array_equal(to_host(predicted), expected)
+        assert is_device_array(predicted) and np.array_equal(host_array(predicted), expected)
         assert estimator.score(to_device(x), to_device(labels)) == on_cpu.score(x, labels)
     chances = estimator.predict_proba(to_device(x))
-    assert is_device_array(chances) and np.array_equal(to_host(chances), on_cpu.predict_proba(x))
+    assert is_device_array(chances) and np.array_equal(host_array(chances), on_cpu.predict_proba(x))
     assert isinstance(estimator.predict(x), np.ndarray)
     text = estimator.fit(to_device(x), np.where(y > 0, "yes", "no")).predict(to_device(x))
     assert text.tolist() == np.where(expected, "yes", "no").tolist()
@@ -254,7 +255,7 @@ def test_batches_with_bins_on_disk(tmp_path, monkeypatch):
         patch.setattr("gradwood.boost.engine.predict.add_to_batches", None)  # the CPU's way
         fresh = gpu.predict(gw.DMatrix(batches, feature_types=TYPES))
     assert fresh.tobytes() == cpu.predict(data).tobytes()
-    batches.close()
+    batches.read = None  # only the bins are left
     for learner, rows in ((cpu, data), (gpu, binned)):
         learner.update_one_iter(2, rows)
     assert gpu.predict(binned, layer_end=3).tobytes() == cpu.predict(data).tobytes()

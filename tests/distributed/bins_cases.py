@@ -14,7 +14,7 @@ from boost.divided_tables import SAMPLING, TYPES, Feed, batched, in_form, table
 import gradwood as gw
 from gradwood import xgb
 from gradwood.boost.data.dmatrix import dataset_of
-from gradwood.matrix.forms import as_sparse
+from gradwood.matrix.forms import to_sparse
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import alone
@@ -55,10 +55,10 @@ def check_arrays(rows):
 
 
 def check_narrow_and_mixed(rows):
-    own = as_sparse(X[rows])
+    own = to_sparse(X[rows])
     narrow = own._replace(shape=(own.shape[0], int(own.columns.max(initial=0)) + 1))
     for x in narrow, X[rows] if rows.stop < len(X) else own:
-        check(xgb.DMatrix(x, Y[rows]), xgb.DMatrix(as_sparse(X), Y), rows)
+        check(xgb.DMatrix(x, Y[rows]), xgb.DMatrix(to_sparse(X), Y), rows)
 
 
 def check_frames(rows):

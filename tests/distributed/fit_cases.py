@@ -7,7 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 import gradwood as gw
-from gradwood.auto.data import dataset, splits
+from gradwood.auto.data import splits
+from gradwood.matrix import row_view, shard
 from gradwood.tables import load
 
 QUICK = {"rounds": 4, "eta": 0.3, "subsample": 0.7, "colsample_bytree": 0.9}
@@ -42,7 +43,7 @@ def fit_all(tables, out, span_rows, size=1, **more):
     for regime, names in chosen(size).items():
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            changes = [(dataset, "_SPAN_ROWS", span_rows), (dataset, "_BLOCK_CELLS", 7 * span_rows)]
+            changes = [(shard, "_SPAN_ROWS", span_rows), (row_view, "_BLOCK_CELLS", 7 * span_rows)]
             for change in changes + (LARGE if regime == "large" else []):
                 stack.enter_context(mock.patch.object(*change))
             for name in names:

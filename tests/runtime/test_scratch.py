@@ -50,5 +50,5 @@ def test_sizes_are_read_as_people_write_them():
 def test_with_every_temporary_folder_full_the_error_lists_them(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", None)
     monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [str(tmp_path / "full")])
-    with pytest.raises(GradwoodError, match=r"full'\]: each is full.*--scratch"):
+    with pytest.raises(GradwoodError, match=r"full'\]: each is full.*scratch="):
         scratch.folder()

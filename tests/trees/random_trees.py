@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradwood.matrix.forms import SparseRows
+from gradwood.matrix.sparse import SparseRows
 from gradwood.trees.tree import LEAF, NODE, Tree
 
 #: The last two features are categorical: one with a few codes, one with many far apart.

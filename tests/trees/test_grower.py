@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from gradwood.matrix.forms import SparseRows
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.binning import bundles

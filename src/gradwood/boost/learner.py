@@ -31,7 +31,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.workers import current
-from gradwood.trees.cuda import require_gpu, to_host
+from gradwood.trees.cuda import host_array, require_gpu
 
 _STATE_VERSION = 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -232,7 +232,7 @@ class Learner:
         values = predict.predict(
             ensemble, configuration, x, own, type, layer_begin, layer_end, strict_shape
         )
-        return to_host(values)
+        return host_array(values)
 
     def inplace_predict(
         self,

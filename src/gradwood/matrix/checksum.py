@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.matrix.forms import Matrix, cells_of
+from gradwood.matrix.forms import AnyMatrix, Matrix, blocks, cells_of
 from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.counter_rng import mix
 from gradwood.runtime.kernels.jit import inline, kernel
@@ -21,8 +21,12 @@ class Checksum(NamedTuple):
     n_rows: int = 0
 
 
-def checksum_of(x: Matrix) -> Checksum:
+def checksum_of(x: AnyMatrix) -> Checksum:
     """Return the checksum of the cells that are present."""
+    return chained(_block_checksum(block) for _, block in blocks(x))
+
+
+def _block_checksum(x: Matrix) -> Checksum:
     parts = cells_of(x)
     return Checksum(_hash_rows(parts[0].view(np.uint32), *parts[1:], x.shape[0]), x.shape[0])
 

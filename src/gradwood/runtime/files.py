@@ -10,7 +10,6 @@ import secrets
 import signal
 import stat
 import threading
-import time
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -20,6 +19,7 @@ from types import FrameType
 from typing import Any, BinaryIO
 
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.polling import wait_until
 
 StrPath = str | os.PathLike[str]
 
@@ -29,7 +29,7 @@ _LOCK_SECONDS = 10
 
 @contextmanager
 def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` once it is whole; on failure `path` is untouched.
+    """Yield a file that replaces `path` once it is complete; on failure `path` is untouched.
 
     A pipe, a device or a descriptor such as /dev/stdout is appended to instead.
     """
@@ -89,19 +89,21 @@ def _removed_at_end(path: Path) -> Iterator[None]:
     def terminate(number: int, _: FrameType | None) -> None:
         if os.getpid() == owner:
             path.unlink(missing_ok=True)
-        _handle_sigterm(usual)
+        _handle_sigterm(previous)
         signal.raise_signal(number)
 
-    usual = signal.getsignal(signal.SIGTERM)
-    ours = usual == signal.SIG_DFL or getattr(usual, "__code__", None) is terminate.__code__
-    if guarded := ours and threading.current_thread() is threading.main_thread():
+    previous = signal.getsignal(signal.SIGTERM)
+    is_default = (
+        previous == signal.SIG_DFL or getattr(previous, "__code__", None) is terminate.__code__
+    )
+    if guarded := is_default and threading.current_thread() is threading.main_thread():
         _handle_sigterm(terminate)
     try:
         yield
     finally:
         path.unlink(missing_ok=True)
         if guarded and signal.getsignal(signal.SIGTERM) is terminate:
-            _handle_sigterm(usual)
+            _handle_sigterm(previous)
 
 
 _handle_sigterm = functools.partial(signal.signal, signal.SIGTERM)
@@ -121,16 +123,16 @@ def locked(path: StrPath, *, wait: bool = True) -> Iterator[bool]:
 
             descriptor = os.open(path, os.O_RDONLY)
             held.callback(os.close, descriptor)
-            deadline = time.monotonic() + _LOCK_SECONDS * wait
-            while True:
-                with suppress(BlockingIOError):
+
+            def try_lock() -> bool:
+                try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
-                    break
-                if time.monotonic() >= deadline:
-                    is_free = False
-                    break
-                time.sleep(0.01)
+                except BlockingIOError:
+                    return False
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
+                return True
+
+            is_free = wait_until(try_lock, _LOCK_SECONDS * wait)
         yield is_free
 
 
@@ -164,7 +166,7 @@ def read_manifest(path: StrPath) -> dict[str, Any]:
     with suppress(*_DAMAGE):
         if os.path.isfile(path):
             with zipfile.ZipFile(path) as archive:
-                return dict(json.loads(archive.read(MANIFEST)))
+                return _parse_manifest(archive.read(MANIFEST))
     return {}
 
 
@@ -179,15 +181,15 @@ def read_container(
             if sum(entry.file_size for entry in archive.infolist()) > 100 * len(content):
                 raise ValueError("it declares far more data than it holds")
             members = {name: archive.read(name) for name in archive.namelist()}
-        manifest = json.loads(members.pop(MANIFEST))
-        found_kind, version = manifest["format"], int(manifest["version"])
+        manifest = _parse_manifest(members.pop(MANIFEST))
+        stored_kind, version = manifest["format"], int(str(manifest["version"]))
     except _DAMAGE as error:
         raise GradwoodError(
             f"{os.fspath(path)} is not a {kind} file, or is cut off or damaged ({error}). "
             "Copy it again, or write a new one."
         ) from error
-    if found_kind != kind:
-        raise GradwoodError(f"{os.fspath(path)} holds a {found_kind}, not a {kind}.")
+    if stored_kind != kind:
+        raise GradwoodError(f"{os.fspath(path)} holds a {stored_kind}, not a {kind}.")
     if version > newest_version:
         raise GradwoodError(
             f"{os.fspath(path)} has format version {version}, and this gradwood reads up to "
@@ -196,6 +198,13 @@ def read_container(
     return manifest, members
 
 
+def _parse_manifest(content: bytes) -> dict[str, Any]:
+    if not isinstance(manifest := json.loads(content), dict):
+        raise ValueError("its manifest is not a JSON object")
+    return manifest
+
+
+#: What zipfile and json raise for bad bytes.
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -204,6 +213,5 @@ _DAMAGE = (
     OSError,
     OverflowError,
     RuntimeError,
-    TypeError,
     ValueError,
 )

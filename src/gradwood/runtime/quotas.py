@@ -37,7 +37,7 @@ def _groups(controller: str) -> Iterator[Path]:
             if not controllers or controller in controllers.split(","):
                 tree = _MOUNT / controller if controllers else _MOUNT
                 group = PurePosixPath(name.lstrip("/"))
-                yield from (tree / each for each in (group, *group.parents))
+                yield from (tree / ancestor for ancestor in (group, *group.parents))
 
 
 def _numbers(folder: Path, names: list[str]) -> list[int]:

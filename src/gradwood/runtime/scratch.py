@@ -10,7 +10,7 @@ import re
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +19,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gradwood.runtime.arrays import Array, aligned_zeros
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.quotas import memory_quotas
 from gradwood.runtime.workers import on_this_machine
@@ -46,10 +46,10 @@ _held: dict[int, int] = {}  # the size of each array that is in memory
 @contextmanager
 def limited(limit: int | None, folder: StrPath | None = None) -> Iterator[None]:
     """Set the bytes that this process may use, and the folder for the rest. None keeps either."""
-    before = _budget.get()
+    outer = _budget.get()
     budget = _Budget(
-        before.limit if limit is None else limit,
-        before.folder if folder is None else folder,
+        outer.limit if limit is None else limit,
+        outer.folder if folder is None else folder,
         max(0, own_memory() - _held_bytes()),
     )
     token = _budget.set(budget)
@@ -61,8 +61,8 @@ def limited(limit: int | None, folder: StrPath | None = None) -> Iterator[None]:
 
 def limit() -> int:
     """Return the limit in force, in bytes."""
-    chosen = _budget.get().limit
-    return default_limit() if chosen is None else chosen
+    configured = _budget.get().limit
+    return default_limit() if configured is None else configured
 
 
 def folder() -> StrPath:
@@ -72,36 +72,39 @@ def folder() -> StrPath:
     except OSError as error:  # Python tries to write a few bytes in each, and lists them
         raise GradwoodError(
             f"{error.strerror}: each is full or can't be written to. Make room in one, or choose "
-            "another folder with --scratch or TMPDIR."
+            "another folder with ",
+            Option("scratch"),
+            " or TMPDIR.",
         ) from error
 
 
 @cache
 def default_limit() -> int:
     """Return a share of the machine's or container's memory, split among the workers on it."""
-    sizes = [2**62, *memory_quotas()]
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf
-        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return int(min(sizes) * _MACHINE_SHARE) // on_this_machine()
+    if hasattr(os, "sysconf"):  # prediction asks for the limit, and importing psutil takes time
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        import psutil
+
+        physical = psutil.virtual_memory().total
+    return int(min([physical, *memory_quotas()]) * _MACHINE_SHARE) // on_this_machine()
 
 
 def parse_size(size: str | float) -> int:
     """Return the bytes in "1GB" (10**9), "1.5 GiB", "512M" or a plain number."""
-    found = _SIZE.fullmatch(str(size).strip().lower())
-    if found is None:
+    match = _SIZE.fullmatch(str(size).strip().lower())
+    if match is None:
         raise GradwoodError(f"{size!r} is not an amount of memory. Write it like 1GB or 512MB.")
-    number, prefix, binary = found.groups()
+    number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 
 
 def own_memory() -> int:
     """Return the bytes of this process that no file backs, or 0 if the system doesn't say."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as stream:
-            _, resident, shared, *_ = stream.read().split()
-    except OSError:
-        return 0
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
+    import psutil
+
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", memory.rss)  # only Linux counts shared pages
 
 
 def zeros(
@@ -158,5 +161,7 @@ def _mapped_file(size: int, where: StrPath | None) -> mmap.mmap:
         raise GradwoodError(
             f"Could not put {size / 1e6:,.1f} MB of scratch data in {os.path.abspath(where)}: "
             f"{error.strerror}. Make room there, raise the memory limit, or choose another folder "
-            "(with --scratch, TMPDIR, or a DataIter's cache_prefix)."
+            "(with ",
+            Option("scratch"),
+            ", TMPDIR, or a DataIter's cache_prefix).",
         ) from error

@@ -1,7 +1,8 @@
 """One pool of threads for the process, safe under concurrent callers and after a fork."""
 
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from functools import cache
@@ -14,7 +15,7 @@ T = TypeVar("T")
 
 MAX_THREADS = 256
 
-# For each `run_parallel` that this job is a part of, a list that its caller fills on giving up.
+# For each `run_parallel` that this job is a part of, a list that its caller fills to cancel it.
 _callers: ContextVar[tuple[list[bool], ...]] = ContextVar("callers", default=())
 
 
@@ -41,10 +42,10 @@ def _available_cores() -> int:
     workers = on_this_machine()
     share = max(1, min(limits) // workers)
     # joblib sets this so that nested pools don't oversubscribe the machine. torchrun sets it to 1
-    # unasked, which would leave cores idle.
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal() and int(asked) > (1 if workers > 1 else 0):
-        return min(*limits, int(asked))
+    # by default, which would leave cores idle.
+    omp_threads = os.environ.get("OMP_NUM_THREADS", "")
+    if omp_threads.isdecimal() and int(omp_threads) > (1 if workers > 1 else 0):
+        return min(*limits, int(omp_threads))
     return share
 
 
@@ -65,16 +66,16 @@ def run_parallel(job: Callable[[int], T], count: int) -> list[T]:
     """Return [job(0), ..., job(count - 1)], run side by side; the caller runs the first."""
     if count <= 1:
         return [job(index) for index in range(count)]
-    gave_up: list[bool] = []
+    cancelled: list[bool] = []
     futures: list[Future[T] | None] = [None]
-    token = _callers.set((*_callers.get(), gave_up))
+    token = _callers.set((*_callers.get(), cancelled))
     try:
         futures.extend(submit(job, index) for index in range(1, count))
         # The caller takes back what has not begun: a full pool could be waiting for itself.
-        return [it.result() if it and not it.cancel() else job(i) for i, it in enumerate(futures)]
+        return [f.result() if f and not f.cancel() else job(i) for i, f in enumerate(futures)]
     except BaseException:
-        gave_up.append(True)
-        wait(it for it in futures if it and not it.cancel())  # they write to the caller's arrays
+        cancelled.append(True)
+        wait(f for f in futures if f and not f.cancel())  # they write to the caller's arrays
         raise
     finally:
         _callers.reset(token)
@@ -100,20 +101,31 @@ def run_over_range(job: Callable[[int, int], T], size: int, threads: int, grain:
     return run_parallel(lambda part: job(cuts[part], cuts[part + 1]), parts)
 
 
-def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: int) -> None:
-    """Call job(start, stop) on each block of range(size); an error or Ctrl-C stops all threads."""
-    pending = list(range(0, size, block))[::-1]
+def run_queue(jobs: Sequence[Callable[[T], None]], queue: deque[T]) -> None:
+    """Give each job a thread, which calls it on items from the queue until that is empty.
 
-    def work(_: int) -> None:
+    A job may add items. An error or Ctrl-C stops all the threads.
+    """
+
+    def work(thread: int) -> None:
         try:
             while True:
                 try:
-                    start = pending.pop()
+                    item = queue.popleft()
                 except IndexError:
                     return
                 stop_if_abandoned()
-                job(start, min(start + block, size))
-        finally:
-            pending.clear()
+                jobs[thread](item)
+        except BaseException:
+            queue.clear()
+            raise
 
-    run_parallel(work, min(threads, len(pending)))
+    run_parallel(work, len(jobs))
+
+
+def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: int) -> None:
+    """Call job(start, stop) on each block of range(size), on whichever thread is free."""
+    starts = deque(range(0, size, block))
+    run_queue(
+        [lambda start: job(start, min(start + block, size))] * min(threads, len(starts)), starts
+    )

@@ -32,20 +32,18 @@ class Workers:
         return value
 
     def on_first(self, job: Callable[[], T]) -> T:
-        """Do a job on rank 0 alone. Every worker gets its result, or its refusal."""
+        """Run a job on rank 0 alone. Every worker gets its result, or raises its error."""
         if self.size == 1:
             return job()
-        result: Any = None
-        refusal = None
-        if not self.rank:
-            try:
-                result = job()
-            except (GradwoodError, OSError) as error:
-                refusal = error
-        result, told = self.from_first((result, refusal))
-        if told is not None:
-            raise refusal or told
-        return result
+        local = None if self.rank else _attempt(job)
+        received: Any = self.from_first(local)
+        return _unwrap(local if isinstance(local, Exception) else received)  # keep the traceback
+
+    def on_each(self, job: Callable[[], T]) -> list[T]:
+        """Run a job on every worker. All get every result, or raise the lowest rank's error."""
+        if self.size == 1:
+            return [job()]
+        return [_unwrap(outcome) for outcome in self.gather(_attempt(job))]
 
     def place(self, count: int) -> tuple[int, int]:
         """Given a count of rows here, return the overall index of the first, and the total."""
@@ -53,13 +51,27 @@ class Workers:
         return sum(counts[: self.rank]), sum(counts)
 
 
+def _attempt(job: Callable[[], T]) -> T | Exception:
+    """Return the job's result, or an error that is the user's to fix. A bug is raised at once."""
+    try:
+        return job()
+    except (GradwoodError, OSError) as error:
+        return error
+
+
+def _unwrap(outcome: T | Exception) -> T:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
 UNJOINED = _current = Workers()  # the current group outside any block that has chosen one
-_apart: ContextVar[Workers | None] = ContextVar("apart", default=None)
+_override: ContextVar[Workers | None] = ContextVar("override", default=None)
 
 
 def current() -> Workers:
     """Return the group that this process is training with."""
-    return _apart.get() or _current
+    return _override.get() or _current
 
 
 def on_this_machine() -> int:
@@ -73,19 +85,19 @@ def joined(workers: Workers) -> Iterator[Workers]:
     """Make `workers` the current group, on every thread."""
     global _current
     before, _current = _current, workers
-    token = _apart.set(None)
+    token = _override.set(None)
     try:
         yield workers
     finally:
-        _apart.reset(token)
+        _override.reset(token)
         _current = before
 
 
 @contextmanager
 def alone() -> Iterator[Workers]:
     """Leave the group, to work on rows that every worker has. Other callers' threads stay in it."""
-    token = _apart.set(Workers())
+    token = _override.set(Workers())
     try:
         yield current()
     finally:
-        _apart.reset(token)
+        _override.reset(token)

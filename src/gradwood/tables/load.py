@@ -14,7 +14,6 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, current
 from gradwood.tables.readers.base import SAMPLE_ROWS, WHOLE, Span
 from gradwood.tables.schema.column import Column
-from gradwood.tables.store.column_scan import agreed
 from gradwood.tables.store.source import Facts, Source
 from gradwood.tables.store.spilled_table import SPARSE, Share, Stored
 from gradwood.tables.store.spool import Spool
@@ -66,7 +65,7 @@ class _Loaded:
         _agree_on_source(source, workers)
         self._text = {source.find(name) for name in text}
         while True:
-            reports = agreed(workers, self._read)
+            reports = workers.on_each(self._read)
             self._types = {name: _type_of(name, reports) for name in source.names}
             # A number has lost its spelling, which matters if its column turns out to be text.
             lost = {name for it in reports for name in it.guessed if is_text(self._types[name])}

@@ -11,7 +11,7 @@ from gradwood.boost.learner import metrics_of, model_of
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import to_host, to_kind
+from gradwood.trees.cuda import host_array, to_kind
 from gradwood.xgb._core.booster import Booster, ModelIn
 from gradwood.xgb._core.matrices import DMatrix
 from gradwood.xgb._core.positional import tolerate_positional
@@ -52,7 +52,7 @@ class XGBRegressor(RegressorMixin, XGBModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R squared."""
-        y, predicted, weights = map(to_host, (y, self.predict(X), sample_weight))
+        y, predicted, weights = map(host_array, (y, self.predict(X), sample_weight))
         return float(r2_score(y, predicted, sample_weight=weights))
 
 
@@ -173,7 +173,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose label is predicted."""
-        y, predicted, weights = map(to_host, (y, self.predict(X), sample_weight))
+        y, predicted, weights = map(host_array, (y, self.predict(X), sample_weight))
         return float(accuracy_score(y, predicted, sample_weight=weights))
 
     def _probabilities(
@@ -188,7 +188,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
             base_margin=base_margin,
             iteration_range=rounds,
         )
-        values = to_host(raw)
+        values = host_array(raw)
         if objective not in ("multi:softmax", "binary:logitraw"):
             return values, raw
         from scipy.special import expit, softmax  # scikit-learn brings SciPy

@@ -7,11 +7,12 @@ import numpy as np
 from gradwood.auto.checks.leaks import likely_leaks
 from gradwood.auto.checks.time_leak import flattering_split
 from gradwood.auto.data import exact_sums
-from gradwood.auto.data.dataset import Rows, dense
+from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.folds import Fold, Validation
 from gradwood.auto.model.blend import Members
 from gradwood.auto.train.job import Job
-from gradwood.matrix.forms import Matrix, SparseRows, blocks, whole
+from gradwood.matrix.forms import Matrix, blocks, is_sparse, to_dense, to_host
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
 from gradwood.tables.values.wording import counted, listed
@@ -48,7 +49,7 @@ def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
     if count < max(2, 0.03 * total):
         return []
     # A table of a few coarse columns repeats itself even when its columns are shuffled apart.
-    if not isinstance(held_out[0].x, SparseRows) and count < 2 * repeats(map(_shuffled, held_out)):
+    if not is_sparse(held_out[0].x) and count < 2 * repeats(map(_shuffled, held_out)):
         return []
     # Coarse columns that go together pass that test, but their equal rows differ in their labels.
     first = folds[0].training, held_out[0]
@@ -70,7 +71,7 @@ def _copies(training: Rows, held_out: Rows, by_label: bool = True) -> Array:
         return mix(found, rows.identities[span]) if is_whole else found  # type: ignore[index]
 
     prints, owners = np.unique(
-        fingerprints(held_out, whole(held_out.x), slice(None)), return_inverse=True
+        fingerprints(held_out, to_host(held_out.x), slice(None)), return_inverse=True
     )
     # Few training rows get past this sieve, which spares them the search.
     sieve, found = np.zeros(2**_SIEVE_BITS, bool), np.zeros(len(prints), np.int64)
@@ -86,7 +87,7 @@ def _copies(training: Rows, held_out: Rows, by_label: bool = True) -> Array:
 
 
 def _shuffled(rows: Rows) -> Rows:
-    x, numbers = dense(rows.x), np.arange(len(rows), dtype=np.uint64)
+    x, numbers = to_dense(rows.x), np.arange(len(rows), dtype=np.uint64)
     shuffled = np.empty_like(x)
     for feature, values in enumerate(x.T):
         shuffled[:, feature] = values[np.argsort(mix(key_for(feature), numbers))]

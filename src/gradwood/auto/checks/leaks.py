@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gradwood.auto.data.dataset import Rows, feature_values, join
+from gradwood.auto.data.dataset import Rows, join
 from gradwood.auto.data.encoder import Encoding
-from gradwood.matrix.forms import is_sparse
+from gradwood.matrix.forms import feature_values, is_sparse
 from gradwood.runtime.arrays import Array
 from gradwood.tables import Feature
 

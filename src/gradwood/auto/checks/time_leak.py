@@ -6,11 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from gradwood.auto.data.dataset import Rows, feature_values
+from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.folds import Fold
 from gradwood.auto.model.evaluation import plain_name
 from gradwood.auto.train.cv_booster import CVBooster
 from gradwood.auto.train.job import Job
+from gradwood.matrix.forms import feature_values
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.workers import alone, current
 from gradwood.tables import Schema

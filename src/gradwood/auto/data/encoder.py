@@ -10,7 +10,8 @@ import numpy as np
 
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.query_shuffle import in_query_order
-from gradwood.matrix.forms import Batches, Matrix, whole
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import Matrix, to_host
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import mix
@@ -88,7 +89,7 @@ class Encoding:
             return self.schema.encode(table, drift=drift, threads=threads)
         encode = sparse_encoder(self.schema, table.source.name)
         shape = len(table), len(self.schema.features)
-        return whole(
+        return to_host(
             Batches(shape, lambda: map(encode, table.sparse_blocks()), True, scratch.folder())
         )
 
@@ -104,8 +105,7 @@ class Encoding:
         _check_labels(self.label, table, labels)
         queries = None if self.query is None else _queries(table, self.query)
         weights = None if self.weight is None else _weights(table, self.weight, queries)
-        place = table.workers.place(len(table)) if table.large else None
-        rows = Rows(self.matrix(table, threads, drift), labels, weights, queries, place=place)
+        rows = Rows(self.matrix(table, threads, drift), labels, weights, queries, shard=table.shard)
         return (rows, times) if queries is None else in_query_order(table, rows, times)
 
 

@@ -30,7 +30,7 @@ def repeated_entities(table: ShardedTable, rows: Rows, target: str, n_classes: i
     for name in names[:_MAX_COLUMNS]:
         keys = read_group_keys(table, name)
         # Entities are sampled whole, as queries are.
-        some = Rows(rows.without_features().x, rows.labels, queries=keys, place=rows.place)
+        some = Rows(rows.without_features().x, rows.labels, queries=keys, shard=rows.shard)
         some = some.where(lambda span, keys=keys: keys[span] >= 0)  # type: ignore[misc]
         if not some.total:
             continue

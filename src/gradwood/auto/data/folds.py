@@ -47,7 +47,7 @@ def all_rows(rows: Rows, split: Validation) -> Validation:
 
 
 def one_split(training: Rows, held_out: Rows, how: str) -> Validation:
-    judged = held_out if held_out.place is None else held_out.sample(_most_judged(held_out))
+    judged = held_out.sample(_most_judged(held_out)) if held_out.large else held_out
     fold = Fold(training, judged, np.arange(len(judged)))
     description = f"The held-out rows are {how}.{_sampling(len(judged), held_out.total)}"
     return Validation([fold], training, judged, description)
@@ -62,7 +62,7 @@ def divide(prepared: Prepared, n_folds: int, seed: int) -> Validation:
 def _cross(prepared: Prepared, n_folds: int, seed: int) -> Validation | None:
     rows, label = prepared.rows, prepared.encoding.label
     how = "drawn at random"
-    if rows.place is not None:
+    if rows.large:
         parts = splits.drawn_folds(rows, n_folds, seed, len(label.classes))
     elif rows.groups is not None:
         parts = splits.group_folds(rows.groups, rows.labels, n_folds, seed)
@@ -80,7 +80,7 @@ def _cross(prepared: Prepared, n_folds: int, seed: int) -> Validation | None:
         return rows.where(lambda span: parts[span] != k), rows.where(lambda span: parts[span] == k)
 
     learnt, judged = zip(*map(divided, range(count)), strict=True)
-    if rows.place is None:
+    if not rows.large:
         held = np.flatnonzero(parts >= 0)
         held_out, owners = rows if len(held) == len(rows) else rows.take(held), parts[held]
     else:
@@ -119,7 +119,7 @@ def _hold_out(prepared: Prepared, seed: int) -> Validation:
     rows, label, groups = prepared.rows, prepared.encoding.label, prepared.rows.groups
     share, n_classes = splits.held_out_share(rows.total), len(label.classes)
     count = share * rows.total
-    if rows.place is not None:
+    if rows.large:
         count = min(round(count) or 1, _most_judged(rows))
     how = "drawn at random"
     lack = f"in {counted(rows.total, 'row')}, no value of {label.name!r} occurs twice"
@@ -132,7 +132,7 @@ def _hold_out(prepared: Prepared, seed: int) -> Validation:
         lack = f"--time {prepared.time_column!r} does not set any rows later than the rest"
         if groups is not None and not exact_sums.count(rows, held.__getitem__):
             _blame_groups(prepared, count)
-    elif rows.place is not None:
+    elif rows.large:
         held = splits.drawn(rows, count, seed, n_classes)
     elif groups is not None:
         held = splits.by_group(groups, rows.labels, share, seed)

@@ -24,7 +24,8 @@ from gradwood.auto.data.target import offset_of, positive_class
 from gradwood.auto.data.whole_numbers import FEW_CLASSES, why_classes
 from gradwood.auto.options.request import Request
 from gradwood.auto.options.tasks import implies_classes
-from gradwood.matrix.forms import SparseRows, blocks
+from gradwood.matrix.forms import blocks
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
 from gradwood.runtime.errors import GradwoodError
@@ -211,7 +212,7 @@ def _groups(table: ShardedTable, name: str) -> Array:
 
 def _fingerprint(encoding: Encoding, rows: Rows, times: Array | None) -> str:
     """Sum each column's bits, times a random number for each row's overall index, modulo 2**64."""
-    first, key = 0 if rows.place is None else rows.place[0], key_for("fingerprint")
+    first, key = rows.shard.first, key_for("fingerprint")
     columns = [it for it in (rows.labels, rows.weights, rows.groups, times) if it is not None]
     sums = np.zeros(len(columns) + rows.x.shape[1], np.uint64)
     for span, x in blocks(rows.x):

@@ -6,8 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradwood.auto.data.dataset import Rows, View, join
-from gradwood.matrix.forms import Batches, Matrix, whole
+from gradwood.auto.data.dataset import Rows, join
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import Matrix, to_host
+from gradwood.matrix.row_view import RowView
+from gradwood.matrix.shard import RowShard
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
@@ -26,7 +29,7 @@ def in_query_order(
     """Return the table's rows in the order of their queries, which are numbered from 0."""
     x, queries, workers = rows.x, rows.queries, table.workers
     assert queries is not None
-    if not isinstance(x, View):
+    if not isinstance(x, RowView):
         rows, times = _sorted((replace(rows, groups=table.positions(slice(None))), times))
         return replace(rows, groups=None), times
 
@@ -76,11 +79,11 @@ def in_query_order(
                 if column is not None:
                     column[at : at + len(block)] = values
             at += len(block)
-            yield whole(block.x)
+            yield to_host(block.x)
 
-    matrix = whole(Batches((count, x.shape[1]), blocks, x.sparse, scratch.folder()))
+    matrix = to_host(Batches((count, x.shape[1]), blocks, x.sparse, scratch.folder()))
     assert labels is not None
-    return Rows(matrix, labels, weights, queries, place=workers.place(count)), times
+    return Rows(matrix, labels, weights, queries, shard=RowShard.among(workers, count)), times
 
 
 def _take(block: _Block, positions: Array) -> _Block:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.auto.data.dataset import Rows, feature_values
-from gradwood.matrix.forms import SparseRows, is_sparse
+from gradwood.auto.data.dataset import Rows
+from gradwood.matrix.forms import feature_values, is_sparse
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.tables import Feature
 from gradwood.tables.values.names import words_in

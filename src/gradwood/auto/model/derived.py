@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.auto.data.dataset import dense
-from gradwood.matrix.forms import Matrix
+from gradwood.matrix.forms import Matrix, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
@@ -158,5 +157,5 @@ class Derived:
 def widened(x: Matrix, width: int) -> Array:
     """Return a copy of `x`, stored by columns, with room for `width` more."""
     wide = np.empty((x.shape[0], x.shape[1] + width), np.float32, order="F")
-    wide[:, : x.shape[1]] = dense(x)
+    wide[:, : x.shape[1]] = to_dense(x)
     return wide

@@ -8,7 +8,6 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gradwood.auto.data.dataset import dense
 from gradwood.auto.data.encoder import Encoding, Names, Reading, find_all, opened, read_labelled
 from gradwood.auto.model import evaluation, export, gw_file, output_columns, summary
 from gradwood.auto.model.verdict import verdict
@@ -16,7 +15,7 @@ from gradwood.auto.model.xgboost_import import with_whole_names
 from gradwood.auto.options.log import note, note_reading, warn, without_examples
 from gradwood.auto.options.output_paths import check_outputs, check_report_path
 from gradwood.auto.options.tasks import choose_metrics
-from gradwood.matrix.forms import Matrix, whole
+from gradwood.matrix.forms import Matrix, to_dense, to_host
 from gradwood.report import Report, render_card, render_page
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -115,7 +114,7 @@ class Model:
         """Return the float32 matrix that the trees, and their exports, take. NaN is missing."""
         widen = self._contents.members.first.derived.widen
         return np.ascontiguousarray(
-            np.concatenate([dense(widen(x)) for x, _ in self._batches(table, reading)])
+            np.concatenate([to_dense(widen(x)) for x, _ in self._batches(table, reading)])
         )
 
     def evaluate(
@@ -141,7 +140,7 @@ class Model:
             rows, notes, warnings = read_labelled(source, contents.encoding, threads)
         note_reading(notes)
         warn(warnings)
-        outputs = contents.members.predict(whole(rows.x))
+        outputs = contents.members.predict(to_host(rows.x))
         encoding, baseline = contents.encoding, training.baseline
         judge = evaluation.Judge(contents.members.parameters, baseline, encoding.offset)
         found, noise = judge.scores(metrics, rows, outputs), judge.noise(metrics[0], rows, outputs)

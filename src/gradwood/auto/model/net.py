@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors.numpy
 
-from gradwood.auto.data.dataset import dense, take_rows
 from gradwood.auto.model.derived import Derived
 from gradwood.auto.model.evaluation import finite, number
-from gradwood.matrix.forms import Matrix
+from gradwood.matrix.forms import Matrix, take_rows, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import import_extra
 
@@ -58,7 +57,7 @@ class Net:
         step = max(1, _MAX_CELLS // (n_features + len(self.derived.sources)))
         for start in range(0, n_rows, step):
             rows = np.arange(start, min(start + step, n_rows))
-            wide = dense(self.derived.widen(take_rows(x, rows)))
+            wide = to_dense(self.derived.widen(take_rows(x, rows)))
             outputs[rows] = self.predictor.predict(wide, self.threads)
         return outputs
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.auto.data.dataset import take_rows
 from gradwood.auto.model.gw_file import Contents
 from gradwood.auto.model.trees import Trees
-from gradwood.matrix.forms import Matrix
+from gradwood.matrix.forms import Matrix, take_rows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.tables import Schema

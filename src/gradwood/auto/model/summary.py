@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradwood import __version__
-from gradwood.auto.data.dataset import Rows, feature_values
+from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model import output_columns
 from gradwood.auto.model.blend import Members
 from gradwood.auto.model.evaluation import finite, plain_name, scores_to_json
@@ -19,7 +19,7 @@ from gradwood.auto.model.trees import Trees
 from gradwood.auto.model.verdict import verdict
 from gradwood.auto.options.log import without_examples
 from gradwood.auto.options.tasks import TASKS
-from gradwood.matrix.forms import whole
+from gradwood.matrix.forms import feature_values, to_host
 from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
 from gradwood.runtime.arrays import Array
 from gradwood.tables.values.wording import counted
@@ -145,7 +145,7 @@ def with_figures(report: Report, contents: Contents, trial: Trial) -> Report:
     if (trees := contents.members.trees) is None:
         return replace(report, predictions=predictions)
     names, values = output_columns.contributions(
-        contents.encoding.schema, trees, whole(trial.sample.x)
+        contents.encoding.schema, trees, to_host(trial.sample.x)
     )
     whose = " of the blend's trees" if contents.members.net else ""
     sizes = np.abs(values[:, :, :-1]).mean(axis=(0, 1))

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto.data import exact_sums, losses
-from gradwood.auto.data.dataset import Rows, View
+from gradwood.auto.data.dataset import Rows
 from gradwood.auto.options.net import NET_KINDS, check_changes
 from gradwood.auto.options.tasks import TASKS, check_task, metric_name
 from gradwood.boost.params.table import PARAMETERS, parse_parameters
 from gradwood.boost.params.types import FLAG, Kind, number, whole
+from gradwood.matrix.row_view import RowView
 from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 from gradwood.tables import Feature, Label
 from gradwood.trees.cuda import require_gpu, require_one_worker
@@ -170,7 +171,7 @@ def fold_count(request: Request, label: Label, rows: Rows) -> int:
     """Return the folds to ask for. A large table gains little from more than one."""
     if request.folds is not None:
         return request.folds
-    if isinstance(rows.x, View):
+    if isinstance(rows.x, RowView):
         return 1
     stored = rows.x.size if isinstance(rows.x, np.ndarray) else len(rows.x.values)
     cells = stored * (len(label.classes) if label.task == "multiclass" else 1)

@@ -23,7 +23,7 @@ from gradwood.boost.model.model import ModelData
 from gradwood.boost.trainable import Boosting
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.threads import run_parallel, stop_if_abandoned
+from gradwood.runtime.threads import run_queue
 from gradwood.runtime.workers import alone, current
 from gradwood.trees.tree import Tree
 
@@ -200,19 +200,4 @@ class CVBooster(loop.Trainable):
         )
 
     def _on_threads(self, task: Callable[[int], None], waiting: deque[int]) -> None:
-        take_turns(task, waiting, min(self._threads, len(self._runs)))
-
-
-def take_turns(task: Callable[[int], None], waiting: deque[int], threads: int) -> None:
-    """Do the waiting tasks on whichever thread is free. A task may add more."""
-
-    def work(_: int) -> None:
-        while True:
-            try:
-                index = waiting.popleft()
-            except IndexError:
-                return
-            stop_if_abandoned()
-            task(index)
-
-    run_parallel(work, threads)
+        run_queue([task] * min(self._threads, len(self._runs)), waiting)

@@ -10,7 +10,8 @@ from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.load import Prepared
 from gradwood.auto.options.request import Request
 from gradwood.loop import Callback
-from gradwood.matrix.forms import SparseRows, blocks
+from gradwood.matrix.forms import blocks
+from gradwood.matrix.sparse import SparseRows
 
 # These never change the model, so a run may resume with others.
 _INCIDENTAL = ("threads", "device", "verbosity", "validate_parameters")

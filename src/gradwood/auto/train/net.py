@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto.data import exact_sums
-from gradwood.auto.data.dataset import ByRow, Rows, dense
+from gradwood.auto.data.dataset import ByRow, Rows
 from gradwood.auto.model.derived import Derived
 from gradwood.auto.model.net import Net
 from gradwood.auto.options.net import net_parameters
@@ -16,7 +16,7 @@ from gradwood.auto.options.tasks import TASKS
 from gradwood.auto.train.job import Job
 from gradwood.auto.train.target_encoding import encode_folds
 from gradwood.loop import Callback, CallbackAction, CallbackContext, EarlyStopping, TimeLimit
-from gradwood.matrix.forms import is_sparse
+from gradwood.matrix.forms import is_sparse, to_dense
 from gradwood.nets.table.batches import Part, Share
 from gradwood.nets.table.targets import NET_TASKS, Target
 from gradwood.nets.table.training import SCORE, Recipe, train
@@ -128,7 +128,7 @@ def _run(
     quantiles = job.parameters.get("quantile_alpha", ())
     slope = job.parameters.get("huber_slope", 1.0)
     learnt = [fold.training for fold in folds]
-    training = list(map(_part, learnt)) if rows.place is None else list(map(_share, learnt))
+    training = list(map(_share, learnt)) if rows.large else list(map(_part, learnt))
     predictor, outputs, scores = train(
         training,
         [_part(fold.held_out) for fold in folds],
@@ -172,25 +172,24 @@ class _Deadline(TimeLimit):
 
 
 def _part(rows: Rows) -> Part:
-    return Part(dense(rows.x), rows.labels, rows.weights)
+    return Part(to_dense(rows.x), rows.labels, rows.weights)
 
 
 def _share(rows: Rows) -> Share:
-    assert rows.place is not None
-    first, total = rows.place
+    _, first, total = rows.shard
     weights, unweighted = rows.weights, replace(rows, weights=None)
     return Share(
         range(first, first + len(rows)),
         total,
         1.0 if weights is None else _mean(unweighted, weights.__getitem__),
         lambda positions: _part(rows.take(positions)),
-        dense(rows.sample(max(_SAMPLED_CELLS // rows.x.shape[1], _MIN_SAMPLED)).x),
+        to_dense(rows.sample(max(_SAMPLED_CELLS // rows.x.shape[1], _MIN_SAMPLED)).x),
     )
 
 
 def _target(task: str, rows: Rows, quantiles: Sequence[float]) -> Target:
     labels = rows.labels
-    if rows.place is None:
+    if not rows.large:
         return Target.learn(task, labels, rows.weights, quantiles)
     mean = _mean(rows, labels.__getitem__)
     variance = _mean(rows, lambda span: (labels[span] - mean) ** 2)
@@ -212,7 +211,7 @@ def _importance(net: Net, rows: Rows, features: Sequence[Feature]) -> dict[str, 
     size = min(_SHUFFLED_CELLS // (len(columns) * len(features)), most)
     if size < fewest:
         return {}
-    x = dense(Rows(rows.x, rows.labels).sample(size).x)
+    x = to_dense(Rows(rows.x, rows.labels).sample(size).x)
     others = x[np.argsort(uniforms(key_for("importance"), np.arange(len(x))))]
     own = np.array([[feature.column == column for feature in features] for column in columns])
     shuffled = np.where(own[:, None], others, x).reshape(-1, len(features))

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood import loop
-from gradwood.auto.data.dataset import dense
 from gradwood.auto.data.folds import Fold
 from gradwood.auto.model.derived import Derived, NumberPair
-from gradwood.auto.train.cv_booster import CVBooster, take_turns
+from gradwood.auto.train.cv_booster import CVBooster
 from gradwood.auto.train.job import Job
 from gradwood.auto.train.pair_search import find_pairs
 from gradwood.auto.train.target_encoding import FEW_LEVELS, MAX_MEANS
-from gradwood.matrix.forms import Matrix
-from gradwood.runtime.threads import thread_count
+from gradwood.matrix.forms import Matrix, to_dense
+from gradwood.runtime.threads import run_queue, thread_count
 from gradwood.runtime.workers import alone, current
 
 _MIN_HELD_OUT = 200  # with fewer, a race is decided by luck
@@ -56,7 +55,7 @@ class Recipe(NamedTuple):
             return fold
 
         def change(x: Matrix, _: object) -> Matrix:
-            wide = dense(Derived(pairs=self.pairs).widen(x))
+            wide = to_dense(Derived(pairs=self.pairs).widen(x))
             wide[:, self.hidden] = np.nan  # a blank feature keeps its place, and is unused
             return wide
 
@@ -122,7 +121,7 @@ def _duel(job: Job, folds: Sequence[Fold], plain: Recipe) -> Recipe:
     request = job.request
     if len(folds) == 1 or not request.races or request.parameters.keys() & _SHAPING:
         return plain
-    if folds[0].training.place is not None:  # a large table, whose first fold happens to be tiny
+    if folds[0].training.large:  # a large table, whose first fold happens to be tiny
         return plain
     trial = job.share_of_time(_SHARE_OF_TIME)
 
@@ -177,7 +176,7 @@ def _run_all(job: Job, folds: Sequence[Fold], recipes: Sequence[Recipe]) -> list
         results[index] = _run(job, folds, recipes[index], max(1, threads // len(own)))
 
     with alone():
-        take_turns(run, deque(own), min(threads, len(own)))
+        run_queue([run] * min(threads, len(own)), deque(own))
     shares = workers.gather(results)
     return [shares[index % workers.size][index] for index in range(len(recipes))]
 

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwood.auto.data import exact_sums
-from gradwood.auto.data.dataset import ByRow, Rows, dense
+from gradwood.auto.data.dataset import ByRow, Rows
 from gradwood.auto.data.folds import Fold, Validation
 from gradwood.auto.model.derived import LevelTable, level_keys, widened
 from gradwood.auto.options.request import Request
-from gradwood.matrix.forms import Matrix, blocks
+from gradwood.matrix.forms import Matrix, blocks, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.threads import run_parallel, thread_count
@@ -65,13 +65,13 @@ def encode_folds(
         table = tables[index] = LevelTable(own, levels.keys[seen], values.astype(np.float32))
         for k, ((_, training), (held_out, held)) in enumerate(zip(learnt, judged, strict=True)):
             if parts is None:
-                held[:, columns] = table.look_up(dense(held_out.x))
+                held[:, columns] = table.look_up(to_dense(held_out.x))
             else:
                 means = levels.means(amounts, parts, k)
-                if rows.place is None:
+                if not rows.large:
                     cells, places = levels.of(np.flatnonzero(parts == k))
                 else:  # they have been gathered from all workers
-                    keys = level_keys([dense(held_out.x)[:, i] for i in own])
+                    keys = level_keys([to_dense(held_out.x)[:, i] for i in own])
                     cells, places = levels.find(keys, _inner_parts(held_out, seed))
                 held[:, columns] = levels.features(means.overall(places), cells, places)
             at = 0
@@ -106,7 +106,7 @@ def _codes(rows: Rows, features: list[int]) -> dict[int, Array]:
     """Return the features' columns, from one pass over the rows."""
     columns = rows.allocate((len(features), len(rows)), np.float32)
     for span, block in blocks(rows.x):
-        columns[:, span] = dense(block).T[features]
+        columns[:, span] = to_dense(block).T[features]
     return dict(zip(features, columns, strict=True))
 
 
@@ -130,8 +130,8 @@ def _amounts(rows: Rows, n_classes: int, n_means: int) -> list[exact_sums.Amount
 def _with_room(rows: Rows, width: int) -> tuple[Rows, Array]:
     """Return the rows with `width` more features, and the array to write those into."""
     n_own = rows.x.shape[1]
-    if rows.place is None:
-        wide = widened(dense(rows.x), width)
+    if not rows.large:
+        wide = widened(to_dense(rows.x), width)
         return replace(rows, x=wide), wide[:, n_own:]
     added = rows.allocate((width, len(rows)), np.float32)
 
@@ -252,7 +252,7 @@ def _number_pairs(rows: Rows, codes: list[Array]) -> tuple[Array, Array]:
     for span in rows.spans():
         own, places[span] = np.unique(level_keys([it[span] for it in codes]), return_inverse=True)
         found.append(own)
-    if rows.place is None:
+    if not rows.large:
         return found[0], places
     keys = np.unique(np.concatenate(rows.workers.gather(np.unique(np.concatenate(found)))))
     for span, own in zip(rows.spans(), found, strict=True):

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gradwood.boost.model.model import ModelData
+from gradwood.matrix.batches import Batches
 from gradwood.matrix.checksum import Checksum, chained, checksum_of
-from gradwood.matrix.forms import Batches, Matrix, blocks, whole
+from gradwood.matrix.forms import Matrix, blocks, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.trees.binning.binned_matrix import Cuts
 from gradwood.trees.predict.forest import Forest
@@ -27,7 +28,7 @@ class BatchedRows(Batches):
         self._checksum: Checksum | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return whole, (whole(self),)
+        return to_host, (to_host(self),)
 
     def __iter__(self) -> Iterator[Matrix]:
         parts = []
@@ -39,7 +40,7 @@ class BatchedRows(Batches):
 
     def checksum(self) -> Checksum:
         """Return the checksum of the values, which the first pass over them takes."""
-        return self._checksum or chained(map(checksum_of, self))
+        return self._checksum or checksum_of(self)
 
     def borrow(self, cuts: Cuts, threads: int) -> Reduced:
         """Keep the bins of a training matrix's cuts, to evaluate its trees with."""

@@ -13,7 +13,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, Cuts, find_cuts
-from gradwood.trees.cuda import OnDevice, on_host
+from gradwood.trees.cuda import OnDevice
 from gradwood.trees.predict.from_bins import Reduced
 from gradwood.trees.predict.traverse import CATEGORY_LIMIT
 
@@ -87,7 +87,7 @@ class MatrixBins:
             self._binned = {}
             if self.reference is not None:
                 cuts = _stretched(cuts, x, threads)
-            binned = kind(on_host(x) if kind is BinnedMatrix else x, cuts, threads)
+            binned = kind(x, cuts, threads)
             if isinstance(x, BatchedRows):
                 x.own = Reduced(cuts, binned.columns)
             return self._binned.setdefault(kind, binned)

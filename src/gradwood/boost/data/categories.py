@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood.boost.data.cut_names import are_cut, completed
-from gradwood.matrix.forms import Batches, Matrix, SparseRows, whole
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import Matrix, to_host
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.errors import GradwoodError
 
 #: For each feature, its categories in the order of their codes, or None if it is numeric.
@@ -44,7 +46,7 @@ def recode(
     if given == known or isinstance(x, SparseRows):
         return x
     if isinstance(x, Batches):
-        return x.mapped(lambda block, first: whole(recode(block, given, known, names, first)))
+        return x.mapped(lambda block, first: to_host(recode(block, given, known, names, first)))
     recoded = x
     for index, (ours, theirs) in enumerate(zip(given or [None] * x.shape[1], known, strict=False)):
         if ours == theirs:

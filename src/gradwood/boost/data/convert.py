@@ -11,11 +11,14 @@ import numpy as np
 from gradwood.boost.data import frames
 from gradwood.boost.data.batches import BatchedRows
 from gradwood.boost.data.categories import ColumnCategories
-from gradwood.matrix.forms import Batches, Matrix, SparseRows, blocks, flat_cells, whole
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.dense import flat_cells
+from gradwood.matrix.forms import Matrix, blocks, stored_values, to_host
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import run_over_range
-from gradwood.trees.cuda import OnDevice, device_matrix, is_device_array, on_host, to_host
+from gradwood.trees.cuda import OnDevice, device_matrix, host_array, is_device_array
 
 _CELLS_IN_CACHE = 2**17
 
@@ -60,14 +63,14 @@ def read_batches(source: Batches, missing: float | None, threads: int) -> Featur
         for rows, block in blocks(source):
             features = read_features(block, missing)
             check_no_infinity(features, threads, rows.start)
-            yield whole(features.x)
+            yield to_host(features.x)
 
     return Features(BatchedRows(source.shape, read, source.sparse, source.folder))
 
 
 def to_float32(values: Any, what: str) -> Array:
     """Return numbers as float32, with NaN for masked entries and None, and inf for overflow."""
-    values = to_host(values)
+    values = host_array(values)
     try:
         array = np.asanyarray(values)
         if array.dtype.kind not in "biufO":
@@ -107,17 +110,13 @@ def _sparse(data: Any) -> SparseRows:
     if not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()  # also sorts, and keeps stored zeros
-    return SparseRows(
-        read_only(rows.indptr, np.int64),
-        read_only(rows.indices, np.int32),
-        read_only(to_float32(rows.data, "The data"), np.float32),
-        (int(rows.shape[0]), int(rows.shape[1])),
-    )
+    values = to_float32(rows.data, "The data")
+    return SparseRows.frozen(rows.indptr, rows.indices, values, rows.shape)
 
 
 def _mark_missing(features: Features, missing: float) -> Matrix:
-    x = whole(features.x)
-    values = x.values if isinstance(x, SparseRows) else x
+    x = to_host(features.x)
+    values = stored_values(x)
     absent = values == to_float32(missing, "missing")
     if features.categories is not None:  # a frame's codes are ours, not values of the user's
         absent[:, [column is not None for column in features.categories]] = False
@@ -131,7 +130,7 @@ def check_no_infinity(features: Features, threads: int, first_row: int = 0) -> N
     """Raise if a cell is infinite, in one pass with no large temporary."""
     if isinstance(features.x, OnDevice) and not np.isinf(features.x.ranges).any():
         return
-    x = on_host(features.x)
+    x = to_host(features.x)
     cells = x.values if isinstance(x, SparseRows) else flat_cells(x)[0]
 
     def any_infinite(start: int, stop: int) -> bool:
@@ -142,9 +141,9 @@ def check_no_infinity(features: Features, threads: int, first_row: int = 0) -> N
         return
     if isinstance(x, SparseRows):
         entry = np.isinf(cells).argmax()
-        row, column = np.searchsorted(x.starts, entry, "right") - 1, x.columns[entry]
+        row, column = int(x.rows_of(entry)), x.columns[entry]
     else:
-        row, column = np.unravel_index(np.isinf(x).argmax(), x.shape)
+        row, column = map(int, np.unravel_index(np.isinf(x).argmax(), x.shape))
     name = repr(features.names[column]) if features.names else column
     raise GradwoodError(
         "Input data contains `inf` or a value too large for float32, first in row "
@@ -158,5 +157,5 @@ def widened(x: Matrix | Batches, width: int) -> Matrix | Batches:
     if x.shape[1] < width and isinstance(x, SparseRows):
         return x._replace(shape=(x.shape[0], width))
     if x.shape[1] < width and isinstance(x, Batches) and x.sparse:
-        return x.mapped(lambda block, _: whole(widened(block, width)), width)
+        return x.mapped(lambda block, _: to_host(widened(block, width)), width)
     return x

@@ -10,13 +10,12 @@ from gradwood.boost.data.bin_cache import MatrixBins
 from gradwood.boost.data.convert import Features
 from gradwood.boost.data.field_checks import float_field
 from gradwood.matrix.checksum import Checksum, chained, checksum_of
-from gradwood.matrix.forms import SparseRows, whole
+from gradwood.matrix.forms import take_rows
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, current
 from gradwood.trees.binning.binned_matrix import Cuts
-from gradwood.trees.cuda import on_host
 
 
 class Dataset:
@@ -88,9 +87,7 @@ class Dataset:
 
     def take(self, rows: Array) -> Self:
         """Return some of the rows, without groups or the groups' weights."""
-        x = whole(self.features.x)
-        x = x.take(rows) if isinstance(x, SparseRows) else x[rows]
-        part = type(self)(self.features._replace(x=x))
+        part = type(self)(self.features._replace(x=take_rows(self.features.x, rows)))
         for field, values in self.fields.items():
             if field == "feature_weights":
                 part.fields[field] = values
@@ -135,9 +132,7 @@ class Dataset:
     def checksums(self) -> dict[str, Checksum]:
         """Return a checksum of the features, and of each field, of this worker's rows."""
         x = self.features.x
-        return {
-            "features": x.checksum() if isinstance(x, BatchedRows) else checksum_of(on_host(x))
-        } | {
+        return {"features": x.checksum() if isinstance(x, BatchedRows) else checksum_of(x)} | {
             field: checksum_of(values.astype(np.float32, copy=False).reshape(len(values), -1))
             for field, values in self.row_fields().items()
             if values.size

@@ -11,12 +11,12 @@ from gradwood.boost.data import field_checks, files, ownership
 from gradwood.boost.data.categories import Categories, recode
 from gradwood.boost.data.convert import check_no_infinity, read_batches, read_features
 from gradwood.boost.data.dataset import Dataset
-from gradwood.matrix.forms import Batches, SparseRows, as_sparse, blocks, whole
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import blocks, stored_values, to_sparse
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.threads import thread_count
-from gradwood.trees.cuda import on_host
 
 
 class DMatrix:
@@ -101,8 +101,7 @@ class DMatrix:
         return self._dataset.n_features
 
     def num_nonmissing(self) -> int:
-        parts = blocks(self._dataset.features.x)
-        stored = (x.values if isinstance(x, SparseRows) else x for _, x in parts)
+        stored = (stored_values(block) for _, block in blocks(self._dataset.features.x))
         return sum(int(values.size - np.count_nonzero(np.isnan(values))) for values in stored)
 
     @property
@@ -212,7 +211,7 @@ class DMatrix:
         """Return the features as a SciPy CSR matrix, with missing values left out."""
         from scipy.sparse import csr_matrix
 
-        x = as_sparse(on_host(whole(self._dataset.features.x)))
+        x = to_sparse(self._dataset.features.x)
         present = ~np.isnan(x.values)
         starts = np.concatenate([[0], np.cumsum(present)])[x.starts]
         return csr_matrix((x.values[present], x.columns[present], starts), x.shape)

@@ -11,7 +11,7 @@ from gradwood.boost.data.convert import to_float32
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import to_host
+from gradwood.trees.cuda import host_array
 
 FLOAT_FIELDS = (
     "label",
@@ -57,7 +57,7 @@ def float_field(field: str, values: Any, n_rows: int) -> Array | None:
 
 
 def _numbers(field: str, values: Any) -> Array:
-    values = to_host(values)
+    values = host_array(values)
     if hasattr(values, "toarray"):
         return to_float32(values.toarray(), field)
     if isinstance(getattr(values, "dtype", None), np.dtype) or not frames.is_frame(values):

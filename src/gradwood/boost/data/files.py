@@ -10,7 +10,8 @@ from urllib.parse import parse_qsl
 import numpy as np
 
 from gradwood.boost.data.convert import Features
-from gradwood.matrix.forms import SparseRows, whole
+from gradwood.matrix.forms import to_host
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, read_container, write_container
@@ -89,7 +90,7 @@ def _read_csv(path: str, options: dict[str, str]) -> Contents:
 
 def write_matrix(path: StrPath, features: Features, fields: Mapping[str, Array]) -> None:
     """Save features, and arguments for `DMatrix.set_info`."""
-    x = whole(features.x)
+    x = to_host(features.x)
     sparse = isinstance(x, SparseRows)
     arrays = {name: getattr(x, name) for name in _SPARSE_PARTS} if sparse else {"x": x}
     members = {}

@@ -8,10 +8,10 @@ import numpy as np
 
 from gradwood.boost.data.categories import ColumnCategories, recode
 from gradwood.boost.data.convert import Features, widened
-from gradwood.matrix.forms import Batches, as_sparse, is_sparse
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import is_sparse, to_sparse
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import on_host
 
 
 class Description(NamedTuple):
@@ -117,8 +117,9 @@ def conformed(features: Features, table: Description) -> Features:
     elif table.categories is not None:
         x = recode(x, features.categories, table.categories, table.names)
     if table.sparse and not is_sparse(x):
-        if isinstance(x, Batches):
-            x = x.mapped(lambda block, _: block, sparse=True)
-        else:
-            x = as_sparse(on_host(x))
+        x = (
+            x.mapped(lambda block, _: block, sparse=True)
+            if isinstance(x, Batches)
+            else to_sparse(x)
+        )
     return Features(widened(x, width), table.names, table.types, table.categories)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradwood.boost.data import frames
-from gradwood.matrix.forms import SparseRows
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 

@@ -19,14 +19,14 @@ from gradwood.boost.engine.growth_settings import growth_settings, revising_step
 from gradwood.boost.engine.refresh_prune import prune, reachable_leaves, refresh
 from gradwood.boost.params.resolved import Configuration
 from gradwood.debug.boosting import RoundWatcher
-from gradwood.matrix.forms import Matrix, is_sparse, whole
+from gradwood.matrix.forms import Matrix, is_sparse, to_host
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, current
 from gradwood.trees.binning.binned_matrix import BinnedMatrix
-from gradwood.trees.cuda import on_host, require_gpu
+from gradwood.trees.cuda import require_gpu
 from gradwood.trees.grow.grower import Grower
 from gradwood.trees.predict.midpoints import with_midpoints
 from gradwood.trees.tree import Tree
@@ -49,7 +49,7 @@ class Booster(ABC):
 
     @cached_property
     def x(self) -> Matrix:
-        return whole(on_host(self._given_x))
+        return to_host(self._given_x)
 
     @abstractmethod
     def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None: ...

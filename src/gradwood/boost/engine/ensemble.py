@@ -14,12 +14,13 @@ from gradwood.boost.data.match_columns import adopt_columns, align, categories_o
 from gradwood.boost.engine import gblinear
 from gradwood.boost.model.model import ModelData
 from gradwood.boost.params.resolved import Configuration
-from gradwood.matrix.forms import Batches, Matrix, blocks
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import Matrix, blocks
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.binning.binned_matrix import Cuts
-from gradwood.trees.cuda import OnDevice, on_host
+from gradwood.trees.cuda import OnDevice
 from gradwood.trees.predict.forest import Forest, add_tree
 from gradwood.trees.tree import Tree
 
@@ -244,7 +245,7 @@ class Ensemble:
         x = cache.features.x
         if model.linear_weights is not None:
             self.restart(cache, margin)
-            for rows, block in blocks(on_host(x)):
+            for rows, block in blocks(x):
                 gblinear.add_margins(model.linear_weights, block, margin.T[rows], threads)
         else:
             if done == STALE:

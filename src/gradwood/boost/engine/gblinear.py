@@ -8,7 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from gradwood.matrix.forms import Matrix, SparseRows, flat_cells
+from gradwood.matrix.dense import flat_cells
+from gradwood.matrix.forms import Matrix
+from gradwood.matrix.sparse import SparseRows
 from gradwood.metrics.sums import block_sum
 from gradwood.runtime import counter_rng
 from gradwood.runtime.arrays import Array, read_only
@@ -118,10 +120,6 @@ def _zero_for_missing(values: Array) -> Array:
     return copy
 
 
-def _entry_rows(x: SparseRows) -> Array:
-    return np.repeat(np.arange(x.shape[0], dtype=np.int32), np.diff(x.starts))
-
-
 class LinearTrainer:
     """Holds a training matrix by columns, and takes rounds of coordinate descent on it."""
 
@@ -130,7 +128,11 @@ class LinearTrainer:
         if isinstance(x, SparseRows):
             order = np.argsort(x.columns, kind="stable")
             starts = np.searchsorted(x.columns[order], np.arange(self._n_features + 1))
-            self._columns = (starts, _entry_rows(x)[order], _zero_for_missing(x.values[order]))
+            self._columns = (
+                starts,
+                x.rows_of_entries(np.int32)[order],
+                _zero_for_missing(x.values[order]),
+            )
         else:
             starts = np.arange(self._n_features + 1) * self._n_rows
             self._columns = (starts, np.empty(0, np.int32), _zero_for_missing(x.T).reshape(-1))
@@ -257,7 +259,7 @@ def contributions(weights: Array, x: Matrix) -> Array:
     out = np.zeros((x.shape[0], *weights.shape[::-1]), np.float32)
     if isinstance(x, SparseRows):
         terms = _zero_for_missing(x.values)[:, None] * weights[x.columns]
-        out[_entry_rows(x), :, x.columns] = terms
+        out[x.rows_of_entries(np.int32), :, x.columns] = terms
     else:
         out[:, :, : x.shape[1]] = _zero_for_missing(x)[:, None, :] * weights[: x.shape[1]].T
     out[:, :, -1] = weights[-1]

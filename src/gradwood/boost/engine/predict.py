@@ -11,10 +11,11 @@ from gradwood.boost.engine.ensemble import Ensemble
 from gradwood.boost.model.model import ModelData
 from gradwood.boost.model.slicing import LayerRangeError
 from gradwood.boost.params.resolved import Configuration
-from gradwood.matrix.forms import Batches, Matrix, blocks
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import Matrix, blocks, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import OnDevice, on_host, require_gpu
+from gradwood.trees.cuda import OnDevice, require_gpu
 
 
 class PredictionType(IntEnum):
@@ -89,7 +90,7 @@ def predict(
             return cuda.predict(
                 ensemble, configuration, x, own_margin, trees, transformed, strict_shape
             )
-        x = on_host(x)
+        x = to_host(x)
         warnings.warn(_NO_KERNEL if configuration.on_gpu else _COPIED, UserWarning, stacklevel=3)
     margin = ensemble.starting_margins(own_margin, x.shape[0])
     if kind in SUMS:

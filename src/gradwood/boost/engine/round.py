@@ -76,16 +76,18 @@ def run_round(
 
 def _refuse_everywhere(number: int, pairs: Array, origin: Any, margin: Array) -> None:
     """If any worker has a gradient that is not finite, raise that worker's error on all."""
-    workers, found = current(), None
-    try:
-        refuse_nonfinite(number, pairs, origin, margin)
-    except NonFiniteError as error:
-        if workers.size == 1:
+    workers = current()
+
+    def check() -> None:
+        try:
+            refuse_nonfinite(number, pairs, origin, margin)
+        except NonFiniteError as error:
+            if workers.size > 1:
+                message = f"On worker {workers.rank}, {error.args[0]}"
+                raise NonFiniteError(message, error.blame) from None
             raise
-        found = NonFiniteError(f"On worker {workers.rank}, {error.args[0]}", error.blame)
-    for each in workers.gather(found):
-        if each is not None:
-            raise each
+
+    workers.on_each(check)
 
 
 def _begin(ensemble: Ensemble, configuration: Configuration, data: Dataset, estimate: bool) -> None:

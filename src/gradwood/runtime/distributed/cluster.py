@@ -19,8 +19,9 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.distributed import plain_data
-from gradwood.runtime.distributed.rendezvous import keep_to_loopback, meet, wait_until
+from gradwood.runtime.distributed.rendezvous import keep_to_loopback, rendezvous
 from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.polling import wait_until
 from gradwood.runtime.workers import UNJOINED, T, Workers, current, joined
 
 TIMEOUT = 600.0
@@ -87,7 +88,7 @@ class _TorchWorkers(Workers):
         keep_to_loopback(_group_size())
         try:
             if self._owns_world:
-                store, rank, size = meet(library, wait)
+                store, rank, size = rendezvous(library, wait)
                 has_nccl = library.is_nccl_available() and self._torch.cuda.is_available()
                 backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
                 hook = sys.excepthook  # each new default group would wrap it once more

@@ -3,11 +3,11 @@
 import os
 import socket
 import sys
-import time
-from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from typing import Any
+
+from gradwood.runtime.polling import wait_until
 
 #: Names the file through which the workers of `--workers` find each other.
 STORE_FILE = "GRADWOOD_STORE_FILE"
@@ -29,7 +29,7 @@ def _on_one_machine(size: int) -> bool:
     return os.environ.get("MASTER_ADDR") in ("localhost", _LOOPBACK, "::1")
 
 
-def meet(library: Any, wait: timedelta) -> tuple[Any, int, int]:
+def rendezvous(library: Any, wait: timedelta) -> tuple[Any, int, int]:
     """Wait for all the workers. Return a store for a new group, this one's rank, and their number.
 
     `library` is torch.distributed.
@@ -46,8 +46,8 @@ def _shared_store(library: Any, wait: timedelta) -> tuple[Any, int, int]:
         store = library.FileStore(path)
         store.set_timeout(wait)
         return store, rank, size
-    launcher_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if launcher_hosts or not (_on_one_machine(size) and "MASTER_PORT" in os.environ):
+    uses_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if uses_agent_store or not (_on_one_machine(size) and "MASTER_PORT" in os.environ):
         return next(library.rendezvous("env://", timeout=wait))
     port = int(os.environ["MASTER_PORT"])
     if not rank:
@@ -78,7 +78,7 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
     ticket = store.add("gradwood/tickets", 1)
     answered = 0
 
-    def all_are_here() -> bool:
+    def all_arrived() -> bool:
         nonlocal answered
         while answered < store.add("gradwood/tickets", 0):
             answered += 1
@@ -86,16 +86,9 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
         return store.add(f"gradwood/{ticket}/here", 0) == size - 1
 
     answer = f"gradwood/answer/{ticket}"
-    if not wait_until((lambda: store.check([answer])) if rank else all_are_here, timeout):
+    if not wait_until((lambda: store.check([answer])) if rank else all_arrived, timeout):
         raise TimeoutError("some never came. Check that each machine has started its own.")
     prefix = f"gradwood/{store.get(answer).decode()}"
     if rank:
         store.add(f"{prefix}/here", 1)
     return prefix
-
-
-def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return met

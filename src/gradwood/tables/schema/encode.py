@@ -16,7 +16,6 @@ from gradwood.tables.convert.matching import codes_of
 from gradwood.tables.convert.parsers import flat, flat_cells, numbers_of, settle, timestamps_of
 from gradwood.tables.schema.column import Column
 from gradwood.tables.schema.drift import Drift
-from gradwood.tables.store.column_scan import agreed
 from gradwood.tables.store.ranges import FLOAT32_MAX
 from gradwood.tables.store.table import ShardedTable, Table
 from gradwood.tables.values.dates import date_part
@@ -74,7 +73,7 @@ def encode_dense(
             _encode_column(columns[at], piece, name, out, drift)
             first += len(piece)
 
-    agreed(table.workers, lambda: over_columns(encode, len(columns), table, threads))
+    table.workers.on_each(lambda: over_columns(encode, len(columns), table, threads))
     return matrix
 
 

@@ -13,8 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.workers import Workers
 from gradwood.tables.store.distinct_count import Tally, of_text
 from gradwood.tables.values.arrow import Arrow, Cells, flags
 
@@ -25,22 +23,6 @@ T = TypeVar("T")
 
 _MIN_STEP = 2**16
 _SLOTS = 2**22
-
-
-def agreed(workers: Workers, job: Callable[[], T]) -> list[T]:
-    """Return every worker's result of `job`, or raise on all of them the first refusal."""
-    if workers.size == 1:
-        return [job()]
-    try:
-        outcome: T | GradwoodError = job()
-    except GradwoodError as error:
-        outcome = error
-    results = []
-    for result in workers.gather(outcome):
-        if isinstance(result, GradwoodError):
-            raise result
-        results.append(result)
-    return results
 
 
 def first_distinct(found: Arrow, more: Arrow, most: int) -> Arrow:
@@ -171,7 +153,7 @@ class Scan:
                 out[start : start + len(piece)] = read(piece)
                 start += len(piece)
 
-        agreed(self.table.workers, fill)
+        self.table.workers.on_each(fill)
         return out
 
     def pieces(self) -> Iterator["Table"]:
@@ -188,4 +170,4 @@ class Scan:
                     break
             return so_far
 
-        return reduce(merge, [it for answers in agreed(self.table.workers, own) for it in answers])
+        return reduce(merge, [it for answers in self.table.workers.on_each(own) for it in answers])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gradwood.matrix.shard import RowShard
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.workers import Workers
@@ -39,8 +40,6 @@ class Stored:
 class Share(ShardedTable):
     """`first` is the position in the source of the first row. `kept` masks the rows, if given."""
 
-    large = True
-
     def __init__(
         self,
         source: Source,
@@ -50,14 +49,14 @@ class Share(ShardedTable):
         first: int,
         kept: Array | None = None,
     ) -> None:
-        self.source, self.workers, self.names, self.settled = source, workers, list(types), {}
+        self.source, self.names, self.settled = source, list(types), {}
         self._batches, self._types, self._first, self._kept = batches, types, first, kept
         self._bounds = np.cumsum([0, *(len(batch.rows) for batch in batches)])
         self._kept_bounds = self._bounds
         if kept is not None:
             counts = [np.count_nonzero(kept[self._span(at, at + 1)]) for at in range(len(batches))]
             self._kept_bounds = np.cumsum([0, *counts])
-        self.total = workers.place(len(self))[1]
+        self.shard = RowShard.among(workers, len(self))
         self._spool = Spool()
         self._tickets: dict[tuple[str, int], dict[Any, Ticket]] = {}
 

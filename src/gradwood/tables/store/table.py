@@ -1,6 +1,6 @@
 """Rows that have been read and not yet given a meaning."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -8,10 +8,10 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from gradwood.matrix.shard import UNSHARDED, Sharded
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.workers import Workers
 from gradwood.tables.store.column_scan import Scan
 from gradwood.tables.store.spool import allowance
 from gradwood.tables.values.arrow import Arrow, Cells
@@ -19,24 +19,17 @@ from gradwood.tables.values.arrow import Arrow, Cells
 if TYPE_CHECKING:
     from gradwood.tables.store.source import Source
 
-_SPAN_ROWS = 2**18
-
 #: A column's decimal mark or order of day and month, by ("decimal" or "date_order", its name).
 Settled = dict[tuple[str, str], str | None]
 
 
-class ShardedTable(ABC):
-    """A table that is read a piece of a column at a time. Its length is this worker's rows."""
+class ShardedTable(Sharded):
+    """A table that is read a piece of a column at a time."""
 
-    large = False  # whether it may have many pieces, and rows on other workers
-    workers = Workers()
+    shard = UNSHARDED
     source: "Source"
     names: list[str]
-    total: int  # the rows of all workers
     settled: Settled
-
-    @abstractmethod
-    def __len__(self) -> int: ...
 
     @abstractmethod
     def dtype_sample(self, name: str) -> Cells:
@@ -64,10 +57,6 @@ class ShardedTable(ABC):
             return scratch.zeros(shape, dtype, folder=scratch.folder())
         return np.empty(shape, dtype)
 
-    def spans(self) -> list[slice]:
-        """Return slices of the rows, short enough that temporaries for one are small."""
-        return [slice(at, at + _SPAN_ROWS) for at in range(0, len(self), _SPAN_ROWS)]
-
     def faults(self, wrong: Callable[[slice], Array]) -> tuple[str, int] | None:
         """Return the place of the first of all workers' rows that is wrong, and their number."""
         found = [
@@ -94,13 +83,13 @@ class Table(ShardedTable):
         settled: Settled | None = None,
     ) -> None:
         self.source, self.sparse = source, sparse
-        self.names, self.total = list(columns), len(rows)
+        self.names = list(columns)
         self.settled = {} if settled is None else settled
         self._cells = columns
         self._rows = rows  # each row's position in the source
 
     def __len__(self) -> int:
-        return self.total
+        return len(self._rows)
 
     def cells(self, name: str) -> Cells:
         return self._cells[name if name in self._cells else self.source.find(name)]

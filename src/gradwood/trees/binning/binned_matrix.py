@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwood.matrix.batches import not_repeated
+from gradwood.matrix.dense import flat_cells
 from gradwood.matrix.forms import (
-    Batches,
+    AnyMatrix,
     Matrix,
-    SparseRows,
-    as_sparse,
     blocks,
     cells_of,
-    flat_cells,
+    form_of,
     is_sparse,
-    not_repeated,
+    stored_values,
+    to_sparse,
 )
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.errors import GradwoodError
@@ -77,7 +79,7 @@ class Columns(NamedTuple):
 class BinnedMatrix:
     """This worker's rows reduced to the bins of `cuts`, laid out as on every other worker."""
 
-    def __init__(self, x: Matrix | Batches, cuts: Cuts, threads: int = 1) -> None:
+    def __init__(self, x: AnyMatrix, cuts: Cuts, threads: int = 1) -> None:
         self.cuts, self.shape = cuts, (x.shape[0], x.shape[1])
         self.columns = bin_columns(x, cuts, threads, current())
         features, _, by_column, row_starts, entries = self.columns
@@ -92,7 +94,7 @@ class BinnedMatrix:
 
 
 def bin_columns(
-    x: Matrix | Batches,
+    x: AnyMatrix,
     cuts: Cuts,
     threads: int,
     workers: Workers,
@@ -121,8 +123,8 @@ def bin_columns(
     return Columns(features, cuts.edges, by_column, row_starts, entries)
 
 
-def _zeros_for(x: Matrix | Batches, shape: int | tuple[int, ...], dtype: type) -> Array:
-    return scratch.zeros(shape, dtype, folder=x.folder if isinstance(x, Batches) else None)
+def _zeros_for(x: AnyMatrix, shape: int | tuple[int, ...], dtype: type) -> Array:
+    return scratch.zeros(shape, dtype, folder=form_of(x).folder)
 
 
 def _bin_block(x: Matrix, out: Columns, threads: int) -> None:
@@ -134,9 +136,8 @@ def _bin_block(x: Matrix, out: Columns, threads: int) -> None:
             buffers = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.uint32)
             _bin_dense(*flat_cells(x), *out, start, stop, *buffers)
 
-    n_rows, n_features = x.shape
-    row_cost = len(x.values) // max(n_rows, 1) if isinstance(x, SparseRows) else n_features
-    _over_rows(find_bins, n_rows, row_cost, threads)
+    n_rows = x.shape[0]
+    _over_rows(find_bins, n_rows, stored_values(x).size // max(n_rows, 1), threads)
 
 
 def lay_out(x: Matrix, cuts: Cuts) -> tuple[Array, Array]:
@@ -145,7 +146,7 @@ def lay_out(x: Matrix, cuts: Cuts) -> tuple[Array, Array]:
     return features, _row_starts(x, features["listed"] > 0)
 
 
-def _plan_features(x: Matrix | Batches, cuts: Cuts, workers: Workers) -> tuple[Array, int]:
+def _plan_features(x: AnyMatrix, cuts: Cuts, workers: Workers) -> tuple[Array, int]:
     """Decide how each feature is stored. Return `features`, and how many entries are listed."""
     n_rows, n_features = x.shape
     if max(n_rows, len(cuts.edges)) > _MAX_INDEX:
@@ -157,7 +158,7 @@ def _plan_features(x: Matrix | Batches, cuts: Cuts, workers: Workers) -> tuple[A
     if is_sparse(x):
         stored[:] = 0
         for _, block in blocks(x):
-            stored += np.bincount(as_sparse(block).columns, minlength=n_features)
+            stored += np.bincount(to_sparse(block).columns, minlength=n_features)
         overall = np.append(stored, n_rows)
         workers.add_up(overall)
         listed |= overall[:-1] < _MIN_DENSITY * overall[-1]

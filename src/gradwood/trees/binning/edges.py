@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.matrix.forms import Batches, Matrix, SparseRows, flat_cells, is_sparse
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.dense import flat_cells
+from gradwood.matrix.forms import Matrix, is_sparse
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.runtime.kernels.jit import kernel

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.matrix.forms import Batches, Matrix, as_sparse, blocks, cells_of
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import Matrix, blocks, cells_of, to_sparse
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.counter_rng import key_for, mix
@@ -201,7 +202,7 @@ def survey_sparse(
     for span, block in blocks(x):
         if sum(len(keys) for keys, _ in parts) > 2 * len(parts[0][0]) + _UNTHINNED_ENTRIES:
             thin()
-        values, starts, columns = cells_of(as_sparse(block))[:3]
+        values, starts, columns = cells_of(to_sparse(block))[:3]
         keys, rows = np.empty(len(values), np.int64), np.empty(len(values), np.uint32)
         present = _list(starts, columns, values.view(np.int32), span.start, keys, rows, counts)
         parts.append((keys[:present], rows[:present]))

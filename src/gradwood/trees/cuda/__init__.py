@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
-
+from gradwood.matrix.dense import DenseRows
 from gradwood.runtime import workers
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, MissingExtraError, import_extra
@@ -88,7 +87,7 @@ def is_device_array(data: Any) -> bool:
     return getattr(data, "is_cuda", None) is True or hasattr(data, "__cuda_array_interface__")
 
 
-def to_host(data: Any) -> Any:
+def host_array(data: Any) -> Any:
     """Return a NumPy copy of an array on a GPU, and anything else as it is."""
     if not is_device_array(data):
         return data
@@ -108,8 +107,8 @@ def to_kind(values: Array, like: Any) -> Any:
     return in_kind(upload(values), like)
 
 
-class OnDevice:
-    """A matrix in a GPU's memory. `np.asarray` copies it to the host."""
+class OnDevice(DenseRows):
+    """A dense matrix in a GPU's memory. `array` is a copy on the host, made on first use."""
 
     ranges: Any
     distinct: Any
@@ -121,8 +120,3 @@ def device_matrix(data: Any, missing: float | None) -> Any:
     from gradwood.trees.cuda.matrix import DeviceMatrix
 
     return DeviceMatrix(data, missing)
-
-
-def on_host(x: Any) -> Any:
-    """Return a matrix in a form that the CPU's kernels take."""
-    return np.asarray(x) if isinstance(x, OnDevice) else x

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from gradwood.matrix.forms import SparseRows
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime import workers
 from gradwood.runtime.arrays import Array, U
 from gradwood.trees.binning import binned_matrix
@@ -80,7 +80,8 @@ def find_cuts(
     if workers.current().size > 1:  # they train on the CPU, and must agree
         return cuts.find_cuts(np.asarray(x), max_bin, categorical, weights, threads)
     rows, limits = cuts.plan_cuts(len(x), max_bin, categorical)
-    sample, sample_weights = x.take(rows, 0, x.shape[1]), None if weights is None else weights[rows]
+    sample = x.take_on_device(rows, 0, x.shape[1])
+    sample_weights = None if weights is None else weights[rows]
     found = cuts.find_cuts(sample, max_bin, categorical, sample_weights, threads)
     if len(rows) == len(x):
         return found

@@ -70,7 +70,7 @@ class DeviceMatrix(OnDevice):
 
     def __init__(self, data: Any, missing: float | None = None) -> None:
         self.source, self.cells = data, borrow(data)
-        self.shape: tuple[int, ...] = tuple(self.cells.shape)
+        self.shape = tuple(self.cells.shape)
         self.size = math.prod(self.shape)
         if len(self.shape) != 2:
             raise GradwoodError(
@@ -88,13 +88,13 @@ class DeviceMatrix(OnDevice):
         return self.shape[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._copy, dtype, copy=copy)
+        return np.array(self.array, dtype, copy=copy)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._copy[index]
+        return self.array[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return np.asarray, (self._copy,)
+        return np.asarray, (self.array,)
 
     def copy(self, order: str = "K") -> "DeviceMatrix":
         """Return a matrix that later changes to the user's array don't reach."""
@@ -106,7 +106,7 @@ class DeviceMatrix(OnDevice):
         return own
 
     @cached_property
-    def _copy(self) -> Array:
+    def array(self) -> Array:  # type: ignore[override]
         return self.cells.copy_to_host()
 
     @cached_property
@@ -119,8 +119,8 @@ class DeviceMatrix(OnDevice):
         least, greatest = ends.copy_to_host()
         return np.array([np.fmin.reduce(least), np.fmax.reduce(greatest)])
 
-    def take(self, rows: Array, first_column: int, n_columns: int) -> Array:
-        """Return some columns of some rows, on the host."""
+    def take_on_device(self, rows: Array, first_column: int, n_columns: int) -> Array:
+        """Gather some columns of some rows, and copy only those to the host."""
         taken = empty((len(rows), n_columns), np.float32)
         _take_rows.over(taken.size, self.cells, upload(rows), first_column, taken)
         return taken.copy_to_host()
@@ -128,7 +128,7 @@ class DeviceMatrix(OnDevice):
     def distinct(self, column: int) -> Array:
         """Return a column's distinct values but NaN, from a sample and the cells that differ."""
         rows = np.arange(0, len(self), max(1, len(self) // _SAMPLE_ROWS))
-        seen = self.take(rows, column, 1)[:, 0]
+        seen = self.take_on_device(rows, column, 1)[:, 0]
         known = np.unique(seen[~np.isnan(seen)])
         others, count = empty((len(self),), np.float32), upload(np.zeros(1, np.int64))
         _list_others.over(len(self), self.cells, column, upload(known), others, count)

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numba import cuda
 
-from gradwood.matrix.forms import SparseRows
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array, S
 from gradwood.trees.cuda.compiling import Kernel, device_function, from_cpu
 from gradwood.trees.cuda.matrix import DeviceMatrix

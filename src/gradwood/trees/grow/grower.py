@@ -1,7 +1,9 @@
 """Grow trees on a binned matrix."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.thread_team import ThreadTeam
-from gradwood.runtime.threads import run_parallel, stop_if_abandoned
+from gradwood.runtime.threads import run_queue, stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, Cells
 from gradwood.trees.grow.allreduce import exchange
@@ -71,19 +73,14 @@ class Grower:
         A key decides the rows and features that its tree samples.
         """
         trees: list[list[Tree]] = [[] for _ in keys]
-        waiting = iter(range(len(keys)))  # shared: each output goes to whichever thread is free
 
-        def take_outputs(bench: int) -> None:
-            grow = self._benches[bench].grow
-            try:
-                for output in waiting:
-                    stop_if_abandoned()
-                    own = keys[output]
-                    trees[output] = [grow(settings, output, key, add_to_margin) for key in own]
-            finally:
-                list(waiting)  # after an error or Ctrl-C, the others stop too
+        def grow_output(builder: TreeBuilder, output: int) -> None:
+            trees[output] = [
+                builder.grow(settings, output, key, add_to_margin) for key in keys[output]
+            ]
 
-        run_parallel(take_outputs, len(self._benches))
+        jobs = [partial(grow_output, builder) for builder in self._benches]
+        run_queue(jobs, deque(range(len(keys))))
         return [tree for own in trees for tree in own]
 
 

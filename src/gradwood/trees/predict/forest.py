@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from gradwood.matrix.forms import Matrix, SparseRows
+from gradwood.matrix.forms import Matrix
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_blocks
 from gradwood.trees.predict.shap import Explainer
@@ -66,7 +67,7 @@ class Forest:
 
             def add_block(start: int, stop: int) -> None:
                 margins = out[start:stop].copy()
-                self.add_margins(_dense_rows(x, start, stop), margins, begin, end)
+                self.add_margins(x.to_dense(start, stop), margins, begin, end)
                 out[start:stop] = margins
 
             block = max(_DENSE_CELLS // max(n_columns, end - begin, 1), 1)
@@ -151,14 +152,6 @@ def compile_kernels() -> None:
         Explainer(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
     if plan := plan_sweep(trees, 1):
         sweep_rows(values, plan, 0, 1, np.zeros(1, np.float32), 1, 1, 1)
-
-
-def _dense_rows(x: SparseRows, start: int, stop: int) -> Array:
-    dense = np.full((stop - start, x.shape[1]), np.nan, np.float32)
-    entries = slice(x.starts[start], x.starts[stop])
-    firsts = np.repeat(np.arange(stop - start) * x.shape[1], np.diff(x.starts[start : stop + 1]))
-    dense.ravel()[firsts + x.columns[entries]] = x.values[entries]
-    return dense
 
 
 def _join(

@@ -9,7 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from gradwood.matrix.forms import Batches, Matrix, SparseRows
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.forms import Matrix
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.threads import run_blocks
@@ -58,10 +60,9 @@ class Reduced:
                 return
             at = np.nonzero(stray)
             found = np.empty(len(at[0]), _STRAY)
-            if isinstance(block, SparseRows):
-                found["row"] = first + np.searchsorted(block.starts, at[0], "right") - 1
-            else:
-                found["row"] = first + at[0]
+            found["row"] = first + (
+                block.rows_of(at[0]) if isinstance(block, SparseRows) else at[0]
+            )
             found["column"], found["value"] = columns[at[-1]], values[at]
             strays.append(found)
 

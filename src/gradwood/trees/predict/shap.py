@@ -12,7 +12,8 @@ change that it makes to its feature's slope. Every row takes the same steps, so 
 
 import numpy as np
 
-from gradwood.matrix.forms import Matrix, SparseRows
+from gradwood.matrix.forms import Matrix
+from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.jit import kernel

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.matrix.forms import flat_cells
+from gradwood.matrix.dense import flat_cells
 from gradwood.runtime.arrays import Array, aligned_zeros
 from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.kernels.vectors import (

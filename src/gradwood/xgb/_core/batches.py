@@ -14,12 +14,12 @@ from gradwood.boost.data.batches import BatchedRows
 from gradwood.boost.data.convert import Features
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.data.dmatrix import BorrowedMatrix, DMatrix, dataset_of
-from gradwood.matrix.forms import Matrix, not_repeated
+from gradwood.matrix.batches import not_repeated
+from gradwood.matrix.forms import Matrix, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.workers import current
-from gradwood.trees.cuda import on_host
 
 
 class DataIter(ABC):
@@ -78,7 +78,7 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
             part, fingerprint = next(expected, (None, None))
             if part is None or (part[2:5], fingerprint) != (batch.features[1:], batch.checksums()):
                 raise not_repeated()
-            yield on_host(merge_parts.conformed(batch.features, table).x)
+            yield to_host(merge_parts.conformed(batch.features, table).x)
 
     info: dict[str, Array] = {
         field: np.concatenate([each[field] for each in given if field in each])

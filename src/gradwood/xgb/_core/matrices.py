@@ -11,7 +11,7 @@ from gradwood.boost.data.bin_cache import check_reference
 from gradwood.boost.data.categories import Categories
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.params.table import parse_parameters
-from gradwood.matrix.forms import whole
+from gradwood.matrix.forms import to_host
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
 from gradwood.runtime.workers import current
@@ -93,7 +93,7 @@ class DMatrix(dmatrix.DMatrix):
             )
         features, info = read_iterator(data, **options)
         if self._joins_batches:
-            features = features._replace(x=whole(features.x))
+            features = features._replace(x=to_host(features.x))
         self._dataset = Dataset(features)
         self.set_info(**info)
 

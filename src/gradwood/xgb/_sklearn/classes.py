@@ -7,7 +7,7 @@ import numpy as np
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
-from gradwood.trees.cuda import to_host
+from gradwood.trees.cuda import host_array
 
 
 def as_labels(y: Any) -> Array:
@@ -16,7 +16,7 @@ def as_labels(y: Any) -> Array:
         raise GradwoodError(
             "Invalid classes: fit requires y to be passed, but the target y is None."
         )
-    labels = np.asarray(y.toarray() if hasattr(y, "toarray") else to_host(y))
+    labels = np.asarray(y.toarray() if hasattr(y, "toarray") else host_array(y))
     if labels.ndim not in (1, 2):
         raise GradwoodError(f"Invalid classes: y has shape {labels.shape}. Give one label per row.")
     return labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
