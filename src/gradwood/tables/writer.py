@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath, atomic_writer, errors_naming
 from gradwood.tables.values.arrow import Arrow, Cells, as_text, is_text, standard, texts
 from gradwood.tables.values.wording import counted, quoted
@@ -52,7 +52,7 @@ class ResultWriter:
                 f"Cannot write {path}: results are CSV or Parquet. Use .csv, .tsv or .parquet."
             )
         if sys.stdout is None and self._name in ("", "/dev/stdout"):
-            raise GradwoodError("Standard output is closed. Name a file with --out.")
+            raise GradwoodError("Standard output is closed. Name a file with ", Option("out"), ".")
         self._raw = raw
         self._delimiter = "\t" if inner.endswith(".tsv") else ","
         self._stack = ExitStack()

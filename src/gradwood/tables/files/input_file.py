@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
 from gradwood.tables.files.compression import packing_of, table_in_zip, unpack
 from gradwood.tables.files.temporary import TemporaryFile
 
-LONGEST_LINE = 2_000_000  # bytes
+MAX_LINE_BYTES = 2_000_000
 
 _BLOCK = 1 << 18
 
@@ -67,7 +67,9 @@ class File:
             except UnicodeError as error:
                 raise GradwoodError(
                     f"{self.name} is not {self.encoding} text ({getattr(error, 'reason', error)}). "
-                    "Give another --encoding."
+                    "Check ",
+                    Option("encoding", self.encoding),
+                    ".",
                 ) from error
         self.checked = True
 
@@ -82,25 +84,22 @@ class File:
 
     def lines(self) -> Iterator[str]:
         """Yield the lines with their ends, or name the one that is not text."""
-        with io.TextIOWrapper(self.open(), "utf-8-sig", "surrogateescape", newline="") as text:
-            for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
-                if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                    raise GradwoodError(
-                        f"Line {number} of {self.name} is not UTF-8 text. Give its encoding, such "
-                        "as --encoding cp1252 (Excel's CSV in western countries) or "
-                        "--encoding utf-16."
-                    )
-                if "\0" in line:
-                    raise GradwoodError(
-                        f"Line {number} of {self.name} has NUL bytes, which UTF-8 text does not. "
-                        "Remove them, or give --encoding utf-16-le if that is its encoding."
-                    )
-                if len(line) >= LONGEST_LINE:
-                    raise GradwoodError(
-                        f"Line {number} of {self.name} is longer than the limit of "
-                        f"{LONGEST_LINE:,} bytes. Save the table as Parquet."
-                    )
-                yield line
+        with io.TextIOWrapper(self.open(), "utf-8-sig", newline="") as text:
+            number = 0
+            try:
+                for number, line in enumerate(iter(partial(text.readline, MAX_LINE_BYTES), ""), 1):
+                    if "\0" in line or len(line) >= MAX_LINE_BYTES:
+                        raise _bad_line(f"Line {number} of {self.name}", line)
+                    yield line
+            except UnicodeDecodeError as error:  # in a block that starts within the next line
+                number += 1 + len(re.findall(rb"\r\n?|\n", error.object[: error.start]))
+                raise GradwoodError(
+                    f"Line {number} of {self.name} is not UTF-8 text. Give its encoding, such as ",
+                    Option("encoding", "cp1252"),
+                    " (Excel's CSV in western countries) or ",
+                    Option("encoding", "utf-16"),
+                    ".",
+                ) from error
 
     def plain(self, keep_gzip: bool = False) -> "File":
         """Return this file, or a copy, with its contents stored as they are read."""
@@ -152,6 +151,15 @@ class File:
             return open(self.stored, "rb")
         except OSError as error:
             raise GradwoodError(f"{self.name} cannot be read: {error.strerror}.") from error
+
+
+def _bad_line(place: str, line: str) -> GradwoodError:
+    if "\0" in line:
+        problem = f"{place} has NUL bytes, which UTF-8 text does not. Remove them, or give "
+        return GradwoodError(problem, Option("encoding", "utf-16-le"), " if that is its encoding.")
+    return GradwoodError(
+        f"{place} is longer than the limit of {MAX_LINE_BYTES:,} bytes. Save the table as Parquet."
+    )
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -1,16 +1,18 @@
 """Folders such as `region=east/`, which give a column's value for every row below them."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 import pyarrow as pa
 
+from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.values.arrow import Arrow, texts
 
 _NULLS = ("", "__HIVE_DEFAULT_PARTITION__", "NULL")  # the last is DuckDB's
-_WHOLE = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 
 
 def is_partition(folder: str) -> bool:
@@ -28,12 +30,15 @@ def partition_columns(paths: Sequence[str]) -> dict[str, Arrow]:
 
 
 def _unescaped(text: str) -> str:
-    return unquote(text.encode(errors="replace").decode())
+    try:
+        return unquote_to_bytes(os.fsencode(text)).decode()
+    except UnicodeDecodeError:
+        raise GradwoodError(f"{text!r} in a folder's name is not UTF-8. Rename it.") from None
 
 
 def _column(written: list[str]) -> Arrow:
     cells = [None if cell in _NULLS else cell for cell in written]
-    if all(_WHOLE.fullmatch(cell) for cell in cells if cell is not None):
+    if all(_INTEGER.fullmatch(cell) for cell in cells if cell is not None):
         return texts(cells).cast(pa.int64())
-    # A gap has a spelling of its own here, so NA is declared to be a value.
+    # Null has its own spelling here, so NA is a category.
     return texts(cells).dictionary_encode() if "NA" in cells else texts(cells)

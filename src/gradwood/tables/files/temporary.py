@@ -1,4 +1,4 @@
-"""Temporary files. They have no names, so they are private and go however the process ends."""
+"""Temporary files. They have no names, so they are private and never outlive the process."""
 
 import io
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from gradwood.runtime import scratch
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.workers import current
 
 
@@ -21,7 +21,7 @@ class TemporaryFile:
 
     def __init__(self, contents: str) -> None:
         self._contents, self._folder = contents, os.fspath(scratch.folder())
-        self._whose = f" on worker {current().rank}" if current().size > 1 else ""
+        self._on_worker = f" on worker {current().rank}" if current().size > 1 else ""
         self._file: Any = None
 
     @classmethod
@@ -44,20 +44,22 @@ class TemporaryFile:
             yield self._file
         except OSError as error:
             raise GradwoodError(
-                f"Could not keep {self._contents} in {self._folder}{self._whose}: "
+                f"Could not keep {self._contents} in {self._folder}{self._on_worker}: "
                 f"{error.strerror}. Make room there, or choose another folder with TMPDIR or, in "
-                "training, --scratch."
+                "training, ",
+                Option("scratch"),
+                ".",
             ) from error
 
     def reader(self) -> IO[bytes]:
-        """Return a new stream with a position of its own."""
+        """Return a new stream with an independent position."""
         with self.opened() as file:
             if os.name == "nt":
                 return open(file.name, "rb", opener=lambda p, f: os.open(p, f | os.O_TEMPORARY))  # type: ignore[attr-defined]
-            return io.BufferedReader(_Reader(file))
+            return io.BufferedReader(_PositionalReader(file))
 
 
-class _Reader(io.RawIOBase):
+class _PositionalReader(io.RawIOBase):
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._position = file, 0
 

@@ -1,7 +1,8 @@
-"""Weka's ARFF: declared attributes, then rows that are either whole or `{index value, ...}`."""
+"""Weka's ARFF: declared attributes, then dense rows or sparse ones: `{index value, ...}`."""
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +12,7 @@ from gradwood.tables.files.input_file import File
 from gradwood.tables.readers.base import Batch, Part, Request
 from gradwood.tables.values.arrow import Arrow, texts
 from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.options import ReadOptions
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNORECASE)
@@ -21,7 +23,7 @@ _NUMERIC = ("numeric", "real", "integer")
 class ArffFile(Part):
     options_used = ("encoding",)
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         self._file = file
         declared = []
@@ -43,14 +45,9 @@ class ArffFile(Part):
         ]
 
     def batches(self, request: Request) -> Iterator[Batch]:
-        rows: list[tuple[int, list[str | None]]] = []
-        for number, line in self._lines():
-            if number > self._data_line:
-                rows.append((number, self._cells(number, line)))
-            if len(rows) == request.batch_rows:
-                yield Batch([self._column(rows, at) for at in request.columns], len(rows))
-                rows = []
-        if rows:
+        lines = (pair for pair in self._lines() if pair[0] > self._data_line)
+        parsed = ((number, self._cells(number, line)) for number, line in lines)
+        while rows := list(islice(parsed, request.batch_rows)):
             yield Batch([self._column(rows, at) for at in request.columns], len(rows))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
@@ -67,7 +64,7 @@ class ArffFile(Part):
         for entry in filter(None, _split(line[1:].removesuffix("}"))):
             pair = re.fullmatch(r"([0-9]{1,9})\s+(.+)", entry)
             if not pair or int(pair[1]) >= len(cells) or line[-1] != "}":
-                raise self._fault(number, "is not a whole {index value, ...}")
+                raise self._fault(number, "is not a complete {index value, ...}")
             cells[int(pair[1])] = None if pair[2] == "?" else _unquoted(pair[2])
         return cells
 
@@ -87,7 +84,7 @@ class ArffFile(Part):
 
     def _fault(self, number: int, fault: str) -> GradwoodError:
         return GradwoodError(
-            f"Line {number} of the ARFF file {self.name} {fault}. Mend it, or save it as CSV."
+            f"Line {number} of the ARFF file {self.name} {fault}. Fix it, or save it as CSV."
         )
 
 

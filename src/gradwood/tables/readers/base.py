@@ -4,17 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gradwood.matrix.sparse import SparseRows
-from gradwood.tables.schema.column import Column
 from gradwood.tables.values.arrow import Arrow
 
 SAMPLE_ROWS = 1000
 
 
 class Span(NamedTuple):
-    """A run of rows, as fractions of them all."""
+    """A range of rows, as fractions of the row count."""
 
     start: Fraction
     stop: Fraction
@@ -26,18 +25,37 @@ class Span(NamedTuple):
 WHOLE = Span(Fraction(0), Fraction(1))
 
 
+class TrainedColumn(Protocol):
+    """What a reader may ask about a column that a model was trained on."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def categories(self) -> tuple[str, ...]: ...
+    @property
+    def missing_words(self) -> tuple[str, ...]: ...
+    @property
+    def low(self) -> float | None: ...
+    @property
+    def high(self) -> float | None: ...
+
+
+Trained = Mapping[int, TrainedColumn]  # by position in the file; empty in training
+
+
 @dataclass(frozen=True)
 class Request:
     """The columns to read, by position.
 
     Text files may read a column as numbers to save time, but never those in `text`. `trained`
-    has what the model that is to score the rows knows. Only a `divisible` part heeds the span.
+    describes the columns of the model that will score the rows. Only a `divisible` part uses
+    `span`.
     """
 
     columns: tuple[int, ...]
     batch_rows: int
     text: frozenset[int] = frozenset()
-    trained: Mapping[int, Column] = field(default_factory=dict)
+    trained: Trained = field(default_factory=dict)
     span: Span = WHOLE
 
 
@@ -54,7 +72,7 @@ def in_batches(columns: list[Arrow], n_rows: int, batch_rows: int) -> Iterator[B
 
 
 class Part(ABC):
-    """One file or frame of a source."""
+    """The reader of one file or data frame."""
 
     #: Whether numbers are stored as such, so that digits stored as text are meant as text.
     typed = True
@@ -66,7 +84,7 @@ class Part(ABC):
     sparse = False
     divisible = False  # whether some of its rows can be read without the rest
     guesses_types = False  # whether it reads text as numbers to save time
-    #: The fields of `ReadOptions` about a format that this one heeds.
+    #: The fields of `ReadOptions` that apply to this format.
     options_used: tuple[str, ...] = ()
     #: Added to a message about a column that is not there.
     advice = ""

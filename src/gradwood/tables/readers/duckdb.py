@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from gradwood.runtime import scratch
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables.files.input_file import File
 
 _THREAD_MEMORY = 2**26  # for its buffers
@@ -30,7 +30,7 @@ def read(
     batch_rows: int | None = None,
     query: str = "",
 ) -> Iterator[Any]:
-    """Yield the rows of `query FROM function(file, arguments)`, whole or streamed in batches.
+    """Yield the rows of `query FROM function(file, arguments)`, at once or streamed in batches.
 
     The file must be plain or gzipped.
     """
@@ -47,8 +47,9 @@ def read(
             raise ReadError(str(error).replace(path, file.name)) from error
         except MemoryError as error:
             raise GradwoodError(
-                f"Reading {file.name} needs more memory than the limit allows. Raise "
-                "--memory-limit, or save the table as Parquet."
+                f"Reading {file.name} needs more memory than the limit allows. Raise ",
+                Option("memory_limit"),
+                ", or save the table as Parquet.",
             ) from error
 
 

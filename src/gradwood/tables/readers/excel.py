@@ -41,7 +41,7 @@ class Sheet(Part):
     typed = False  # spreadsheets often hold numbers as text
     options_used = ("header", "skip_rows", "sheet")
 
-    def __init__(self, file: File, options: ReadOptions) -> None:
+    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
         self._grid = grid = read_grid(file, options.sheet)
         super().__init__(f"sheet {grid.title!r} of {file.name}")
         self.named, self._decimal = options.header, options.decimal
@@ -62,7 +62,7 @@ class Sheet(Part):
         self._header_row = filled[0]
         self._header = [name.strip() for name in self._texts(filled[0]) if options.header]
         names = self._header or [""] * len(self._used)
-        self.names = tidy_names(names, self.name, header.NO_HEADER_ADVICE)
+        self.names = tidy_names(names, self.name, *header.NO_HEADER_ADVICE)
 
         filled = filled[options.header :]
         self._sample = list(map(self._texts, filled[:SAMPLE_ROWS]))

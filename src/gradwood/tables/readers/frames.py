@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.readers.base import Batch, Part, Request, in_batches
 from gradwood.tables.values.arrow import Arrow, standard, texts
 from gradwood.tables.values.names import tidy_names
 
 NAME = "the table"
-_GAPS = ("None", "nan", "NaT", "<NA>")
+_NULLS = ("None", "nan", "NaT", "<NA>")
 
 
-class InMemory(Part):
+class FrameReader(Part):
     """Columns that are converted only when they are asked for."""
 
     def __init__(self, name: str, names: list[str], columns: Sequence[Any]) -> None:
@@ -29,17 +29,24 @@ class InMemory(Part):
         (self._n_rows,) = lengths
 
     def batches(self, request: Request) -> Iterator[Batch]:
-        columns = [_to_arrow(self._columns[at]) for at in request.columns]
-        step = request.batch_rows
-        for start in range(0, self._n_rows, step):
-            n_rows = min(step, self._n_rows - start)
-            yield Batch([values.slice(start, n_rows) for values in columns], n_rows)
+        return in_batches(
+            list(map(self._column, request.columns)), self._n_rows, request.batch_rows
+        )
+
+    def _column(self, at: int) -> Arrow:
+        try:
+            return _to_arrow(self._columns[at])
+        except UnicodeError as error:
+            raise GradwoodError(
+                f"Column {self.names[at]!r} of {self.name} has text that is not valid Unicode "
+                f"({error}). Load it with the right encoding, or remove the column."
+            ) from error
 
 
 def frame_part(frame: Any) -> Part:
     """Return the reader of a data frame, an Arrow table, dicts or a matrix."""
     if isinstance(frame, np.ndarray) and frame.ndim == 2:
-        part = InMemory(NAME, [f"f{at}" for at in range(frame.shape[1])], list(frame.T))
+        part = FrameReader(NAME, [f"f{at}" for at in range(frame.shape[1])], list(frame.T))
         part.named = False
         return part
     if isinstance(frame, list) and frame and all(isinstance(row, Mapping) for row in frame):
@@ -55,15 +62,15 @@ def frame_part(frame: Any) -> Part:
                     f"Column {name!r} of {NAME} is a single value. Put it in a list: [{column!r}]."
                 )
         names, columns = [name for name, _ in pairs], [column for _, column in pairs]
-        part = InMemory(NAME, tidy_names(names, NAME), columns)
+        part = FrameReader(NAME, tidy_names(names, NAME), columns)
         part.index = tuple(part.names[len(pairs) - len(index) :])
         return part
     table = arrow_table(frame)
-    return InMemory(NAME, tidy_names(table.column_names, NAME), table.columns)
+    return FrameReader(NAME, tidy_names(table.column_names, NAME), table.columns)
 
 
 def _named_index(frame: Any) -> list[tuple[Any, Any]]:
-    """Return the levels of a pandas index that have names of their own, as Parquet stores them."""
+    """Return the named levels of a pandas index that no column shadows, as Parquet stores them."""
     taken, found = {str(name).strip() for name in frame.columns} | {""}, []
     for level, name in enumerate(frame.index.names):
         if name is not None and str(name).strip() not in taken:
@@ -106,7 +113,7 @@ def _to_arrow(column: Any) -> Arrow:
         # pandas' periods and intervals are stored as numbers that mean nothing by themselves.
         if "pandas." not in str(values.type):
             return standard(values)
-    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
+    except (pa.ArrowException, OverflowError, TypeError):
         pass
     if (kind := getattr(column, "dtype", None)) is not None and hasattr(kind, "categories"):
         codes = np.asarray(getattr(column, "cat", column).codes, np.int32)
@@ -117,13 +124,8 @@ def _to_arrow(column: Any) -> Arrow:
 
 
 def _as_texts(column: Any) -> Arrow:
-    """Return any objects as text, with null for None and for the gaps of NumPy and pandas."""
-    written = map(str, column)
+    """Return any objects as text, with null for None and for NumPy's and pandas' missing values."""
+    pairs = zip(column, map(str, column), strict=True)
     return texts(
-        [
-            None
-            if text in _GAPS and not isinstance(cell, str)
-            else text.encode(errors="replace").decode()
-            for cell, text in zip(column, written, strict=True)
-        ]
+        [None if text in _NULLS and not isinstance(cell, str) else text for cell, text in pairs]
     )

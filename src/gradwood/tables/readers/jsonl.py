@@ -1,7 +1,10 @@
 """JSON Lines, or one array of objects, read by DuckDB."""
 
+import codecs
 import json
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from gradwood.runtime.errors import GradwoodError
@@ -10,6 +13,7 @@ from gradwood.tables.readers import duckdb
 from gradwood.tables.readers.base import Batch, Part, Request
 from gradwood.tables.values.arrow import Arrow
 from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import listed
 
 # Anything else is read as text: DuckDB would take ambiguous dates as day first.
@@ -20,9 +24,13 @@ class JsonFile(Part):
     options_used = ("encoding",)
     advice = " JSON needs one object for each row, on lines of their own or in one array."
 
-    def __init__(self, file: File, in_array: bool, threads: int) -> None:
+    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
-        self._file, self._in_array, self._threads = file, in_array, threads
+        head = file.head(1 << 16)
+        if head.startswith(codecs.BOM_UTF8):  # which DuckDB refuses in JSON
+            file = replace(file.plain() if file.encoding else file, encoding="utf-8-sig")
+        self._file, self._threads = file, threads
+        self._in_array = bool(re.match(rb'\s*\[\s*\{\s*["}]', head.removeprefix(codecs.BOM_UTF8)))
         # Every row is looked at, since a key or a fraction may first appear anywhere.
         (described,) = self._read(
             "records = true, sample_size = -1, maximum_depth = 2, field_appearance_threshold = 0, "
@@ -109,9 +117,11 @@ class JsonFile(Part):
                     "needs line feeds. Save it with those."
                 )
             try:
-                json.loads(line.strip() or "{}").keys()
-            except (AttributeError, RecursionError, ValueError):
+                record = json.loads(line.strip() or "{}")
+            except (RecursionError, ValueError):
+                record = None
+            if not isinstance(record, dict):
                 raise GradwoodError(
                     f"{self.name} cannot be read as JSON Lines: line {number} is not one whole "
-                    f"object. Mend or remove it.{self.advice}"
-                ) from None
+                    f"object. Fix or remove it.{self.advice}"
+                )

@@ -18,6 +18,7 @@ from gradwood.runtime.files import StrPath
 from gradwood.tables.files.input_file import File
 from gradwood.tables.readers.base import Batch, Part, Request
 from gradwood.tables.values.arrow import Arrow, flags, floats, matches
+from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import quoted
 
 _BLOCK = 1 << 22  # bytes parsed at a time
@@ -76,12 +77,11 @@ class LibSvmFile(Part):
     sparse = True
     options_used = ("encoding", "header")
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         self._file = file
         first = next(_blocks(file, size=1 << 12))
-        self.names = ["label"]
-        self.names += ["qid"] * bool(first.queries[0] >= 0)
+        self.names = ["label", "qid"] if first.queries[0] >= 0 else ["label"]
 
     def where(self, row: int) -> str:
         return _where(self._file, row)

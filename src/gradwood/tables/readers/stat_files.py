@@ -9,20 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gradwood.runtime.errors import GradwoodError, import_extra
+from gradwood.runtime.errors import GradwoodError, Option, import_extra
 from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import Batch, Part, Request, in_batches
-from gradwood.tables.schema.column import Column
+from gradwood.tables.readers.base import Batch, Part, Request, TrainedColumn, in_batches
 from gradwood.tables.values.arrow import Arrow, as_text, is_text, standard, texts
 from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.options import ReadOptions
 
-READERS = {
-    "Stata": "read_dta",
-    "SPSS": "read_sav",
-    "SPSS portable": "read_por",
-    "SAS": "read_sas7bdat",
-    "SAS transport": "read_xport",
-}
 _STATA_PERIOD = re.compile(r"%-?t([wmqh])")
 _STATA_DATE, _STATA_TIME = re.compile(r"%-?t?d"), re.compile(r"%-?t[cC]")
 
@@ -30,12 +23,15 @@ _STATA_DATE, _STATA_TIME = re.compile(r"%-?t?d"), re.compile(r"%-?t[cC]")
 class StatFile(Part):
     options_used = ("encoding",)
 
-    def __init__(self, file: File, format: str, encoding: str | None) -> None:
+    def __init__(
+        self, format: str, function: str, file: File, options: ReadOptions, threads: int
+    ) -> None:
+        """`function` is the name of pyreadstat's reader for the format."""
         super().__init__(file.name)
-        self._file, self._format = file, format
+        self._file, self._format, self._function = file, format, function
         self._settings: dict[str, Any] = {"output_format": "dict"}
-        if encoding is not None and format != "SPSS portable":
-            self._settings["encoding"] = codecs.lookup(encoding).name
+        if options.encoding is not None and format != "SPSS portable":
+            self._settings["encoding"] = codecs.lookup(options.encoding).name
         _, self._about = self._read(metadataonly=True)
         self._fields = self._about.column_names
         self.names = tidy_names(self._fields, self.name)
@@ -60,8 +56,7 @@ class StatFile(Part):
             if self._format == "SAS transport" and file.size % 80:  # it has no count of its rows
                 raise pyreadstat.ReadstatError("its last record is incomplete")
             with file.open() as stream:
-                read = getattr(pyreadstat, READERS[self._format])
-                return read(stream, **self._settings, **settings)
+                return getattr(pyreadstat, self._function)(stream, **self._settings, **settings)
         except (
             pyreadstat.ReadstatError,
             pyreadstat.PyreadstatError,
@@ -70,10 +65,12 @@ class StatFile(Part):
         ) as error:
             raise GradwoodError(
                 f"{self.name} cannot be read as a {self._format} file ({error}). If it is cut "
-                "off, copy it again; if its text is not UTF-8, give --encoding."
+                "off, copy it again; if its text is not UTF-8, give ",
+                Option("encoding"),
+                ".",
             ) from error
 
-    def _column(self, field: str, cells: list[Any], trained: Column | None) -> Arrow:
+    def _column(self, field: str, cells: list[Any], trained: TrainedColumn | None) -> Arrow:
         about = self._about
         values = pa.array(cells, from_pandas=True)
         if about.readstat_variable_types[field] == "float" and pa.types.is_floating(values.type):

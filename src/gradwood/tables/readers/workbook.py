@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.errors import GradwoodError, Option, suggest
 from gradwood.tables.files.compression import check_expansion, damage_named
 from gradwood.tables.files.input_file import File
 from gradwood.tables.values.names import NameIndex
@@ -192,6 +192,7 @@ def _find_title(wanted: str, titles: list[str], name: str) -> str:
     if wanted.isdecimal() and 1 <= int(wanted) <= len(titles):
         return titles[int(wanted) - 1]
     raise GradwoodError(
-        f"{name} has no sheet {wanted!r}.{suggest(wanted, titles)} --sheet takes one of "
-        f"{listed(titles)}, or its number from 1."
+        f"{name} has no sheet {wanted!r}.{suggest(wanted, titles)} ",
+        Option("sheet"),
+        f" takes one of {listed(titles)}, or its number from 1.",
     )

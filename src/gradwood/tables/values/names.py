@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables.values.wording import listed
 
 
@@ -19,7 +19,7 @@ def words_in(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
 
 
-def tidy_names(written: Iterable[object], source: str, advice: str = "") -> list[str]:
+def tidy_names(written: Iterable[object], source: str, *advice: str | Option) -> list[str]:
     """Trim the names, call a nameless column `column<position>`, and refuse duplicates."""
     positions: dict[str, int] = {}
     for position, cell in enumerate(written):
@@ -27,7 +27,9 @@ def tidy_names(written: Iterable[object], source: str, advice: str = "") -> list
         if name in positions:
             raise GradwoodError(
                 f"{source} has a duplicate column name: {name!r} heads columns "
-                f"{positions[name] + 1} and {position + 1}. Rename one of them{advice}."
+                f"{positions[name] + 1} and {position + 1}. Rename one of them",
+                *advice,
+                ".",
             )
         positions[name] = position
     return list(positions)

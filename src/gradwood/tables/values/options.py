@@ -1,8 +1,8 @@
-"""What a user can say about a file that the file cannot say for itself."""
+"""Options that override what is detected about a file."""
 
 from dataclasses import dataclass
 
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 
 DECIMAL_MARKS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -12,7 +12,7 @@ _SPELLED_DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " "}
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a source. None leaves the choice to the file."""
+    """How to read a source. None means detect it."""
 
     encoding: str | None = None
     delimiter: str | None = None
@@ -27,21 +27,21 @@ class ReadOptions:
             try:
                 "".encode(self.encoding)
             except (LookupError, UnicodeError):
-                raise GradwoodError(
-                    f"--encoding {self.encoding!r} is not a known encoding. "
-                    "Common ones are utf-8, cp1252, latin-1 and utf-16."
-                ) from None
+                problem = " is not a known encoding. Try utf-8, cp1252, latin-1 or utf-16."
+                raise GradwoodError(Option("encoding", self.encoding), problem) from None
         if self.delimiter is not None:
             delimiter = _SPELLED_DELIMITERS.get(self.delimiter, self.delimiter)
             if len(delimiter) != 1 or delimiter in '"\r\n\0':
-                raise GradwoodError(
-                    "--delimiter must be one character other than a quote or a line end, "
-                    f"or 'tab', not {self.delimiter!r}."
+                self._refuse(
+                    "delimiter", "one character other than a quote or a line end, or 'tab'"
                 )
             object.__setattr__(self, "delimiter", delimiter)
         if self.skip_rows is not None and self.skip_rows < 0:
-            raise GradwoodError(f"--skip-rows must be 0 or more, not {self.skip_rows}.")
+            self._refuse("skip_rows", "0 or more")
         if self.decimal not in (None, *DECIMAL_MARKS):
-            raise GradwoodError(f"--decimal must be '.' or ',', not {self.decimal!r}.")
+            self._refuse("decimal", "'.' or ','")
         if self.date_order not in (None, *DATE_ORDERS):
-            raise GradwoodError(f"--date-order must be dmy, mdy or ymd, not {self.date_order!r}.")
+            self._refuse("date_order", "dmy, mdy or ymd")
+
+    def _refuse(self, name: str, allowed: str) -> None:
+        raise GradwoodError(Option(name), f" must be {allowed}, not {getattr(self, name)!r}.")

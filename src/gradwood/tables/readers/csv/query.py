@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import LONGEST_LINE, File
+from gradwood.tables.files.input_file import MAX_LINE_BYTES, File
 from gradwood.tables.readers import duckdb
 from gradwood.tables.readers.csv.byte_scan import survey
 from gradwood.tables.readers.csv.records import Record
@@ -157,7 +157,7 @@ class CsvQuery:
             place = r"delim = ',', new_line = '\r\n'"
         arguments = f"""
             auto_detect = false, header = false, {place}, quote = '"', escape = '"',
-            max_line_size = {LONGEST_LINE}, buffer_size = {2 * LONGEST_LINE},
+            max_line_size = {MAX_LINE_BYTES}, buffer_size = {2 * MAX_LINE_BYTES},
             columns = {{{types}}}, nullstr = [{nulls}], allow_quoted_nulls = {quoted_nulls}
             {f", force_not_null = [{text}]" if text else ""}"""
         return duckdb.read(self._file, "read_csv", arguments, self._threads, batch_rows, query)

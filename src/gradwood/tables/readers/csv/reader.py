@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.readers.base import Batch, Part, Request, TrainedColumn
 from gradwood.tables.readers.csv.query import CsvQuery, DataRows, records_of
 from gradwood.tables.readers.csv.rewrite import is_record
 from gradwood.tables.readers.csv.sniff import find_layout
@@ -24,7 +24,6 @@ from gradwood.tables.readers.layout.footer import (
     may_be_footer,
 )
 from gradwood.tables.readers.layout.numeric_header import header_notes
-from gradwood.tables.schema.column import Column
 from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text, texts
 from gradwood.tables.values.numbers import are_versions
 from gradwood.tables.values.options import ReadOptions
@@ -175,7 +174,7 @@ def _are_versions(cells: set[str]) -> bool:
     return max(map(len, cells)) <= _LONGEST_VERSION and are_versions(texts(list(cells)))
 
 
-def _knows_na(column: Column | None) -> bool:
+def _knows_na(column: TrainedColumn | None) -> bool:
     return column is not None and "NA" in column.categories
 
 

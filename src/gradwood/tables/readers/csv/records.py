@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import LONGEST_LINE
+from gradwood.tables.files.input_file import MAX_LINE_BYTES
 
 _WORD = re.compile(r'"((?:[^"\\]|""|\\.)*)"(?!\S)|(\S+)', re.ASCII)
 _END = "\0"  # a line put after the last, which only an unclosed quote can swallow
@@ -45,7 +45,7 @@ class Dialect:
                 written.append(line)
                 yield line
 
-        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
         padding = self.delimiter != " "
         number = skip + 1
         try:

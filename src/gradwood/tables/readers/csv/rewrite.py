@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator
 
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables.files.input_file import File
 from gradwood.tables.readers.csv.records import Record, words
 from gradwood.tables.readers.csv.sniff import Layout
@@ -119,7 +119,10 @@ class _ShortRows:
 def _ragged(record: Record, layout: Layout, name: str) -> GradwoodError:
     return GradwoodError(
         f"Line {record.line} of {name} is ragged: it has {counted(len(record.cells), 'field')} "
-        f"where the table has {len(layout.names)}. Mend the line (a value with "
-        f"{layout.dialect.delimiter!r} in it needs quotes), or give --delimiter or --skip-rows if "
-        "the layout was misjudged."
+        f"where the table has {len(layout.names)}. Fix the line (a value with "
+        f"{layout.dialect.delimiter!r} in it needs quotes), or give ",
+        Option("delimiter"),
+        " or ",
+        Option("skip_rows"),
+        " if the layout was misjudged.",
     )

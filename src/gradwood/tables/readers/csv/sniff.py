@@ -96,7 +96,7 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
     quotes_all, quoted = _quoting(records, dialect, len(names))
     return Layout(
         dialect,
-        tidy_names(names, f"Line {header.line} of {file.name}", NO_HEADER_ADVICE),
+        tidy_names(names, f"Line {header.line} of {file.name}", *NO_HEADER_ADVICE),
         [name.strip() for name in names if options.header],
         header.line,
         verdict,

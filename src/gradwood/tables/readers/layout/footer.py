@@ -6,14 +6,14 @@ its caption is not a value of its column, and the rest of it is unlike a record 
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
+from gradwood.tables.readers.base import Trained
 from gradwood.tables.readers.layout.header import Row, has_known_cell, is_gap, is_quantity, mostly
-from gradwood.tables.schema.column import Column
 from gradwood.tables.values.arrow import Arrow, Cells, texts
 from gradwood.tables.values.numbers import read_both_ways
 from gradwood.tables.values.wording import counted
@@ -53,9 +53,7 @@ def may_be_footer(row: Row, sample: Sequence[Row]) -> bool:
     return bool(data) and not any(map(_FOOTNOTE.match, data))
 
 
-def footer_start(
-    last: Sequence[Row], sample: Sequence[Row], trained: Mapping[int, Column], above: Above
-) -> int:
+def footer_start(last: Sequence[Row], sample: Sequence[Row], trained: Trained, above: Above) -> int:
     """Return where the footer starts among a table's last rows, which all `may_be_footer`."""
     known = [at for at, row in enumerate(last) if _has_known_caption(row, trained)]
     start = max(known, default=-1) + 1
@@ -159,7 +157,7 @@ def _numbers(cells: Cells) -> Array:
     return np.array([readings.values(mark) for mark in ".,"])[:, cells.distinct.rows]
 
 
-def _has_known_caption(row: Row, trained: Mapping[int, Column]) -> bool:
+def _has_known_caption(row: Row, trained: Trained) -> bool:
     return has_known_cell(row[: _caption(row)[0] + 1], trained)
 
 

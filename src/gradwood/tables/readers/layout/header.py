@@ -2,16 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from gradwood.tables.schema.column import Column
+from gradwood.runtime.errors import Option
+from gradwood.tables.readers.base import Trained, TrainedColumn
 from gradwood.tables.values.arrow import MISSING
 from gradwood.tables.values.numbers import NO_VALUE
 from gradwood.tables.values.wording import counted
 
 Row = Sequence[str]
 
-NO_HEADER_ADVICE = ", or give --no-header if that row is data or --skip-rows if it is a title"
+NO_HEADER_ADVICE = (
+    *(", or give ", Option("header", False), " if that row is data"),
+    *(" or ", Option("skip_rows"), " if it is a title"),
+)
 PADDING = " \t\r\n\xa0\ufeff"  # each of several joined files may have a byte-order mark
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?")
@@ -106,7 +110,7 @@ def second_header_note(place: str) -> str:
     )
 
 
-def can_repeat(header: Row, sample: Sequence[Row], trained: Mapping[int, Column]) -> bool:
+def can_repeat(header: Row, sample: Sequence[Row], trained: Trained) -> bool:
     """Tell whether a row that spells the header is the header again, as in files that were joined.
 
     Under one name, or names that are all numbers or all values of their columns, it may be data.
@@ -129,13 +133,13 @@ def repeats_note(count: int, name: str) -> str:
     return f"Skipped {counted(count, 'row')} of {name} with the column names again."
 
 
-def is_known(cell: str, column: Column) -> bool:
+def is_known(cell: str, column: TrainedColumn) -> bool:
     """Tell whether a model met this word in the column's data."""
     word = cell.strip().casefold()
     return any(word == known.casefold() for known in (*column.categories, *column.missing_words))
 
 
-def has_known_cell(row: Row, trained: Mapping[int, Column]) -> bool:
+def has_known_cell(row: Row, trained: Trained) -> bool:
     words = ((at, cell) for at, cell in enumerate(row) if not is_gap(cell) and not is_number(cell))
     return any(at in trained and is_known(cell, trained[at]) for at, cell in words)
 

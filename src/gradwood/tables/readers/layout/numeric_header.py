@@ -1,12 +1,12 @@
 """A first row with numbers in it: column names, such as years, or a file with no header?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal
 
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.tables.readers.base import Trained
 from gradwood.tables.readers.layout.header import Row, is_gap, is_number, mostly
-from gradwood.tables.schema.column import Column
 
 Verdict = Literal["names", "unsure", "data"]
 
@@ -58,7 +58,7 @@ def _judge_numbers(numbers: list[str], columns: list[list[str]], starts_blank: b
     return "unsure" if is_series else "data"
 
 
-def header_notes(verdict: Verdict, place: str, trained: Mapping[int, Column]) -> list[str]:
+def header_notes(verdict: Verdict, place: str, trained: Trained) -> list[str]:
     """Refuse a header that is data, unless a model learnt from columns of these very names."""
     if verdict == "names" or any(it.low is not None or it.categories for it in trained.values()):
         return []
@@ -66,8 +66,11 @@ def header_notes(verdict: Verdict, place: str, trained: Mapping[int, Column]) ->
         return [f"Took the numbers on {place} for names. If they are data, give --no-header."]
     raise GradwoodError(
         f"There are numbers on {place} like those below them, where the column names should be. "
-        "Give --no-header if they are data. If they are names, give --skip-rows with the number of "
-        "lines above them, which may be 0."
+        "Give ",
+        Option("header", False),
+        " if they are data. If they are names, give ",
+        Option("skip_rows"),
+        " with the number of lines above them, which may be 0.",
     )
 
 

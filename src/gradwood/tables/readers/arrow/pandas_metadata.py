@@ -1,4 +1,4 @@
-"""What pandas says of a frame in the Parquet or Feather file that it saves."""
+"""The metadata that pandas stores in a Parquet or Feather file."""
 
 import re
 from typing import Any, NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gradwood.tables.schema.column import Column
+from gradwood.tables.readers.base import TrainedColumn
 from gradwood.tables.values.arrow import Arrow, standard, texts
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-_PERIOD = re.compile(r"period\[([YAQW](?:-\w{3})?|M|D|h|min|s)\]")
 _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+_PERIOD = re.compile(rf"period\[([YAQ](?:-\w{{3}})?|W(?:-(?:{'|'.join(_WEEKDAYS)}))?|[MDhs]|min)\]")
 
 
 class PandasMetadata(NamedTuple):
@@ -24,29 +24,29 @@ class PandasMetadata(NamedTuple):
 
     @classmethod
     def of(cls, schema: Any, n_rows: int | None) -> "PandasMetadata":
-        """A range must have `n_rows`, if given: a part of a frame has the whole frame's."""
+        """Ignore a RangeIndex not of length `n_rows`: a frame's parts each store the full one."""
         named = [name for name in schema.names if not _UNNAMED_INDEX.match(name)]
-        found = cls(named, [], {}, {}, {})
-        described = schema.pandas_metadata or {}
-        for index in described.get("index_columns", []):
+        metadata = cls(named, [], {}, {}, {})
+        stored = schema.pandas_metadata or {}
+        for index in stored.get("index_columns", []):
             if index in named:
-                found.named_index.append(index)
+                metadata.named_index.append(index)
             elif isinstance(index, dict) and index.get("name") not in (None, *schema.names):
-                values = range(index["start"], index["stop"], index["step"])
+                values = range(index["start"], index["stop"], index["step"] or 1)
                 if n_rows in (None, len(values)):
-                    found.ranges[str(index["name"])] = values
-        found.columns.extend(found.ranges)
-        found.named_index.extend(found.ranges)
-        for column in described.get("columns", []):
+                    metadata.ranges[str(index["name"])] = values
+        metadata.columns.extend(metadata.ranges)
+        metadata.named_index.extend(metadata.ranges)
+        for column in stored.get("columns", []):
             field = column.get("field_name")
             if column.get("pandas_type") == "categorical":
-                found.ordered[field] = bool((column.get("metadata") or {}).get("ordered"))
+                metadata.ordered[field] = bool((column.get("metadata") or {}).get("ordered"))
             elif period := _PERIOD.fullmatch(str(column.get("numpy_type"))):
-                found.periods[field] = period[1]
-        return found
+                metadata.periods[field] = period[1]
+        return metadata
 
 
-def period_texts(values: Arrow, frequency: str, trained: Column | None) -> Arrow:
+def period_texts(values: Arrow, frequency: str, trained: TrainedColumn | None) -> Arrow:
     """Return periods, which are stored as counts from 1970, as pandas writes them."""
     counts, unit = standard(values.cast(pa.int64())), frequency[0]
     if trained and trained.kind == "numeric" and (unit not in "YA" or (trained.high or 0) < 1000):

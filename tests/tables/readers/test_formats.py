@@ -156,7 +156,7 @@ def test_a_sheet_keeps_stored_numbers_beside_decimal_commas(decimal, tmp_path):
     ("line", "message"),
     [
         (b'{"a": 3', "line 3 is not one whole object"),
-        (b'{"a": "\xe9"}', "Line 3 .*--encoding"),
+        (b'{"a": "\xe9"}', "Line 3 .*encoding="),
         (b'{"a": 3}\r{"a": 5}', "Line 3 .*carriage return"),
         (b'{"A": 3}', "Line 3 .*'A'.*'a' only in letter case"),
     ],
@@ -252,3 +252,9 @@ def test_published_codes_and_dates(shared):
 def test_options_for_another_format_are_mentioned(tmp_path):
     assert "--sheet does not apply" in train(write(tmp_path, "a\n1\n2\n"), sheet="x").notes
     assert "--delimiter does not apply" in train([{"a": 1}, {"a": 2}], delimiter=";").notes
+
+
+@pytest.mark.parametrize("make", [list, np.array, lambda cells: [1, *cells[1:]]])
+def test_a_frame_with_invalid_unicode_is_refused(make):
+    with pytest.raises(GradwoodError, match=r"Column 'town' .* not valid Unicode"):
+        train({"town": make(["Oslo", "M\udcfcnchen"]), "size": [1, 2]})

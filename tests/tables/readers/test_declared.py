@@ -179,7 +179,7 @@ def test_other_formats_are_named(tmp_path):
     }.items():
         with pytest.raises(GradwoodError, match=word) as caught:
             read(write(tmp_path, content))
-        assert "--encoding" not in str(caught.value)
+        assert "encoding=" not in str(caught.value)
 
 
 @pytest.mark.parametrize("format", ["parquet", "csv"])
@@ -235,3 +235,21 @@ def test_a_quoted_na_stays_missing_where_quotes_say_nothing(lines, tmp_path):
     schema = train(write(tmp_path, '"region","x"\n' + lines * 3)).schema
     assert schema.columns[0].categories == ("EU", "US")
     assert schema.columns[1].kind == "numeric"
+
+
+def test_a_partition_value_that_is_not_utf8_is_refused(tmp_path):
+    for town in ("M%FCnster", "M%F6nster"):  # with the byte replaced, they would be one value
+        (tmp_path / f"town={town}").mkdir()
+        write(tmp_path / f"town={town}", "a,b\n1,2\n", "part-0.csv")
+    with pytest.raises(GradwoodError, match=r"'M%F.nster' in a folder's name is not UTF-8"):
+        columns_of(tmp_path)
+
+
+def test_a_bug_in_a_reader_is_not_called_damage(tmp_path, monkeypatch):
+    def broken(values):
+        raise ValueError("a bug")
+
+    pd.DataFrame({"a": [1, 2]}).to_parquet(tmp_path / "t.parquet")
+    monkeypatch.setattr("gradwood.tables.readers.arrow.base.standard", broken)
+    with pytest.raises(ValueError, match=r"^a bug$"):
+        columns_of(tmp_path / "t.parquet")

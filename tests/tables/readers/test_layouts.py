@@ -76,7 +76,7 @@ def test_columns_that_might_shift_are_refused(content, message, tmp_path):
 def test_a_first_row_of_data_is_not_taken_for_names(first, suffix, tmp_path):
     body = [[float(x), int(y), "ab"[int(y) % 2]][: len(first)] for x, y in zip(X, Y, strict=True)]
     path = save_rows(tmp_path, [first, *body], suffix)
-    with pytest.raises(GradwoodError, match=r"--no-header.*--skip-rows"):
+    with pytest.raises(GradwoodError, match=r"header=False.*skip_rows="):
         train(path)
     assert len(train(path, header=False).x) == 13
     named = train(path, skip_rows=0)

@@ -1,24 +1,11 @@
-"""Telling a format by a file's first bytes: standard input has no suffix, and suffixes mislead."""
+"""Formats that are not read, recognised by their magic bytes so that the error can name them."""
 
 import re
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files.compression import packing_of
 
-_READ = {
-    "Parquet": rb"PAR1[\0-\x1f]",
-    "Feather": rb"ARROW1\0\0|\xff{4}...\0.\0\0\0",
-    "ORC": rb"ORC[\0-\x08\x0b\x0c\x0e-\x1f]|ORC.{0,8}\0",
-    "workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
-    "NumPy": rb"\x93NUMPY",
-    "Stata": rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01",
-    "SPSS": rb"\$FL[23]@\(#\)",
-    "SPSS portable": rb".{40,42}ASCII SPSS PORT FILE",
-    "SAS": rb"\0{12}\xc2\xea\x81\x60",
-    "SAS transport": rb"HEADER RECORD\*{7}LIB",
-    "ARFF": rb"(?i)(?:\xef\xbb\xbf)?(?:\s*+%[^\r\n]*+)*+\s*@relation\s",
-}
-_NAMED = {
+_MAGIC = {
     "a Python pickle": rb"\x80[\x02-\x05]",
     "an HDF5 file": rb"\x89HDF\r\n",
     "a NetCDF file": rb"CDF[\x01\x02\x05]",
@@ -43,23 +30,14 @@ _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19\x1c\x1d]")
 _WIDE_TEXT = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
 
 
-def format_of(head: bytes, name: str, is_text: bool) -> str:
-    """Return a format that is read, or "" for other text. Refuse any other by its name.
-
-    is_text  whether the user has said so, by giving an encoding or a delimiter
-    """
-    for format, start in _READ.items():
-        if re.match(start, head, re.DOTALL):
-            return format
-    if name.lower().endswith(".parquet"):
-        return "Parquet"  # whose reader will say that it is damaged
+def refuse_unsupported(head: bytes, name: str, is_text: bool) -> None:
+    """Raise unless the file may be text. `is_text`: the user gave an encoding or a delimiter."""
     if packing := packing_of(head):
         raise GradwoodError(f"{name} is packed a second time, with {packing}. Unpack it first.")
-    kind = next((kind for kind, start in _NAMED.items() if re.match(start, head, re.DOTALL)), "")
+    kind = next((kind for kind, start in _MAGIC.items() if re.match(start, head, re.DOTALL)), "")
     is_binary = b"\0" in head and len(_CONTROL.findall(head)) > len(head) / 50
     if kind or (is_binary and not is_text and not head.startswith(_WIDE_TEXT)):
         raise GradwoodError(
             f"{name} is {kind or 'a binary file of an unknown kind'}, which gradwood does not "
             "read. Save the table in it as Parquet or CSV."
         )
-    return ""

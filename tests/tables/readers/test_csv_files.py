@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from tables.table_helpers import score, train, write
+from tables.table_helpers import columns_of, score, train, write
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import joined
 from gradwood.tables import ReadOptions, open_source, read_table
 
-PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
+PENGUINS = Path(__file__).parents[3] / "examples" / "penguins.csv"
 TEXT = PENGUINS.read_text()
 ROWS = list(csv.reader(io.StringIO(TEXT)))
 HEADER, BODY = TEXT.split("\n", 1)
@@ -138,9 +138,9 @@ def test_resaved_file_gives_the_same_matrix(way, clean, tmp_path):
         (TEXT[:-12], "Line 345 .* ragged"),
         (with_line(5, 'Adelie,"Dream,1,2,3,4,male,2007'), "Line 5 .* quote"),
         ('species,b\n1,"x\n2,"y"\n3,z\n', "Line 2 .* quote"),
-        (with_line(9, "Adelie,Île,1,2,3,4,male,2007").encode("cp1252"), "Line 9 .*--encoding"),
-        ((TEXT + BODY * 3 + "A,Île,1,2,3,4,m,7\n").encode("cp1252"), "Line 1378 .*--encoding"),
-        (TEXT.encode("utf-16"), "Line 1 .*--encoding utf-16"),
+        (with_line(9, "Adelie,Île,1,2,3,4,male,2007").encode("cp1252"), "Line 9 .*encoding="),
+        ((TEXT + BODY * 3 + "A,Île,1,2,3,4,m,7\n").encode("cp1252"), "Line 1378 .*encoding="),
+        (TEXT.encode("utf-16"), "Line 1 .*encoding='utf-16'"),
         (TEXT.replace("sex", "island ", 1), "duplicate .* 'island' heads columns 2 and 7"),
         (TEXT.replace("species", "specie", 1), "no column 'species'.*Did you mean 'specie'"),
         (gzip.compress(TEXT.encode())[:-50], "cut off"),
@@ -178,8 +178,8 @@ def test_options_settle_what_cannot_be_known(content, options, clean, tmp_path):
     "options",
     [{"encoding": "nope"}, {"delimiter": "ab"}, {"skip_rows": -1}, {"decimal": ";"}],
 )
-def test_bad_options_name_their_flag(options):
-    with pytest.raises(GradwoodError, match=f"--{next(iter(options)).replace('_', '-')}"):
+def test_bad_options_name_their_keyword(options):
+    with pytest.raises(GradwoodError, match=f"^{next(iter(options))}="):
         ReadOptions(**options)
 
 
@@ -275,7 +275,7 @@ def test_a_lone_column_keeps_its_missing_values(tmp_path):
 
 
 def test_a_wrong_encoding_is_named(tmp_path):
-    with pytest.raises(GradwoodError, match=r"not ascii text .*--encoding"):
+    with pytest.raises(GradwoodError, match=r"not ascii text .*encoding="):
         train(write(tmp_path, "x,y\né,1\n"), encoding="ascii")
 
 
@@ -350,3 +350,12 @@ def test_missing_files(name, message, tmp_path):
     write(tmp_path, TEXT)
     with pytest.raises(GradwoodError, match=message):
         train(tmp_path / name)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("line", [1, 2, 900, 5000])
+def test_the_line_that_is_not_utf8_is_named_in_any_block(line, end, tmp_path):
+    lines = ["town,size", *(f"Oslo,{at}" for at in range(6000))]
+    lines[line - 1] = "Île,1"
+    with pytest.raises(GradwoodError, match=f"Line {line} of .* is not UTF-8"):
+        columns_of(write(tmp_path, end.join(lines).encode("cp1252")))

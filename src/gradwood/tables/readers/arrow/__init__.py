@@ -1,0 +1,1 @@
+"""Formats that Arrow reads, with the types that they declare."""
