@@ -14,7 +14,16 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath, atomic_writer, errors_naming
-from gradwood.tables.values.arrow import Arrow, Cells, as_text, is_text, standard, texts
+from gradwood.tables.values.arrow import (
+    TICKS_PER_SECOND,
+    Arrow,
+    Cells,
+    as_text,
+    combined,
+    is_text,
+    standard,
+    texts,
+)
 from gradwood.tables.values.wording import counted, quoted
 
 _TERM = r"(?:[\d.]*\d|[A-Za-z]{1,3}\d{1,7})"  # a number or a cell's address
@@ -29,8 +38,8 @@ _HARMLESS = (
 )
 # Spreadsheets in many countries split at semicolons and tabs too.
 _NEEDS_QUOTES = r'[",;\t\r\n]'
-# Endings that promise another format.
-_UNWRITTEN = (
+# Suffixes of formats that are not written.
+_OTHER_SUFFIXES = (
     *(".xlsx", ".xls", ".xlsm", ".ods", ".json", ".jsonl", ".ndjson", ".html", ".xml", ".gw"),
     *(".feather", ".arrow", ".npy", ".pkl", ".zip", ".bz2", ".xz", ".zst", ".gzip", ".tar"),
 )
@@ -38,7 +47,7 @@ _PARQUET = (".parquet", ".pq")
 
 
 class ResultWriter:
-    """Writes to a file, which appears only once it is whole, or with no path to standard output.
+    """Writes to a file, which appears only once complete, or with no path to standard output.
 
     The suffix chooses the format: .parquet, or else CSV (.tsv for tabs, and .gz to compress).
     """
@@ -47,7 +56,7 @@ class ResultWriter:
         self._path = None if path is None or os.fspath(path) == "-" else path
         self._name = "" if self._path is None else os.fspath(self._path).lower()
         inner = self._name.removesuffix(".gz")
-        if inner.endswith(_UNWRITTEN) or (inner != self._name and inner.endswith(_PARQUET)):
+        if inner.endswith(_OTHER_SUFFIXES) or (inner != self._name and inner.endswith(_PARQUET)):
             raise GradwoodError(
                 f"Cannot write {path}: results are CSV or Parquet. Use .csv, .tsv or .parquet."
             )
@@ -126,8 +135,8 @@ class ResultWriter:
         if len(fields) == 1:  # readers skip an empty line
             fields = [pc.replace_substring_regex(fields[0], "^$", '""')]
         lines = pc.binary_join_element_wise(*fields, texts([self._delimiter])[0])
-        every = pa.LargeListArray.from_arrays([0, len(lines)], lines)
-        content = pc.binary_join(every, texts(["\n"])[0])[0].as_buffer().to_pybytes() + b"\n"
+        all_lines = pa.LargeListArray.from_arrays([0, len(lines)], lines)
+        content = pc.binary_join(all_lines, texts(["\n"])[0])[0].as_buffer().to_pybytes() + b"\n"
         if self._stream is not None:
             self._stream.write(content)
         elif hasattr(sys.stdout, "buffer"):
@@ -138,8 +147,7 @@ class ResultWriter:
             sys.stdout.write(content.decode())
 
     def _fields(self, values: Arrow) -> Arrow:
-        if isinstance(values, pa.ChunkedArray):
-            values = values.combine_chunks()
+        values = combined(values)
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
         if Cells(values).form == "nested":
@@ -171,7 +179,7 @@ class ResultWriter:
 def _duration_texts(values: Arrow) -> Arrow:
     """Return durations as pandas writes them, such as "0 days 00:01:30"."""
     ticks = pc.fill_null(values.cast(pa.int64()), 0).to_numpy()
-    per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[values.type.unit]
+    per_second = TICKS_PER_SECOND[values.type.unit]
     days, rest = np.divmod(ticks, 86_400 * per_second)
     clock = pa.array(rest * (10**9 // per_second), pa.time64("ns")).cast(pa.string())
     clock = pc.replace_substring_regex(clock, r"\.0+$|000$", "")

@@ -24,14 +24,21 @@ _SIGNATURES = {
     "lz4": rb"\x04\x22\x4d\x18",
     "zip": rb"PK(?:\x03\x04|\x05\x06)",
 }
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_DECOMPRESSION_ERRORS = (
+    EOFError,
+    OSError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
 _WORKBOOK_MEMBER = re.compile(r"xl[/\\]workbook\.(?:xml|bin)|content\.xml", re.IGNORECASE)
-_CLUTTER = re.compile(r"(?:^|/)(?:__MACOSX/|\.[^./]|Thumbs\.db$|desktop\.ini$)|/$")
+_JUNK_FILE = re.compile(r"(?:^|/)(?:__MACOSX/|\.[^./]|Thumbs\.db$|desktop\.ini$)|/$")
 _DOCUMENT = re.compile(r"(?:^|/)(?:read_?me|licen[cs]e)[^/]*$|\.(?:md|pdf|names)$", re.IGNORECASE)
 
 
-def packing_of(head: bytes) -> str:
-    """Return the name of the packing that a file starts with, or ""."""
+def detect_compression(head: bytes) -> str:
+    """Return the compression that the first bytes show, or ""."""
     return next((name for name, start in _SIGNATURES.items() if re.match(start, head)), "")
 
 
@@ -44,24 +51,24 @@ def check_expansion(name: str, stored: int, expanded: float, fix: str) -> None:
 
 
 @contextmanager
-def damage_named(name: str) -> Iterator[None]:
+def reporting_damage(name: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except _DECOMPRESSION_ERRORS as error:
         raise GradwoodError(f"{name} is cut off or damaged ({error}). Copy it again.") from error
     except RuntimeError as error:  # how zipfile refuses a password or an unknown method
         raise GradwoodError(
-            f"{name} has a password, or is packed by a method that cannot be read. Unpack it."
+            f"{name} has a password, or is compressed by a method that cannot be read. Unpack it."
         ) from error
 
 
 def table_in_zip(stored: IO[bytes], name: str) -> str | None:
     """Return the member that is the table, or None if the archive is itself a workbook."""
-    with damage_named(name), zipfile.ZipFile(stored) as archive:
+    with reporting_damage(name), zipfile.ZipFile(stored) as archive:
         members = archive.namelist()
     if any(map(_WORKBOOK_MEMBER.fullmatch, members)):
         return None
-    members = [member for member in members if not _CLUTTER.search(member)]
+    members = [member for member in members if not _JUNK_FILE.search(member)]
     tables = [member for member in members if not _DOCUMENT.search(member)] or members
     if len(tables) != 1:
         raise GradwoodError(
@@ -73,23 +80,25 @@ def table_in_zip(stored: IO[bytes], name: str) -> str | None:
     return tables[0]
 
 
-def unpack(stored: IO[bytes], packing: str, member: str, name: str, size: int) -> Iterator[bytes]:
+def unpack(
+    stored: IO[bytes], compression: str, member: str, name: str, size: int
+) -> Iterator[bytes]:
     """Yield the contents in blocks. Checksums are checked on the way, the last at the end."""
-    with damage_named(name), _unpacker(stored, packing, member) as stream:
+    with reporting_damage(name), _decompressor(stored, compression, member) as stream:
         total = 0
         while block := stream.read(size):
             total += len(block)
             check_expansion(name, stored.tell(), total, "unpack it first")
             yield block
-        if packing == "xz" and stored.read(1):  # lzma takes a damaged later stream for the end
+        if compression == "xz" and stored.read(1):  # lzma takes a damaged later stream for the end
             raise EOFError("only its first part can be unpacked")
 
 
-def _unpacker(stored: IO[bytes], packing: str, member: str) -> Any:
-    if packing == "zip":
+def _decompressor(stored: IO[bytes], compression: str, member: str) -> Any:
+    if compression == "zip":
         return zipfile.ZipFile(stored).open(member)
-    if packing == "gzip":
+    if compression == "gzip":
         return gzip.open(stored)
-    if packing == "xz":
+    if compression == "xz":
         return lzma.open(stored)
-    return pa.CompressedInputStream(stored, packing)
+    return pa.CompressedInputStream(stored, compression)

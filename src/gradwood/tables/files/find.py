@@ -1,4 +1,4 @@
-"""From what the user typed to the files that it stands for."""
+"""Expanding paths, globs, folders and standard input into files."""
 
 import glob
 import os
@@ -35,13 +35,13 @@ def find_files(paths: Sequence[StrPath]) -> list[File]:
             if len(paths) == 1 or not _MARKER.fullmatch(os.path.basename(path)):
                 files.append(File.at(path, name))
         elif os.path.exists(path) and not os.path.isdir(path):
-            _require_one_worker(f"the pipe {name}")  # before opening it, which may wait for good
+            _require_one_worker(f"the pipe {name}")  # before opening it, which may block forever
             with open(path, "rb") as pipe:
                 files.append(_copy(pipe, name))
         elif matches := files_named(path):
             files.extend(File.at(match, match) for match in matches)
         else:
-            raise _nothing_at(Path(path), name or ".")
+            raise _not_found(Path(path), name or ".")
     if not files:
         raise GradwoodError(f"{os.fspath(paths[0])} and the other files named hold no table.")
     return files
@@ -51,41 +51,43 @@ def files_named(given: StrPath) -> list[str]:
     """Return the files that a name, a glob or a data set's folder stands for, in order."""
     path = os.path.expanduser(given)
     if os.path.exists(path):
-        return _in_order(_parts_in(path)) if os.path.isdir(path) else [path] * os.path.isfile(path)
-    found = set()
+        return (
+            _natural_sort(_parts_in(path)) if os.path.isdir(path) else [path] * os.path.isfile(path)
+        )
+    files = set()
     for match in glob.glob(path, recursive=True):
         if os.path.isdir(match) and is_partition(Path(match).name):
-            found.update(_parts_in(match))
+            files.update(_parts_in(match))
         elif os.path.isfile(match) and not _MARKER.fullmatch(os.path.basename(match)):
-            found.add(match)
-    return _in_order(found)
+            files.add(match)
+    return _natural_sort(files)
 
 
 def _parts_in(folder: str) -> list[str]:
     """Return the files of a folder that holds one table, and none for any other folder.
 
-    Two tables with the same columns, such as train.csv and test.csv, must not be joined unasked.
+    Two tables with the same columns, such as train.csv and test.csv, must not be concatenated.
     """
     names = os.listdir(folder)
     if "_delta_log" in names:  # it keeps files that are no longer part of the table
         return []
-    own = [name for name in names if os.path.isfile(os.path.join(folder, name))]
-    inner = [name for name in names if is_partition(name) and name not in own]
-    own = [name for name in own if not name.startswith((".", "_"))]
-    if inner:
-        own = list(filter(_PART.match, own))
-    elif not (is_partition(Path(folder).name) or all(map(_PART.match, own))):
+    files = [name for name in names if os.path.isfile(os.path.join(folder, name))]
+    partitions = [name for name in names if is_partition(name) and name not in files]
+    files = [name for name in files if not name.startswith((".", "_"))]
+    if partitions:
+        files = list(filter(_PART.match, files))
+    elif not (is_partition(Path(folder).name) or all(map(_PART.match, files))):
         return []
-    below = [file for name in inner for file in _parts_in(os.path.join(folder, name))]
-    return [*(os.path.join(folder, name) for name in own), *below]
+    below = [file for name in partitions for file in _parts_in(os.path.join(folder, name))]
+    return [*(os.path.join(folder, name) for name in files), *below]
 
 
-def _in_order(paths: Iterable[str]) -> list[str]:
+def _natural_sort(paths: Iterable[str]) -> list[str]:
     """Part 2 comes before part 10."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(20), path), path))
 
 
-def _nothing_at(path: Path, name: str) -> GradwoodError:
+def _not_found(path: Path, name: str) -> GradwoodError:
     if (path / "_delta_log").is_dir():
         return GradwoodError(f"{name} is a Delta Lake table. Save its rows as Parquet.")
     if path.is_dir():

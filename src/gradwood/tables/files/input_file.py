@@ -1,4 +1,4 @@
-"""One input file's contents: unpacked, in UTF-8, and the same for as long as they are read."""
+"""One input file's contents: decompressed, in UTF-8, and checked for changes while read."""
 
 import codecs
 import io
@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
-from gradwood.tables.files.compression import packing_of, table_in_zip, unpack
+from gradwood.tables.files.compression import detect_compression, table_in_zip, unpack
 from gradwood.tables.files.temporary import TemporaryFile
 
 MAX_LINE_BYTES = 2_000_000
@@ -27,10 +27,10 @@ class File:
     stored: Path | TemporaryFile
     stamp: tuple[int, ...] = ()  # changes whenever the file does
     size: int = 0  # as stored
-    packing: str = ""
+    compression: str = ""
     member: str = ""  # of a zip archive
     encoding: str | None = None  # if it is not UTF-8
-    checked: bool = False  # whether it has been read to its end, and so past its checksums
+    verified: bool = False  # whether it was read to the end, which verifies its checksums
 
     @classmethod
     def at(cls, stored: StrPath | TemporaryFile, name: str) -> "File":
@@ -38,10 +38,10 @@ class File:
         with file._open_stored() as stream:
             status = os.fstat(stream.fileno())
             file.stamp, file.size = _stamp(status), status.st_size
-            file.packing = packing_of(stream.read(16))
-            if file.packing == "zip":
+            file.compression = detect_compression(stream.read(16))
+            if file.compression == "zip":
                 member = table_in_zip(stream, name)
-                file.packing, file.member = ("", "") if member is None else ("zip", member)
+                file.compression, file.member = ("", "") if member is None else ("zip", member)
         return file
 
     @classmethod
@@ -58,8 +58,8 @@ class File:
     def blocks(self, size: int = _BLOCK) -> Generator[bytes, None, None]:
         with self._open_stored() as stored:
             blocks: Iterator[bytes] = iter(partial(stored.read, size), b"")
-            if self.packing:
-                blocks = unpack(stored, self.packing, self.member, self.name, size)
+            if self.compression:
+                blocks = unpack(stored, self.compression, self.member, self.name, size)
             if self.encoding is not None:
                 blocks = (text.encode() for text in codecs.iterdecode(blocks, self.encoding))
             try:
@@ -71,11 +71,11 @@ class File:
                     Option("encoding", self.encoding),
                     ".",
                 ) from error
-        self.checked = True
+        self.verified = True
 
     def open(self) -> IO[bytes]:
-        if self.packing or self.encoding:
-            return io.BufferedReader(_Stream(self.blocks(1 << 16)))
+        if self.compression or self.encoding:
+            return io.BufferedReader(_BlockStream(self.blocks(1 << 16)))
         return self._open_stored()
 
     def head(self, size: int) -> bytes:
@@ -101,15 +101,15 @@ class File:
                     ".",
                 ) from error
 
-    def plain(self, keep_gzip: bool = False) -> "File":
-        """Return this file, or a copy, with its contents stored as they are read."""
-        if self.encoding or (self.packing and not (keep_gzip and self.packing == "gzip")):
+    def materialized(self, keep_gzip: bool = False) -> "File":
+        """Return this file, or a decompressed UTF-8 copy, for a library that reads by path."""
+        if self.encoding or (self.compression and not (keep_gzip and self.compression == "gzip")):
             return File.copied(self.blocks(), self.name)
         return self
 
     @contextmanager
     def path(self) -> Iterator[str]:
-        """Yield a path to the stored bytes for a library, whatever is in the file's own name."""
+        """Yield a path to the stored bytes that has none of the name's special characters."""
         with self._open_stored() as stream:
             if os.name == "nt":
                 yield os.fspath(stream.name)
@@ -119,10 +119,10 @@ class File:
             yield f"{folder}/{stream.fileno()}"
 
     def check_checksums(self) -> None:
-        if self.packing and not self.checked:
+        if self.compression and not self.verified:
             for _ in replace(self, encoding=None).blocks():
                 pass
-            self.checked = True
+            self.verified = True
 
     def check_unchanged(self) -> None:
         if isinstance(self.stored, Path) and not (
@@ -135,7 +135,7 @@ class File:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Refuse a file that changes, and blame a change or damage for any error that it causes."""
+        """Refuse a file that changes. After any error, check for a change or damage first."""
         try:
             yield
         except Exception:
@@ -167,7 +167,7 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class _Stream(io.RawIOBase):
+class _BlockStream(io.RawIOBase):
     def __init__(self, blocks: Generator[bytes, None, None]) -> None:
         self._blocks, self._rest = blocks, memoryview(b"")
 

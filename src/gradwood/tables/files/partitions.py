@@ -36,8 +36,8 @@ def _unescaped(text: str) -> str:
         raise GradwoodError(f"{text!r} in a folder's name is not UTF-8. Rename it.") from None
 
 
-def _column(written: list[str]) -> Arrow:
-    cells = [None if cell in _NULLS else cell for cell in written]
+def _column(values: list[str]) -> Arrow:
+    cells = [None if cell in _NULLS else cell for cell in values]
     if all(_INTEGER.fullmatch(cell) for cell in cells if cell is not None):
         return texts(cells).cast(pa.int64())
     # Null has its own spelling here, so NA is a category.

@@ -11,7 +11,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files.input_file import File
 from gradwood.tables.readers.base import Batch, Part, Request
 from gradwood.tables.values.arrow import Arrow, texts
-from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -34,10 +34,10 @@ class ArffFile(Part):
                 self._data_line = number
                 break
             elif not line.lower().startswith("@relation"):
-                raise self._fault(number, "is not a plain @attribute")
+                raise self._line_error(number, "is not a plain @attribute")
         else:
             raise GradwoodError(f"{self.name} is an ARFF file with no @data. Copy it again.")
-        self.names = tidy_names([name for name, _ in declared], self.name)
+        self.names = clean_names([name for name, _ in declared], self.name)
         self._numeric = [kind.lower().startswith(_NUMERIC) for _, kind in declared]
         self._levels = [
             list(map(_unquoted, _split(kind[1 : kind.rfind("}")]))) if kind[:1] == "{" else None
@@ -58,13 +58,13 @@ class ArffFile(Part):
         if line[0] != "{":
             written = _split(line)
             if len(written) != len(self.names):
-                raise self._fault(number, f"does not have {len(self.names)} values")
+                raise self._line_error(number, f"does not have {len(self.names)} values")
             return [None if cell == "?" else _unquoted(cell) for cell in written]
         cells: list[str | None] = [levels[0] if levels else "0" for levels in self._levels]
         for entry in filter(None, _split(line[1:].removesuffix("}"))):
             pair = re.fullmatch(r"([0-9]{1,9})\s+(.+)", entry)
             if not pair or int(pair[1]) >= len(cells) or line[-1] != "}":
-                raise self._fault(number, "is not a complete {index value, ...}")
+                raise self._line_error(number, "is not a complete {index value, ...}")
             cells[int(pair[1])] = None if pair[2] == "?" else _unquoted(pair[2])
         return cells
 
@@ -75,14 +75,16 @@ class ArffFile(Part):
             indices = pc.index_in(values, known)
             if indices.null_count > values.null_count:
                 number = next(n for n, cells in rows if cells[at] not in (None, *levels))
-                raise self._fault(number, f"has a value that {self.names[at]!r} does not declare")
+                raise self._line_error(
+                    number, f"has a value that {self.names[at]!r} does not declare"
+                )
             return pa.DictionaryArray.from_arrays(indices, known)
         try:
             return values.cast(pa.float64()) if self._numeric[at] else values
         except pa.ArrowInvalid:
             return values  # a word among numbers is then dealt with as in a CSV
 
-    def _fault(self, number: int, fault: str) -> GradwoodError:
+    def _line_error(self, number: int, fault: str) -> GradwoodError:
         return GradwoodError(
             f"Line {number} of the ARFF file {self.name} {fault}. Fix it, or save it as CSV."
         )
@@ -96,4 +98,4 @@ def _unquoted(cell: str) -> str:
     if len(cell) < 2 or cell[0] not in "'\"" or cell[-1] != cell[0]:
         return cell
     escapes = {"n": "\n", "r": "\r", "t": "\t"}
-    return re.sub(r"\\(.)", lambda found: escapes.get(found[1], found[1]), cell[1:-1])
+    return re.sub(r"\\(.)", lambda match: escapes.get(match[1], match[1]), cell[1:-1])

@@ -35,7 +35,7 @@ def read(
     The file must be plain or gzipped.
     """
     file.check_checksums()  # which DuckDB does not
-    compression = "gzip" if file.packing else "uncompressed"
+    compression = "gzip" if file.compression else "uncompressed"
     with file.path() as path:
         sql = (
             f"{query} FROM {function}({literal(glob.escape(path))}, compression = '{compression}', "

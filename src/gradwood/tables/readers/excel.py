@@ -18,10 +18,10 @@ from gradwood.tables.readers.layout.footer import (
     footer_start,
     may_be_footer,
 )
-from gradwood.tables.readers.layout.numeric_header import Verdict, header_notes, judge_header
-from gradwood.tables.readers.workbook import Grid, read_grid
+from gradwood.tables.readers.layout.numeric_header import HeaderVerdict, header_notes, judge_header
+from gradwood.tables.readers.workbook import SheetGrid, read_grid
 from gradwood.tables.values.arrow import MISSING, Arrow, texts
-from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import listed
 
@@ -62,18 +62,18 @@ class Sheet(Part):
         self._header_row = filled[0]
         self._header = [name.strip() for name in self._texts(filled[0]) if options.header]
         names = self._header or [""] * len(self._used)
-        self.names = tidy_names(names, self.name, *header.NO_HEADER_ADVICE)
+        self.names = clean_names(names, self.name, *header.NO_HEADER_ADVICE)
 
         filled = filled[options.header :]
         self._sample = list(map(self._texts, filled[:SAMPLE_ROWS]))
         self._second_header = None
-        self._verdict: Verdict = "names"
+        self._verdict: HeaderVerdict = "names"
         if searches and filled and header.is_second_header(self._sample[0], self._sample[1:]):
             self._second_header, self._sample = filled[0], self._sample[1:]
         elif searches:
             self._verdict = judge_header(self._header, self._sample)
         self._below = [at for at in rows if at >= self._header_row + options.header]
-        self._data = self._below  # as the last request settled them
+        self._data = self._below  # the data rows of the last request
 
     def sample(self) -> list[Arrow]:
         return [self._column(at, self._below[:SAMPLE_ROWS]) for at in range(len(self.names))]
@@ -111,7 +111,7 @@ class Sheet(Part):
         if start == len(last):
             return rows
         self.note(footer_note(len(last) - start, self._place(last[start])))
-        end = max((at for at in filled if at < last[start]), default=-1)  # gaps set it apart
+        end = max((at for at in filled if at < last[start]), default=-1)  # skip blank rows too
         return [at for at in rows if at <= end]
 
     def _column(self, at: int, rows: list[int], across: bool = False) -> Arrow:
@@ -129,8 +129,8 @@ class Sheet(Part):
         return f"row {self._grid.first_row + at} of {self.name}"
 
 
-def _unmerge_downwards(grid: Grid) -> list[int]:
-    """Copy each merged value down its first column. Return the rows that are rows of their own."""
+def _unmerge_downwards(grid: SheetGrid) -> list[int]:
+    """Copy each merged value down its first column. Return the rows not fully covered."""
     covered: dict[int, int] = {}
     for down, along in grid.merged:
         for at in down[1:]:
@@ -148,7 +148,7 @@ def _text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def _unmistakable(number: float, decimal: str | None) -> str:
+def _unambiguous_text(number: float, decimal: str | None) -> str:
     """Return a stored number as text that cannot be taken for thousands, as 1.125 could."""
     text = re.sub(r"^(-?[1-9]\d?\d?\.\d{3})$", r"\g<1>0", _text(number))
     return text.replace(".", decimal or ".")
@@ -165,4 +165,6 @@ def _column(cells: Sequence[Any], decimal: str | None) -> Arrow:
 
 
 def _as_texts(cells: Sequence[Any], decimal: str | None) -> Arrow:
-    return texts([_unmistakable(it, decimal) if type(it) is float else _text(it) for it in cells])
+    return texts(
+        [_unambiguous_text(cell, decimal) if type(cell) is float else _text(cell) for cell in cells]
+    )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.readers.base import Batch, Part, Request, in_batches
 from gradwood.tables.values.arrow import Arrow, standard, texts
-from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.names import clean_names
 
 NAME = "the table"
 _NULLS = ("None", "nan", "NaT", "<NA>")
@@ -62,21 +62,21 @@ def frame_part(frame: Any) -> Part:
                     f"Column {name!r} of {NAME} is a single value. Put it in a list: [{column!r}]."
                 )
         names, columns = [name for name, _ in pairs], [column for _, column in pairs]
-        part = FrameReader(NAME, tidy_names(names, NAME), columns)
+        part = FrameReader(NAME, clean_names(names, NAME), columns)
         part.index = tuple(part.names[len(pairs) - len(index) :])
         return part
     table = arrow_table(frame)
-    return FrameReader(NAME, tidy_names(table.column_names, NAME), table.columns)
+    return FrameReader(NAME, clean_names(table.column_names, NAME), table.columns)
 
 
 def _named_index(frame: Any) -> list[tuple[Any, Any]]:
     """Return the named levels of a pandas index that no column shadows, as Parquet stores them."""
-    taken, found = {str(name).strip() for name in frame.columns} | {""}, []
+    taken, levels = {str(name).strip() for name in frame.columns} | {""}, []
     for level, name in enumerate(frame.index.names):
         if name is not None and str(name).strip() not in taken:
             taken.add(str(name).strip())
-            found.append((name, frame.index.get_level_values(level)))
-    return found
+            levels.append((name, frame.index.get_level_values(level)))
+    return levels
 
 
 def arrow_table(frame: Any) -> Any:

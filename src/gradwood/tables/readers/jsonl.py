@@ -12,23 +12,23 @@ from gradwood.tables.files.input_file import File
 from gradwood.tables.readers import duckdb
 from gradwood.tables.readers.base import Batch, Part, Request
 from gradwood.tables.values.arrow import Arrow
-from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import listed
 
 # Anything else is read as text: DuckDB would take ambiguous dates as day first.
-_STORED = ("BIGINT", "UBIGINT", "DOUBLE", "BOOLEAN")
+_NATIVE_TYPES = ("BIGINT", "UBIGINT", "DOUBLE", "BOOLEAN")
 
 
 class JsonFile(Part):
     options_used = ("encoding",)
-    advice = " JSON needs one object for each row, on lines of their own or in one array."
+    advice = " JSON needs one object for each row, one per line or in one array."
 
     def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         head = file.head(1 << 16)
         if head.startswith(codecs.BOM_UTF8):  # which DuckDB refuses in JSON
-            file = replace(file.plain() if file.encoding else file, encoding="utf-8-sig")
+            file = replace(file.materialized() if file.encoding else file, encoding="utf-8-sig")
         self._file, self._threads = file, threads
         self._in_array = bool(re.match(rb'\s*\[\s*\{\s*["}]', head.removeprefix(codecs.BOM_UTF8)))
         # Every row is looked at, since a key or a fraction may first appear anywhere.
@@ -44,9 +44,9 @@ class JsonFile(Part):
                 f"{self.name} has only objects or lists under its keys, {listed(self._keys)}."
                 f'{self.advice} pandas writes that with orient="records".'
             )
-        self._types = [kind if kind in _STORED else "VARCHAR" for kind in kinds]
+        self._types = [kind if kind in _NATIVE_TYPES else "VARCHAR" for kind in kinds]
         self.typed = any(kind != "VARCHAR" for kind in self._types)
-        self.names = tidy_names(self._keys, self.name)
+        self.names = clean_names(self._keys, self.name)
         # Of two keys that differ only in case, DuckDB calls one `<key>_1` and reads nothing for it.
         stems = {key.removesuffix("_1") for key in self._keys}
         if len({stem.lower() for stem in stems}) < len(stems):
@@ -57,19 +57,19 @@ class JsonFile(Part):
 
     def batches(self, request: Request) -> Iterator[Batch]:
         types = list(self._types)
-        for at in self._long_numbers([at for at in request.text if types[at] == "DOUBLE"]):
+        for at in self._long_integer_columns([at for at in request.text if types[at] == "DOUBLE"]):
             types[at] = "VARCHAR"
         for rows in self._read(self._columns(types), request.batch_rows):
             yield Batch([rows.column(at) for at in request.columns], len(rows))
 
-    def _long_numbers(self, columns: list[int]) -> list[int]:
-        """Return those of the columns that hold whole numbers which a float would round."""
+    def _long_integer_columns(self, columns: list[int]) -> list[int]:
+        """Return those of the columns that hold integers that a float would round."""
         if not columns:
             return []
         tests = (f"bool_or(regexp_full_match(#{at + 1}, '-?[0-9]{{17,}}'))" for at in columns)
         as_text = self._columns(["VARCHAR"] * len(self._keys))
-        (found,) = self._read(as_text, query=f"SELECT {', '.join(tests)}")
-        return [at for at, test in zip(columns, found.columns, strict=True) if test[0].as_py()]
+        (results,) = self._read(as_text, query=f"SELECT {', '.join(tests)}")
+        return [at for at, test in zip(columns, results.columns, strict=True) if test[0].as_py()]
 
     def _columns(self, types: list[str]) -> str:
         pairs = (
@@ -81,7 +81,7 @@ class JsonFile(Part):
         self, settings: str, batch_rows: int | None = None, query: str = ""
     ) -> Iterator[Arrow]:
         settings += f", format = '{'array' if self._in_array else 'newline_delimited'}'"
-        file = self._file.plain(keep_gzip=True)
+        file = self._file.materialized(keep_gzip=True)
         try:
             yield from duckdb.read(file, "read_json", settings, self._threads, batch_rows, query)
         except duckdb.ReadError as error:
@@ -91,8 +91,8 @@ class JsonFile(Part):
     def _check_spellings(self) -> None:
         spellings: dict[str, str] = {}
         number = 0
-        whole = "records = false, columns = {record: 'JSON'}"
-        for rows in self._read(whole, 10_000, "SELECT json_keys(record)"):
+        as_json = "records = false, columns = {record: 'JSON'}"
+        for rows in self._read(as_json, 10_000, "SELECT json_keys(record)"):
             for keys in rows.column(0).to_pylist():
                 number += 1
                 for key in keys or ():
@@ -109,7 +109,7 @@ class JsonFile(Part):
         return f"Line {next(islice(numbers, record - 1, None))}"
 
     def _check_lines(self) -> None:
-        """Name the line at fault, which DuckDB miscounts."""
+        """Name the invalid line, which DuckDB miscounts."""
         for number, line in enumerate(() if self._in_array else self._file.lines(), 1):
             if line.endswith("\r"):
                 raise GradwoodError(
@@ -122,6 +122,6 @@ class JsonFile(Part):
                 record = None
             if not isinstance(record, dict):
                 raise GradwoodError(
-                    f"{self.name} cannot be read as JSON Lines: line {number} is not one whole "
+                    f"{self.name} cannot be read as JSON Lines: line {number} is not one complete "
                     f"object. Fix or remove it.{self.advice}"
                 )

@@ -138,7 +138,7 @@ def _parse(lines: Arrow, numbers: Array, name: str) -> _Block:
         row = int(np.argmin(valid))
         raise GradwoodError(
             f"Line {numbers[row]} of {name} is not LibSVM (label index:value ...): "
-            f"{quoted(_first_fault(lines[row].as_py()))} does not fit."
+            f"{quoted(_first_bad_token(lines[row].as_py()))} does not fit."
         )
     tokens = pc.ascii_split_whitespace(lines)
     firsts = tokens.offsets.to_numpy()[:-1]
@@ -173,7 +173,7 @@ def _parse(lines: Arrow, numbers: Array, name: str) -> _Block:
     return _Block(cells, labels, weights, queries)
 
 
-def _first_fault(line: str) -> str:
+def _first_bad_token(line: str) -> str:
     label, *rest = line.split() or [line]
     if not re.fullmatch(_LABEL, label):
         return label

@@ -10,7 +10,7 @@ from gradwood.tables.values.options import ReadOptions
 
 
 def open_npy(file: File, options: ReadOptions, threads: int) -> Part:
-    plain = file.plain()
+    plain = file.materialized()
     try:
         with plain.path() as path:
             array = np.load(path, allow_pickle=False)

@@ -13,7 +13,7 @@ from gradwood.runtime.errors import GradwoodError, Option, import_extra
 from gradwood.tables.files.input_file import File
 from gradwood.tables.readers.base import Batch, Part, Request, TrainedColumn, in_batches
 from gradwood.tables.values.arrow import Arrow, as_text, is_text, standard, texts
-from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
 
 _STATA_PERIOD = re.compile(r"%-?t([wmqh])")
@@ -32,16 +32,16 @@ class StatFile(Part):
         self._settings: dict[str, Any] = {"output_format": "dict"}
         if options.encoding is not None and format != "SPSS portable":
             self._settings["encoding"] = codecs.lookup(options.encoding).name
-        _, self._about = self._read(metadataonly=True)
-        self._fields = self._about.column_names
-        self.names = tidy_names(self._fields, self.name)
-        # pyreadstat knows only the plainest of Stata's formats for dates.
-        styles = [style or "" for style in self._about.original_variable_types.values()]
+        _, self._metadata = self._read(metadataonly=True)
+        self._fields = self._metadata.column_names
+        self.names = clean_names(self._fields, self.name)
+        # pyreadstat knows only the simplest of Stata's formats for dates.
+        styles = [style or "" for style in self._metadata.original_variable_types.values()]
         self._settings["extra_date_formats"] = list(filter(_STATA_DATE.match, styles))
         self._settings["extra_datetime_formats"] = list(filter(_STATA_TIME.match, styles))
 
     def batches(self, request: Request) -> Iterator[Batch]:
-        cells, self._about = self._read()
+        cells, self._metadata = self._read()
         n_rows = len(cells[self._fields[0]])
         columns = [
             self._column(self._fields[at], cells.pop(self._fields[at]), request.trained.get(at))
@@ -51,7 +51,7 @@ class StatFile(Part):
 
     def _read(self, **settings: Any) -> tuple[dict[str, list[Any]], Any]:
         pyreadstat = import_extra("pyreadstat", "stat", f"The {self._format} file {self.name}")
-        file = self._file.plain()
+        file = self._file.materialized()
         try:
             if self._format == "SAS transport" and file.size % 80:  # it has no count of its rows
                 raise pyreadstat.ReadstatError("its last record is incomplete")
@@ -71,22 +71,22 @@ class StatFile(Part):
             ) from error
 
     def _column(self, field: str, cells: list[Any], trained: TrainedColumn | None) -> Arrow:
-        about = self._about
+        metadata = self._metadata
         values = pa.array(cells, from_pandas=True)
-        if about.readstat_variable_types[field] == "float" and pa.types.is_floating(values.type):
+        if metadata.readstat_variable_types[field] == "float" and pa.types.is_floating(values.type):
             values = values.cast(pa.float32())
-        if period := _STATA_PERIOD.match(about.original_variable_types[field] or ""):
+        if period := _STATA_PERIOD.match(metadata.original_variable_types[field] or ""):
             return _first_days(values, period[1])
-        labels = about.variable_value_labels.get(field, {})
-        # Stata's .a to .z may have labels, and are gaps all the same.
-        labels = {code: it for code, it in labels.items() if _is_code_for(code, values.type)}
+        labels = metadata.variable_value_labels.get(field, {})
+        # Stata's .a to .z may have labels, and are still missing values.
+        labels = {code: label for code, label in labels.items() if _is_code_for(code, values.type)}
         # Labels for only some values, such as the ends of a scale, leave a column of numbers.
         if trained is None:
             is_category = set(pc.unique(values).to_pylist()) - {None, ""} <= labels.keys()
         else:
             is_category = trained.kind != "numeric" or bool(trained.categories)
         if labels and is_category:
-            return _labelled(values, labels, about.variable_measure.get(field) == "ordinal")
+            return _labelled(values, labels, metadata.variable_measure.get(field) == "ordinal")
         return standard(values)
 
 

@@ -3,7 +3,7 @@
 import re
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.compression import packing_of
+from gradwood.tables.files.compression import detect_compression
 
 _MAGIC = {
     "a Python pickle": rb"\x80[\x02-\x05]",
@@ -32,8 +32,8 @@ _WIDE_TEXT = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
 
 def refuse_unsupported(head: bytes, name: str, is_text: bool) -> None:
     """Raise unless the file may be text. `is_text`: the user gave an encoding or a delimiter."""
-    if packing := packing_of(head):
-        raise GradwoodError(f"{name} is packed a second time, with {packing}. Unpack it first.")
+    if compression := detect_compression(head):
+        raise GradwoodError(f"{name} is packed a second time, with {compression}. Unpack it first.")
     kind = next((kind for kind, start in _MAGIC.items() if re.match(start, head, re.DOTALL)), "")
     is_binary = b"\0" in head and len(_CONTROL.findall(head)) > len(head) / 50
     if kind or (is_binary and not is_text and not head.startswith(_WIDE_TEXT)):

@@ -10,23 +10,25 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from gradwood.runtime.errors import GradwoodError, Option, suggest
-from gradwood.tables.files.compression import check_expansion, damage_named
+from gradwood.tables.files.compression import check_expansion, reporting_damage
 from gradwood.tables.files.input_file import File
 from gradwood.tables.values.names import NameIndex
 from gradwood.tables.values.wording import listed
 
-# calamine holds every cell between a sheet's corners. A sheet may pass one limit, but not both.
-MAX_SPANNED_CELLS, MAX_SPANNED_FOR_EACH_FILLED = 5_000_000, 100
+# calamine holds every cell between a sheet's corners. A sheet may exceed one limit, but not both.
+MAX_SPANNED_CELLS, MAX_SPANNED_PER_FILLED = 5_000_000, 100
 
 _ROW = re.compile(rb'<row r="(\d{1,9})"')
 _CELL = rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})(\d{1,9})"'
 _FILLED = re.compile(_CELL + rb"[^>]*(?<!/)>\s*<(?:\w+:)?[vif]")
-_EMPTY_TEXT = re.compile(_CELL + rb'[^>]*t="inlineStr"\s*(?:/>|></)')  # how pandas writes a gap
+_EMPTY_TEXT = re.compile(
+    _CELL + rb'[^>]*t="inlineStr"\s*(?:/>|></)'
+)  # how pandas writes a missing value
 _SHARED = re.compile(rb't="s"[^>]*>\s*<(?:\w+:)?v>(\d{1,9})')
 _FIX = "save it as CSV"
 
 
-class Grid(NamedTuple):
+class SheetGrid(NamedTuple):
     title: str
     rows: list[list[Any]]
     first_row: int  # its number, from 1
@@ -34,11 +36,11 @@ class Grid(NamedTuple):
     others: list[str]  # sheets that might have been meant
 
 
-def read_grid(file: File, wanted: str | int | None) -> Grid:
+def read_grid(file: File, wanted: str | int | None) -> SheetGrid:
     import python_calamine as calamine
 
     content = b"".join(file.blocks())
-    archive = _Archive(content, file) if content.startswith(b"PK") else None
+    archive = _WorkbookZip(content, file) if content.startswith(b"PK") else None
     try:
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         if wanted is None:
@@ -48,11 +50,13 @@ def read_grid(file: File, wanted: str | int | None) -> Grid:
             titles = [_find_title(str(wanted), book.sheet_names, file.name)]
 
         def load(title: str) -> tuple[Any, set[int]]:
-            gap_rows = archive.check_sheet(title) if archive else set()
-            return book.get_sheet_by_name(title), gap_rows
+            blank_rows = archive.check_sheet(title) if archive else set()
+            return book.get_sheet_by_name(title), blank_rows
 
-        tables = (it for it in map(load, titles) if min(it[0].height, it[0].width) > 1 or wanted)
-        sheet, gap_rows = next(tables, None) or load((titles or book.sheet_names)[0])
+        tables = (
+            pair for pair in map(load, titles) if min(pair[0].height, pair[0].width) > 1 or wanted
+        )
+        sheet, blank_rows = next(tables, None) or load((titles or book.sheet_names)[0])
         others = [
             title
             for title in titles
@@ -67,7 +71,7 @@ def read_grid(file: File, wanted: str | int | None) -> Grid:
             filled = sum(len(row) - row.count("") for row in sheet.iter_rows())
             _check_span(f"Sheet {sheet.name!r} of {file.name}", area, filled, sheet.end[0] + 1)
         rows, (top, left) = sheet.to_python(), sheet.start or (0, 0)
-        while rows and top + len(rows) + 1 in gap_rows:
+        while rows and top + len(rows) + 1 in blank_rows:
             rows.append([""] * len(rows[0]))
         merged = [
             (
@@ -77,7 +81,7 @@ def read_grid(file: File, wanted: str | int | None) -> Grid:
             for (row, column), (last_row, last) in sheet.merged_cell_ranges or ()
             if 0 <= row - top < len(rows) and 0 <= column - left < sheet.width
         ]
-        return Grid(sheet.name, rows, top + 1, merged, others)
+        return SheetGrid(sheet.name, rows, top + 1, merged, others)
     except calamine.CalamineError as error:
         raise GradwoodError(
             f"{file.name} cannot be read as a workbook ({error}). If it is cut off or has a "
@@ -85,12 +89,12 @@ def read_grid(file: File, wanted: str | int | None) -> Grid:
         ) from error
 
 
-class _Archive:
-    """A zipped workbook's parts, looked at before calamine makes room for them."""
+class _WorkbookZip:
+    """A zipped workbook's parts, checked before calamine allocates memory for them."""
 
     def __init__(self, content: bytes, file: File) -> None:
         self._file = file
-        with damage_named(file.name):
+        with reporting_damage(file.name):
             self._zip = zipfile.ZipFile(io.BytesIO(content))
             size = sum(entry.file_size for entry in self._zip.infolist())
             check_expansion(file.name, file.size, size, _FIX)
@@ -102,24 +106,24 @@ class _Archive:
         return any(map(_FILLED.search, self._blocks(self.sheets[title])))
 
     def check_sheet(self, title: str) -> set[int]:
-        """Refuse a sheet that is out of proportion. Return the rows that have gaps written out."""
+        """Refuse a sheet that is too large or sparse. Return the rows with explicit blanks."""
         if title not in self.sheets:
             return set()
         # Counting tags shows most sheets to be well within the limit.
-        height, width, filled, gap_rows = 0, 26, 0, set()
+        height, width, filled, blank_rows = 0, 26, 0, set()
         for block in self._blocks(self.sheets[title]):
             height = max([height, *map(int, _ROW.findall(block))])
             while width < 26**3 and re.search(rb' r="[A-Z]{%d}' % (2 + (width > 26)), block):
                 width *= 27
             filled += block.count(b"</c>")
             last_value = max(block.rfind(b"</v>"), block.rfind(b"</t>"), 0)
-            gap_rows |= {int(row) for _, row in _EMPTY_TEXT.findall(block, last_value)}
+            blank_rows |= {int(row) for _, row in _EMPTY_TEXT.findall(block, last_value)}
         if not height or _is_too_sparse(height * width, filled):
-            self._check_corners(title)
+            self._check_extent(title)
         self._check_shared_text(title)
-        return gap_rows
+        return blank_rows
 
-    def _check_corners(self, title: str) -> None:
+    def _check_extent(self, title: str) -> None:
         letters, ends, filled = set(), [], 0
         for block in self._blocks(self.sheets[title]):
             if cells := _FILLED.findall(block):
@@ -128,7 +132,9 @@ class _Archive:
                 ends += [min(map(int, rows)), max(map(int, rows))]
                 filled += len(cells)
         if filled:
-            numbers = [sum((c - 64) * 26**at for at, c in enumerate(it[::-1])) for it in letters]
+            numbers = [
+                sum((c - 64) * 26**at for at, c in enumerate(name[::-1])) for name in letters
+            ]
             area = (max(ends) - min(ends) + 1) * (max(numbers) - min(numbers) + 1)
             _check_span(f"Sheet {title!r} of {self._file.name}", area, filled, max(ends))
 
@@ -136,7 +142,9 @@ class _Archive:
         """A text is stored once, and copied into every cell that has it."""
         if "xl/sharedStrings.xml" in self._zip.namelist():
             entries = re.split(rb"</(?:\w+:)?si>", self._zip.read("xl/sharedStrings.xml"))
-            if long := {b"%d" % at: len(it) for at, it in enumerate(entries) if len(it) > 500}:
+            if long := {
+                b"%d" % at: len(entry) for at, entry in enumerate(entries) if len(entry) > 500
+            }:
                 uses: Counter[bytes] = Counter()
                 for block in self._blocks(self.sheets[title]):
                     uses.update(_SHARED.findall(block))
@@ -148,13 +156,13 @@ class _Archive:
         with self._zip.open(member) as stream:
             rest = b""
             while block := stream.read(1 << 20):
-                whole, end, after = block.rpartition(b"row>")
-                yield rest + whole + end
+                rows, end, after = block.rpartition(b"row>")
+                yield rest + rows + end
                 rest = after
             yield rest
 
     def _sheet_members(self) -> dict[str, str]:
-        """Return the XML of each sheet, if this is an .xlsx file that is whole."""
+        """Return the XML of each sheet, if this is an intact .xlsx file."""
         try:
             book, links = (
                 ElementTree.fromstring(self._zip.read(member))
@@ -174,14 +182,14 @@ class _Archive:
 
 
 def _is_too_sparse(area: int, filled: int) -> bool:
-    return area > max(MAX_SPANNED_CELLS, MAX_SPANNED_FOR_EACH_FILLED * filled)
+    return area > max(MAX_SPANNED_CELLS, MAX_SPANNED_PER_FILLED * filled)
 
 
 def _check_span(name: str, area: int, filled: int, last_row: int) -> None:
     if _is_too_sparse(area, filled):
         raise GradwoodError(
             f"{name} spans {area:,} cells, down to row {last_row:,}, and fills {filled:,}. The "
-            f"limit is {MAX_SPANNED_CELLS:,} unless one in {MAX_SPANNED_FOR_EACH_FILLED} is "
+            f"limit is {MAX_SPANNED_CELLS:,} unless one in {MAX_SPANNED_PER_FILLED} is "
             "filled. Delete the stray cells: Ctrl+End goes to the farthest."
         )
 

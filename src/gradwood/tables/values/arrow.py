@@ -1,4 +1,4 @@
-"""One column's cells as they were read, and the views of them that decide their meaning.
+"""A column's raw values with cached views of them, and helpers for Arrow arrays.
 
 Text is interpreted once for each distinct value, by Arrow's kernels, and never once for each cell.
 """
@@ -30,7 +30,7 @@ _WORD = r"^(?:\pL{3,}(?:\D*| .*)|(?:\p{Lu}\pL?|\p{Ll}{1,2})(?:[-. ]\D*)?)$"
 _ASCII_WORD = (
     _WORD.replace(r"\pL", "[A-Za-z]").replace(r"\p{Lu}", "[A-Z]").replace(r"\p{Ll}", "[a-z]")
 )
-_TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 class Distinct(NamedTuple):
@@ -74,7 +74,7 @@ class Cells:
         self._views: dict[Any, Any] = {}
 
     def view(self, make: Callable[..., T], *arguments: Any) -> T:
-        """Return make(cells, *arguments), which is worked out only once."""
+        """Return make(cells, *arguments), cached."""
         if (key := (make, *arguments)) not in self._views:
             self._views[key] = self._make(make, *arguments)
         made: T = self._views[key]
@@ -99,7 +99,7 @@ class Cells:
 
     @property
     def integers(self) -> Arrow | None:
-        """Text as integers, if every cell is missing or a whole number with no leading zero."""
+        """Text as integers, if every cell is missing or an integer with no leading zero."""
         return self.view(_integers) if self.form == "text" else None
 
     def stored_numbers(self) -> Array:
@@ -112,7 +112,7 @@ class Cells:
         elif pa.types.is_time(values.type):
             values = values.cast(pa.time64("ns"))
         if pa.types.is_temporal(values.type):
-            return floats(values.cast(pa.int64())) / _TICKS[values.type.unit]
+            return floats(values.cast(pa.int64())) / TICKS_PER_SECOND[values.type.unit]
         return floats(values)
 
 
@@ -124,12 +124,12 @@ def _distinct(cells: Cells) -> Distinct:
         values = values.cast(pa.float32())
     if pa.types.is_string(values.type):
         values = values.cast(pa.large_string())  # one array of it may pass 2 GB
-    encoded = pc.dictionary_encode(_whole(values), null_encoding="encode")
+    encoded = pc.dictionary_encode(combined(values), null_encoding="encode")
     text = as_text(encoded.dictionary)
     if not is_ascii(text):
         text = pc.replace_substring_regex(text, _INVISIBLE, "")
     text = pc.utf8_trim_whitespace(text)
-    present = _without_missing(text)
+    present = with_nulls(text)
     gaps = text.filter(pc.is_null(present))
     is_spelled = pc.and_(pc.not_equal(gaps, ""), is_text(values.type))
     return Distinct(present, encoded.indices.to_numpy(), pc.if_else(is_spelled, gaps, None))
@@ -141,21 +141,21 @@ def _keys(cells: Cells) -> Arrow:
 
 def _integers(cells: Cells) -> Arrow | None:
     text, head = cells.values, cells.values[:_PROBE]
-    if _as_integers(_without_missing(head)) is None:
+    if _as_integers(with_nulls(head)) is None:
         return None
     numbers = None if _as_integers(head) is None else _as_integers(text)
     if numbers is None:
-        numbers = _as_integers(text := _without_missing(text))
+        numbers = _as_integers(text := with_nulls(text))
     padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
     return None if pc.any(padded).as_py() else numbers
 
 
 def common_type(types: set[Any]) -> Any:
-    """Return the type for a column whose batches have these, as those of different files may."""
+    """Return one type for a column whose batches differ in type, as those of several files may."""
     if len(types) == 1:
         return next(iter(types))
     if all(map(pa.types.is_duration, types)):
-        return max(types, key=lambda kind: _TICKS[kind.unit])
+        return max(types, key=lambda kind: TICKS_PER_SECOND[kind.unit])
     if all(map(pa.types.is_timestamp, types)) and len({kind.tz for kind in types}) == 1:
         return pa.timestamp("us", next(iter(types)).tz)
     if all(_form(kind) == "number" for kind in types):
@@ -176,7 +176,7 @@ def concatenate(pieces: Iterable[Arrow], kind: Any) -> Arrow:
             seconds = pa.array(Cells(piece).stored_numbers(), from_pandas=True)
             piece = as_text(seconds) if is_text(kind) else seconds
         elif pa.types.is_dictionary(kind) and is_text(piece.type):  # which declared no NA
-            piece = _without_missing(piece).dictionary_encode().cast(kind)
+            piece = with_nulls(piece).dictionary_encode().cast(kind)
         elif piece.type != kind:
             piece = as_text(piece) if kind == pa.large_string() else piece.cast(kind, safe=False)
         chunks.extend(piece.chunks if isinstance(piece, pa.ChunkedArray) else [piece])
@@ -206,19 +206,19 @@ def as_text(values: Arrow) -> Arrow:
     if pa.types.is_float16(values.type):
         values = values.cast(pa.float32())
     text = values.cast(pa.large_string())
-    if pa.types.is_floating(values.type):  # 1e+15 is how Arrow writes a large whole number
+    if pa.types.is_floating(values.type):  # 1e+15 is how Arrow writes a large integer
         exact = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**53))
-        whole = pc.if_else(exact, values, None).cast(pa.int64())
-        return pc.coalesce(whole.cast(pa.large_string()), text)
+        integers = pc.if_else(exact, values, None).cast(pa.int64())
+        return pc.coalesce(integers.cast(pa.large_string()), text)
     if pa.types.is_timestamp(values.type):
         return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "", max_replacements=1)
     return text
 
 
 def category_keys(text: Arrow) -> Arrow:
-    """Return the one spelling of each category, whichever program wrote it.
+    """Return the canonical spelling of each category, whichever program wrote it.
 
-    A column of codes with a gap in it comes from pandas as 12.0, and a boolean as True or TRUE.
+    A column of codes with a missing value comes from pandas as 12.0, and a boolean as True or TRUE.
     """
     if not is_ascii(text):
         text = pc.utf8_normalize(text, "NFKC")
@@ -235,7 +235,7 @@ def loose_keys(keys: Arrow) -> Arrow:
 
 
 def caseless(keys: Arrow) -> Arrow:
-    """A quicker form, which is equal wherever `loose_keys` is."""
+    """Return a cheaper key than `loose_keys`, which merges at least the same values."""
     return pc.utf8_rtrim(pc.utf8_lower(keys), ".")
 
 
@@ -255,7 +255,7 @@ def positions_in(values: Arrow, known: Arrow) -> Array:
 
 
 def standard(values: Arrow) -> Arrow:
-    """Return a typed source's column in one of the types that Arrow's kernels all take."""
+    """Cast a column to one of the types that all of Arrow's kernels accept."""
     kind = values.type
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name == "arrow.uuid":
@@ -303,10 +303,11 @@ def _as_integers(text: Arrow) -> Arrow | None:
         return None
 
 
-def _whole(values: Arrow) -> Arrow:
+def combined(values: Arrow) -> Arrow:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
-def _without_missing(text: Arrow) -> Arrow:
-    missing = pc.is_in(text, pa.array(MISSING, text.type))
+def with_nulls(text: Arrow, spellings: Iterable[str] = MISSING) -> Arrow:
+    """Replace these spellings of a missing value with null."""
+    missing = pc.is_in(text, pa.array(spellings, text.type))
     return pc.if_else(missing, None, text) if pc.any(missing).as_py() else text

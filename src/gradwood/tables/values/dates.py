@@ -24,13 +24,13 @@ _MONTH_NAMES = (
 _MONTHS = {
     name[:length]: number for number, name in enumerate(_MONTH_NAMES, 1) for length in (3, 4, 9)
 }
-_MOMENT = (
+_DATE_TIME = (
     r"^(?P<date>.*?)(?:(?:^|t|,? +(?:at )?)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\p{Zs}?(?:(?P<half>[ap])\.?m\.?)? ?(?P<utc>z|utc|gmt)?"
     r"(?:(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?$"
 )
-#: Other programs' spellings, each with the one that `_MOMENT` takes.
-_RESPELLINGS = (
+#: Other programs' formats, rewritten to the one that `_DATE_TIME` takes.
+_NORMALIZATIONS = (
     (r"^((?:19|20)\d\d)(\d\d)(\d\d)[t _](\d\d):?(\d\d):?(\d\d)", r"\1-\2-\3 \4:\5:\6"),
     (r"^((?:19|20)\d\d)(\d\d)(\d\d)$", r"\1-\2-\3"),
     (r"^(\pL{3} \pL{3} +\d\d?) (\d\d:.*) (\d{4})$", r"\1 \3 \2"),  # C's ctime
@@ -55,23 +55,23 @@ PROBE = 60
 
 
 class Moments(NamedTuple):
-    """Texts as seconds since 1970: in UTC, or on their own clock if they have no offset."""
+    """Texts as seconds since 1970: in UTC, or in local time if they have no offset."""
 
     seconds: list[Array]  # for each order of day, month and year; NaN for what is no date
     offsets: Array  # seconds east of UTC, or NaN
 
 
-def _moments(cells: Cells) -> Moments:
+def _timestamps(cells: Cells) -> Moments:
     return read(pc.if_else(cells.view(no_values), None, cells.distinct.text), DATE_ORDERS)
 
 
 def readings_of(cells: Cells) -> dict[str, Array]:
     """Return the distinct cells as instants, in each order of day, month and year."""
-    return dict(zip(DATE_ORDERS, cells.view(_moments).seconds, strict=True))
+    return dict(zip(DATE_ORDERS, cells.view(_timestamps).seconds, strict=True))
 
 
 def offsets_of(cells: Cells) -> Array:
-    return cells.view(_moments).offsets
+    return cells.view(_timestamps).offsets
 
 
 def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
@@ -79,7 +79,7 @@ def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
 
 
 def read(text: Arrow, orders: tuple[str, ...]) -> Moments:
-    """A time with no date falls on the first day of 1970, and a period stands for its start."""
+    """Parse timestamps. A time with no date falls on 1970-01-01; a period is its start."""
     for zone in (None, "UTC"):
         try:
             text[:PROBE].cast(pa.timestamp("us", zone))
@@ -95,16 +95,16 @@ def read(text: Arrow, orders: tuple[str, ...]) -> Moments:
         return Moments([seconds] * len(orders), offsets)
 
     text = pc.ascii_lower(text)
-    for pattern, usual in _RESPELLINGS:
-        text = pc.replace_substring_regex(text, pattern, usual)
-    fields = pc.extract_regex(text, _MOMENT)
+    for pattern, replacement in _NORMALIZATIONS:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    fields = pc.extract_regex(text, _DATE_TIME)
     minutes = _offset_minutes(fields)
     clock = np.where(matches(text, _SPAN), np.nan, _seconds_into_day(fields, minutes))
     dates = pc.dictionary_encode(pc.struct_field(fields, "date"), null_encoding="encode")
     written, positions = dates.dictionary.to_pylist(), dates.indices.to_numpy()
     days = (np.array([_day(date, order) for date in written], float) for order in orders)
-    has_none = (_equals(fields, "sign", "") & _equals(fields, "utc", "")) | np.isnan(clock)
-    offsets = np.where(has_none, np.nan, 60 * minutes)
+    is_naive = (_equals(fields, "sign", "") & _equals(fields, "utc", "")) | np.isnan(clock)
+    offsets = np.where(is_naive, np.nan, 60 * minutes)
     return Moments([day[positions] * DAY + clock for day in days], offsets)
 
 
@@ -141,7 +141,7 @@ def _day(text: str | None, order: str) -> float:
     """Return days since 1970, or NaN."""
     if text == "":
         return 0
-    if text and (week := _WEEK.fullmatch(text)) and _is_recent(week[1]):
+    if text and (week := _WEEK.fullmatch(text)) and _is_plausible_year(week[1]):
         fourth = _day(f"{week[1]}-01-04", order)  # is always in ISO 8601's first week
         return fourth - (fourth + 3) % 7 + 7 * (int(week[2]) - 1) + int(week[3] or 1) - 1
     fields = _year_month_day(_WEEKDAY.sub("", text), order) if text and len(text) < 40 else None
@@ -156,7 +156,7 @@ def _day(text: str | None, order: str) -> float:
         return np.nan
 
 
-def _is_recent(year: str) -> bool:
+def _is_plausible_year(year: str) -> bool:
     """Tell the year of a quarter or a week from the digits of a code."""
     return len(year) == 2 or "1800" <= year < "2200"
 
@@ -164,7 +164,7 @@ def _is_recent(year: str) -> bool:
 def _year_month_day(text: str, order: str) -> tuple[str, str, str] | None:
     if match := _QUARTER.fullmatch(text):
         year, quarter = (match[1] or match[5]).lstrip("'"), int(match[2] or match[3] or match[4])
-        return (year, str(3 * quarter - 2), "1") if _is_recent(year) else None
+        return (year, str(3 * quarter - 2), "1") if _is_plausible_year(year) else None
     if match := _DAYS.fullmatch(text):
         text = match[1]
     if match := _IN_DIGITS.fullmatch(text):
@@ -214,16 +214,16 @@ PARTS = ("elapsed", *_CALENDAR, "hour")
 
 
 def date_part(part: str, seconds: Array, origin: float) -> Array:
-    """Return one feature of each moment; "elapsed" is days since `origin`, given in seconds."""
+    """Return one feature of each timestamp; "elapsed" is days since `origin`, given in seconds."""
     if part == "elapsed":
         return (seconds - origin) / DAY
-    whole = np.floor(seconds / DAY)
+    floored = np.floor(seconds / DAY)
     if part == "hour":
-        return (seconds - whole * DAY) / 3600
+        return (seconds - floored * DAY) / 3600
     missing = np.isnan(seconds)
     if missing.all():
         return seconds
-    days = np.where(missing, np.nanmin(whole), whole).astype(np.int64)
+    days = np.where(missing, np.nanmin(floored), floored).astype(np.int64)
     first, last = days.min(), days.max()
     if last - first < len(days):  # the calendar is slow, and days repeat
         values = _CALENDAR[part](np.arange(first, last + 1))[days - first]
@@ -233,5 +233,5 @@ def date_part(part: str, seconds: Array, origin: float) -> Array:
 
 
 def format_moment(seconds: float) -> str:
-    """Return a moment as ISO 8601 text, to the second, without a time of midnight."""
+    """Return a timestamp as ISO 8601 text, to the second, without a time of midnight."""
     return str(np.datetime64(int(seconds), "s")).replace("T", " ").removesuffix(" 00:00:00")

@@ -1,4 +1,4 @@
-"""Column names: tidying them, and matching them despite letter case and spaces."""
+"""Column names: cleaning them, and matching them despite letter case and spaces."""
 
 import re
 import unicodedata
@@ -10,7 +10,7 @@ from gradwood.tables.values.wording import listed
 
 
 def fold(name: str) -> str:
-    """Return the form in which two spellings of one name are equal."""
+    """Return a name without case, spaces and underscores, for comparison."""
     return re.sub(r"[\s_\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -19,7 +19,7 @@ def words_in(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
 
 
-def tidy_names(written: Iterable[object], source: str, *advice: str | Option) -> list[str]:
+def clean_names(written: Iterable[object], source: str, *advice: str | Option) -> list[str]:
     """Trim the names, call a nameless column `column<position>`, and refuse duplicates."""
     positions: dict[str, int] = {}
     for position, cell in enumerate(written):

@@ -11,7 +11,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.tables.values.arrow import Arrow, Cells, flags, floats, is_ascii, matches, texts
 
 #: Missing among numbers and dates, though a category among words. In lower case.
-NO_VALUE = (
+MISSING_AMONG_NUMBERS = (
     *("-", "--", "---", "–", "—", ".", "..", "none", "nil", "n/a", "na", "n.a", "nan", "-nan"),
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#na"),
 )
@@ -27,7 +27,7 @@ _GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:'\d{3})+)|[1-9]\d?(?:,\d\
 _NUMBER = rf"^[+-]?(?:(?:(?:\d+|{_GROUPED})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?|(?i:inf(?:inity)?))$"
 PROBE = 500  # distinct texts
 
-#: A whole number with a leading zero is a code, not a quantity.
+#: An integer with a leading zero is a code, not a quantity.
 CODE = r"^0\d+$"
 
 
@@ -46,8 +46,8 @@ class Readings(NamedTuple):
     def marks(self) -> set[str]:
         """Return the decimal marks that some text can only be read with."""
         point, comma = ~np.isnan(self.point), ~np.isnan(self.comma)
-        found = {".": (point & ~comma).any(), ",": (comma & ~point).any()}
-        return {mark for mark, shown in found.items() if shown}
+        is_shown = {".": (point & ~comma).any(), ",": (comma & ~point).any()}
+        return {mark for mark, shown in is_shown.items() if shown}
 
     def values(self, mark: str) -> Array:
         """Return the numbers, reading the ambiguous ones with this decimal mark."""
@@ -56,23 +56,25 @@ class Readings(NamedTuple):
 
 
 def readings_of(cells: Cells) -> Readings:
-    """A view of the distinct cells."""
+    """Parse the distinct cells with each decimal mark."""
     return read_both_ways(cells.distinct.text)
 
 
 def read_with(cells: Cells, mark: str) -> Array:
-    """A view of the distinct cells."""
+    """Parse the distinct cells with one decimal mark."""
     return parse(cells.distinct.text, mark)
 
 
 def no_values(cells: Cells) -> Array:
-    """A view of which distinct cells are missing, in a column that holds numbers or dates."""
+    """Return which distinct cells are missing, in a column that holds numbers or dates."""
     text = cells.distinct.text
-    return flags(pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(NO_VALUE))))
+    return flags(
+        pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(MISSING_AMONG_NUMBERS)))
+    )
 
 
 def read_both_ways(text: Arrow) -> Readings:
-    """Read text with each decimal mark; where the first cells settle it, with that one only."""
+    """Read text with each decimal mark; only one if the first cells decide it."""
     head = text[:PROBE]
     readings = Readings(parse(head, "."), parse(head, ","))
     if len(text) <= PROBE:
@@ -80,11 +82,11 @@ def read_both_ways(text: Arrow) -> Readings:
     marks = readings.marks()
     if len(marks) != 1:
         return Readings(parse(text, "."), parse(text, ","))
-    settled = parse(text, *marks)
-    rest = np.isnan(settled)
+    values = parse(text, *marks)
+    rest = np.isnan(values)
     other = np.full(len(text), np.nan)
     other[rest] = parse(text.filter(rest), "," if "." in marks else ".")
-    return Readings(settled, other) if "." in marks else Readings(other, settled)
+    return Readings(values, other) if "." in marks else Readings(other, values)
 
 
 def parse(text: Arrow, mark: str) -> Array:
@@ -122,7 +124,7 @@ def has_percent_signs(cells: Cells) -> bool:
 
 
 def percent_signs(cells: Cells) -> Array:
-    """Return which distinct cells have one."""
+    """Return which distinct cells have a percent sign."""
     return flags(pc.match_substring(cells.distinct.text, "%"))
 
 
@@ -133,7 +135,7 @@ def are_versions(text: Arrow) -> bool:
 
 
 def has_point_currency(cells: Cells) -> bool:
-    """Tell whether commas follow a sign, such as $, whose users part thousands with them."""
+    """Tell whether commas follow a sign, such as $, that implies thousands separators."""
     pattern = r"^[-(]?(?:US|CA?|AU?|NZ|HK)?[$£¥₹] ?-?\d+,\d{3}\)?$"
     return bool(matches(cells.distinct.text, pattern).any())
 
@@ -143,7 +145,7 @@ def has_commas(cells: Cells) -> bool:
 
 
 def decimal_marks(columns: Iterable[Cells]) -> set[str]:
-    """Return the decimal marks that the columns of numbers among these show beyond doubt."""
+    """Return the decimal marks that the columns of numbers among these show unambiguously."""
     marks: set[str] = set()
     for cells in columns:
         if cells.form == "text" and cells.integers is None:

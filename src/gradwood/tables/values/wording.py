@@ -1,13 +1,15 @@
-"""Values, lists and counts as messages show them."""
+"""Formatting values, lists and counts for messages."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 
-def listed(names: Sequence[object], most: int = 8, show: Callable[[Any], str] | None = None) -> str:
+def listed(
+    names: Sequence[object], limit: int = 8, show: Callable[[Any], str] | None = None
+) -> str:
     """Return the first few names or values for a message: quoted, or as `show` writes them."""
-    shown = ", ".join(map(show or quoted, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+    shown = ", ".join(map(show or quoted, names[:limit]))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
 def quoted(value: object) -> str:

@@ -15,7 +15,7 @@ from gradwood.tables.files.input_file import File
 from gradwood.tables.readers.arrow.pandas_metadata import PandasMetadata, period_texts
 from gradwood.tables.readers.base import Batch, Part, Request
 from gradwood.tables.values.arrow import Arrow, standard
-from gradwood.tables.values.names import tidy_names
+from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
 
 TRIAL_ROWS = 128  # decoded at a time, to measure text whose size a file does not state
@@ -32,7 +32,7 @@ class ArrowFile(Part):
             self._schema, self._n_rows = self._schema_and_rows(stream)
             self._pandas = PandasMetadata.of(self._schema, self._n_rows)
         self._fields = self._pandas.columns
-        self.names = tidy_names(self._fields, self.name)
+        self.names = clean_names(self._fields, self.name)
         self.index = tuple(
             self.names[self._fields.index(field)] for field in self._pandas.named_index
         )
@@ -80,7 +80,7 @@ class ArrowFile(Part):
     def _opened(self) -> Iterator[Any]:
         try:
             # Not mapped, since a file that shrank meanwhile would then end the process.
-            with self._file.plain().path() as path, pa.OSFile(path) as stream:
+            with self._file.materialized().path() as path, pa.OSFile(path) as stream:
                 yield stream
         except MemoryError:
             raise

@@ -37,7 +37,7 @@ class ParquetFile(ArrowFile):
             at for at in range(len(sizes)) if max(starts[at], first) < min(starts[at + 1], last)
         ]
         self._check_expansion(stream, file, groups, fields)
-        levels = self._lost_levels(file, fields)
+        levels = self._lost_categories(file, fields)
         for group in groups:
             at = starts[group]
             for read in file.iter_batches(request.batch_rows, [group], fields, self._threads > 1):
@@ -49,7 +49,7 @@ class ParquetFile(ArrowFile):
                 if (at := at + len(read)) >= last:
                     break
 
-    def _lost_levels(self, file: Any, fields: list[str]) -> dict[str, Arrow | None]:
+    def _lost_categories(self, file: Any, fields: list[str]) -> dict[str, Arrow | None]:
         """Return pandas' categories that Arrow does not restore, which are those that are not text.
 
         The file does not store their order, so ordered categories are sorted by value.

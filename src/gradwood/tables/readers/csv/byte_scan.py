@@ -1,4 +1,4 @@
-"""One quick pass over a CSV's bytes, for the spellings that DuckDB would read too freely."""
+"""One quick pass over a CSV's bytes, for the spellings that DuckDB would parse too leniently."""
 
 from typing import NamedTuple
 
@@ -12,23 +12,23 @@ _OVERLAP = 64  # bytes, so that no number is missed between two blocks
 _GROUPED = r"(?:^|[^\w.])[\d.eE]*\d_\d[\d_.eE]*(?:\W|$)"
 
 
-class Survey(NamedTuple):
-    false_numbers: bool  # such as 1_000 and +-1, which DuckDB takes for 1000 and -1
+class ByteScan(NamedTuple):
+    has_lenient_numbers: bool  # such as 1_000 and +-1, which DuckDB takes for 1000 and -1
     quoted_na: bool
 
 
-def survey(file: File) -> Survey:
-    false_numbers = quoted_na = False
+def scan_bytes(file: File) -> ByteScan:
+    has_lenient_numbers = quoted_na = False
     before = b""
     for block in file.blocks():
         for text in (before + block[:_OVERLAP], block):
-            false_numbers = false_numbers or _has_false_number(text)
+            has_lenient_numbers = has_lenient_numbers or _has_lenient_number(text)
             quoted_na = quoted_na or (b'"' in text and b'"NA"' in text)
         before = block[-_OVERLAP:]
-    return Survey(false_numbers, quoted_na)
+    return ByteScan(has_lenient_numbers, quoted_na)
 
 
-def _has_false_number(text: bytes) -> bool:
+def _has_lenient_number(text: bytes) -> bool:
     """The tests go from the quickest to the most exact."""
     if b"+" in text and b"+-" in text:
         return True

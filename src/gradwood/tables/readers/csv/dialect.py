@@ -15,19 +15,24 @@ from gradwood.tables.readers.layout.header import (
 
 _DELIMITERS = "\t;|,"  # the later ones are likelier to occur inside a value
 _MAX_TITLE_LINES = 20  # above aligned columns
-_LONGEST_ALIGNED_LINE = 2000
+_MAX_ALIGNED_LINE = 2000
 
 
 def find_dialect(lines: list[str], delimiter: str | None, name: str) -> Dialect:
     """Return the dialect of a file's first lines. `delimiter` is the user's, if any."""
     if delimiter is not None:
-        return _spaced(lines) if delimiter == " " else Dialect(delimiter)
-    merits = {mark: _merit(_rows(Dialect(mark), lines[:200], name), mark) for mark in _DELIMITERS}
-    best = max(_DELIMITERS, key=merits.__getitem__)
-    _, is_even, share = merits[best]
+        return _whitespace_dialect(lines) if delimiter == " " else Dialect(delimiter)
+    scores = {
+        mark: _score_delimiter(_rows(Dialect(mark), lines[:200], name), mark)
+        for mark in _DELIMITERS
+    }
+    best = max(_DELIMITERS, key=scores.__getitem__)
+    _, is_even, share = scores[best]
     if not is_even or (best == "," and _has_only_decimal_commas(lines[:200])):
-        spaced = _spaced(lines)
-        is_deliberate = sum(bool(re.search(r'\S  +\S|" "', it)) for it in lines) > len(lines) / 2
+        spaced = _whitespace_dialect(lines)
+        is_deliberate = (
+            sum(bool(re.search(r'\S  +\S|" "', line)) for line in lines) > len(lines) / 2
+        )
         rows = _rows(spaced, lines[:200], name)
         # In a file that calls itself CSV, a word and a number are one value, such as Fiat 500.
         is_phrase = name.lower().endswith(".csv") and usual_width(rows) == 2 and not is_deliberate
@@ -42,7 +47,7 @@ def _rows(dialect: Dialect, lines: list[str], name: str) -> list[list[str]]:
     ]
 
 
-def _merit(rows: list[list[str]], delimiter: str) -> tuple[bool, bool, float]:
+def _score_delimiter(rows: list[list[str]], delimiter: str) -> tuple[bool, bool, float]:
     """Return how evenly a delimiter divides the rows, from a header onwards."""
     width = usual_width(rows)
     widths = [len(row) for row in rows]
@@ -87,13 +92,13 @@ def _is_table(rows: list[list[str]], is_deliberate: bool) -> bool:
     return all(numeric) or is_deliberate or not has_unit
 
 
-def _spaced(lines: list[str]) -> Dialect:
+def _whitespace_dialect(lines: list[str]) -> Dialect:
     lines = [line.rstrip("\r\n") for line in lines if line.strip()]
     rows = list(map(words, lines))
     width = usual_width(rows)
     if not any(re.search(r'\t|\\"', line) for line in lines):
-        # With one space between fields, two in a row leave a gap.
-        exact = [line.split(" ") for line in (re.sub(r'"[^"]*"', "q", it) for it in lines)]
+        # With one space between fields, two in a row mean an empty field.
+        exact = [line.split(" ") for line in (re.sub(r'"[^"]*"', "q", line) for line in lines)]
         even = [row for row in exact if len(row) == usual_width(exact)]
         if len(even) >= len(exact) - 1 and len(even) > 1 and all(exact[0][1:]):
             filled = [any(column) for column in zip(*even[1:], strict=True)]
@@ -108,18 +113,18 @@ def _spaced(lines: list[str]) -> Dialect:
 
 
 def _column_starts(lines: list[str]) -> tuple[int, ...]:
-    """Return where the columns start, if blanks run down the page between their names."""
+    """Return where the columns start, if every line is blank at the same positions."""
     header, *body = lines
     text, length = "".join(lines), max(map(len, lines))
-    if not body or "  " not in text or re.search('["\t]', text) or length > _LONGEST_ALIGNED_LINE:
+    if not body or "  " not in text or re.search('["\t]', text) or length > _MAX_ALIGNED_LINE:
         return ()
     places = zip(*(line.ljust(length) for line in lines), strict=True)
-    ink = "".join(" " if set(place) == {" "} else "x" for place in places)
-    runs = [found.span() for found in re.finditer("x+", ink)]
+    occupied = "".join(" " if set(place) == {" "} else "x" for place in places)
+    runs = [match.span() for match in re.finditer("x+", occupied)]
     named = [bool(header[start:stop].strip()) for start, stop in runs]
     filled = [any(line[start:stop].strip() for line in body) for start, stop in runs]
     to_the_right = all(
-        header[stop - 1 : stop].strip() for (_, stop), it in zip(runs, named, strict=True) if it
+        header[stop - 1 : stop].strip() for (_, stop), flag in zip(runs, named, strict=True) if flag
     )
 
     # A run with no name, or with nothing but a name, is one word of its neighbour's.
@@ -134,8 +139,8 @@ def _column_starts(lines: list[str]) -> tuple[int, ...]:
             begins[at] = False
         elif touches[at] or not named[at]:
             return ()
-    starts = (0, *(start for (start, _), it in zip(runs[1:], begins[1:], strict=False) if it))
-    rows = [it.cells for it in Dialect(" ", True, starts).records(lines, 0, "")]
+    starts = (0, *(start for (start, _), flag in zip(runs[1:], begins[1:], strict=False) if flag))
+    rows = [record.cells for record in Dialect(" ", True, starts).records(lines, 0, "")]
     return starts if len(starts) > 1 and not any(map(_spans_columns, rows)) else ()
 
 

@@ -1,10 +1,9 @@
-"""A CSV's rows, read by DuckDB in the quickest of three ways that the file allows.
+"""A CSV's rows, read by DuckDB. A read that fails resumes with the next, slower method.
 
 1. Columns whose first rows are plain decimals are read as numbers, and the rest as text.
-   Once a number is seen to be missing, the file's widths are checked in a pass of their own.
-2. If a later cell is not a number, every column is read as text.
-3. If DuckDB refuses the file, Python's csv module goes through it, and either names the broken
-   line or writes a regular copy for DuckDB.
+2. If a number is missing, the same with nulls, which costs a pass to check the rows' widths.
+3. If a cell is not a number, every column is read as text.
+4. If DuckDB refuses the file, the csv module names the broken line or writes a normalized copy.
 """
 
 import re
@@ -19,10 +18,10 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files.input_file import MAX_LINE_BYTES, File
 from gradwood.tables.readers import duckdb
-from gradwood.tables.readers.csv.byte_scan import survey
+from gradwood.tables.readers.csv.byte_scan import scan_bytes
 from gradwood.tables.readers.csv.records import Record
-from gradwood.tables.readers.csv.rewrite import regular_copy
-from gradwood.tables.readers.csv.sniff import Layout
+from gradwood.tables.readers.csv.rewrite import normalized_copy
+from gradwood.tables.readers.csv.sniff import CsvLayout
 from gradwood.tables.readers.layout.header import PADDING, is_quantity, mostly, repeats_note
 from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text
 
@@ -34,32 +33,37 @@ class DataRows(NamedTuple):
     skips_repeats: bool  # of the header
 
 
-def records_of(file: File, layout: Layout, data: DataRows) -> Iterator[Record]:
-    return layout.dialect.records(file.lines(), data.lines_above, file.name, whole=True)
+def records_of(file: File, layout: CsvLayout, data: DataRows) -> Iterator[Record]:
+    return layout.dialect.records(file.lines(), data.lines_above, file.name, to_end=True)
 
 
 class CsvQuery:
-    """One reading of a file. Any copy that it makes goes with it."""
+    """One read of a file. A temporary copy lasts as long as this object."""
 
     def __init__(
-        self, file: File, layout: Layout, data: DataRows, threads: int, note: Callable[[str], None]
+        self,
+        file: File,
+        layout: CsvLayout,
+        data: DataRows,
+        threads: int,
+        note: Callable[[str], None],
     ) -> None:
         self._layout, self._data, self._threads, self._note = layout, data, threads, note
         self._file, self._is_copy = file, False
-        if layout.irregular:
+        if layout.needs_rewrite:
             self._copy()
-        self._file = self._file.plain(keep_gzip=True)
-        self._found = survey(self._file)
+        self._file = self._file.materialized(keep_gzip=True)
+        self._scan = scan_bytes(self._file)
 
     def rows(self, numbers: set[int], nullable: set[int], batch_rows: int) -> Iterator[Any]:
-        """Yield batches of every column. In `nullable` columns, gaps with no quotes are null."""
-        if self._found.false_numbers or not self._file.size:
+        """Yield batches of every column. `nullable` columns have null for an unquoted NA."""
+        if self._scan.has_lenient_numbers or not self._file.size:
             numbers = set()
-        gaps = any(row[at] in MISSING for row in self._layout.sample for at in numbers)
-        done = skipped = 0  # rows yielded, which a new attempt passes over
+        has_nulls = any(row[at] in MISSING for row in self._layout.sample for at in numbers)
+        done = skipped = 0  # rows yielded, which a new attempt skips
         while self._file.size:
             seen = skipped = 0
-            nulls = (numbers if gaps else set()) | nullable
+            nulls = (numbers if has_nulls else set()) | nullable
             try:
                 if nulls:
                     self._check_widths()
@@ -72,10 +76,10 @@ class CsvQuery:
                     yield fresh
                 break
             except duckdb.ReadError as error:
-                if numbers and not gaps:
-                    gaps = True
+                if numbers and not has_nulls:
+                    has_nulls = True
                 elif numbers:
-                    numbers, gaps = set(), False
+                    numbers, has_nulls = set(), False
                 else:
                     self._copy(error)
         if skipped:
@@ -88,41 +92,43 @@ class CsvQuery:
                 yield [rows[at] for at in columns]
             n_rows -= len(rows)
 
-    def meaning_of_na(self, columns: set[int]) -> tuple[set[int], set[int]]:
-        """Return the columns in which a quoted NA is a word, and those whose every NA is a gap.
+    def classify_na(self, columns: set[int]) -> tuple[set[int], set[int]]:
+        """Return the columns in which a quoted NA is a word, and those whose every NA is missing.
 
         Quotes tell nothing in a file that quotes every cell, or that quotes NA among numbers too.
         """
         with_word: set[int] = set()
-        if columns and self._found.quoted_na and not self._layout.quotes_all:
+        if columns and self._scan.quoted_na and not self._layout.quotes_all:
             with_word = self._columns_with_quoted_na()
         cells = {at: [row[at] for row in self._layout.sample] for at in with_word}
         if any(mostly(is_quantity, cells[at]) for at in with_word):
             return set(), set()
-        with_word = {at for at in with_word if not mostly(_is_measure, cells[at])}
+        with_word = {at for at in with_word if not mostly(_is_measurement, cells[at])}
         return columns & with_word, (columns & self._layout.quoted) - with_word
 
     def _columns_with_quoted_na(self) -> set[int]:
-        every = range(len(self._layout.names))
-        tests = ", ".join(f"bool_or(c{at} = 'NA')" for at in every)
+        columns = range(len(self._layout.names))
+        tests = ", ".join(f"bool_or(c{at} = 'NA')" for at in columns)
         try:
-            (found,) = self._read(set(), set(every), query=f"SELECT {tests}", quoted_nulls=False)
+            (results,) = self._read(
+                set(), set(columns), query=f"SELECT {tests}", quoted_nulls=False
+            )
         except duckdb.ReadError as error:
             self._copy(error)
             return self._columns_with_quoted_na()
-        return {at for at in every if found[at][0].as_py()}
+        return {at for at in columns if results[at][0].as_py()}
 
     def _copy(self, error: Exception | None = None) -> None:
         if self._is_copy:
             raise GradwoodError(f"{self._file.name} cannot be read as CSV: {error}") from error
         records = records_of(self._file, self._layout, self._data)
-        self._file, notes = regular_copy(records, self._layout, self._file.name)
+        self._file, notes = normalized_copy(records, self._layout, self._file.name)
         self._is_copy = True
         for note in notes:
             self._note(note)
 
     def _check_widths(self) -> None:
-        """DuckDB overlooks a surplus field that spells null, as gaps among numbers must.
+        """DuckDB overlooks a surplus field that equals_header null, as missing numbers must.
 
         A stray delimiter would then shift, unseen, a row that ends in a missing value.
         """
@@ -147,10 +153,10 @@ class CsvQuery:
         query: str = "",
         quoted_nulls: bool = True,
     ) -> Iterator[Any]:
-        every = range(self._layout.width)
-        types = ", ".join(f"c{at}: '{'DOUBLE' if at in numbers else 'VARCHAR'}'" for at in every)
+        columns = range(self._layout.width)
+        types = ", ".join(f"c{at}: '{'DOUBLE' if at in numbers else 'VARCHAR'}'" for at in columns)
         nulls = ", ".join(map(duckdb.literal, MISSING)) if nullable else "chr(1)"  # no null
-        text = ", ".join(f"'c{at}'" for at in every if at not in numbers and at not in nullable)
+        text = ", ".join(f"'c{at}'" for at in columns if at not in numbers and at not in nullable)
         place = f"skip = {self._data.lines_above}, "
         place += f"delim = {duckdb.literal(self._layout.dialect.delimiter)}"
         if self._is_copy:  # DuckDB takes the first line break for the file's kind, even in quotes
@@ -163,17 +169,17 @@ class CsvQuery:
         return duckdb.read(self._file, "read_csv", arguments, self._threads, batch_rows, query)
 
 
-def _is_measure(cell: str) -> bool:
-    """Tell whether text may be a date or a number with a unit, among which NA is a gap."""
+def _is_measurement(cell: str) -> bool:
+    """Tell whether text may be a date or a number with a unit, among which NA is missing."""
     return re.search(r"^\W?[\d.,]+ ?\D+$|\d{4}|\d\D+\d+\D+\d", cell) is not None
 
 
 def _rows_equal_to(columns: list[Arrow], cells: list[str]) -> Array:
     """Return the positions of the rows with these cells, once trimmed."""
-    found = None
+    positions = None
     for values, cell in sorted(zip(columns, cells, strict=True), key=lambda x: is_text(x[0].type)):
-        if found is not None:
-            values = values.take(pa.array(found))
+        if positions is not None:
+            values = values.take(pa.array(positions))
         if is_text(values.type):
             equal = flags(pc.equal(pc.utf8_trim(values, PADDING), cell))
         elif cell in MISSING:
@@ -183,7 +189,7 @@ def _rows_equal_to(columns: list[Arrow], cells: list[str]) -> Array:
                 equal = flags(pc.equal(values, float(cell)))
             except ValueError:  # a word would have stopped the reading of numbers
                 return np.arange(0)
-        found = np.flatnonzero(equal) if found is None else found[equal]
-        if not len(found):
+        positions = np.flatnonzero(equal) if positions is None else positions[equal]
+        if not len(positions):
             break
-    return np.arange(0) if found is None else found
+    return np.arange(0) if positions is None else positions

@@ -1,4 +1,4 @@
-"""CSV and its relatives: which of a file's rows are records, and how its columns are delivered."""
+"""The reader of delimited text: it skips headers and footers, and chooses the column types."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
@@ -24,13 +23,13 @@ from gradwood.tables.readers.layout.footer import (
     may_be_footer,
 )
 from gradwood.tables.readers.layout.numeric_header import header_notes
-from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text, texts
+from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text, texts, with_nulls
 from gradwood.tables.values.numbers import are_versions
 from gradwood.tables.values.options import ReadOptions
 
 _PLAIN = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
-_POINT_BEYOND_DOUBT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)
-_LONGEST_VERSION = 7  # as in 2024.10
+_CLEAR_DECIMAL_POINT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)
+_MAX_VERSION_LENGTH = 7  # as in 2024.10
 _MAX_ROWS_COUNTED = 100_000  # to find a line's number for a note
 
 
@@ -51,7 +50,7 @@ class CsvFile(Part):
             self.advice = " If those are not its column names, give --no-header or --skip-rows."
         self.usual_mark = None if layout.dialect.delimiter == ";" else "."
         self.notes += layout.notes
-        self._data = DataRows(layout.lines_above, False)  # as the last request settled them
+        self._data = DataRows(layout.lines_above, False)  # the data rows of the last request
 
     def sample(self) -> list[Arrow]:
         return [texts(cells) for cells in zip(*self._layout.sample, strict=True)]
@@ -61,7 +60,9 @@ class CsvFile(Part):
             record
             for record in records_of(self._file, self._layout, self._data)
             if is_record(record.cells, self._layout)
-            and not (self._data.skips_repeats and header.spells(record.cells, self._layout.header))
+            and not (
+                self._data.skips_repeats and header.equals_header(record.cells, self._layout.header)
+            )
         )
         try:
             return f"line {next(islice(rows, row, None)).line} of {self.name}"
@@ -79,23 +80,23 @@ class CsvFile(Part):
             self.note(header.second_header_note(f"line {second.line} of {self.name}"))
         self._data = DataRows(above, header.can_repeat(layout.header, layout.sample, trained))
 
-        reading = CsvQuery(self._file, layout, self._data, self._threads, self.note)
-        # Whether NA is a gap matters to a model only where it knows such a category.
-        asked = {at for at in request.columns if not trained or _knows_na(trained.get(at))}
-        declared, undeclared = reading.meaning_of_na(asked)
-        numbers = self._plain_columns(request)
+        query = CsvQuery(self._file, layout, self._data, self._threads, self.note)
+        # Whether NA is missing matters to a model only if it has an NA category.
+        asked = {at for at in request.columns if not trained or _has_na_category(trained.get(at))}
+        declared, undeclared = query.classify_na(asked)
+        numbers = self._numeric_columns(request)
 
         def column(values: Arrow, at: int) -> Arrow:
             if at in declared:
-                return pc.dictionary_encode(_without(values, set(MISSING) - {"NA"}))
-            return _without(values, {"NA"}) if at in undeclared and at not in numbers else values
+                return pc.dictionary_encode(with_nulls(values, set(MISSING) - {"NA"}))
+            return with_nulls(values, {"NA"}) if at in undeclared and at not in numbers else values
 
-        read = reading.rows(numbers, declared, request.batch_rows)
-        for rows in self._without_footer(read, reading, request):
+        read = query.rows(numbers, declared, request.batch_rows)
+        for rows in self._without_footer(read, query, request):
             yield Batch([column(rows[at], at) for at in request.columns], len(rows))
 
     def _without_footer(
-        self, batches: Iterator[Any], reading: CsvQuery, request: Request
+        self, batches: Iterator[Any], query: CsvQuery, request: Request
     ) -> Iterator[Any]:
         """Hold back rows that may be a footer, until data below them shows that they are not."""
         sample, done = self._layout.sample, 0
@@ -117,34 +118,34 @@ class CsvFile(Part):
             [_cells_of(rows, at) for _, rows, at in last],
             sample,
             request.trained,
-            lambda at, columns: reading.text(columns, done + last[at][0], request.batch_rows),
+            lambda at, columns: query.text(columns, done + last[at][0], request.batch_rows),
         )
         kept = int(firsts[-1])
         if count := len(last) - start:
-            kept = filled[-count - 1][0] + 1 if count < len(filled) else 0  # gaps set it apart
+            kept = filled[-count - 1][0] + 1 if count < len(filled) else 0  # skip blank rows too
             row = done + last[start][0]
             place = self.where(row) if row < _MAX_ROWS_COUNTED else super().where(row)
             self.note(footer_note(count, place))
         for first, rows in zip(firsts, held, strict=False):
             yield rows.slice(0, max(0, kept - first))
 
-    def _plain_columns(self, request: Request) -> set[int]:
-        """Return the columns to read as numbers. Whole ones may yet prove to be codes."""
+    def _numeric_columns(self, request: Request) -> set[int]:
+        """Return the columns to read as numbers. Integers may still turn out to be codes."""
         if self._options.decimal == ",":
             return set()
-        plain, has_commas = set(), self._layout.dialect.delimiter == ","
+        numeric, has_commas = set(), self._layout.dialect.delimiter == ","
         for at in set(request.columns) - request.text:
             cells = {row[at] for row in self._layout.sample}.difference(MISSING)
             if cells and all(map(_PLAIN.fullmatch, cells)) and not _are_versions(cells):
-                whole = not any("." in cell for cell in cells)
-                known = whole and at in request.trained and has_commas
-                if known or any(map(_POINT_BEYOND_DOUBT.match, cells)):
-                    plain.add(at)
-        return plain
+                are_integers = not any("." in cell for cell in cells)
+                known = are_integers and at in request.trained and has_commas
+                if known or any(map(_CLEAR_DECIMAL_POINT.match, cells)):
+                    numeric.add(at)
+        return numeric
 
 
 def _end_of_data(rows: Any, sample: list[list[str]]) -> int:
-    """Return the position after the last row that is neither all gaps nor perhaps a footer."""
+    """Return the position after the last row that is neither empty nor a possible footer."""
     if len(rows):
         cells = _cells_of(rows, len(rows) - 1)
         if not header.is_empty(cells) and not may_be_footer(cells, sample):
@@ -171,13 +172,8 @@ def _cells_of(rows: Any, at: int) -> list[str]:
 
 
 def _are_versions(cells: set[str]) -> bool:
-    return max(map(len, cells)) <= _LONGEST_VERSION and are_versions(texts(list(cells)))
+    return max(map(len, cells)) <= _MAX_VERSION_LENGTH and are_versions(texts(list(cells)))
 
 
-def _knows_na(column: TrainedColumn | None) -> bool:
+def _has_na_category(column: TrainedColumn | None) -> bool:
     return column is not None and "NA" in column.categories
-
-
-def _without(values: Arrow, gaps: set[str]) -> Arrow:
-    is_gap = pc.is_in(values, pa.array(sorted(gaps), values.type))
-    return pc.if_else(is_gap, None, values) if pc.any(is_gap).as_py() else values

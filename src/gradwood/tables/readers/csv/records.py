@@ -18,7 +18,7 @@ class Record(NamedTuple):
     line: int  # where it starts, from 1
     last_line: int
     cells: list[str]
-    written: list[str]  # its lines
+    written: list[str]  # its raw lines
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Dialect:
     starts: tuple[int, ...] = ()  # where each column starts in a line, if they are aligned
 
     def records(
-        self, lines: Iterable[str], skip: int, name: str, whole: bool = False
+        self, lines: Iterable[str], skip: int, name: str, to_end: bool = False
     ) -> Iterator[Record]:
         """Yield the records after the first `skip` lines, empty ones too.
 
-        If the lines are a `whole` file, a quote that is left open is an error.
+        If the lines run `to_end` of the file, a quote that is left open is an error.
         """
         if self.padded:
             for number, line in enumerate(islice(lines, skip, None), skip + 1):
@@ -40,8 +40,8 @@ class Dialect:
             return
         written: list[str] = []
 
-        def noted() -> Iterator[str]:
-            for line in chain(islice(lines, skip, None), [_END] * whole):
+        def tracked() -> Iterator[str]:
+            for line in chain(islice(lines, skip, None), [_END] * to_end):
                 written.append(line)
                 yield line
 
@@ -49,11 +49,11 @@ class Dialect:
         padding = self.delimiter != " "
         number = skip + 1
         try:
-            for cells in csv.reader(noted(), delimiter=self.delimiter, skipinitialspace=padding):
+            for cells in csv.reader(tracked(), delimiter=self.delimiter, skipinitialspace=padding):
                 if cells == [_END]:
                     return
                 # An unclosed quote swallows lines as far as the next quote, which then looks stray.
-                if whole and len(written) > 1:
+                if to_end and len(written) > 1:
                     next(csv.reader(written, delimiter=self.delimiter, strict=True))
                 yield Record(number, number + len(written) - 1, cells, written)
                 number, written = number + len(written), []
@@ -69,7 +69,7 @@ class Dialect:
         if '"' not in text:
             return [False] * len(record.cells)
         if self.padded:
-            return [found[1] is not None for found in _WORD.finditer(text)]
+            return [match[1] is not None for match in _WORD.finditer(text)]
         mark, spaces = re.escape(self.delimiter), " *" * (self.delimiter != " ")
         field = rf'{mark}(?:{spaces}(")(?:[^"]|"")*"?)?[^{mark}]*'
         return list(map(bool, re.findall(field, self.delimiter + text)))

@@ -1,4 +1,4 @@
-"""A regular copy of a CSV that DuckDB would refuse or misread, or the line that is broken."""
+"""Rewriting a CSV that DuckDB would refuse or misread, or naming its broken line."""
 
 import csv
 import io
@@ -7,30 +7,32 @@ from collections.abc import Iterable, Iterator
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables.files.input_file import File
 from gradwood.tables.readers.csv.records import Record, words
-from gradwood.tables.readers.csv.sniff import Layout
+from gradwood.tables.readers.csv.sniff import CsvLayout
 from gradwood.tables.readers.layout.footer import may_be_footer
-from gradwood.tables.readers.layout.header import is_empty, is_gap, is_number, mostly
+from gradwood.tables.readers.layout.header import is_empty, is_missing, is_number, mostly
 from gradwood.tables.values.wording import counted
 
 _BLOCK = 1 << 20
-_MIN_FOR_A_HABIT = 3  # fewer short rows are likelier to have lost a field
+_MIN_SHORT_ROWS = 3  # fewer short rows are likelier to have lost a field
 
 
-def is_record(cells: list[str], layout: Layout) -> bool:
-    """Tell a row of gaps from a blank line, which is a gap only in a file of one column."""
+def is_record(cells: list[str], layout: CsvLayout) -> bool:
+    """Tell a row of empty fields from a blank line, which is a record only with one column."""
     if len(layout.names) == 1 or not is_empty(cells):
         return True
     return len(cells) == layout.width if layout.dialect.delimiter in " \t" else len(cells) > 1
 
 
-def regular_copy(records: Iterable[Record], layout: Layout, name: str) -> tuple[File, list[str]]:
+def normalized_copy(
+    records: Iterable[Record], layout: CsvLayout, name: str
+) -> tuple[File, list[str]]:
     """Return a file of the records alone, with commas, CR LF and every field; and any note."""
     short = _ShortRows(layout, name)
     return File.copied(_blocks(records, layout, short, name), name), short.notes()
 
 
 def _blocks(
-    records: Iterable[Record], layout: Layout, short: "_ShortRows", name: str
+    records: Iterable[Record], layout: CsvLayout, short: "_ShortRows", name: str
 ) -> Iterator[bytes]:
     out = io.StringIO()
     writer, width, named = csv.writer(out), layout.width, len(layout.names)
@@ -47,7 +49,7 @@ def _blocks(
             raise _ragged(record, layout, name)
         elif footer or len(cells) < named:
             padded = cells + [""] * (width - len(cells))
-            if len(cells) < named and not footer and short.take(record):
+            if len(cells) < named and not footer and short.accept(record):
                 pass
             elif may_be_footer(padded, layout.sample):
                 footer = footer or record
@@ -60,7 +62,7 @@ def _blocks(
         if "NA" in cells and '"NA"' in "".join(record.written):  # its quotes mean something
             quoted = [*layout.dialect.quoted(record), *[False] * width]
             fields = (
-                '"' + cell.replace('"', '""') + '"' if is_quoted or not is_gap(cell) else cell
+                '"' + cell.replace('"', '""') + '"' if is_quoted or not is_missing(cell) else cell
                 for cell, is_quoted in zip(cells, quoted, strict=False)
             )
             out.write(",".join(fields) + "\r\n")
@@ -80,24 +82,24 @@ class _ShortRows:
     that are mostly empty, or that hold remarks after a column of numbers.
     """
 
-    def __init__(self, layout: Layout, name: str) -> None:
+    def __init__(self, layout: CsvLayout, name: str) -> None:
         self._layout, self._name = layout, name
         self._first: Record | None = None
         self._count, self._ends_empty, self.has_last_value = 0, False, False
         columns = list(zip(*layout.sample, strict=True))[: len(layout.names)]
         self._numeric = [mostly(is_number, cells) for cells in columns]
-        self._fewest = len(layout.names)
+        self._min_fields = len(layout.names)
         for at in reversed(range(1, len(columns))):
             is_rare = 2 * sum(bool(cell.strip()) for cell in columns[at]) < len(columns[at])
             if not is_rare and (self._numeric[at] or not self._numeric[at - 1]):
                 break
-            self._fewest = at
+            self._min_fields = at
 
-    def take(self, record: Record) -> bool:
+    def accept(self, record: Record) -> bool:
         """Count a short row, unless its values seem to be in the wrong columns."""
         cells = record.cells
-        if len(cells) < self._fewest or any(
-            numeric and not (is_number(cell) or is_gap(cell.strip()))
+        if len(cells) < self._min_fields or any(
+            numeric and not (is_number(cell) or is_missing(cell.strip()))
             for cell, numeric in zip(cells, self._numeric, strict=False)
         ):
             return False
@@ -108,7 +110,7 @@ class _ShortRows:
     def notes(self) -> list[str]:
         if self._first is None:
             return []
-        if self._count < _MIN_FOR_A_HABIT and (self._ends_empty or self.has_last_value):
+        if self._count < _MIN_SHORT_ROWS and (self._ends_empty or self.has_last_value):
             raise _ragged(self._first, self._layout, self._name)
         return [
             f"Took the last fields of {counted(self._count, 'row')} to be empty, from line "
@@ -116,7 +118,7 @@ class _ShortRows:
         ]
 
 
-def _ragged(record: Record, layout: Layout, name: str) -> GradwoodError:
+def _ragged(record: Record, layout: CsvLayout, name: str) -> GradwoodError:
     return GradwoodError(
         f"Line {record.line} of {name} is ragged: it has {counted(len(record.cells), 'field')} "
         f"where the table has {len(layout.names)}. Fix the line (a value with "

@@ -35,12 +35,12 @@ def has_row_names(
             return False, []
         raise _ambiguous(header, body[0], dialect, name)
 
-    numbers = [int(cell) for cell in first] if all(map(_is_whole, first)) else []
-    counts = bool(numbers) and numbers == [*range(numbers[0], numbers[0] + len(first))]
-    counts = counts and numbers[0] in (0, 1)
+    numbers = [int(cell) for cell in first] if all(map(_is_integer, first)) else []
+    is_counter = bool(numbers) and numbers == [*range(numbers[0], numbers[0] + len(first))]
+    is_counter = is_counter and numbers[0] in (0, 1)
     quoted = [dialect.quoted(record) for record in body[:50]]
     like_r = all(dialect.quoted(header)) and all(row[0] for row in quoted)
-    like_r = like_r and (counts or not all(map(all, quoted)))  # unless it quotes everything
+    like_r = like_r and (is_counter or not all(map(all, quoted)))  # unless it quotes everything
     indent = len(header.written[0]) - len(header.written[0].lstrip(" "))
     is_indented = dialect.padded and all(r.written[0][:indent].strip() == r.cells[0] for r in body)
     first_name = words_in(header.cells[0])
@@ -53,26 +53,28 @@ def has_row_names(
             return False, []
         rising = len(numbers) > 4 and all(a < b for a, b in pairwise(numbers))
         dense = len(numbers) >= 10 and max(numbers) < 10 * len(numbers)
-        if like_r and counts and not all(all(row[:count]) for row in quoted):
+        if like_r and is_counter and not all(all(row[:count]) for row in quoted):
             return True, []
-        if like_r or (counts and len(first) > 1) or rising or dense:
+        if like_r or (is_counter and len(first) > 1) or rising or dense:
             raise _ambiguous(header, body[0], dialect, name)
         return False, [f"{place} Their last field, which is empty, was left out."]
     # If the first name is `id`, it is the last name that is absent, unless ids follow too.
-    is_own = first_name & _KEY_WORDS and not _could_name_rows([it.cells[1] for it in body])
-    if like_r and numbers and not is_own:
+    first_is_key = first_name & _KEY_WORDS and not _could_name_rows(
+        [record.cells[1] for record in body]
+    )
+    if like_r and numbers and not first_is_key:
         return True, []
-    if (like_r or (counts and len(first) > 2)) and not is_own:
+    if (like_r or (is_counter and len(first) > 2)) and not first_is_key:
         return True, [f"{place} Their first field was taken for row names."]
     raise _ambiguous(header, body[0], dialect, name)
 
 
-def _is_whole(cell: str) -> bool:
+def _is_integer(cell: str) -> bool:
     return re.fullmatch(r"[0-9]{1,18}", cell) is not None
 
 
 def _could_name_rows(cells: list[str]) -> bool:
-    are_fractions = all(map(is_number, cells)) and sum(map(_is_whole, cells)) <= len(cells) / 2
+    are_fractions = all(map(is_number, cells)) and sum(map(_is_integer, cells)) <= len(cells) / 2
     return all(cells) and len(set(cells)) == len(cells) and not are_fractions
 
 

@@ -1,7 +1,6 @@
 """The dialect, title and header of a delimited file, from its first lines.
 
-DuckDB is told all of this rather than asked: left to guess, it takes a file with one ragged row
-for a single column.
+DuckDB's sniffer is not used: it takes a file with one ragged row for a single column.
 """
 
 import re
@@ -19,13 +18,13 @@ from gradwood.tables.readers.layout.header import (
     find_header,
     has_numbers,
     is_empty,
-    is_gap,
+    is_missing,
     is_second_header,
     title_note,
     usual_width,
 )
-from gradwood.tables.readers.layout.numeric_header import Verdict, judge_header
-from gradwood.tables.values.names import tidy_names
+from gradwood.tables.readers.layout.numeric_header import HeaderVerdict, judge_header
+from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
 
 _SAMPLE_CHARACTERS = 1 << 18
@@ -33,39 +32,39 @@ _MIN_SAMPLE_LINES = 20
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     dialect: Dialect
     names: list[str]
     header: list[str]  # as written, trimmed; empty if there is none
     header_line: int
-    verdict: Verdict  # on whether the header is one
+    verdict: HeaderVerdict  # whether the header row is names or data
     lines_above: int  # to the end of the header
     second_header: Record | None  # units or descriptions
     width: int  # fields in a row; any beyond the names are empty
     notes: list[str]  # on what was skipped or guessed
     sample: list[list[str]]  # the first rows that have every field
-    quotes_all: bool  # every cell of them
+    quotes_all: bool  # whether every cell of the sample is quoted
     quoted: set[int]  # otherwise, the columns that have quotes around every value
-    irregular: bool  # in a way that DuckDB would misread rather than refuse
+    needs_rewrite: bool  # whether DuckDB would misread the file rather than refuse it
 
 
-def find_layout(file: File, options: ReadOptions) -> Layout:
+def find_layout(file: File, options: ReadOptions) -> CsvLayout:
     skip = options.skip_rows or 0
-    lines, whole = _first_lines(file, skip)
+    lines, is_complete = _first_lines(file, skip)
     delimiter = options.delimiter
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)):
         delimiter, lines, skip = delimiter or declared[1], lines[1:], skip + 1  # Excel's hint
     dialect = find_dialect(lines, delimiter, file.name)
 
     records = list(dialect.records([""] * skip + lines, skip, file.name))
-    if not whole and len(records) > 1:
+    if not is_complete and len(records) > 1:
         records.pop()  # it may be cut short
     with_fields = [record for record in records if len(record.cells) > 1]
     records = [record for record in records if not is_empty(record.cells)]
     if not (records := records or with_fields * (not options.header)):
         raise GradwoodError(f"{file.name} is empty{f' after line {skip}' if skip else ''}.")
     header, second, notes = records[0], None, []
-    verdict: Verdict = "names"
+    verdict: HeaderVerdict = "names"
     if options.header:
         searches = options.skip_rows is None
         at = _find_header(records, dialect) if searches else 0
@@ -94,9 +93,9 @@ def find_layout(file: File, options: ReadOptions) -> Layout:
     padded_quotes = re.search(rf'(?m)(?:^|{re.escape(dialect.delimiter)}) {{2,}}"', "".join(lines))
     ragged = any(len(row) != width for row in body)
     quotes_all, quoted = _quoting(records, dialect, len(names))
-    return Layout(
+    return CsvLayout(
         dialect,
-        tidy_names(names, f"Line {header.line} of {file.name}", *NO_HEADER_ADVICE),
+        clean_names(names, f"Line {header.line} of {file.name}", *NO_HEADER_ADVICE),
         [name.strip() for name in names if options.header],
         header.line,
         verdict,
@@ -134,11 +133,15 @@ def _find_header(records: list[Record], dialect: Dialect) -> int:
 
 
 def _quoting(records: list[Record], dialect: Dialect, count: int) -> tuple[bool, set[int]]:
-    """Return whether every cell has quotes, and the columns in which only gaps lack them."""
-    rows = [(it.cells[:count], dialect.quoted(it)) for it in records if len(it.cells) >= count]
+    """Return whether every cell is quoted, and the columns with only missing values unquoted."""
+    rows = [
+        (record.cells[:count], dialect.quoted(record))
+        for record in records
+        if len(record.cells) >= count
+    ]
     columns = set(range(count)) if any(any(marks) for _, marks in rows) else set()
     for cells, marks in rows:
-        columns = {at for at in columns if marks[at] or is_gap(cells[at])}
+        columns = {at for at in columns if marks[at] or is_missing(cells[at])}
     return bool(columns) and all(all(marks[:count]) for _, marks in rows), columns
 
 

@@ -13,7 +13,13 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.readers.base import Trained
-from gradwood.tables.readers.layout.header import Row, has_known_cell, is_gap, is_quantity, mostly
+from gradwood.tables.readers.layout.header import (
+    Row,
+    has_known_cell,
+    is_missing,
+    is_quantity,
+    mostly,
+)
 from gradwood.tables.values.arrow import Arrow, Cells, texts
 from gradwood.tables.values.numbers import read_both_ways
 from gradwood.tables.values.wording import counted
@@ -21,7 +27,7 @@ from gradwood.tables.values.wording import counted
 MAX_FOOTER_ROWS = 20
 
 #: Given a position among the last rows and some columns, yields their text above it, in batches.
-Above = Callable[[int, list[int]], Iterable[list[Arrow]]]
+RowsAbove = Callable[[int, list[int]], Iterable[list[Arrow]]]
 
 _TOTAL = re.compile(
     r"(?:(?:grand )?totals?|sum|summe|gesamt|totaal|totale|合计|合計|(average|mean|median))"
@@ -35,7 +41,7 @@ _MIN_ROWS_TOTALLED = 10  # in fewer, a row may add up by chance
 
 
 def may_be_footer(row: Row, sample: Sequence[Row]) -> bool:
-    """Tell whether a row is worth a closer look, given the table's first rows."""
+    """Tell whether a row may be a footer, given the table's first rows."""
     filled = _filled(row)
     if not filled:
         return False
@@ -43,29 +49,31 @@ def may_be_footer(row: Row, sample: Sequence[Row]) -> bool:
     if _TOTAL.fullmatch(cell):
         alike = sum(other[at].strip() == cell for other in sample)
         return alike <= 1 and len(sample) > _MIN_ROWS_TOTALLED
-    if _adds_up(row, sample):
+    if _sums_sample(row, sample):
         return True
     if len(filled) > 1 or at > 0 or len(row) < 2 or not _FOOTNOTE.match(cell):
         return False
     data = [other[0].strip() for other in sample if len(_filled(other)) > 1]
-    if len(row) == 2:  # where a record with one gap would look the same
+    if len(row) == 2:  # where a record with one empty cell would look the same
         return mostly(is_quantity, data)
     return bool(data) and not any(map(_FOOTNOTE.match, data))
 
 
-def footer_start(last: Sequence[Row], sample: Sequence[Row], trained: Trained, above: Above) -> int:
+def footer_start(
+    last: Sequence[Row], sample: Sequence[Row], trained: Trained, above: RowsAbove
+) -> int:
     """Return where the footer starts among a table's last rows, which all `may_be_footer`."""
     known = [at for at, row in enumerate(last) if _has_known_caption(row, trained)]
     start = max(known, default=-1) + 1
     while start < len(last):
         columns = sorted({at for row in last[start:] for at, _ in _filled(row)})
-        evidence = [_Evidence(row) for row in last[start:]]
+        candidates = [_FooterCandidate(row) for row in last[start:]]
         for batch in above(start, columns):
             for at, values in zip(columns, batch, strict=True):
                 cells = Cells(values)
-                for one in evidence:
-                    one.add(at, cells)
-        records = [at for at, one in enumerate(evidence) if not one.is_footer(sample)]
+                for candidate in candidates:
+                    candidate.add(at, cells)
+        records = [at for at, candidate in enumerate(candidates) if not candidate.is_footer(sample)]
         if not records:
             break
         start += records[0] + 1  # and it counts towards the totals below it
@@ -76,7 +84,7 @@ def footer_note(count: int, place: str) -> str:
     return f"Skipped {counted(count, 'row')} of totals or footnotes, from {place} to the end."
 
 
-class _Evidence:
+class _FooterCandidate:
     """How one row compares with all those above it."""
 
     def __init__(self, row: Row) -> None:
@@ -84,7 +92,7 @@ class _Evidence:
         self._caption_at, self._caption = _caption(row)
         rest = [(at, cell) for at, cell in _filled(row) if at != self._caption_at]
         self._recurs = False
-        self._totals = {at: _Total(cell) for at, cell in rest if not is_gap(cell)}
+        self._totals = {at: _TotalCandidate(cell) for at, cell in rest if not is_missing(cell)}
         self._has_words = not all(total.is_number for total in self._totals.values())
         self._totals = {at: total for at, total in self._totals.items() if total.is_number}
 
@@ -106,11 +114,11 @@ class _Evidence:
         if mostly(is_quantity, columns.get(self._caption_at, ())):
             return True
         totals = list(self._totals.values())
-        if not caption[1] and totals and 2 * sum(it.is_sum() for it in totals) >= len(totals):
+        if not caption[1] and totals and 2 * sum(total.is_sum() for total in totals) >= len(totals):
             return True
         if self._has_words:
             return False
-        if totals and all(total.is_sum() or total.is_centre() for total in totals):
+        if totals and all(total.is_sum() or total.is_average() for total in totals):
             return True
         # Its numbers may be out of date, but it leaves out words that no record does.
         return any(
@@ -121,7 +129,7 @@ class _Evidence:
         )
 
 
-class _Total:
+class _TotalCandidate:
     """A cell that may be its column's sum, mean or median, with either decimal mark."""
 
     def __init__(self, cell: str) -> None:
@@ -142,7 +150,7 @@ class _Total:
     def is_sum(self) -> bool:
         return bool((self._is_near(self._sum) & (self._not_zero > 1) & (self._value != 0)).any())
 
-    def is_centre(self) -> bool:
+    def is_average(self) -> bool:
         is_median = np.maximum(self._below, self._over) <= self._count / 2
         is_mean = self._is_near(self._sum / np.maximum(self._count, 1))
         return bool(((is_median | is_mean) & (self._count > 0) & ~np.isnan(self._value)).any())
@@ -161,7 +169,7 @@ def _has_known_caption(row: Row, trained: Trained) -> bool:
     return has_known_cell(row[: _caption(row)[0] + 1], trained)
 
 
-def _adds_up(row: Row, sample: Sequence[Row]) -> bool:
+def _sums_sample(row: Row, sample: Sequence[Row]) -> bool:
     """Tell whether a row has at most a caption, and the sums of the sample's other rows."""
 
     def is_sum(at: int, value: float) -> bool:

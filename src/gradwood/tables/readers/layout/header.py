@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from gradwood.runtime.errors import Option
 from gradwood.tables.readers.base import Trained, TrainedColumn
 from gradwood.tables.values.arrow import MISSING
-from gradwood.tables.values.numbers import NO_VALUE
+from gradwood.tables.values.numbers import MISSING_AMONG_NUMBERS
 from gradwood.tables.values.wording import counted
 
 Row = Sequence[str]
@@ -23,7 +23,7 @@ _VALUE = re.compile(r"\W*(?:\d|inf(?:inity)?$)", re.IGNORECASE)  # unlike the un
 _QUANTITY = re.compile(r"\W{0,3}\d[\d\W_TZeE]*(?:[AP]M)?")
 _DIGITS = re.compile(r"\d+")
 # What people write in place of a number, and never as its unit.
-_NO_READING = re.compile(
+_NO_MEASUREMENT = re.compile(
     r"unknown|missing|pending|refused|failed|error|invalid|absent|withheld|trace|tb[acd]|n\.?d\.?"
     r"|(?:not|no) .*|[<>]\s*\w+|b[dl]l|lo[dq]",
     re.IGNORECASE,
@@ -59,10 +59,10 @@ def find_header(rows: Sequence[Row]) -> int:
     if len(rows[first]) == width and filled[first] >= named:
         return first
     # A wordy title, or headings over groups of columns, if a full row of words follows it and
-    # numbers follow that. Otherwise it is a header with a fault, which is for the reader to name.
+    # numbers follow that. Otherwise it is a malformed header, which the reader will report.
     for at in [at for at in candidates[1:] if len(rows[at]) == width][:3]:
         below = [row for row in rows[at + 1 : at + 6] if len(row) == width]
-        if has_numbers(rows[at]) or any(is_gap(cell) for cell in rows[at] if cell.strip()):
+        if has_numbers(rows[at]) or any(is_missing(cell) for cell in rows[at] if cell.strip()):
             break
         if filled[at] >= named and any(map(has_numbers, below)):
             return at
@@ -89,9 +89,9 @@ def is_second_header(row: Row, below: Sequence[Row]) -> bool:
         return False
     over_numbers, elsewhere = set(), False
     for at, cell in enumerate(map(str.strip, row)):
-        if is_gap(cell):
+        if is_missing(cell):
             continue
-        if _VALUE.match(cell) or _NO_READING.fullmatch(cell):
+        if _VALUE.match(cell) or _NO_MEASUREMENT.fullmatch(cell):
             return False
         values = [other[at].strip() for other in below]
         if cell in values or (_DIGITS.search(cell) and _shape(cell) in map(_shape, values)):
@@ -111,7 +111,7 @@ def second_header_note(place: str) -> str:
 
 
 def can_repeat(header: Row, sample: Sequence[Row], trained: Trained) -> bool:
-    """Tell whether a row that spells the header is the header again, as in files that were joined.
+    """Tell whether a row equal to the header is a repeat of it, as in concatenated files.
 
     Under one name, or names that are all numbers or all values of their columns, it may be data.
     """
@@ -119,11 +119,11 @@ def can_repeat(header: Row, sample: Sequence[Row], trained: Trained) -> bool:
         return False
     if trained and all(is_known(header[at], column) for at, column in trained.items()):
         return False
-    others = [row for row in sample if not spells(row, header)]
+    others = [row for row in sample if not equals_header(row, header)]
     return not all(any(row[at].strip() == name for row in others) for at, name in enumerate(header))
 
 
-def spells(row: Row, header: Row) -> bool:
+def equals_header(row: Row, header: Row) -> bool:
     return len(row) >= len(header) and all(
         cell.strip(PADDING) == name for cell, name in zip(row, header, strict=False)
     )
@@ -134,18 +134,20 @@ def repeats_note(count: int, name: str) -> str:
 
 
 def is_known(cell: str, column: TrainedColumn) -> bool:
-    """Tell whether a model met this word in the column's data."""
+    """Tell whether this word was in the column's training data."""
     word = cell.strip().casefold()
     return any(word == known.casefold() for known in (*column.categories, *column.missing_words))
 
 
 def has_known_cell(row: Row, trained: Trained) -> bool:
-    words = ((at, cell) for at, cell in enumerate(row) if not is_gap(cell) and not is_number(cell))
+    words = (
+        (at, cell) for at, cell in enumerate(row) if not is_missing(cell) and not is_number(cell)
+    )
     return any(at in trained and is_known(cell, trained[at]) for at, cell in words)
 
 
-def is_gap(cell: str) -> bool:
-    return cell in MISSING or cell.lower() in NO_VALUE
+def is_missing(cell: str) -> bool:
+    return cell in MISSING or cell.lower() in MISSING_AMONG_NUMBERS
 
 
 def is_number(cell: str) -> bool:
@@ -163,7 +165,7 @@ def has_numbers(row: Row) -> bool:
 
 def mostly(test: Callable[[str], bool], cells: Iterable[str]) -> bool:
     """Tell whether a column has values, and all but a few, such as a footer's, pass a test."""
-    values = [cell for cell in cells if not is_gap(cell.strip())]
+    values = [cell for cell in cells if not is_missing(cell.strip())]
     return sum(map(test, values)) > 0.8 * len(values)
 
 

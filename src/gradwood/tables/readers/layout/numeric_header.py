@@ -6,28 +6,28 @@ from typing import Literal
 
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables.readers.base import Trained
-from gradwood.tables.readers.layout.header import Row, is_gap, is_number, mostly
+from gradwood.tables.readers.layout.header import Row, is_missing, is_number, mostly
 
-Verdict = Literal["names", "unsure", "data"]
+HeaderVerdict = Literal["names", "unsure", "data"]
 
 
-def judge_header(row: Row, below: Sequence[Row]) -> Verdict:
+def judge_header(row: Row, below: Sequence[Row]) -> HeaderVerdict:
     cells = [cell.strip() for cell in row]
     if not any(map(is_number, cells)):
         return "names"
     rows = [other for other in below[:200] if len(other) >= len(row) and other != row]
     numbers, columns = [], []
     for at, cell in enumerate(cells):
-        values = [value for other in rows if not is_gap(value := other[at].strip())]
+        values = [value for other in rows if not is_missing(value := other[at].strip())]
         if is_number(cell):
             numbers.append(cell)
             columns.append(list(filter(is_number, values)))
-        elif not is_gap(cell) and mostly(is_number, values):
+        elif not is_missing(cell) and mostly(is_number, values):
             return "names"
     words = [
         (cell, [other[at].strip() for other in rows])
         for at, cell in enumerate(cells)
-        if not (is_number(cell) or is_gap(cell))
+        if not (is_number(cell) or is_missing(cell))
     ]
     if any(cell in column for cell, column in words):
         return "data"
@@ -40,11 +40,13 @@ def judge_header(row: Row, below: Sequence[Row]) -> Verdict:
     return verdict
 
 
-def _judge_numbers(numbers: list[str], columns: list[list[str]], starts_blank: bool) -> Verdict:
+def _judge_numbers(
+    numbers: list[str], columns: list[list[str]], starts_blank: bool
+) -> HeaderVerdict:
     values_of = list(map(_value, numbers))
     steps = {round(b - a, 9) for a, b in pairwise(values_of)}
     in_order = all(step > 0 for step in steps) or all(step < 0 for step in steps)
-    unlike = 2 * sum(map(_is_unlike, numbers, columns)) > len(numbers)
+    unlike = 2 * sum(map(_is_unlike_numbers, numbers, columns)) > len(numbers)
     if numbers == [str(at) for at in range(len(numbers))]:  # as pandas names them
         return "names" if unlike or starts_blank else "unsure"
     if all(map(_is_year, numbers)) and in_order:
@@ -58,9 +60,11 @@ def _judge_numbers(numbers: list[str], columns: list[list[str]], starts_blank: b
     return "unsure" if is_series else "data"
 
 
-def header_notes(verdict: Verdict, place: str, trained: Trained) -> list[str]:
-    """Refuse a header that is data, unless a model learnt from columns of these very names."""
-    if verdict == "names" or any(it.low is not None or it.categories for it in trained.values()):
+def header_notes(verdict: HeaderVerdict, place: str, trained: Trained) -> list[str]:
+    """Refuse a header that is data, unless a model learnt from columns with these names."""
+    if verdict == "names" or any(
+        column.low is not None or column.categories for column in trained.values()
+    ):
         return []
     if verdict == "unsure":
         return [f"Took the numbers on {place} for names. If they are data, give --no-header."]
@@ -76,8 +80,8 @@ def header_notes(verdict: Verdict, place: str, trained: Trained) -> list[str]:
 
 def _value(cell: str) -> float:
     """Return a number well enough to compare it, whatever its separators mean."""
-    whole, mark, rest = cell.replace(",", ".").rpartition(".")
-    return float(whole.replace(".", "") + mark + rest)
+    integer, mark, rest = cell.replace(",", ".").rpartition(".")
+    return float(integer.replace(".", "") + mark + rest)
 
 
 def _is_year(cell: str) -> bool:
@@ -86,14 +90,16 @@ def _is_year(cell: str) -> bool:
 
 def _is_unlike_words(cell: str, column: list[str]) -> bool:
     """Tell whether a word that is not in a column is unlike it: its values repeat, or are codes."""
-    are_codes = all(any(map(str.isdigit, it)) for it in column) and not any(map(str.isdigit, cell))
+    are_codes = all(any(map(str.isdigit, value)) for value in column) and not any(
+        map(str.isdigit, cell)
+    )
     return len(column) > 4 and (are_codes or 4 * len(set(column)) <= len(column))
 
 
-def _is_unlike(cell: str, column: list[str]) -> bool:
-    """Tell whether a number is whole above fractions or words, or far from the rest."""
+def _is_unlike_numbers(cell: str, column: list[str]) -> bool:
+    """Tell whether a number is an integer above fractions or words, or far from the rest."""
     if not column or (
-        cell.isdecimal() and mostly(lambda it: not it.lstrip("-").isdecimal(), column)
+        cell.isdecimal() and mostly(lambda value: not value.lstrip("-").isdecimal(), column)
     ):
         return True
     low, high = min(map(_value, column)), max(map(_value, column))
