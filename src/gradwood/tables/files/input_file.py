@@ -3,7 +3,6 @@
 import codecs
 import io
 import os
-import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -84,22 +83,32 @@ class File:
 
     def lines(self) -> Iterator[str]:
         """Yield the lines with their ends, or name the one that is not text."""
-        with io.TextIOWrapper(self.open(), "utf-8-sig", newline="") as text:
-            number = 0
-            try:
-                for number, line in enumerate(iter(partial(text.readline, MAX_LINE_BYTES), ""), 1):
-                    if "\0" in line or len(line) >= MAX_LINE_BYTES:
-                        raise _bad_line(f"Line {number} of {self.name}", line)
-                    yield line
-            except UnicodeDecodeError as error:  # in a block that starts within the next line
-                number += 1 + len(re.findall(rb"\r\n?|\n", error.object[: error.start]))
-                raise GradwoodError(
-                    f"Line {number} of {self.name} is not UTF-8 text. Give its encoding, such as ",
-                    Option("encoding", "cp1252"),
-                    " (Excel's CSV in western countries) or ",
-                    Option("encoding", "utf-16"),
-                    ".",
-                ) from error
+        # Latin-1 only splits the bytes at every kind of line end. Each line is decoded below.
+        with io.TextIOWrapper(self.open(), "latin-1", newline="") as stream:
+            for number, raw in enumerate(iter(partial(stream.readline, MAX_LINE_BYTES), ""), 1):
+                if len(raw) >= MAX_LINE_BYTES:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} is longer than the limit of "
+                        f"{MAX_LINE_BYTES:,} bytes. Save the table as Parquet."
+                    )
+                try:
+                    line = raw.encode("latin-1").decode("utf-8" if number > 1 else "utf-8-sig")
+                except UnicodeDecodeError as error:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} is not UTF-8 text. Give its encoding: ",
+                        Option("encoding", "cp1252"),
+                        " for Excel's CSV in western countries, or another such as ",
+                        Option("encoding", "utf-16"),
+                        ".",
+                    ) from error
+                if "\0" in line:
+                    raise GradwoodError(
+                        f"Line {number} of {self.name} has NUL bytes, which UTF-8 text does not. "
+                        "Remove them, or give ",
+                        Option("encoding", "utf-16-le"),
+                        " if that is its encoding.",
+                    )
+                yield line
 
     def materialized(self, keep_gzip: bool = False) -> "File":
         """Return this file, or a decompressed UTF-8 copy, for a library that reads by path."""
@@ -151,15 +160,6 @@ class File:
             return open(self.stored, "rb")
         except OSError as error:
             raise GradwoodError(f"{self.name} cannot be read: {error.strerror}.") from error
-
-
-def _bad_line(place: str, line: str) -> GradwoodError:
-    if "\0" in line:
-        problem = f"{place} has NUL bytes, which UTF-8 text does not. Remove them, or give "
-        return GradwoodError(problem, Option("encoding", "utf-16-le"), " if that is its encoding.")
-    return GradwoodError(
-        f"{place} is longer than the limit of {MAX_LINE_BYTES:,} bytes. Save the table as Parquet."
-    )
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

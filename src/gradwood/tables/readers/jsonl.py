@@ -122,6 +122,6 @@ class JsonFile(Part):
                 record = None
             if not isinstance(record, dict):
                 raise GradwoodError(
-                    f"{self.name} cannot be read as JSON Lines: line {number} is not one complete "
+                    f"{self.name} cannot be read as JSON Lines: line {number} is not one whole "
                     f"object. Fix or remove it.{self.advice}"
                 )

@@ -128,7 +128,7 @@ class CsvQuery:
             self._note(note)
 
     def _check_widths(self) -> None:
-        """DuckDB overlooks a surplus field that equals_header null, as missing numbers must.
+        """DuckDB overlooks a surplus field that spells null, as missing numbers must.
 
         A stray delimiter would then shift, unseen, a row that ends in a missing value.
         """
