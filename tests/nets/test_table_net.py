@@ -1,5 +1,6 @@
 """The net for tables, on plain arrays."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -172,6 +173,15 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     resumed, unbroken = run(parts, resume=tmp_path), run(parts)
     np.testing.assert_array_equal(resumed.held_out, unbroken.held_out)
     assert resumed.scores == unbroken.scores
+
+
+@pytest.mark.parametrize("metric", ["", "rmsle"])
+def test_a_restored_net_predicts_the_same(metric):
+    x, y = table(60)
+    parts, target = [Part(x, np.exp(y))], Target("regression", (0, 9), 1.5, 1.2, metric=metric)
+    net = train(parts, parts, CATEGORICAL, target, [1.5], RECIPE, np.mean).predictor
+    restored = net.restore(json.loads(json.dumps(net.describe())), net.arrays(), x.shape[1])
+    np.testing.assert_array_equal(restored.predict(x), net.predict(x))
 
 
 def test_the_callers_torch_is_left_as_it_was():

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -49,21 +50,21 @@ class Predictor:
     def restore(
         cls, record: Mapping[str, Any], arrays: Mapping[str, Array], n_features: int
     ) -> "Predictor":
-        """Rebuild a net from a file's contents. Raises ValueError, KeyError or TypeError."""
+        """Rebuild a net from a file's contents. Damage raises ValueError or KeyError."""
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("the net holds numbers that are not finite")
-        inputs = InputMap(**_under("inputs.", arrays))
+        inputs = InputMap(*(arrays[f"inputs.{field.name}"] for field in fields(InputMap)))
         inputs.check(n_features)
-        shape, entry = Shape(**record["shape"]), record["target"]
-        center, spread = float(entry["center"]), float(entry["spread"])
-        least, most = map(float, entry["bounds"])
-        quantiles = tuple(map(float, entry["quantiles"]))
-        target = Target(entry["task"], (least, most), center, spread, quantiles)
-        if target.task not in NET_TASKS or not np.isfinite([center, spread, least, most]).all():
+        shape = msgspec.convert(record["shape"], Shape)
+        target = msgspec.convert(record["target"], Target)
+        scale = [target.center, target.spread, *target.bounds]
+        is_complete = record["target"].keys() >= {"center", "spread", "bounds", "quantiles"}
+        if not (is_complete and target.task in NET_TASKS and np.isfinite(scale).all()):
             raise ValueError("the net's target is not one that it can learn")
-        if not all(isinstance(size, int) and 0 < size < 2**20 for size in vars(shape).values()):
+        if not all(0 < size < 2**20 for size in vars(shape).values()):
             raise ValueError("the net's shape is impossible")
-        weights = {name: torch.tensor(it) for name, it in _under("network.", arrays).items()}
+        names = [name.removeprefix("network.") for name in arrays if name.startswith("network.")]
+        weights = {name: torch.tensor(arrays[f"network.{name}"]) for name in names}
         if any(tensor.dtype is not torch.float32 for tensor in weights.values()):
             raise ValueError("the net's weights are not float32")
         try:
@@ -73,10 +74,6 @@ class Predictor:
         except RuntimeError as error:
             raise ValueError("the net's weights do not fit its shape") from error
         return cls(inputs, network, target)
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix(prefix): it for name, it in arrays.items() if name.startswith(prefix)}
 
 
 @contextmanager

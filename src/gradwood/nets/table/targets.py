@@ -27,10 +27,10 @@ class Target:
     """
 
     task: str
-    bounds: Sequence[float] = (0.0, 1.0)
+    bounds: tuple[float, float] = (0.0, 1.0)
     center: float = 0.0
     spread: float = 1.0
-    quantiles: Sequence[float] = ()
+    quantiles: tuple[float, ...] = ()
     metric: str = ""
     slope: float = 1.0
 
