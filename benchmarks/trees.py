@@ -1,4 +1,4 @@
-"""Measure boosted trees beside their peers, and write the results into docs/benchmarks.md.
+"""Measure boosted trees beside their peers, and write docs/reference/benchmarks.md's tables.
 
     python benchmarks/trees.py [SECTION ...] [--threads N] [--budget SECONDS]
 
@@ -139,20 +139,10 @@ def scaling(threads, budget):
                 race(replace(job, threads=count), ["gradwood"], budget / 8)["gradwood"][0]
                 for count in (1, 2)
             )
-            yield [f"`{shape}`", f"{one:.3g}", f"{two:.3g}", f"{one / two:.2f}×"]
+            yield [f"`{shape}`", f"{one / two:.2f}×"]
 
     ceilings.warm_up(threads)
-    return table(("Shape", "1 thread, s", "2 threads, s", "Speed-up"), rows())
-
-
-def haswell(threads, budget):
-    def rows():
-        for shape in jobs.shape_names():
-            arguments = (ceilings.race_shape, shape, threads, budget / 4)
-            result = ceilings.in_fresh_process(*arguments, environment=ceilings.HASWELL)
-            yield [f"`{shape}`", *pair_cells(result)]
-
-    return table(("Shape", *PAIR), rows())
+    return table(("Shape", "Speed-up on two threads"), rows())
 
 
 def histogram(threads, budget):
@@ -166,17 +156,7 @@ def histogram(threads, budget):
 
 SECTIONS = {
     section.__name__: section
-    for section in (
-        machine,
-        shapes,
-        tables,
-        variants,
-        prediction,
-        memory,
-        scaling,
-        haswell,
-        histogram,
-    )
+    for section in (machine, shapes, tables, variants, prediction, memory, scaling, histogram)
 }
 
 
@@ -186,7 +166,7 @@ def main():
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--budget", type=float, default=20, help="seconds of repeats for a shape")
     options = parser.parse_args()
-    page = DOCS / "benchmarks.md"
+    page = DOCS / "reference" / "benchmarks.md"
     for name in options.sections or SECTIONS:
         print(f"\n{name}", flush=True)
         text = SECTIONS[name](options.threads, options.budget)

@@ -1,11 +1,11 @@
-"""The examples in docs/xgboost.md run. Those for shap and Optuna skip without them."""
+"""The examples in the guide for XGBoost users run. Those for shap and Optuna skip without them."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "docs" / "xgboost.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "guide" / "from-xgboost.md").read_text("utf-8")
 FIRST, *OTHERS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
