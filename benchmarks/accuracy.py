@@ -1,11 +1,11 @@
 """Test loss and training time of the defaults, over default CatBoost's.
 
-    python benchmarks/accuracy.py FOLDER [--model trees] [--tables adult magic]
+    python benchmarks/accuracy.py FOLDER [--model trees] [--collection NAME] [--tables adult magic]
 
-FOLDER has splits.py, and tables/ with index.json and baselines.json. CatBoost is trained in the
-same run on the same threads; --stored takes its loss from baselines.json instead, and gives no
-ratio of times. With --log, each table's figures are added to a file and tables that it already
-holds are not run again, so a long run can be made in parts.
+FOLDER has splits.py, and a sub-folder for each collection of tables, with index.json and
+baselines.json. CatBoost is trained in the same run on the same threads; --stored takes its loss
+from baselines.json instead, and gives no ratio of times. With --log, each table's figures are added
+to a file and tables that it already holds are not run again, so a long run can be made in parts.
 
 A blend trains the very members that `trees` and `net` would, so by default one fit gives all three.
 Each member's time is that of the whole fit, less the training of the other member.
@@ -19,6 +19,7 @@ import time
 import warnings
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -121,7 +122,7 @@ def geometric_mean(values):
 
 
 def show(results, kinds):
-    """Print the table of docs/accuracy.md, from each table's results by kind of model."""
+    """Print the table of docs/reference/accuracy.md, from each table's results by kind of model."""
 
     def ratios(kind, figure):
         return [it[kind][figure] / it["catboost"].get(figure, np.nan) for it in results.values()]
@@ -156,6 +157,7 @@ def main():
     parser.add_argument("--effort", default="normal")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--no-refit", action="store_true")
+    parser.add_argument("--collection", default="tables")
     parser.add_argument("--tables", nargs="+")
     parser.add_argument("--threads", type=int, default=thread_count())
     parser.add_argument("--stored", action="store_true")
@@ -164,8 +166,10 @@ def main():
     warnings.simplefilter("ignore", DataWarning)
 
     splits = runpy.run_path(str(options.folder / "splits.py"))
+    collection = options.folder / options.collection
+    splits["load"] = partial(splits["load"], folder=collection)
     index, baselines = (
-        json.loads((options.folder / "tables" / f"{name}.json").read_text("utf-8"))
+        json.loads((collection / f"{name}.json").read_text("utf-8"))
         for name in ("index", "baselines")
     )
     names = options.tables or [name for name in index if baselines.get(name, {}).get("catboost")]
@@ -192,6 +196,7 @@ def main():
         keywords |= {
             "set": dict(it.split("=") for it in options.set),
             "refit": not options.no_refit,
+            "time": index[name].get("time_column"),
         }
         if options.model not in results[name]:
             record(name, run_gradwood(splits, name, task, options.model, **keywords))
