@@ -1,10 +1,9 @@
-"""What training runs up against: memory, the instruction set, and one memory update per cell.
+"""What training runs up against: memory, and one memory update per cell.
 
-Memory and the instruction set are measured in a fresh process, which runs this file.
+Memory is measured in a fresh process, which runs this file.
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -13,17 +12,12 @@ from pathlib import Path
 
 import jobs
 import numpy as np
-from boosters import LIBRARIES, race
-
-HASWELL = {
-    "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "+avx,+avx2,+bmi,+bmi2,+cmov,+f16c,+fma,+lzcnt,+popcnt,+sse4.2",
-}
+from boosters import LIBRARIES
 
 
-def in_fresh_process(function, *arguments, environment=()):
+def in_fresh_process(function, *arguments):
     command = [sys.executable, __file__, function.__name__, json.dumps(arguments)]
-    return json.loads(subprocess.check_output(command, env=os.environ | dict(environment)))
+    return json.loads(subprocess.check_output(command))
 
 
 def warm_up(threads, names=("gradwood", "XGBoost")):
@@ -45,11 +39,6 @@ def peak_megabytes(library, threads):
     before = status("VmRSS")
     LIBRARIES[library](job)
     return status("VmHWM") - before
-
-
-def race_shape(name, threads, budget):
-    warm_up(threads)
-    return race(jobs.shape(name, threads), budget=budget)
 
 
 def nanoseconds_per_cell():

@@ -10,9 +10,9 @@ from gradwood.boost.params.types import as_text
 
 
 def test_the_docs_hold_the_current_table():
-    page = Path(__file__).parents[2] / "docs" / "parameters.md"
+    page = Path(__file__).parents[2] / "docs" / "reference" / "parameters.md"
     assert page.read_text("utf-8").endswith(markdown_tables()), (
-        "Run: python -m gradwood.boost.params.table docs/parameters.md"
+        "Run: python -m gradwood.boost.params.table docs/reference/parameters.md"
     )
 
 

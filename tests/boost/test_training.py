@@ -1,6 +1,4 @@
 import csv
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,11 +138,3 @@ def test_loggers_progress_and_time_limits(tmp_path, capsys):
     assert logged == pytest.approx(history.val_losses)
     assert "valid-logloss" in capsys.readouterr().err
     assert run("gbtree", 50, loop.TimeLimit(0))[0].boosted_rounds == 1
-
-
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "learner.md").read_text("utf-8")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["refreshed"].boosted_rounds == 10

@@ -106,7 +106,7 @@ def test_a_pipe_from_the_shell_is_refused(tmp_path):
 @on_linux
 @pytest.mark.slow
 def test_the_manuals_torchrun_command_listens_on_loopback_alone(tmp_path):
-    page = (PENGUINS.parents[1] / "docs" / "scaling.md").read_text(encoding="utf-8")
+    page = (PENGUINS.parents[1] / "docs" / "guide" / "workers.md").read_text(encoding="utf-8")
     ((variable, flags),) = re.findall(r"\$ (\w+)=1 torchrun \\\n(.*) 4 train\.py", page)
     (tmp_path / "train.py").write_text(
         "import os, gradwood\n"
