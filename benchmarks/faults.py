@@ -81,7 +81,7 @@ def wait(processes, seconds=PATIENCE_SECONDS):
     """Return the exit codes, or None if time runs out first. It leaves the ids to `reap`."""
     deadline = time.monotonic() + seconds
     while True:
-        ends = [os.waitid(os.P_PID, it, os.WEXITED | os.WNOHANG | os.WNOWAIT) for it in processes]
+        ends = [os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) for pid in processes]
         if all(ends):
             return [end.si_status for end in ends]
         if (left := deadline - time.monotonic()) <= 0:

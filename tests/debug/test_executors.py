@@ -235,8 +235,13 @@ def test_a_full_log_keeps_both_ends_and_says_so_everywhere(tmp_path):
 
 def test_first_divergence():
     a, b = (run_three(StepExecutor(NumpyExecutor(), Always()), x).log for x in (1.0, 1.001))
-    found = first_divergence(a, b)
-    assert (found.step, found.field, found.a.min, found.b.min) == (2, "min", 2, 2.002)
+    divergence = first_divergence(a, b)
+    assert (divergence.step, divergence.field, divergence.a.min, divergence.b.min) == (
+        2,
+        "min",
+        2,
+        2.002,
+    )
     assert first_divergence(a, b, rtol=0.01) is None
     assert "b: ended" in str(first_divergence(a, a[:2]))
 

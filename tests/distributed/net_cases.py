@@ -50,23 +50,23 @@ def crash(path):
 
 
 def resumed(path):
-    found = fit(checkpoint=path, resume=True, callbacks=[watcher := Crash()])
+    actual = fit(checkpoint=path, resume=True, callbacks=[watcher := Crash()])
     assert watcher.first == 15
-    return found
+    return actual
 
 
 def check(group, tolerance):
     for folds in (2, 1):
         with workers.alone():
             expected = fit(folds)
-        found = fit(folds)
-        np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
-        assert all((other == found).all() for other in group.gather(found))
+        actual = fit(folds)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+        assert all((other == actual).all() for other in group.gather(actual))
     truth = pyarrow.parquet.read_table(TABLE)["y"].to_numpy()
-    assert np.corrcoef(found, truth)[0, 1] > 0.6
+    assert np.corrcoef(actual, truth)[0, 1] > 0.6
 
     crash(path := FOLDER / "together")
-    np.testing.assert_array_equal(resumed(path), found)
+    np.testing.assert_array_equal(resumed(path), actual)
     with workers.alone():
         crash(path := FOLDER / f"alone-{group.rank}")
     np.testing.assert_allclose(resumed(path), expected, rtol=0, atol=tolerance)

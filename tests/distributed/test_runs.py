@@ -25,12 +25,12 @@ def seen(folder):
     """For each case, what each of three workers saw."""
     script = Path(__file__).with_name("runs_cases.py")
     outcomes = launch(3, script, folder, imports=["gradwood.loop"], check=False)
-    assert [it.returncode for it in outcomes] == [0, -signal.SIGKILL, 0], outcomes
-    found = {}
+    assert [run.returncode for run in outcomes] == [0, -signal.SIGKILL, 0], outcomes
+    results = {}
     for outcome in outcomes:
         for name, value in map(json.loads, outcome.stdout.splitlines()):
-            found.setdefault(name, []).append(value)
-    return found
+            results.setdefault(name, []).append(value)
+    return results
 
 
 def test_exchanges_and_nesting(seen):
@@ -94,7 +94,7 @@ def test_an_error_ends_all_with_its_message(seen):
 
 def test_a_hung_or_killed_worker_ends_the_others(seen):
     assert all("has not answered for 2 s" in message for message in seen["hang"])
-    assert len(seen["kill"]) == 2 and all("A worker is gone" in it for it in seen["kill"])
+    assert len(seen["kill"]) == 2 and all("A worker is gone" in text for text in seen["kill"])
 
 
 def test_without_a_launcher_it_is_a_group_of_one(monkeypatch):

@@ -35,8 +35,8 @@ def make_net(*middle, seed=0):
 
 def make_shares(sizes=UNEVEN):
     generator = torch.Generator().manual_seed(1)
-    inputs = [[torch.randn(n, 4, generator=generator).double() for n in own] for own in sizes]
-    return [[(x, x.sum(1, keepdim=True)) for x in own] for own in inputs[:SIZE]]
+    inputs = [[torch.randn(n, 4, generator=generator).double() for n in local] for local in sizes]
+    return [[(x, x.sum(1, keepdim=True)) for x in local] for local in inputs[:SIZE]]
 
 
 def joined(batches):
@@ -122,8 +122,8 @@ def gradients_are_exchanged_once_a_window():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DistributedDataParallel, "__init__", counting)
         for wrap in (lambda net: net, DistributedDataParallel):
-            net, own = wrap(make_net()), make_shares([[2] * 10, [2] * 5, [2]])[RANK]
-            make_trainer(net, gradient_accumulation_steps=4).train(2, own.copy, net)
+            net, local = wrap(make_net()), make_shares([[2] * 10, [2] * 5, [2]])[RANK]
+            make_trainer(net, gradient_accumulation_steps=4).train(2, local.copy, net)
             assert len(calls) == 2 * 3
             calls.clear()
 
@@ -187,7 +187,7 @@ def sparse_gradients_and_closures():
         return nn.Embedding(10, 1, sparse=True).double()
 
     shares = make_shares()
-    codes = [[((x[:, 0] * 3).long().abs() % 10, y) for x, y in own] for own in shares]
+    codes = [[((x[:, 0] * 3).long().abs() % 10, y) for x, y in local] for local in shares]
     for make, data, kind in [
         (embedding, codes, lambda net: torch.optim.SGD(net.parameters(), 0.1)),
         (make_net, shares, lambda net: torch.optim.LBFGS(net.parameters(), 0.1, max_iter=3)),
@@ -223,7 +223,7 @@ def validation_is_over_all_the_workers_batches():
     trainer = make_trainer(net, stopping)
     trainer.add_metric("worst", lambda outputs, y: (outputs - y).abs().max(), maximize=False)
     result = trainer.train(9, shares[RANK].copy, net, val_fn=held_out[RANK].copy)
-    x, y = joined(batch for own in held_out for batch in own)
+    x, y = joined(batch for local in held_out for batch in local)
     loss = nn.functional.mse_loss(net(x), y).item()
     assert (result.final_epoch, result.stopped_early) == (2, True)
     assert trainer.metrics.val_losses[0] == pytest.approx(loss)
@@ -234,8 +234,8 @@ def validation_is_over_all_the_workers_batches():
 
 def metrics_see_every_workers_text():
     seen, net = [], make_net()
-    own = make_shares([[], [3, 1], [2]])[RANK]
-    held_out = [(x, {"y": y, "text": [f"worker {RANK}"] * len(y)}) for x, y in own]
+    local = make_shares([[], [3, 1], [2]])[RANK]
+    held_out = [(x, {"y": y, "text": [f"worker {RANK}"] * len(y)}) for x, y in local]
     trainer = make_trainer(net)
     trainer.set_loss(lambda outputs, targets: nn.functional.mse_loss(outputs, targets["y"]))
     trainer.add_metric("rows", lambda _, targets: seen.extend(targets["text"]) or 0)
@@ -265,16 +265,16 @@ def one_workers_nan_is_skipped_by_all():
     trainer = make_trainer(net, on_nonfinite="skip", gradient_accumulation_steps=2)
     with warnings.catch_warnings(record=True, action="always") as caught:
         trainer.train(1, shares[RANK].copy, net)
-    by_hand(oracle, [own[2:] for own in shares], 2, 1)
+    by_hand(oracle, [local[2:] for local in shares], 2, 1)
     assert (trainer.skipped_updates, len(caught)) == (1, int(RANK == 0))
     assert_agreed(net, oracle)
 
 
 def float16_backs_off_on_all():
     net = make_net().float()
-    own = [(x.float(), y.float() * (1 + 30 * RANK)) for x, y in make_shares()[RANK]]
+    local = [(x.float(), y.float() * (1 + 30 * RANK)) for x, y in make_shares()[RANK]]
     trainer = make_trainer(net, precision="float16")
-    trainer.train(4, own.copy, net)
+    trainer.train(4, local.copy, net)
     assert 0 < trainer._updater.updates < 16
     assert_agreed(net)
 
@@ -289,7 +289,7 @@ def a_distributed_sampler_is_given_each_epoch():
     make_trainer(net).train(2, lambda: loader, lambda x: seen.extend(x[:, 0].tolist()) or net(x))
     first, second = seen[: len(seen) // 2], seen[len(seen) // 2 :]
     assert first != second
-    assert sorted(row for own in gathered(second) for row in own) == list(range(0, 48, 4))
+    assert sorted(row for local in gathered(second) for row in local) == list(range(0, 48, 4))
     with warnings.catch_warnings(record=True, action="always") as caught:
         make_trainer(net).train(2, lambda: DataLoader(rows, 2), net)
     assert ["does not divide" in str(each.message) for each in caught] == [True] * (RANK == 0)

@@ -141,5 +141,5 @@ def test_a_metric_of_probabilities_takes_logits_if_the_loss_does(name, loss, wid
 def test_targets_in_pandas_columns_and_ranges_are_joined():
     series = pytest.importorskip("pandas").Series
     parts = [{"text": series(["a", "b"]), "row": range(start, start + 2)} for start in (0, 2)]
-    whole = joined(parts, [2, 2])
-    assert ([*whole["text"]], [*whole["row"]]) == (["a", "b", "a", "b"], [0, 1, 2, 3])
+    merged = joined(parts, [2, 2])
+    assert ([*merged["text"]], [*merged["row"]]) == (["a", "b", "a", "b"], [0, 1, 2, 3])

@@ -15,7 +15,7 @@ from gradwood.debug.tracing import Trace, open_traces
 from gradwood.runtime.arrays import Array
 
 # A built-in objective's name, the user's function, or None for gradients that were handed in.
-Objective = str | Callable[..., Any] | None
+ObjectiveSource = str | Callable[..., Any] | None
 
 _FIRST_ROWS = 5
 _PHASES: dict[str, Phase] = {
@@ -40,7 +40,7 @@ _HINTS = {
 class RoundWatcher:
     """Takes one round's arrays, in the engine's layout, which has the outputs first."""
 
-    def __init__(self, traces: tuple[Trace, ...], round_: int, objective: Objective) -> None:
+    def __init__(self, traces: tuple[Trace, ...], round_: int, objective: ObjectiveSource) -> None:
         self._traces = traces
         self._round = round_
         self._objective = _unwrapped(objective)
@@ -66,25 +66,50 @@ class RoundWatcher:
             step = trace._next_step()
             trace._recent.append((step, stage, values.shape, filename, lineno))
             if not finite:
-                steps = trace._recent_steps()
-                trace._report(_blame(stage, self._round, self._objective, values, inputs, steps))
-            if trace._wants(step, stage, finite):
+                trace._report(self._blame(stage, values, inputs, trace._recent_steps()))
+            if trace._should_record(step, stage, finite):
                 where = {"phase": _PHASES[stage], "filename": filename, "lineno": lineno}
                 entry = IntermediateValue.from_tensor(
                     step, stage, values, round=self._round, **where
                 )
                 # Copies, because the engine reuses its buffers and a breakpoint may keep these.
-                trace._offer([Hit(entry, tuple(map(np.copy, inputs)), values.copy())])
+                trace._record_hits([Hit(entry, tuple(map(np.copy, inputs)), values.copy())])
+
+    def _blame(
+        self, stage: str, values: Array, inputs: tuple[Array, ...], steps: tuple[Step, ...]
+    ) -> Blame:
+        objective, step = self._objective, steps[-1].step if steps else None
+        summarise = partial(IntermediateValue.from_tensor, step or 0, round=self._round)
+        bad_rows = np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
+        operation = stage
+        if _PHASES[stage] == "backward" and objective is not None:
+            name = objective if isinstance(objective, str) else getattr(objective, "__name__", None)
+            operation = f"{stage} of {name or type(objective).__name__}"
+        filename, lineno = _line_of(stage, objective)
+        return Blame(
+            phase=_PHASES[stage],
+            operation=operation,
+            filename=filename,
+            lineno=lineno,
+            reached="the booster",
+            step=step,
+            inputs=tuple(summarise("margins", margin) for margin in inputs),
+            output=summarise(stage, values),
+            hint=_HINTS[stage],
+            steps=steps,
+            round=self._round,
+            rows=() if stage == "leaf_values" else tuple(bad_rows[:_FIRST_ROWS].tolist()),
+        )
 
 
-def watch_round(round_: int, objective: Objective = None) -> RoundWatcher | None:
+def watch_round(round_: int, objective: ObjectiveSource = None) -> RoundWatcher | None:
     """Return what takes this round's stages, or None if no trace is open."""
     traces = open_traces()
     return RoundWatcher(traces, round_, objective) if traces else None
 
 
 def refuse_nonfinite(
-    round_: int, pairs: Array, objective: Objective = None, margin: Array | None = None
+    round_: int, pairs: Array, objective: ObjectiveSource = None, margin: Array | None = None
 ) -> None:
     """Raise NonFiniteError, with its blame, if a gradient or hessian is not finite."""
     inputs = () if margin is None else (_by_row(margin),)
@@ -94,7 +119,7 @@ def refuse_nonfinite(
             raise NonFiniteError(
                 f"{count} of the {values.size} {stage} of round {round_} are not finite "
                 "(NaN or Inf), so the round was not added to the model.",
-                _blame(stage, round_, _unwrapped(objective), values, inputs, ()),
+                RoundWatcher((), round_, objective)._blame(stage, values, inputs, ()),
             )
 
 
@@ -102,39 +127,7 @@ def _by_row(values: Array) -> Array:
     return values[0] if len(values) == 1 else values.T
 
 
-def _blame(
-    stage: str,
-    round_: int,
-    objective: Objective,
-    values: Array,
-    inputs: tuple[Array, ...],
-    steps: tuple[Step, ...],
-) -> Blame:
-    step = steps[-1].step if steps else None
-    summarise = partial(IntermediateValue.from_tensor, step or 0, round=round_)
-    bad_rows = np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
-    operation = stage
-    if _PHASES[stage] == "backward" and objective is not None:
-        name = objective if isinstance(objective, str) else getattr(objective, "__name__", None)
-        operation = f"{stage} of {name or type(objective).__name__}"
-    filename, lineno = _line_of(stage, objective)
-    return Blame(
-        phase=_PHASES[stage],
-        operation=operation,
-        filename=filename,
-        lineno=lineno,
-        reached="the booster",
-        step=step,
-        inputs=tuple(summarise("margins", margin) for margin in inputs),
-        output=summarise(stage, values),
-        hint=_HINTS[stage],
-        steps=steps,
-        round=round_,
-        rows=() if stage == "leaf_values" else tuple(bad_rows[:_FIRST_ROWS].tolist()),
-    )
-
-
-def _line_of(stage: str, objective: Objective) -> tuple[str | None, int | None]:
+def _line_of(stage: str, objective: ObjectiveSource) -> tuple[str | None, int | None]:
     """Where the user's objective is defined, or else the user's line that asked for the round."""
     if _PHASES[stage] == "backward" and callable(objective):
         function = objective if inspect.isroutine(objective) else type(objective).__call__
@@ -144,7 +137,7 @@ def _line_of(stage: str, objective: Objective) -> tuple[str | None, int | None]:
     return user_line()
 
 
-def _unwrapped(objective: Objective) -> Objective:
+def _unwrapped(objective: ObjectiveSource) -> ObjectiveSource:
     """The user's own function, from inside partials, decorators and gradwood's adapters."""
     if not callable(objective):
         return objective

@@ -205,7 +205,7 @@ class StepExecutor(Recorder):
         return self._record(step, f"reduce({op.value})", (x,), output)
 
     def _record(self, step: int, operation: str, inputs: Sequence[Any], output: Any) -> Any:
-        if self._wants(step, operation):
+        if self._should_record(step, operation):
             entry = IntermediateValue.from_tensor(step, operation, output)
-            self._offer([Hit(entry, tuple(inputs), output)])
+            self._record_hits([Hit(entry, tuple(inputs), output)])
         return output

@@ -12,11 +12,11 @@ from gradwood.debug.tracing import Trace
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScriptResult:
     blame: Blame | None
     steps: int
     status: int | str | None  # as given to sys.exit
-    suspect: Blame | None  # with no blame: a NaN or Inf that rules out an all-clear
+    suspect: Blame | None  # with no blame: a NaN or Inf that still casts doubt on the run
 
 
 class _Blamed(BaseException):
@@ -27,7 +27,7 @@ def _stop(blame: Blame) -> None:
     raise _Blamed
 
 
-def run_script(path: str, args: Sequence[str]) -> Outcome:
+def run_script(path: str, args: Sequence[str]) -> ScriptResult:
     trace = Trace(on_blame=_stop)
     status: int | str | None = 0
     saved = sys.argv, sys.path[:]
@@ -55,7 +55,7 @@ def run_script(path: str, args: Sequence[str]) -> Outcome:
     finally:
         sys.argv, sys.path[:] = saved
     suspect = trace._tracer.guards.suspect(failed=bool(status)) if trace._tracer else None
-    return Outcome(trace.blame, trace.step_count, status, suspect)
+    return ScriptResult(trace.blame, trace.step_count, status, suspect)
 
 
 def _print_traceback(error: Exception, path: str) -> None:

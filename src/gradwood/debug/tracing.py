@@ -1,4 +1,4 @@
-"""A trace: the recorder attached to this thread's PyTorch and boosting, and its verdict."""
+"""A trace: a recorder attached to this thread's PyTorch operations and boosting rounds."""
 
 import os
 import threading
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gradwood.debug.record.blame import Blame, NonFiniteError
 from gradwood.debug.record.conditions import Predicate
-from gradwood.debug.record.endings import blame_outside
 from gradwood.debug.record.entries import IntermediateValue
+from gradwood.debug.record.exceptions import blame_outside
 from gradwood.debug.record.frames import user_line
 from gradwood.debug.record.recorder import MAX_ENTRIES, Action, BlameRecorder
 from gradwood.runtime.errors import GradwoodError
@@ -123,7 +123,7 @@ def find_cause(replay: Callable[[], Any], error: BaseException) -> Blame | None:
             replay()
     except type(error):
         return replayed.blame
-    except Exception:  # say on a graph that is used up; it must not hide the first error
+    except Exception:  # such as a freed graph; it must not hide the first error
         pass
     return None
 

@@ -1,4 +1,4 @@
-"""The hooks of a run, what they are told, and what they may answer."""
+"""The callback interface: hooks, their context, and their return values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class CallbackAction(Enum):
 
 @dataclass(slots=True)
 class CallbackContext:
-    """A run at one event. Counts start at 0, and each event has a context of its own.
+    """A run at one event. Counts start at 0, and each event has a new context.
 
     `loss` is the latest batch's during an epoch and the epoch's mean at its end; `best_loss` is
     the lowest such mean in this call. `val_loss` and `metrics` are the latest evaluation's.
@@ -49,9 +49,8 @@ class CallbackContext:
     def scores(self) -> dict[str, float]:
         """Return the losses that are known, and the named metrics."""
         losses = {"loss": self.loss, "val_loss": self.val_loss}
-        return {name: value for name, value in losses.items() if value is not None} | {
-            **self.metrics
-        }
+        known = {name: value for name, value in losses.items() if value is not None}
+        return {**known, **self.metrics}
 
 
 class Callback:
@@ -87,15 +86,15 @@ class Callback:
         """Release files and the terminal. Called however the run ends."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a checkpoint must hold for this callback to carry on."""
+        """Return what a checkpoint must hold for this callback to resume."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back that state. A resumed run calls this just after `on_train_begin`."""
+        """Restore that state. A resumed run calls this just after `on_train_begin`."""
 
 
-def require_at_least(least: float, **values: float | None) -> None:
-    """Refuse settings that are given and below `least`, or NaN."""
+def require_at_least(minimum: float, **values: float | None) -> None:
+    """Refuse settings that are given and below `minimum`, or NaN."""
     for name, value in values.items():
-        if value is not None and not value >= least:
-            raise GradwoodError(f"{name} must be at least {least}, not {value!r}.")
+        if value is not None and not value >= minimum:
+            raise GradwoodError(f"{name} must be at least {minimum}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""The loop itself."""
+"""The training loop."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from gradwood.loop.files.checkpoint_names import checkpoint_at, is_last
 from gradwood.loop.files.state_file import read_state, write_state, written_at
 from gradwood.loop.history import MetricsTracker, TrainResult
 from gradwood.loop.run_state import Destination, ResumePoint, Run
-from gradwood.loop.signals import HeldSignals
+from gradwood.loop.signals import DeferredSignals
 from gradwood.loop.trainable import Trainable
 from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError
@@ -52,7 +52,7 @@ def run(
 
 @dataclass
 class _Position:
-    """The epoch at hand, how many of its steps are done, and their weighted losses."""
+    """The current epoch, how many of its steps are done, and their weighted losses."""
 
     epoch: int = 0
     step: int = 0
@@ -75,7 +75,7 @@ class _Runner(Run):
         self._max_epochs = max_epochs
         self._workers = workers.current()
         is_first = not self._workers.rank
-        self._callbacks = [it for it in callbacks if is_first or getattr(it, "every_worker", True)]
+        self._callbacks = [cb for cb in callbacks if is_first or getattr(cb, "every_worker", True)]
         self._position = _Position()
         self._length: int | None = None
         self._loss: float | None = 0.0
@@ -83,12 +83,12 @@ class _Runner(Run):
         self._val_loss: float | None = None
         self._metrics: Mapping[str, float] = {}
         self._saved: dict[Destination, tuple[int, int]] = {}
-        self._signals = HeldSignals()
+        self._signals = DeferredSignals()
         self._started = perf_counter()
-        self._listeners = {event: self._hooks(event) for event in _EVENTS}
+        self._hooks_by_event = {event: self._hooks(event) for event in _EVENTS}
         # Workers may have different callbacks, and must still agree at the same moments.
-        own = {event for event, hooks in self._listeners.items() if hooks}
-        self._heard = set().union(*self._workers.gather(sorted(own)))
+        events = {event for event, hooks in self._hooks_by_event.items() if hooks}
+        self._hooked = set().union(*self._workers.gather(sorted(events)))
 
     def execute(self, resume: StrPath | State | None) -> TrainResult:
         saved = self._workers.on_first(lambda: _read(resume))  # other machines may lack the file
@@ -99,7 +99,7 @@ class _Runner(Run):
             cleanup.callback(self._saved.clear)
             for close in self._hooks("close"):
                 cleanup.callback(close)  # type: ignore[call-arg]
-            if self._agreed(self._fire("on_train_begin")) is _STOP:
+            if self._sync(self._fire("on_train_begin")) is _STOP:
                 return TrainResult(0, 0.0, 0.0, True, perf_counter() - self._started)
             for name, callback in self._stateful_callbacks():
                 if name in callback_states:
@@ -107,13 +107,13 @@ class _Runner(Run):
             stopped, first_step = self.finished, self.history.steps
             undoable = self.model.kind == "trees" and self._workers.size == 1
             while not stopped and self._position.epoch < self._max_epochs:
-                # A round leaves the model whole wherever it is cut, and the first may be compiling.
+                # Interrupt only if no progress is lost. The first step may be a long compilation.
                 unsaved = self._due_at_end and self.history.steps > first_step
-                self._signals.may_cut = undoable and not unsaved
+                self._signals.may_interrupt = undoable and not unsaved
                 stopped = self.interrupted or not self._run_epoch()
             self._due += [path for path, is_wanted in self._due_at_end.items() if is_wanted()]
-            self._agreed(_STOP, write=True)
-            self._agreed(None)  # none leaves before the checkpoint is whole
+            self._sync(_STOP, write=True)
+            self._sync(None)  # a barrier, until the checkpoint is complete
             if not self.interrupted:
                 self._fire("on_train_end")
         final_loss = self.history.losses[-1] if self.history.losses else 0.0
@@ -122,10 +122,10 @@ class _Runner(Run):
         return TrainResult(self.history.epoch, final_loss, best_loss, stopped, elapsed)
 
     def _run_epoch(self) -> bool:
-        """Run the epoch at hand, or the rest of it. Return whether training goes on."""
+        """Run the current epoch, or the rest of it. Return whether training goes on."""
         position = self._position
-        if "on_epoch_begin" in self._heard and not position.step:  # a resumed one has begun
-            action = self._agreed(self._fire("on_epoch_begin"))
+        if "on_epoch_begin" in self._hooked and not position.step:  # else it has begun
+            action = self._sync(self._fire("on_epoch_begin"))
             if action is _STOP:
                 return False
             if action is _SKIP_EPOCH:
@@ -136,9 +136,9 @@ class _Runner(Run):
     def _run_steps(self) -> bool:
         position, history, model = self._position, self.history, self.model
         batches, self._length = model.batches(position.epoch, position.step)
-        announced = "on_step_begin" in self._heard
+        has_step_hooks = "on_step_begin" in self._hooked
         for batch in batches:
-            if announced and self._agreed(self._fire("on_step_begin")) is _STOP:
+            if has_step_hooks and self._sync(self._fire("on_step_begin")) is _STOP:
                 # The batch is drawn but not trained on, so no resume from here would be exact.
                 self._due_at_end.clear()
                 return False
@@ -153,7 +153,7 @@ class _Runner(Run):
                     position.weight += weight
             position.step += 1
             history.steps += 1
-            action = self._agreed(self._fire("on_step_end", behind=1), write=True)
+            action = self._sync(self._fire("on_step_end", behind=1), write=True)
             # An epoch of one step, such as a boosting round, is finished and recorded.
             if action is _STOP or (self.interrupted and self._length != 1):
                 return False
@@ -190,10 +190,10 @@ class _Runner(Run):
         if self._fire("on_epoch_end") is _STOP:
             action = _STOP
         self._position = _Position(position.epoch + 1)
-        return self._agreed(action, write=True) is not _STOP
+        return self._sync(action, write=True) is not _STOP
 
-    def _agreed(self, action: CallbackAction | None, write: bool = False) -> CallbackAction | None:
-        """Take on any worker's action or signal. With `write`, write what rank 0 has due."""
+    def _sync(self, action: CallbackAction | None, write: bool = False) -> CallbackAction | None:
+        """Adopt any worker's action or signal. With `write`, write the checkpoints that are due."""
         due = self._take_due() if write and self._due else []
         signal, saving = self._signals.pending, bool(due)
         if self._workers.size > 1:
@@ -213,12 +213,12 @@ class _Runner(Run):
     def _hooks(self, event: str) -> list[Hook]:
         """Return the hooks that do something, so that an event nobody wants costs nothing."""
         hooks = (getattr(callback, event, None) for callback in self._callbacks)
-        idle = getattr(Callback, event)
-        return [hook for hook in hooks if hook and getattr(hook, "__func__", None) is not idle]
+        no_op = getattr(Callback, event)
+        return [hook for hook in hooks if hook and getattr(hook, "__func__", None) is not no_op]
 
     def _fire(self, event: str, behind: int = 0) -> CallbackAction | None:
-        """Tell every hook. `behind` is 1 for an event about the step that was just counted."""
-        if not (hooks := self._listeners[event]):
+        """Call every hook. `behind` is 1 for an event about the step that was just counted."""
+        if not (hooks := self._hooks_by_event[event]):
             return None
         context = CallbackContext(
             self._position.epoch,
@@ -234,7 +234,7 @@ class _Runner(Run):
             self._metrics,
             self,
         )
-        verdict = None
+        result = None
         for hook in hooks:
             action = hook(context)
             if action is None or action is CallbackAction.CONTINUE:
@@ -242,9 +242,9 @@ class _Runner(Run):
             if not isinstance(action, CallbackAction):
                 name = getattr(hook, "__qualname__", hook)
                 raise GradwoodError(f"{name} returned {action!r}. Return None or a CallbackAction.")
-            if verdict is not _STOP:
-                verdict = action
-        return verdict
+            if result is not _STOP:
+                result = action
+        return result
 
     def _stateful_callbacks(self) -> Iterator[tuple[str, Callback]]:
         """Name callbacks by class, so that adding or dropping one doesn't mix up their states."""
@@ -257,7 +257,7 @@ class _Runner(Run):
     def _take_due(self) -> list[Destination]:
         here = (self._position.epoch, self._position.step)
         due, self._due = dict.fromkeys(self._due), []
-        return [] if self._workers.rank else [it for it in due if self._saved.get(it) != here]
+        return [] if self._workers.rank else [path for path in due if self._saved.get(path) != here]
 
     def _write(self, destinations: list[Destination], ended: bool) -> None:
         """Called on every worker, since a model's state may be spread over them."""
@@ -268,7 +268,7 @@ class _Runner(Run):
             "history": vars(self.history),
             "latest": (self._loss, self._val_loss, self._metrics),
             "model": self.model.state_dict(),
-            "callbacks": {name: each.state_dict() for name, each in self._stateful_callbacks()},
+            "callbacks": {name: cb.state_dict() for name, cb in self._stateful_callbacks()},
         }
         now = time_ns()
         for destination in destinations:
@@ -278,7 +278,7 @@ class _Runner(Run):
                 if destination not in self._saved:
                     remove_partials(destination)
                     for files in self.files.values():
-                        files.make_room()
+                        files.rename_earlier()
                 write_state(destination, state, now)
             self._saved[destination] = (self._position.epoch, self._position.step)
 

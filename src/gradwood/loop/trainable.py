@@ -1,4 +1,4 @@
-"""What the loop asks of the thing that it trains."""
+"""The interface of a model that the loop can train."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ class Evaluation(NamedTuple):
 class Trainable(ABC):
     """A model with its data. The defaults suit boosting, where an epoch is a single step.
 
-    States and snapshots are nests of dicts, lists and tuples that hold numbers, text, bytes,
+    States and snapshots are nested dicts, lists and tuples that hold numbers, text, bytes,
     arrays and tensors.
     """
 
@@ -35,7 +35,7 @@ class Trainable(ABC):
         """Use this rate from the next update on."""
 
     def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
-        """Return the epoch's batches after the first `done`, and the whole epoch's length."""
+        """Return the epoch's batches after the first `done`, and the full epoch's length."""
         return (() if done else (epoch,)), 1
 
     @abstractmethod
@@ -68,4 +68,4 @@ class Trainable(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Carry on from a state, or refuse one that belongs to another model."""
+        """Resume from a state, or refuse one that belongs to another model."""

@@ -1,4 +1,4 @@
-"""Metrics that sweep a threshold down through the scores."""
+"""Threshold-sweep metrics: ROC AUC, PR AUC and AMS."""
 
 import math
 import warnings
@@ -16,7 +16,7 @@ from gradwood.metrics.order import (
     sorted_keys,
 )
 from gradwood.metrics.sums import UNWEIGHTED, block_sum
-from gradwood.metrics.table import Request, Score, require_outputs
+from gradwood.metrics.table import MetricSpec, ScoreFn, require_outputs
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.exp_log import log1p64
@@ -59,22 +59,22 @@ def _precision_integral(true: float, false: float, new_true: float, new_false: f
 
 
 def _area(
-    piece: Callable[..., Any], keys: Array, truth: Array, weights: Array
+    segment: Callable[..., Any], keys: Array, truth: Array, weights: Array
 ) -> tuple[float, float]:
     """Return the area under one curve (NaN if a class is absent) and the positives' weight."""
-    area, true, false = specialise(_sweep, piece)(keys, truth, weights)
+    area, true, false = specialise(_sweep, segment)(keys, truth, weights)
     if not (true > 0 and false > 0):
         return math.nan, true
-    return min(area / (true * false if piece is _trapezoid else true), 1.0), true
+    return min(area / (true * false if segment is _trapezoid else true), 1.0), true
 
 
-def _unit_labels(labels: Labels, user: str) -> Array:
-    labels.require((labels.columns >= 0) & (labels.columns <= 1), user, "from 0 to 1")
+def _unit_labels(labels: Labels, needed_by: str) -> Array:
+    labels.require((labels.columns >= 0) & (labels.columns <= 1), needed_by, "from 0 to 1")
     return labels.columns
 
 
 def _over_outputs(
-    name: str, piece: Callable[..., Any], predictions: Array, labels: Labels, threads: int
+    name: str, segment: Callable[..., Any], predictions: Array, labels: Labels, threads: int
 ) -> float:
     """Average over the targets or, with one label and several outputs, each class against all."""
     by_class = len(predictions) > 1 and labels.n_targets == 1
@@ -86,7 +86,7 @@ def _over_outputs(
 
     def curve(k: int) -> tuple[float, float]:
         positive = read_only(truth == k, np.float32) if by_class else truth[k]
-        return _area(piece, sorted_keys(predictions[k]), positive, labels.row_weights)
+        return _area(segment, sorted_keys(predictions[k]), positive, labels.row_weights)
 
     grain = _GRAIN // labels.n_rows + 1
     parts = run_over_range(
@@ -95,11 +95,12 @@ def _over_outputs(
     areas, positives = np.concatenate(parts).T
     if np.isnan(areas).any():
         return math.nan
-    return float(np.average(areas, weights=positives if by_class and piece is _trapezoid else None))
+    weights = positives if by_class and segment is _trapezoid else None
+    return float(np.average(areas, weights=weights))
 
 
 @kernel
-def _fill_agreements(
+def _fill_concordance(
     keys: Array, ideal: Array, bounds: Array, scratch: Array, out: Array, first: int, last: int
 ) -> None:
     """For each query, the share of pairs in the ideal order that the scores agree with.
@@ -131,35 +132,35 @@ def _fill_agreements(
 
 
 def _over_queries(
-    name: str, piece: Callable[..., Any], predictions: Array, labels: Labels, threads: int
+    name: str, segment: Callable[..., Any], predictions: Array, labels: Labels, threads: int
 ) -> float:
     """Return the plain mean over those queries that have a curve."""
     require_outputs(name, predictions, 1)
     truth, bounds = one_target(labels, name), labels.query_bounds
     areas = np.empty(len(bounds) - 1)
 
-    def agreements(keys: Array, first: int, last: int) -> None:
+    def concordance(keys: Array, first: int, last: int) -> None:
         scratch = np.empty((3, labels.derive(longest_query) + 1), np.int64)
-        _fill_agreements(keys, labels.derive(ideal_keys), bounds, scratch, areas, first, last)
+        _fill_concordance(keys, labels.derive(ideal_keys), bounds, scratch, areas, first, last)
 
     def curves(keys: Array, first: int, last: int) -> None:
         labels.derive(_unit_labels, name)
         for query in range(first, last):
             rows = slice(bounds[query], bounds[query + 1])
-            areas[query] = _area(piece, keys[rows], truth[rows], UNWEIGHTED)[0]
+            areas[query] = _area(segment, keys[rows], truth[rows], UNWEIGHTED)[0]
 
-    job = agreements if piece is _trapezoid else curves
+    job = concordance if segment is _trapezoid else curves
     over_sorted_queries(job, predictions[0], labels, threads)
     valid = areas[~np.isnan(areas)]
     return block_sum(valid) / valid.size if valid.size else math.nan
 
 
-def _area_under(name: str, piece: Callable[..., Any]) -> Score:
+def _area_under(name: str, segment: Callable[..., Any]) -> ScoreFn:
     def score(predictions: Array, labels: Labels, threads: int) -> float:
         if np.isnan(predictions).any():
             return math.nan
         average = _over_outputs if labels.groups is None else _over_queries
-        area = average(name, piece, predictions, labels, threads)
+        area = average(name, segment, predictions, labels, threads)
         if math.isnan(area):
             cause = "a class is absent" if labels.groups is None else "no query has a curve"
             warnings.warn(f"{name} is NaN: {cause} in the rows that are scored.", stacklevel=3)
@@ -168,22 +169,22 @@ def _area_under(name: str, piece: Callable[..., Any]) -> Score:
     return score
 
 
-def auc(request: Request) -> Score:
-    return _area_under(request.name, _trapezoid)
+def auc(spec: MetricSpec) -> ScoreFn:
+    return _area_under(spec.name, _trapezoid)
 
 
-def aucpr(request: Request) -> Score:
-    return _area_under(request.name, _precision_integral)
+def aucpr(spec: MetricSpec) -> ScoreFn:
+    return _area_under(spec.name, _precision_integral)
 
 
-def ams(request: Request) -> Score:
+def ams(spec: MetricSpec) -> ScoreFn:
     """Approximate median significance of the top share of rows; for 0, at the best threshold."""
-    share = request.argument
+    share = spec.argument
     if share is None or not 0 <= share <= 1:
-        raise GradwoodError(f"{request.name!r} needs a share of rows from 0 to 1, as in ams@0.15.")
+        raise GradwoodError(f"{spec.name!r} needs a share of rows from 0 to 1, as in ams@0.15.")
 
     def score(predictions: Array, labels: Labels, threads: int) -> float:
-        require_outputs(request.name, predictions, 1)
+        require_outputs(spec.name, predictions, 1)
         if np.isnan(predictions).any():
             return math.nan
         count = labels.n_rows
@@ -191,7 +192,7 @@ def ams(request: Request) -> Score:
         keys = sorted_keys(predictions[0])
         rows = keys[: min(top, count - 1)] & 0xFFFFFFFF
         weights = labels.row_weights[rows] if labels.row_weights.size else np.ones(rows.size)
-        is_signal = one_target(labels, request.name)[rows] > 0.5
+        is_signal = one_target(labels, spec.name)[rows] > 0.5
         signal = np.cumsum(weights * is_signal, dtype=np.float64)
         background = np.cumsum(weights * ~is_signal, dtype=np.float64) + 10
         squares = 2 * ((signal + background) * np.log1p(signal / background) - signal)

@@ -1,4 +1,4 @@
-"""What predictions are compared with."""
+"""The labels, weights and groups that predictions are scored against."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -18,14 +18,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """The truth about a set of rows. Any part may be None.
+    """The labels of a set of rows. Any part may be None.
 
     values        (n_rows, n_targets) float32; a vector counts as one target
     weights       one for each row or, with groups, one for each group
     groups        (n_groups + 1,) row bounds of the queries, ascending from 0 to n_rows
     lower, upper  (n_rows,) bounds on a survival time
 
-    What is worked out from them is kept for later rounds, so make a new record when they change.
+    Derived values are cached for later rounds, so make a new record when they change.
     Sums cover these rows alone, unless the record came from `among`.
     """
 
@@ -52,18 +52,18 @@ class Labels:
         return self if workers.size == 1 else self.derive(_among, workers)
 
     @cached_property
-    def _place(self) -> tuple[int, int]:
+    def _position(self) -> tuple[int, int]:
         return self.workers.place(self.n_rows)
 
     @property
     def first_row(self) -> int:
         """The overall index of the first row here."""
-        return self._place[0]
+        return self._position[0]
 
     @property
     def all_rows(self) -> int:
         """The number of rows on all workers."""
-        return self._place[1]
+        return self._position[1]
 
     def gathered(self, per_row: Array) -> Array:
         """Return every worker's array, joined along the rows on the last axis."""
@@ -74,15 +74,10 @@ class Labels:
         """Every worker's rows in one record, for what cannot be put together from parts."""
         sizes = None if self.groups is None else np.diff(self.query_bounds)
         everyone = self.workers.gather((self.values, self.weights, sizes, self.lower, self.upper))
-        present = (
-            [each for each in part if each is not None] for part in zip(*everyone, strict=True)
-        )
-        values, weights, sizes, *bounds = (
-            np.concatenate(part) if part else None for part in present
-        )
-        return Labels(
-            values, weights, sizes if sizes is None else np.append(0, sizes.cumsum()), *bounds
-        )
+        fields = ([a for a in part if a is not None] for part in zip(*everyone, strict=True))
+        values, weights, sizes, *bounds = (np.concatenate(f) if f else None for f in fields)
+        groups = None if sizes is None else np.append(0, sizes.cumsum())
+        return Labels(values, weights, groups, *bounds)
 
     @property
     def n_targets(self) -> int:
@@ -165,7 +160,7 @@ class Labels:
         return read_only(np.maximum(lower, 0), np.float32), upper
 
     def derive(self, compute: Callable[..., T], *arguments: Any) -> T:
-        """Return compute(self, *arguments), worked out only the first time it is asked for."""
+        """Return compute(self, *arguments), cached after the first call."""
         key = (compute, *arguments)
         if key not in self._derived:
             self._derived[key] = compute(self, *arguments)
@@ -175,13 +170,13 @@ class Labels:
         """Return the weighted mean of one value for each row."""
         return ratio(block_sum(per_row, self.workers, self.row_weights), self.total_weight)
 
-    def require(self, valid: Array, user: str, rule: str) -> None:
+    def require(self, valid: Array, needed_by: str, rule: str) -> None:
         """Raise, naming the first row at fault, unless `valid` is true all over `columns`."""
         if not valid.all():
             rows = np.flatnonzero(~valid.all(axis=0))
             value = self.columns[valid[:, rows[0]].argmin(), rows[0]]
             raise GradwoodError(
-                f"{user} needs labels that are {rule}, but row {rows[0]} has {value:g} "
+                f"{needed_by} needs labels that are {rule}, but row {rows[0]} has {value:g} "
                 f"({rows.size} of {self.n_rows} rows are at fault)."
             )
 
@@ -190,22 +185,22 @@ def _among(labels: Labels, workers: Workers) -> Labels:
     return replace(labels, workers=workers)
 
 
-def one_target(labels: Labels, user: str) -> Array:
+def one_target(labels: Labels, needed_by: str) -> Array:
     """Return the only column of labels."""
     if labels.n_targets != 1:
         raise GradwoodError(
-            f"{user} takes one label for each row, and the data has {labels.n_targets}. "
+            f"{needed_by} takes one label for each row, and the data has {labels.n_targets}. "
             "Pass a single column."
         )
     return labels.columns[0]
 
 
-def class_numbers(labels: Labels, n_classes: int, user: str) -> Array:
+def class_numbers(labels: Labels, n_classes: int, needed_by: str) -> Array:
     """Return the labels as int32, each of them below `n_classes`."""
-    column, values = one_target(labels, user), labels.columns
+    column, values = one_target(labels, needed_by), labels.columns
     classes = scratch.zeros(len(column), np.int32)
     with np.errstate(invalid="ignore"):
         classes[:] = column
     valid = (values == classes) & (classes >= 0) & (classes < n_classes)
-    labels.require(valid, user, f"whole numbers from 0 to num_class - 1 = {n_classes - 1}")
+    labels.require(valid, needed_by, f"whole numbers from 0 to num_class - 1 = {n_classes - 1}")
     return read_only(classes, np.int32)

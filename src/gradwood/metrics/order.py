@@ -11,7 +11,7 @@ from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
 
 # Up to here, counting the keys below each key is quicker than a call to NumPy's sort.
-_LONGEST_COUNTED = 128
+_MAX_COUNTING_SORT = 128
 _GRAIN = 4096
 
 
@@ -27,13 +27,13 @@ def _fill_keys(scores: Array, bounds: Array, spare: Array, keys: Array) -> None:
     for query in range(len(bounds) - 1):
         values = scores[bounds[query] : bounds[query + 1]]
         result = keys[bounds[query] : bounds[query + 1]]
-        short = values.size <= _LONGEST_COUNTED
+        short = values.size <= _MAX_COUNTING_SORT
         unsorted = spare if short else result
         for i in range(values.size):
             bits = np.int64(np.float32(values[i] + np.float32(0)).view(np.int32))  # -0 becomes 0
             unsorted[i] = (~(bits ^ ((bits >> 31) & 0x7FFFFFFF)) << 32) | i
         if short:
-            padded = (values.size + 15) & ~15  # whole vectors only
+            padded = (values.size + 15) & ~15  # full SIMD vectors only
             for i in range(values.size, padded):
                 spare[i] = 0x7FFFFFFFFFFFFFFF
             for i in range(values.size):
@@ -48,16 +48,16 @@ def sort_queries(scores: Array, bounds: Array, keys: Array) -> None:
 
     Ties stay in row order. `bounds` may be any run of consecutive queries.
     """
-    _fill_keys(scores, bounds, np.empty(_LONGEST_COUNTED, np.int64), keys)
-    for query in np.flatnonzero(bounds[1:] - bounds[:-1] > _LONGEST_COUNTED).tolist():
+    _fill_keys(scores, bounds, np.empty(_MAX_COUNTING_SORT, np.int64), keys)
+    for query in np.flatnonzero(bounds[1:] - bounds[:-1] > _MAX_COUNTING_SORT).tolist():
         keys[bounds[query] : bounds[query + 1]].sort()
 
 
 def sorted_keys(scores: Array, bounds: Array | None = None) -> Array:
     """Return the keys of `sort_queries`; without bounds, of all rows as one query."""
     keys = scratch.zeros(len(scores), np.int64, rewritten=True)
-    whole = read_only([0, len(scores)] if bounds is None else bounds, np.int64)
-    sort_queries(read_only(scores, np.float32), whole, keys)
+    queries = read_only([0, len(scores)] if bounds is None else bounds, np.int64)
+    sort_queries(read_only(scores, np.float32), queries, keys)
     return keys
 
 
@@ -73,7 +73,7 @@ def longest_query(labels: Labels) -> int:
 def over_sorted_queries(
     job: Callable[[Array, int, int], None], scores: Array, labels: Labels, threads: int
 ) -> None:
-    """Run job(keys, first, last) on runs of queries, side by side, once each run is sorted."""
+    """Run job(keys, first, last) on runs of queries, in parallel, once each run is sorted."""
     bounds, keys = labels.query_bounds, scratch.zeros(len(scores), np.int64, rewritten=True)
 
     def run(start: int, stop: int) -> None:

@@ -11,15 +11,15 @@ from gradwood.metrics.blocks import mean_over_blocks, weighted_total
 from gradwood.metrics.labels import Labels
 from gradwood.metrics.settings import levels, number, positive
 from gradwood.metrics.sums import BLOCK
-from gradwood.metrics.table import Request, Score, require_outputs
+from gradwood.metrics.table import MetricSpec, ScoreFn, require_outputs
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.exp_log import ONE, ZERO, exp64, log1p64, log32, log64
 from gradwood.runtime.kernels.jit import inline
 from gradwood.runtime.kernels.templates import formula, specialise
 
-SMALLEST_PROBABILITY = float32(1e-16)
-_NOTHING = read_only([0], np.float32)
+MIN_PROBABILITY = float32(1e-16)
+_NO_SETTINGS = read_only([0], np.float32)
 
 
 def _add_blocks(
@@ -44,7 +44,7 @@ def _add_blocks(
             sums[begin // BLOCK] += weighted_total(losses, weights, begin, end)
 
 
-def _mean(request: Request, loss: Callable[..., Any], setting: float | Array = 0.0) -> Score:
+def _mean(spec: MetricSpec, loss: Callable[..., Any], setting: float | Array = 0.0) -> ScoreFn:
     """The mean over rows and outputs, which stand for the targets or for a target's levels."""
     settings = read_only(np.atleast_1d(setting), np.float32)
     add_blocks = specialise(_add_blocks, loss)
@@ -52,10 +52,8 @@ def _mean(request: Request, loss: Callable[..., Any], setting: float | Array = 0
     def score(predictions: Array, labels: Labels, threads: int) -> float:
         targets = labels.columns
         if len(settings) > 1 and len(targets) > 1:
-            raise GradwoodError(
-                f"{request.name} takes several levels or several targets, not both."
-            )
-        require_outputs(request.name, predictions, len(targets) * len(settings))
+            raise GradwoodError(f"{spec.name} takes several levels or several targets, not both.")
+        require_outputs(spec.name, predictions, len(targets) * len(settings))
         total = mean_over_blocks(add_blocks, labels, threads, (predictions, targets), settings)
         return total / len(predictions)
 
@@ -70,20 +68,12 @@ def _root_error(predicted: float32, label: float32, _: float32) -> float32:
 def typical_errors(predictions: Array, labels: Labels, threads: int) -> list[float]:
     """Return mean(sqrt(|error|)) ** 2 for each output: a size that outliers barely move."""
     add_blocks, targets = specialise(_add_blocks, _root_error), labels.columns
-    means = (
-        mean_over_blocks(
-            add_blocks,
-            labels,
-            threads,
-            (predicted[None], targets[k % len(targets), None]),
-            _NOTHING,
-        )
-        for k, predicted in enumerate(predictions)
-    )
+    pairs = ((row[None], targets[k % len(targets), None]) for k, row in enumerate(predictions))
+    means = (mean_over_blocks(add_blocks, labels, threads, pair, _NO_SETTINGS) for pair in pairs)
     return [mean * mean for mean in means]
 
 
-def _root(mean: Score) -> Score:
+def _root(mean: ScoreFn) -> ScoreFn:
     return lambda predictions, labels, threads: math.sqrt(mean(predictions, labels, threads))
 
 
@@ -93,8 +83,8 @@ def _squared_error(predicted: float32, label: float32, _: float32) -> float:
     return error * error
 
 
-def rmse(request: Request) -> Score:
-    return _root(_mean(request, _squared_error))
+def rmse(spec: MetricSpec) -> ScoreFn:
+    return _root(_mean(spec, _squared_error))
 
 
 @inline
@@ -103,8 +93,8 @@ def _squared_log_error(predicted: float32, label: float32, _: float32) -> float:
     return error * error
 
 
-def rmsle(request: Request) -> Score:
-    return _root(_mean(request, _squared_log_error))
+def rmsle(spec: MetricSpec) -> ScoreFn:
+    return _root(_mean(spec, _squared_log_error))
 
 
 @inline
@@ -112,8 +102,8 @@ def _absolute_error(predicted: float32, label: float32, _: float32) -> float:
     return abs(float64(predicted) - float64(label))
 
 
-def mae(request: Request) -> Score:
-    return _mean(request, _absolute_error)
+def mae(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _absolute_error)
 
 
 @inline
@@ -121,8 +111,8 @@ def _relative_error(predicted: float32, label: float32, _: float32) -> float:
     return abs((float64(predicted) - float64(label)) / float64(label))
 
 
-def mape(request: Request) -> Score:
-    return _mean(request, _relative_error)
+def mape(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _relative_error)
 
 
 @inline
@@ -131,8 +121,8 @@ def _pseudo_huber(predicted: float32, label: float32, slope: float32) -> float:
     return float64(slope) * float64(slope) * (math.sqrt(1.0 + scaled * scaled) - 1.0)
 
 
-def mphe(request: Request) -> Score:
-    return _mean(request, _pseudo_huber, positive(request.parameters, "huber_slope", 1))
+def mphe(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _pseudo_huber, positive(spec.parameters, "huber_slope", 1))
 
 
 @inline
@@ -141,23 +131,23 @@ def _pinball(predicted: float32, label: float32, alpha: float32) -> float:
     return error * (float64(alpha) if error >= 0 else float64(alpha) - 1.0)
 
 
-def quantile(request: Request) -> Score:
-    return _mean(request, _pinball, levels(request.parameters, "quantile_alpha"))
+def quantile(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _pinball, levels(spec.parameters, "quantile_alpha"))
 
 
 @inline
-def _tilted_square(predicted: float32, label: float32, alpha: float32) -> float:
+def _expectile_loss(predicted: float32, label: float32, alpha: float32) -> float:
     error = float64(label) - float64(predicted)
     return error * error * (float64(alpha) if error > 0 else 1.0 - float64(alpha))
 
 
-def expectile(request: Request) -> Score:
-    return _mean(request, _tilted_square, levels(request.parameters, "expectile_alpha"))
+def expectile(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _expectile_loss, levels(spec.parameters, "expectile_alpha"))
 
 
 @inline
 def _poisson(predicted: float32, label: float32, _: float32) -> float:
-    rate = float64(SMALLEST_PROBABILITY if predicted < SMALLEST_PROBABILITY else predicted)
+    rate = float64(MIN_PROBABILITY if predicted < MIN_PROBABILITY else predicted)
     return rate - float64(label) * log64(rate)
 
 
@@ -167,8 +157,8 @@ def _mean_log_factorial(labels: Labels) -> float:
     return labels.mean(logs[where].reshape(labels.columns.shape).mean(axis=0))
 
 
-def poisson_nloglik(request: Request) -> Score:
-    mean = _mean(request, _poisson)
+def poisson_nloglik(spec: MetricSpec) -> ScoreFn:
+    mean = _mean(spec, _poisson)
     return lambda predictions, labels, threads: (
         mean(predictions, labels, threads) + labels.derive(_mean_log_factorial)
     )
@@ -180,8 +170,8 @@ def _gamma(predicted: float32, label: float32, _: float32) -> float:
     return float64(label) / mean + log64(mean)
 
 
-def gamma_nloglik(request: Request) -> Score:
-    return _mean(request, _gamma)
+def gamma_nloglik(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _gamma)
 
 
 @inline
@@ -190,8 +180,8 @@ def _gamma_deviance(predicted: float32, label: float32, _: float32) -> float:
     return 2.0 * (quotient - 1.0 - log64(quotient))
 
 
-def gamma_deviance(request: Request) -> Score:
-    return _mean(request, _gamma_deviance)
+def gamma_deviance(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _gamma_deviance)
 
 
 @inline
@@ -202,37 +192,37 @@ def _tweedie(predicted: float32, label: float32, power: float32) -> float:
     return exp64(high * logarithm) / high - (float64(label) * first if label != 0 else 0.0)
 
 
-def tweedie_nloglik(request: Request) -> Score:
-    power = request.argument
+def tweedie_nloglik(spec: MetricSpec) -> ScoreFn:
+    power = spec.argument
     if power is None:
-        power = number(request.parameters, "tweedie_variance_power", 1.5)
+        power = number(spec.parameters, "tweedie_variance_power", 1.5)
     if not 1 <= power < 2:
-        raise GradwoodError(f"{request.name} needs a variance power from 1 to below 2.")
-    return _mean(request, _tweedie, power)
+        raise GradwoodError(f"{spec.name} needs a variance power from 1 to below 2.")
+    return _mean(spec, _tweedie, power)
 
 
 @inline
-def surprise(probability: float32) -> float32:
+def neg_log(probability: float32) -> float32:
     """Return -ln(probability), kept finite."""
-    return -log32(SMALLEST_PROBABILITY if probability < SMALLEST_PROBABILITY else probability)
+    return -log32(MIN_PROBABILITY if probability < MIN_PROBABILITY else probability)
 
 
 @inline
 def _cross_entropy(predicted: float32, label: float32, _: float32) -> float32:
-    positive_part = label * surprise(predicted) if label != ZERO else ZERO
-    negative_part = (ONE - label) * surprise(ONE - predicted) if label != ONE else ZERO
+    positive_part = label * neg_log(predicted) if label != ZERO else ZERO
+    negative_part = (ONE - label) * neg_log(ONE - predicted) if label != ONE else ZERO
     return positive_part + negative_part
 
 
-def logloss(request: Request) -> Score:
-    return _mean(request, _cross_entropy)
+def logloss(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _cross_entropy)
 
 
 @inline
-def _mistake(predicted: float32, label: float32, threshold: float32) -> float32:
+def _classification_error(predicted: float32, label: float32, threshold: float32) -> float32:
     wrong = ONE - label if predicted > threshold else label
     return wrong if predicted == predicted else predicted
 
 
-def error(request: Request) -> Score:
-    return _mean(request, _mistake, 0.5 if request.argument is None else request.argument)
+def error(spec: MetricSpec) -> ScoreFn:
+    return _mean(spec, _classification_error, 0.5 if spec.argument is None else spec.argument)

@@ -30,12 +30,13 @@ def sum_of_blocks(add: BlockSums, per_row: Sequence[Array], workers: Workers, fi
         return _exact_sum(add(per_row, 0, n_rows))
     start = min(-first % BLOCK, n_rows)
     stop = n_rows - (n_rows - start) % BLOCK
-    # The rows outside whole blocks travel. End to end, they make up the blocks that are missing.
-    ends = [np.concatenate([each[..., :start], each[..., stop:]], axis=-1) for each in per_row]
-    terms, all_ends = zip(*workers.gather((_fewest(add(per_row, start, stop)), ends)), strict=True)
+    # Rows outside full blocks are gathered. Concatenated, they form the missing blocks.
+    ends = [np.concatenate([a[..., :start], a[..., stop:]], axis=-1) for a in per_row]
+    gathered = workers.gather((_compress(add(per_row, start, stop)), ends))
+    terms, all_ends = zip(*gathered, strict=True)
     rest = [np.concatenate(parts, axis=-1) for parts in zip(*all_ends, strict=True)]
-    rest = [read_only(each, each.dtype) for each in rest]
-    return _exact_sum([term for own in terms for term in own] + add(rest, 0, rest[0].shape[-1]))
+    rest = [read_only(a, a.dtype) for a in rest]
+    return _exact_sum([x for worker in terms for x in worker] + add(rest, 0, rest[0].shape[-1]))
 
 
 def _exact_sum(terms: list[float]) -> float:
@@ -45,10 +46,10 @@ def _exact_sum(terms: list[float]) -> float:
         return math.nan
 
 
-def _fewest(terms: list[float]) -> list[float]:
+def _compress(terms: list[float]) -> list[float]:
     """Return two or three numbers with exactly the same sum."""
     parts: list[float] = []
-    while part := _exact_sum(terms + [-each for each in parts]):
+    while part := _exact_sum(terms + [-x for x in parts]):
         parts.append(part)
         if not math.isfinite(part):
             break
@@ -67,15 +68,15 @@ def _add_products(per_row: Sequence[Array], start: int, stop: int) -> list[float
         terms = values[rows].astype(np.float64)
         if weights.size:
             terms *= weights[rows]
-        whole = len(terms) // BLOCK * BLOCK
-        sums += [*terms[:whole].reshape(-1, BLOCK).sum(axis=1).tolist(), float(terms[whole:].sum())]
+        full = len(terms) // BLOCK * BLOCK
+        sums += [*terms[:full].reshape(-1, BLOCK).sum(axis=1).tolist(), float(terms[full:].sum())]
     return sums
 
 
 def sums_by(groups: Array, values: Array | None, size: int, workers: Workers = ALONE) -> Array:
     """As `np.bincount` over every worker's rows, for groups below `size`.
 
-    Each value is cut into two integers, which together keep about 60 bits of the largest.
+    Each value is split into two integers, which together keep about 60 bits of the largest.
     """
     extent = 1 if values is None else np.abs([values.min(initial=0), values.max(initial=0)]).max()
     extents, counts = zip(*workers.gather((extent, len(groups))), strict=True)

@@ -9,13 +9,13 @@ from gradwood.metrics.aft_distributions import chosen_distribution, interval_los
 from gradwood.metrics.blocks import mean_over_blocks, weighted_total
 from gradwood.metrics.labels import Labels, one_target
 from gradwood.metrics.sums import BLOCK, ratio
-from gradwood.metrics.table import Request, Score, require_outputs
+from gradwood.metrics.table import MetricSpec, ScoreFn, require_outputs
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.kernels.exp_log import log64
 from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.kernels.templates import formula, specialise
 
-_LARGEST_LOSS = -math.log(1e-12)
+_MAX_LOSS = -math.log(1e-12)
 
 
 class Timeline(NamedTuple):
@@ -31,10 +31,10 @@ class Timeline(NamedTuple):
     events: Array
 
 
-def timeline(labels: Labels, user: str) -> Timeline:
+def timeline(labels: Labels, needed_by: str) -> Timeline:
     """Order Cox labels: a time, which is negative (or 0) if the row was censored."""
-    signed = one_target(labels, user)
-    labels.require(np.isfinite(labels.columns), user, "finite")
+    signed = one_target(labels, needed_by)
+    labels.require(np.isfinite(labels.columns), needed_by, "finite")
     rows = np.argsort(np.abs(signed), kind="stable")
     starts = np.flatnonzero(np.diff(np.abs(signed[rows]), prepend=-1))
     events = np.add.reduceat(signed[rows] > 0, starts, dtype=np.float64)
@@ -56,10 +56,10 @@ def _partial_likelihood(
     return loss if at_risk == at_risk else np.nan
 
 
-def cox_nloglik(request: Request) -> Score:
+def cox_nloglik(spec: MetricSpec) -> ScoreFn:
     def score(hazards: Array, labels: Labels, threads: int) -> float:
-        require_outputs(request.name, hazards, 1)
-        order = labels.derive(timeline, request.name)
+        require_outputs(spec.name, hazards, 1)
+        order = labels.derive(timeline, spec.name)
         return ratio(_partial_likelihood(hazards[0], labels.columns[0], *order), order.events.sum())
 
     return score
@@ -98,26 +98,26 @@ def _add_interval_losses(
                 loss = at_lower[0][0] + log_scale + lower
             else:
                 loss = interval_loss(at_lower, formula((upper - margin) / scale))[0]
-            loss = loss if loss < _LARGEST_LOSS else _LARGEST_LOSS
+            loss = loss if loss < _MAX_LOSS else _MAX_LOSS
             losses[row - begin] = loss if abs(margin) < np.inf else np.nan
         sums[begin // BLOCK] += weighted_total(losses, weights, begin, end)
 
 
-def aft_nloglik(request: Request) -> Score:
-    _, distribution, scale = chosen_distribution(request.parameters)
+def aft_nloglik(spec: MetricSpec) -> ScoreFn:
+    _, distribution, scale = chosen_distribution(spec.parameters)
     add_blocks = specialise(_add_interval_losses, distribution)
 
     def score(margins: Array, labels: Labels, threads: int) -> float:
-        require_outputs(request.name, margins, 1)
+        require_outputs(spec.name, margins, 1)
         bounds = labels.derive(log_intervals)
         return mean_over_blocks(add_blocks, labels, threads, (margins[0], bounds), scale)
 
     return score
 
 
-def interval_accuracy(request: Request) -> Score:
+def interval_accuracy(spec: MetricSpec) -> ScoreFn:
     def score(margins: Array, labels: Labels, threads: int) -> float:
-        require_outputs(request.name, margins, 1)
+        require_outputs(spec.name, margins, 1)
         lower, upper = labels.derive(log_intervals)
         inside = (lower <= margins[0]) & (margins[0] <= upper)
         return labels.mean(np.where(np.isnan(margins[0]), margins[0], inside))

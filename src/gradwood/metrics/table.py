@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Literal, NamedTuple
 
@@ -15,13 +16,13 @@ from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError, suggest
 
 #: Takes float32 predictions as (n_outputs, n_rows), their labels and a number of threads.
-Score = Callable[[Array, Labels, int], float]
-#: The least that is scored on its own. Workers add up their units, or gather a whole table.
-Unit = Literal["row", "query", "table"]
+ScoreFn = Callable[[Array, Labels, int], float]
+#: The smallest part that can be scored alone. Workers sum rows or queries, and gather a table.
+ScoringUnit = Literal["row", "query", "table"]
 
 
-class Request(NamedTuple):
-    """A metric's name taken apart: `ndcg@5-` has the argument 5 and a minus."""
+class MetricSpec(NamedTuple):
+    """A metric's name, parsed: `ndcg@5-` has the argument 5 and a minus."""
 
     name: str
     argument: float | None
@@ -29,43 +30,43 @@ class Request(NamedTuple):
     parameters: Parameters
 
 
-class Entry(NamedTuple):
-    """`builder` names a function in this package that turns a Request into a Score."""
+class MetricEntry(NamedTuple):
+    """`builder` names a function in this package that turns a MetricSpec into a ScoreFn."""
 
     builder: str
     maximize: bool = False
     argument: str = ""  # what a number after "@" means
     minus: bool = False  # whether a trailing "-" scores a query with nothing relevant as 0
-    unit: Unit = "row"
+    unit: ScoringUnit = "row"
 
+
+_ranking = partial(MetricEntry, maximize=True, argument="cut-off", minus=True, unit="query")
 
 METRICS = {
-    "rmse": Entry("pointwise.rmse"),
-    "rmsle": Entry("pointwise.rmsle"),
-    "mae": Entry("pointwise.mae"),
-    "mape": Entry("pointwise.mape"),
-    "mphe": Entry("pointwise.mphe"),
-    "quantile": Entry("pointwise.quantile"),
-    "expectile": Entry("pointwise.expectile"),
-    "poisson-nloglik": Entry("pointwise.poisson_nloglik"),
-    "gamma-nloglik": Entry("pointwise.gamma_nloglik"),
-    "gamma-deviance": Entry("pointwise.gamma_deviance"),
-    "tweedie-nloglik": Entry("pointwise.tweedie_nloglik", argument="variance power"),
-    "logloss": Entry("pointwise.logloss"),
-    "error": Entry("pointwise.error", argument="threshold"),
-    "mlogloss": Entry("multiclass.mlogloss"),
-    "merror": Entry("multiclass.merror"),
-    "auc": Entry("curves.auc", maximize=True, unit="table"),
-    "aucpr": Entry("curves.aucpr", maximize=True, unit="table"),
-    "ams": Entry("curves.ams", maximize=True, argument="share of rows", unit="table"),
-    "ndcg": Entry("ranking.ndcg", maximize=True, argument="cut-off", minus=True, unit="query"),
-    "map": Entry(
-        "ranking.average_precision", maximize=True, argument="cut-off", minus=True, unit="query"
-    ),
-    "pre": Entry("ranking.precision", maximize=True, argument="cut-off", minus=True, unit="query"),
-    "cox-nloglik": Entry("survival.cox_nloglik", unit="table"),
-    "aft-nloglik": Entry("survival.aft_nloglik"),
-    "interval-regression-accuracy": Entry("survival.interval_accuracy", maximize=True),
+    "rmse": MetricEntry("pointwise.rmse"),
+    "rmsle": MetricEntry("pointwise.rmsle"),
+    "mae": MetricEntry("pointwise.mae"),
+    "mape": MetricEntry("pointwise.mape"),
+    "mphe": MetricEntry("pointwise.mphe"),
+    "quantile": MetricEntry("pointwise.quantile"),
+    "expectile": MetricEntry("pointwise.expectile"),
+    "poisson-nloglik": MetricEntry("pointwise.poisson_nloglik"),
+    "gamma-nloglik": MetricEntry("pointwise.gamma_nloglik"),
+    "gamma-deviance": MetricEntry("pointwise.gamma_deviance"),
+    "tweedie-nloglik": MetricEntry("pointwise.tweedie_nloglik", argument="variance power"),
+    "logloss": MetricEntry("pointwise.logloss"),
+    "error": MetricEntry("pointwise.error", argument="threshold"),
+    "mlogloss": MetricEntry("multiclass.mlogloss"),
+    "merror": MetricEntry("multiclass.merror"),
+    "auc": MetricEntry("curves.auc", maximize=True, unit="table"),
+    "aucpr": MetricEntry("curves.aucpr", maximize=True, unit="table"),
+    "ams": MetricEntry("curves.ams", maximize=True, argument="share of rows", unit="table"),
+    "ndcg": _ranking("ranking.ndcg"),
+    "map": _ranking("ranking.average_precision"),
+    "pre": _ranking("ranking.precision"),
+    "cox-nloglik": MetricEntry("survival.cox_nloglik", unit="table"),
+    "aft-nloglik": MetricEntry("survival.aft_nloglik"),
+    "interval-regression-accuracy": MetricEntry("survival.interval_accuracy", maximize=True),
 }
 
 
@@ -75,8 +76,8 @@ class Metric:
 
     name: str
     maximize: bool
-    _score: Score
-    _unit: Unit
+    _score: ScoreFn
+    _unit: ScoringUnit
 
     def __call__(self, predictions: npt.ArrayLike, labels: Labels, threads: int = 1) -> float:
         """Score predictions of shape (n_rows,) or (n_rows, n_outputs). No rows score NaN."""
@@ -90,11 +91,8 @@ class Metric:
             )
         if not labels.all_rows:
             return math.nan
-        if (
-            labels.workers.size > 1
-            and self._unit != "row"
-            and (self._unit == "table" or labels.groups is None)
-        ):
+        needs_all = self._unit == "table" or (self._unit == "query" and labels.groups is None)
+        if labels.workers.size > 1 and needs_all:
             columns, labels = labels.gathered(columns), labels.whole
         return self._score(columns, labels, threads)
 
@@ -113,8 +111,8 @@ def get_metric(name: str, parameters: Parameters | None = None) -> Metric:
         name = base if argument == 0.5 else f"{base}@{argument:g}"
     module, function = entry.builder.split(".")
     build = getattr(import_module(f"{__package__}.{module}"), function)
-    request = Request(name, argument, name.endswith("-"), parameters or {})
-    return Metric(name, entry.maximize, build(request), entry.unit)
+    spec = MetricSpec(name, argument, name.endswith("-"), parameters or {})
+    return Metric(name, entry.maximize, build(spec), entry.unit)
 
 
 def suggest_metric(name: str, known: Collection[str]) -> str:
@@ -125,7 +123,7 @@ def suggest_metric(name: str, known: Collection[str]) -> str:
     return suggest(name, known)
 
 
-def _argument(name: str, text: str, entry: Entry) -> float:
+def _argument(name: str, text: str, entry: MetricEntry) -> float:
     if not entry.argument:
         raise GradwoodError(f"The metric {name!r} takes nothing after '@'. Remove that part.")
     try:

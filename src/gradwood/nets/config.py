@@ -11,19 +11,19 @@ from gradwood.runtime.errors import GradwoodError
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-class _Unsaid:
+class _Unset:
     def __repr__(self) -> str:
         return "None"
 
 
-_UNSAID: Any = _Unsaid()  # stands for None, except that a resumed run clips as it began
+_UNSET: Any = _Unset()  # like None, except that a resumed run keeps its checkpoint's clipping
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     """How a Trainer trains. `device=None` leaves the parameters where they are."""
 
-    max_grad_norm: float | None = _UNSAID
+    max_grad_norm: float | None = _UNSET
     gradient_accumulation_steps: int = 1
     log_interval: int = 10
     device: str | torch.device | None = None
@@ -32,8 +32,8 @@ class TrainConfig:
     on_nonfinite: Literal["raise", "skip"] = "raise"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_says_clipping", self.max_grad_norm is not _UNSAID)
-        if self.max_grad_norm is _UNSAID:
+        object.__setattr__(self, "_says_clipping", self.max_grad_norm is not _UNSET)
+        if self.max_grad_norm is _UNSET:
             object.__setattr__(self, "max_grad_norm", None)
         rules = {
             "max_grad_norm": (
@@ -71,5 +71,5 @@ def clipping_on_resume(config: TrainConfig, saved: float | None) -> float | None
     return config.max_grad_norm if vars(config).get("_says_clipping", True) else saved
 
 
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, Integral) and int(value) >= least
+def _is_count(value: object, minimum: int) -> bool:
+    return isinstance(value, Integral) and int(value) >= minimum

@@ -1,4 +1,4 @@
-"""Named metrics over a whole validation set."""
+"""Named metrics, computed over the entire validation set."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ _LINKS: list[tuple[type, Any, Callable[[Tensor], Tensor]]] = [
 
 class NetMetric(NamedTuple):
     score: Callable[[Any, Any], Any]
-    maximize: bool | None  # None if nothing says
+    maximize: bool | None  # None if unknown
 
 
 def scores_of(
@@ -39,21 +39,21 @@ def scores_of(
         return {}
     workers, scores = current(), None
     try:
-        everyones = workers.gather(batches)
-    except UnknownClassError:  # with no batch of its own, it has never sent the outputs' class
+        gathered = workers.gather(batches)
+    except UnknownClassError:  # a worker with no batch has never seen the outputs' class
         if batches:
             raise
     else:
-        outputs, targets, counts = zip(*chain.from_iterable(everyones), strict=True)
-        whole = joined(outputs, counts), joined(targets, counts)
-        scores = {name: float(metric.score(*whole)) for name, metric in metrics.items()}
+        outputs, targets, counts = zip(*chain.from_iterable(gathered), strict=True)
+        arguments = joined(outputs, counts), joined(targets, counts)
+        scores = {name: float(metric.score(*arguments)) for name, metric in metrics.items()}
     return next(filter(None, workers.gather(scores)))
 
 
 def direction_of(name: str, fn: Any) -> bool | None:
-    """Say whether higher is better, by a metric's own word or else by a built-in one's name."""
-    if (said := declared_direction(fn)) is not None:
-        return said
+    """Say whether higher is better, as the metric declares or else by a built-in one's name."""
+    if (declared := declared_direction(fn)) is not None:
+        return declared
     entry = METRICS.get(name.partition("@")[0])
     return None if entry is None else entry.maximize
 

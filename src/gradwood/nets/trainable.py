@@ -12,15 +12,15 @@ from gradwood import loop
 from gradwood.loop.callbacks.monitor import not_measured
 from gradwood.loop.trainable import LOSSES
 from gradwood.nets.data.batch import Batch, as_batch, tensors_in
-from gradwood.nets.data.feed import Feed
-from gradwood.nets.distributed.replicas import added_up
+from gradwood.nets.data.batch_source import BatchSource
+from gradwood.nets.distributed.replicas import sum_over_workers
 from gradwood.nets.scoring import NetMetric
 from gradwood.nets.state.weights import Weights
+from gradwood.nets.step.accumulation import BatchLoss
 from gradwood.nets.step.updater import Updater
-from gradwood.nets.step.window import LossOf
 from gradwood.runtime.workers import current
 
-_NOTHING = Batch(None, None, 0)  # for a worker whose batches have run out
+_EMPTY_BATCH = Batch(None, None, 0)  # for a worker whose batches have run out
 
 
 @dataclass
@@ -34,9 +34,9 @@ class NetTrainable(loop.Trainable):
     history: loop.MetricsTracker
     metrics: dict[str, NetMetric]
     batch_device: torch.device | None
-    feed: Feed
+    source: BatchSource
     prepare: Callable[[], None]
-    loss_of: LossOf
+    loss_of: BatchLoss
     validate: Callable[[], loop.Evaluation | None] | None
 
     def __post_init__(self) -> None:
@@ -55,23 +55,23 @@ class NetTrainable(loop.Trainable):
     def batches(self, epoch: int, done: int) -> tuple[Iterable[Any], int | None]:
         self.prepare()  # a callback may have changed the model
         self._epoch_began_at = self.history.steps - done
-        items, left = self.feed.open(self.history.epoch, done)
+        items, left = self.source.open(self.history.epoch, done)
         self._steps_left = max(current().gather(math.inf if left is None else left))
         length = None if self._steps_left == math.inf else done + int(self._steps_left)
         batches = (as_batch(item, self.batch_device) for item in items)
         if self.updater.replicas:
-            return self._in_step(batches), length
+            return self._synchronized(batches), length
         return ((batch, batch.size) for batch in batches), length
 
-    def _in_step(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, float]]:
+    def _synchronized(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, float]]:
         while True:
-            batch = next(batches, _NOTHING)
-            n_busy, size = added_up(batch is not _NOTHING, batch.size)
+            batch = next(batches, _EMPTY_BATCH)
+            n_busy, size = sum_over_workers(batch is not _EMPTY_BATCH, batch.size)
             if not n_busy:
                 return
             if not self._compared:
                 self._compared = True
-                _warn_if_undivided(batch)
+                _warn_if_not_sharded(batch)
             yield batch, size
 
     def step(self, batch: tuple[Batch, float]) -> tuple[float, float]:
@@ -84,7 +84,7 @@ class NetTrainable(loop.Trainable):
     def end_epoch(self) -> loop.Evaluation | None:
         # Looking ahead for a stream's last batch would reorder random draws, so it closes here.
         self.updater.close_window()
-        self.feed.release(self.history.steps > self._epoch_began_at)
+        self.source.release(self.history.steps > self._epoch_began_at)
         return self.validate() if self.validate else None
 
     def updates(self, steps: int) -> int:
@@ -108,19 +108,19 @@ class NetTrainable(loop.Trainable):
         return {
             "weights": self.weights.named(),
             "updater": self.updater.state_dict(),
-            "feeds": self.feed.state_dict(),
+            "feeds": self.source.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updater.require_same_optimizer(state["updater"])
         self.weights.assign(state["weights"], "It")
         self.updater.load_state_dict(state["updater"], self.loss_of)
-        self.feed.load_state_dict(state["feeds"])
+        self.source.load_state_dict(state["feeds"])
 
 
-def _warn_if_undivided(batch: Batch) -> None:
-    tensors = (each.detach() for each in tensors_in(tuple(batch)) if not each.is_nested)
-    first, *others = current().gather([([*each.shape], each.sum().item()) for each in tensors])
+def _warn_if_not_sharded(batch: Batch) -> None:
+    tensors = (t.detach() for t in tensors_in(tuple(batch)) if not t.is_nested)
+    first, *others = current().gather([([*t.shape], t.sum().item()) for t in tensors])
     if first and all(other == first for other in others) and not current().rank:
         warnings.warn(
             "Every worker's first batch is the same, so they may all be doing the same work. "

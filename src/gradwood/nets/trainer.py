@@ -21,16 +21,16 @@ from gradwood.nets.data.batch import (
     as_batch,
     copied_to_cpu,
     inputs_of,
-    is_many,
-    listed,
-    moved,
+    is_batch_source,
+    iterable_of,
+    to_device,
 )
-from gradwood.nets.data.feed import Feed, Supply
+from gradwood.nets.data.batch_source import BatchSource, ExhaustionCheck
 from gradwood.nets.data.joining import count_of, joined
-from gradwood.nets.distributed.replicas import Replicas, added_up
+from gradwood.nets.distributed.replicas import Replicas, sum_over_workers
 from gradwood.nets.scoring import NetMetric, built_in, direction_of, scores_of
 from gradwood.nets.state import modules, randomness
-from gradwood.nets.state.owners import modules_named_by
+from gradwood.nets.state.owners import modules_referenced_by
 from gradwood.nets.state.parameter_list import ParameterList, Replacements
 from gradwood.nets.state.weights import Weights, is_checkpoint
 from gradwood.nets.step import nonfinite_report
@@ -62,10 +62,10 @@ class Trainer:
         if not isinstance(config, TrainConfig):
             raise GradwoodError(f"config must be a gw.TrainConfig(...), not {config!r}.")
         self._weights = Weights(params)
-        held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-        if held and not self.params and isinstance(params, Iterator):
+        optimized = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        if optimized and not self.params and isinstance(params, Iterator):
             raise GradwoodError("params is an iterator that has been used up. Pass the module.")
-        if self.params and held.isdisjoint(map(id, self.params)):
+        if self.params and optimized.isdisjoint(map(id, self.params)):
             warnings.warn(
                 "The optimizer holds none of the Trainer's parameters, so they will not change. "
                 "Build it on the same model.",
@@ -86,9 +86,9 @@ class Trainer:
         self._callbacks: list[loop.Callback] = []
         self._metrics = loop.MetricsTracker()
         self._modes = modules.TrainModes(optimizer)
-        self._training_supply = Supply("batch_fn")
-        self._validation_supply = Supply("The validation data")
-        self._prediction_supply = Supply("The data to predict")
+        self._training_check = ExhaustionCheck("batch_fn")
+        self._validation_check = ExhaustionCheck("The validation data")
+        self._prediction_check = ExhaustionCheck("The data to predict")
         self._unused_seed = config.seed
         self._warned_of_validation = False
 
@@ -198,7 +198,7 @@ class Trainer:
         if self._val_metrics and val_fn is None:
             raise GradwoodError("Metrics are scored on validation batches. Pass val_fn.")
         saves = any(isinstance(callback, loop.Checkpoint) for callback in self._callbacks)
-        called = modules_named_by(forward_fn, self._loss_fn)
+        called = modules_referenced_by(forward_fn, self._loss_fn)
         validate = partial(self._evaluate, forward_fn, self._val_metrics)
         trainable = NetTrainable(
             self._updater,
@@ -206,12 +206,12 @@ class Trainer:
             self._metrics,
             self._val_metrics,
             self._batch_device,
-            Feed(batch_fn, self._training_supply, self._device, saves or resume is not None),
+            BatchSource(batch_fn, self._training_check, self._device, saves or resume is not None),
             partial(self._prepare, forward_fn, called),
             partial(self._loss, forward_fn),
             None if val_fn is None else partial(validate, val_fn),
         )
-        with self._among_workers(forward_fn, afresh=True):
+        with self._data_parallel(forward_fn, broadcast=True):
             self._updater.begin_run()
             trainable.prepare()
             result = loop.run(
@@ -228,10 +228,10 @@ class Trainer:
     def train_step(self, batch: Any, forward_fn: ForwardFn | None = None) -> float:
         """Train on one batch and return its loss. It counts toward the accumulation window."""
         forward_fn = self._forward_or_module(forward_fn)
-        with self._among_workers(forward_fn):
+        with self._data_parallel(forward_fn):
             self._prepare(forward_fn)
             batch = as_batch(batch, self._batch_device)
-            size = added_up(batch.size)[0] if self._updater.replicas else batch.size
+            size = sum_over_workers(batch.size)[0] if self._updater.replicas else batch.size
             loss_of = partial(self._loss, forward_fn)
             loss, _ = self._updater.add(loss_of, batch, size, self._metrics.steps)
         self._metrics.steps += 1
@@ -244,7 +244,7 @@ class Trainer:
         forward_fn = self._forward_or_module(forward_fn)
         with distributed() as workers:
             if workers.size > 1 and self._updater.replicas is None:
-                Replicas(self._roots(forward_fn)).start_alike(self.params)
+                Replicas(self._roots(forward_fn)).broadcast_weights(self.params)
             scores = self._evaluate(forward_fn, {}, batches)
         return 0.0 if scores is None or scores.val_loss is None else scores.val_loss
 
@@ -257,18 +257,18 @@ class Trainer:
         forward_fn = self._forward_or_module(forward_fn)
         outputs, counts = [], []
         with self._evaluating(forward_fn), self._autocast():
-            if not is_many(inputs):
+            if not is_batch_source(inputs):
                 inputs = inputs.inputs if isinstance(inputs, Batch) else inputs
                 return self._outputs(forward_fn, inputs)
-            self._prediction_supply.open(items := listed(inputs))
+            self._prediction_check.open(items := iterable_of(inputs))
             for item in map(inputs_of, items):
                 outputs.append(self._outputs(forward_fn, item))
                 counts.append(count_of(outputs[-1], item))
-        self._prediction_supply.close(bool(outputs), together=False)
+        self._prediction_check.close(bool(outputs), together=False)
         return joined(outputs, counts) if outputs else torch.empty(0)
 
     def save(self, path: StrPath, name: str = "", architecture: str = "") -> None:
-        """Write the parameters and buffers as safetensors, under their own names."""
+        """Write the parameters and buffers as safetensors, under their names."""
         self._weights.save(path, {"name": name, "architecture": architecture}, None)
 
     def save_with_names(
@@ -296,16 +296,16 @@ class Trainer:
 
     def _roots(self, forward_fn: ForwardFn) -> list[Module]:
         given = (self._weights.module, getattr(forward_fn, "__self__", forward_fn), self._loss_fn)
-        users = (*given, *self._weights.roots)  # in this order, since checkpoints go by it
-        return list(dict.fromkeys(user for user in users if isinstance(user, Module)))
+        candidates = (*given, *self._weights.roots)  # in this order, since checkpoints go by it
+        return list(dict.fromkeys(root for root in candidates if isinstance(root, Module)))
 
     def _evaluating(self, forward_fn: ForwardFn) -> AbstractContextManager[None]:
-        called = modules_named_by(forward_fn, self._loss_fn)
+        called = modules_referenced_by(forward_fn, self._loss_fn)
         return modules.evaluating(list(dict.fromkeys([*self._roots(forward_fn), *called])))
 
     @contextmanager
-    def _among_workers(self, forward_fn: ForwardFn, *, afresh: bool = False) -> Iterator[None]:
-        """Join the other workers, if there are any. All begin with rank 0's weights."""
+    def _data_parallel(self, forward_fn: ForwardFn, *, broadcast: bool = False) -> Iterator[None]:
+        """Join the process group, if there is one. All begin with rank 0's weights."""
         with distributed() as workers:
             if workers.size == 1:
                 self._updater.replicas = None
@@ -313,12 +313,12 @@ class Trainer:
                 return
             roots, replicas = self._roots(forward_fn), self._updater.replicas
             if replicas is None or not replicas.fits(roots):
-                replicas, afresh = Replicas(roots), True
-            if afresh:
-                self._updater.watch(self.params, roots)
-                replicas.start_alike(self._updater.parameters)
+                replicas, broadcast = Replicas(roots), True
+            if broadcast:
+                self._updater.track(self.params, roots)
+                replicas.broadcast_weights(self._updater.parameters)
             self._updater.replicas = replicas
-            with replicas.driving():
+            with replicas.manual_sync():
                 yield
 
     def _prepare(self, forward_fn: ForwardFn, called: Sequence[Module] = ()) -> None:
@@ -327,7 +327,7 @@ class Trainer:
             self._unused_seed = None
         roots = self._roots(forward_fn)
         self._modes.start(roots)
-        self._updater.watch(self._weights.parameters(), [*roots, *called])
+        self._updater.track(self._weights.parameters(), [*roots, *called])
 
     def _autocast(self) -> Any:
         if self._precision is torch.float32:
@@ -339,7 +339,7 @@ class Trainer:
             return self._loss_of_outputs(forward_fn(batch.inputs), batch.targets)
 
     def _outputs(self, forward_fn: ForwardFn, inputs: Any) -> Any:
-        forward = partial(forward_fn, moved(inputs, self._batch_device))
+        forward = partial(forward_fn, to_device(inputs, self._batch_device))
         try:
             return forward()
         except (Exception, SystemExit) as error:
@@ -351,9 +351,9 @@ class Trainer:
             raise GradwoodError("No loss function is set. Call set_loss first.")
         loss = self._loss_fn(outputs, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
+            kind = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
             raise GradwoodError(
-                f"The loss function returned {found}. Make it return the batch's mean loss, "
+                f"The loss function returned {kind}. Make it return the batch's mean loss, "
                 "as a tensor of one value."
             )
         return loss
@@ -364,7 +364,7 @@ class Trainer:
         loss_sum = size = n_batches = 0.0
         kept = []
         with self._evaluating(forward_fn):
-            self._validation_supply.open(items := listed(batches))
+            self._validation_check.open(items := iterable_of(batches))
             for item in items:
                 batch = as_batch(item, self._batch_device)
                 n_batches += 1
@@ -386,8 +386,8 @@ class Trainer:
                 if metrics:
                     count = count_of(outputs, batch.targets, batch.inputs)
                     kept.append((copied_to_cpu(outputs), copied_to_cpu(batch.targets), count))
-            loss_sum, size, n_batches = added_up(loss_sum, size, n_batches)
-            self._validation_supply.close(bool(n_batches))
+            loss_sum, size, n_batches = sum_over_workers(loss_sum, size, n_batches)
+            self._validation_check.close(bool(n_batches))
             if not size:
                 return None
             scores = scores_of(kept, metrics)

@@ -1,10 +1,10 @@
-"""SGD's dealings with NumPy parameters. `tensors` has the same functions for PyTorch's."""
+"""SGD's back end for NumPy parameters. `tensors` has the same functions for PyTorch's."""
 
 from typing import Any, Literal
 
 import numpy as np
 
-from gradwood.optim.update import Factors, Located, whole_array_step
+from gradwood.optim.update import Factors, MemoryLayout, unfused_step
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import thread_count
 
@@ -17,11 +17,11 @@ def is_trainable(parameter: Any) -> bool:
     )
 
 
-def own_gradient(parameter: Array) -> Any:
+def gradient_of(parameter: Array) -> Any:
     return getattr(parameter, "grad", None)
 
 
-def conform(values: Any, parameter: Array) -> Array:
+def cast_like(values: Any, parameter: Array) -> Array:
     """Return the values as an array of the parameter's type, copying only if need be."""
     if hasattr(values, "detach"):
         values = values.detach().to_dense().cpu()
@@ -33,21 +33,21 @@ def new_buffer(parameter: Array) -> Array:
     return np.zeros_like(parameter)
 
 
-def locate(parameters: list[Array], *others: list[Any]) -> Located | None:
+def memory_layout(parameters: list[Array], *others: list[Any]) -> MemoryLayout | None:
     """Return None unless each list's arrays are blocks of memory just like the parameters'."""
     dtype, lists = parameters[0].dtype, (parameters, *others)
     if dtype not in (np.float32, np.float64):
         return None
     for parameter, *companions in zip(*lists, strict=True):
         order: Literal["C", "F"] = "C" if parameter.flags.c_contiguous else "F"
-        for each in (parameter, *companions):
-            if not isinstance(each, np.ndarray) or each.shape != parameter.shape:
+        for a in (parameter, *companions):
+            if not isinstance(a, np.ndarray) or a.shape != parameter.shape:
                 return None
-            if each.dtype != dtype or not (each.flags[order] and each.flags.aligned):
+            if a.dtype != dtype or not (a.flags[order] and a.flags.aligned):
                 return None
-    if not all(each.flags.writeable for written in (parameters, *others[1:]) for each in written):
+    if not all(a.flags.writeable for written in (parameters, *others[1:]) for a in written):
         return None
-    addresses = [[each.ctypes.data for each in arrays] for arrays in lists]
+    addresses = [[a.ctypes.data for a in arrays] for arrays in lists]
     return dtype.type, [parameter.size for parameter in parameters], addresses
 
 
@@ -65,7 +65,7 @@ def step(parameter: Array, gradient: Array, buffer: Any, first: bool, factors: F
     wide = np.promote_types(parameter.dtype, np.float32)
     value = parameter.astype(wide, copy=False)
     old = None if buffer is None or first else buffer.astype(wide, copy=False)
-    velocity = whole_array_step(value, gradient.astype(wide, copy=False), old, factors)
+    velocity = unfused_step(value, gradient.astype(wide, copy=False), old, factors)
     if buffer is not None:
         buffer[...] = velocity
     if value is not parameter:

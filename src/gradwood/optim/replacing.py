@@ -1,4 +1,4 @@
-"""Putting new tensors in the places of some of an optimizer's parameters."""
+"""Replacing some of an optimizer's parameters."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from gradwood.optim.sgd import SGD
 def replace_parameters(optimizer: Any, replacements: Mapping[Any, Any]) -> None:
     """A new parameter keeps the old one's group and name, and starts with no momentum."""
     for group in optimizer.param_groups:
-        group["params"][:] = [replacements.get(each, each) for each in group["params"]]
+        group["params"][:] = [replacements.get(p, p) for p in group["params"]]
     if isinstance(optimizer, SGD):
         for name, parameter in optimizer._parameters.items():
             if parameter in replacements:

@@ -3,31 +3,36 @@
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from functools import cache
 from importlib import import_module
 from itertools import compress, zip_longest
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradwood.optim import arrays
 from gradwood.optim.options import SGDOptions, SGDParamGroup, SGDParamState
-from gradwood.optim.update import Factors, Located, fused_step
+from gradwood.optim.update import Factors, MemoryLayout, fused_step
 from gradwood.runtime.errors import GradwoodError, suggest
 
 _OPTIONS = tuple(field.name for field in fields(SGDOptions))
 _DEFAULTS = {field.name: field.default for field in fields(SGDOptions) if field.name != "lr"}
 
 
-class _Job(NamedTuple):
-    """Checked parameters that are updated together: in one fused pass, if they are located."""
+@dataclass
+class _Job:
+    """Checked parameters that are updated together: in one fused pass, if they have a layout."""
 
     names: list[str]
     parameters: list[Any]
     gradients: list[Any]
     buffers: list[Any]  # empty without momentum
     firsts: list[bool]
-    located: Located | None
+    backend: Any
+
+    def __post_init__(self) -> None:
+        others = (self.gradients, self.buffers) if self.buffers else (self.gradients,)
+        self.layout: MemoryLayout | None = self.backend.memory_layout(self.parameters, *others)
 
 
 class SGD:
@@ -55,7 +60,7 @@ class SGD:
             self.add_param_group(SGDParamGroup(entries))
 
     def add_param_group(self, group: SGDParamGroup | dict[str, Any]) -> None:
-        """Add parameters, with their own options or the optimizer's."""
+        """Add parameters, with the group's options or else the optimizer's."""
         if isinstance(group, SGDParamGroup):
             members, options = group.named_parameters, _merged(self.defaults, group.options, {})
         else:
@@ -80,7 +85,7 @@ class SGD:
             name, parameter = entry if is_pair else (f"param_{len(names)}", entry)
             if tensors is None:
                 tensors = _is_tensor(parameter)
-            if _is_tensor(parameter) != tensors or not _library(tensors).is_trainable(parameter):
+            if _is_tensor(parameter) != tensors or not _backend(tensors).is_trainable(parameter):
                 raise GradwoodError(
                     f"Parameter {name!r} can't be updated in place. Pass writable floating-point "
                     "parameters: all NumPy arrays, or all tensors."
@@ -94,15 +99,15 @@ class SGD:
 
     def step(self, named_gradients: Any = None) -> None:
         """Update each parameter that has a gradient: in `named_gradients`, or else in `.grad`."""
-        library = _library(self._holds_tensors)
+        backend = _backend(self._holds_tensors)
         gradients = None if named_gradients is None else self._by_name(named_gradients)
         planned = [
-            (self._jobs(group, gradients, library), _factors(group)) for group in self.param_groups
+            (self._jobs(group, gradients, backend), _factors(group)) for group in self.param_groups
         ]
-        threads = library.fusing_threads()
+        threads = backend.fusing_threads()
         for jobs, factors in planned:  # all is checked by now
             for job in jobs:
-                self._apply(job, factors, threads, library)
+                self._apply(job, factors, threads, backend)
 
     def _by_name(self, named_gradients: Any) -> dict[str, Any]:
         try:
@@ -119,17 +124,17 @@ class SGD:
             raise GradwoodError(f"The optimizer has no parameter named {name!r}.{hint}")
 
     def _jobs(
-        self, group: dict[str, Any], by_name: dict[str, Any] | None, library: Any
+        self, group: dict[str, Any], by_name: dict[str, Any] | None, backend: Any
     ) -> list[_Job]:
         names, parameters = group["param_names"], group["params"]
-        found = (
-            map(library.own_gradient, parameters) if by_name is None else map(by_name.get, names)
-        )
-        gradients = list(found)
+        if by_name is None:
+            gradients = list(map(backend.gradient_of, parameters))
+        else:
+            gradients = list(map(by_name.get, names))
         present = [gradient is not None for gradient in gradients]
         if not all(present):
             names, parameters, gradients = (
-                list(compress(each, present)) for each in (names, parameters, gradients)
+                list(compress(items, present)) for items in (names, parameters, gradients)
             )
         if not names:
             return []
@@ -138,29 +143,30 @@ class SGD:
             buffers = [state and state.momentum_buffer for state in map(self.state.get, names)]
             firsts = [buffer is None for buffer in buffers]
             for index in compress(range(len(names)), firsts):
-                buffers[index] = library.new_buffer(parameters[index])
-        whole = _job(names, parameters, gradients, buffers, firsts, library)
-        if whole.located:
-            return [whole]
+                buffers[index] = backend.new_buffer(parameters[index])
+        fused = _Job(names, parameters, gradients, buffers, firsts, backend)
+        if fused.layout:
+            return [fused]
         jobs = []
         for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
-            gradient = _fitted(gradients[index], parameter, "gradient", name, library)
-            own = buffers[index : index + 1]
-            own = [_fitted(buffer, parameter, "momentum", name, library) for buffer in own]
-            if own and not firsts[index]:
-                self.state[name].momentum_buffer = own[0]  # it follows a parameter that has moved
-            jobs.append(_job([name], [parameter], [gradient], own, [firsts[index]], library))
+            gradient = _converted(gradients[index], parameter, "gradient", name, backend)
+            momenta = []
+            if buffers:
+                momenta = [_converted(buffers[index], parameter, "momentum", name, backend)]
+                if not firsts[index]:  # the buffer follows a parameter that has moved
+                    self.state[name].momentum_buffer = momenta[0]
+            jobs.append(_Job([name], [parameter], [gradient], momenta, [firsts[index]], backend))
         return jobs
 
-    def _apply(self, job: _Job, factors: Factors, threads: int, library: Any) -> None:
+    def _apply(self, job: _Job, factors: Factors, threads: int, backend: Any) -> None:
         for index in compress(range(len(job.names)), job.firsts):
             self.state[job.names[index]] = SGDParamState(job.buffers[index])
-        if job.located and threads:
-            fused_step(job.located, job.firsts, factors, threads)
-            library.mark_changed(job.parameters)
+        if job.layout and threads:
+            fused_step(job.layout, job.firsts, factors, threads)
+            backend.mark_changed(job.parameters)
             return
         for parts in zip_longest(job.parameters, job.gradients, job.buffers, job.firsts):
-            library.step(*parts, factors)
+            backend.step(*parts, factors)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear each tensor's `.grad`."""
@@ -174,10 +180,10 @@ class SGD:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the momentum buffers, by name, and of each group's options."""
-        library = _library(self._holds_tensors)
+        backend = _backend(self._holds_tensors)
         return {
             "state": {
-                name: {"momentum_buffer": library.copy(state.momentum_buffer)}
+                name: {"momentum_buffer": backend.copy(state.momentum_buffer)}
                 for name, state in self.state.items()
                 if state.momentum_buffer is not None
             },
@@ -189,7 +195,7 @@ class SGD:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take a copy of a `state_dict`. One that doesn't fit is refused and changes nothing."""
-        library = _library(self._holds_tensors)
+        backend = _backend(self._holds_tensors)
         saved = [group.get("param_names") for group in state_dict["param_groups"]]
         if saved != [group["param_names"] for group in self.param_groups]:
             raise GradwoodError(
@@ -200,8 +206,8 @@ class SGD:
         for name, entry in state_dict["state"].items():
             self._require_known(name)
             parameter = self._parameters[name]
-            buffer = _fitted(entry["momentum_buffer"], parameter, "momentum", name, library)
-            state[name] = SGDParamState(library.new_buffer(parameter))  # laid out for fusing
+            buffer = _converted(entry["momentum_buffer"], parameter, "momentum", name, backend)
+            state[name] = SGDParamState(backend.new_buffer(parameter))  # laid out for fusing
             state[name].momentum_buffer[...] = buffer
         for group in state_dict["param_groups"]:
             _merged({}, None, {name: group[name] for name in _OPTIONS})
@@ -212,18 +218,6 @@ class SGD:
     def __reduce__(self) -> tuple[Any, ...]:
         kept = {name: value for name, value in vars(self).items() if name != "step"}
         return _rebuilt, (None if type(self).__module__ == __name__ else type(self), kept)
-
-
-def _job(
-    names: list[str],
-    parameters: list[Any],
-    gradients: list[Any],
-    buffers: list[Any],
-    firsts: list[bool],
-    library: Any,
-) -> _Job:
-    located = library.locate(parameters, gradients, *([buffers] if buffers else []))
-    return _Job(names, parameters, gradients, buffers, firsts, located)
 
 
 def _rebuilt(subclass: type | None, attributes: dict[str, Any]) -> SGD:
@@ -241,7 +235,7 @@ def _torch_optimizer() -> type[SGD]:
 
 
 @cache
-def _library(tensors: bool) -> Any:
+def _backend(tensors: bool) -> Any:
     return import_module("gradwood.optim.tensors") if tensors else arrays
 
 
@@ -262,9 +256,8 @@ def _entries(parameters: Any) -> list[Any]:
 def _merged(defaults: dict[str, Any], options: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """Return the options that were given, later ones winning, after checking them."""
     if options is not None:
-        keywords = (
-            asdict(options) if isinstance(options, SGDOptions) else {"lr": options}
-        ) | keywords
+        given = asdict(options) if isinstance(options, SGDOptions) else {"lr": options}
+        keywords = given | keywords
     for name, value in keywords.items():
         if name not in _OPTIONS:
             raise GradwoodError(f"SGD has no option {name!r}.{suggest(name, _OPTIONS)}")
@@ -283,10 +276,10 @@ def _factors(group: dict[str, Any]) -> Factors:
     )
 
 
-def _fitted(values: Any, parameter: Any, role: str, name: str, library: Any) -> Any:
-    """Return values of the parameter's own type and shape."""
+def _converted(values: Any, parameter: Any, role: str, name: str, backend: Any) -> Any:
+    """Return values of the parameter's type and shape."""
     try:
-        values = library.conform(values, parameter)
+        values = backend.cast_like(values, parameter)
     except (TypeError, ValueError) as error:
         raise GradwoodError(
             f"The {role} of {name!r} is not numbers of its kind: {error}"

@@ -1,4 +1,4 @@
-"""SGD's dealings with PyTorch parameters. `arrays` has the same functions for NumPy's."""
+"""SGD's back end for PyTorch parameters. `arrays` has the same functions for NumPy's."""
 
 from itertools import chain
 from operator import attrgetter
@@ -9,20 +9,20 @@ import torch
 from torch import Size, Tensor
 
 from gradwood.loop.torch_internals import count_dispatch_modes
-from gradwood.optim.update import Factors, Located, whole_array_step
+from gradwood.optim.update import Factors, MemoryLayout, unfused_step
 
 _FUSED_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _PLAIN = {Tensor, torch.nn.Parameter}  # a subclass may keep its values anywhere
 
 _dtype, _shape, _is_cpu = map(attrgetter, ("dtype", "shape", "is_cpu"))
-own_gradient = attrgetter("grad")
+gradient_of = attrgetter("grad")
 
 
 def is_trainable(parameter: Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
 
 
-def conform(values: Any, parameter: Tensor) -> Tensor:
+def cast_like(values: Any, parameter: Tensor) -> Tensor:
     """Return the values as a dense tensor of the parameter's type and device."""
     if not isinstance(values, Tensor):
         values = torch.from_numpy(np.array(values))
@@ -37,7 +37,7 @@ def new_buffer(parameter: Tensor) -> Tensor:
     return torch.zeros_like(parameter)
 
 
-def locate(parameters: list[Tensor], *others: list[Any]) -> Located | None:
+def memory_layout(parameters: list[Tensor], *others: list[Any]) -> MemoryLayout | None:
     """Return None unless each list's tensors are blocks of memory just like the parameters'.
 
     This runs for every tensor in every step, so each check is one sweep that stays in C.
@@ -51,7 +51,8 @@ def locate(parameters: list[Tensor], *others: list[Any]) -> Located | None:
     if any(list(map(_shape, tensors)) != shapes for tensors in others):
         return None
     try:
-        if not all(map(Tensor.is_contiguous, every)) and not all(map(_alike, parameters, *others)):
+        contiguous = all(map(Tensor.is_contiguous, every))
+        if not contiguous and not all(map(_same_format, parameters, *others)):
             return None
         addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (parameters, *others)]
     except RuntimeError:  # sparse, or a wrapper with no memory of its own
@@ -61,9 +62,9 @@ def locate(parameters: list[Tensor], *others: list[Any]) -> Located | None:
     return _FUSED_TYPES[dtype], list(map(Size.numel, shapes)), addresses
 
 
-def _alike(*tensors: Tensor) -> bool:
+def _same_format(*tensors: Tensor) -> bool:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    return any(all(each.is_contiguous(memory_format=f) for each in tensors) for f in formats)
+    return any(all(t.is_contiguous(memory_format=f) for t in tensors) for f in formats)
 
 
 def fusing_threads() -> int:
@@ -82,7 +83,7 @@ def step(parameter: Tensor, gradient: Tensor, buffer: Any, first: bool, factors:
     wide = torch.promote_types(parameter.dtype, torch.float32)
     value = parameter.to(wide)
     old = None if buffer is None or first else buffer.to(wide)
-    velocity = whole_array_step(value, gradient.to(wide), old, factors)
+    velocity = unfused_step(value, gradient.to(wide), old, factors)
     if buffer is not None:
         buffer.copy_(velocity)
     if value is not parameter:

@@ -1,4 +1,4 @@
-"""SGD's arithmetic, twice: fused over raw memory, and in whole-array operations.
+"""SGD's update, in two forms: fused over raw memory, and as array operations.
 
 Both round after each product and each sum, in the same order, so they give the same bits.
 """
@@ -21,10 +21,10 @@ _GRAIN = 1 << 18
 # lr, momentum, 1 - dampening, weight_decay, nesterov
 Factors = tuple[float, float, float, float, bool]
 # The elements' type, their counts, and the addresses of parameters, gradients and any buffers.
-Located = tuple[type, list[int], list[list[int]]]
+MemoryLayout = tuple[type, list[int], list[list[int]]]
 
 
-def whole_array_step(parameter: Any, gradient: Any, buffer: Any, factors: Factors) -> Any:
+def unfused_step(parameter: Any, gradient: Any, buffer: Any, factors: Factors) -> Any:
     """Update an array or tensor in place, and return its new momentum. `buffer` may be None."""
     lr, momentum, undamped, weight_decay, nesterov = factors
     if weight_decay:
@@ -36,9 +36,9 @@ def whole_array_step(parameter: Any, gradient: Any, buffer: Any, factors: Factor
     return buffer
 
 
-def fused_step(located: Located, firsts: list[bool], factors: Factors, threads: int) -> None:
+def fused_step(layout: MemoryLayout, firsts: list[bool], factors: Factors, threads: int) -> None:
     """Update parameters by address. The caller keeps their memory alive."""
-    dtype, sizes, addresses = located
+    dtype, sizes, addresses = layout
     table, total = np.array([firsts, sizes, *addresses], np.int64), sum(sizes)
     typed: Array = np.array(factors, dtype)
     threads = min(threads, total // _GRAIN)
@@ -84,15 +84,15 @@ def _step(table: Array, factors: Array, start: int, stop: int) -> None:
         gradient = _pointer(table[GRADIENT, index] + skip, factors)
         if momentum == 0:
             for i in range(count):
-                value, slope = parameter[i], gradient[i]
-                parameter[i] = value - lr * (slope + weight_decay * value if decays else slope)
+                value, grad = parameter[i], gradient[i]
+                parameter[i] = value - lr * (grad + weight_decay * value if decays else grad)
             continue
         buffer = _pointer(table[BUFFER, index] + skip, factors)
         first = table[FIRST, index] != 0
         for i in range(count):
-            value, slope = parameter[i], gradient[i]
-            slope = slope + weight_decay * value if decays else slope
-            carried = momentum * buffer[i] + undamped * slope
-            velocity = slope if first else carried
+            value, grad = parameter[i], gradient[i]
+            grad = grad + weight_decay * value if decays else grad
+            carried = momentum * buffer[i] + undamped * grad
+            velocity = grad if first else carried
             buffer[i] = velocity
-            parameter[i] = value - lr * (slope + momentum * velocity if nesterov else velocity)
+            parameter[i] = value - lr * (grad + momentum * velocity if nesterov else velocity)

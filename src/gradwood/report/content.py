@@ -78,6 +78,6 @@ class Report:
     columns: Sequence[ColumnReading] = ()
     notes: Sequence[str] = ()
     command: str = ""
-    job: str = ""  # a mark by which a later run knows its own report
+    job: str = ""  # an ID by which a rerun recognises the report as its own
     parameters: Mapping[str, str] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradwood.report.content import Effect, Predictions, Report
-from gradwood.report.figures import SERIES_COLOURS, Bars, Chart, Figure, Grid, Series, format_number
+from gradwood.report.figures import Bars, Chart, Figure, Heatmap, Series, format_number
 from gradwood.runtime.arrays import Array
 
 MAX_POINTS = 400
 MAX_BARS = 12
-MAX_GRID_CLASSES = 12
+MAX_MATRIX_CLASSES = 12
 
 
 def prediction_figures(predictions: Predictions) -> list[Figure]:
@@ -30,7 +30,7 @@ def prediction_figures(predictions: Predictions) -> list[Figure]:
 def learning_curves(report: Report) -> Chart:
     series = []
     for name, values in report.curves.items():
-        shown = _spread(len(values))
+        shown = _subsample(len(values))
         series.append(Series(shown + 1, np.asarray(values, float)[shown], "line", name))
     heights = np.concatenate([np.asarray(line.y) for line in series])
     span = [np.nanmin(heights), np.nanmax(heights)] if np.isfinite(heights).any() else [0, 1]
@@ -54,17 +54,17 @@ def effect_figure(effect: Effect) -> Figure:
     caption = f"Above zero {towards}."
     if levels or len(np.unique(values[~missing])) <= 2:
         name = name if axis == "value" else f"{name}: {axis}"
-        found, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+        distinct, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
         means = np.bincount(groups, contributions) / counts
         commonest = np.argsort(-counts, kind="stable")[:MAX_BARS]
-        if len(found) > MAX_BARS:
+        if len(distinct) > MAX_BARS:
             caption += f" These are its {MAX_BARS} commonest values."
-        bars = [(_value_name(found[group], levels), float(means[group])) for group in commonest]
+        bars = [(_value_name(distinct[group], levels), float(means[group])) for group in commonest]
         return Bars(name, caption, sorted(bars, key=lambda bar: -bar[1]))
     if missing.any():
         caption += f" Where it is missing: {format_number(contributions[missing].mean())}."
     x, y = values[~missing], contributions[~missing]
-    shown = _spread(len(x))
+    shown = _subsample(len(x))
     zero = Series([x[shown].min(), x[shown].max()], [0, 0], "guide")
     return Chart(name, caption, axis, "contribution", [Series(x[shown], y[shown], "dots"), zero])
 
@@ -85,11 +85,11 @@ def means_by_rank(scores: Array, outcomes: Array) -> tuple[Array, Array]:
     )
 
 
-def _confusion(truth: Array, chosen: Array, classes: Sequence[str]) -> Grid:
+def _confusion(truth: Array, chosen: Array, classes: Sequence[str]) -> Heatmap:
     labels = list(classes)
     caption = "Each cell counts rows. Those on the diagonal were predicted correctly."
-    if len(classes) > MAX_GRID_CLASSES:
-        shown = np.sort(_commonest(truth, len(classes))[: MAX_GRID_CLASSES - 1])
+    if len(classes) > MAX_MATRIX_CLASSES:
+        shown = np.sort(_commonest(truth, len(classes))[: MAX_MATRIX_CLASSES - 1])
         position = np.full(len(classes), len(shown))
         position[shown] = np.arange(len(shown))
         truth, chosen = position[truth], position[chosen]
@@ -97,12 +97,12 @@ def _confusion(truth: Array, chosen: Array, classes: Sequence[str]) -> Grid:
         caption += f" The {len(classes) - len(shown):,} rarest classes count as one."
     size = len(labels)
     counts = np.bincount(truth * size + chosen, minlength=size * size).reshape(size, size)
-    return Grid("Confusion matrix", caption, labels, counts.tolist())
+    return Heatmap("Confusion matrix", caption, labels, counts.tolist())
 
 
 def _roc(truth: Array, probabilities: Array, classes: Sequence[str]) -> Chart:
     caption = "The nearer the top left corner, the better. The diagonal is chance."
-    shown = [1] if len(classes) == 2 else sorted(_commonest(truth, len(classes))[:SERIES_COLOURS])
+    shown = [1] if len(classes) == 2 else sorted(_commonest(truth, len(classes))[: Chart.colours])
     if len(classes) > 2:
         which = "Each class" if len(classes) == len(shown) else "Each of the commonest classes"
         caption += f" {which} stands against all the others."
@@ -112,7 +112,7 @@ def _roc(truth: Array, probabilities: Array, classes: Sequence[str]) -> Chart:
         if positive.any() and not positive.all():
             false, true = roc_curve(positive, probabilities[:, index])
             name = f"{classes[index]} (area {np.trapezoid(true, false):.3f})"
-            points = _spread(len(false))
+            points = _subsample(len(false))
             series.append(Series(false[points], true[points], "line", name))
     series.append(Series([0, 1], [0, 1], "guide"))
     return Chart("ROC curve", caption, "false positive rate", "true positive rate", series)
@@ -133,7 +133,7 @@ def _calibration(truth: Array, probabilities: Array, classes: Sequence[str]) -> 
 
 def _residuals(truth: Array, predicted: Array) -> list[Figure]:
     residuals = truth.astype(float) - predicted
-    shown = _spread(len(truth))
+    shown = _subsample(len(truth))
     x = predicted[shown]
     span = [x.min(), x.max()]
     sampled = f" These are {len(x):,} of {len(truth):,} rows." if len(x) < len(truth) else ""
@@ -173,6 +173,6 @@ def _commonest(truth: Array, n_classes: int) -> Array:
     return np.argsort(-np.bincount(truth, minlength=n_classes), kind="stable")
 
 
-def _spread(count: int) -> Array:
+def _subsample(count: int) -> Array:
     """Return at most MAX_POINTS evenly spaced positions, the first and last among them."""
     return np.linspace(0, count - 1, min(count, MAX_POINTS)).round().astype(np.intp)

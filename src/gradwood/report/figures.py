@@ -13,10 +13,8 @@ from numpy.typing import ArrayLike
 
 from gradwood.runtime.arrays import Array
 
-SERIES_COLOURS = 6
-
 # The plotting area within a chart's 300 by 210 drawing: left to right, and bottom to top.
-_ACROSS, _UP = (52, 290), (176, 8)
+_X_RANGE, _Y_RANGE = (52, 290), (176, 8)
 
 
 class Series(NamedTuple):
@@ -26,20 +24,20 @@ class Series(NamedTuple):
     name: str = ""
 
 
-class Marks(NamedTuple):
+class PlottedSeries(NamedTuple):
     series: Series
     colour: str
     points: list[tuple[float, float]]
 
 
-class Layout(NamedTuple):
+class ChartLayout(NamedTuple):
     """A chart in the drawing's own units. A tick is a place and its label."""
 
     across: tuple[int, int]
     up: tuple[int, int]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    marks: list[Marks]
+    marks: list[PlottedSeries]
 
 
 class _Scale:
@@ -65,26 +63,27 @@ class _Scale:
 @dataclass(frozen=True)
 class Chart:
     kind: ClassVar[str] = "chart"
+    colours: ClassVar[int] = 6
     title: str
     caption: str
     x_label: str
     y_label: str
     series: Sequence[Series]
 
-    def layout(self) -> Layout:
+    def layout(self) -> ChartLayout:
         lines = [np.array([series.x, series.y], float) for series in self.series]
         lines = [line[:, np.isfinite(line).all(axis=0)] for line in lines]
         every_x, every_y = np.concatenate(lines, axis=1)
-        across, up = _Scale(every_x, *_ACROSS), _Scale(every_y, *_UP)
+        across, up = _Scale(every_x, *_X_RANGE), _Scale(every_y, *_Y_RANGE)
         marks = [
-            Marks(
+            PlottedSeries(
                 series,
-                "muted" if series.stroke == "guide" else f"c{index % SERIES_COLOURS}",
+                "muted" if series.stroke == "guide" else f"c{index % self.colours}",
                 list(zip(across.place(x), up.place(y), strict=True)),
             )
             for index, (series, (x, y)) in enumerate(zip(self.series, lines, strict=True))
         ]
-        return Layout(_ACROSS, _UP, across.ticks(), up.ticks(), marks)
+        return ChartLayout(_X_RANGE, _Y_RANGE, across.ticks(), up.ticks(), marks)
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Bars:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Heatmap:
     """Counts of each true label (rows) and predicted label (columns)."""
 
     kind: ClassVar[str] = "grid"
@@ -122,7 +121,7 @@ class Grid:
     counts: Sequence[Sequence[int]]
 
 
-Figure = Chart | Bars | Grid
+Figure = Chart | Bars | Heatmap
 
 
 def format_number(value: float) -> str:

@@ -12,20 +12,14 @@ if TYPE_CHECKING:
 
 
 def render_page(report: Report) -> str:
-    """Return a whole HTML page that needs no script, font, image or network."""
+    """Return a complete HTML page that needs no script, font, image or network."""
     checks = diagnostics.prediction_figures(report.predictions) if report.predictions else []
     if report.curves:
         checks.append(diagnostics.learning_curves(report))
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(
-            report=report,
-            checks=checks,
-            importance=diagnostics.importance_bars(report) if report.importance else None,
-            effects=[diagnostics.effect_figure(effect) for effect in report.effects],
-        )
-    )
+    importance = diagnostics.importance_bars(report) if report.importance else None
+    effects = [diagnostics.effect_figure(effect) for effect in report.effects]
+    page = _templates().get_template("page.html")
+    return page.render(report=report, checks=checks, importance=importance, effects=effects)
 
 
 def render_card(report: Report) -> str:

@@ -8,20 +8,21 @@ from typing import Any
 from torch import Tensor
 
 from gradwood.debug import torch_internals as internals
-from gradwood.debug.pytorch.explainer import Explainer, entry_for
+from gradwood.debug.pytorch.attribution import Attributor, entry_for
 from gradwood.debug.pytorch.guards import Guards
 from gradwood.debug.pytorch.hints import UNINITIALISED
 from gradwood.debug.pytorch.operators import Operator, describe
-from gradwood.debug.pytorch.origins import Kind, Ledger, Source
+from gradwood.debug.pytorch.origins import Cause, TaintMap
+from gradwood.debug.pytorch.propagation import OpCall, Overwritten
 from gradwood.debug.pytorch.sinks import Sinks
 from gradwood.debug.pytorch.sites import Locator, Site
 from gradwood.debug.record.blame import Blame
-from gradwood.debug.record.endings import is_symptom
+from gradwood.debug.record.exceptions import is_symptom
 from gradwood.debug.record.recorder import BlameRecorder, Hit
 from gradwood.debug.record.scan import (
     NAN,
     PLAIN,
-    is_plainly_finite,
+    has_finite_sum,
     leaves_of,
     scan,
     scan_number,
@@ -30,12 +31,7 @@ from gradwood.debug.record.scan import (
     tensors_in,
     unobserved,
 )
-from gradwood.debug.torch_internals import (
-    AccumulateGrad,
-    count_dispatch_modes,
-    current_node,
-    no_dispatch,
-)
+from gradwood.debug.torch_internals import count_dispatch_modes, current_node, no_dispatch
 
 _operators: dict[int, Operator] = {}
 
@@ -49,11 +45,11 @@ class Tracer(internals.DispatchMode):
         super().__init__()
         self.paused = False
         self.trace = trace
-        self._ledger = Ledger()
+        self._taints = TaintMap()
         self._locator = Locator()
-        self._sinks = Sinks(self._ledger, self._locator, trace._report)
-        self._explainer = Explainer(trace, self._ledger, self._sinks)
-        self.guards = Guards(self._sinks, self._explainer)
+        self._sinks = Sinks(self._taints, self._locator, trace._report)
+        self._attributor = Attributor(trace, self._taints, self._sinks)
+        self.guards = Guards(self._sinks, self._attributor)
         self._just_finite: weakref.ref[Tensor] | None = None  # the very last operation's result
 
     @classmethod
@@ -72,8 +68,8 @@ class Tracer(internals.DispatchMode):
     def check(self, value: Any) -> bool:
         """Treat tensors as losses. Returns False if `value` is something else."""
         tensors = leaves_of(value)
-        if isinstance(value, float) and self._explainer.read_out and scan_number(value):
-            self._sinks.check(self._explainer.read_out[1], None)
+        if isinstance(value, float) and self._attributor.read_out and scan_number(value):
+            self._sinks.check(self._attributor.read_out[1], None)
             return True
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return False
@@ -92,13 +88,13 @@ class Tracer(internals.DispatchMode):
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         with unobserved():
             self._sinks.before_backward(roots, seeds)
-        self._explainer.read_out = None
+        self._attributor.read_out = None
         self.guards.before_backward()
 
     def read_out(self, tensor: Tensor) -> None:
         """The tensor's values leave for NumPy or a list, which no dispatch mode sees."""
         with unobserved():
-            self.guards.look([tensor], "read")
+            self.guards.observe([tensor], "read")
 
     def after_backward(self, results: Sequence[Any] | None) -> None:
         with unobserved():
@@ -114,8 +110,8 @@ class Tracer(internals.DispatchMode):
         if operator is None:
             operator = _operators[id(func)] = describe(func)
         node: Any = current_node()
-        if type(node) is AccumulateGrad:
-            self._sinks.learn(node.variable)
+        if type(node) is internals.AccumulateGrad:
+            self._sinks.add_leaf(node.variable)
         trace, locator = self.trace, self._locator
         just_finite, self._just_finite = self._just_finite, None
         if not operator.is_step:
@@ -129,7 +125,7 @@ class Tracer(internals.DispatchMode):
 
         step = trace._next_step()
         written: Sequence[Any] = ()
-        before: dict[int, Source | None] = {}
+        before: Overwritten = {}
         if operator.written:
             written = [args[i] if i < len(args) else kwargs.get(key) for i, key in operator.written]
             writes_view = isinstance(written[0], Tensor) and internals.is_view(written[0])
@@ -145,92 +141,78 @@ class Tracer(internals.DispatchMode):
         except Exception as error:
             if trace._blame is None and is_symptom(error):
                 with no_dispatch():
-                    self.guards.look(tensors_in(args), "isinf")
+                    self.guards.observe(tensors_in(args), "isinf")
             raise
         # Nearly every operation ends here: one finite result, and nobody watching.
         watched = trace._breakpoints or self._sinks.pending or site.in_scaler
         is_plain = operator.simple and type(result) in PLAIN
-        if is_plain and not (watched or self.guards.standing or count_dispatch_modes()):
-            skipped = (operator.copies or operator.scales) and self._needs_no_scan(
-                operator, args, before
-            )
-            if skipped or is_plainly_finite(result):
+        if is_plain and not (watched or self.guards.open_check or count_dispatch_modes()):
+            may_skip = operator.copies or operator.scales
+            skipped = may_skip and self._needs_no_scan(operator, args, before)
+            if skipped or has_finite_sum(result):
                 self._just_finite = None if skipped else weakref.ref(result)
                 trace._recent.append((step, operator.name, shape_of(result), site[0], site[1]))
                 return result
         with no_dispatch():
-            self._observe(step, operator, args, kwargs, site, result, written, before)
+            self._observe(step, OpCall(operator, args, kwargs, site, before), result, written)
         if operator.always_finite and type(result) in PLAIN:
             self._just_finite = weakref.ref(result)
         return result
 
-    def _needs_no_scan(
-        self, operator: Operator, args: Any, before: dict[int, Source | None]
-    ) -> bool:
+    def _needs_no_scan(self, operator: Operator, args: Any, before: Overwritten) -> bool:
         if operator.copies:  # of bad data, a copy is as good as the original to whatever uses it
-            return not self._ledger.knows(args[0])
+            return not self._taints.knows(args[0])
         is_decay = type(args[1]) is float and abs(args[1]) <= 1  # as in an optimizer
         return is_decay and not any(before.values())
 
     def _observe_silent(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], node: Any, result: Any
     ) -> None:
-        """A view, an allocation or a read-out is no step, but origins may pass through it."""
+        """A view, an allocation or an `.item()` is not a step, but origins may pass through it."""
         sinks = self._sinks
         if operator.allocates and result.is_floating_point():
             site = self._locator.locate(operator.name, node)
-            self._explainer.start(result, Kind.UNINITIALISED, operator, site, UNINITIALISED)
+            self._attributor.start(result, Cause.UNINITIALISED, operator, site, UNINITIALISED)
         elif type(result) is float and (flags := scan_number(result)):
             origin = sinks.origin_of(args[0])
-            self._explainer.read_out = None if origin is None else (flags, origin)
+            self._attributor.read_out = None if origin is None else (flags, origin)
             sinks.examined = True
-            self.guards.look(args[:1], "read")
+            self.guards.observe(args[:1], "read")
         elif operator.compares:
-            self.guards.look(tensors_in(args), operator.base)
+            self.guards.observe(tensors_in(args), operator.base)
             self.guards.branched()
-        elif self.guards.standing and type(result) in (bool, int, float):
+        elif self.guards.open_check and type(result) in (bool, int, float):
             self.guards.branched()
         elif operator.base == "detach" and not sinks.examined:
             sinks.examined = bool(scan(result))  # on its way to NumPy or a list
         elif _is_copy(operator, args, result) and (flags := scan(result)):
             site = self._locator.locate(operator.name, node)
-            self._explainer.explain(operator, args, kwargs, site, result, flags, {})
+            self._attributor.explain(OpCall(operator, args, kwargs, site, {}), result, flags)
         elif operator.base == "lift_fresh" and node is not None and scan(result) & NAN:
             # A backward function that works outside PyTorch is handing in its result.
             site = self._locator.locate(operator.name, node)
-            self._explainer.start(result, Kind.FAULT, operator, site)
-            sinks.note_trouble()
+            self._attributor.start(result, Cause.FAULT, operator, site)
+            sinks.note_nonfinite()
 
-    def _scan_before(
-        self, operator: Operator, written: Sequence[Any], site: Site
-    ) -> dict[int, Source | None]:
+    def _scan_before(self, operator: Operator, written: Sequence[Any], site: Site) -> Overwritten:
         """What is about to be overwritten, and a copy of it if it is not finite."""
-        before: dict[int, Source | None] = {}
+        before: Overwritten = {}
         # An optimizer rewrites the same tensors many times, and nothing outside PyTorch does.
         remember = site.phase == "optimizer"
         for (position, name), argument in zip(operator.written, written, strict=True):
             read = position not in operator.unread and name not in operator.unread
             for tensor in tensors_in(argument):
                 before[id(tensor)] = None
-                if read and not (remember and self._ledger.is_sound(tensor)):
+                if read and not (remember and self._taints.is_known_finite(tensor)):
                     with no_dispatch():
-                        if source := self._ledger.source(tensor):
+                        if source := self._taints.source(tensor):
                             before[id(tensor)] = source._replace(value=source.value.clone())
                         elif remember:
-                            self._ledger.note_sound(tensor)
+                            self._taints.mark_finite(tensor)
         return before
 
-    def _observe(
-        self,
-        step: int,
-        operator: Operator,
-        args: Any,
-        kwargs: dict[str, Any],
-        site: Site,
-        result: Any,
-        written: Sequence[Any],
-        before: dict[int, Source | None],
-    ) -> None:
+    def _observe(self, step: int, call: OpCall, result: Any, written: Sequence[Any]) -> None:
+        operator, args, kwargs, site, before = call
         trace, sinks = self.trace, self._sinks
         outputs = list({id(t): t for t in tensors_in((result, written))}.values())
         if not outputs:
@@ -239,65 +221,58 @@ class Tracer(internals.DispatchMode):
         if site.in_scaler and operator.base == "mul":
             sinks.scaling = True
 
-        finite, spoiled = True, []
+        finite, corrupted = True, []
         for output in outputs:
             flags = 0 if operator.always_finite else scan(output)
             finite = finite and not flags
             if trace._blame is not None:
                 continue
             if flags:
-                own = _own_arguments(args, result, output) if operator.listwise else args
-                self._explainer.explain(operator, own, kwargs, site, output, flags, before)
+                operands = _arguments_for(args, result, output) if operator.listwise else args
+                self._attributor.explain(call._replace(args=operands), output, flags)
                 if id(output) in before:
-                    spoiled.append(output)
+                    corrupted.append(output)
             elif operator.unread and id(output) in before:
-                self._ledger.clear(output)
+                self._taints.clear(output)
         if sinks.pending and finite and not sinks.examined:
-            sinks.examined = self._reads_nonfinite(operator, args, before)
+            sinks.examined = _reads_nonfinite(call)
         if finite and trace._blame is None and site.phase != "optimizer" and not site.in_scaler:
-            self._tell_guards(operator, args, site, outputs, before)
+            self._notify_guards(call, outputs)
 
-        if trace._breakpoints and trace._wants(step, operator.name, finite):
+        if trace._breakpoints and trace._should_record(step, operator.name, finite):
             inputs = tuple(tensors_in((args, list(kwargs.values()))))
             hits = [Hit(entry_for(step, operator.name, t, site), inputs, t) for t in outputs]
             try:
-                trace._offer(hits)
+                trace._record_hits(hits)
             except TypeError as error:  # under `a + b`, PyTorch would say "unsupported operand"
                 raise RuntimeError(f"A breakpoint's function raised {error!r}") from error
-        for output in spoiled:
+        for output in corrupted:
             sinks.wrote(output, site)
         if operator.base == "_amp_foreach_non_finite_check_and_unscale":
             sinks.unscaled()
         elif operator.base == "_amp_update_scale":
             sinks.scale_updated(args[0].item(), bool(args[2].item()))
 
-    def _tell_guards(
-        self,
-        operator: Operator,
-        args: Any,
-        site: Site,
-        outputs: list[Tensor],
-        before: dict[int, Source | None],
-    ) -> None:
+    def _notify_guards(self, call: OpCall, outputs: list[Tensor]) -> None:
+        operator, args, _, site, _ = call
         if any(output.is_floating_point() or output.is_complex() for output in outputs):
-            if self.guards.standing and self._reads_nonfinite(operator, args, before):
+            if self.guards.open_check and _reads_nonfinite(call):
                 self.guards.repaired()
         elif 0 not in operator.unread and (site.phase == "forward" or operator.base == "isnan"):
-            self.guards.look(tensors_in(args), operator.base)  # anomaly mode asks isnan
+            self.guards.observe(tensors_in(args), operator.base)  # anomaly mode asks isnan
 
-    def _reads_nonfinite(
-        self, operator: Operator, args: Any, before: dict[int, Source | None]
-    ) -> bool:
-        read = [arg for position, arg in enumerate(args) if position not in operator.unread]
-        return any(before[id(t)] if id(t) in before else scan(t) for t in tensors_in(read))
+
+def _reads_nonfinite(call: OpCall) -> bool:
+    read = [arg for position, arg in enumerate(call.args) if position not in call.operator.unread]
+    return any(call.before[id(t)] if id(t) in call.before else scan(t) for t in tensors_in(read))
 
 
 def _is_copy(operator: Operator, args: Any, result: Any) -> bool:
-    """Under inference_mode, `reshape` and `to` arrive whole, and may or may not have copied."""
+    """Under inference_mode, `reshape` and `to` arrive undecomposed, and may have copied."""
     return operator.may_copy and storage_of(result) is not storage_of(args[0])
 
 
-def _own_arguments(args: Any, result: Any, output: Tensor) -> Any:
+def _arguments_for(args: Any, result: Any, output: Tensor) -> Any:
     """Of a foreach or fused operation's lists, the items that belong with this output."""
     for group in (result, *args):
         for index, item in enumerate(group if isinstance(group, list | tuple) else ()):

@@ -39,12 +39,12 @@ class _Hooks:
                     self._undo.close()
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        usual = getattr(owner, name)
+        original = getattr(owner, name)
         if name in vars(owner):
-            self._undo.callback(setattr, owner, name, usual)
+            self._undo.callback(setattr, owner, name, original)
         else:  # inherited
             self._undo.callback(delattr, owner, name)
-        setattr(owner, name, functools.wraps(usual)(lambda *a, **k: wrapper(usual, *a, **k)))
+        setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
 
 
 class _Active(threading.local):
@@ -70,31 +70,31 @@ def _tracers() -> list[Tracer]:
     return [tracer for tracer in _active.tracers if tracer.trace._blame is None]
 
 
-def _backward(usual: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+def _backward(original: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
     """Both backward() and grad() come through here; no dispatch mode sees their results."""
     # A backward pass inside another, as in checkpointing, starts from no loss.
     if current_node() is not None:
-        return usual(roots, seeds, *args, **kwargs)
+        return original(roots, seeds, *args, **kwargs)
     for tracer in _tracers():
         tracer.before_backward(roots, seeds)
-    results = usual(roots, seeds, *args, **kwargs)
+    results = original(roots, seeds, *args, **kwargs)
     for tracer in _tracers():
         tracer.after_backward(results)
     return results
 
 
-def _read_out(usual: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _read_out(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     for tracer in _tracers():
         tracer.read_out(tensor)
-    return usual(tensor, *args, **kwargs)
+    return original(tensor, *args, **kwargs)
 
 
-def _exit(usual: Any, status: int) -> None:
+def _exit(original: Any, status: int) -> None:
     """No `with` block gets to end, so this is the last chance to call `on_blame`."""
     for tracer in reversed(_tracers()):
         if blame := tracer.outstanding(SystemExit(status)):
             tracer.trace._report(blame)
-    usual(status)
+    original(status)
 
 
 def _pause_in_child() -> None:

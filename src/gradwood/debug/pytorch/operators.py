@@ -38,15 +38,15 @@ _UNMARKED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsa
 
 @dataclass(frozen=True, slots=True)
 class Operator:
-    func: Any  # held so that its id stays its own
+    func: Any  # kept alive, so that its id is not reused
     run: Callable[..., Any]
     name: str  # as users read it: "aten.log_"
     base: str  # without namespace, in-place mark or foreach prefix: "log"
     is_step: bool = True  # it computes or writes values, and so takes an index
     may_copy: bool = False  # a view or a copy, as the strides decide
     allocates: bool = False
-    carries: bool = False  # no step, yet it can start or pass on an origin
-    compares: bool = False  # no step, and it gives Python a truth value
+    carries: bool = False  # not a step, but it can start or pass on an origin
+    compares: bool = False  # not a step, and it gives Python a truth value
     always_finite: bool = False
     copies: bool = False  # its result holds only zeros and its first argument's values
     scales: bool = False  # `x.mul_(y)`, which keeps a finite x finite if y is a fraction

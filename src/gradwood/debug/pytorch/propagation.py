@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradwood.debug.pytorch.operators import Operator
-from gradwood.debug.pytorch.origins import MAX_ORIGINS, Kind, Marks, Origin, Source
+from gradwood.debug.pytorch.origins import MAX_ORIGINS, BadInput, Cause, Origin, Taint
 from gradwood.debug.pytorch.sites import Site
 from gradwood.debug.record.blame import Blame
 from gradwood.debug.record.scan import NAN, NEGATIVE_INF, POSITIVE_INF, floats
@@ -17,8 +17,22 @@ from gradwood.debug.record.scan import NAN, NEGATIVE_INF, POSITIVE_INF, floats
 _MASK_USERS = ("softmax", "attention", "logsumexp", "logaddexp", "logcumsumexp", "transformer")
 
 
+#: By id, the tensors that an operation overwrites, each with its old values if they were bad.
+Overwritten = dict[int, BadInput | None]
+
+
+class OpCall(NamedTuple):
+    """One call of an operator, on the tracer's slow path."""
+
+    operator: Operator
+    args: Any
+    kwargs: dict[str, Any]
+    site: Site
+    before: Overwritten
+
+
 @dataclass
-class Event:
+class BadResult:
     """One non-finite result of one operation."""
 
     operator: Operator
@@ -27,11 +41,11 @@ class Event:
     site: Site
     output: Tensor
     flags: int
-    sources: dict[int, Source]  # by the id of the argument
-    birth: Callable[[Kind], Blame]
+    sources: dict[int, BadInput]  # by the id of the argument
+    birth: Callable[[Cause], Blame]
     scaled: bool
 
-    def new(self, kind: Kind, unless: Kind | None = None) -> Origin:
+    def new(self, kind: Cause, unless: Cause | None = None) -> Origin:
         return Origin(kind, self.birth(unless or kind), unless, self.scaled)
 
     def uses_masks(self) -> bool:
@@ -39,63 +53,63 @@ class Event:
         return any(word in name for word in _MASK_USERS)
 
 
-def inherit(event: Event) -> Marks:
+def inherit(event: BadResult) -> Taint:
     if not event.sources:
-        if _logs_mask(event):  # a way to write a mask, and also a way to lose a run
-            return Marks((event.new(Kind.MASK, unless=Kind.FAULT),))
-        return Marks((event.new(Kind.FAULT),))
-    event.sources = {key: _placed(event, source) for key, source in event.sources.items()}
+        if _logs_mask(event):  # a way to write a mask, and also a common bug
+            return Taint((event.new(Cause.MASK, unless=Cause.FAULT),))
+        return Taint((event.new(Cause.FAULT),))
+    event.sources = {key: _with_births(event, source) for key, source in event.sources.items()}
     sources = event.sources.values()
-    origins = sorted({o for source in sources for o in source.marks.origins}, key=Origin.rank)
+    origins = sorted({o for source in sources for o in source.taint.origins}, key=Origin.rank)
     flags_in = functools.reduce(int.__or__, (source.flags for source in sources))
-    if origins[-1].kind is Kind.MASK and not event.flags & (NAN | ~flags_in):
+    if origins[-1].kind is Cause.MASK and not event.flags & (NAN | ~flags_in):
         mask = origins[-1]
         if mask.unless is not None and event.uses_masks():
-            mask = event.new(Kind.MASK)
-        return Marks((mask,))
+            mask = event.new(Cause.MASK)
+        return Taint((mask,))
 
-    marks = _by_element(event, origins, flags_in) if len(origins) < MAX_ORIGINS else None
-    if marks is not None:
-        return marks
+    taint = _by_element(event, origins, flags_in) if len(origins) < MAX_ORIGINS else None
+    if taint is not None:
+        return taint
     _, origin = max((s.leading() for s in sources), key=lambda pair: (pair[0], pair[1].rank()))
-    if origin.kind is Kind.MASK and (event.flags & NAN or not event.operator.changes_sign):
-        origin = _spoil(event, origin)
-    return Marks((origin,))
+    if origin.kind is Cause.MASK and (event.flags & NAN or not event.operator.changes_sign):
+        origin = _mask_to_fault(event, origin)
+    return Taint((origin,))
 
 
-def _logs_mask(event: Event) -> bool:
+def _logs_mask(event: BadResult) -> bool:
     if event.operator.name != "aten.log" or event.flags != NEGATIVE_INF:
         return False
     x = event.args[0]
     return floats(event.output) is event.output and not (x.requires_grad or (x * (x - 1)).any())
 
 
-def _placed(event: Event, source: Source) -> Source:
-    """Give values from outside their line: masks at once, and data when it is computed with."""
+def _with_births(event: BadResult, source: BadInput) -> BadInput:
+    """Assign a line to external values: to masks at once, and to data when it is computed with."""
 
     def place(origin: Origin) -> Origin:
-        is_mask = origin.kind is Kind.MASK and origin.unless is None
+        is_mask = origin.kind is Cause.MASK and origin.unless is None
         if origin.birth is None and (is_mask or event.operator.computes):
             return event.new(origin.kind, origin.unless)
         return origin
 
-    origins = tuple(map(place, source.marks.origins))
-    return source._replace(marks=Marks(origins, source.marks.positions))
+    origins = tuple(map(place, source.taint.origins))
+    return source._replace(taint=Taint(origins, source.taint.positions))
 
 
-def _spoil(event: Event, mask: Origin) -> Origin:
+def _mask_to_fault(event: BadResult, mask: Origin) -> Origin:
     """Blame the operation that turned a mask into NaN, unless it was never a mask."""
     if mask.unless is None or event.uses_masks():
-        return event.new(Kind.FAULT)
-    if mask.unless is Kind.DATA and event.operator.pointwise:  # 0 * Inf, or Inf - Inf
-        return event.new(Kind.FAULT)
+        return event.new(Cause.FAULT)
+    if mask.unless is Cause.DATA and event.operator.pointwise:  # 0 * Inf, or Inf - Inf
+        return event.new(Cause.FAULT)
     return Origin(mask.unless, mask.birth)
 
 
-def _by_element(event: Event, origins: list[Origin], flags_in: int) -> Marks | None:
-    """Follow each element on its own, so that one that is later dropped takes its origin along.
+def _by_element(event: BadResult, origins: list[Origin], flags_in: int) -> Taint | None:
+    """Track origins per element, so that dropping an element also drops its origin.
 
-    Each input becomes labels: 0 where finite, and otherwise higher for a better claim.
+    Each input becomes labels: 0 where finite, and otherwise higher for a higher rank.
     """
     output, count = event.output, len(origins)
     if floats(output) is not output or output.element_size() == 1:
@@ -108,34 +122,34 @@ def _by_element(event: Event, origins: list[Origin], flags_in: int) -> Marks | N
     positions = ((labels - 1) % count).byte()
     origins = list(origins)
     if event.operator.computes:
-        spoiled = output.isnan()
+        corrupted = output.isnan()
         if not (flags_in & POSITIVE_INF or event.operator.changes_sign):
-            spoiled |= output.isposinf()
+            corrupted |= output.isposinf()
         for position, origin in enumerate(origins[:count]):
-            chosen = spoiled & (labels == position + 1)
-            if origin.kind is Kind.MASK and chosen.any():
+            chosen = corrupted & (labels == position + 1)
+            if origin.kind is Cause.MASK and chosen.any():
                 positions[chosen] = len(origins)
-                origins.append(_spoil(event, origin))
+                origins.append(_mask_to_fault(event, origin))
     fresh = bad & (labels == 0)
     if fresh.any():
         positions[fresh] = len(origins)
-        origins.append(event.new(Kind.FAULT))
-    return Marks(tuple(origins), positions).among(bad)
+        origins.append(event.new(Cause.FAULT))
+    return Taint(tuple(origins), positions).among(bad)
 
 
-def _labels(source: Source, origins: list[Origin]) -> Tensor:
-    value, marks = source.value, source.marks
-    low = [origins.index(origin) + 1 for origin in marks.origins]
+def _labels(source: BadInput, origins: list[Origin]) -> Tensor:
+    value, taint = source.value, source.taint
+    low = [origins.index(origin) + 1 for origin in taint.origins]
     high = [
-        label if origin.kind is Kind.MASK else label + len(origins)
-        for label, origin in zip(low, marks.origins, strict=True)
+        label if origin.kind is Cause.MASK else label + len(origins)
+        for label, origin in zip(low, taint.origins, strict=True)
     ]
     table = value.new_tensor([low, high], dtype=torch.float32)
-    chosen = table[:, 0] if marks.positions is None else table[:, marks.positions.long()]
+    chosen = table[:, 0] if taint.positions is None else table[:, taint.positions.long()]
     return torch.where(value.isneginf(), chosen[0], chosen[1]) * ~value.isfinite()
 
 
-def _carry(event: Event, label: Callable[[Source], Tensor]) -> Tensor | None:
+def _carry(event: BadResult, label: Callable[[BadInput], Tensor]) -> Tensor | None:
     """Take the labels where the operation took the values, or return None if that is unknown."""
     operator, args, output = event.operator, event.args, event.output
     tensors = [arg for arg in args if isinstance(arg, Tensor)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwood.debug.pytorch.hints import BAD_DATA, HIDDEN_BY_SCALER, MASK_IN_LOSS, UNSELECTED
-from gradwood.debug.pytorch.origins import Kind, Ledger, Origin, next_serial
+from gradwood.debug.pytorch.origins import Cause, Origin, TaintMap, next_serial
 from gradwood.debug.pytorch.sites import Locator, Site
 from gradwood.debug.record.blame import Blame, Phase
 from gradwood.debug.record.entries import IntermediateValue
@@ -19,30 +19,30 @@ from gradwood.debug.record.scan import NEGATIVE_INF, floats, scan, storage_of, u
 class Sinks:
     """A loss or a parameter is reported at once. A gradient waits: the program may deal with it."""
 
-    def __init__(self, ledger: Ledger, locator: Locator, report: Callable[[Blame], None]) -> None:
-        self._ledger = ledger
+    def __init__(self, taints: TaintMap, locator: Locator, report: Callable[[Blame], None]) -> None:
+        self._taints = taints
         self._locator = locator
         self._report = report
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._spoiled: dict[int, Tensor] = {}  # parameters written outside any update
-        self._forgiven_before = -1
+        self._overwritten: dict[int, Tensor] = {}  # parameters written outside any update
+        self._ignore_before = -1
         self._overflow: Blame | None = None
         self.pending: list[tuple[Tensor, Origin]] = []  # leaves whose gradient is not finite
         self.examined = False  # the program has looked at non-finite values since then
         self.scaling = False  # GradScaler has scaled a loss and not yet unscaled its gradients
-        self._troubled = False  # something that is not a plain forward mask has been non-finite
+        self._saw_nonfinite = False  # other than a plain mask in the forward pass
         self._kept_alive: list[Tensor] = []
 
-    def learn(self, leaf: Tensor) -> None:
+    def add_leaf(self, leaf: Tensor) -> None:
         self._leaves[id(leaf)] = leaf
 
-    def note_trouble(self) -> None:
+    def note_nonfinite(self) -> None:
         """The leaves are looked at later, perhaps after the program has let go of its model."""
-        if not self._troubled:
-            self._troubled, self._kept_alive = True, list(self._leaves.values())
+        if not self._saw_nonfinite:
+            self._saw_nonfinite, self._kept_alive = True, list(self._leaves.values())
 
     def origin_of(self, tensor: Any) -> Origin | None:
-        source = self._ledger.source(unwrapped(tensor)) if isinstance(tensor, Tensor) else None
+        source = self._taints.source(unwrapped(tensor)) if isinstance(tensor, Tensor) else None
         return None if source is None else source.leading()[1]
 
     def check(self, origin: Origin | None, tensor: Tensor | None) -> None:
@@ -52,7 +52,7 @@ class Sinks:
     def before_backward(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         for blame in self._dropped_gradients():
             return self._report(blame)
-        for blame in self._bad_parameters() if self._troubled else ():
+        for blame in self._bad_parameters() if self._saw_nonfinite else ():
             return self._report(blame)
         for root, seed in zip(roots, seeds, strict=False):
             origin = self.origin_of(root)
@@ -65,23 +65,23 @@ class Sinks:
             origin = self.origin_of(gradient)
             if origin is not None and not self.scaling:
                 return self._report(self.blame(origin, gradient, "a gradient", "backward"))
-        if self._troubled:
+        if self._saw_nonfinite:
             self.pending = list(self._bad_gradients())
-            self.examined = self._troubled = False
+            self.examined = self._saw_nonfinite = False
             self._kept_alive = []
 
     def wrote(self, tensor: Tensor, site: Site) -> None:
         """An operation has left non-finite values in an existing tensor."""
         origin = self.origin_of(tensor)
-        if origin is None or origin.kind is Kind.MASK:
+        if origin is None or origin.kind is Cause.MASK:
             return
         leaf = self._leaf_sharing(tensor)
         if leaf is None and not isinstance(tensor, torch.nn.Parameter):
             return
         if leaf is None and site.phase != "optimizer":
             # Initialisers pass through Inf on their way to finite weights.
-            if origin.kind is not Kind.UNINITIALISED:
-                self._spoiled[id(tensor)] = tensor
+            if origin.kind is not Cause.UNINITIALISED:
+                self._overwritten[id(tensor)] = tensor
             return
         leaf = tensor if leaf is None else leaf
         self._report(self.blame(origin, tensor, self._name(leaf), "optimizer"))
@@ -93,7 +93,7 @@ class Sinks:
             break
         self.pending = []
         self.scaling = False
-        self._forgiven_before = next_serial()
+        self._ignore_before = next_serial()
 
     def scale_updated(self, scale: float, overflowed: bool) -> None:
         self.unscaled()
@@ -114,7 +114,7 @@ class Sinks:
         """Gradients that were thrown away by a program that never knew they were bad."""
         for leaf, origin in self.pending:
             if leaf.grad is not None and scan(leaf.grad):
-                self.note_trouble()
+                self.note_nonfinite()
             elif not (self.examined or origin.scaled):
                 yield self._gradient_blame(leaf, origin)
         self.pending = []
@@ -122,16 +122,16 @@ class Sinks:
     def _bad_gradients(self) -> Iterator[tuple[Tensor, Origin]]:
         for leaf in list(self._leaves.values()):
             origin = self.origin_of(leaf.grad)
-            if origin is not None and origin.serial > self._forgiven_before:
+            if origin is not None and origin.serial > self._ignore_before:
                 origin.in_gradient = True
                 yield leaf, origin
 
     def _bad_parameters(self) -> Iterator[Blame]:
-        """Those that were spoiled other than by an update in place, as by `p.data = ...`."""
-        for leaf in [*self._leaves.values(), *self._spoiled.values()]:
-            if isinstance(leaf, torch.nn.Parameter) and self._ledger.knows(leaf):
+        """Parameters made non-finite other than by an update in place, as by `p.data = ...`."""
+        for leaf in [*self._leaves.values(), *self._overwritten.values()]:
+            if isinstance(leaf, torch.nn.Parameter) and self._taints.knows(leaf):
                 origin = self.origin_of(leaf)
-                if origin is not None and origin.kind is Kind.FAULT:
+                if origin is not None and origin.kind is Cause.FAULT:
                     phase: Phase = "optimizer" if id(leaf) in self._leaves else "forward"
                     yield self.blame(origin, leaf, self._name(leaf), phase)
 
@@ -150,7 +150,7 @@ class Sinks:
         return self.blame(origin, leaf.grad, f"the gradient of {self._name(leaf)}", "backward")
 
     def blame(self, origin: Origin, tensor: Tensor | None, reached: str, seen: Phase) -> Blame:
-        """`seen` is the phase in which the trouble shows, unless its origin says otherwise."""
+        """`seen` is the phase in which the NaN or Inf shows, unless its origin says otherwise."""
         birth, kind = origin.birth, origin.unless or origin.kind
         if birth is None:
             site = self._locator.here()
@@ -163,20 +163,20 @@ class Sinks:
                 output=None if tensor is None else IntermediateValue.from_tensor(0, "", tensor),
                 hint=BAD_DATA,
             )
-        if kind is Kind.DATA:
+        if kind is Cause.DATA:
             return replace(birth, phase="input", reached=reached)
-        if kind is Kind.MASK:
+        if kind is Cause.MASK:
             birth = replace(birth, hint=MASK_IN_LOSS)
         phase = birth.phase
         if phase not in ("backward", "optimizer"):
             phase = "backward" if origin.in_gradient and seen == "optimizer" else seen
-            if phase == "backward" and kind is Kind.FAULT:
+            if phase == "backward" and kind is Cause.FAULT:
                 birth = replace(birth, hint=" ".join(filter(None, (birth.hint, UNSELECTED))))
         return replace(birth, phase=phase, reached=reached)
 
 
 def _is_masked(tensor: Tensor, origin: Origin) -> bool:
-    certain = origin.kind is Kind.MASK and origin.unless is None
+    certain = origin.kind is Cause.MASK and origin.unless is None
     return certain and tensor.numel() > 1 and scan(unwrapped(tensor)) == NEGATIVE_INF
 
 
@@ -184,7 +184,7 @@ def _counts_as_loss(root: Tensor, seed: Any, origin: Origin) -> bool:
     """A scalar does. Of a larger tensor only the elements that are given a gradient do."""
     if root.numel() == 1:
         return True
-    if origin.kind is Kind.MASK or not isinstance(seed, Tensor):
+    if origin.kind is Cause.MASK or not isinstance(seed, Tensor):
         return False
     root, seed = unwrapped(root), unwrapped(seed)
     plain = all(floats(tensor) is tensor for tensor in (root, seed))

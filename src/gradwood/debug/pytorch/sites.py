@@ -68,8 +68,8 @@ class Locator:
         """The site of the operation that is running. `node` is autograd's current one, or None."""
         # An operation's node takes its number before the operation reaches the tracer.
         differentiable = self.has_new_nodes()
-        # An optimizer or a layer runs many operations from one frame, while those around it stand
-        # still. A frame of the user's moves from line to line, and is not remembered.
+        # An optimizer or a layer runs many operations from one frame, while the outer frames stay
+        # put. A frame of the user's moves from line to line, and is not remembered.
         caller, latest = sys._getframe(1).f_back, self._latest
         if latest is not None and latest[0] is caller and node is None:
             site = latest[1]
@@ -127,7 +127,7 @@ class Locator:
 
         module = None if inner is None or outer is None else self._path(inner, outer)
         if node is not None and user is None:
-            # No hook, custom backward or recomputation is running: the forward line stands.
+            # No hook, custom backward or recomputation is running: use the forward line.
             known = self._nodes.get(node_number(node))
             forward, operation = known or (self.here(), node.name())
             return Site(

@@ -1,4 +1,4 @@
-"""The verdict on a run that went wrong, and the error that carries it."""
+"""The operation to blame for a NaN or Inf, and the error that carries it."""
 
 import linecache
 import os

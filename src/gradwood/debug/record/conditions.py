@@ -1,4 +1,4 @@
-"""When a breakpoint holds."""
+"""Breakpoint conditions."""
 
 import re
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ class BreakpointCondition(ABC):
     def __call__(self, entry: IntermediateValue) -> bool: ...
 
     def may_hold(self, step: int, operation: str, known_finite: bool) -> bool:
-        """Return False to spare the statistics of a result that can't match."""
+        """Return False to skip the statistics of a result that can't match."""
         return True
 
 

@@ -61,7 +61,7 @@ class IntermediateValue:
         return cls(step, operation, shape, low, high, mean, has_nan, has_inf, count, **where)
 
     def statistics(self) -> str:
-        """The shape and the figures, on one line."""
+        """The shape and the statistics, on one line."""
         flags = [name for name, on in (("NaN", self.has_nan), ("Inf", self.has_inf)) if on]
         holds = f", holds {' and '.join(flags)}" if flags else ""
         return (

@@ -17,7 +17,7 @@ from gradwood.runtime.files import StrPath, atomic_writer, is_stream, locked
 from gradwood.runtime.naming import free_name
 
 _VERSION = 1
-_FIGURES = ("min", "max", "mean")
+_STATISTICS = ("min", "max", "mean")
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Log(list[IntermediateValue]):
         lines = []
         for index, entry in enumerate(self):
             record = {"version": _VERSION, **asdict(entry)}
-            for key in _FIGURES:
+            for key in _STATISTICS:
                 if not math.isfinite(record[key]):
                     record[key] = str(record[key])
             if self.dropped and index == self.dropped_at:
@@ -105,7 +105,7 @@ def _cells(entry: IntermediateValue) -> dict[str, str]:
         "phase": entry.phase or "",
         "operation": entry.operation,
         "shape": str(list(entry.shape)),
-        **{key: f"{getattr(entry, key):.4g}" for key in _FIGURES},
+        **{key: f"{getattr(entry, key):.4g}" for key in _STATISTICS},
         "holds": ("NaN " * entry.has_nan + "Inf" * entry.has_inf).strip(),
         "module": entry.module or "",
         "line": f"{os.path.basename(entry.filename)}:{entry.lineno}" if entry.filename else "",
@@ -158,7 +158,7 @@ def _first_difference(
     for field in ("step", "operation", "shape", "has_nan", "has_inf"):
         if getattr(a, field) != getattr(b, field):
             return field
-    for field in _FIGURES:
+    for field in _STATISTICS:
         x, y = getattr(a, field), getattr(b, field)
         if not (math.isclose(x, y, rel_tol=rtol, abs_tol=atol) or (x != x and y != y)):
             return field

@@ -36,12 +36,12 @@ def open_prompt(entry: IntermediateValue, inputs: tuple[Any, ...], output: Any) 
     prompt.message(f"Step {entry.step}, {entry.operation}: {entry.statistics()}")
     prompt.message("_inputs, _output and _entry are at hand. n: next operation, c: continue.")
     # As built-ins, like the interpreter's `_`, they show in every frame and overwrite nothing.
-    at_hand = {"_entry": entry, "_inputs": inputs, "_output": output}
-    vars(builtins).update(at_hand)
+    variables = {"_entry": entry, "_inputs": inputs, "_output": output}
+    vars(builtins).update(variables)
     try:
         prompt.interaction(user_frame() or sys._getframe(1), None)
     finally:
-        for name in at_hand:
+        for name in variables:
             vars(builtins).pop(name, None)
     if prompt.quitting:
         raise bdb.BdbQuit

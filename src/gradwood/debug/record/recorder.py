@@ -104,7 +104,7 @@ class Recorder:
         self.step_count += 1
         return self.step_count - 1
 
-    def _wants(self, step: int, operation: str, known_finite: bool = False) -> bool:
+    def _should_record(self, step: int, operation: str, known_finite: bool = False) -> bool:
         """Whether an operation's statistics are worth computing."""
         return self._stepping or any(
             not isinstance(condition, BreakpointCondition)
@@ -112,7 +112,7 @@ class Recorder:
             for condition, _ in self._breakpoints
         )
 
-    def _offer(self, hits: Sequence[Hit]) -> None:
+    def _record_hits(self, hits: Sequence[Hit]) -> None:
         """Log one operation at most once: the first of its results that meets a condition."""
         for hit in hits:
             actions = [action for condition, action in self._breakpoints if condition(hit.entry)]

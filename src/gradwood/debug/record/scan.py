@@ -59,8 +59,8 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return None if values is None else values.untyped_storage()
 
 
-def is_plainly_finite(value: Any) -> bool:
-    """The fastest pass there is. False decides nothing: finite values can add up to Inf."""
+def has_finite_sum(value: Any) -> bool:
+    """The fastest check. False proves nothing: finite values can add up to Inf."""
     if type(value) not in PLAIN or value.dtype not in _SCANNABLE:
         return False
     try:
@@ -72,7 +72,7 @@ def is_plainly_finite(value: Any) -> bool:
 
 def scan(tensor: Tensor) -> int:
     """Return 0 for a finite tensor; otherwise NAN, or else the flags of its infinities."""
-    if is_plainly_finite(tensor):
+    if has_finite_sum(tensor):
         return 0
     values = floats(tensor)
     if values is None or values.numel() == 0:

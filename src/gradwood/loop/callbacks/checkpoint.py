@@ -59,10 +59,10 @@ class Checkpoint(Callback):
     @property
     def last_path(self) -> Path:
         """This run's last checkpoint. Before a run, that of the newest in the folder."""
-        return self._as_left() or self._last or names.newest_last(self.directory)
+        return self._find_last() or self._last or names.newest_last(self.directory)
 
-    def _as_left(self) -> Path | None:
-        """Find the latest call's pair, which a later run may have renamed or carried on."""
+    def _find_last(self) -> Path | None:
+        """Find the latest call's files, which a later run may have renamed or continued."""
         if self._last is None or self._left is None:
             return None
         lasts = (self._last, *existing_names(self.directory / LAST))
@@ -91,7 +91,7 @@ class Checkpoint(Callback):
     def _choose_files(self, run: Run, continues: bool) -> CheckpointFiles:
         replaceable, best, resumed = [], None, run.resumed_from
         if continues:
-            replaceable, best = [*filter(None, [self._as_left()])], self.best_path
+            replaceable, best = [*filter(None, [self._find_last()])], self.best_path
         elif resumed is not None and (source := resumed.path) is not None:
             # This run may replace only the checkpoint that it resumed from.
             replaceable = [
@@ -116,14 +116,14 @@ class Checkpoint(Callback):
 
     def on_step_end(self, context: CallbackContext) -> None:
         if context.steps_per_epoch != 1:  # or else the epoch's end follows at once
-            self._save_if(_reached(context.global_step + 1, self.every_steps), context)
+            self._save_if(_is_due(context.global_step + 1, self.every_steps), context)
 
     def on_epoch_end(self, context: CallbackContext) -> None:
         measured = self.monitor or context.loss is not None or context.val_loss is not None
         if self.save_best and measured and self._watch.improved(context):
             context.run.save(self.best_path)
-        due = _reached(context.epoch + 1, self.every_epochs)
-        self._save_if(due or _reached(context.global_step, self.every_steps), context)
+        due = _is_due(context.epoch + 1, self.every_epochs)
+        self._save_if(due or _is_due(context.global_step, self.every_steps), context)
 
     def _save_if(self, due: bool, context: CallbackContext) -> None:
         if self.every_seconds is not None and monotonic() - self._saved_at >= self.every_seconds:
@@ -144,9 +144,9 @@ def _times(last: Path) -> tuple[int, int]:
 
 
 def _is_same(first: Path, second: Path) -> bool:
-    """A copy of a checkpoint is that checkpoint, and so is a best that was written with it."""
+    """Copies count as the same checkpoint, as do a best and a last written together."""
     return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
 
 
-def _reached(count: int, interval: int | None) -> bool:
+def _is_due(count: int, interval: int | None) -> bool:
     return interval is not None and count % interval == 0

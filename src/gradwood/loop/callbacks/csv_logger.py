@@ -10,11 +10,11 @@ from typing import Any, TextIO
 
 from gradwood.loop.callback import CallbackContext
 from gradwood.loop.callbacks.logger import FileLogger
-from gradwood.loop.files.claims import Claim, say_taken
+from gradwood.loop.files.name_lock import NameLock, warn_name_taken
 from gradwood.runtime.files import StrPath, atomic_writer, errors_naming, is_stream
 from gradwood.runtime.naming import existing_names
 
-Row = list[str]
+_LogRow = list[str]
 
 _FIRST_COLUMNS = ["epoch", "step", "elapsed_secs", "lr"]
 
@@ -28,15 +28,15 @@ class CSVLogger(FileLogger):
     def __init__(self, path: StrPath, log_interval: int | None = None) -> None:
         super().__init__(log_interval)
         self.path = self._wanted = Path(path)
-        self._claim: Claim | None = None
+        self._claim: NameLock | None = None
         self._stream: TextIO | None = None
         self._steps_before = 0
-        self._forget()
+        self._reset()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_wanted": state["path"], "_claim": None} | state)  # 0.1.0 has neither
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._columns: list[str] = []
         self._rows = 0
         self._checksum: int | None = 0  # of those rows, by which a resumed run knows its file
@@ -47,16 +47,16 @@ class CSVLogger(FileLogger):
         self._steps_before = context.global_step
 
     def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
-        named = {"epoch": context.epoch, "step": steps, "elapsed_secs": context.elapsed_secs}
-        named |= {"lr": context.lr, **scores}
-        new = [name for name in named if name not in self._columns]
+        cells = {"epoch": context.epoch, "step": steps, "elapsed_secs": context.elapsed_secs}
+        cells |= {"lr": context.lr, **scores}
+        new = [name for name in cells if name not in self._columns]
         self._columns += new
         stream = self._reopen() if new or self._stream is None else self._stream
-        row = [str(named.get(name, "")) for name in self._columns]
+        row = [str(cells.get(name, "")) for name in self._columns]
         with errors_naming(self.path):
             csv.writer(stream).writerow(row)
             stream.flush()
-        self._rows, self._checksum = self._rows + 1, _summed(self._checksum or 0, row)
+        self._rows, self._checksum = self._rows + 1, _add_crc(self._checksum or 0, row)
 
     def _reopen(self) -> TextIO:
         """Rewrite the rows so far under the present header, and open the file for more."""
@@ -65,37 +65,37 @@ class CSVLogger(FileLogger):
             kept = []
         else:
             kept = self._choose_file() if self._claim is None else _rows_of(self.path)
-        width, self._rows, self._checksum = len(self._columns), len(kept), reduce(_summed, kept, 0)
+        width, self._rows, self._checksum = len(self._columns), len(kept), reduce(_add_crc, kept, 0)
         # The apostrophe keeps a spreadsheet from running a metric's name as a formula.
         header = [f"'{name}" if name[:1] in "=+-@\t\r" else name for name in self._columns]
         text = io.StringIO()
         csv.writer(text).writerows([header, *((row + [""] * width)[:width] for row in kept)])
-        with atomic_writer(self.path) as whole:
-            whole.write(text.getvalue().encode())
+        with atomic_writer(self.path) as file:
+            file.write(text.getvalue().encode())
         self._stream = open(self.path, "a", newline="", encoding="utf-8")  # noqa: SIM115
         return self._stream
 
-    def _choose_file(self) -> list[Row]:
-        """Claim this run's own file, or else a free name. Return the run's rows so far."""
-        kept: list[Row] = []
-        own: list[Path] = []
+    def _choose_file(self) -> list[_LogRow]:
+        """Lock this run's existing file, or else a free name. Return the run's rows so far."""
+        kept: list[_LogRow] = []
+        ours: list[Path] = []
         for path in reversed(existing_names(self._wanted) if self._rows else []):
             rows = _rows_of(path)
-            if self._are_ours(rows[: self._rows], path):
+            if self._match_checkpoint(rows[: self._rows], path):
                 kept = rows[: self._rows]
                 later = (row[1] for row in rows[self._rows :] if row[1:] and row[1].isdecimal())
-                if self._may_carry_on(any(int(step) > self._steps_before for step in later)):
-                    own.insert(0, path)
-        self._claim = Claim(self._wanted, own, _is_unused)
+                if self._may_overwrite(any(int(step) > self._steps_before for step in later)):
+                    ours.insert(0, path)
+        self._claim = NameLock(self._wanted, ours, _is_unused)
         self.path = self._claim.path
         if self.path != self._wanted:
-            say_taken(self._wanted, str(self.path))
+            warn_name_taken(self._wanted, str(self.path))
         return kept
 
-    def _are_ours(self, rows: list[Row], path: Path) -> bool:
+    def _match_checkpoint(self, rows: list[_LogRow], path: Path) -> bool:
         if self._checksum is None:  # version 1 of the checkpoint has none
             return len(rows) == self._rows and path == self._wanted
-        return len(rows) == self._rows and reduce(_summed, rows, 0) == self._checksum
+        return len(rows) == self._rows and reduce(_add_crc, rows, 0) == self._checksum
 
     def _close_stream(self) -> None:
         stream, self._stream = self._stream, None
@@ -120,7 +120,7 @@ class CSVLogger(FileLogger):
         self._checksum = state.get("checksum")
 
 
-def _rows_of(path: Path) -> list[Row]:
+def _rows_of(path: Path) -> list[_LogRow]:
     """Return the rows below the header, or none if the file is no such log."""
     try:
         with open(path, newline="", encoding="utf-8") as stream:
@@ -130,7 +130,7 @@ def _rows_of(path: Path) -> list[Row]:
         return []
 
 
-def _summed(checksum: int, row: Row) -> int:
+def _add_crc(checksum: int, row: _LogRow) -> int:
     """Empty cells don't count, since a new column adds one to each row."""
     return zlib.crc32(",".join(filter(None, row)).encode(), checksum)
 

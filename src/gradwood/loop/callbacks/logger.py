@@ -1,4 +1,4 @@
-"""What the callbacks that write a run's scores down have in common."""
+"""The base classes of the callbacks that log scores."""
 
 from abc import ABC, abstractmethod
 
@@ -49,13 +49,13 @@ class Logger(Callback, ABC):
 
 
 class FileLogger(Logger):
-    """A log that is a run's own: it never drops or mixes in the lines of another."""
+    """Logs to a file, without ever dropping or mixing in the lines of another run."""
 
     _run: Run | None = None
     _history: MetricsTracker | None = None  # of the previous call
 
     @abstractmethod
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         """Start a new log."""
 
     def on_train_begin(self, context: CallbackContext) -> None:
@@ -66,11 +66,11 @@ class FileLogger(Logger):
             or not run.history.steps
             or run.resumed_from is not None
         ):
-            self._forget()  # or else it is a second call on one trainer, which carries on
+            self._reset()  # or else it is a second call on one trainer, which continues
         self._history = run.history
 
-    def _may_carry_on(self, has_later_lines: bool) -> bool:
-        """Say whether this run takes the place of whatever followed its checkpoint in a log."""
+    def _may_overwrite(self, has_later_lines: bool) -> bool:
+        """Say whether this run may replace the lines that follow its checkpoint in a log."""
         run = self._run
         if run is None or run.resumed_from is None or run.resumed_from.ended:
             return not has_later_lines  # they could only be another run's

@@ -1,4 +1,4 @@
-"""Following one score from epoch to epoch."""
+"""Monitoring one score from epoch to epoch."""
 
 import math
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from gradwood.runtime.errors import GradwoodError, suggest
 
 
 class Watch:
-    """The best value of a score. NaN is never the best, and never stands in a later one's way."""
+    """Tracks the best value of a score. NaN is never the best, and never blocks a later value."""
 
     def __init__(self, monitor: str | None, maximize: bool | None, min_delta: float = 0.0) -> None:
         self.best: float | None = None
@@ -26,7 +26,7 @@ class Watch:
 
     def improved(self, context: CallbackContext) -> bool:
         """Take in an epoch's value, and say whether it is the new best."""
-        name, value = watched(self._monitor, context)
+        name, value = monitored_score(self._monitor, context)
         if self._maximize is None:
             self._maximize = maximizes(name, context)
         if self.best is None:
@@ -58,14 +58,14 @@ def maximizes(name: str, context: CallbackContext) -> bool:
 def declared_direction(metric: Any) -> bool | None:
     """Return a metric's `higher_is_better`, be that a value or a method, or None if it has none."""
     while metric is not None:
-        said = getattr(metric, "higher_is_better", None)
-        if (said := said() if callable(said) else said) is not None:
-            return bool(said)
+        declared = getattr(metric, "higher_is_better", None)
+        if (declared := declared() if callable(declared) else declared) is not None:
+            return bool(declared)
         metric = metric.func if isinstance(metric, partial) else getattr(metric, "__self__", None)
     return None
 
 
-def watched(monitor: str | None, context: CallbackContext) -> tuple[str, float]:
+def monitored_score(monitor: str | None, context: CallbackContext) -> tuple[str, float]:
     """Return a score's name and value: by default the validation loss, or else the training's."""
     name = monitor or ("loss" if context.val_loss is None else "val_loss")
     value = getattr(context, name) if name in LOSSES else context.metrics.get(name)
@@ -75,7 +75,7 @@ def watched(monitor: str | None, context: CallbackContext) -> tuple[str, float]:
 
 
 def not_measured(name: str, known: Collection[str]) -> GradwoodError:
-    nearest = "" if name == "val_loss" else suggest(name, known)  # that is no slip for "loss"
+    nearest = "" if name == "val_loss" else suggest(name, known)  # not a typo for "loss"
     return GradwoodError(
         f"A callback watches {name!r}, but this run measures {', '.join(known) or 'nothing'}."
         f"{nearest} Give it validation data, or set monitor to one of those."

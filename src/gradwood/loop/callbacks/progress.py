@@ -1,4 +1,4 @@
-"""Showing how far a run has come."""
+"""The progress bar."""
 
 import sys
 from datetime import timedelta

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from gradwood.loop.callback import Callback, CallbackContext
-from gradwood.loop.callbacks.monitor import maximizes, watched
+from gradwood.loop.callbacks.monitor import maximizes, monitored_score
 from gradwood.loop.callbacks.schedule_unit import RunLength, counts_updates
 from gradwood.runtime.errors import GradwoodError
 
@@ -71,7 +71,7 @@ class Schedule(Callback):
 
     def on_epoch_end(self, context: CallbackContext) -> None:
         if self._takes_score:
-            name, score = watched(self.monitor, context)
+            name, score = monitored_score(self.monitor, context)
             if self._needs_reversing(name, context):
                 reversal = {"mode": "max", "best": -math.inf}
                 self.schedule.load_state_dict(self.schedule.state_dict() | reversal)

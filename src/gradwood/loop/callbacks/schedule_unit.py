@@ -1,4 +1,4 @@
-"""Whether a PyTorch scheduler was built to count epochs or updates. It doesn't say so itself.
+"""Inferring whether a PyTorch scheduler was built to count epochs or updates.
 
 Without evidence for updates it counts epochs, as PyTorch's own examples do.
 """
@@ -14,7 +14,7 @@ from gradwood.loop.torch_internals import CHAINED_SCHEDULERS
 
 _SPANS = re.compile(r"T_max|T_0|step_size|_?milestones|(total|max|warm_?up|num)\w*_(steps|iters)")
 _UPDATE_WORDS = re.compile(r"step|iter|update|batch|^it$")
-_MAX_EPOCHS = 1000  # a longer span than this, and than the run, is no number of epochs
+_MAX_EPOCHS = 1000  # a longer span than this, and than the run, is not in epochs
 _MAX_WARM_UP_EPOCHS = 5  # also the default of LinearLR and ConstantLR
 
 
@@ -51,11 +51,11 @@ def _spans(scheduler: Any) -> list[float]:
     for name, value in getattr(scheduler, "__dict__", {}).items():
         if _SPANS.fullmatch(name):
             values = value if isinstance(value, list | tuple | dict) else [value]
-            spans += [float(each) for each in values if isinstance(each, Real)]
-    inner = [_spans(each) for each in getattr(scheduler, CHAINED_SCHEDULERS, ())]
+            spans += [float(span) for span in values if isinstance(span, Real)]
+    inner = [_spans(part) for part in getattr(scheduler, CHAINED_SCHEDULERS, ())]
     if spans and inner:  # the last of a sequence starts at the last milestone
         spans += [max(spans) + span for span in inner[-1]]
-    return spans + [span for each in inner for span in each]
+    return spans + [span for part in inner for span in part]
 
 
 def _is_in_updates(span: float, run: RunLength) -> bool:

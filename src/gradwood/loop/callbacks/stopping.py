@@ -39,7 +39,7 @@ class EarlyStopping(Callback):
 
     @property
     def best_score(self) -> float | None:
-        """The watched score at `best_epoch`."""
+        """The monitored score at `best_epoch`."""
         return self._watch.best
 
     def on_train_begin(self, context: CallbackContext) -> None:

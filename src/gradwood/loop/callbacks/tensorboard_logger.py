@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwood.loop.callback import CallbackContext
 from gradwood.loop.callbacks.logger import FileLogger
-from gradwood.loop.files.claims import say_taken
+from gradwood.loop.files.name_lock import warn_name_taken
 from gradwood.runtime.errors import import_extra
 from gradwood.runtime.files import StrPath, errors_naming, locked
 from gradwood.runtime.naming import existing_names, numbered
@@ -30,9 +30,9 @@ class TensorBoardLogger(FileLogger):
         self._events = import_module("tensorboard.compat.proto.event_pb2")
         self._writer: Any = None
         self._steps_before = 0
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._files: list[str] | None = []  # this run's, by which it knows its folder
 
     def on_train_begin(self, context: CallbackContext) -> None:
@@ -50,23 +50,23 @@ class TensorBoardLogger(FileLogger):
     def _open(self) -> None:
         writers = import_module("tensorboard.summary.writer.event_file_writer")
         with locked(self.directory):
-            own = self._own_folder()
-            self._folder = own or self._free_folder()
+            existing = self._existing_folder()
+            self._folder = existing or self._free_folder()
             with errors_naming(self._folder):
                 self._writer = writers.EventFileWriter(str(self._folder), flush_secs=10)
             self._files = _event_files(self._folder)
-        if own is not None:  # TensorBoard then drops what the broken run logged after this
+        if existing is not None:  # TensorBoard then drops what the broken run logged after this
             self._add(self._steps_before + 1, session_log={"status": "START"})
         if self._folder != self.directory:
-            say_taken(self.directory, str(self._folder))
+            warn_name_taken(self.directory, str(self._folder))
 
-    def _own_folder(self) -> Path | None:
+    def _existing_folder(self) -> Path | None:
         if self._files is None:  # version 1 of the checkpoint names no files
-            return self.directory if self._may_carry_on(False) else None
+            return self.directory if self._may_overwrite(False) else None
         for folder in (self.directory, *existing_names(self.directory / _FOLDER)):
-            found = _event_files(folder)
-            if self._files and set(self._files) <= set(found):
-                return folder if self._may_carry_on(found != self._files) else None
+            files = _event_files(folder)
+            if self._files and set(self._files) <= set(files):
+                return folder if self._may_overwrite(files != self._files) else None
         return None
 
     def _free_folder(self) -> Path:

@@ -5,7 +5,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-from gradwood.loop.files.claims import Claim, say_taken
+from gradwood.loop.files.name_lock import NameLock, warn_name_taken
 from gradwood.loop.files.state_file import is_state_file, written_at
 from gradwood.runtime.files import StrPath, atomic_writer
 from gradwood.runtime.naming import existing_names
@@ -15,38 +15,38 @@ BEST = "best.ckpt"
 
 
 class CheckpointFiles:
-    """The names that one run writes to: one of its `own`, or else last.ckpt and best.ckpt.
+    """The names that one run writes to: one of `replaceable`, or else last.ckpt and best.ckpt.
 
-    Programs load those two by name, so an earlier run's files give them up. A live run and a file
-    that is no checkpoint don't, and this run then takes a free pair.
+    Programs load those two by name, so an earlier run's files are renamed out of the way. If a live
+    run or a file that is not a checkpoint has the names, this run takes a free numbered pair.
     """
 
-    def __init__(self, directory: Path, own: list[Path]) -> None:
-        usual = directory / LAST
-        may_take = all(map(is_state_file, _files_of(usual)))
-        self._claim = Claim(usual, [*own, *[usual] * may_take], _is_unused)
-        self.last, self.best = self._claim.path, best_beside(self._claim.path)
-        self.is_new = self._needs_room = self.last not in own
-        if self.is_new and self.last != usual:
-            say_taken(usual, f"{self.last} and {self.best.name}")
+    def __init__(self, directory: Path, replaceable: list[Path]) -> None:
+        default = directory / LAST
+        may_take = all(map(is_state_file, _files_of(default)))
+        self._lock = NameLock(default, [*replaceable, *[default] * may_take], _is_unused)
+        self.last, self.best = self._lock.path, best_beside(self._lock.path)
+        self.is_new = self._must_rename = self.last not in replaceable
+        if self.is_new and self.last != default:
+            warn_name_taken(default, f"{self.last} and {self.best.name}")
 
-    def make_room(self) -> None:
+    def rename_earlier(self) -> None:
         """Called before each write, so a run that fails before its first has renamed nothing."""
-        if self._needs_room and (files := _files_of(self.last)):
-            with closing(Claim(self.last.with_name(LAST), [], _is_unused)) as free:
+        if self._must_rename and (files := _files_of(self.last)):
+            with closing(NameLock(self.last.with_name(LAST), [], _is_unused)) as free:
                 names = {self.last: free.path, self.best: best_beside(free.path)}
                 kept = " and ".join(str(file.rename(names[file])) for file in files)
             logging.getLogger("gradwood").warning(f"An earlier run is kept as {kept}.")
-        self._needs_room = False
+        self._must_rename = False
 
     def inherit_best(self, source: Path) -> None:
-        content = source.read_bytes()  # first, since making room may rename it
-        self.make_room()
+        content = source.read_bytes()  # first, since the next line may rename it
+        self.rename_earlier()
         with atomic_writer(self.best) as stream:
             stream.write(content)
 
     def close(self) -> None:
-        self._claim.close()
+        self._lock.close()
 
 
 def _files_of(last: Path) -> list[Path]:
@@ -73,8 +73,8 @@ def best_for(path: Path) -> Path | None:
 
 def newest_last(directory: Path) -> Path:
     """Return the last checkpoint of the run that wrote one most recently."""
-    found = existing_names(directory / LAST) or [directory / LAST]
-    return max(reversed(found), key=written_at) if found[1:] else found[0]
+    lasts = existing_names(directory / LAST) or [directory / LAST]
+    return max(reversed(lasts), key=written_at) if lasts[1:] else lasts[0]
 
 
 def checkpoint_at(path: StrPath) -> Path:

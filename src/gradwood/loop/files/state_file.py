@@ -1,4 +1,4 @@
-"""The checkpoint file: a nest of plain values as JSON, with its arrays beside it. No pickle."""
+"""The checkpoint file: nested plain values as JSON, with the arrays beside it. No pickle."""
 
 import io
 import sys
@@ -30,7 +30,7 @@ def write_state(path: Path, state: dict[str, Any], written: int | None = None) -
     tensors: dict[Any, str] = {}
     manifest = {"written": written, "state": _encode(state, members, tensors)}
     if tensors:
-        copies, manifest["types"] = to_storable({name: t for t, name in tensors.items()})
+        copies, manifest["types"] = to_storable({name: tensor for tensor, name in tensors.items()})
         members[_TENSORS] = import_module("safetensors.torch").save(copies)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_container(path, KIND, VERSION, manifest, members)
@@ -70,7 +70,7 @@ def read_state(path: StrPath) -> dict[str, Any]:
 
 
 def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> Any:
-    """Plain values and lists stand for themselves; all else is {its kind: its content}."""
+    """Plain values and lists are stored as they are, and all else as {kind: content}."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, list | tuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def is_storable(tensor: Any) -> bool:
-    """Say whether a tensor is a plain block of values."""
+    """Say whether a tensor is dense, with its values in memory."""
     unusual = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     return tensor.layout is import_module("torch").strided and not unusual
 

@@ -37,41 +37,41 @@ class Batch:
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
-    found = []
+    tensors = []
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
         return tensor
 
-    _map(note, nest)
-    return found
+    _map(collect, nest)
+    return tensors
 
 
 def as_batch(item: Any, device: torch.device | None) -> Batch:
     """Return a Batch or a pair as a Batch, moved to the device if one is given."""
     if not isinstance(item, Batch):
         if not isinstance(item, tuple | list) or len(item) != 2:
-            found = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+            length = f" of {len(item)}" if isinstance(item, tuple | list) else ""
             fix = "Put several inputs in one tuple or dict."
             if isinstance(item, Tensor):
                 fix = "Even a single pair goes in a list of batches: [(inputs, targets)]."
             raise GradwoodError(
                 f"A batch must be a gw.Batch or an (inputs, targets) pair, not a "
-                f"{type(item).__name__}{found}. {fix}"
+                f"{type(item).__name__}{length}. {fix}"
             )
         item = Batch(*item)
     if device is None:
         return item
-    return Batch(moved(item.inputs, device), moved(item.targets, device), item.size)
+    return Batch(to_device(item.inputs, device), to_device(item.targets, device), item.size)
 
 
-def listed(batches: Any) -> Iterable[Any]:
+def iterable_of(batches: Any) -> Iterable[Any]:
     if isinstance(batches, Batch):
         return [batches]
     return batches() if callable(batches) else batches
 
 
-def is_many(inputs: Any) -> bool:
+def is_batch_source(inputs: Any) -> bool:
     if isinstance(inputs, list | tuple):
         return not inputs or isinstance(inputs[0], Batch)
     return callable(inputs) or isinstance(inputs, DataLoader | Iterator)
@@ -84,7 +84,7 @@ def inputs_of(item: Any) -> Any:
     return item[0] if isinstance(item, tuple | list) and len(item) in (1, 2) else item
 
 
-def moved(nest: Any, device: torch.device | str | None) -> Any:
+def to_device(nest: Any, device: torch.device | str | None) -> Any:
     """Return the nest with its tensors on the device."""
     return nest if device is None else _map(lambda tensor: tensor.to(device), nest)
 
@@ -98,7 +98,7 @@ def _map(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
     if isinstance(nest, Tensor):
         return function(nest)
     if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
-        # Its own `to` knows that its batch sizes must stay on the CPU.
+        # PackedSequence.to keeps the batch sizes on the CPU, where they must be.
         return nest.to(device=function(nest.data).device)  # type: ignore[call-arg]
     if isinstance(nest, Mapping):
         result = copy.copy(nest) if isinstance(nest, MutableMapping) else {}

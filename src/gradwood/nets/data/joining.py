@@ -30,7 +30,7 @@ def joined(parts: Sequence[Any], counts: Counts) -> Any:
     if any(type(part) is not type(first) for part in parts):
         return list(parts)
     if isinstance(first, rnn.PackedSequence):
-        sequences = [each for part in parts for each in rnn.unpack_sequence(part)]
+        sequences = [seq for part in parts for seq in rnn.unpack_sequence(part)]
         return rnn.pack_sequence(sequences, enforce_sorted=False)
     if isinstance(first, Mapping):
         if any(part.keys() != first.keys() for part in parts):
@@ -52,7 +52,7 @@ def joined(parts: Sequence[Any], counts: Counts) -> Any:
 
 
 def count_of(*nests: Any) -> int | None:
-    """Return a batch's number of examples, from the first of its nests that plainly shows it."""
+    """Return a batch's number of examples, from the first nest that holds an array."""
     for nest in nests:
         for value in nest.values() if isinstance(nest, Mapping) else [nest]:
             if getattr(value, "ndim", 0) and not getattr(value, "is_nested", False):
@@ -88,7 +88,7 @@ def _are_examples(parts: Sequence[Sequence[Any]], counts: Counts) -> bool:
     items = [item for part in parts for item in part]
     if isinstance(parts[0], tuple):
         return all(isinstance(item, str | bytes | int | float) for item in items)
-    are_ragged = any(len(set(each) - {None}) > 1 for each in lengths)
+    are_ragged = any(len(set(sizes) - {None}) > 1 for sizes in lengths)
     return are_ragged or not any(isinstance(item, Tensor | np.ndarray) for item in items)
 
 

@@ -39,10 +39,10 @@ class Reducer:
         return cls(DistributedDataParallel(holders, init_sync=False))
 
     def begin(self) -> None:
-        """Send the next backward pass's gradients off as they come."""
+        """Make the next backward pass all-reduce its gradients as they are computed."""
         wrapper = self._wrapper
         module, syncing = wrapper.module, wrapper.require_backward_grad_sync
-        wrapper.module = _Users(self.parameters if wrapper.find_unused_parameters else [])
+        wrapper.module = _FakeForward(self.parameters if wrapper.find_unused_parameters else [])
         wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = True, False
         try:
             wrapper(None)
@@ -50,11 +50,11 @@ class Reducer:
             wrapper.module = module
             wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = syncing, False
         self._hooks = [
-            node.register_prehook(partial(self._note, parameter))
+            node.register_prehook(partial(self._record, parameter))
             for node, parameter in zip(self._nodes, self.parameters, strict=True)
         ]
 
-    def _note(self, parameter: Tensor, incoming: tuple[Tensor | None]) -> None:
+    def _record(self, parameter: Tensor, incoming: tuple[Tensor | None]) -> None:
         self._had_gradient[parameter] = incoming[0] is not None or parameter.grad is not None
 
     def finish(self) -> list[bool]:
@@ -64,9 +64,9 @@ class Reducer:
         while self._hooks:
             self._hooks.pop().remove()
         sent, self._had_gradient = self._had_gradient, {}
-        used = [sent.get(each, each.grad is not None) for each in self.parameters]
-        if rest := [each for each in self.parameters if each not in sent]:
-            torch.autograd.backward(rest, [self._zeros(each) for each in rest])
+        used = [sent.get(p, p.grad is not None) for p in self.parameters]
+        if rest := [p for p in self.parameters if p not in sent]:
+            torch.autograd.backward(rest, [self._zeros(p) for p in rest])
         return used
 
     def _zeros(self, parameter: Tensor) -> Tensor:
@@ -79,13 +79,13 @@ class Reducer:
 
 def wrapped_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     named, ignored = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
-    return [each for name, each in named if each.requires_grad and name not in ignored]
+    return [p for name, p in named if p.requires_grad and name not in ignored]
 
 
 def sparse_tables(roots: list[nn.Module]) -> dict[Tensor, nn.Module]:
     """Return the embeddings whose gradients are sparse, by their weights."""
     modules = (module for root in roots for module in root.modules())
-    tables = (each for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    tables = (m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     return {table.weight: table for table in tables if table.sparse}
 
 
@@ -95,7 +95,7 @@ class _Holder(nn.Module):
         parameters_of(self)["tensor"] = tensor  # it need not be a Parameter
 
 
-class _Users(nn.Module):
+class _FakeForward(nn.Module):
     """Stands in for a forward pass that uses these parameters."""
 
     def __init__(self, used: list[Tensor]) -> None:
@@ -103,4 +103,4 @@ class _Users(nn.Module):
         self._used = used
 
     def forward(self, _: None) -> list[Tensor]:
-        return [each.view_as(each) for each in self._used]
+        return [p.view_as(p) for p in self._used]

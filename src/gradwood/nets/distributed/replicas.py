@@ -1,4 +1,4 @@
-"""One model on several workers: what keeps their weights, buffers and losses the same."""
+"""Data-parallel replicas of a model: keeping their weights, buffers and losses equal."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from gradwood.runtime.workers import current
 
 
 class Replicas:
-    """Every worker calls each method together, but for `begin_average`, which is optional."""
+    """Every method is a collective call, except that a worker may skip `begin_average`."""
 
     def __init__(self, roots: list[Module]) -> None:
         self.size = current().size
@@ -40,9 +40,9 @@ class Replicas:
         return self._group is torch.distributed.group.WORLD and roots == self._roots
 
     @contextmanager
-    def driving(self) -> Iterator[None]:
-        """Within this, the user's wrappers exchange nothing of their own accord."""
-        syncing = [each for each in self._wrappers if each.require_backward_grad_sync]
+    def manual_sync(self) -> Iterator[None]:
+        """Turn off the automatic gradient sync of the user's DistributedDataParallel wrappers."""
+        syncing = [ddp for ddp in self._wrappers if ddp.require_backward_grad_sync]
         for wrapper in syncing:
             wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
         try:
@@ -51,7 +51,7 @@ class Replicas:
             for wrapper in syncing:
                 wrapper.require_backward_grad_sync = True
 
-    def start_alike(self, parameters: list[Tensor]) -> None:
+    def broadcast_weights(self, parameters: list[Tensor]) -> None:
         """Give every worker rank 0's parameters and buffers."""
         tensors = [*parameters, *self._buffers()]
         if any(map(torch.nn.parameter.is_lazy, tensors)):
@@ -59,7 +59,7 @@ class Replicas:
                 "Several workers can't train a lazy module before it has its shapes. "
                 "Call it on one batch first."
             )
-        shapes = [(tuple(each.shape), str(each.dtype), each.requires_grad) for each in tensors]
+        shapes = [(tuple(t.shape), str(t.dtype), t.requires_grad) for t in tensors]
         first, *others = current().gather(shapes)
         for rank, theirs in enumerate(others, 1):
             if theirs != first:
@@ -70,7 +70,7 @@ class Replicas:
         _broadcast(tensors, 0)
 
     def begin_average(self, parameters: list[Tensor]) -> None:
-        """Let the exchange run alongside the backward pass that comes next."""
+        """Overlap the all-reduce with the next backward pass."""
         self._wrap(parameters)
         self._begun = True
         # Two at once would interleave their messages differently on each worker.
@@ -86,39 +86,39 @@ class Replicas:
         counts = np.array([*used, *[0] * self.size], np.int64)
         counts[len(used) + current().rank] = any(used)
         current().add_up(counts)
-        held = (each for reducer in self._reducers for each in reducer.parameters)
+        held = (p for reducer in self._reducers for p in reducer.parameters)
         for parameter in compress(held, counts == 0):
             parameter.grad = None  # zeros would still decay it, and move it by its momentum
         _broadcast(self._buffers(), int(counts[len(used) :].argmax()))
 
     def _wrap(self, parameters: list[Tensor]) -> None:
-        trained = [each for each in parameters if each.requires_grad]
+        trained = [p for p in parameters if p.requires_grad]
         if (identities := list(map(id, trained))) == self._trained:
             return
-        self._trained, self._reducers = identities, [Reducer(each) for each in self._wrappers]
-        taken = {each for wrapper in self._wrappers for each in wrapped_parameters(wrapper)}
-        if rest := [each for each in trained if each not in taken]:
+        self._trained, self._reducers = identities, list(map(Reducer, self._wrappers))
+        taken = {p for wrapper in self._wrappers for p in wrapped_parameters(wrapper)}
+        if rest := [p for p in trained if p not in taken]:
             self._reducers.append(Reducer.over(rest, self._roots))
 
     def _buffers(self) -> list[Tensor]:
-        own = {
+        unshared = {
             buffer
             for wrapper in self._wrappers
             for name, buffer in wrapper.module.named_buffers()
             if not wrapper.broadcast_buffers or name in wrapper.parameters_to_ignore
         }
         buffers = dict.fromkeys(buffer for root in self._roots for buffer in root.buffers())
-        return [buffer for buffer in buffers if buffer not in own]
+        return [buffer for buffer in buffers if buffer not in unshared]
 
 
-def is_first() -> bool:
-    """Say whether this is rank 0 or on its own, without waiting for any other worker."""
+def is_rank_zero() -> bool:
+    """Say whether this is rank 0 or a single process, without waiting for any other worker."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return not torch.distributed.get_rank()
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
-def added_up(*values: float) -> list[float]:
+def sum_over_workers(*values: float) -> list[float]:
     """Return each value's sum over the workers, taken in the order of their ranks."""
     workers = current()
     table = np.zeros((workers.size, len(values)))
@@ -134,6 +134,6 @@ def _wrappers_in(roots: list[Module]) -> list[DistributedDataParallel]:
 
 def _broadcast(tensors: Iterable[Tensor], source: int) -> None:
     # An expanded view can't be written to, so it is a constant.
-    dense = [each.detach() for each in tensors if each.layout is torch.strided]
-    if writable := [each for each in dense if 0 not in each.stride()]:
+    dense = [t.detach() for t in tensors if t.layout is torch.strided]
+    if writable := [t for t in dense if 0 not in t.stride()]:
         broadcast_coalesced(writable, source)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from gradwood.loop.torch_internals import COMPILED_CHILD, buffers_of, children_o
 
 # A module's table of buffers, the name in it, the buffer, and a copy of its values.
 SavedBuffer = tuple[dict[str, Tensor | None], str, Tensor, Tensor]
-# The same values in a checkpoint, by the module's place in a list and the buffer's name.
-PlacedBuffers = dict[tuple[int, str], Tensor]
+# The same values in a checkpoint, by the module's index in a list and the buffer's name.
+IndexedBuffers = dict[tuple[int, str], Tensor]
 
 
 def unwrapped(module: Module) -> Module:
@@ -34,16 +35,16 @@ class TrainModes:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
-        self._frozen: list[Module] = []  # left in eval mode, until they are thawed
+        self._frozen: list[Module] = []  # left in eval mode, until they are unfrozen
 
     def start(self, roots: list[Module]) -> None:
-        idle = [it for it in dict.fromkeys([*roots, *self._frozen]) if not _is_training(it)]
+        in_eval = list(filterfalse(_is_training, dict.fromkeys([*roots, *self._frozen])))
         self._frozen = []
-        if not idle:
+        if not in_eval:
             return
         groups = self._optimizer.param_groups
-        trained = {each for group in groups for each in group["params"] if each.requires_grad}
-        for root in idle:
+        trained = {p for group in groups for p in group["params"] if p.requires_grad}
+        for root in in_eval:
             if not trained.isdisjoint(root.parameters()):
                 frozen = list(_frozen_parts(root, trained))
                 modes = _modes(frozen)
@@ -80,7 +81,7 @@ def _set_modes(modes: list[tuple[Module, bool]]) -> None:
 
 @contextmanager
 def evaluating(roots: list[Module]) -> Iterator[None]:
-    """Turn gradients off and eval mode on, then give each submodule its own mode back."""
+    """Turn gradients off and eval mode on, then restore each submodule's mode."""
     modes = _modes(roots)
     try:
         for root in roots:
@@ -93,13 +94,13 @@ def evaluating(roots: list[Module]) -> Iterator[None]:
 
 def with_buffers(roots: list[Module]) -> list[Module]:
     """In the order of `modules()`, which is too slow for each `train_step`: it builds names."""
-    found: dict[Module, None] = {}
-    waiting: list[Module | None] = [*reversed(roots)]
-    while waiting:
-        if (module := waiting.pop()) is not None and module not in found:
-            found[module] = None
-            waiting += [*children_of(module).values()][::-1]
-    return [module for module in found if buffers_of(module)]
+    seen: dict[Module, None] = {}
+    stack: list[Module | None] = [*reversed(roots)]
+    while stack:
+        if (module := stack.pop()) is not None and module not in seen:
+            seen[module] = None
+            stack += [*children_of(module).values()][::-1]
+    return [module for module in seen if buffers_of(module)]
 
 
 def save_buffers(modules: list[Module]) -> list[SavedBuffer]:
@@ -121,13 +122,13 @@ def restore_buffers(saved: list[SavedBuffer]) -> None:
             table[name] = values.to(buffer.device, copy=True)
 
 
-def by_place(saved: list[SavedBuffer], owners: list[Module]) -> PlacedBuffers:
+def by_index(saved: list[SavedBuffer], owners: list[Module]) -> IndexedBuffers:
     indices = {id(buffers_of(owner)): index for index, owner in enumerate(owners)}
     return {(indices[id(table)], name): values for table, name, _, values in saved}
 
 
-def from_places(
-    buffers: PlacedBuffers, owners: list[Module], device: torch.device
+def from_indexed(
+    buffers: IndexedBuffers, owners: list[Module], device: torch.device
 ) -> list[SavedBuffer]:
     saved = []
     for (index, name), values in buffers.items():

@@ -18,23 +18,24 @@ _MAX_DEPTH = 4
 
 
 def owners_of(tensors: list[Tensor]) -> list[Module]:
-    """Return the modules that hold any of these, at any depth: first the least that holds most.
+    """Return the modules that hold any of these, at any depth: the best fit first.
 
-    A parameter has no link to its module, so this looks through all live objects, once.
+    That is the smallest module among those that hold the most. A parameter has no link to its
+    module, so this looks through all live objects, once.
     """
-    places = {id(each): place for place, each in enumerate(tensors) if isinstance(each, Parameter)}
+    index_of = {id(p): index for index, p in enumerate(tensors) if isinstance(p, Parameter)}
     ranked = []
-    for module in _live_modules() if places else ():
+    for module in _live_modules() if index_of else ():
         with suppress(AttributeError):  # its __init__ has not run
-            found = (places.get(id(each)) for each in Module.parameters(module))
-            if held := [place for place in found if place is not None]:
+            indices = (index_of.get(id(p)) for p in Module.parameters(module))
+            if held := [index for index in indices if index is not None]:
                 ranked.append(((-len(held), len([*Module.modules(module)]), min(held)), module))
     return [module for _, module in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def _live_modules() -> list[Module]:
     kinds = _with_subclasses(Module)  # isinstance would wake every lazy proxy
-    return [each for each in gc.get_objects() if type(each) in kinds]
+    return [obj for obj in gc.get_objects() if type(obj) in kinds]
 
 
 def _with_subclasses(kind: type) -> set[type]:
@@ -53,25 +54,25 @@ def named_buffers(owners: list[Module], named: Mapping[str, Tensor]) -> dict[str
     for owner in owners:
         state = owner.state_dict(keep_vars=True)
         held = {id(buffer) for buffer in owner.buffers()} - seen
-        own = {path: value for path, value in state.items() if id(value) in held}
+        added = {path: value for path, value in state.items() if id(value) in held}
         seen |= held
         pairs = ((given[id(value)], path) for path, value in state.items() if id(value) in given)
         name, path = next(pairs, ("", ""))
         prefix = name.removesuffix(path) if name.endswith(f".{path}") else ""
-        if any(prefix + path in buffers or prefix + path in named for path in own):
+        if any(prefix + path in buffers or prefix + path in named for path in added):
             prefix = f"{name}."
-        buffers |= {prefix + path: buffer for path, buffer in own.items()}
+        buffers |= {prefix + path: buffer for path, buffer in added.items()}
     return buffers
 
 
-def modules_named_by(*functions: Any) -> list[Module]:
+def modules_referenced_by(*functions: Any) -> list[Module]:
     """Return the modules that these functions' code refers to, such as a lambda's Dropout."""
-    found: dict[int, Module] = {}
+    modules: dict[int, Module] = {}
     seen: set[tuple[int, tuple[str, ...]]] = set()
 
     def visit(value: Any, names: tuple[str, ...], depth: int) -> None:
         if issubclass(type(value), Module):
-            found[id(value)] = value
+            modules[id(value)] = value
         elif depth and (id(value), names) not in seen:
             seen.add((id(value), names))
             parts, names = _parts(value, names)
@@ -80,7 +81,7 @@ def modules_named_by(*functions: Any) -> list[Module]:
 
     for function in functions:
         visit(function, (), _MAX_DEPTH)
-    return list(found.values())
+    return list(modules.values())
 
 
 def _parts(value: Any, names: tuple[str, ...]) -> tuple[Iterable[Any], tuple[str, ...]]:
@@ -113,11 +114,10 @@ def _parts_of_function(function: Any) -> tuple[list[Any], tuple[str, ...]]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not assigned yet
             parts.append(cell.cell_contents)
-    return parts + [
-        function.__globals__[name] for name in names if name in function.__globals__
-    ], names
+    parts += [function.__globals__[name] for name in names if name in function.__globals__]
+    return parts, names
 
 
 def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return code.co_names + tuple(name for each in inner for name in _names_in(each))
+    inner = (const for const in code.co_consts if isinstance(const, CodeType))
+    return code.co_names + tuple(name for const in inner for name in _names_in(const))

@@ -8,7 +8,7 @@ from torch.nn import Parameter
 
 from gradwood.runtime.errors import GradwoodError, suggest
 
-#: For each parameter that goes, the one that takes its place.
+#: Maps each old parameter to its replacement.
 Replacements = dict[Tensor, Tensor]
 
 
@@ -32,8 +32,8 @@ class ParameterList(list[Tensor]):
         if len(olds) != len(news):
             self._refuse()
         pairs = zip(olds, news, strict=True)
-        replacements = {old: _in_place_of(old, new) for old, new in pairs if new is not old}
-        after = [replacements.get(each, each) for each in self]
+        replacements = {old: _as_replacement(old, new) for old, new in pairs if new is not old}
+        after = [replacements.get(p, p) for p in self]
         if len(set(after)) < len(after):
             raise GradwoodError("That tensor is one of the parameters already. Assign a clone.")
         if replacements:
@@ -41,8 +41,8 @@ class ParameterList(list[Tensor]):
             super().__setitem__(slice(None), after)
 
     def _index_of(self, name: str) -> int:
-        places = {id(tensor): index for index, tensor in enumerate(self)}
-        known = {key: places[id(it)] for key, it in self._named().items() if id(it) in places}
+        indices = {id(tensor): index for index, tensor in enumerate(self)}
+        known = {key: indices[id(p)] for key, p in self._named().items() if id(p) in indices}
         if name not in known:
             raise GradwoodError(f"There is no parameter {name!r}.{suggest(name, map(str, known))}")
         return known[name]
@@ -59,7 +59,7 @@ class ParameterList(list[Tensor]):
         return list, (list(self),)  # a copy belongs to no Trainer
 
 
-def _in_place_of(old: Tensor, new: Any) -> Tensor:
+def _as_replacement(old: Tensor, new: Any) -> Tensor:
     """Return `new` itself if it can be trained as `old` was, or else a tensor that shares it."""
     if not isinstance(new, Tensor):
         raise GradwoodError(f"A parameter must be a tensor, not a {type(new).__name__}.")
@@ -68,6 +68,6 @@ def _in_place_of(old: Tensor, new: Any) -> Tensor:
         return new
     values = new.detach().to(old.device, old.dtype)
     trained = old.requires_grad or new.requires_grad
-    return (
-        Parameter(values, trained) if isinstance(old, Parameter) else values.requires_grad_(trained)
-    )
+    if isinstance(old, Parameter):
+        return Parameter(values, trained)
+    return values.requires_grad_(trained)

@@ -1,4 +1,4 @@
-"""What is trained, by name, and its safetensors file."""
+"""The trained tensors by name, and their safetensors file."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradwood.loop.files.tensor_types import from_stored, is_storable, to_storable
 from gradwood.loop.torch_internals import parameters_of
-from gradwood.nets.distributed.replicas import is_first
+from gradwood.nets.distributed.replicas import is_rank_zero
 from gradwood.nets.state.modules import unwrapped
 from gradwood.nets.state.owners import named_buffers, outermost, owners_of
 from gradwood.nets.state.parameter_list import Replacements
@@ -75,7 +75,7 @@ class Weights:
         return next(names, f"one of shape {list(parameter.shape)}")
 
     def move_to(self, device: torch.device) -> None:
-        if self.module is not None or any(each.device != device for each in self.parameters()):
+        if self.module is not None or any(p.device != device for p in self.parameters()):
             for root in self.roots:
                 root.to(device)
         for tensor in self._named.values():
@@ -109,29 +109,29 @@ class Weights:
 
     def assign(self, values: Mapping[str, Any], source: str) -> None:
         """Copy values in. Unless all their names and shapes fit, nothing changes."""
-        own = self.named()
+        live = self.named()
         if self.module is None:  # a file may hold just the tensors, as those of version 1 do
-            own = own if own.keys() & (values.keys() - self._named.keys()) else self._named
-        faults = [f"lacks {name!r}" for name in own if name not in values]
-        faults += [f"has {name!r}, which the model lacks" for name in values if name not in own]
-        faults += [
+            live = live if live.keys() & (values.keys() - self._named.keys()) else self._named
+        misfits = [f"lacks {name!r}" for name in live if name not in values]
+        misfits += [f"has {name!r}, which the model lacks" for name in values if name not in live]
+        misfits += [
             f"has shape {tuple(values[name].shape)} for {name!r}, not {tuple(tensor.shape)}"
-            for name, tensor in own.items()
+            for name, tensor in live.items()
             if name in values
             and isinstance(tensor, Tensor)
             and not torch.nn.parameter.is_lazy(tensor)
             and values[name].shape != tensor.shape
         ]
-        if faults:
-            more = f" (and {len(faults) - 1} more differences)" if faults[1:] else ""
+        if misfits:
+            more = f" (and {len(misfits) - 1} more differences)" if misfits[1:] else ""
             raise GradwoodError(
-                f"{source} {faults[0]}{more}. Build the model as it was built when it was saved."
+                f"{source} {misfits[0]}{more}. Build the model as it was built when it was saved."
             )
         if self.module is not None:
             unwrapped(self.module).load_state_dict(values)
             return
         with torch.no_grad():
-            for name, tensor in own.items():
+            for name, tensor in live.items():
                 tensor.copy_(values[name])
 
     def save(
@@ -160,7 +160,7 @@ class Weights:
                 stored[stored_name] = tensor
             if names_by_memory[memory] != name:
                 aliases[name] = names_by_memory[memory]
-        if is_first():
+        if is_rank_zero():
             stored, types = to_storable(stored)
             header = {"format": "pt", "version": str(FILE_VERSION), "aliases": json.dumps(aliases)}
             header["types"] = json.dumps(types)
@@ -180,22 +180,22 @@ class Weights:
             if "aliases" in metadata:
                 stored = from_stored(stored, json.loads(metadata.get("types", "{}")))
             values = {name: stored[stored_name] for name, stored_name in aliases.items()}
-        except _DAMAGE as e:
+        except _DAMAGE as error:
             raise GradwoodError(
-                f"{where} is not a safetensors file, or is cut off or damaged ({e}). "
+                f"{where} is not a safetensors file, or is cut off or damaged ({error}). "
                 "Copy it again, or write a new one."
-            ) from e
+            ) from error
         if version > FILE_VERSION:
             raise GradwoodError(f"{where} has format version {version}. Upgrade gradwood.")
-        own = self.named()
-        if own.keys() == stored.keys() and not aliases.keys() <= own.keys():
+        live = self.named()
+        if live.keys() == stored.keys() and not aliases.keys() <= live.keys():
             values = stored  # saved under names that this model really has
         else:
-            spent = set(aliases.values()) - own.keys()
-            values = {name: stored[name] for name in stored if name not in spent} | values
+            aliased = set(aliases.values()) - live.keys()
+            values = {name: stored[name] for name in stored if name not in aliased} | values
         # Other writers keep one name of a tied weight, and leave no note of the rest.
-        tied = {id(own[name]): value for name, value in values.items() if name in own}
-        filled = {name: tied[id(tensor)] for name, tensor in own.items() if id(tensor) in tied}
+        tied = {id(live[name]): value for name, value in values.items() if name in live}
+        filled = {name: tied[id(tensor)] for name, tensor in live.items() if id(tensor) in tied}
         self.assign(filled | values, where)
 
 

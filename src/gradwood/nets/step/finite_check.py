@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 
-class Baseline:
-    """How much of each trained parameter was not finite at first: a mask, or a placeholder."""
+class NonFiniteCounts:
+    """Each trained parameter's initial count of non-finite values, such as a mask's."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._counts = {parameter: _count(parameter) for parameter in _trained(parameters)}
@@ -13,10 +13,10 @@ class Baseline:
     def replace(self, replacements: dict[Tensor, Tensor]) -> None:
         for old in replacements:
             self._counts.pop(old, None)
-        self._counts |= Baseline(list(replacements.values()))._counts
+        self._counts |= NonFiniteCounts(list(replacements.values()))._counts
 
-    def spoiled(self) -> Tensor | None:
-        """Return the first parameter that has more by now."""
+    def first_increased(self) -> Tensor | None:
+        """Return the first parameter that now has more non-finite values."""
         for parameter, counts in self._counts.items():
             if any(now > then for now, then in zip(_count(parameter), counts, strict=True)):
                 return parameter
@@ -28,7 +28,7 @@ def first_with_nan(parameters: list[Tensor]) -> Tensor | None:
 
 
 def _trained(parameters: list[Tensor]) -> list[Tensor]:
-    return [each for each in parameters if each.requires_grad and not is_lazy(each)]
+    return [p for p in parameters if p.requires_grad and not is_lazy(p)]
 
 
 def _count(parameter: Tensor) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from gradwood.debug import Blame, NonFiniteError, find_blame
-from gradwood.debug.record.endings import may_be_guard
+from gradwood.debug.record.exceptions import may_be_guard
 from gradwood.debug.tracing import find_cause
 from gradwood.loop.torch_internals import version_of
 from gradwood.nets.data.batch import Batch, tensors_in
@@ -22,18 +22,18 @@ _IN_PLACE = (
 )
 
 
-def explained(
-    what: str, spoiled: str | None, batches: Sequence[Batch], replay: Callable[[], object]
+def nonfinite_error(
+    what: str, bad_weight: str | None, batches: Sequence[Batch], replay: Callable[[], object]
 ) -> NonFiniteError:
-    """Return the error for every worker to raise. `spoiled` names a weight that was bad before."""
+    """Return the error for every worker to raise. `bad_weight` was non-finite already."""
     blame, data, failure = _replayed(batches, replay)
-    outcomes = current().gather((blame, "" if spoiled else data))
-    rank = next((rank for rank, (found, _) in enumerate(outcomes) if found), 0)
+    outcomes = current().gather((blame, "" if bad_weight else data))
+    rank = next((rank for rank, (cause, _) in enumerate(outcomes) if cause), 0)
     blame, data = outcomes[rank]
     sentences = [what, "Training stopped before it reached the weights."]
-    if spoiled:
+    if bad_weight:
         sentences[1] = (
-            f"The weights were not finite before it, such as {spoiled}: they began so, or an "
+            f"The weights were not finite before it, such as {bad_weight}: they began so, or an "
             f"update overflowed. {ADVICE}"
         )
     if blame is None:
@@ -75,16 +75,16 @@ def _replayed(
         nonlocal failure
         try:
             return replay()
-        except Exception as error:  # say on a graph that is used up; it must not hide the fault
+        except Exception as error:  # such as a freed graph; it must not hide the NaN
             failure = error
             return None
 
-    held = [it for batch in batches for it in tensors_in(tuple(batch)) if not it.is_inference()]
-    versions = list(map(version_of, held))
+    data = [t for batch in batches for t in tensors_in(tuple(batch)) if not t.is_inference()]
+    versions = list(map(version_of, data))
     blame = find_blame(attempt)
     if blame is None or blame.phase != "input":
         return blame, "", failure
-    changed = versions != list(map(version_of, held))
+    changed = versions != list(map(version_of, data))
     return blame, _IN_PLACE if changed else _bad_data(batches), failure
 
 
@@ -92,6 +92,6 @@ def _bad_data(batches: Sequence[Batch]) -> str:
     for batch in batches:
         for name, nest in (("inputs", batch.inputs), ("targets", batch.targets)):
             for tensor in tensors_in(nest):
-                if not tensor.is_nested and len(places := tensor.to_dense().isnan().nonzero()):
-                    return f"The batch's {name} hold NaN, first at {places[0].tolist()}."
+                if not tensor.is_nested and len(indices := tensor.to_dense().isnan().nonzero()):
+                    return f"The batch's {name} hold NaN, first at {indices[0].tolist()}."
     return ""

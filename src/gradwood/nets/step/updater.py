@@ -15,11 +15,12 @@ from torch.nn import Module
 from gradwood.debug import NonFiniteError
 from gradwood.nets.config import TrainConfig, clipping_on_resume
 from gradwood.nets.data.batch import Batch
-from gradwood.nets.distributed.replicas import Replicas, added_up
+from gradwood.nets.distributed.replicas import Replicas, sum_over_workers
 from gradwood.nets.state import modules, randomness
 from gradwood.nets.state.parameter_list import Replacements
-from gradwood.nets.step import finite_check, gradients, nonfinite_report
-from gradwood.nets.step.window import LossOf, Window, share_of
+from gradwood.nets.step import gradients, nonfinite_report
+from gradwood.nets.step.accumulation import BatchLoss, Window, window_for_rank
+from gradwood.nets.step.finite_check import NonFiniteCounts, first_with_nan
 from gradwood.optim.replacing import replace_parameters
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
@@ -54,7 +55,7 @@ class Updater:
         self._with_buffers: list[Module] = []
         self._window: Window | None = None
         self._step = 0
-        self._baseline: finite_check.Baseline | None = None  # taken before a run's first update
+        self._initial_counts: NonFiniteCounts | None = None  # taken before a run's first update
         self._replaced: Replacements = {}  # since the last update
 
     @property
@@ -70,19 +71,19 @@ class Updater:
             else:
                 group["lr"] = lr
 
-    def watch(self, parameters: list[Tensor], roots: list[Module]) -> None:
-        """Name what is trained. The optimizer may hold more, such as a loss's own parameters."""
+    def track(self, parameters: list[Tensor], roots: list[Module]) -> None:
+        """Set what is trained. The optimizer may hold more, such as a loss's parameters."""
         held = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
         self.parameters = list(dict.fromkeys([*parameters, *held]))
         self._with_buffers = modules.with_buffers(roots)
 
     def replace(self, replacements: Replacements) -> None:
         replace_parameters(self.optimizer, replacements)
-        self.parameters = [replacements.get(each, each) for each in self.parameters]
+        self.parameters = [replacements.get(p, p) for p in self.parameters]
         for tensor in (*replacements, *replacements.values()):
             tensor.grad = None
-        if self._baseline:
-            self._baseline.replace(replacements)
+        if self._initial_counts:
+            self._initial_counts.replace(replacements)
         self._replaced |= replacements
 
     def _require_replacements_used(self) -> None:
@@ -94,8 +95,8 @@ class Updater:
                     "Make it read trainer.params, or copy the values in with copy_()."
                 )
 
-    def add(self, loss_of: LossOf, batch: Batch, size: float, step: int) -> tuple[float, float]:
-        """Take in a batch, where `size` is that of all the workers' batches together.
+    def add(self, loss_of: BatchLoss, batch: Batch, size: float, step: int) -> tuple[float, float]:
+        """Add a batch to the window, where `size` is that of all the workers' batches together.
 
         Return their loss and that size, or 0 for it if the loss doesn't count.
         """
@@ -104,13 +105,13 @@ class Updater:
             self._zero_gradients()
             window = self._window = Window(modules.save_buffers(self._with_buffers))
         closing, value = window.count + 1 >= self.window_length, 0.0
-        if size:  # a mean over nothing is NaN, but no fault
+        if size:  # an empty batch's mean is NaN, which is not an error
             window.expected_size = window.expected_size or size * self.window_length
             loss = self._forward(loss_of, batch, window) if batch.size else None
             weight = self._weight(batch, window) * self._loss_scale
             if self.replicas:
-                # Also a meeting point: no worker waits for gradients from one whose batch failed.
-                value = added_up(0 if loss is None else loss.item() * batch.size)[0] / size
+                # Also a barrier: no worker waits for gradients from one whose batch failed.
+                value = sum_over_workers(0 if loss is None else loss.item() * batch.size)[0] / size
                 if loss is not None:
                     if closing:
                         self.replicas.begin_average(self.parameters)
@@ -126,14 +127,14 @@ class Updater:
             window.size += size
             window.loss_sum += value * size
             if not math.isfinite(value):
-                self._fault(window, f"The loss is {value}")
+                self._on_nonfinite(window, f"The loss is {value}")
                 size = 0
         window.count += 1
         if closing:
             self.close_window()
         return value, size
 
-    def _forward(self, loss_of: LossOf, batch: Batch, window: Window) -> Tensor:
+    def _forward(self, loss_of: BatchLoss, batch: Batch, window: Window) -> Tensor:
         window.replays.append((loss_of, batch, randomness.get_state(self._device, quick=True)))
         try:
             return loss_of(batch)
@@ -146,7 +147,7 @@ class Updater:
         gradients = [parameter.grad for parameter in self.parameters]
         buffers = modules.save_buffers(self._with_buffers)
         if nonfinite_report.add_blame(error, partial(self._replay_unscaled, window)):
-            self._undo(window)
+            self._roll_back(window)
             self._window = None
             return
         window.replays.pop()
@@ -182,13 +183,13 @@ class Updater:
         return loss.item()
 
     def close_window(self) -> None:
-        """Apply the gradients gathered so far, if there are any and they are sound."""
+        """Apply the gradients gathered so far, if there are any and they are finite."""
         window = self._window
         if window is None:
             return
         self._window = None
         if window.spoiled:
-            self._undo(window)
+            self._roll_back(window)
         elif window.size:
             norm = self._finish_gradients(window)
             if math.isfinite(norm):
@@ -196,17 +197,18 @@ class Updater:
             elif self._scale is not None and self._scale.back_off():
                 self._zero_gradients()
             else:
-                self._fault(window, f"The gradient norm is {norm}")
+                self._on_nonfinite(window, f"The gradient norm is {norm}")
 
     def begin_run(self) -> None:
-        self._window = self._baseline = None
+        self._window = self._initial_counts = None
 
     def require_finite_weights(self) -> None:
         """No loss shows an overflow in the last update, or in rows that no batch looks up."""
-        if self._baseline and (spoiled := self._baseline.spoiled()) is not None:
+        counts = self._initial_counts
+        if counts and (bad_weight := counts.first_increased()) is not None:
             raise NonFiniteError(
                 f"An update at or before step {self._step} left NaN or Inf in the weights, such as "
-                f"{self._name_of(spoiled)}, though its loss and gradients were finite. No "
+                f"{self._name_of(bad_weight)}, though its loss and gradients were finite. No "
                 f"checkpoint holds them. {nonfinite_report.ADVICE}"
             )
 
@@ -219,7 +221,7 @@ class Updater:
     def _update(self, window: Window) -> None:
         if self._replaced:
             self._require_replacements_used()
-        self._baseline = self._baseline or finite_check.Baseline(self.parameters)
+        self._initial_counts = self._initial_counts or NonFiniteCounts(self.parameters)
         if self._needs_closure:
             self.optimizer.step(self._closure(window))
         else:
@@ -235,11 +237,11 @@ class Updater:
         def closure() -> float:
             if known:
                 return known.pop()
-            self._undo(window)
+            self._roll_back(window)
             window.averaged = False
             loss_sum = self._replay(window, self._loss_scale)
             self._finish_gradients(window)
-            return added_up(loss_sum)[0] / window.size
+            return sum_over_workers(loss_sum)[0] / window.size
 
         return closure
 
@@ -255,36 +257,34 @@ class Updater:
             randomness.set_state(random_now, self._device)
         return loss_sum
 
-    def _fault(self, window: Window, what: str) -> None:
-        self._undo(window)
+    def _on_nonfinite(self, window: Window, what: str) -> None:
+        self._roll_back(window)
         what = f"{what} at step {self._step}."
-        # After spoiled weights no step could be sound, so there is no use in skipping.
-        baseline = self._baseline
-        spoiled = baseline.spoiled() if baseline else finite_check.first_with_nan(self.parameters)
-        if self._config.on_nonfinite == "skip" and spoiled is None:
+        # Once the weights are not finite, every step fails, so skipping is useless.
+        counts = self._initial_counts
+        bad_weight = counts.first_increased() if counts else first_with_nan(self.parameters)
+        if self._config.on_nonfinite == "skip" and bad_weight is None:
             if not self.skipped and not current().rank:
-                warnings.warn(
-                    f"{what} This update is skipped, as any like it will be.", stacklevel=2
-                )
+                message = f"{what} This update is skipped, as any like it will be."
+                warnings.warn(message, stacklevel=2)
             self.skipped += not window.spoiled
             window.spoiled = True
             return
 
         self._window = None
-        name = None if spoiled is None else self._name_of(spoiled)
+        name = None if bad_weight is None else self._name_of(bad_weight)
         batches = [batch for _, batch, _ in window.replays]
+        replay = partial(self._replay_unscaled, window)
         try:
-            raise nonfinite_report.explained(
-                what, name, batches, partial(self._replay_unscaled, window)
-            )
+            raise nonfinite_report.nonfinite_error(what, name, batches, replay)
         finally:
-            self._undo(window)
+            self._roll_back(window)
 
     def _replay_unscaled(self, window: Window) -> None:
-        self._undo(window)
+        self._roll_back(window)
         self._replay(window, 1.0)
 
-    def _undo(self, window: Window) -> None:
+    def _roll_back(self, window: Window) -> None:
         modules.restore_buffers(window.buffers)
         self._zero_gradients()
 
@@ -295,10 +295,10 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         """Every worker calls this, and gets the same."""
         self.require_finite_weights()  # or they would replace the last good checkpoint
-        window, opened = self._window, None
+        window, saved = self._window, None
         if window is not None:
-            opened = window.state_dict(self.parameters, self._needs_closure)
-            opened["buffers"] = modules.by_place(window.buffers, self._with_buffers)
+            saved = window.state_dict(self.parameters, self._needs_closure)
+            saved["buffers"] = modules.by_index(window.buffers, self._with_buffers)
         return {
             "optimizer_kind": _kind(self.optimizer),
             "optimizer": self.optimizer.state_dict(),
@@ -306,7 +306,7 @@ class Updater:
             "counts": (self.updates, self.skipped),
             "scale": None if self._scale is None else vars(self._scale),
             "buffers": current().gather(self.buffers()),
-            "windows": opened and current().gather(opened),
+            "windows": saved and current().gather(saved),
         }
 
     def require_same_optimizer(self, state: dict[str, Any]) -> None:
@@ -316,7 +316,7 @@ class Updater:
                 f"{_kind(self.optimizer)}. Use the same, or take only the weights with load()."
             )
 
-    def load_state_dict(self, state: dict[str, Any], loss_of: LossOf) -> None:
+    def load_state_dict(self, state: dict[str, Any], loss_of: BatchLoss) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         self.updates, self.skipped = state["counts"]
         # Version 1 does not say, and comes from a release that clipped to 1 unless told otherwise.
@@ -332,19 +332,19 @@ class Updater:
         self.load_buffers(state["buffers"][workers.rank % len(state["buffers"])])
         self._window = None
         if state["windows"]:
-            opened = share_of(state["windows"], workers.rank, workers.size)
-            self._window = Window(self._placed(opened["buffers"]))
-            self._window.load_state_dict(opened, self.parameters, loss_of)
+            saved = window_for_rank(state["windows"], workers.rank, workers.size)
+            self._window = Window(self._from_indexed(saved["buffers"]))
+            self._window.load_state_dict(saved, self.parameters, loss_of)
 
-    def buffers(self) -> modules.PlacedBuffers:
+    def buffers(self) -> modules.IndexedBuffers:
         """Copy all buffers: also those outside a state_dict, or in a module that is only called."""
-        return modules.by_place(modules.save_buffers(self._with_buffers), self._with_buffers)
+        return modules.by_index(modules.save_buffers(self._with_buffers), self._with_buffers)
 
-    def load_buffers(self, buffers: modules.PlacedBuffers) -> None:
-        modules.restore_buffers(self._placed(buffers))
+    def load_buffers(self, buffers: modules.IndexedBuffers) -> None:
+        modules.restore_buffers(self._from_indexed(buffers))
 
-    def _placed(self, buffers: modules.PlacedBuffers) -> list[modules.SavedBuffer]:
-        return modules.from_places(buffers, self._with_buffers, self._device)
+    def _from_indexed(self, buffers: modules.IndexedBuffers) -> list[modules.SavedBuffer]:
+        return modules.from_indexed(buffers, self._with_buffers, self._device)
 
 
 def _kind(optimizer: Any) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwood.nets.data.batch import Batch
 from gradwood.nets.table.inputs import InputMap, Inputs
-from gradwood.nets.table.predictor import ROWS_AT_ONCE
+from gradwood.nets.table.predictor import PREDICT_BATCH_ROWS
 from gradwood.nets.table.targets import Target
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
@@ -68,7 +68,7 @@ class Folds:
         mean_weights: Sequence[float | None] | None = None,
     ) -> None:
         self.sizes = [len(part.labels) for part in parts]
-        self.starts = np.cumsum([0, *self.sizes[:-1]])
+        self._rows = np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes[:-1], dtype=int))
         pieces = zip(*(inputs.apply(part.x) for part in parts), strict=True)
         self._inputs = [torch.cat(piece).contiguous() for piece in pieces]
         self._labels = torch.cat([target.scaled(part.labels) for part in parts])
@@ -79,24 +79,18 @@ class Folds:
         return math.ceil(max(self.sizes) / batch_size)
 
     def shuffled(self, batch_size: int, key: np.uint64) -> Epoch:
-        order = self._side_by_side(
-            [
-                start + np.argsort(uniforms(key, start + np.arange(size)))
-                for start, size in zip(self.starts, self.sizes, strict=True)
-            ]
-        )
+        order = self._stack([rows[np.argsort(uniforms(key, rows))] for rows in self._rows])
         steps = self.steps(batch_size)
         return Epoch(steps, map(self._batch, order.tensor_split(steps, dim=1)))
 
     def in_order(self, rank: int = 0, size: int = 1) -> Iterator[Batch]:
         """Return all the batches, or the part of them that falls to one of `size` workers."""
-        rows = np.split(np.arange(sum(self.sizes)), self.starts[1:])
-        parts = self._side_by_side(rows).split(ROWS_AT_ONCE, dim=1)
+        parts = self._stack(self._rows).split(PREDICT_BATCH_ROWS, dim=1)
         return map(self._batch, parts[len(parts) * rank // size : len(parts) * (rank + 1) // size])
 
     def padded(self, rows: Sequence[Array]) -> Batch:
-        """Return a batch of any number of rows from each fold. What fills it up has no weight."""
-        counts = np.array([len(own) for own in rows])
+        """Return a batch of any number of rows from each fold. The padding has zero weight."""
+        counts = np.array([len(fold) for fold in rows])
         if not (width := int(counts.max())):
             return Batch(None, None, 0)
         real = np.arange(width) < counts[:, None]
@@ -106,9 +100,9 @@ class Folds:
         size = float(counts.mean())
         return Batch(inputs, (labels, weights * torch.from_numpy(real.T) * (width / size)), size)
 
-    def _side_by_side(self, rows: Sequence[Array]) -> Tensor:
-        """A fold with fewer rows starts over, to keep up."""
-        return torch.from_numpy(np.stack([np.resize(own, max(self.sizes)) for own in rows]))
+    def _stack(self, rows: Sequence[Array]) -> Tensor:
+        """Stack the folds' rows. A shorter fold repeats its rows."""
+        return torch.from_numpy(np.stack([np.resize(fold, max(self.sizes)) for fold in rows]))
 
     def _batch(self, rows: Tensor) -> Batch:
         flat = rows.flatten()
@@ -148,11 +142,11 @@ class LargeFolds:
         for chunk in zip(*chunks, strict=True):
             parts, by_step, start = [], [], 0
             for share, rows in zip(self._shares, chunk, strict=True):
-                own = np.sort(rows[_held(share, rows)])  # a file is read forwards
-                parts.append(share.take(own - share.rows.start))
-                taken = (it[_held(share, it)] for it in np.array_split(rows, steps))
-                by_step.append([start + np.searchsorted(own, it) for it in taken])
-                start += len(own)
+                local = np.sort(rows[_is_local(share, rows)])  # a file is read forwards
+                parts.append(share.take(local - share.rows.start))
+                taken = (step[_is_local(share, step)] for step in np.array_split(rows, steps))
+                by_step.append([start + np.searchsorted(local, step) for step in taken])
+                start += len(local)
             folds = Folds(parts, self._inputs, self._target, means)
             yield from map(folds.padded, zip(*by_step, strict=True))
 
@@ -161,13 +155,13 @@ def _chunks(total: int, n_chunks: int, key: np.uint64) -> Iterator[Array]:
     """Give each overall index once, in random order. Neighbours are read together."""
     length = max(total // n_chunks // _RUNS_IN_A_CHUNK, math.ceil(total / _MAX_RUNS))
     runs = np.argsort(uniforms(key, np.arange(math.ceil(total / length))))
-    for own in np.array_split(runs, n_chunks):
-        rows = (own[:, None] * length + np.arange(length)).ravel()
+    for chunk in np.array_split(runs, n_chunks):
+        rows = (chunk[:, None] * length + np.arange(length)).ravel()
         rows = rows[rows < total]
         yield rows[np.argsort(uniforms(key, total + rows))]
 
 
-def _held(share: Share, rows: Array) -> Array:
+def _is_local(share: Share, rows: Array) -> Array:
     return (rows >= share.rows.start) & (rows < share.rows.stop)
 
 

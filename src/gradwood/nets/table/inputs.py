@@ -1,4 +1,4 @@
-"""From a table's matrix to what the net reads: bounded numbers, places among knots, and slots."""
+"""Preprocessing for the net: scaled numbers, piecewise-linear encodings and category indices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradwood.runtime.arrays import Array
 
-_MIN_ROWS_FOR_A_SLOT = 3
-_MAX_SLOTS = 5000  # of one feature: the optimizer visits every slot at every step
+_MIN_CATEGORY_ROWS = 3
+_MAX_CATEGORIES = 5000  # of one feature: each step updates the entire embedding table
 _BOUND = 3.0
 
 
@@ -60,12 +60,12 @@ class InputMap:
         categorical: list[int] = []
         known = [np.empty(0, np.int64)]
         for column in range(x.shape[1]):
-            is_own = column < len(is_categorical)
+            is_original = column < len(is_categorical)
             present = x[~np.isnan(x[:, column]), column].astype(np.float64)
             distinct, counts = np.unique(present, return_counts=True)
-            if is_own and is_categorical[column]:
-                commonest = np.argsort(-counts, kind="stable")[:_MAX_SLOTS]
-                codes = distinct[commonest[counts[commonest] >= _MIN_ROWS_FOR_A_SLOT]]
+            if is_original and is_categorical[column]:
+                commonest = np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]
+                codes = distinct[commonest[counts[commonest] >= _MIN_CATEGORY_ROWS]]
                 known.append(len(categorical) * 2**24 + np.sort(codes).astype(np.int64))
                 categorical.append(column)
                 continue
@@ -75,7 +75,7 @@ class InputMap:
             spreads.append(spread)
             if len(present) < len(x):
                 flagged.append(column)
-            if is_own and len(distinct) > 2 and pieces:
+            if is_original and len(distinct) > 2 and pieces:
                 embedded.append(column)
                 knots.append(_knots(distinct, counts, pieces))
         width = max(map(len, knots), default=1)
@@ -94,9 +94,9 @@ class InputMap:
     def check(self, n_features: int) -> None:
         """Raise ValueError unless these arrays, which came from a file, fit one another."""
         columns = (self.numeric, self.flagged, self.embedded, self.categorical)
-        sound = (
-            all(each.ndim == 1 and each.dtype == np.int64 for each in (*columns, self.known))
-            and all(((each >= 0) & (each < n_features)).all() for each in columns)
+        is_valid = (
+            all(a.ndim == 1 and a.dtype == np.int64 for a in (*columns, self.known))
+            and all(((a >= 0) & (a < n_features)).all() for a in columns)
             and len(self.numeric) + len(self.categorical) == n_features
             and self.centers.shape == self.spreads.shape == self.numeric.shape
             and (self.spreads > 0).all()
@@ -104,7 +104,7 @@ class InputMap:
             and self.knots.shape[0] == len(self.embedded)
             and self.knots.shape[1] > bool(len(self.embedded))
         )
-        if not sound:
+        if not is_valid:
             raise ValueError("the net's inputs do not fit the schema")
 
     def apply(self, x: Array) -> Inputs:
@@ -123,10 +123,11 @@ class InputMap:
             filled = np.nan_to_num(x[:, column], nan=centers.get(column, 0))
             places[row] = np.interp(filled, knots, np.arange(len(knots)))
 
-        own = np.arange(len(self.categorical))[:, None]
-        keys = own * 2**24 + np.nan_to_num(x.T[self.categorical], nan=-(2.0**62)).astype(np.int64)
-        found = np.searchsorted(self.known, keys)
-        slots = np.where(np.append(self.known, -1)[found] == keys, len(own) + found, own)
+        base = np.arange(len(self.categorical))[:, None]
+        keys = base * 2**24 + np.nan_to_num(x.T[self.categorical], nan=-(2.0**62)).astype(np.int64)
+        index = np.searchsorted(self.known, keys)
+        is_known = np.append(self.known, -1)[index] == keys
+        slots = np.where(is_known, len(base) + index, base)
         return Inputs(*(torch.from_numpy(part.T) for part in (values, places, slots)))
 
 
@@ -139,7 +140,7 @@ def _center_and_spread(values: Array) -> tuple[float, float]:
 
 
 def _knots(distinct: Array, counts: Array, pieces: int) -> Array:
-    """Quantiles, with ties counted by their square root, lest a common value take every knot."""
+    """Quantiles, with ties counted by their square root so a common value can't take all knots."""
     if len(distinct) <= pieces + 1:
         return distinct
     mass = np.cumsum(np.sqrt(counts))

@@ -65,7 +65,7 @@ class Network(Module):
 
     @torch.no_grad()
     def randomize(self, generator: torch.Generator, start: Tensor) -> None:
-        """Draw the first weights, such that the margins are near `start`.
+        """Draw the initial weights, such that the margins are near `start`.
 
         Embeddings stay 0, so a category that a fold never trains on adds nothing.
         """
@@ -98,6 +98,6 @@ class Network(Module):
             ramps = (places[:, :, None] - self._ramp_starts).clamp_(0, 1).sub_(0.5)
             parts.append(((self.ramps * self._ramp_speeds) @ ramps).flatten(1, 2))
         if slots.shape[1]:
-            found = self.slots.gather(2, slots.flatten(1)[:, None].expand(folds, size, -1))
-            parts.append(_SLOT_SPEED * found.view(folds, size * slots.shape[1], -1))
+            vectors = self.slots.gather(2, slots.flatten(1)[:, None].expand(folds, size, -1))
+            parts.append(_SLOT_SPEED * vectors.view(folds, size * slots.shape[1], -1))
         return torch.cat(parts, dim=1)

@@ -20,7 +20,7 @@ class Optimizer(torch.optim.AdamW):
         matrices = [network.first, network.hidden]
         decayed = [network.ramps, network.slots, network.heads]
         taken = set(map(id, matrices + decayed))
-        rest = [each for each in network.parameters() if id(each) not in taken]
+        rest = [p for p in network.parameters() if id(p) not in taken]
         groups: list[dict[str, Any]] = [
             {"params": matrices},
             {"params": decayed},
@@ -32,16 +32,16 @@ class Optimizer(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         for weights in group["params"]:
-            gradient, weights.grad = weights.grad, None  # so that AdamW passes them by
+            gradient, weights.grad = weights.grad, None  # so that AdamW skips them
             if gradient is None:
                 continue
             state = self.state[weights]
             if not state:  # AdamW looks for a step in every state that it loads
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weights))
-            ahead = gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
+            nesterov = gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
             like_adam = 0.2 * math.sqrt(max(weights.shape[-2:]))  # steps of about Adam's size
             weights.mul_(1 - group["lr"] * group["weight_decay"])
-            weights.sub_(orthogonalized(ahead), alpha=group["lr"] * like_adam)
+            weights.sub_(orthogonalized(nesterov), alpha=group["lr"] * like_adam)
         super().step()
 
 

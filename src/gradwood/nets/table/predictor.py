@@ -15,7 +15,7 @@ from gradwood.nets.table.targets import NET_TASKS, Target
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import thread_count
 
-ROWS_AT_ONCE = 512  # so that a layer's outputs stay in the cache
+PREDICT_BATCH_ROWS = 512  # so that a layer's outputs stay in the cache
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Predictor:
         outputs = np.empty((len(x), self.network.shape.outputs), np.float32)
         inputs = self.inputs.apply(x)
         with using_threads(threads), torch.no_grad():
-            for start in range(0, len(x), ROWS_AT_ONCE):
-                rows = slice(start, start + ROWS_AT_ONCE)
+            for start in range(0, len(x), PREDICT_BATCH_ROWS):
+                rows = slice(start, start + PREDICT_BATCH_ROWS)
                 margins = self.network(Inputs(*(part[None, rows] for part in inputs)))
                 outputs[rows] = self.target.predictions(margins).mean(0).numpy()
         return outputs
@@ -68,7 +68,7 @@ class Predictor:
         if any(tensor.dtype is not torch.float32 for tensor in weights.values()):
             raise ValueError("the net's weights are not float32")
         try:
-            with torch.device("meta"):  # nothing is allocated on the word of the shape alone
+            with torch.device("meta"):  # nothing is allocated before the shape is checked
                 network = Network(inputs, shape)
             network.load_state_dict(weights, assign=True)
         except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""For each task, the loss of the net's margins and the way from margins to predictions."""
+"""For each task, the net's loss and the link from margins to predictions."""
 
 import math
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ _MAX_LOG_COUNT = 20.0  # over the mean; the exponential must not overflow
 class Target:
     """The net learns (label - center) / spread. Margins are (folds, members, outputs, rows).
 
-    Predictions stay within `bounds`, lest a net give a price below 0, for one.
+    Predictions stay within `bounds`, so that a net can't give a negative price, say.
 
-    `metric` names a loss that takes the place of the task's own: mae, mape, mphe (whose slope is
-    `slope`) or rmsle. The others are least at the mean, as the task's is. For rmsle the net
+    `metric` names a loss that replaces the task's default: mae, mape, mphe (whose slope is
+    `slope`) or rmsle. The others are minimised by the mean, as the task's is. For rmsle the net
     learns log1p(label), since the scale of a long tail would drown the small labels.
     """
 
@@ -53,10 +53,10 @@ class Target:
     ) -> "Target":
         if task in ("binary", "multiclass"):
             return cls(task)
-        least, most = map(float, bounds)
+        low, high = map(float, bounds)
         if task == "count":
-            return cls(task, (0.0, most), 0.0, mean or 1e-6)
-        return cls(task, (least, most), mean, math.sqrt(variance) or 1e-30, tuple(quantiles))
+            return cls(task, (0.0, high), 0.0, mean or 1e-6)
+        return cls(task, (low, high), mean, math.sqrt(variance) or 1e-30, tuple(quantiles))
 
     def scaled(self, labels: Array) -> Tensor:
         center, spread = self.center, self.spread
@@ -77,29 +77,28 @@ class Target:
         return scaled.clamp(min=1e-6).log() if self.task in ("multiclass", "count") else scaled
 
     def losses(self, margins: Tensor, scaled: Tensor) -> Tensor:
-        """Return (folds, rows): the mean of the members' own losses, so that each learns alone."""
+        """Return (folds, rows): the members' mean loss, so that each learns independently."""
         labels = scaled[:, None, None].expand(-1, margins.shape[1], -1, -1)
         if self.metric == "rmsle":
-            each = (margins - labels).square()
+            loss = (margins - labels).square()
         elif self.metric in ("mae", "mape", "mphe"):
-            each = self._errors(margins, labels)
+            loss = self._errors(margins, labels)
         elif self.task == "binary":
-            each = functional.binary_cross_entropy_with_logits(margins, labels, reduction="none")
+            loss = functional.binary_cross_entropy_with_logits(margins, labels, reduction="none")
         elif self.task == "multiclass":
-            each = -margins.log_softmax(2).gather(2, labels.long())
+            loss = -margins.log_softmax(2).gather(2, labels.long())
         elif self.task == "count":
-            each = margins.clamp(max=_MAX_LOG_COUNT).exp() * (1 + _excess(margins))
-            each = each - labels * margins
+            loss = _safe_exp(margins) - labels * margins
         elif self.task == "quantile":
             errors = labels - margins
-            each = errors * (margins.new_tensor(self.quantiles)[:, None] - (errors < 0).float())
+            loss = errors * (margins.new_tensor(self.quantiles)[:, None] - (errors < 0).float())
         else:
-            each = (margins - labels).square()
-        return each.mean(dim=(1, 2))
+            loss = (margins - labels).square()
+        return loss.mean(dim=(1, 2))
 
     def _errors(self, margins: Tensor, labels: Tensor) -> Tensor:
         if self.task == "count":
-            margins = margins.clamp(max=_MAX_LOG_COUNT).exp() * (1 + _excess(margins))
+            margins = _safe_exp(margins)
         errors, truth = margins - labels, self.center + self.spread * labels
         if self.metric == "mape":
             return errors.abs() * self.spread / truth.abs().clamp(min=1e-6 * self.spread)
@@ -109,21 +108,21 @@ class Target:
 
     def predictions(self, margins: Tensor) -> Tensor:
         """Return (folds, rows, outputs) in float64: the mean of the members' predictions."""
-        each = margins.double()
+        values = margins.double()
         if self.metric == "rmsle":
             center, spread = self._log_scale()
-            return (center + spread * each.mean(1).mT).expm1().clamp(*self.bounds)
+            return (center + spread * values.mean(1).mT).expm1().clamp(*self.bounds)
         if self.task == "binary":
-            each = each.sigmoid()
+            values = values.sigmoid()
         elif self.task == "multiclass":
-            each = each.softmax(2)
+            values = values.softmax(2)
         elif self.task == "count":
-            each = each.clamp(max=_MAX_LOG_COUNT).exp()
+            values = values.clamp(max=_MAX_LOG_COUNT).exp()
         elif self.task == "quantile":
-            each = each.sort(2).values  # so that they never cross
-        return (self.center + self.spread * each.mean(1).mT).clamp(*self.bounds)
+            values = values.sort(2).values  # so that they never cross
+        return (self.center + self.spread * values.mean(1).mT).clamp(*self.bounds)
 
 
-def _excess(margins: Tensor) -> Tensor:
-    """Past the limit the exponential goes on as its tangent, which still pulls a margin back."""
-    return (margins - _MAX_LOG_COUNT).relu()
+def _safe_exp(margins: Tensor) -> Tensor:
+    """Past the limit, follow the exponential's tangent, which still has a gradient."""
+    return margins.clamp(max=_MAX_LOG_COUNT).exp() * (1 + (margins - _MAX_LOG_COUNT).relu())

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn import Module
 
 from gradwood.loop import Callback, CallbackContext, Schedule
 from gradwood.nets.config import TrainConfig
-from gradwood.nets.table.batches import Folds, LargeFolds, Part, Share
+from gradwood.nets.table.batches import Epoch, Folds, LargeFolds, Part, Share
 from gradwood.nets.table.inputs import InputMap, Inputs
 from gradwood.nets.table.network import Network, Shape
 from gradwood.nets.table.optimizer import Optimizer
@@ -43,7 +44,7 @@ class Recipe:
     weight_decay: float
 
 
-class Outcome(NamedTuple):
+class TrainedNet(NamedTuple):
     """`held_out` has the predictions for each fold's held-out rows in turn, by that fold's net."""
 
     predictor: Predictor
@@ -65,20 +66,20 @@ def train(
     seed: int = 0,
     threads: int | None = None,
     resume: StrPath | dict[str, Any] | None = None,
-) -> Outcome:
+) -> TrainedNet:
     """Train a net on each part of `training`, starting from the prediction `constant`.
 
-    After each epoch, `score` judges predictions in the form of `Outcome.held_out`. The global
+    After each epoch, `score` judges predictions in the form of `TrainedNet.held_out`. The global
     random streams are not used. Workers each bring their `Share`s, and all of `held_out`.
     """
-    taught: Folds | LargeFolds
+    train_folds: Folds | LargeFolds
     if isinstance(first := training[0], Share):
         inputs = InputMap.learn(first.sample, categorical, recipe.pieces)
-        taught = LargeFolds(cast(Sequence[Share], training), inputs, target)
+        train_folds = LargeFolds(cast(Sequence[Share], training), inputs, target)
     else:
         inputs = InputMap.learn(first.x, categorical, recipe.pieces)
-        taught = Folds(cast(Sequence[Part], training), inputs, target)
-    tested = Folds(held_out, inputs, target)
+        train_folds = Folds(cast(Sequence[Part], training), inputs, target)
+    val_folds = Folds(held_out, inputs, target)
     sizes = recipe.members, recipe.width, recipe.depth, recipe.embedding
     network = Network(inputs, Shape(len(training), *sizes, len(constant)))
     generator = torch.Generator().manual_seed(int(key_for(seed, "net")))
@@ -86,7 +87,7 @@ def train(
 
     def predictions(margins: Tensor) -> Array:
         by_fold = target.predictions(margins.permute(1, 2, 3, 0)).float().numpy()
-        return np.concatenate([it[:size] for it, size in zip(by_fold, tested.sizes, strict=True)])
+        return np.concatenate([rows[:n] for rows, n in zip(by_fold, val_folds.sizes, strict=True)])
 
     def loss(margins: Tensor, truth: tuple[Tensor, Tensor]) -> Tensor:
         labels, weights = truth
@@ -94,31 +95,29 @@ def train(
 
     model = _Averaged(network)
     optimizer = Optimizer(network, recipe.learning_rate, recipe.weight_decay)
-    # Clipping by a common norm would let one fold's rows sway the others' nets. None is said, so
-    # that a checkpoint which does not record its clipping is resumed without it too.
+    # Clipping by a common norm would let one fold's rows sway the others' nets. An explicit None
+    # also turns it off for a checkpoint that does not record its clipping.
     trainer = Trainer(model, optimizer, TrainConfig(max_grad_norm=None))
     trainer.set_loss(loss)
     trainer.add_metric(SCORE, lambda margins, _: score(predictions(margins)), maximize=maximize)
-    rate = _rates(recipe.learning_rate, taught.steps(recipe.batch_size) * recipe.epochs)
+    steps = train_folds.steps(recipe.batch_size) * recipe.epochs
+    rate = _trapezoid_schedule(recipe.learning_rate, steps)
     for callback in (Schedule(rate, per="step"), _Averaging(model), *callbacks):
         trainer.add_callback(callback)
+
+    def batches() -> Epoch:
+        return train_folds.shuffled(recipe.batch_size, key_for(seed, "order", history.epoch))
+
+    val_fn, history = partial(val_folds.in_order, current().rank, current().size), trainer.metrics
     with using_threads(threads), torch.enable_grad():
-        trainer.train(
-            recipe.epochs,
-            lambda: taught.shuffled(
-                recipe.batch_size, key_for(seed, "order", trainer.metrics.epoch)
-            ),
-            model,
-            val_fn=lambda: tested.in_order(current().rank, current().size),
-            resume=resume,
-        )
-        outputs = predictions(trainer.predict(tested.in_order))
-    scores = trainer.metrics.metrics.get(SCORE, [])
-    return Outcome(Predictor(inputs, model.average, target), outputs, scores)
+        trainer.train(recipe.epochs, batches, model, val_fn=val_fn, resume=resume)
+        outputs = predictions(trainer.predict(val_folds.in_order))
+    scores = history.metrics.get(SCORE, [])
+    return TrainedNet(Predictor(inputs, model.average, target), outputs, scores)
 
 
-def _rates(peak: float, steps: int) -> Callable[[int], float]:
-    """A short warm-up, the peak until half way, then a straight fall."""
+def _trapezoid_schedule(peak: float, steps: int) -> Callable[[int], float]:
+    """A short warm-up, the peak until half way, then a linear decay."""
     warm = min(_WARM_STEPS, steps / 10)
     return lambda step: peak * min((step + 1) / warm, 1, 2 * (1 - step / steps))
 

@@ -51,8 +51,8 @@ def test_the_public_cases(shared):
     for name, case in cases["CASES"].items():
         with trace() as t:
             case.run()
-        found = t.blame and (t.blame.phase, t.blame.lineno)
-        assert found == (case.phase and (case.phase, marked_line(case.run))), name
+        actual = t.blame and (t.blame.phase, t.blame.lineno)
+        assert actual == (case.phase and (case.phase, marked_line(case.run))), name
 
 
 def test_a_mask_that_reaches_the_loss_is_not_called_nan():

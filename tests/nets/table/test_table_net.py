@@ -52,19 +52,19 @@ def test_a_large_folds_steps_hold_each_row_once_however_the_rows_are_divided(mon
     def steps(start, stop):
         """For each step and fold, the rows that count. A row's label is its overall index."""
 
-        def take(own):
-            return Part(x[start + own], start + own * 1.0)
+        def take(index):
+            return Part(x[start + index], start + index * 1.0)
 
         shares = [Share(range(start, min(stop, n)), n, 1, take, x) for n in totals]
         epoch = LargeFolds(shares, inputs, Target("regression")).shuffled(32, np.uint64(5))
-        found = []
+        actual = []
         for batch in epoch:
             labels, weights = batch.targets or (torch.empty(0, 2),) * 2
-            found.append([labels[:, k][weights[:, k] > 0].tolist() for k in range(2)])
-            assert batch.size == sum(map(len, found[-1])) / 2
+            actual.append([labels[:, k][weights[:, k] > 0].tolist() for k in range(2)])
+            assert batch.size == sum(map(len, actual[-1])) / 2
             assert not batch.size or weights.mean() == pytest.approx(1)
-        assert len(found) == len(epoch)
-        return found
+        assert len(actual) == len(epoch)
+        return actual
 
     whole, parts = (
         steps(0, 1000),
@@ -74,7 +74,7 @@ def test_a_large_folds_steps_hold_each_row_once_however_the_rows_are_divided(mon
         rows = [row for step in whole for row in step[fold]]
         assert rows != sorted(rows) == list(range(total))
         for step, *divided in zip(whole, *parts, strict=True):
-            assert sorted(step[fold]) == sorted(row for own in divided for row in own[fold])
+            assert sorted(step[fold]) == sorted(row for share in divided for row in share[fold])
 
 
 def test_inputs_are_bounded_whatever_the_cells_hold():
@@ -106,9 +106,9 @@ def test_each_member_is_the_perceptron_that_its_factors_describe():
     for weights in network.parameters():
         weights.data.normal_(0, 0.5, generator=generator)
     encoded = inputs.apply(x)
-    found = network(Inputs(*(part[None] for part in encoded))).detach().numpy()
+    actual = network(Inputs(*(part[None] for part in encoded))).detach().numpy()
 
-    w = {name: it.double().numpy() for name, it in network.state_dict().items()}
+    w = {name: t.double().numpy() for name, t in network.state_dict().items()}
     values, places, slots = (part.numpy() for part in encoded)
     for fold, member in np.ndindex(2, 3):
         columns = list(values.T)
@@ -117,15 +117,15 @@ def test_each_member_is_the_perceptron_that_its_factors_describe():
             for rises in w["ramps"][fold, feature, :, :n] * 12 / np.sqrt(n):
                 heights = np.cumsum([0, *rises]) - rises.sum() / 2
                 columns.append(np.interp(places[:, feature], np.arange(n + 1), heights))
-        columns += [8 * row[own] for row in w["slots"][fold] for own in slots.T]
+        columns += [8 * row[slot] for row in w["slots"][fold] for slot in slots.T]
         units = w["first"][fold] @ (np.array(columns) * (1 + 4 * w["input_scales"][fold].T))
         units = units * w["first_factors"][fold, member] + w["first_biases"][fold, member]
         for layer in range(2):
-            own = layer, fold, member
-            units = w["hidden"][layer, fold, 0] @ (units.clip(0) * w["in_factors"][own].T)
-            units = units * w["out_factors"][own] + w["biases"][own]
+            index = layer, fold, member
+            units = w["hidden"][layer, fold, 0] @ (units.clip(0) * w["in_factors"][index].T)
+            units = units * w["out_factors"][index] + w["biases"][index]
         expected = w["heads"][fold, member] @ units.clip(0) + w["head_biases"][fold, member]
-        np.testing.assert_allclose(found[fold, member], expected, rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(actual[fold, member], expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(3, 8, 20), (2, 2, 20, 8)])
@@ -148,7 +148,7 @@ def test_a_fold_learns_nothing_from_another_folds_labels():
 def test_rows_without_weight_teach_nothing():
     x, y = table(100)
     weights = np.arange(100) % 2 * 7.0
-    one, other = (run([Part(x, it, weights)]) for it in (y, np.where(weights > 0, y, 50)))
+    one, other = (run([Part(x, labels, weights)]) for labels in (y, np.where(weights > 0, y, 50)))
     np.testing.assert_array_equal(one.held_out, other.held_out)
 
 

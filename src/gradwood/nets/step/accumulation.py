@@ -12,7 +12,7 @@ from gradwood.nets.data.batch import Batch
 from gradwood.nets.state.modules import SavedBuffer
 from gradwood.nets.state.randomness import RandomState
 
-LossOf = Callable[[Batch], Tensor]
+BatchLoss = Callable[[Batch], Tensor]
 
 _TOTALS = ("count", "size", "expected_size", "loss_sum", "spoiled")
 
@@ -30,9 +30,9 @@ class Window:
     size: float = 0.0
     expected_size: float = 0.0
     loss_sum: float = 0.0
-    spoiled: bool = False
+    spoiled: bool = False  # a loss was not finite, so the update will be skipped
     averaged: bool = False
-    replays: list[tuple[LossOf, Batch, RandomState]] = field(default_factory=list)
+    replays: list[tuple[BatchLoss, Batch, RandomState]] = field(default_factory=list)
 
     def state_dict(self, parameters: list[Tensor], with_batches: bool) -> dict[str, Any]:
         replays = self.replays if with_batches else []
@@ -43,7 +43,7 @@ class Window:
         }
 
     def load_state_dict(
-        self, state: dict[str, Any], parameters: list[Tensor], loss_of: LossOf
+        self, state: dict[str, Any], parameters: list[Tensor], loss_of: BatchLoss
     ) -> None:
         vars(self).update({name: state["totals"][name] for name in _TOTALS})
         self.replays = [(loss_of, Batch(*parts), random) for parts, random in state["replays"]]
@@ -51,7 +51,7 @@ class Window:
             parameter.grad = None if gradient is None else _laid_out_like(parameter, gradient)
 
 
-def share_of(states: list[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
+def window_for_rank(states: list[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
     """Return a worker's part of a saved window. In a group of another size, rank 0 takes it all."""
     if len(states) == size:
         return states[rank]

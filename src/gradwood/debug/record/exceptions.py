@@ -8,7 +8,7 @@ from types import CodeType
 from gradwood.debug.record.blame import Blame
 from gradwood.debug.record.frames import USER, owner_of
 
-_NAMES_IT = re.compile(r"\b(nans?|infs?|infinity|(non-?|not )finite)\b", re.IGNORECASE)
+_NAMES_NONFINITE = re.compile(r"\b(nans?|infs?|infinity|(non-?|not )finite)\b", re.IGNORECASE)
 # How PyTorch's losses, distributions and solvers refuse a NaN without naming it.
 _BAD_VALUES = re.compile(
     r"between 0 and 1|invalid values|positive-definite|converge|singular|ill-conditioned"
@@ -19,7 +19,7 @@ _BAD_VALUES = re.compile(
 _BAD_INDEX = re.compile(r"(index|target)\b.* out of (bounds|range)", re.IGNORECASE)
 _BAD_SHAPES = re.compile(r"shape|size|dimension|dtype|\btype|device|memory", re.IGNORECASE)
 _RAISE = dis.opmap["RAISE_VARARGS"]
-_SLIPS = (AttributeError, ImportError, LookupError, MemoryError, NameError, OSError, TypeError)
+_BUGS = (AttributeError, ImportError, LookupError, MemoryError, NameError, OSError, TypeError)
 
 
 def is_deliberate(error: BaseException) -> bool:
@@ -38,8 +38,8 @@ def passes_through(error: BaseException, code: CodeType | None) -> bool:
 
 
 def names_nonfinite(error: BaseException) -> bool:
-    is_slip = isinstance(error, _SLIPS) and not is_deliberate(error)
-    return not is_slip and bool(_NAMES_IT.search(str(error)))
+    is_bug = isinstance(error, _BUGS) and not is_deliberate(error)
+    return not is_bug and bool(_NAMES_NONFINITE.search(str(error)))
 
 
 def is_symptom(error: BaseException) -> bool:
@@ -49,16 +49,16 @@ def is_symptom(error: BaseException) -> bool:
 
 
 def is_bad_index(error: BaseException) -> bool:
-    """A NaN that is cast to an integer makes one, and so does many a slip."""
+    """A NaN that is cast to an integer causes this error, and so do many ordinary bugs."""
     return isinstance(error, IndexError | RuntimeError) and bool(_BAD_INDEX.search(str(error)))
 
 
 def may_be_guard(error: BaseException) -> bool:
-    """Say whether a program might end like this on finding a NaN. A slip in its code is not so."""
+    """Say whether a program might raise this on finding a NaN, rather than from a bug."""
     if is_symptom(error) or is_bad_index(error) or is_deliberate(error):
         return True
-    is_misfit = isinstance(error, RuntimeError | ValueError) and _BAD_SHAPES.search(str(error))
-    return isinstance(error, Exception) and not isinstance(error, _SLIPS) and not is_misfit
+    is_mismatch = isinstance(error, RuntimeError | ValueError) and _BAD_SHAPES.search(str(error))
+    return isinstance(error, Exception) and not isinstance(error, _BUGS) and not is_mismatch
 
 
 def reached_by(error: BaseException | None) -> str:
@@ -74,7 +74,7 @@ def blame_outside(error: BaseException) -> Blame | None:
     if not names_nonfinite(error):
         return None
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((it for it in reversed(frames) if owner_of(it.filename) == USER), None)
+    frame = next((f for f in reversed(frames) if owner_of(f.filename) == USER), None)
     return Blame(
         phase="input",
         operation="a value that no traced operation computed",

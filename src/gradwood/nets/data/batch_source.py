@@ -18,15 +18,15 @@ from gradwood.runtime.workers import current
 _SEQUENCE_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(()))
 
 
-class Supply:
-    """Notices when a source of batches has been used up, over all the calls on one Trainer."""
+class ExhaustionCheck:
+    """Notices when an iterator of batches is exhausted, over all the calls on one Trainer."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._gave_batches = self._is_suspect = False
 
     def open(self, source: Any) -> None:
-        """An empty list is meant. A source that is empty, where there were batches, is not."""
+        """An empty list is deliberate. Any other source that turns up empty is suspect."""
         if isinstance(source, Iterator):
             self._is_suspect = self._gave_batches or not _is_unstarted(source)
         else:
@@ -43,29 +43,29 @@ class Supply:
             )
 
 
-class Feed:
+class BatchSource:
     """Calls `batch_fn` once an epoch, and knows how to get back to the middle of one."""
 
     def __init__(
         self,
         batch_fn: Callable[[], Iterable[Any]],
-        supply: Supply,
+        exhaustion: ExhaustionCheck,
         device: torch.device,
         resumable: bool,
     ) -> None:
         self._batch_fn = batch_fn
-        self._supply = supply
+        self._exhaustion = exhaustion
         self._device = device
         self._should_warn = resumable
         self._random_at_start: randomness.RandomState | None = None
         self._loader: Callable[[], Any] = lambda: None
         self._loader_state: Any = None  # from a checkpoint, until there is a loader to take it
-        self._generators: list[torch.Generator] = []  # the loader's own
+        self._generators: list[torch.Generator] = []  # of the loader
         self._generators_at_start: list[torch.Tensor] = []
         self._generator_states: list[torch.Tensor] = []  # from a checkpoint, until they are taken
         self._drawn = 0  # this epoch, by this worker
         self._length: int | None = None
-        self._others: list[dict[str, Any]] = []  # a checkpoint's, from a group of another size
+        self._resharded: list[dict[str, Any]] = []  # a checkpoint's, from a group of another size
 
     def open(self, epoch: int, done: int) -> tuple[Iterator[Any], int | None]:
         """Return this worker's batches after `done` steps, and their number, if it is known."""
@@ -83,8 +83,8 @@ class Feed:
         self._generators = _generators(loader)
         if done:
             _set_states(self._generators, self._generators_at_start)
-        self._generators_at_start = [each.get_state() for each in self._generators]
-        self._supply.open(loader)
+        self._generators_at_start = [rng.get_state() for rng in self._generators]
+        self._exhaustion.open(loader)
         self._loader = lambda: loader
         self._check(loader)
         for sampler in _samplers(loader):
@@ -95,25 +95,26 @@ class Feed:
         if restored:
             loader.load_state_dict(state)  # type: ignore[attr-defined]
         batches, self._length = iter(loader), _length(loader)
-        others, self._others = self._others, []
+        resharded, self._resharded = self._resharded, []
         if done:
-            skipped = self._as_far_as(others) if others else self._drawn
-            found = skipped if restored else sum(1 for _ in islice(batches, skipped))
-            if found < skipped and not others:
+            skipped = self._batches_to_skip(resharded) if resharded else self._drawn
+            n_drawn = skipped if restored else sum(1 for _ in islice(batches, skipped))
+            if n_drawn < skipped and not resharded:
                 raise GradwoodError(
                     f"The checkpoint was taken after {skipped} batches of an epoch, but batch_fn "
-                    f"now gives {found}. Resume with the same data and batch size."
+                    f"now gives {n_drawn}. Resume with the same data and batch size."
                 )
-            self._drawn = found
+            self._drawn = n_drawn
             randomness.set_state(random_now, self._device)
         else:
             self._drawn = 0
         left = None if self._length is None else max(self._length - self._drawn, 0)
         return self._counted(batches), left
 
-    def _as_far_as(self, others: list[dict[str, Any]]) -> int:
+    def _batches_to_skip(self, resharded: list[dict[str, Any]]) -> int:
         """Return how many batches take this worker as far through the epoch as they had come."""
-        drawn, lengths = sum(it["drawn"] for it in others), [it["length"] for it in others]
+        drawn = sum(state["drawn"] for state in resharded)
+        lengths = [state["length"] for state in resharded]
         if self._length is None or None in lengths or not any(lengths):
             return int(drawn // current().size)
         return int(drawn * self._length // sum(lengths))
@@ -125,7 +126,7 @@ class Feed:
 
     def release(self, had_steps: bool) -> None:
         """End the epoch. A loader's state matters to the next one only if the loader lives on."""
-        self._supply.close(had_steps)
+        self._exhaustion.close(had_steps)
         loader = self._loader()
         try:
             self._loader = weakref.ref(loader)
@@ -150,29 +151,29 @@ class Feed:
     def state_dict(self) -> list[dict[str, Any]]:
         """Return every worker's state. All of them call this."""
         loader = self._loader()
-        own = {
+        state = {
             "random": randomness.get_state(self._device),
             "random_at_start": self._random_at_start,
-            "generators": self._generator_states or [it.get_state() for it in self._generators],
+            "generators": self._generator_states or [rng.get_state() for rng in self._generators],
             "generators_at_start": self._generators_at_start,
             "drawn": self._drawn,
             "length": self._length,
             "loader": loader.state_dict() if _has_state(loader) else self._loader_state,
         }
-        return current().gather(own)
+        return current().gather(state)
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         workers = current()
         if workers.rank < len(states):  # a new rank keeps the random state that it has
-            own = states[workers.rank]
-            randomness.set_state(own["random"], self._device)
-            self._random_at_start = own["random_at_start"]
+            state = states[workers.rank]
+            randomness.set_state(state["random"], self._device)
+            self._random_at_start = state["random_at_start"]
         if len(states) == workers.size:
-            self._drawn, self._loader_state = own["drawn"], own["loader"]
-            self._generator_states = own.get("generators", [])
-            self._generators_at_start = own.get("generators_at_start", [])
+            self._drawn, self._loader_state = state["drawn"], state["loader"]
+            self._generator_states = state.get("generators", [])
+            self._generators_at_start = state.get("generators_at_start", [])
         else:
-            self._others = states
+            self._resharded = states
 
 
 def _is_unstarted(iterator: Iterator[Any]) -> bool:
@@ -193,12 +194,13 @@ def _samplers(loader: Any) -> tuple[Any, ...]:
 
 
 def _generators(loader: Any) -> list[torch.Generator]:
-    """Return the random generators that a DataLoader has of its own, and does not save itself."""
+    """Return a DataLoader's random generators, unless it saves them itself."""
     if not isinstance(loader, DataLoader) or _has_state(loader):
         return []
-    found = dict.fromkeys(getattr(it, "generator", None) for it in (loader, *_samplers(loader)))
-    own = (each for each in found if each is not torch.default_generator)
-    return [each for each in own if isinstance(each, torch.Generator)]
+    holders = (loader, *_samplers(loader))
+    rngs = dict.fromkeys(getattr(holder, "generator", None) for holder in holders)
+    rngs.pop(torch.default_generator, None)
+    return [rng for rng in rngs if isinstance(rng, torch.Generator)]
 
 
 def _set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The tracer's slow path: saying where a result's NaN or Inf came from."""
+"""The tracer's slow path: attributing a result's NaN or Inf to its origin."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gradwood.debug.pytorch.hints import BAD_DATA, STALE_GRADIENT, hint_for
 from gradwood.debug.pytorch.operators import Operator
-from gradwood.debug.pytorch.origins import Kind, Ledger, Marks, Origin, Source
-from gradwood.debug.pytorch.propagation import Event, inherit
+from gradwood.debug.pytorch.origins import BadInput, Cause, Origin, Taint, TaintMap
+from gradwood.debug.pytorch.propagation import BadResult, OpCall, inherit
 from gradwood.debug.pytorch.sinks import Sinks
 from gradwood.debug.pytorch.sites import Site
 from gradwood.debug.record.blame import Blame
@@ -17,31 +17,23 @@ from gradwood.debug.record.recorder import BlameRecorder
 from gradwood.debug.record.scan import NAN, POSITIVE_INF, leaves_of, scan_number, tensors_in
 
 
-class Explainer:
-    """Writes origins into the ledger."""
+class Attributor:
+    """Writes origins into the taint map."""
 
-    def __init__(self, trace: BlameRecorder, ledger: Ledger, sinks: Sinks) -> None:
-        self._trace, self._ledger, self._sinks = trace, ledger, sinks
-        self.latest: Origin | None = None  # of the last non-finite result that was no mask
+    def __init__(self, trace: BlameRecorder, taints: TaintMap, sinks: Sinks) -> None:
+        self._trace, self._taints, self._sinks = trace, taints, sinks
+        self.latest: Origin | None = None  # of the last non-finite result that was not a mask
         self.read_out: tuple[int, Origin] | None = None  # the last non-finite `.item()`
 
     def start(
-        self, tensor: Tensor, kind: Kind, operator: Operator, site: Site, hint: str | None = None
+        self, tensor: Tensor, kind: Cause, operator: Operator, site: Site, hint: str | None = None
     ) -> None:
         """Record an origin that no input explains."""
-        self._ledger.record(tensor, Marks((Origin(kind, self._birth(operator, site, hint=hint)),)))
+        self._taints.record(tensor, Taint((Origin(kind, self._birth(operator, site, hint=hint)),)))
 
-    def explain(
-        self,
-        operator: Operator,
-        args: Any,
-        kwargs: dict[str, Any],
-        site: Site,
-        output: Tensor,
-        flags: int,
-        before: dict[int, Source | None],
-    ) -> None:
+    def explain(self, call: OpCall, output: Tensor, flags: int) -> None:
         """Record where the non-finite elements of a result came from."""
+        operator, args, kwargs, site, before = call
         named = (*enumerate(args), *kwargs.items())
         read = leaves_of([value for key, value in named if key not in operator.unread])
         sources = {}
@@ -55,11 +47,11 @@ class Explainer:
         if undefined or (site.phase == "optimizer" and operator.computes):
             for value in read:
                 source = sources.get(id(value)) if isinstance(value, float) else None
-                if source is not None and source.marks.origins[0].birth is None:
+                if source is not None and source.taint.origins[0].birth is None:
                     del sources[id(value)]
 
-        def birth(kind: Kind) -> Blame:
-            if kind is Kind.MASK:  # routine, so it must be cheap
+        def birth(kind: Cause) -> Blame:
+            if kind is Cause.MASK:  # routine, so it must be cheap
                 return self._birth(operator, site)
             step = self._trace.step_count - 1
             inputs = []
@@ -68,50 +60,48 @@ class Explainer:
                 if source is not None or id(tensor) not in before:  # else it has been overwritten
                     value = tensor if source is None else source.value
                     inputs.append(IntermediateValue.from_tensor(step, f"input {position}", value))
-            masked = any(s.leading()[1].kind is Kind.MASK for s in sources.values())
+            masked = any(s.leading()[1].kind is Cause.MASK for s in sources.values())
             accumulates = (site.forward_operation or "").endswith("AccumulateGrad")
-            hint = STALE_GRADIENT if accumulates else BAD_DATA
-            if kind is Kind.FAULT:
-                hint = hint_for(operator.base, site, args, inputs, output, masked) or ""
+            hint: str | None = STALE_GRADIENT if accumulates else BAD_DATA
+            if kind is Cause.FAULT:
+                hint = hint_for(operator.base, site, args, inputs, output, masked)
             entry = entry_for(step, operator.name, output, site)
-            return self._birth(
-                operator, site, inputs=tuple(inputs), output=entry, hint=hint or None
-            )
+            return self._birth(operator, site, inputs=tuple(inputs), output=entry, hint=hint)
 
         scaled = self._sinks.scaling and (site.phase == "backward" or site.in_scaler)
-        event = Event(operator, args, kwargs, site, output, flags, sources, birth, scaled)
-        marks = inherit(event)
-        self._ledger.record(output, marks)
-        origin = max(marks.origins, key=Origin.rank)
+        event = BadResult(operator, args, kwargs, site, output, flags, sources, birth, scaled)
+        taint = inherit(event)
+        self._taints.record(output, taint)
+        origin = max(taint.origins, key=Origin.rank)
         tensors = tensors_in(read)
         if site.phase == "forward" and torch.is_grad_enabled():
             origin.in_graph |= any(tensor.requires_grad for tensor in tensors)
         if output.numel() == 1 and not operator.base.endswith(("min", "max")):
             origin.summed |= operator.computes and any(tensor.numel() > 1 for tensor in tensors)
-        if origin.kind is not Kind.MASK:
+        if origin.kind is not Cause.MASK:
             self.latest = origin
-        if origin.kind is not Kind.MASK or site.phase == "backward":
-            self._sinks.note_trouble()
+        if origin.kind is not Cause.MASK or site.phase == "backward":
+            self._sinks.note_nonfinite()
 
-    def _source(self, value: Any, operator: Operator) -> Source | None:
+    def _source(self, value: Any, operator: Operator) -> BadInput | None:
         """What is known of a non-finite argument, be it a tensor or a Python number."""
         if isinstance(value, float) and (flags := scan_number(value)):
             # Newer PyTorch gives `x[i] = inf` as a fill, just as it does the start of a minimum.
-            unless = Kind.DATA if flags == POSITIVE_INF and operator.assigns else None
-            origin = Origin(Kind.DATA if flags == NAN else Kind.MASK, unless=unless)
-            source = Source(torch.scalar_tensor(value), flags, Marks((origin,)))
-        elif isinstance(value, Tensor) and (found := self._ledger.source(value, operator.assigns)):
-            source = found
+            unless = Cause.DATA if flags == POSITIVE_INF and operator.assigns else None
+            origin = Origin(Cause.DATA if flags == NAN else Cause.MASK, unless=unless)
+            source = BadInput(torch.scalar_tensor(value), flags, Taint((origin,)))
+        elif isinstance(value, Tensor) and (known := self._taints.source(value, operator.assigns)):
+            source = known
         else:
             return None
         # A number that left through .item() comes back as a constant.
-        is_number = source.value.numel() == 1 and source.marks.origins[0].birth is None
+        is_number = source.value.numel() == 1 and source.taint.origins[0].birth is None
         if is_number and self.read_out is not None:
             flags, origin = self.read_out
             writes_mask = operator.constant or operator.assigns or operator.rearranges
             follows = source.flags == NAN or not (writes_mask or flags == NAN)
-            if follows and origin.kind is not Kind.MASK:
-                return source._replace(marks=Marks((origin,)))
+            if follows and origin.kind is not Cause.MASK:
+                return source._replace(taint=Taint((origin,)))
         return source
 
     def _birth(self, operator: Operator, site: Site, **details: Any) -> Blame:

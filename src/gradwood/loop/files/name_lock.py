@@ -1,7 +1,7 @@
-"""Keeping a file's name for one run, from before the file exists until the run ends."""
+"""Reserving a file name for one run, from before the file exists until the run ends."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import chain, count
 from pathlib import Path
@@ -10,19 +10,19 @@ from gradwood.runtime.files import locked
 from gradwood.runtime.naming import numbered
 
 
-class Claim:
-    """Holds the first of `own` that no live run has, or else the first stand-in that is free.
+class NameLock:
+    """Locks the first of `preferred` that no live run holds, or else the first free numbered name.
 
-    The hold is a lock on a hidden file, so it ends with the process however that ends.
+    The lock is on a hidden file, so it ends with the process however that ends.
     """
 
-    def __init__(self, path: Path, own: Iterable[Path], is_free: Callable[[Path], bool]) -> None:
+    def __init__(self, path: Path, preferred: list[Path], is_free: Callable[[Path], bool]) -> None:
         self._held = ExitStack()
-        stand_ins = (numbered(path, number) for number in count(1))
+        names = (numbered(path, number) for number in count(1))
         with locked(path.parent):
-            self.path = next(filter(self._hold, chain(own, filter(is_free, stand_ins))))
+            self.path = next(filter(self._try_lock, chain(preferred, filter(is_free, names))))
 
-    def _hold(self, path: Path) -> bool:
+    def _try_lock(self, path: Path) -> bool:
         lock = path.absolute().with_name(f".{path.name}.lock")
         lock.touch()
         if not self._held.enter_context(locked(lock, wait=False)):
@@ -36,5 +36,5 @@ class Claim:
             self._lock.unlink(missing_ok=True)
 
 
-def say_taken(wanted: Path, instead: str) -> None:
+def warn_name_taken(wanted: Path, instead: str) -> None:
     logging.getLogger("gradwood").warning(f"{wanted} is kept as it is. This run writes {instead}.")
