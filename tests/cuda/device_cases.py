@@ -199,7 +199,7 @@ def to_device(monkeypatch):
 def test_arrays_on_the_device_stay_there(to_device, monkeypatch):
     x, y = table(24)
     cpu, data = train("cpu", {}, x, y, feature_types=TYPES)
-    monkeypatch.setattr(matrix.DeviceMatrix, "_copy", property(lambda _: pytest.fail("copied")))
+    monkeypatch.setattr(matrix.DeviceMatrix, "array", property(lambda _: pytest.fail("copied")))
     marked = to_device(np.nan_to_num(x, nan=-9).astype(np.float64))
     gpu, _ = train("cuda", {}, marked, to_device(y), missing=-9, feature_types=TYPES)
     assert gpu.save_raw() == cpu.save_raw()

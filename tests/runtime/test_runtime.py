@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from collections import deque
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from gradwood.runtime.counter_rng import key_for, mix, uniforms
 from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 from gradwood.runtime.files import atomic_writer, read_container, write_container
-from gradwood.runtime.threads import run_over_range, run_parallel
+from gradwood.runtime.threads import run_over_range, run_parallel, run_queue
 
 
 def test_mix_is_splitmix64():
@@ -102,3 +103,19 @@ def test_work_goes_on_after_the_pool_has_closed():
     code = "import atexit, gradwood.runtime.threads as t\n"
     code += "atexit.register(lambda: print(t.run_parallel(abs, 3)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[0, 1, 2]\n"
+
+
+def test_a_queue_takes_added_items_and_is_emptied_by_an_error():
+    queue, done = deque([3, 2]), []
+
+    def count_down(number):
+        done.append(1 / number)
+        if number > 1:
+            queue.append(number - 1)
+
+    run_queue([count_down] * 2, queue)
+    assert sorted(done) == [1 / 3, 1 / 2, 1 / 2, 1, 1]
+    queue.extend([0, 1])
+    with pytest.raises(ZeroDivisionError):
+        run_queue([count_down], queue)
+    assert not queue and len(done) == 5

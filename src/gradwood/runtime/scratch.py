@@ -27,7 +27,7 @@ from gradwood.runtime.workers import on_this_machine
 _MACHINE_SHARE = 0.8
 # How much of the limit may be in use once an array is added. What is written once makes way for
 # what every round rewrites, and the rest is left for temporaries.
-_SHARE, _REWRITTEN_SHARE = 0.5, 0.75
+_WRITE_ONCE_SHARE, _REWRITTEN_SHARE = 0.5, 0.75
 _NEGLIGIBLE_SHARE = 1 / 4096  # such an array is not worth the time that counting takes
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?")
 
@@ -123,9 +123,11 @@ def zeros(
     size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
     if size < (max(mmap.PAGESIZE, limit() * _NEGLIGIBLE_SHARE) if folder is None else 1):
         return aligned_zeros(shape, dtype)
-    # The system doesn't count zeros until they are written to, hence our own count beside its.
+    # The system doesn't count zeros until they are written to, so they are counted here too.
     used = max(own_memory(), _budget.get().others + _held_bytes())
-    if folder is not None or used + size > limit() * (_REWRITTEN_SHARE if rewritten else _SHARE):
+    if folder is not None or used + size > limit() * (
+        _REWRITTEN_SHARE if rewritten else _WRITE_ONCE_SHARE
+    ):
         return np.frombuffer(_mapped_file(size, folder), dtype).reshape(shape)
     array = aligned_zeros(shape, dtype)
     _held[id(array.base)] = size

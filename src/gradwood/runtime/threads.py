@@ -82,7 +82,7 @@ def run_parallel(job: Callable[[int], T], count: int) -> list[T]:
 
 
 def stop_if_abandoned() -> None:
-    """End a long job whose caller has met an error or Ctrl-C, which only the main thread hears."""
+    """End a long job whose caller got an error or Ctrl-C, which only the main thread receives."""
     if any(_callers.get()):
         raise CancelledError
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Workers:
-    """A group of one. The overall order of the rows is rank 0's, then rank 1's, and so on."""
+    """A group of one. The global order of the rows is rank 0's, then rank 1's, and so on."""
 
     rank, size = 0, 1
 
@@ -46,7 +46,7 @@ class Workers:
         return [_unwrap(outcome) for outcome in self.gather(_attempt(job))]
 
     def place(self, count: int) -> tuple[int, int]:
-        """Given a count of rows here, return the overall index of the first, and the total."""
+        """Given a count of rows here, return the global index of the first, and the total."""
         counts = self.gather(count)
         return sum(counts[: self.rank]), sum(counts)
 
@@ -65,7 +65,7 @@ def _unwrap(outcome: T | Exception) -> T:
     return outcome
 
 
-UNJOINED = _current = Workers()  # the current group outside any block that has chosen one
+UNJOINED = _current = Workers()  # the current group outside any block that sets one
 _override: ContextVar[Workers | None] = ContextVar("override", default=None)
 
 

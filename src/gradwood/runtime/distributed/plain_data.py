@@ -44,7 +44,7 @@ _SCALARS: dict[str, tuple[type, Callable[[Any], tuple[Any, ...]], Callable[..., 
     "time": (time, lambda moment: (moment.isoformat(),), time.fromisoformat),
     "timedelta": (timedelta, lambda span: (span.days, span.seconds, span.microseconds), timedelta),
 }
-_OWN_MODULE = re.compile(r"gradwood(\._?[a-z]\w*)+")  # never __main__, which runs the command
+_GRADWOOD_MODULE = re.compile(r"gradwood(\._?[a-z]\w*)+")  # never __main__, which runs the command
 _LENGTH_BYTES = 8
 
 _sent_classes: dict[str, type] = {}
@@ -146,11 +146,11 @@ class _Writer:
         return {"arrow": self._buffer(sink.getvalue())}
 
     def _error(self, error: Exception) -> Any:
-        """An error must arrive, so a library's goes as Python's own, and odd fields stay behind."""
+        """Never fails: a library's error is sent as its built-in base, less unsendable fields."""
         kind = next(
             base
             for base in type(error).__mro__
-            if base.__module__ == "builtins" or _OWN_MODULE.fullmatch(base.__module__)
+            if base.__module__ == "builtins" or _GRADWOOD_MODULE.fullmatch(base.__module__)
         )
         names = ["args", *vars(error)]
         if isinstance(error, OSError):
@@ -233,7 +233,7 @@ class _Reader:
             case "arrow_chunks", parts:
                 return import_module("pyarrow").chunked_array(*self.read(parts))
             case "member", [name, member]:
-                return {each.value: each for each in _allowed_class(name)}[self.read(member)]
+                return {item.value: item for item in _allowed_class(name)}[self.read(member)]
             case "error", [name, fields]:
                 error_class = _allowed_class(name)
                 return _with_fields(error_class.__new__(error_class), self.read(fields))
@@ -254,17 +254,19 @@ def _allowed_class(name: str) -> Any:
     if name in _sent_classes:
         return _sent_classes[name]
     module, _, path = name.partition(":")
-    found: Any = None
+    candidate: Any = None
     if module == "builtins":
-        found = vars(builtins).get(path)
-    elif _OWN_MODULE.fullmatch(module):
+        candidate = vars(builtins).get(path)
+    elif _GRADWOOD_MODULE.fullmatch(module):
         with suppress(KeyError, ModuleNotFoundError):
-            found = reduce(lambda at, key: vars(at)[key], path.split("."), import_module(module))
-    # The name must be its own, or any class that one of our modules has imported would do.
-    if isinstance(found, type) and _name_of(found) == name:
-        is_record = hasattr(found, "_fields") or dataclasses.is_dataclass(found)
-        if is_record or issubclass(found, Exception):
-            return found
+            candidate = reduce(
+                lambda at, key: vars(at)[key], path.split("."), import_module(module)
+            )
+    # It must be defined there, or any class that one of our modules imports would pass.
+    if isinstance(candidate, type) and _name_of(candidate) == name:
+        is_record = hasattr(candidate, "_fields") or dataclasses.is_dataclass(candidate)
+        if is_record or issubclass(candidate, Exception):
+            return candidate
     raise UnknownClassError(
         f"Another worker sent a {path}, which is not plain data. Run the same program on every "
         "worker, and have a net return its tensors in tuples, lists or dicts."

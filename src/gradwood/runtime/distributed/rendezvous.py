@@ -29,37 +29,37 @@ def _on_one_machine(size: int) -> bool:
     return os.environ.get("MASTER_ADDR") in ("localhost", _LOOPBACK, "::1")
 
 
-def rendezvous(library: Any, wait: timedelta) -> tuple[Any, int, int]:
+def rendezvous(dist: Any, wait: timedelta) -> tuple[Any, int, int]:
     """Wait for all the workers. Return a store for a new group, this one's rank, and their number.
 
-    `library` is torch.distributed.
+    `dist` is torch.distributed.
     """
-    store, rank, size = _shared_store(library, wait)
+    store, rank, size = _shared_store(dist, wait)
     prefix = _fresh_prefix(store, rank, size, wait.total_seconds())
-    return library.PrefixStore(prefix, store), rank, size
+    return dist.PrefixStore(prefix, store), rank, size
 
 
 @cache  # where rank 0 hosts the store, it must outlast one block for the next to find it
-def _shared_store(library: Any, wait: timedelta) -> tuple[Any, int, int]:
+def _shared_store(dist: Any, wait: timedelta) -> tuple[Any, int, int]:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if path := os.environ.get(STORE_FILE):
-        store = library.FileStore(path)
+        store = dist.FileStore(path)
         store.set_timeout(wait)
         return store, rank, size
     uses_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if uses_agent_store or not (_on_one_machine(size) and "MASTER_PORT" in os.environ):
-        return next(library.rendezvous("env://", timeout=wait))
+        return next(dist.rendezvous("env://", timeout=wait))
     port = int(os.environ["MASTER_PORT"])
     if not rank:
-        _host_store(library, port)
-    return library.TCPStore(_LOOPBACK, port, timeout=wait), rank, size
+        _host_store(dist, port)
+    return dist.TCPStore(_LOOPBACK, port, timeout=wait), rank, size
 
 
 @cache
-def _host_store(library: Any, port: int) -> Any:
+def _host_store(dist: Any, port: int) -> Any:
     """PyTorch would listen on every interface, whatever address it is given."""
     listener = socket.create_server((_LOOPBACK, port))
-    return library.TCPStore(
+    return dist.TCPStore(
         _LOOPBACK,
         port,
         is_master=True,
@@ -87,7 +87,7 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
 
     answer = f"gradwood/answer/{ticket}"
     if not wait_until((lambda: store.check([answer])) if rank else all_arrived, timeout):
-        raise TimeoutError("some never came. Check that each machine has started its own.")
+        raise TimeoutError("some never joined. Check that each machine has started its workers.")
     prefix = f"gradwood/{store.get(answer).decode()}"
     if rank:
         store.add(f"{prefix}/here", 1)

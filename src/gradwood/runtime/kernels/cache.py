@@ -15,7 +15,7 @@ import numba
 import numpy as np
 from numba.core import caching
 
-_told: set[str] = set()
+_warned: set[str] = set()
 
 
 class _ReadOnlyLocator(caching.InTreeCacheLocator):
@@ -26,14 +26,14 @@ class _ReadOnlyLocator(caching.InTreeCacheLocator):
         return cls(function, file)
 
 
-class _Locating(caching.CompileResultCacheImpl):
+class _CacheImpl(caching.CompileResultCacheImpl):
     _locator_classes = [*caching.CacheImpl._locator_classes, _ReadOnlyLocator]  # noqa: RUF012
 
 
 class KernelCache(caching.FunctionCache):
     """Numba keys on a kernel's own file alone; this adds what it calls and the bounds checks."""
 
-    _impl_class: Any = _Locating
+    _impl_class: Any = _CacheImpl
 
     def __init__(self, function: Callable[..., Any], compiler_file: str) -> None:
         super().__init__(function)
@@ -94,8 +94,8 @@ def _checksum(content: bytes) -> bytes:
 
 
 def _warn_once(folder: str, reason: str) -> None:
-    if reason not in _told:
-        _told.add(reason)
+    if reason not in _warned:
+        _warned.add(reason)
         logging.getLogger("gradwood").warning(
             f"Compiled kernels can't be saved in {folder} ({reason}), so each run compiles them "
             "again. Set NUMBA_CACHE_DIR to a folder that you can write to."

@@ -23,7 +23,7 @@ _LN2_HIGH_64 = 2977044471 / 2**32
 _LN2_LOW_64 = 1.9082149292705877e-10
 _LOG2_E = 1 / math.log(2)
 
-# Adding one of these rounds a number to a whole one and leaves it in the sum's low bits.
+# Adding one of these rounds a number to an integer and leaves it in the sum's low bits.
 _ROUNDER = float32(1.5 * 2**23)
 _ROUNDER_BITS = _ROUNDER.view(int32)
 _ROUNDER_64 = float64(1.5 * 2**52)
@@ -38,8 +38,8 @@ def exp32(x: float32) -> float32:
     x = float32(89) if x > float32(89) else x  # NaN passes both tests
     x = float32(-104) if x < float32(-104) else x
     shifted = float32(x * float32(_LOG2_E) + _ROUNDER)
-    whole = shifted - _ROUNDER
-    r = x - whole * float32(_LN2_HIGH) - whole * float32(_LN2_LOW)
+    exponent = shifted - _ROUNDER
+    r = x - exponent * float32(_LN2_HIGH) - exponent * float32(_LN2_LOW)
     square = r * r  # terms are paired so that the multiplications don't wait for each other
     low = float32(1 / 2) + r * float32(1 / 6)
     middle = float32(1 / 24) + r * float32(1 / 120)
@@ -60,11 +60,11 @@ def log32(x: float32) -> float32:
     bits = float32(x * float32(2**24) if subnormal else x).view(int32)
     k = int32(int32(bits - _ROOT_HALF_BITS) >> 23)
     f = int32(bits - (k << 23)).view(float32) - ONE
-    whole = float32(k) - (float32(24) if subnormal else ZERO)
+    exponent = float32(k) - (float32(24) if subnormal else ZERO)
     s = f / (f + float32(2))
     z = s * s
     tail = z * (float32(2 / 3) + z * (float32(2 / 5) + z * (float32(2 / 7) + z * float32(2 / 9))))
-    value = whole * float32(_LN2_HIGH) + (f - (s * (f - tail) - whole * float32(_LN2_LOW)))
+    value = exponent * float32(_LN2_HIGH) + (f - (s * (f - tail) - exponent * float32(_LN2_LOW)))
     value = value if x < float32(np.inf) else x
     value = value if x != ZERO else float32(-np.inf)
     return float32(np.nan) if x < ZERO else value
@@ -81,8 +81,8 @@ def exp64(x: float) -> float:
     x = 710.0 if x > 710.0 else x
     x = -746.0 if x < -746.0 else x
     shifted = float64(x * _LOG2_E + _ROUNDER_64)
-    whole = shifted - _ROUNDER_64
-    r = x - whole * _LN2_HIGH_64 - whole * _LN2_LOW_64
+    exponent = shifted - _ROUNDER_64
+    r = x - exponent * _LN2_HIGH_64 - exponent * _LN2_LOW_64
     z = r * r
     even = 1 / 720 + z * (1 / 40320 + z * (1 / 3628800 + z * (1 / 479001600)))
     odd = 1 / 5040 + z * (1 / 362880 + z * (1 / 39916800 + z * (1 / 6227020800)))
@@ -103,12 +103,12 @@ def log64(x: float) -> float:
     bits = float64(x * 2.0**53 if subnormal else x).view(int64)
     k = (bits - _ROOT_HALF_BITS_64) >> 52
     f = int64(bits - (k << 52)).view(float64) - 1.0
-    whole = float64(int32(k)) - (53.0 if subnormal else 0.0)
+    exponent = float64(int32(k)) - (53.0 if subnormal else 0.0)
     s = f / (f + 2.0)
     z = s * s
     tail = 2 / 13 + z * (2 / 15 + z * (2 / 17 + z * (2 / 19 + z * (2 / 21))))
     tail = z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11 + z * tail)))))
-    value: float = whole * _LN2_HIGH_64 + (f - (s * (f - tail) - whole * _LN2_LOW_64))
+    value: float = exponent * _LN2_HIGH_64 + (f - (s * (f - tail) - exponent * _LN2_LOW_64))
     value = value if x < np.inf else x
     value = value if x != 0.0 else -np.inf
     return np.nan if x < 0.0 else value
@@ -116,7 +116,7 @@ def log64(x: float) -> float:
 
 @inline
 def log1p64(x: float) -> float:
-    """Return ln(1 + x), giving back what rounding 1 + x took away."""
+    """Return ln(1 + x), corrected for the rounding of 1 + x."""
     total = 1.0 + x
     lost = (x - (total - 1.0)) / total
     return log64(total) + (lost if lost == lost else 0.0)

@@ -9,16 +9,20 @@ from gradwood.runtime.kernels.jit import kernel
 
 
 def formula(*arguments: Any) -> Any:
-    """Stands, in a template, for the `inline` function that `specialise` puts in its place."""
+    """A template's placeholder for the `inline` function that `specialise` substitutes."""
     raise TypeError("A template runs only through specialise().")
 
 
 @cache
-def specialise(template: Callable[..., Any], chosen: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `template` as a kernel whose calls to `formula` go to `chosen`.
+def specialise(
+    template: Callable[..., Any], implementation: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Return `template` as a kernel whose calls to `formula` go to `implementation`.
 
     A closure would do the same, but Numba cannot find a closure in its disk cache again.
     """
-    function = FunctionType(template.__code__, {**template.__globals__, "formula": chosen})
-    function.__qualname__ = f"{template.__name__}.{chosen.__name__}"  # names the cache's files
+    function = FunctionType(template.__code__, {**template.__globals__, "formula": implementation})
+    function.__qualname__ = (
+        f"{template.__name__}.{implementation.__name__}"  # names the cache's files
+    )
     return kernel(function)

@@ -19,12 +19,13 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.kernels.jit import compiled_for, inline
 from gradwood.runtime.threads import MAX_THREADS, submit
 
-# The board has a cache line for each row. Rows from _MEMBERS on belong to a task and a member.
-_TICKET, _FINISHED, _PATIENCE, _MEMBERS = range(4)
+# The board is the threads' shared state, with a cache line for each row.
+# Rows from _MEMBERS on belong to a task and a member.
+_TICKET, _FINISHED, _SPIN_LIMIT, _MEMBERS = range(4)
 _VALUE, _PRESENT, _FAILED = range(3)
 _TASK_RANGE = 2 * MAX_THREADS  # a ticket is phase number * _TASK_RANGE + task count
-_SPINS = 256  # looks at the board before other threads are offered the core
-_LINGER = 2000 * _SPINS  # about a millisecond
+_SPINS = 256  # polls of the board between yields to the scheduler
+_IDLE_SPINS = 2000 * _SPINS  # about a millisecond
 _FOREVER = 2**62
 
 
@@ -38,18 +39,18 @@ class ThreadTeam:
         self._helpers = range(1, size)
         self._failure: BaseException | None = None
 
-    def lead(self, linger: bool) -> int:
-        """Return the leader's result. With `linger`, helpers wait a moment for the next call."""
+    def run(self, keep_spinning: bool) -> int:
+        """Return the leader's result. With `keep_spinning`, helpers briefly await another call."""
         board = self._board
         try:
-            board[_PATIENCE, _VALUE] = _FOREVER
+            board[_SPIN_LIMIT, _VALUE] = _FOREVER
             for member in self._helpers:
                 if not board[_MEMBERS + member, _PRESENT]:
                     board[_MEMBERS + member, _PRESENT] = 1
                     submit(self._help, member)
             result = self._work(*self._arguments, 0)
         finally:
-            board[_PATIENCE, _VALUE] = _LINGER if linger else 0
+            board[_SPIN_LIMIT, _VALUE] = _IDLE_SPINS if keep_spinning else 0
         if self._failure is not None:
             raise self._failure
         return result
@@ -67,21 +68,21 @@ def announce(board: Array, tasks: int) -> int:
     """Open a phase, and return its ticket."""
     ticket = (board[_TICKET, _VALUE] // _TASK_RANGE + 1) * _TASK_RANGE + tasks
     board[_FINISHED, _VALUE] = 0
-    _raise_to(board[_TICKET], ticket)
+    _fetch_max(board[_TICKET], ticket)
     return ticket
 
 
 @inline
 def next_ticket(board: Array, member: int, last: int) -> int:
     """Wait for a phase later than `last`. Return 0 when the helper should leave."""
-    waited = 0
-    while waited < _load(board[_PATIENCE]):
+    spins = 0
+    while spins < _load(board[_SPIN_LIMIT]):
         ticket = _load(board[_TICKET])
         if ticket > last:
             return ticket
-        waited += 1
-        if waited % _SPINS == 0:
-            _offer_core()
+        spins += 1
+        if spins % _SPINS == 0:
+            _yield_thread()
     board[_MEMBERS + member, _PRESENT] = 0
     return 0
 
@@ -93,26 +94,26 @@ def claim(board: Array, member: int, ticket: int) -> int:
     for step in range(tasks):
         task = (member + step) % tasks
         line = board[_MEMBERS + task]
-        if _load(line) < ticket and _raise_to(line, ticket) < ticket:
+        if _load(line) < ticket and _fetch_max(line, ticket) < ticket:
             return task
     return -1
 
 
 @inline
 def report_done(board: Array) -> None:
-    _add(board[_FINISHED], 1)
+    _fetch_add(board[_FINISHED], 1)
 
 
 @inline
 def await_tasks(board: Array, ticket: int) -> bool:
     """Wait until every task of the phase is done. Return False if a helper failed."""
-    waited = 0
+    spins = 0
     while _load(board[_FINISHED]) < ticket % _TASK_RANGE:
         if board[_FINISHED, _FAILED]:
             return False
-        waited += 1
-        if waited % _SPINS == 0:
-            _offer_core()
+        spins += 1
+        if spins % _SPINS == 0:
+            _yield_thread()
     return True
 
 
@@ -141,7 +142,7 @@ def _load_first(_: Any, line: Any) -> Any:
     return types.int64(line), emit
 
 
-def _yield_to_others(_: Any) -> Any:
+def _emit_yield(_: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         name = "SwitchToThread" if os.name == "nt" else "sched_yield"
         kind = ir.FunctionType(ir.IntType(32), [])
@@ -150,6 +151,6 @@ def _yield_to_others(_: Any) -> Any:
     return types.void(), emit
 
 
-_add, _raise_to = _atomic("add"), _atomic("max")
+_fetch_add, _fetch_max = _atomic("add"), _atomic("max")
 _load: Any = intrinsic(_load_first)
-_offer_core: Any = intrinsic(_yield_to_others)
+_yield_thread: Any = intrinsic(_emit_yield)

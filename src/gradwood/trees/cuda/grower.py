@@ -85,7 +85,7 @@ class _DeviceCrew:
         self._search = Search(w, bins.columns.features, self._histograms.sums)
         self._advance = compiled_for(_advance, w)
 
-    def lead(self, linger: bool) -> int:
+    def run(self, keep_spinning: bool) -> int:
         """Plan the next phase, carry it out, and return it."""
         self._advance(self._w)
         state = self._w.state[0]

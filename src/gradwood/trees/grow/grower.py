@@ -122,7 +122,7 @@ class TreeBuilder:
         n_outputs, n_rows = self._margin.shape
         linger = n_rows * n_outputs < _LINGER_ROWS or output + self._width < n_outputs
         self._fields[:5] = output, int(key) >> 1, add_to_margin, self._stepwise, START
-        while (phase := self._crew.lead(linger or self._stepwise)) < DONE:
+        while (phase := self._crew.run(linger or self._stepwise)) < DONE:
             stop_if_abandoned()
             if self._workers.size > 1:
                 exchange(self._workspace, phase, self._workers)
