@@ -143,7 +143,7 @@ def test_a_quota_sets_the_default_memory_limit(control_groups, membership, files
 
 
 class Slow(loop.Trainable):
-    kind, lr = "trees", 0.1
+    lr = 0.1
 
     def __init__(self, act):
         self.act, self.finished = act, 0
@@ -177,17 +177,17 @@ def test_ctrl_c_stops_the_loops_on_other_threads():
 
 
 @pytest.mark.parametrize(
-    ("kind", "pressed_in", "saves", "finished"),
+    ("is_atomic", "pressed_in", "saves", "finished"),
     [
-        ("trees", 0, True, 0),
-        ("trees", 1, False, 1),
-        ("trees", 1, True, 2),
-        (loop.Trainable.kind, 1, True, 2),
-        (loop.Trainable.kind, 1, False, 2),  # nothing says that its step can be cut
+        (True, 0, True, 0),
+        (True, 1, False, 1),
+        (True, 1, True, 2),
+        (loop.Trainable.step_is_atomic, 1, True, 2),
+        (loop.Trainable.step_is_atomic, 1, False, 2),  # nothing says that its step can be cut
     ],
 )
 def test_ctrl_c_cuts_a_slow_round_unless_something_is_at_stake(
-    monkeypatch, caplog, tmp_path, kind, pressed_in, saves, finished
+    monkeypatch, caplog, tmp_path, is_atomic, pressed_in, saves, finished
 ):
     def act(round_number):
         if round_number == pressed_in:
@@ -198,7 +198,7 @@ def test_ctrl_c_cuts_a_slow_round_unless_something_is_at_stake(
 
     monkeypatch.setattr(signals, "_PATIENCE", 0.01)
     model = Slow(act)
-    model.kind = kind
+    model.step_is_atomic = is_atomic
     with pytest.raises(KeyboardInterrupt):
         loop.run(model, 5, [loop.Checkpoint(tmp_path, every_epochs=9)] if saves else [])
     assert model.finished == finished

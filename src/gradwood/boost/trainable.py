@@ -37,6 +37,7 @@ class Boosting(loop.Trainable):
     """
 
     kind = "trees"
+    step_is_atomic = True
 
     def __init__(
         self,

@@ -105,7 +105,7 @@ class _Runner(Run):
                 if name in callback_states:
                     callback.load_state_dict(callback_states[name])
             stopped, first_step = self.finished, self.history.steps
-            undoable = self.model.kind == "trees" and self._workers.size == 1
+            undoable = self.model.step_is_atomic and self._workers.size == 1
             while not stopped and self._position.epoch < self._max_epochs:
                 # Interrupt only if no progress is lost. The first step may be a long compilation.
                 unsaved = self._due_at_end and self.history.steps > first_step

@@ -24,6 +24,7 @@ class Trainable(ABC):
 
     kind = "custom"  # checkpoints carry it, and resume only the same kind
     steps_per_update = 1  # more while gradients accumulate
+    step_is_atomic = False  # True if Ctrl-C within a step leaves the model valid
 
     @property
     @abstractmethod

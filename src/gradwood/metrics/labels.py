@@ -70,7 +70,7 @@ class Labels:
         return read_only(np.concatenate(self.workers.gather(per_row), axis=-1), per_row.dtype)
 
     @cached_property
-    def whole(self) -> "Labels":
+    def all_labels(self) -> "Labels":
         """Every worker's rows in one record, for what cannot be put together from parts."""
         sizes = None if self.groups is None else np.diff(self.query_bounds)
         everyone = self.workers.gather((self.values, self.weights, sizes, self.lower, self.upper))

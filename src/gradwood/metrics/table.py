@@ -93,7 +93,7 @@ class Metric:
             return math.nan
         needs_all = self._unit == "table" or (self._unit == "query" and labels.groups is None)
         if labels.workers.size > 1 and needs_all:
-            columns, labels = labels.gathered(columns), labels.whole
+            columns, labels = labels.gathered(columns), labels.all_labels
         return self._score(columns, labels, threads)
 
 

@@ -10,15 +10,15 @@ torch = pytest.importorskip("torch")
 
 from gradwood.loop import Callback, CallbackAction, Checkpoint, EarlyStopping  # noqa: E402
 from gradwood.nets.table import batches  # noqa: E402
-from gradwood.nets.table.batches import LargeFolds, Part, Share  # noqa: E402
+from gradwood.nets.table.batches import FoldRows, FoldShard, LargeFolds  # noqa: E402
 from gradwood.nets.table.inputs import InputMap, Inputs  # noqa: E402
 from gradwood.nets.table.network import Network, Shape  # noqa: E402
 from gradwood.nets.table.optimizer import orthogonalized  # noqa: E402
-from gradwood.nets.table.targets import Target  # noqa: E402
-from gradwood.nets.table.training import SCORE, Recipe, train  # noqa: E402
+from gradwood.nets.table.targets import NetTarget  # noqa: E402
+from gradwood.nets.table.training import SCORE, NetParams, train  # noqa: E402
 
 CATEGORICAL = [False, True, False, False, True]
-RECIPE = Recipe(2, 16, 2, 3, 8, epochs=4, batch_size=32, learning_rate=0.02, weight_decay=0.1)
+RECIPE = NetParams(2, 16, 2, 3, 8, epochs=4, batch_size=32, learning_rate=0.02, weight_decay=0.1)
 
 
 def table(n, seed=0):
@@ -32,13 +32,13 @@ def table(n, seed=0):
 
 
 def run(parts, recipe=RECIPE, **keywords):
-    held = [Part(*table(40 + fold, 9)) for fold in range(len(parts))]
+    held = [FoldRows(*table(40 + fold, 9)) for fold in range(len(parts))]
     truth = np.concatenate([part.labels for part in held])
 
     def rmse(outputs):
         return float(np.sqrt(np.mean((outputs[:, 0] - truth) ** 2)))
 
-    target = Target("regression", (-9, 9))
+    target = NetTarget("regression", (-9, 9))
     return train(parts, held, CATEGORICAL, target, [0.0], recipe, rmse, **keywords)
 
 
@@ -53,10 +53,10 @@ def test_a_large_folds_steps_hold_each_row_once_however_the_rows_are_divided(mon
         """For each step and fold, the rows that count. A row's label is its overall index."""
 
         def take(index):
-            return Part(x[start + index], start + index * 1.0)
+            return FoldRows(x[start + index], start + index * 1.0)
 
-        shares = [Share(range(start, min(stop, n)), n, 1, take, x) for n in totals]
-        epoch = LargeFolds(shares, inputs, Target("regression")).shuffled(32, np.uint64(5))
+        shares = [FoldShard(range(start, min(stop, n)), n, 1, take, x) for n in totals]
+        epoch = LargeFolds(shares, inputs, NetTarget("regression")).shuffled(32, np.uint64(5))
         actual = []
         for batch in epoch:
             labels, weights = batch.targets or (torch.empty(0, 2),) * 2
@@ -139,8 +139,8 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_evens_the_values(shape):
 
 
 def test_a_fold_learns_nothing_from_another_folds_labels():
-    first, (x, y) = Part(*table(100)), table(90, 1)
-    one, other = (run([first, Part(x, labels)]).held_out for labels in (y, 100 * y[::-1]))
+    first, (x, y) = FoldRows(*table(100)), table(90, 1)
+    one, other = (run([first, FoldRows(x, labels)]).held_out for labels in (y, 100 * y[::-1]))
     np.testing.assert_array_equal(one[:40], other[:40])
     assert not np.allclose(one[40:], other[40:])
 
@@ -148,14 +148,16 @@ def test_a_fold_learns_nothing_from_another_folds_labels():
 def test_rows_without_weight_teach_nothing():
     x, y = table(100)
     weights = np.arange(100) % 2 * 7.0
-    one, other = (run([Part(x, labels, weights)]) for labels in (y, np.where(weights > 0, y, 50)))
+    one, other = (
+        run([FoldRows(x, labels, weights)]) for labels in (y, np.where(weights > 0, y, 50))
+    )
     np.testing.assert_array_equal(one.held_out, other.held_out)
 
 
 def test_the_best_epoch_is_the_one_kept():
     stopping = EarlyStopping(3, monitor=SCORE, restore_best=True)
     x, y = table(60)
-    outcome = run([Part(x, y[::-1])], replace(RECIPE, epochs=50), callbacks=[stopping])
+    outcome = run([FoldRows(x, y[::-1])], replace(RECIPE, epochs=50), callbacks=[stopping])
     x, y = table(40, 9)
     assert len(outcome.scores) < 50
     assert np.sqrt(np.mean((outcome.predictor.predict(x)[:, 0] - y) ** 2)) == pytest.approx(
@@ -168,7 +170,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
         def on_step_end(self, context):
             return CallbackAction.STOP if context.global_step == 5 else None
 
-    parts = [Part(*table(100)), Part(*table(90, 1))]
+    parts = [FoldRows(*table(100)), FoldRows(*table(90, 1))]
     run(parts, callbacks=[Checkpoint(tmp_path), Halt()])
     resumed, unbroken = run(parts, resume=tmp_path), run(parts)
     np.testing.assert_array_equal(resumed.held_out, unbroken.held_out)
@@ -178,7 +180,10 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
 @pytest.mark.parametrize("metric", ["", "rmsle"])
 def test_a_restored_net_predicts_the_same(metric):
     x, y = table(60)
-    parts, target = [Part(x, np.exp(y))], Target("regression", (0, 9), 1.5, 1.2, metric=metric)
+    parts, target = (
+        [FoldRows(x, np.exp(y))],
+        NetTarget("regression", (0, 9), 1.5, 1.2, metric=metric),
+    )
     net = train(parts, parts, CATEGORICAL, target, [1.5], RECIPE, np.mean).predictor
     restored = net.restore(json.loads(json.dumps(net.describe())), net.arrays(), x.shape[1])
     np.testing.assert_array_equal(restored.predict(x), net.predict(x))
@@ -186,6 +191,6 @@ def test_a_restored_net_predicts_the_same(metric):
 
 def test_the_callers_torch_is_left_as_it_was():
     random, threads = torch.get_rng_state(), torch.get_num_threads()
-    run([Part(*table(50))], threads=threads + 1)
+    run([FoldRows(*table(50))], threads=threads + 1)
     assert torch.equal(torch.get_rng_state(), random)
     assert torch.get_num_threads() == threads

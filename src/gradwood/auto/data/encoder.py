@@ -39,7 +39,7 @@ _WEIGHT_STEPS = 2**44  # so that the sum of a span fits in int64
 
 
 class Reading(TypedDict, total=False):
-    """The keywords that settle what a file cannot say of itself. docs/files.md explains them."""
+    """The keywords that say how to read a file. See docs/reference/files.md."""
 
     sheet: str | None
     encoding: str | None

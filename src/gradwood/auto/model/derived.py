@@ -1,4 +1,4 @@
-"""Features that are worked out from the schema's own. docs/formats.md gives their formulas."""
+"""Features derived from the schema's. docs/reference/formats.md gives their formulas."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a model consists of, and the files that hold it. docs/formats.md describes the manifest."""
+"""A model's contents and its .gw file. docs/reference/formats.md describes the manifest."""
 
 import json
 import math

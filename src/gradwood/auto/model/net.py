@@ -14,7 +14,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import import_extra
 
 if TYPE_CHECKING:
-    from gradwood.nets.table.predictor import Predictor
+    from gradwood.nets.table.predictor import NetPredictor
 
 _MAX_CELLS = 2**22  # of the dense rows that are encoded at once
 
@@ -26,7 +26,7 @@ class Net:
     importance  for each of the user's columns, how far shuffling it moves the predictions
     """
 
-    predictor: "Predictor"
+    predictor: "NetPredictor"
     derived: Derived
     threads: int | None
     parameters: Mapping[str, Any]
@@ -80,13 +80,13 @@ class Net:
     ) -> "Net":
         """Rebuild and check what `to_json` and `to_bytes` gave, over a schema of `n_features`."""
         import_extra("torch", "torch", "A model that holds a net")
-        from gradwood.nets.table.predictor import Predictor
+        from gradwood.nets.table.predictor import NetPredictor
 
         arrays, prefix = safetensors.numpy.load(content), "derived."
         tables = {name[len(prefix) :]: it for name, it in arrays.items() if name.startswith(prefix)}
         derived = Derived.from_arrays(tables, n_features)
         return cls(
-            Predictor.restore(member, arrays, n_features + len(derived.sources)),
+            NetPredictor.restore(member, arrays, n_features + len(derived.sources)),
             derived,
             threads,
             dict(member["parameters"]),

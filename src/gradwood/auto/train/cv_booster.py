@@ -63,6 +63,7 @@ class CVBooster(loop.Trainable):
     """An epoch is a round of every fold, and the validation loss is the mean of their scores."""
 
     kind = "trees"
+    step_is_atomic = True
 
     def __init__(
         self,

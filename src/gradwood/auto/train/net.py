@@ -17,9 +17,9 @@ from gradwood.auto.train.job import Job
 from gradwood.auto.train.target_encoding import encode_folds
 from gradwood.loop import Callback, CallbackAction, CallbackContext, EarlyStopping, TimeLimit
 from gradwood.matrix.forms import is_sparse, to_dense
-from gradwood.nets.table.batches import Part, Share
-from gradwood.nets.table.targets import NET_TASKS, Target
-from gradwood.nets.table.training import SCORE, Recipe, train
+from gradwood.nets.table.batches import FoldRows, FoldShard
+from gradwood.nets.table.targets import NET_TASKS, NetTarget
+from gradwood.nets.table.training import SCORE, NetParams, train
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.runtime.errors import GradwoodError
@@ -135,7 +135,7 @@ def _run(
         [feature.categorical for feature in features],
         replace(_target(label.task, rows, quantiles), metric=job.loss.metric, slope=slope),
         job.baseline.guess(job.loss.metric),
-        Recipe(**settings),
+        NetParams(**settings),
         lambda outputs: job.score(outputs[order]).model,
         maximize=job.constant_score.higher_is_better,
         callbacks=callbacks,
@@ -171,14 +171,14 @@ class _Deadline(TimeLimit):
         self.seconds = self._job.seconds_left() or 0
 
 
-def _part(rows: Rows) -> Part:
-    return Part(to_dense(rows.x), rows.labels, rows.weights)
+def _part(rows: Rows) -> FoldRows:
+    return FoldRows(to_dense(rows.x), rows.labels, rows.weights)
 
 
-def _share(rows: Rows) -> Share:
+def _share(rows: Rows) -> FoldShard:
     _, first, total = rows.shard
     weights, unweighted = rows.weights, replace(rows, weights=None)
-    return Share(
+    return FoldShard(
         range(first, first + len(rows)),
         total,
         1.0 if weights is None else _mean(unweighted, weights.__getitem__),
@@ -187,14 +187,14 @@ def _share(rows: Rows) -> Share:
     )
 
 
-def _target(task: str, rows: Rows, quantiles: Sequence[float]) -> Target:
+def _target(task: str, rows: Rows, quantiles: Sequence[float]) -> NetTarget:
     labels = rows.labels
     if not rows.large:
-        return Target.learn(task, labels, rows.weights, quantiles)
+        return NetTarget.learn(task, labels, rows.weights, quantiles)
     mean = _mean(rows, labels.__getitem__)
     variance = _mean(rows, lambda span: (labels[span] - mean) ** 2)
     ends = np.array(rows.workers.gather((labels.min(initial=np.inf), labels.max(initial=-np.inf))))
-    return Target.of(task, mean, variance, (ends[:, 0].min(), ends[:, 1].max()), quantiles)
+    return NetTarget.of(task, mean, variance, (ends[:, 0].min(), ends[:, 1].max()), quantiles)
 
 
 def _mean(rows: Rows, values: ByRow) -> float:

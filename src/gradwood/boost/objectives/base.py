@@ -59,7 +59,7 @@ class Objective(ABC):
         assert out.flags.c_contiguous and out.dtype == np.float32
         if labels.workers.size > 1 and self._couples_all_rows(labels):
             everyone = np.empty((shape[0], labels.all_rows, 2), np.float32)
-            self.gradients(labels.gathered(margin), labels.whole, everyone, key, threads)
+            self.gradients(labels.gathered(margin), labels.all_labels, everyone, key, threads)
             out[:] = everyone[:, labels.first_row :][:, : labels.n_rows]
         elif labels.all_rows:  # a worker with no rows still takes part in the sums
             pairs = out.reshape(shape[0], 2 * shape[1])

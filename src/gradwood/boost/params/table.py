@@ -247,7 +247,7 @@ def _unknown(name: str) -> str:
 
 
 def markdown_tables() -> str:
-    """Return the tables of docs/parameters.md."""
+    """Return the tables of docs/reference/parameters.md."""
     lines = []
     for title, section in SECTIONS.items():
         lines += [f"## {title}", "", "| Name | Default | Values | Meaning |", "|---|---|---|---|"]

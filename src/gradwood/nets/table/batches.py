@@ -12,7 +12,7 @@ from torch import Tensor
 from gradwood.nets.data.batch import Batch
 from gradwood.nets.table.inputs import InputMap, Inputs
 from gradwood.nets.table.predictor import PREDICT_BATCH_ROWS
-from gradwood.nets.table.targets import Target
+from gradwood.nets.table.targets import NetTarget
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
 
@@ -20,7 +20,7 @@ _CHUNK_CELLS = 2**21
 _RUNS_IN_A_CHUNK, _MAX_RUNS = 2**11, 2**20
 
 
-class Part(NamedTuple):
+class FoldRows(NamedTuple):
     """Labelled rows: a float32 matrix, numbers or class positions, and weights or None."""
 
     x: Array
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     weights: Array | None = None
 
 
-class Share(NamedTuple):
+class FoldShard(NamedTuple):
     """This worker's rows of a fold that is too large for memory.
 
     rows    their overall indices, among the `total` of all workers
@@ -39,7 +39,7 @@ class Share(NamedTuple):
     rows: range
     total: int
     mean_weight: float
-    take: Callable[[Array], Part]
+    take: Callable[[Array], FoldRows]
     sample: Array
 
 
@@ -62,9 +62,9 @@ class Folds:
 
     def __init__(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[FoldRows],
         inputs: InputMap,
-        target: Target,
+        target: NetTarget,
         mean_weights: Sequence[float | None] | None = None,
     ) -> None:
         self.sizes = [len(part.labels) for part in parts]
@@ -117,7 +117,7 @@ class LargeFolds:
     the steps are the same however the rows are divided.
     """
 
-    def __init__(self, shares: Sequence[Share], inputs: InputMap, target: Target) -> None:
+    def __init__(self, shares: Sequence[FoldShard], inputs: InputMap, target: NetTarget) -> None:
         self._shares, self._inputs, self._target = shares, inputs, target
         self._total = max(share.total for share in shares)
         self._chunk_rows = max(1, _CHUNK_CELLS // (len(shares) * shares[0].sample.shape[1]))
@@ -161,11 +161,11 @@ def _chunks(total: int, n_chunks: int, key: np.uint64) -> Iterator[Array]:
         yield rows[np.argsort(uniforms(key, total + rows))]
 
 
-def _is_local(share: Share, rows: Array) -> Array:
+def _is_local(share: FoldShard, rows: Array) -> Array:
     return (rows >= share.rows.start) & (rows < share.rows.stop)
 
 
-def _relative_weights(part: Part, mean: float | None) -> Tensor:
+def _relative_weights(part: FoldRows, mean: float | None) -> Tensor:
     if part.weights is None:
         return torch.ones(len(part.labels), dtype=torch.float32)
     mean = part.weights.mean() if mean is None else mean

@@ -11,7 +11,7 @@ import torch
 
 from gradwood.nets.table.inputs import InputMap, Inputs
 from gradwood.nets.table.network import Network, Shape
-from gradwood.nets.table.targets import NET_TASKS, Target
+from gradwood.nets.table.targets import NET_TASKS, NetTarget
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import thread_count
 
@@ -19,10 +19,10 @@ PREDICT_BATCH_ROWS = 512  # so that a layer's outputs stay in the cache
 
 
 @dataclass(frozen=True)
-class Predictor:
+class NetPredictor:
     inputs: InputMap
     network: Network
-    target: Target
+    target: NetTarget
 
     def predict(self, x: Array, threads: int | None = None) -> Array:
         """Return (rows, outputs) float32: the mean over every fold and member."""
@@ -49,14 +49,14 @@ class Predictor:
     @classmethod
     def restore(
         cls, record: Mapping[str, Any], arrays: Mapping[str, Array], n_features: int
-    ) -> "Predictor":
+    ) -> "NetPredictor":
         """Rebuild a net from a file's contents. Damage raises ValueError or KeyError."""
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("the net holds numbers that are not finite")
         inputs = InputMap(*(arrays[f"inputs.{field.name}"] for field in fields(InputMap)))
         inputs.check(n_features)
         shape = msgspec.convert(record["shape"], Shape)
-        target = msgspec.convert(record["target"], Target)
+        target = msgspec.convert(record["target"], NetTarget)
         scale = [target.center, target.spread, *target.bounds]
         is_complete = record["target"].keys() >= {"center", "spread", "bounds", "quantiles"}
         if not (is_complete and target.task in NET_TASKS and np.isfinite(scale).all()):

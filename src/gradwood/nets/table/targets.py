@@ -16,7 +16,7 @@ _MAX_LOG_COUNT = 20.0  # over the mean; the exponential must not overflow
 
 
 @dataclass(frozen=True)
-class Target:
+class NetTarget:
     """The net learns (label - center) / spread. Margins are (folds, members, outputs, rows).
 
     Predictions stay within `bounds`, so that a net can't give a negative price, say.
@@ -37,7 +37,7 @@ class Target:
     @classmethod
     def learn(
         cls, task: str, labels: Array, weights: Array | None, quantiles: Sequence[float] = ()
-    ) -> "Target":
+    ) -> "NetTarget":
         mean = float(np.average(labels, weights=weights))
         variance = float(np.average((labels - mean) ** 2, weights=weights))
         return cls.of(task, mean, variance, (labels.min(), labels.max()), quantiles)
@@ -50,7 +50,7 @@ class Target:
         variance: float,
         bounds: tuple[float, float],
         quantiles: Sequence[float],
-    ) -> "Target":
+    ) -> "NetTarget":
         if task in ("binary", "multiclass"):
             return cls(task)
         low, high = map(float, bounds)

@@ -13,12 +13,12 @@ from torch.nn import Module
 
 from gradwood.loop import Callback, CallbackContext, Schedule
 from gradwood.nets.config import TrainConfig
-from gradwood.nets.table.batches import Epoch, Folds, LargeFolds, Part, Share
+from gradwood.nets.table.batches import Epoch, FoldRows, Folds, FoldShard, LargeFolds
 from gradwood.nets.table.inputs import InputMap, Inputs
 from gradwood.nets.table.network import Network, Shape
 from gradwood.nets.table.optimizer import Optimizer
-from gradwood.nets.table.predictor import Predictor, using_threads
-from gradwood.nets.table.targets import Target
+from gradwood.nets.table.predictor import NetPredictor, using_threads
+from gradwood.nets.table.targets import NetTarget
 from gradwood.nets.trainer import Trainer
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
@@ -32,7 +32,7 @@ _AVERAGED_SHARE = 0.1  # of the steps so far
 
 
 @dataclass(frozen=True)
-class Recipe:
+class NetParams:
     members: int
     width: int
     depth: int
@@ -47,18 +47,18 @@ class Recipe:
 class TrainedNet(NamedTuple):
     """`held_out` has the predictions for each fold's held-out rows in turn, by that fold's net."""
 
-    predictor: Predictor
+    predictor: NetPredictor
     held_out: Array
     scores: list[float]
 
 
 def train(
-    training: Sequence[Part] | Sequence[Share],
-    held_out: Sequence[Part],
+    training: Sequence[FoldRows] | Sequence[FoldShard],
+    held_out: Sequence[FoldRows],
     categorical: Sequence[bool],
-    target: Target,
+    target: NetTarget,
     constant: Sequence[float],
-    recipe: Recipe,
+    recipe: NetParams,
     score: Callable[[Array], float],
     *,
     maximize: bool = False,
@@ -70,15 +70,15 @@ def train(
     """Train a net on each part of `training`, starting from the prediction `constant`.
 
     After each epoch, `score` judges predictions in the form of `TrainedNet.held_out`. The global
-    random streams are not used. Workers each bring their `Share`s, and all of `held_out`.
+    random streams are not used. Workers each bring their `FoldShard`s, and all of `held_out`.
     """
     train_folds: Folds | LargeFolds
-    if isinstance(first := training[0], Share):
+    if isinstance(first := training[0], FoldShard):
         inputs = InputMap.learn(first.sample, categorical, recipe.pieces)
-        train_folds = LargeFolds(cast(Sequence[Share], training), inputs, target)
+        train_folds = LargeFolds(cast(Sequence[FoldShard], training), inputs, target)
     else:
         inputs = InputMap.learn(first.x, categorical, recipe.pieces)
-        train_folds = Folds(cast(Sequence[Part], training), inputs, target)
+        train_folds = Folds(cast(Sequence[FoldRows], training), inputs, target)
     val_folds = Folds(held_out, inputs, target)
     sizes = recipe.members, recipe.width, recipe.depth, recipe.embedding
     network = Network(inputs, Shape(len(training), *sizes, len(constant)))
@@ -113,7 +113,7 @@ def train(
         trainer.train(recipe.epochs, batches, model, val_fn=val_fn, resume=resume)
         outputs = predictions(trainer.predict(val_folds.in_order))
     scores = history.metrics.get(SCORE, [])
-    return TrainedNet(Predictor(inputs, model.average, target), outputs, scores)
+    return TrainedNet(NetPredictor(inputs, model.average, target), outputs, scores)
 
 
 def _trapezoid_schedule(peak: float, steps: int) -> Callable[[int], float]:

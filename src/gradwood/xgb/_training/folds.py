@@ -110,6 +110,7 @@ class FoldBoosting(loop.Trainable):
     """All folds, a round at a time. The loop sees their mean scores."""
 
     kind = "trees"
+    step_is_atomic = True
 
     def __init__(
         self, packs: Sequence[CVPack], objective: Objective | None, metric: CustomMetric | None
