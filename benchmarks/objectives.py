@@ -13,7 +13,7 @@ import warnings
 import numpy as np
 import xgboost
 
-from gradwood.boost.objectives import get_objective
+from gradwood.boost.objectives.table import get_objective
 from gradwood.metrics import Labels, get_metric
 
 ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 200_000
@@ -41,7 +41,7 @@ def measure(name, parameters, distinct, query_size):
     y = rng.integers(distinct, size=ROWS).astype(np.float32)
     groups = np.append(np.arange(0, ROWS, query_size), ROWS) if query_size else None
     labels, objective = Labels(y, groups=groups), get_objective(name, parameters)
-    margin = rng.standard_normal((objective.n_outputs(labels), ROWS), np.float32)
+    margin = rng.standard_normal((objective.n_outputs(labels.n_targets), ROWS), np.float32)
     out = np.empty((*margin.shape, 2), np.float32)
     metric = get_metric(objective.default_metric, parameters)
     gradients = per_row(lambda: objective.gradients(margin, labels, out))

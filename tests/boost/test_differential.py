@@ -11,7 +11,7 @@ from scipy import sparse
 
 import gradwood as gw
 from gradwood.boost.learner import model_of
-from gradwood.boost.objectives import OBJECTIVES
+from gradwood.boost.objectives.table import OBJECTIVES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -87,7 +87,7 @@ def assert_agree(xgboost, ours, theirs, table, booster):
         asked[Kind.CONTRIBUTION] = {"pred_contribs": True}
     for kind, options in asked.items():
         expected = theirs.predict(their_data, **options)
-        if kind == Kind.VALUE and "quantile_loss_param" in model_of(ours).objective_parameters:
+        if kind == Kind.VALUE and "quantile_loss_param" in model_of(ours).objective_state:
             expected = np.sort(expected)  # XGBoost does so itself from 3.4
         found = ours.predict(our_data, kind)
         np.testing.assert_allclose(found, expected, 1e-5, 1e-5, err_msg=kind.name, strict=True)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from trees.random_trees import N_FEATURES, random_tree
 
+from gradwood.boost.formats.table import decode_model
 from gradwood.boost.formats.xgboost.dump import FeatureMap, dump_model
-from gradwood.boost.formats.xgboost.model_file import decode_model
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import BoostedModel, FeatureInfo
+from gradwood.boost.model.tree_ensemble import TreeEnsemble
 from gradwood.runtime.errors import GradwoodError
 
 DOT_OPTIONS = {
@@ -32,7 +33,7 @@ def trained(xgboost, params, n_targets=1, **described):
 
 def one_tree(n_leaves, **options):
     tree = random_tree(np.random.default_rng(0), n_leaves, **options)
-    return ModelData(n_features=N_FEATURES, trees=[tree])
+    return BoostedModel(TreeEnsemble([tree]), features=FeatureInfo(N_FEATURES))
 
 
 @pytest.mark.parametrize("with_stats", [False, True])
@@ -65,7 +66,7 @@ def test_with_a_feature_map_from_a_file(xgboost, tmp_path, name, format):
 
 def test_names_stay_text():
     name = 'a" ]\n9 [ label=\\N\t&lt; inf\\'
-    model = replace(one_tree(2), feature_names=[name] * N_FEATURES)
+    model = replace(one_tree(2), features=FeatureInfo(N_FEATURES, [name] * N_FEATURES))
     assert json.loads(dump_model(model, format="json")[0])["split"] == name
     assert len(dump_model(model)[0].splitlines()) == 3
     options = {"leaf_node_params": {"x] y": name}}
@@ -81,7 +82,7 @@ def test_a_tree_deeper_than_python_s_stack_is_dumped():
 
 
 def test_infinite_thresholds_are_read_back_from_json():
-    model = replace(one_tree(2), feature_types=["int"] * N_FEATURES)
+    model = replace(one_tree(2), features=FeatureInfo(N_FEATURES, types=["int"] * N_FEATURES))
     model.trees[0].nodes[["threshold", "set_size"]][0] = -np.inf, 0
     assert json.loads(dump_model(model, format="json")[0])["split_condition"] == -np.inf
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gradwood import GradwoodError
-from gradwood.boost.engine.gblinear import LinearSettings, LinearTrainer, add_margins, contributions
+from gradwood.boost.engine.gblinear import LinearSettings, LinearTrainer
+from gradwood.boost.model.linear import LinearModel
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.counter_rng import key_for
 
@@ -29,7 +30,7 @@ def fit(x, y, settings, rounds, threads=1):
     trainer, weights = LinearTrainer(x), np.zeros((7, 2), np.float32)
     for i in range(rounds):
         margin = np.zeros_like(y)
-        add_margins(weights, x, margin, threads)
+        LinearModel(weights).add_margins(x, margin, threads=threads)
         pairs = np.stack([(margin - y).T, np.ones_like(y.T)], axis=-1)
         change = trainer.update(weights, pairs, len(y), settings, key_for(i), threads)
     return weights, change
@@ -86,8 +87,10 @@ def test_every_form_predicts_the_same_bits(columns):
     found = np.ones((3, len(x), 2), np.float32)
 
     for form, out in zip((x, np.asfortranarray(x), sparse(x)), found, strict=True):
-        add_margins(weights, form, out)
-        np.testing.assert_allclose(contributions(weights, form).sum(axis=2), out - 1, atol=1e-5)
+        LinearModel(weights).add_margins(form, out)
+        np.testing.assert_allclose(
+            LinearModel(weights).contributions(form).sum(axis=2), out - 1, atol=1e-5
+        )
 
     assert (found == found[0]).all()
     expected = np.nan_to_num(x) @ weights[:columns] + weights[-1] + 1

@@ -15,10 +15,12 @@ import pytest
 from trees.random_trees import N_FEATURES, random_rows, random_tree
 
 from gradwood import xgb
+from gradwood.boost.formats.table import decode_model, encode_model
 from gradwood.boost.formats.xgboost import ubjson
 from gradwood.boost.formats.xgboost.dump import dump_model
-from gradwood.boost.formats.xgboost.model_file import decode_model, encode_model
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.linear import LinearModel
+from gradwood.boost.model.model import BoostedModel, FeatureInfo
+from gradwood.boost.model.tree_ensemble import TreeEnsemble
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.predict import simd
 from gradwood.trees.predict.simd_plan import plan_sweep
@@ -37,25 +39,23 @@ def random_model(kind="plain", n_leaves=12):
     if "pruned" in kind:
         trees[0].nodes["left"][1:3] = LEAF
         trees[0].values[1:3] = 0.25
-    model = ModelData(
-        n_features=N_FEATURES,
+    layout = ([0, 0, 0, 0], [0, 1, 2, 3, 4]) if width == 2 else ([0, 1, 0, 1], [0, 2, 4])
+    model = BoostedModel(
+        TreeEnsemble(trees, *layout, scales=[1.0, 0.5, 0.25, 2.0] if kind == "dart" else None),
+        features=FeatureInfo(N_FEATURES, types=TYPES),
         n_targets=2,
         base_score=np.float32([0.1, -2e-7]),
-        objective_parameters={"reg_loss_param": {"scale_pos_weight": "1"}},
-        trees=trees,
-        tree_outputs=[0, 0, 0, 0] if width == 2 else [0, 1, 0, 1],
-        round_bounds=[0, 1, 2, 3, 4] if width == 2 else [0, 2, 4],
-        feature_types=TYPES,
+        objective_state={"reg_loss_param": {"scale_pos_weight": "1"}},
     )
-    if kind == "dart":
-        return replace(model, booster="dart", tree_scales=[1.0, 0.5, 0.25, 2.0])
     if kind == "linear":
         model.base_score[1] = model.base_score[0]  # the only one that XGBoost's gblinear reads
         weights = rng.standard_normal((N_FEATURES + 1, 2), np.float32)
-        return replace(
-            model, booster="gblinear", linear_weights=weights, linear_rounds=3, feature_types=[]
-        )
+        return replace(model, body=LinearModel(weights, 3), features=FeatureInfo(N_FEATURES))
     return model
+
+
+def forest_of(model):
+    return model.body.scorer(model.n_outputs, model.n_features)
 
 
 def margins(model, x):
@@ -65,9 +65,9 @@ def margins(model, x):
     elif model.objective == "count:poisson":
         base = np.log(base)
     out = np.tile(base, (len(x), 1))
-    if model.booster == "gblinear":
-        return out + np.nan_to_num(x) @ model.linear_weights[:-1] + model.linear_weights[-1]
-    model.forest().add_margins(x, out)
+    if model.body.booster == "gblinear":
+        return out + np.nan_to_num(x) @ model.body.weights[:-1] + model.body.weights[-1]
+    forest_of(model).add_margins(x, out)
     return out
 
 
@@ -106,14 +106,14 @@ def test_xgboost_reads_our_files_and_we_read_its_copy(xgboost, kind, format):
     assert encode_model(decode_model(content), format) == content
 
     booster = xgboost.Booster(model_file=bytearray(content))
-    data = xgboost.DMatrix(x, feature_types=model.feature_types or None, enable_categorical=True)
+    data = xgboost.DMatrix(x, feature_types=model.features.types or None, enable_categorical=True)
     assert booster.num_boosted_rounds() == model.n_rounds
     np.testing.assert_allclose(booster.predict(data), expected, atol=1e-5)
     singly = [booster.predict(data.slice([row]))[0] for row in range(20)]
     np.testing.assert_allclose(singly, expected[:20], atol=1e-5)
     np.testing.assert_array_equal(margins(decode_model(booster.save_raw(format)), x), expected)
     if kind in ("plain", "pruned", "dart"):
-        forest = model.forest()
+        forest = forest_of(model)
         np.testing.assert_array_equal(booster.predict(data, pred_leaf=True), forest.leaves(x))
         theirs = booster.predict(data, pred_contribs=True)
         np.testing.assert_allclose(forest.contributions(x)[..., :-1], theirs[..., :-1], atol=1e-5)
@@ -126,25 +126,25 @@ def test_every_float32_keeps_its_bits(xgboost, format):
         bits.view(np.float32), np.float32([0, -0.0, 1, 1e15, 1e16, 1e-45, 7.038531e-26])
     ]
     weights = np.r_[weights[~np.isnan(weights)], np.float32([np.inf, -np.inf])][:, None]
-    model = replace(random_model("linear"), n_targets=1, base_score=[0], feature_types=[])
+    model = replace(random_model("linear"), n_targets=1, base_score=[0])
     content = encode_model(
-        replace(model, n_features=len(weights) - 1, linear_weights=weights), format
+        replace(model, features=FeatureInfo(len(weights) - 1), body=LinearModel(weights)), format
     )
-    assert decode_model(content).linear_weights.tobytes() == weights.tobytes()
+    assert decode_model(content).body.weights.tobytes() == weights.tobytes()
     theirs = xgboost.Booster(model_file=bytearray(content)).save_raw("ubj")
-    assert decode_model(theirs).linear_weights.tobytes() == weights.tobytes()
+    assert decode_model(theirs).body.weights.tobytes() == weights.tobytes()
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_text_survives(xgboost, format):
     names = ["größe", 'a"b', "C:\\users", "tab\there", "日本語/🌳", "line\nbreak\x08"]
     attributes = {"note é": '{"x": "\\u00e9"}'}
-    model = replace(random_model(), feature_names=names, attributes=attributes)
+    model = replace(random_model(), features=FeatureInfo(6, names, TYPES), attributes=attributes)
     loaded = decode_model(encode_model(model, format))
-    assert (loaded.feature_names, loaded.attributes) == (names, attributes)
+    assert (loaded.features.names, loaded.attributes) == (names, attributes)
     booster = xgboost.Booster(model_file=bytearray(encode_model(model, format)))
     assert (booster.feature_names, booster.attributes()) == (names, attributes)
-    assert decode_model(booster.save_raw(format)).feature_names[:5] == names[:5]
+    assert decode_model(booster.save_raw(format)).features.names[:5] == names[:5]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -171,8 +171,11 @@ def test_category_names_are_kept_as_xgboost_keeps_them(xgboost, format):
     data = xgboost.DMatrix(pd.DataFrame(columns), np.arange(27) % 3, enable_categorical=True)
     theirs = xgboost.train({}, data, 2)
     model = decode_model(theirs.save_raw(format))
-    assert model.categories[:2] == [words, None]
-    assert [names.tolist() for names in model.categories[2:]] == [[3, 5, 200], [-(2**40), 7]]
+    assert model.features.categories[:2] == [words, None]
+    assert [names.tolist() for names in model.features.categories[2:]] == [
+        [3, 5, 200],
+        [-(2**40), 7],
+    ]
     again = xgboost.Booster(model_file=bytearray(encode_model(model, format)))
     cats = [json.loads(each.save_raw("json"))["learner"] for each in (again, theirs)]
     assert len({str(each["gradient_booster"]["model"]["cats"]) for each in cats}) == 1
@@ -225,7 +228,7 @@ def test_darts_weights_are_found_in_each_releases_place():
     weights, forest = {"weight_drop": dart["weight_drop"]}, dart["gbtree"]
     for layout in forest | weights, forest | {"model": forest["model"] | weights}:
         document["learner"]["gradient_booster"] = layout
-        assert decode_model(json.dumps(document).encode()).tree_scales == model.tree_scales
+        assert decode_model(json.dumps(document).encode()).body.scales == model.body.scales
 
 
 class Trap:
@@ -311,7 +314,9 @@ def test_damage_is_named_and_takes_no_memory(path, value, message):
     ("name", "message"), [("num_target", "too few for"), ("num_feature", "disagrees with")]
 )
 def test_a_size_that_the_trees_contradict_is_refused(name, message):
-    document = json.loads(encode_model(replace(random_model(), feature_types=[]), "json"))
+    document = json.loads(
+        encode_model(replace(random_model(), features=FeatureInfo(N_FEATURES)), "json")
+    )
     sizes = {name: "1000000", "base_score": "0.5"}
     document["learner"]["learner_model_param"] |= sizes
     with pytest.raises(GradwoodError, match=f"{message} .* 1000000"):
@@ -324,7 +329,10 @@ def small_model(kind):
     trees = [tree._replace(nodes=tree.nodes.copy()) for tree in model.trees]
     for tree in trees:
         tree.nodes["set_size"] = np.minimum(tree.nodes["set_size"], 2)
-    return replace(model, trees=trees, categories=[None] * 4 + [["a", "é"], np.int16([3, 1])])
+    features = replace(model.features, categories=[None] * 4 + [["a", "é"], np.int16([3, 1])])
+    return replace(
+        model, body=replace(model.body, trees=trees) if trees else model.body, features=features
+    )
 
 
 def is_refused_or_works(content):
@@ -338,7 +346,7 @@ def is_refused_or_works(content):
         decode_model(encode_model(model, "ubj"))
         dump_model(model, with_stats=True, format="json")
         if model.trees and model.n_features * model.n_outputs < 1000:
-            forest, x = model.forest(), random_rows(np.random.default_rng(0), 3)
+            forest, x = forest_of(model), random_rows(np.random.default_rng(0), 3)
             walked, swept = np.zeros((2, 3 * model.n_outputs), np.float32)
             forest.add_margins(x, walked)
             plan = plan_sweep(forest._flat, model.n_outputs)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gradwood import GradwoodError
-from gradwood.boost.objectives import OBJECTIVES, get_objective
+from gradwood.boost.objectives.table import OBJECTIVES, get_objective
 from gradwood.metrics import Labels, get_metric
 from gradwood.runtime.counter_rng import key_for
 
@@ -87,7 +87,7 @@ def sample(kind, weighted=True, repeats=1):
 
 
 def margins(objective, labels):
-    shape = (objective.n_outputs(labels), labels.n_rows)
+    shape = (objective.n_outputs(labels.n_targets), labels.n_rows)
     return np.random.default_rng(1).uniform(-0.9, 2, shape).astype(np.float32)
 
 
@@ -287,7 +287,7 @@ def test_agrees_with_xgboost(request, xgboost, name, kind, parameters, weighted)
         score = metric(objective.transform_for_metrics(margin.T), labels)
         assert (metric.name, score) == (printed, pytest.approx(float(value), rel=1e-5))
 
-    blocks = objective.file_parameters()
+    blocks = objective.saved_state()
     assert {"name", *blocks} == set(saved["objective"])
     theirs = {
         k: v
@@ -295,7 +295,7 @@ def test_agrees_with_xgboost(request, xgboost, name, kind, parameters, weighted)
         if type(block) is dict
         for k, v in block.items()
     }
-    assert get_objective(name, theirs).file_parameters() == blocks
+    assert get_objective(name, theirs).saved_state() == blocks
 
     if objective.default_max_delta_step == 0:  # or else its leaves are clipped
         expected = xgboost_gradients(xgboost, name, parameters, labels, margin)
@@ -317,7 +317,7 @@ def test_position_bias_is_learned_as_xgboost_learns_it(xgboost):
     for _ in range(3):
         gradients(objective, margin, labels)
 
-    saved = objective.file_parameters()
+    saved = objective.saved_state()
     for key in ("ti+", "tj-"):
         expected = json.loads(model.save_raw("json"))["learner"]["objective"][key]
         np.testing.assert_allclose(saved[key], expected, rtol=1e-4)

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from gradwood import xgb
+from gradwood.boost.formats.table import encode_model
 from gradwood.boost.formats.xgboost.compatibility import with_one_base_score
-from gradwood.boost.formats.xgboost.model_file import encode_model
 from gradwood.boost.learner import learner_of, model_of
 from gradwood.boost.objectives.table import OBJECTIVES
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import gradwood as gw
+from gradwood.boost.param_types import as_text
 from gradwood.boost.params.table import PARAMETERS, markdown_tables, parse_parameters
-from gradwood.boost.params.types import as_text
 
 
 def test_the_docs_hold_the_current_table():

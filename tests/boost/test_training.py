@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import gradwood as gw
 from gradwood import loop
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.tree_ensemble import TreeEnsemble
 
 BOOSTERS = {
     "gbtree": {"subsample": 0.6},
@@ -115,7 +115,7 @@ def test_a_custom_objective_and_metric_see_margins():
 
 
 def test_a_round_never_goes_back_over_earlier_trees(monkeypatch):
-    monkeypatch.delattr(ModelData, "forest")
+    monkeypatch.delattr(TreeEnsemble, "scorer")
     learner, _ = run("gbtree", 20, metric=lambda values, data: ("mean", values.mean()))
     assert learner.boosted_rounds == 20
 

@@ -14,7 +14,7 @@ import numpy as np
 import gradwood as gw
 from gradwood import xgb
 from gradwood.boost.learner import model_of
-from gradwood.boost.objectives import OBJECTIVES
+from gradwood.boost.objectives.table import OBJECTIVES
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 from gradwood.trees.grow import state

@@ -1,6 +1,7 @@
 """The engine under both fronts: a model, its parameters, and a round at a time."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,26 +13,27 @@ from gradwood.boost.data.convert import read_features
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
 from gradwood.boost.data.match_columns import align, wrong_width
-from gradwood.boost.engine import dart, predict
+from gradwood.boost.engine import dart
+from gradwood.boost.engine.backend import backend_for
 from gradwood.boost.engine.ensemble import Ensemble
-from gradwood.boost.engine.predict import SUMS, VALUE
+from gradwood.boost.engine.predict import SUMS, VALUE, finish
 from gradwood.boost.engine.round import CustomObjective, run_round
 from gradwood.boost.formats import io
+from gradwood.boost.formats.table import encode_model
 from gradwood.boost.formats.xgboost import config_file
 from gradwood.boost.formats.xgboost.dump import FeatureMap, dump_model
-from gradwood.boost.model.importance import feature_scores
-from gradwood.boost.model.model import ModelData
-from gradwood.boost.model.slicing import copy_model, slice_model
-from gradwood.boost.objectives import Task
+from gradwood.boost.model.model import BoostedModel, FeatureInfo
+from gradwood.boost.objectives.base import Task
 from gradwood.boost.params.resolved import Configuration, Context, GivenParameters
 from gradwood.boost.params.table import Arguments, as_pairs, warn_of_unknown
-from gradwood.boost.trainable import Boosting, CustomMetric, Evals, Objective
+from gradwood.boost.predictor import Predictor
+from gradwood.boost.trainable import Boosting, CustomMetric, Evals, RoundObjective
 from gradwood.metrics import Metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.workers import current
-from gradwood.trees.cuda import host_array, require_gpu
+from gradwood.trees.cuda import host_array
 
 _STATE_VERSION = 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -49,7 +51,7 @@ class Learner:
     __module__ = "gradwood"  # the name that pickles keep
 
     def __init__(self, params: Arguments | None = None, cache: Iterable[DMatrix] = ()) -> None:
-        self._ensemble = Ensemble(ModelData())
+        self._ensemble = Ensemble(BoostedModel())
         self._given = GivenParameters({}, {})
         self._latest: Configuration | None = None
         self._current: Configuration | None = None  # None until changed parameters are applied
@@ -59,11 +61,11 @@ class Learner:
         if expected:
             self._ensemble.adopt(expected[0])
 
-    def _install(self, model: ModelData, given: GivenParameters) -> None:
+    def _install(self, model: BoostedModel, given: GivenParameters) -> None:
         """Take a whole new model, or raise and keep the old one."""
         ensemble, configuration = Ensemble(model), Configuration(given.parsed)
         if configuration.objective.name == model.objective:
-            configuration.objective.restore(model.objective_parameters)
+            configuration.objective.restore(model.objective_state)
         ensemble.apply(configuration)
         self._ensemble, self._given = ensemble, given
         self._latest = self._current = configuration
@@ -133,7 +135,7 @@ class Learner:
         rounds: int,
         *,
         evals: Evals = (),
-        objective: Objective | None = None,
+        objective: RoundObjective | None = None,
         metric: CustomMetric | None = None,
         callbacks: Iterable[loop.Callback] = (),
         history: loop.MetricsTracker | None = None,
@@ -187,7 +189,7 @@ class Learner:
     def reset(self) -> None:
         """Free the margins and the buffers that are kept for training. The model stays."""
         with self._ensemble.lock:
-            self._ensemble.caches.clear()
+            self._ensemble.free_caches()
             self._ensemble.original = None
 
     # Prediction
@@ -217,22 +219,19 @@ class Learner:
         """
         dataset = dataset_of(data)
         configuration, ensemble = self._ready_for(dataset), self._ensemble
-        if configuration.on_gpu:  # even if kept margins could answer
-            require_gpu()
+        backend, threads = backend_for(configuration), configuration.threads
+        model, objective, predictor = ensemble.model, configuration.objective, None
         if training and configuration.drops and type in SUMS:
-            dropped = dart.dropped_trees(ensemble.model, configuration.values)
-            ensemble = Ensemble(dart.without(ensemble.model, dropped))
-            ensemble.base_margin = self._ensemble.base_margin
+            if kept := dart.without_dropped(model.tree_body, configuration.values):
+                predictor = Predictor(replace(model, body=kept), objective)
         elif type in SUMS and not (layer_begin or layer_end):
-            margin = ensemble.cached_margins(dataset, configuration.threads)
+            margin = ensemble.cached_margins(dataset, threads)
             if margin is not None:
-                return predict.finish(margin, configuration, type, strict_shape)
-        x = align(dataset.features, ensemble.model, ensemble.categories, validate_features).x
-        own = dataset.fields.get("base_margin")
-        values = predict.predict(
-            ensemble, configuration, x, own, type, layer_begin, layer_end, strict_shape
-        )
-        return host_array(values)
+                return finish(margin, objective, type, strict_shape, threads)
+        x = align(dataset.features, model.features, validate_features).x
+        start = dataset.fields.get("base_margin")
+        request = type, layer_begin, layer_end, strict_shape, threads
+        return host_array(backend.predict(predictor or ensemble.predictor(), x, start, *request))
 
     def inplace_predict(
         self,
@@ -248,21 +247,22 @@ class Learner:
     ) -> Array:
         """As `predict`, for an array, a sparse matrix or a frame."""
         configuration, ensemble = self._current or self._configuration(), self._ensemble
-        model = ensemble.model
+        expected = ensemble.model.features
         plain = x.__class__ is np.ndarray and x.ndim == 2 and missing != missing
         if plain and x.dtype is _FLOAT64 and len(x) == 1:
             x = x.astype(_FLOAT32)
         if not (plain and x.dtype is _FLOAT32 and x.flags.c_contiguous):
-            if model.n_features == 1 and isinstance(x, np.ndarray) and x.ndim == 1:
+            if expected.count == 1 and isinstance(x, np.ndarray) and x.ndim == 1:
                 x = x[:, None]
-            features = read_features(x, missing)
-            x = align(features, model, ensemble.categories, validate_features, narrow=False).x
-        if x.shape[1] != model.n_features:
-            raise wrong_width(model, x.shape[1])
+            x = align(read_features(x, missing), expected, validate_features, narrow=False).x
+        if x.shape[1] != expected.count:
+            raise wrong_width(expected, x.shape[1])
         if base_margin is not None:
             base_margin = field_checks.float_field("base_margin", base_margin, x.shape[0])
-        return predict.predict(
-            ensemble, configuration, x, base_margin, type, layer_begin, layer_end, strict_shape
+        predict, threads = backend_for(configuration).predict, configuration.threads
+        predictor = ensemble.predictor()
+        return predict(
+            predictor, x, base_margin, type, layer_begin, layer_end, strict_shape, threads
         )
 
     # The model
@@ -293,7 +293,7 @@ class Learner:
         self, importance_type: str = "weight", trees: Iterable[int] | None = None
     ) -> dict[int, Any]:
         """Map each used feature's index to its weight, gain, cover, total_gain or total_cover."""
-        return feature_scores(model_of(self), importance_type, trees)
+        return model_of(self).feature_scores(importance_type, trees)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Keep a value, as text, with the model. None removes it."""
@@ -315,32 +315,30 @@ class Learner:
 
     @property
     def feature_names(self) -> list[str] | None:
-        return list(self._ensemble.model.feature_names) or None
+        return list(self._ensemble.model.features.names) or None
 
     @feature_names.setter
     def feature_names(self, names: Sequence[str] | None) -> None:
         checked = field_checks.checked_names(names, self.num_features or None, forbidden="")
-        self._ensemble.model.feature_names = checked or []
-        self._ensemble.caches.clear()
+        self._ensemble.set_features(replace(self._ensemble.model.features, names=checked or []))
 
     @property
     def feature_types(self) -> list[str] | None:
-        return list(self._ensemble.model.feature_types) or None
+        return list(self._ensemble.model.features.types) or None
 
     @feature_types.setter
     def feature_types(self, types: Sequence[str] | None) -> None:
         checked = field_checks.checked_types(types, self.num_features or None)
-        self._ensemble.model.feature_types = checked or []
-        self._ensemble.caches.clear()
+        self._ensemble.set_features(replace(self._ensemble.model.features, types=checked or []))
 
     def get_categories(self) -> Categories:
         """Return the categories of the training frame."""
-        return Categories(self.feature_names, self._ensemble.categories)
+        return Categories(self.feature_names, self._ensemble.model.features.column_categories)
 
     def slice(self, begin: int = 0, end: int = 0, step: int = 1) -> "Learner":
         """Return a learner of rounds range(begin, end, step), where an end of 0 means all."""
         part = type(self)()
-        part._install(copy_model(slice_model(model_of(self), begin, end, step)), self._given)
+        part._install(model_of(self).slice(begin, end, step), self._given)
         return part
 
     def dump_model(
@@ -366,7 +364,7 @@ class Learner:
 
     def save_raw(self, format: str = "ubj") -> bytes:
         """Return the bytes that `save_model` writes."""
-        return io.model_bytes(model_of(self), format)
+        return encode_model(model_of(self), format)
 
     def load_model(self, source: io.Source) -> None:
         """Load from a path, a stream or bytes. The file's objective and base score replace ours."""
@@ -381,7 +379,7 @@ class Learner:
         """Share the trees, which never change, rather than write and read them as a pickle does."""
         other = type(self)()
         with self._ensemble.lock:
-            other._install(copy_model(model_of(self)), self._given)
+            other._install(model_of(self).copy(), self._given)
             other._ensemble.original = self._ensemble.original
         return other
 
@@ -395,19 +393,19 @@ class Learner:
             "version": _STATE_VERSION,
             "written": self._given.written,
             "parameters": self._given.parsed,
-            "model": io.model_bytes(model, "ubj") if model.n_features else None,
-            "original": original and io.model_bytes(original, "ubj"),
+            "model": encode_model(model, "ubj") if model.n_features else None,
+            "original": original and encode_model(original, "ubj"),
             "attributes": dict(model.attributes),
-            "feature_names": model.feature_names,
-            "feature_types": model.feature_types,
+            "feature_names": model.features.names,
+            "feature_types": model.features.types,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _STATE_VERSION:
             raise GradwoodError("This learner was saved by a newer gradwood. Upgrade to open it.")
         if state["model"] is None:
-            described = ("attributes", "feature_names", "feature_types")
-            model = copy_model(ModelData(**{name: state[name] for name in described}))
+            features = FeatureInfo(0, list(state["feature_names"]), list(state["feature_types"]))
+            model = BoostedModel(features=features, attributes=dict(state["attributes"]))
         else:
             model = io.read_model(state["model"])
         parsed = GivenParameters({}, {}).updated(state["parameters"]).parsed
@@ -418,18 +416,18 @@ class Learner:
 # For the packages above. These are functions so that users don't see them on a Learner.
 
 
-def learner_of(model: ModelData, params: Arguments) -> Learner:
+def learner_of(model: BoostedModel, params: Arguments) -> Learner:
     """Return a learner that predicts with a copy of `model`, or trains on from it."""
     learner = Learner()
-    learner._install(copy_model(model), learner._given.for_model(model))
+    learner._install(model.copy(), learner._given.for_model(model))
     learner.set_params(params)
     return learner
 
 
-def model_of(learner: Learner) -> ModelData:
+def model_of(learner: Learner) -> BoostedModel:
     """Return the model as plain data, to read but not to change."""
     objective, model = learner._configuration().objective, learner._ensemble.model
-    model.objective_parameters = objective.file_parameters()
+    model.objective_state = objective.saved_state()
     return model
 
 

@@ -1,6 +1,6 @@
 """Boosting under the shared loop: an epoch is a round."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,7 @@ from gradwood import loop
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
 from gradwood.boost.engine.predict import MARGIN, VALUE
-from gradwood.boost.params.resolved import INCIDENTAL
-from gradwood.boost.params.types import as_text
+from gradwood.boost.params.identity import INCIDENTAL, as_texts, differences
 from gradwood.loop.callbacks.monitor import declared_direction
 from gradwood.metrics import METRICS
 from gradwood.runtime.arrays import Array
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from gradwood.boost.learner import Learner
 
 #: Takes the round, the margins and the matrix; returns gradients and hessians.
-Objective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
+RoundObjective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
 #: Takes predictions (margins under a custom objective) and the matrix; returns a pair of a name
 #: and a value, or a list of them. Under several workers it gets all their rows, without features.
 CustomMetric = Callable[[Array, DMatrix], Any]
@@ -44,7 +43,7 @@ class Boosting(loop.Trainable):
         learner: "Learner",
         data: DMatrix,
         evals: Evals = (),
-        objective: Objective | None = None,
+        objective: RoundObjective | None = None,
         metric: CustomMetric | None = None,
     ) -> None:
         self.learner, self.data = learner, data
@@ -53,7 +52,7 @@ class Boosting(loop.Trainable):
         names = [name for _, name in self.evals]
         if len(set(names)) < len(names):
             raise GradwoodError(f"Evaluation sets need different names, and these are {names}.")
-        self._first_parameters = _as_texts(learner.parameters)
+        self._first_parameters = as_texts(learner.parameters)
         self._gathered: dict[tuple[Dataset, int], DMatrix] = {}
         self._custom_names: set[str] = set()
         #: The latest round's (set, metric, value), in order.
@@ -134,28 +133,28 @@ class Boosting(loop.Trainable):
         return None if entry is None else entry.maximize
 
     def snapshot(self) -> dict[str, Any]:
-        return self.learner._ensemble.bookmark()
+        return self.learner._ensemble.model.body.snapshot()
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self.learner._ensemble.return_to(snapshot)
+        ensemble = self.learner._ensemble
+        with ensemble.lock:
+            ensemble.set_body(ensemble.model.body.restored(snapshot))
 
     def state_dict(self) -> dict[str, Any]:
         state = self.learner.__getstate__()
         return {
-            "learner": state | {"written": _as_texts(state["parameters"])},
+            "learner": state | {"written": as_texts(state["parameters"])},
             "first_parameters": self._first_parameters,
             "data": self._fingerprints,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        ours, saved = self._fingerprints, state["data"]
-        for part in {**ours, **saved}:
-            if ours.get(part) != saved.get(part):
-                raise GradwoodError(f"It was written for other data: the {part} differs.")
+        for part in differences(self._fingerprints, state["data"]):
+            raise GradwoodError(f"It was written for other data: the {part} differs.")
         given, first = self._first_parameters, state["first_parameters"]
         last = state["learner"]["written"]  # a schedule may have changed them since
-        for name in sorted({*given, *first}.difference(INCIDENTAL)):
-            if given.get(name) not in (first.get(name), last.get(name, first.get(name))):
+        for name in sorted(differences(given, first)):
+            if name not in last or given.get(name) != last[name]:
                 raise GradwoodError(
                     f"It was written with {name}={first.get(name) or 'unset'}, and this run has "
                     f"{name}={given.get(name) or 'unset'}. Use the same parameters."
@@ -173,7 +172,3 @@ class Boosting(loop.Trainable):
             found[f"size of the {name} set"] = parts.pop("size")
             found |= {f"checksum of the {name} set's {part}": str(parts[part]) for part in parts}
         return found
-
-
-def _as_texts(parameters: Mapping[str, Any]) -> dict[str, str]:
-    return {name: as_text(value) for name, value in parameters.items()}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gradwood.boost.data.dmatrix import DMatrix
+from gradwood.boost.folds import FoldBoosting
 from gradwood.boost.learner import metrics_of
 from gradwood.boost.params.table import Arguments, as_pairs
 from gradwood.boost.trainable import Boosting
@@ -21,7 +22,7 @@ from gradwood.xgb._core.matrices import QuantileDMatrix
 from gradwood.xgb._core.positional import tolerate_positional
 from gradwood.xgb._core.tree_table import has_pandas
 from gradwood.xgb._training.adapter import Callbacks
-from gradwood.xgb._training.folds import CVPack, FoldBoosting, PackedBooster, split_rows, take_fold
+from gradwood.xgb._training.folds import CVPack, PackedBooster, split_rows, take_fold
 from gradwood.xgb.callback import EvalsLog
 from gradwood.xgb.objective import Objective, PlainObjective, with_round
 
@@ -128,10 +129,14 @@ def cv(
         packs.append(CVPack(fold_train, fold_test, [*own.items(), ("eval_metric", metrics)]))
 
     objective = None if obj is None else with_round(obj)
+
+    def boosting(fold: CVPack) -> Boosting:
+        return Boosting(fold.bst.learner, fold.dtrain, fold.watchlist, objective, custom_metric)
+
     packed = hooks.run(
         PackedBooster(packs),
         num_boost_round,
-        lambda model: FoldBoosting(model.cvfolds, objective, custom_metric),
+        lambda model: FoldBoosting([boosting(fold) for fold in model.cvfolds]),
     )
     best = packed.attr("best_iteration")
     end = int(best) + 1 if hooks.stopped_early and best is not None else None

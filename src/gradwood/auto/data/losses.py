@@ -11,7 +11,7 @@ from gradwood.auto.data.baseline import Baseline, quantile
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.options.tasks import TASKS
 from gradwood.boost.data.dmatrix import DMatrix
-from gradwood.boost.trainable import Objective
+from gradwood.boost.trainable import RoundObjective
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -126,7 +126,7 @@ class Loss:
         return replace(rows, weights=rows.column(relative, np.float64))
 
     @property
-    def gradients(self) -> Objective | None:
+    def gradients(self) -> RoundObjective | None:
         """The custom objective, if one is needed."""
         return self._squared_log_error if self.metric == "rmsle" and self.start else None
 

@@ -13,9 +13,9 @@ from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.gw_file import Contents, encoding_to_json
 from gradwood.auto.model.trees import Trees
 from gradwood.auto.options.output_paths import refuse_table_name
+from gradwood.boost.formats.table import encode_model
 from gradwood.boost.formats.xgboost.compatibility import with_one_base_score
-from gradwood.boost.formats.xgboost.model_file import encode_model
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import atomic_writer, is_stream, locked
 from gradwood.runtime.naming import existing_names, free_name
@@ -54,7 +54,9 @@ def export(
         content = to_onnx(forest.data, forest.link, forest.base_margin())
     else:
         # With no names in the file, XGBoost takes the plain matrix that `transform` gives.
-        unnamed = replace(forest.data, feature_names=[], categories=[])
+        unnamed = replace(
+            forest.data, features=replace(forest.data.features, names=[], categories=[])
+        )
         content = encode_model(with_one_base_score(unnamed), "json" if suffix == ".json" else "ubj")
     names = [feature.name for feature in contents.encoding.schema.features]
     encoding = {
@@ -78,29 +80,27 @@ def export(
     return path, beside
 
 
-def _in_the_labels_terms(data: ModelData, encoding: Encoding) -> ModelData:
+def _in_the_labels_terms(data: BoostedModel, encoding: Encoding) -> BoostedModel:
     """Return a forest that gives the second class's probability, or the target with its offset."""
     if not encoding.positive:
         trees = [tree._replace(values=-tree.values, weights=-tree.weights) for tree in data.trees]
-        return replace(data, trees=trees, base_score=1 - data.base_score)
+        return replace(
+            data, body=replace(data.tree_body, trees=trees), base_score=1 - data.base_score
+        )
     if not encoding.offset:
         return data
     # A last round of single leaves. Were it the base score, float32 would lose each tree's part.
-    last = range(data.round_bounds[-2], data.round_bounds[-1])
-    outputs, trees = [data.tree_outputs[index] for index in last], []
+    body = data.tree_body.copy()
+    last = range(body.round_bounds[-2], body.round_bounds[-1])
+    outputs, trees = [body.outputs[index] for index in last], []
     node = np.zeros(1, NODE)
     node["left"], node["right"], node["cover"] = LEAF, LEAF, 1
     for place, index in enumerate(last):
         is_last = outputs[place] not in outputs[place + 1 :]
         value = np.full_like(data.trees[index].values[:1], encoding.offset * is_last)
         trees.append(Tree(node, value, value, np.empty(0, np.int32)))
-    return replace(
-        data,
-        trees=data.trees + trees,
-        tree_outputs=data.tree_outputs + outputs,
-        round_bounds=[*data.round_bounds, len(data.trees) + len(trees)],
-        tree_scales=data.tree_scales and data.tree_scales + [1.0] * len(trees),
-    )
+    body.append_round(trees, outputs, [])
+    return replace(data, body=body)
 
 
 def _beside(path: Path) -> Path:

@@ -258,7 +258,7 @@ def load(path: StrPath, *, threads: int | None = None, by_position: bool = False
 
 def _is_nameless(contents: gw_file.Contents) -> bool:
     trees = contents.members.trees
-    return trees is not None and contents.training is None and not trees.data.feature_names
+    return trees is not None and contents.training is None and not trees.data.features.names
 
 
 def training_report(model: Model) -> Report:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradwood import __version__
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.trees.tree import LEAF, Tree
@@ -14,18 +14,19 @@ from gradwood.trees.tree import LEAF, Tree
 _LINKS = {"identity": "Identity", "sigmoid": "Sigmoid", "softmax": "Softmax", "exp": "Exp"}
 
 
-def to_onnx(data: ModelData, link: str | None, base_margin: Array) -> bytes:
+def to_onnx(data: BoostedModel, link: str | None, base_margin: Array) -> bytes:
     """Return a graph from `features` (rows, features) to `prediction` and `margin`."""
     if not data.trees or link is None:
         raise GradwoodError(
-            f"This model ({data.booster}, {data.objective}, {len(data.trees)} trees) has no ONNX "
-            "form. Use --format xgboost."
+            f"This model ({data.body.booster}, {data.objective}, {len(data.trees)} trees) has no "
+            "ONNX form. Use --format xgboost."
         )
     onnx = import_extra("onnx", "onnx", "Exporting to ONNX")
+    body = data.tree_body
     helper, floats = onnx.helper, onnx.TensorProto.FLOAT
     lists: dict[str, list[Any]] = defaultdict(list)
-    for index, (tree, output) in enumerate(zip(data.trees, data.tree_outputs, strict=True)):
-        _add_tree(lists, index, tree, output, data.tree_scales[index] if data.tree_scales else 1)
+    for index, (tree, output) in enumerate(zip(data.trees, body.outputs, strict=True)):
+        _add_tree(lists, index, tree, output, body.scales[index] if body.scales else 1)
     nodes = [
         helper.make_node(
             "TreeEnsembleRegressor",

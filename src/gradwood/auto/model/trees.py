@@ -8,10 +8,10 @@ import numpy as np
 from gradwood.auto.model.derived import Derived
 from gradwood.boost.data.dmatrix import BorrowedMatrix
 from gradwood.boost.engine.predict import PredictionType
-from gradwood.boost.formats.xgboost.model_file import decode_model, encode_model
+from gradwood.boost.formats.table import decode_model, encode_model
 from gradwood.boost.learner import learner_of
-from gradwood.boost.model.model import ModelData
-from gradwood.boost.objectives import get_objective
+from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.objectives.table import get_objective
 from gradwood.matrix.forms import Matrix
 from gradwood.runtime.arrays import Array
 
@@ -29,7 +29,7 @@ class Trees:
     Its methods take the schema's matrix, add the derived features, and answer in its terms.
     """
 
-    def __init__(self, data: ModelData, threads: int | None) -> None:
+    def __init__(self, data: BoostedModel, threads: int | None) -> None:
         self.data = data
         self.threads = threads
         self.derived = Derived()

@@ -8,9 +8,8 @@ from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.trees import Trees
 from gradwood.auto.options.log import note
 from gradwood.auto.options.tasks import TASKS
-from gradwood.boost.data.cut_names import LOST, are_cut, completed
-from gradwood.boost.model.model import ModelData
-from gradwood.boost.model.slicing import slice_model
+from gradwood.boost.formats.xgboost.cut_names import LOST, are_cut, completed
+from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables import Label, Schema, Table
 from gradwood.tables.values.wording import listed
@@ -27,19 +26,19 @@ def from_xgboost(content: bytes, name: str, threads: int | None) -> tuple[Encodi
         raise GradwoodError(f"{name} is damaged: its attributes are not valid ({error}).") from None
     if 0 <= best < data.n_rounds - 1 and data.trees:
         if estimator:  # which predicts with its best round, unlike a Booster
-            trees = Trees(slice_model(data, 0, best + 1, 1), threads)
+            trees = Trees(data.slice(0, best + 1), threads)
         else:
             note([f"All rounds of {name} are used, as by Booster.predict, though {best} was best."])
-    names = data.feature_names or [f"f{index}" for index in range(data.n_features)]
+    names = data.features.names or [f"f{index}" for index in range(data.n_features)]
     categories = {
         feature: list(values)
-        for feature, values in zip(names, data.categories, strict=False)
+        for feature, values in zip(names, data.features.categories, strict=False)
         if values is not None
     }
     return Encoding(Schema.for_features(names, categories), label), trees
 
 
-def _label(data: ModelData, classes: Any) -> Label:
+def _label(data: BoostedModel, classes: Any) -> Label:
     """`classes` are an estimator's own labels, if it has any."""
     task = next((task for task in TASKS if data.objective in TASKS[task].objectives), "regression")
     if data.n_classes:

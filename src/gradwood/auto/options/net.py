@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gradwood.boost.params.types import number, whole
+from gradwood.boost.param_types import integer, number
 from gradwood.runtime.errors import GradwoodError
 
 NET_KINDS = {
-    "net_members": whole(1, 64),
-    "net_width": whole(1, 2048),
-    "net_depth": whole(1, 8),
-    "net_embedding": whole(1, 64),
-    "net_pieces": whole(0, 256),
-    "net_epochs": whole(1),
-    "net_patience": whole(1),
-    "net_batch_size": whole(1),
+    "net_members": integer(1, 64),
+    "net_width": integer(1, 2048),
+    "net_depth": integer(1, 8),
+    "net_embedding": integer(1, 64),
+    "net_pieces": integer(0, 256),
+    "net_epochs": integer(1),
+    "net_patience": integer(1),
+    "net_batch_size": integer(1),
     "net_learning_rate": number(0, 1, above=True),
     "net_weight_decay": number(0, 1),
 }

@@ -10,8 +10,8 @@ from gradwood.auto.data import exact_sums, losses
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.options.net import NET_KINDS, check_changes
 from gradwood.auto.options.tasks import TASKS, check_task, metric_name
+from gradwood.boost.param_types import FLAG, ParameterType, integer, number
 from gradwood.boost.params.table import PARAMETERS, parse_parameters
-from gradwood.boost.params.types import FLAG, Kind, number, whole
 from gradwood.matrix.row_view import RowView
 from gradwood.runtime.errors import GradwoodError, import_extra, suggest
 from gradwood.tables import Feature, Label
@@ -24,13 +24,13 @@ _FOLDS = 5
 _MAX_FOLDED_ROWS, _MAX_FOLDED_CELLS = 150_000, 30_000_000
 
 # These are not the engine's, so its table lacks them. The aliases are XGBoost's.
-_OWN_KINDS: dict[str, Kind] = {
-    "rounds": whole(1),
-    "patience": whole(1),
-    "folds": whole(1, 100),
+_OWN_KINDS: dict[str, ParameterType] = {
+    "rounds": integer(1),
+    "patience": integer(1),
+    "folds": integer(1, 100),
     "target_means": FLAG,
-    "pairs": whole(0, 1000),
-    "min_level_rows": whole(1),
+    "pairs": integer(0, 1000),
+    "min_level_rows": integer(1),
     "race": FLAG,
     "hide_categories": FLAG,
 }
@@ -264,7 +264,7 @@ def _for_engine(changes: Mapping[str, Any]) -> dict[str, Any]:
     return parse_parameters({name: changes[name] for name in changes if name in PARAMETERS})
 
 
-def _parse(subject: str, kind: Kind, value: Any) -> Any:
+def _parse(subject: str, kind: ParameterType, value: Any) -> Any:
     try:
         return kind.parse(value)
     except (KeyError, OverflowError, TypeError, ValueError):

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,13 @@ from gradwood.auto.data.folds import Fold
 from gradwood.auto.train.job import Job
 from gradwood.boost.data.dmatrix import BorrowedMatrix, DMatrix
 from gradwood.boost.learner import Learner, learner_of, model_of
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.model.tree_ensemble import mean_ensemble
 from gradwood.boost.trainable import Boosting
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_queue
 from gradwood.runtime.workers import alone, current
-from gradwood.trees.tree import Tree
 
 _CURVE_ROWS = 2000  # the training curve is there to be looked at, so a sample will do
 _TREES_AHEAD = 8  # that each fold may grow before threads wait for one another
@@ -49,7 +48,7 @@ def boosting_on(
     rows: Rows,
     parameters: Mapping[str, Any],
     threads: int,
-    start: ModelData | None = None,
+    start: BoostedModel | None = None,
 ) -> Boosting:
     """Return a run on this worker's share of the rows, which goes on from `start` if given."""
     categorical = [feature.categorical for feature in job.encoding.schema.features]
@@ -178,27 +177,12 @@ class CVBooster(loop.Trainable):
             self._on_threads(predict, deque(range(len(self._runs))))
         return outputs
 
-    def average(self) -> ModelData:
+    def average(self) -> BoostedModel:
         """Return one forest whose margin is the mean of the folds', which share a base score."""
         models = [model_of(run.learner) for run in self._runs]
         if len(models) == 1:
             return models[0]
-        share, trees, outputs, scales = np.float32(1 / len(models)), [], [], []
-        for begin, end in pairwise(models[0].round_bounds):
-            for index in range(begin, end):  # as parallel trees lie: output by output
-                for model in models:
-                    nodes, values, weights, categories = model.trees[index]
-                    trees.append(Tree(nodes, values * share, weights, categories))
-                    outputs.append(model.tree_outputs[index])
-                    scales.append(model.tree_scales[index] if model.tree_scales else 1.0)
-        return replace(
-            models[0],
-            trees=trees,
-            tree_outputs=outputs,
-            round_bounds=[bound * len(models) for bound in models[0].round_bounds],
-            n_parallel_trees=models[0].n_parallel_trees * len(models),
-            tree_scales=None if models[0].tree_scales is None else scales,
-        )
+        return replace(models[0], body=mean_ensemble([model.tree_body for model in models]))
 
     def _on_threads(self, task: Callable[[int], None], waiting: deque[int]) -> None:
         run_queue([task] * min(self._threads, len(self._runs)), waiting)

@@ -16,9 +16,8 @@ from gradwood.auto.train.job import Job, Refit
 from gradwood.auto.train.search import Recipe, hides_more, race
 from gradwood.auto.train.target_encoding import encode_folds
 from gradwood.boost.learner import Learner, model_of
-from gradwood.boost.model.model import ModelData
-from gradwood.boost.model.slicing import slice_model
-from gradwood.boost.objectives import get_objective
+from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.objectives.table import get_objective
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
@@ -81,7 +80,7 @@ def _raced(job: Job, folds: list[Fold]) -> Recipe:
 
 def _boost(
     job: Job, recipe: Recipe, folds: list[Fold], history: loop.MetricsTracker
-) -> tuple[ModelData, Array]:
+) -> tuple[BoostedModel, Array]:
     """Return the folds' average at their best round, and their held-out predictions."""
     request, shared = job.request, recipe.parameters
     folds = [recipe.applied_to(fold) for fold in folds]
@@ -127,14 +126,14 @@ def _refit(
     refit: Refit,
     recipe: Recipe,
     tables: Sequence[LevelTable],
-    scored: ModelData,
+    scored: BoostedModel,
     rates: Sequence[float],
     was_stopped: bool,
-) -> tuple[list[LevelTable], ModelData]:
+) -> tuple[list[LevelTable], BoostedModel]:
     """Train on all the rows, with the scored model's settings, and some of its first rounds."""
     rounds, kept = scored.n_rounds, 0
     settled = min(math.ceil(_SETTLED / (rates[0] or 1)), job.request.rounds)
-    if refit.at_random is None and scored.tree_scales is None:
+    if refit.at_random is None and scored.tree_body.scales is None:
         total = refit.everything.training.total
         new = 1 - job.validation.training.total / total
         regrown = max(_REGROWN_PER_NEW_ROW * new, _QUICKLY_REGROWN_ROWS / total)
@@ -143,7 +142,7 @@ def _refit(
         probed = job.checkpoints.remembered("probe", lambda: _probe(job, recipe, tables, settled))
         rounds = max(rounds, probed)
     tables, (fold,) = _with_means(job, refit.everything, tables)
-    start = slice_model(scored, 0, kept, 1) if kept else None
+    start = scored.slice(0, kept) if kept else None
     rows, threads = recipe.applied_to(fold).training, thread_count(job.request.threads)
     boosting = boosting_on(job, rows, recipe.parameters, threads, start)
     # The user's callbacks may have scheduled the rate.

@@ -4,13 +4,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.tree_ensemble import TreeEnsemble, TreeRange
 from gradwood.matrix.batches import Batches
 from gradwood.matrix.checksum import Checksum, chained, checksum_of
 from gradwood.matrix.forms import Matrix, blocks, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.trees.binning.binned_matrix import Cuts
-from gradwood.trees.predict.forest import Forest
 from gradwood.trees.predict.from_bins import Reduced
 from gradwood.trees.tree import Tree
 
@@ -61,23 +60,21 @@ class BatchedRows(Batches):
 
 
 def add_to_batches(
-    model: ModelData,
-    x: Batches,
+    body: TreeEnsemble,
+    x: BatchedRows,
     out: Array,
-    span: tuple[int, int | None],
+    span: TreeRange,
     cuts: Cuts | None,
     threads: int,
 ) -> None:
     """Add a span of the trees to (n_rows, n_outputs) margins, from bins if they are exact."""
-    assert isinstance(x, BatchedRows)
-    trees, outputs = model.trees[slice(*span)], model.tree_outputs[slice(*span)]
-    scales = model.tree_scales and model.tree_scales[slice(*span)]
-    if not trees:
+    part = slice(*span)
+    if not (trees := body.trees[part]):
         return
     if bins := x.bins_for(trees, cuts, threads):
-        bins.add_margins(trees, outputs, scales, out, threads)
+        bins.add_margins(trees, body.outputs[part], body.scales and body.scales[part], out, threads)
         return
-    forest = Forest(trees, outputs, model.n_outputs, model.n_features, scales)
+    forest = body.scorer(out.shape[1], x.shape[1], span)
     with x.lock:
         for rows, block in blocks(x):
             margins = out[rows].copy()

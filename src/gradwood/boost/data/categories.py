@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.boost.data.cut_names import are_cut, completed
-from gradwood.matrix.batches import Batches
+from gradwood.boost.data.batches import BatchedRows
+from gradwood.boost.formats.xgboost.cut_names import are_cut, completed
+from gradwood.boost.model.model import ColumnCategories
 from gradwood.matrix.forms import Matrix, to_host
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.errors import GradwoodError
-
-#: For each feature, its categories in the order of their codes, or None if it is numeric.
-ColumnCategories = tuple[tuple[Any, ...] | None, ...]
 
 
 class Categories(NamedTuple):
@@ -36,16 +34,16 @@ class Categories(NamedTuple):
 
 
 def recode(
-    x: Matrix | Batches,
+    x: Matrix | BatchedRows,
     given: ColumnCategories | None,
     known: ColumnCategories,
     names: Sequence[str] | None,
     first_row: int = 0,
-) -> Matrix | Batches:
+) -> Matrix | BatchedRows:
     """Return a frame's matrix with `known`'s codes in place of `given`'s; `x` if they agree."""
     if given == known or isinstance(x, SparseRows):
         return x
-    if isinstance(x, Batches):
+    if isinstance(x, BatchedRows):
         return x.mapped(lambda block, first: to_host(recode(block, given, known, names, first)))
     recoded = x
     for index, (ours, theirs) in enumerate(zip(given or [None] * x.shape[1], known, strict=False)):

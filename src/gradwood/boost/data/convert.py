@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwood.boost.data import frames
 from gradwood.boost.data.batches import BatchedRows
-from gradwood.boost.data.categories import ColumnCategories
+from gradwood.boost.model.model import ColumnCategories
 from gradwood.matrix.batches import Batches
 from gradwood.matrix.dense import flat_cells
 from gradwood.matrix.forms import Matrix, blocks, stored_values, to_host
@@ -26,7 +26,7 @@ _CELLS_IN_CACHE = 2**17
 class Features(NamedTuple):
     """A matrix, and what a frame says about its columns."""
 
-    x: Matrix | Batches
+    x: Matrix | BatchedRows
     names: list[str] | None = None
     types: list[str] | None = None
     categories: ColumnCategories | None = None
@@ -152,10 +152,10 @@ def check_no_infinity(features: Features, threads: int, first_row: int = 0) -> N
     )
 
 
-def widened(x: Matrix | Batches, width: int) -> Matrix | Batches:
+def widened(x: Matrix | BatchedRows, width: int) -> Matrix | BatchedRows:
     """Give a sparse matrix more columns, with nothing in them. A dense one stays as it is."""
     if x.shape[1] < width and isinstance(x, SparseRows):
         return x._replace(shape=(x.shape[0], width))
-    if x.shape[1] < width and isinstance(x, Batches) and x.sparse:
+    if x.shape[1] < width and isinstance(x, BatchedRows) and x.sparse:
         return x.mapped(lambda block, _: to_host(widened(block, width)), width)
     return x

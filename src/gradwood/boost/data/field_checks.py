@@ -8,6 +8,7 @@ import numpy as np
 
 from gradwood.boost.data import frames
 from gradwood.boost.data.convert import to_float32
+from gradwood.boost.model.model import FEATURE_TYPES
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
@@ -21,7 +22,6 @@ FLOAT_FIELDS = (
     "label_upper_bound",
     "feature_weights",
 )
-FEATURE_TYPES = ("int", "float", "i", "q", "c")
 
 
 def float_field(field: str, values: Any, n_rows: int) -> Array | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.data.categories import ColumnCategories
+from gradwood.boost.model.model import ColumnCategories
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 

@@ -4,19 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.data.categories import ColumnCategories, recode
+from gradwood.boost.data.categories import recode
 from gradwood.boost.data.convert import Features, widened
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import FeatureInfo
 from gradwood.runtime.errors import GradwoodError
 
 
-def adopt_columns(model: ModelData, features: Features) -> None:
-    """Give a model that has learned nothing the columns of a table."""
-    n_features = model.n_features = features.x.shape[1]
-    for field, given in (("feature_names", features.names), ("feature_types", features.types)):
-        kept = getattr(model, field)
-        setattr(model, field, list(given or (kept if len(kept) == n_features else ())))
-    model.categories = [_stored(column) for column in features.categories or ()]
+def adopted_features(old: FeatureInfo, table: Features) -> FeatureInfo:
+    """Return a table's columns for an untrained model, which keeps names and types that fit."""
+    count = table.x.shape[1]
+    names, types = (kept if len(kept) == count else [] for kept in (old.names, old.types))
+    categories = [_stored(column) for column in table.categories or ()]
+    return FeatureInfo(count, list(table.names or names), list(table.types or types), categories)
 
 
 def _stored(column: tuple[Any, ...] | None) -> Any:
@@ -25,42 +24,29 @@ def _stored(column: tuple[Any, ...] | None) -> Any:
     return np.array(column) if column and isinstance(column[0], int) else list(column)
 
 
-def categories_of(model: ModelData) -> ColumnCategories | None:
-    """Return a model's categories in the form that tables have them."""
-    columns = tuple(
-        None if names is None else tuple(names if isinstance(names, list) else names.tolist())
-        for names in model.categories
-    )
-    return columns if any(column is not None for column in columns) else None
-
-
 def align(
-    features: Features,
-    model: ModelData,
-    known: ColumnCategories | None,
-    check_names: bool = True,
-    narrow: bool = True,
+    features: Features, model: FeatureInfo, check_names: bool = True, narrow: bool = True
 ) -> Features:
     """Return a table with the model's columns and codes. If `narrow`, the last may be absent."""
-    x, names, types, given = features
-    if check_names and other_names(features, model):
-        raise _mismatch(model.feature_names, names or [])
-    if x.shape[1] > model.n_features or (x.shape[1] < model.n_features and not narrow):
+    (x, names, types, given), known = features, model.column_categories
+    if check_names and names_differ(features, model):
+        raise _mismatch(model.names, names or [])
+    if x.shape[1] > model.count or (x.shape[1] < model.count and not narrow):
         raise wrong_width(model, x.shape[1])
-    if known is None and given and model.feature_types and "c" not in model.feature_types:
-        known = (None,) * model.n_features  # trained on numbers, which codes must not pass for
+    if known is None and given and model.types and "c" not in model.types:
+        known = (None,) * model.count  # trained on numbers, which codes must not pass for
     # Without names for its categories, a table that calls a column categorical holds codes.
     if known is not None and (given is not None or (types is not None and "c" not in types)):
         x = recode(x, given, known, names)
-    if x.shape[1] < model.n_features:
+    if x.shape[1] < model.count:
         # Prediction reads absent columns as missing, and only a sparse table may train so.
-        return Features(widened(x, model.n_features), None, model.feature_types or None)
-    return Features(x, names, types or model.feature_types or None)
+        return Features(widened(x, model.count), None, model.types or None)
+    return Features(x, names, types or model.types or None)
 
 
-def other_names(features: Features, model: ModelData) -> bool:
+def names_differ(features: Features, model: FeatureInfo) -> bool:
     """Return whether both name their columns, and differ."""
-    return bool(features.names and model.feature_names) and features.names != model.feature_names
+    return bool(features.names and model.names) and features.names != model.names
 
 
 def require_names(features: Features, expected: list[str] | None) -> None:
@@ -73,12 +59,12 @@ def require_names(features: Features, expected: list[str] | None) -> None:
         )
 
 
-def wrong_width(model: ModelData, width: int) -> GradwoodError:
+def wrong_width(model: FeatureInfo, width: int) -> GradwoodError:
     """Return the error for a table with another number of columns than the model's."""
-    if not model.n_features:
+    if not model.count:
         return GradwoodError("The model has seen no data yet. Train it, or load one, first.")
     return GradwoodError(
-        f"Feature shape mismatch, expected: {model.n_features}, got {width}. "
+        f"Feature shape mismatch, expected: {model.count}, got {width}. "
         "Number of columns must be the one that the model was trained on."
     )
 

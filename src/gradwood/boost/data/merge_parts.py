@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.boost.data.categories import ColumnCategories, recode
+from gradwood.boost.data.batches import BatchedRows
+from gradwood.boost.data.categories import recode
 from gradwood.boost.data.convert import Features, widened
-from gradwood.matrix.batches import Batches
+from gradwood.boost.model.model import ColumnCategories
 from gradwood.matrix.forms import is_sparse, to_sparse
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -119,7 +120,7 @@ def conformed(features: Features, table: Description) -> Features:
     if table.sparse and not is_sparse(x):
         x = (
             x.mapped(lambda block, _: block, sparse=True)
-            if isinstance(x, Batches)
+            if isinstance(x, BatchedRows)
             else to_sparse(x)
         )
     return Features(widened(x, width), table.names, table.types, table.categories)

@@ -1,18 +1,21 @@
 """Rounds and predictions on a GPU. Import this only after `require_gpu`."""
 
+import warnings
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
+from gradwood.boost.data.batches import BatchedRows
 from gradwood.boost.data.dataset import Dataset
-from gradwood.boost.engine.boosters import TreeBooster
-from gradwood.boost.engine.ensemble import Ensemble, MatrixCache
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.engine import predict as cpu
+from gradwood.boost.engine.boosters import RoundUpdate, TreeBooster
+from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.objectives.cuda import gradient_filler, transform
-from gradwood.boost.params.resolved import Configuration
-from gradwood.debug.boosting import RoundWatcher
+from gradwood.boost.predictor import Predictor
+from gradwood.matrix.forms import to_host
 from gradwood.runtime.arrays import Array
 from gradwood.trees.cuda import require_one_worker
 from gradwood.trees.cuda.bins import DeviceBins
@@ -24,6 +27,8 @@ from gradwood.trees.cuda.traverse import add_margins
 from gradwood.trees.grow.grower import GradientError
 from gradwood.trees.predict.forest import Forest
 
+_NO_KERNEL = "Leaves and SHAP values are computed on the CPU, even with device='cuda'."
+
 
 class DeviceBooster(TreeBooster):
     """A TreeBooster whose margins stay on the device until the host asks for them."""
@@ -31,71 +36,70 @@ class DeviceBooster(TreeBooster):
     _bins_class, _grower_class = DeviceBins, DeviceGrower
     _grower: Any
 
-    def _prepare(self, ensemble: Ensemble, cache: MatrixCache, data: Dataset) -> None:
+    def _prepare(self, model: BoostedModel, data: Dataset) -> None:
         require_one_worker()
-        super()._prepare(ensemble, cache, data)
+        super()._prepare(model, data)
         self._labels = data.labels
+        self.can_fuse = not (self.configuration.drops or self._revisers)
 
     @cached_property
-    def _fill_gradients(self) -> Any:
+    def _fill_gradients(self) -> Callable[[], None] | None:
         buffers = self._grower.device_margin, self._grower.device_gradients
         return gradient_filler(self.configuration.objective, self._labels, *buffers)
 
-    def step_alone(self, ensemble: Ensemble, cache: MatrixCache) -> bool:
-        if self.configuration.drops or self._revisers or self._fill_gradients is None:
-            return False
-        self._send_margins(ensemble, cache)
+    def fused_step(self, model: BoostedModel) -> RoundUpdate | None:
+        if self._fill_gradients is None:
+            return None
+        self._send_margins()
         self._fill_gradients()
         try:
-            super().step(ensemble, cache, None)
+            return super().step(model, None)
         except GradientError:  # the host does the round again, and can say which rows are at fault
-            return False
-        return True
+            return None
 
-    def step(self, ensemble: Ensemble, cache: MatrixCache, watcher: RoundWatcher | None) -> None:
-        if cache.rounds == ensemble.model.n_rounds:
-            self._send_margins(ensemble, cache)
+    def step(self, model: BoostedModel, original: BoostedModel | None) -> RoundUpdate:
+        if self.cache.rounds == model.n_rounds:
+            self._send_margins()
         self._grower.send_gradients()
-        super().step(ensemble, cache, watcher)
+        return super().step(model, original)
 
-    def _send_margins(self, ensemble: Ensemble, cache: MatrixCache) -> None:
-        ours = self._grower.device_margin
-        if cache.on_device is not ours or cache.rounds != ensemble.model.n_rounds:
-            ours.copy_to_device(ensemble.margins(cache, self.configuration.threads))
-            cache.on_device = ours
-
-
-def add_trees(model: ModelData, x: Any, margin: Array, begin: int) -> None:
-    """Add the trees from `begin` on to (n_outputs, n_rows) margins on the host."""
-    if begin < len(model.trees):
-        trees, outputs = model.trees[begin:], model.tree_outputs[begin:]
-        scales = model.tree_scales and model.tree_scales[begin:]
-        forest = Forest(trees, outputs, model.n_outputs, model.n_features, scales)
-        there = upload(margin)
-        add_margins(forest, x, there, 0, None)
-        there.copy_to_host(margin)
+    def _send_margins(self) -> None:
+        if self.cache.on_device is not self._grower.device_margin:
+            self._grower.device_margin.copy_to_device(self.cache.host_margin())
+            self.cache.on_device = self._grower.device_margin
 
 
 def predict(
-    ensemble: Ensemble,
-    configuration: Configuration,
+    predictor: Predictor,
     x: Any,
-    own_margin: Array | None,
-    trees: tuple[int, int | None],
-    transformed: bool,
+    start: Array | None,
+    kind: int,
+    begin: int,
+    end: int,
     strict_shape: bool,
+    threads: int,
 ) -> Any:
-    """Return margins or values, as the sort of array that `x` came from."""
-    n_rows, objective = x.shape[0], configuration.objective
-    if own_margin is None:
-        margin = empty((ensemble.model.n_outputs, n_rows), np.float32)
-        _fill_columns.over(n_rows, upload(ensemble.base_margin), margin)
+    """As the CPU's `predict`. Margins and values come as the sort of array that `x` came from."""
+    model, request = predictor.model, (kind, begin, end, strict_shape, threads)
+    n_rows, span = x.shape[0], model.body.tree_range(begin, end)
+    if isinstance(x, BatchedRows):
+        # Bins stand in for a source that may be gone.
+        if kind in cpu.SUMS and x.bins_for(model.body.trees[slice(*span)], None, threads):
+            return cpu.predict(predictor, x, start, *request)
+        return cpu.by_block(predict, predictor, x, start, *request)
+    if kind not in cpu.SUMS:
+        warnings.warn(_NO_KERNEL, UserWarning, stacklevel=3)
+        return cpu.predict(predictor, to_host(x), start, *request)
+    if start is None:
+        margin = empty((model.n_outputs, n_rows), np.float32)
+        _fill_columns.over(n_rows, upload(predictor.base_margin), margin)
     else:
-        margin = upload(ensemble.starting_margins(own_margin, n_rows).T.copy())
-    add_margins(ensemble.forest(), x, margin, *trees)
-    values = transform(objective, margin) if transformed else margin
+        margin = upload(predictor.starting_margins(start, n_rows).T.copy())
+    assert isinstance(predictor.scorer, Forest)
+    add_margins(predictor.scorer, x, margin, *span)
+    values = transform(predictor.objective, margin) if kind == cpu.VALUE else margin
     if values is None:
-        by_row = objective.transform(margin.copy_to_host().T.copy(), configuration.threads)
+        by_row = predictor.objective.transform(margin.copy_to_host().T.copy(), threads)
         values = upload(by_row.T.copy())
     width = values.shape[0]
     if strict_shape or width > 1:

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.tree_ensemble import TreeEnsemble
 from gradwood.runtime.counter_rng import key_for, uniforms
 
 
-def dropped_trees(model: ModelData, values: Mapping[str, Any]) -> list[int]:
+def dropped_trees(body: TreeEnsemble, values: Mapping[str, Any]) -> list[int]:
     """Return the trees that the next round leaves out, which follow from the seed and the round."""
-    if not model.tree_scales:
+    if not body.scales:
         return []
-    scales = np.array(model.tree_scales, np.float32).astype(np.float64)
-    key = key_for(values["seed"], "dropout", model.n_rounds)
+    scales = np.array(body.scales, np.float32).astype(np.float64)
+    key = key_for(values["seed"], "dropout", body.n_rounds)
     draws = uniforms(key, np.arange(len(scales) + 2))
     if draws[0] < values["skip_drop"]:
         return []
@@ -28,23 +28,24 @@ def dropped_trees(model: ModelData, values: Mapping[str, Any]) -> list[int]:
     return [int(np.searchsorted(running[:-1], draws[1] * running[-1], "right"))]
 
 
-def without(model: ModelData, dropped: list[int]) -> ModelData:
-    """Return the model with these trees weighing nothing.
+def without_dropped(body: TreeEnsemble, values: Mapping[str, Any]) -> TreeEnsemble | None:
+    """Return the trees with a scale of 0 for those that the next round drops, if it drops any.
 
-    Its margins are summed afresh: subtracting from a cache would round otherwise after a resume.
+    Their margins are summed afresh: subtracting from a cache would round otherwise after a resume.
     """
-    scales = list(model.tree_scales or ())
-    for index in dropped:
-        scales[index] = 0.0
-    return replace(model, tree_scales=scales)
+    if not (dropped := dropped_trees(body, values)):
+        return None
+    scales = np.array(body.scales)
+    scales[dropped] = 0
+    return replace(body, scales=scales.tolist())
 
 
-def rescale(
-    scales: list[float], dropped: list[int], values: Mapping[str, Any]
-) -> tuple[list[float], float]:
-    """Return the old trees' scales after the round, and the scale of its new trees."""
+def rescaled(
+    body: TreeEnsemble, dropped: list[int], values: Mapping[str, Any]
+) -> tuple[TreeEnsemble, float]:
+    """Return the old trees with their scales after the round, and the scale of its new trees."""
     rate = values["eta"]
     count = len(dropped) if values["normalize_type"] == "tree" else 1
-    shrunk = np.array(scales, np.float32)  # as the model file holds them
+    shrunk = np.array(body.scales, np.float32)  # as the model file holds them
     shrunk[dropped] *= np.float32(count / (count + rate))
-    return shrunk.tolist(), float(np.float32(1 / (count + rate)))
+    return replace(body.copy(), scales=shrunk.tolist()), float(np.float32(1 / (count + rate)))

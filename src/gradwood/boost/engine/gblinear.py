@@ -1,19 +1,15 @@
-"""The linear booster: coordinate descent on an elastic net, and its predictions.
-
-Weights are (n_features + 1, n_outputs) float32, with the bias last. A missing value counts as 0.
-"""
+"""Training a linear model: coordinate descent on an elastic net."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from gradwood.matrix.dense import flat_cells
+from gradwood.boost.model.linear import GRAIN, zero_for_missing
 from gradwood.matrix.forms import Matrix
 from gradwood.matrix.sparse import SparseRows
 from gradwood.metrics.sums import block_sum
 from gradwood.runtime import counter_rng
-from gradwood.runtime.arrays import Array, read_only
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
@@ -23,7 +19,6 @@ _SELECTORS = {
     "coord_descent": ("cyclic", "shuffle", "random", "greedy", "thrifty"),
 }
 _LANES = 64  # running sums kept side by side, so that adding up a column vectorises
-_GRAIN = 1 << 17  # cells
 
 
 @dataclass(frozen=True)
@@ -114,12 +109,6 @@ def _descend(
                 gradients[i] += hessians[i] * x[i] * change
 
 
-def _zero_for_missing(values: Array) -> Array:
-    copy = np.array(values, np.float32, order="C")
-    copy[np.isnan(copy)] = 0
-    return copy
-
-
 class LinearTrainer:
     """Holds a training matrix by columns, and takes rounds of coordinate descent on it."""
 
@@ -131,11 +120,11 @@ class LinearTrainer:
             self._columns = (
                 starts,
                 x.rows_of_entries(np.int32)[order],
-                _zero_for_missing(x.values[order]),
+                zero_for_missing(x.values[order]),
             )
         else:
             starts = np.arange(self._n_features + 1) * self._n_rows
-            self._columns = (starts, np.empty(0, np.int32), _zero_for_missing(x.T).reshape(-1))
+            self._columns = (starts, np.empty(0, np.int32), zero_for_missing(x.T).reshape(-1))
 
     def update(
         self,
@@ -164,7 +153,7 @@ class LinearTrainer:
             for k in range(start, stop):
                 self._update_output(updated[k], gradients[k], settings, penalties, key)
 
-        run_over_range(job, len(updated), threads, _GRAIN // (self._columns[2].size + 1) + 1)
+        run_over_range(job, len(updated), threads, GRAIN // (self._columns[2].size + 1) + 1)
         change = float(np.abs(updated.T - weights).max())
         weights[:] = updated.T
         return change
@@ -206,61 +195,3 @@ class LinearTrainer:
             descend((counter_rng.uniforms(key, everything) * count).astype(np.int64), settings.eta)
         else:
             descend(everything, settings.eta)
-
-
-@kernel
-def _add_dense(
-    cells: Array, steps: tuple[int, int], weights: Array, out: Array, start: int, stop: int
-) -> None:
-    """weights (n_outputs, n_columns); out (n_outputs, n_rows). Strips of rows suit both layouts."""
-    for begin in range(start, stop, _LANES):
-        for k in range(len(out)):
-            sums = out[k, begin : min(begin + _LANES, stop)]
-            for feature in range(weights.shape[1]):
-                first, weight = begin * steps[0] + feature * steps[1], weights[k, feature]
-                for i in range(sums.size):
-                    value = cells[np.uint64(first + i * steps[0])]
-                    sums[i] += value * weight if value == value else np.float32(0)
-
-
-@kernel
-def _add_sparse(
-    starts: Array, columns: Array, values: Array, weights: Array, out: Array, start: int, stop: int
-) -> None:
-    for row in range(start, stop):
-        for k in range(len(out)):
-            total = out[k, row]
-            for entry in range(starts[row], starts[row + 1]):
-                if values[entry] == values[entry]:
-                    total += values[entry] * weights[k, columns[entry]]
-            out[k, row] = total
-
-
-def add_margins(weights: Array, x: Matrix, out: Array, threads: int = 1) -> None:
-    """Add the model's margins to `out`, (n_rows, n_outputs). x has at most n_features columns."""
-    n_rows, n_columns = x.shape
-    assert n_columns < len(weights) and out.shape == (n_rows, weights.shape[1])
-    slopes = read_only(weights[:n_columns].T, np.float32)
-    sums = np.add(out.T, weights[-1, :, None], dtype=np.float32, order="C")
-
-    if isinstance(x, SparseRows):
-        starts, columns = read_only(x.starts, np.int64), read_only(x.columns, np.int32)
-        values = read_only(x.values, np.float32)
-        job, n_cells = partial(_add_sparse, starts, columns, values, slopes, sums), values.size
-    else:
-        cells, row_step, column_step = flat_cells(x)
-        job, n_cells = partial(_add_dense, cells, (row_step, column_step), slopes, sums), x.size
-    run_over_range(job, n_rows, threads, _GRAIN * n_rows // (n_cells + 1) + 1)
-    out[:] = sums.T
-
-
-def contributions(weights: Array, x: Matrix) -> Array:
-    """Return each feature's term and then the bias, as (n_rows, n_outputs, n_features + 1)."""
-    out = np.zeros((x.shape[0], *weights.shape[::-1]), np.float32)
-    if isinstance(x, SparseRows):
-        terms = _zero_for_missing(x.values)[:, None] * weights[x.columns]
-        out[x.rows_of_entries(np.int32), :, x.columns] = terms
-    else:
-        out[:, :, : x.shape[1]] = _zero_for_missing(x)[:, None, :] * weights[: x.shape[1]].T
-    out[:, :, -1] = weights[-1]
-    return out

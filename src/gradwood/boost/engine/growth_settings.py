@@ -1,13 +1,15 @@
 """From parameters to what the grower takes."""
 
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from itertools import chain
 
 from gradwood.boost.data.dataset import Dataset
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import FeatureInfo
+from gradwood.boost.params.constraints import with_feature_indices
 from gradwood.boost.params.resolved import Configuration
 from gradwood.metrics import Labels
-from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 from gradwood.trees.grow.settings import MIN_GAIN, GrowthSettings
 
@@ -17,14 +19,15 @@ _SMALL_SPREAD = 0.125
 
 
 def growth_settings(
-    configuration: Configuration, model: ModelData, data: Dataset
+    configuration: Configuration, features: FeatureInfo, data: Dataset
 ) -> GrowthSettings:
-    values, feature_weights = configuration.values, data.fields.get("feature_weights")
+    values = with_feature_indices(configuration.values, features.names)
+    feature_weights = data.fields.get("feature_weights")
     if feature_weights is not None and (
-        len(feature_weights) != model.n_features or not feature_weights.any()
+        len(feature_weights) != features.count or not feature_weights.any()
     ):
         raise GradwoodError(
-            f"feature_weights must have one entry for each of the {model.n_features} features, "
+            f"feature_weights must have one entry for each of the {features.count} features, "
             f"not all zero; it has {len(feature_weights)}, of which "
             f"{(feature_weights > 0).sum()} are above zero."
         )
@@ -47,11 +50,8 @@ def growth_settings(
         max_cat_threshold=values["max_cat_threshold"],
         max_thresholds=values["max_thresholds"],
         least_gain=data.labels.among(current()).derive(_least_gain),
-        monotone=_directions(values["monotone_constraints"], model),
-        interactions=tuple(
-            tuple(_feature(member, model, "interaction_constraints") for member in group)
-            for group in values["interaction_constraints"]
-        ),
+        monotone=_directions(values["monotone_constraints"], features),
+        interactions=_interactions(values["interaction_constraints"], features.count),
         feature_weights=() if feature_weights is None else tuple(feature_weights.tolist()),
     )
 
@@ -65,43 +65,31 @@ def _least_gain(labels: Labels) -> float:
     return MIN_GAIN * (spread / _SMALL_SPREAD) ** 2 if 0 < spread < _SMALL_SPREAD else MIN_GAIN
 
 
-def _directions(given: tuple[int, ...] | dict[str, int], model: ModelData) -> tuple[int, ...]:
-    if isinstance(given, dict):
-        signs = {_feature(name, model, "monotone_constraints"): s for name, s in given.items()}
-    elif len(given) > model.n_features:
+def _directions(signs: Sequence[int], features: FeatureInfo) -> tuple[int, ...]:
+    if len(signs) > features.count:
         raise GradwoodError(
-            f"monotone_constraints has {len(given)} entries, and the data has "
-            f"{model.n_features} features. Give at most one for each."
+            f"monotone_constraints has {len(signs)} entries, and the data has "
+            f"{features.count} features. Give at most one for each."
         )
-    else:
-        signs = dict(enumerate(given))
-    for feature, sign in signs.items():
-        if sign and model.feature_types[feature : feature + 1] == ["c"]:
+    for feature, sign in enumerate(signs):
+        if sign and features.types[feature : feature + 1] == ["c"]:
             warnings.warn(
                 f"monotone_constraints is not used for feature {feature}: categories have no "
                 "order. Make it a number, or set its entry to 0.",
                 UserWarning,
                 stacklevel=2,
             )
-    if not any(signs.values()):
-        return ()
-    return tuple(signs.get(feature, 0) for feature in range(model.n_features))
+    return (*signs, *[0] * (features.count - len(signs))) if any(signs) else ()
 
 
-def _feature(member: Any, model: ModelData, parameter: str) -> int:
-    if isinstance(member, str):
-        if member not in model.feature_names:
+def _interactions(groups: Sequence[Sequence[int]], n_features: int) -> tuple[tuple[int, ...], ...]:
+    for feature in chain(*groups):
+        if not 0 <= feature < n_features:
             raise GradwoodError(
-                f"Constrained features are not a subset of training data feature names: "
-                f"{parameter} has {member!r}.{suggest(member, model.feature_names)}"
+                f"interaction_constraints has the feature {feature}, but features are numbered "
+                f"from 0 to {n_features - 1}."
             )
-        return model.feature_names.index(member)
-    if not 0 <= member < model.n_features:
-        raise GradwoodError(
-            f"{parameter} has the feature {member}, but features are numbered from 0 to "
-            f"{model.n_features - 1}."
-        )
-    return member
+    return tuple(map(tuple, groups))
 
 
 def revising_steps(configuration: Configuration) -> tuple[str, ...]:

@@ -1,21 +1,20 @@
-"""The seven kinds of prediction, in XGBoost's shapes."""
+"""The seven types of prediction, for any form of matrix, in the shapes that a Learner returns."""
 
 import warnings
+from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
 
 from gradwood.boost.data.batches import BatchedRows, add_to_batches
-from gradwood.boost.engine import gblinear
-from gradwood.boost.engine.ensemble import Ensemble
-from gradwood.boost.model.model import ModelData
-from gradwood.boost.model.slicing import LayerRangeError
-from gradwood.boost.params.resolved import Configuration
-from gradwood.matrix.batches import Batches
+from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.model.tree_ensemble import ALL_TREES, TreeEnsemble
+from gradwood.boost.objectives.base import Objective
+from gradwood.boost.predictor import Predictor
 from gradwood.matrix.forms import Matrix, blocks, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import OnDevice, require_gpu
+from gradwood.trees.cuda import OnDevice
 
 
 class PredictionType(IntEnum):
@@ -35,110 +34,70 @@ SUMS = (VALUE, MARGIN)
 _APPROXIMATE = (PredictionType.APPROX_CONTRIBUTION, PredictionType.APPROX_INTERACTION)
 _PAIRWISE = (PredictionType.INTERACTION, PredictionType.APPROX_INTERACTION)
 
-_NO_KERNEL = "Leaves and SHAP values are computed on the CPU, even with device='cuda'."
 _COPIED = "The data is on a GPU, and is copied to the CPU. Set device='cuda' to predict there."
 
 
-def tree_range(model: ModelData, begin: int, end: int) -> tuple[int, int | None]:
-    """Return the trees of rounds [begin, end), where an end of 0 means all."""
-    rounds = model.n_rounds
-    if not 0 <= begin <= (end or rounds) <= rounds:
-        raise LayerRangeError(begin, end, rounds)
-    if model.linear_weights is None:
-        return model.round_bounds[begin], model.round_bounds[end or rounds]
-    only_latest = "gblinear keeps only its latest weights, so it can't select rounds."
-    if begin:
-        raise GradwoodError(only_latest)
-    if 0 < end < rounds:  # scripts pass the best iteration whatever the booster
-        warnings.warn(f"{only_latest} It predicts with all {rounds}.", UserWarning, stacklevel=4)
-    return 0, None
-
-
 def predict(
-    ensemble: Ensemble,
-    configuration: Configuration,
-    x: Matrix | Batches,
-    own_margin: Array | None,
+    predictor: Predictor,
+    x: Matrix | BatchedRows,
+    start: Array | None,
     kind: int,
     begin: int,
     end: int,
     strict_shape: bool,
+    threads: int,
 ) -> Array:
-    """Predict for a matrix that has the model's columns, from rounds [begin, end)."""
-    model, threads = ensemble.model, configuration.threads
-    first, last = tree_range(model, begin, end) if begin or end else (0, None)
-    if isinstance(x, Batches):
-        margin = ensemble.starting_margins(own_margin, x.shape[0])
-        assert isinstance(x, BatchedRows)
-        # A GPU takes the blocks one by one, unless bins stand in for a source that may be gone.
-        on_cpu = not configuration.on_gpu or x.bins_for(model.trees[first:last], None, threads)
-        if kind in SUMS and model.linear_weights is None and on_cpu:
-            add_to_batches(model, x, margin, (first, last), None, threads)
-            return finish(margin, configuration, kind, strict_shape)
-        request = kind, begin, end, strict_shape
-        with x.lock:
-            parts = blocks(x if x.shape[0] else np.empty(x.shape, np.float32))
-            return np.concatenate(
-                [predict(ensemble, configuration, x, margin[rows], *request) for rows, x in parts]
-            )
-    if configuration.on_gpu or isinstance(x, OnDevice):
-        require_gpu()
-        if kind in SUMS and configuration.on_gpu:
-            from gradwood.boost.engine import cuda
-
-            trees, transformed = (first, last), kind == VALUE
-            return cuda.predict(
-                ensemble, configuration, x, own_margin, trees, transformed, strict_shape
-            )
+    """Predict on the CPU from rounds [begin, end), for a matrix that has the model's columns."""
+    model = predictor.model
+    span = model.body.tree_range(begin, end) if begin or end else ALL_TREES
+    if isinstance(x, OnDevice):
         x = to_host(x)
-        warnings.warn(_NO_KERNEL if configuration.on_gpu else _COPIED, UserWarning, stacklevel=3)
-    margin = ensemble.starting_margins(own_margin, x.shape[0])
+        warnings.warn(_COPIED, UserWarning, stacklevel=3)
+    if isinstance(x, BatchedRows):
+        if kind not in SUMS or not isinstance(model.body, TreeEnsemble):
+            return by_block(predict, predictor, x, start, kind, begin, end, strict_shape, threads)
+        margin = predictor.starting_margins(start, x.shape[0])
+        add_to_batches(model.body, x, margin, span, None, threads)
+        return finish(margin, predictor.objective, kind, strict_shape, threads)
     if kind in SUMS:
-        if model.linear_weights is None:
-            ensemble.forest().add_margins(x, margin, first, last, threads)
-        else:
-            gblinear.add_margins(model.linear_weights, x, margin, threads)
-        return finish(margin, configuration, kind, strict_shape)
+        margin = predictor.margins(x, threads, start, span)
+        return finish(margin, predictor.objective, kind, strict_shape, threads)
     if kind == LEAF:
-        if model.linear_weights is not None:
-            raise GradwoodError("gblinear has no leaves to predict. Use a tree booster.")
-        leaves = ensemble.forest().leaves(x, first, last, threads).astype(np.float32)
+        leaves = predictor.leaves(x, threads, span).astype(np.float32)
         if strict_shape:
             return _by_round(leaves, model, (end or model.n_rounds) - begin)
         return leaves[:, 0] if leaves.shape[1] == 1 else leaves
     if kind not in (*_APPROXIMATE, *_PAIRWISE, PredictionType.CONTRIBUTION):
         raise GradwoodError(f"Unknown prediction type {kind!r}. Use a gradwood.PredictionType.")
-    values = _explain(ensemble, x, kind, first, last, threads)
-    (values[..., -1, -1] if kind in _PAIRWISE else values[..., -1])[...] += margin
+    values = predictor.contributions(
+        x, threads, start, span, kind in _APPROXIMATE, kind in _PAIRWISE
+    )
     return values if strict_shape or values.shape[1] > 1 else values[:, 0]
 
 
-def finish(margin: Array, configuration: Configuration, kind: int, strict_shape: bool) -> Array:
+def by_block(
+    predict: Callable[..., Array],
+    predictor: Predictor,
+    x: BatchedRows,
+    start: Array | None,
+    *request: int,
+) -> Array:
+    """Call a back end's `predict` on each block of the source."""
+    margin = predictor.starting_margins(start, x.shape[0])
+    with x.lock:
+        parts = blocks(x if x.shape[0] else np.empty(x.shape, np.float32))
+        return np.concatenate([predict(predictor, x, margin[rows], *request) for rows, x in parts])
+
+
+def finish(margin: Array, objective: Objective, kind: int, strict: bool, threads: int) -> Array:
     """Turn (n_rows, n_outputs) margins, which it may return, into values or margins."""
     if kind == VALUE:
-        margin = configuration.objective.transform(margin, configuration.threads)
-    return margin if strict_shape or margin.shape[1] > 1 else margin.ravel()
+        margin = objective.transform(margin, threads)
+    return margin if strict or margin.shape[1] > 1 else margin.ravel()
 
 
-def _explain(
-    ensemble: Ensemble, x: Matrix, kind: int, first: int, last: int | None, threads: int
-) -> Array:
-    weights = ensemble.model.linear_weights
-    if weights is None:
-        forest = ensemble.forest()
-        explain = forest.interactions if kind in _PAIRWISE else forest.contributions
-        return explain(x, first, last, threads, approximate=kind in _APPROXIMATE)
-    values = gblinear.contributions(weights, x)
-    if kind not in _PAIRWISE:
-        return values
-    pairs = np.zeros((*values.shape, len(weights)), np.float32)
-    diagonal = np.arange(len(weights))
-    pairs[..., diagonal, diagonal] = values
-    return pairs
-
-
-def _by_round(leaves: Array, model: ModelData, rounds: int) -> Array:
-    shape = len(leaves), rounds, model.n_outputs, model.n_parallel_trees
+def _by_round(leaves: Array, model: BoostedModel, rounds: int) -> Array:
+    shape = len(leaves), rounds, model.n_outputs, model.tree_body.n_parallel
     if leaves.shape[1] != np.prod(shape[1:]):
         raise GradwoodError(
             "strict_shape needs the same number of trees for each output in each round, which "

@@ -7,11 +7,23 @@ from typing import Any
 from gradwood.boost.data.convert import to_float32
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
-from gradwood.boost.engine.boosters import booster_for
+from gradwood.boost.data.match_columns import wrong_width
+from gradwood.boost.engine.backend import backend_for
+from gradwood.boost.engine.boosters import (
+    GradientBooster,
+    LinearBooster,
+    RevisingBooster,
+    RoundUpdate,
+    worker_group,
+)
 from gradwood.boost.engine.ensemble import Ensemble
+from gradwood.boost.engine.refresh_prune import reachable_leaves
+from gradwood.boost.model.linear import LinearModel
+from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.params.resolved import Configuration
-from gradwood.debug.boosting import refuse_nonfinite, watch_round
+from gradwood.debug.boosting import RoundWatcher, refuse_nonfinite, watch_round
 from gradwood.debug.record.blame import NonFiniteError
+from gradwood.matrix.forms import is_sparse
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
@@ -40,20 +52,24 @@ def run_round(
     data.agree()
     if not ensemble.fitted:
         _begin(ensemble, configuration, data, estimate=source is None)
-    cache = ensemble.cache_for(data)
-    if cache.booster is None:
-        _warn_of_unused(configuration)
-    booster = booster_for(ensemble, cache, data, configuration)
-    on_gpu = configuration.on_gpu and source is None and not watch_round(number)
-    if on_gpu and booster.step_alone(ensemble, cache):
-        return
-    margin, pairs = booster.margins(ensemble, cache), booster.gradients
+    booster, threads = _booster_for(ensemble, data, configuration), configuration.threads
+    cache = booster.cache
+    if booster.can_fuse and source is None and not watch_round(number):
+        if cache.rounds != model.n_rounds:
+            ensemble.margins(cache, threads)
+        if update := booster.fused_step(model):
+            return ensemble.commit(update)
+    if (baseline := booster.baseline(model, ensemble.original)) is None:
+        margin = ensemble.margins(cache, threads)
+    else:
+        ensemble.fill_margins(margin := cache.new_buffer(), cache, baseline, threads)
 
+    pairs = booster.gradients
     origin: str | CustomObjective | None = None
     if source is None:
         origin = objective.name
         key = key_for(configuration.context.seed, "objective", model.n_rounds)
-        objective.gradients(margin, data.labels.among(workers), pairs, key, configuration.threads)
+        objective.gradients(margin, data.labels.among(workers), pairs, key, threads)
     elif callable(source):
         origin = source
         _store(source(by_row(margin), matrix), pairs)
@@ -66,12 +82,59 @@ def run_round(
     if not booster.checks_gradients:
         _refuse_everywhere(number, pairs, origin, margin)
     try:
-        booster.step(ensemble, cache, watcher)
+        update = booster.step(model, ensemble.original)
     except GradientError:
         _refuse_everywhere(number, pairs, origin, margin)
         raise
     if watcher:
-        watcher.margins(ensemble.margins(cache, configuration.threads))
+        _show_leaves(watcher, update)
+    ensemble.commit(update)
+    if watcher:
+        watcher.margins(ensemble.margins(cache, threads))
+
+
+def _booster_for(
+    ensemble: Ensemble, data: Dataset, configuration: Configuration
+) -> GradientBooster:
+    """Return the matrix's booster, made anew if the parameters, matrix or workers have changed."""
+    booster = ensemble.boosters.get(data)
+    if booster and booster.made_for == (configuration, data.revision, worker_group()):
+        return booster
+    cache = ensemble.cache_for(data)
+    if booster is None:
+        _warn_of_unused(configuration)
+    _check_trainable(ensemble.model, data)
+    kind: type[GradientBooster] = backend_for(configuration).tree_booster
+    if configuration.linear:
+        kind = LinearBooster
+    elif configuration.values["process_type"] == "update":
+        kind = RevisingBooster
+    booster = ensemble.boosters[data] = kind(ensemble.model, cache, data, configuration)
+    return booster
+
+
+def _check_trainable(model: BoostedModel, data: Dataset) -> None:
+    x, weights = data.features.x, data.labels.weights
+    # A sparse file shows only the columns that it uses.
+    if x.shape[1] != model.n_features and not is_sparse(x):
+        raise wrong_width(model.features, x.shape[1])
+    has_weight = x.shape[0] and (weights is None or weights.any())
+    start = model.n_rounds, model.base_score.tobytes()
+    rows, weighted, starts = zip(*current().gather((x.shape[0], has_weight, start)), strict=True)
+    if not any(rows):
+        raise GradwoodError("The training data has 0 rows. Training needs at least one.")
+    if not any(weighted):
+        raise GradwoodError("Sample weights must contain at least one non-zero value.")
+    if len(set(starts)) > 1:
+        raise GradwoodError("The workers start from different models. Give all of them the same.")
+
+
+def _show_leaves(watcher: RoundWatcher, update: RoundUpdate) -> None:
+    if isinstance(update.body, LinearModel):
+        watcher.leaf_values(update.body.weights)
+    for tree in update.trees:
+        leaves = tree.values[reachable_leaves(tree)]
+        watcher.leaf_values(leaves[:, 0] if leaves.shape[1] == 1 else leaves)
 
 
 def _refuse_everywhere(number: int, pairs: Array, origin: Any, margin: Array) -> None:
@@ -102,9 +165,9 @@ def _begin(ensemble: Ensemble, configuration: Configuration, data: Dataset, esti
     ensemble.apply(configuration)
     if estimate and ensemble.model.boost_from_average:
         objective, labels = configuration.objective, data.labels.among(workers)
-        if objective.n_outputs(labels) != ensemble.model.n_outputs:
+        if (needed := objective.n_outputs(labels.n_targets)) != ensemble.model.n_outputs:
             raise GradwoodError(
-                f"{objective.name} gives {objective.n_outputs(labels)} output(s) for these "
+                f"{objective.name} gives {needed} output(s) for these "
                 f"labels, but num_class or num_target asks for {ensemble.model.n_outputs}. "
                 "Leave that out, or for classes set objective='multi:softprob'."
             )
@@ -119,7 +182,7 @@ def _warn_of_unused(configuration: Configuration) -> None:
                 f"Parameter {name!r} is not used: it means nothing to {values['booster']} with "
                 f"{configuration.objective.name}.",
                 UserWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
 

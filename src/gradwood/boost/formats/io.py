@@ -6,8 +6,8 @@ import warnings
 from pathlib import Path
 from typing import IO, Any
 
-from gradwood.boost.formats.xgboost.model_file import decode_model, encode_model
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.formats.table import FORMATS, decode_model, encode_model
+from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 
@@ -15,13 +15,7 @@ Target = StrPath | IO[Any]
 Source = Target | bytes | bytearray | memoryview
 
 
-def model_bytes(model: ModelData, format: str) -> bytes:
-    if not model.n_features:
-        raise GradwoodError("The model has seen no data, so there is nothing to save. Train it.")
-    return encode_model(model, format)
-
-
-def write_model(model: ModelData, target: Target, format: str | None) -> None:
+def write_model(model: BoostedModel, target: Target, format: str | None) -> None:
     """Write a model. Unless `format` is given, a file's ending chooses it."""
     if isinstance(target, str | os.PathLike):
         path = os.path.expanduser(target)
@@ -31,26 +25,28 @@ def write_model(model: ModelData, target: Target, format: str | None) -> None:
                 UserWarning,
                 stacklevel=3,
             )
-        content = model_bytes(model, format or "ubj")
+        content = encode_model(model, format or "ubj")
         with atomic_writer(path) as stream:
             stream.write(content)
     elif isinstance(target, io.TextIOBase):
-        if format not in (None, "json"):
-            raise GradwoodError("A text stream takes only JSON. Open it in binary mode.")
-        target.write(model_bytes(model, "json").decode())
+        if format in FORMATS and not FORMATS[format].is_text:
+            raise GradwoodError(
+                "A text stream takes only JSON or another text format. Open it in binary mode."
+            )
+        target.write(encode_model(model, format or "json").decode())
     elif hasattr(target, "write"):
         format = format or _format_of(str(getattr(target, "name", "")))
-        target.write(model_bytes(model, format or "ubj"))
+        target.write(encode_model(model, format or "ubj"))
     else:
         raise TypeError(f"A model is saved to a path or a stream, not a {type(target).__name__}.")
 
 
 def _format_of(name: str) -> str | None:
-    return {".json": "json", ".ubj": "ubj"}.get(Path(name).suffix.lower())
+    return {format.suffix: key for key, format in FORMATS.items()}.get(Path(name).suffix.lower())
 
 
-def read_model(source: Source) -> ModelData:
-    """Read a model in either format."""
+def read_model(source: Source) -> BoostedModel:
+    """Read a model in any format."""
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)
         try:

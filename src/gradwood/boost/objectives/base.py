@@ -28,8 +28,15 @@ class Objective(ABC):
     link: Link = IDENTITY
     #: What the trees' max_delta_step is when the user has not set it.
     default_max_delta_step = 0.0
+    #: The levels that the outputs estimate, if they are quantiles.
+    quantiles: tuple[float, ...] = ()
 
-    def n_outputs(self, labels: Labels | None = None) -> int:
+    @property
+    def link_name(self) -> str | None:
+        """The common name of the function from margins to predictions, if it has one."""
+        return self.link.name
+
+    def n_outputs(self, n_targets: int) -> int:
         """Return the number of margins for each row."""
         return 1
 
@@ -50,7 +57,7 @@ class Objective(ABC):
         key     this round's key, for an objective that draws at random
         """
         self.check(labels)
-        shape = (self.n_outputs(labels), labels.n_rows)
+        shape = (self.n_outputs(labels.n_targets), labels.n_rows)
         if margin.shape != shape or out.shape != (*shape, 2):
             raise GradwoodError(
                 f"{self.name} with these labels needs {shape[0]} output(s) for each of {shape[1]} "
@@ -79,11 +86,11 @@ class Objective(ABC):
         """Return the float32 prediction, one for each output, that boosting starts from."""
         self.check(labels)
         if not labels.total_weight > 0:
-            return np.full(self.n_outputs(labels), 0.5, np.float32)
+            return np.full(self.n_outputs(labels.n_targets), 0.5, np.float32)
         return np.asarray(self._base_score(labels), np.float32)
 
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
-        start = np.zeros(self.n_outputs(labels), np.float32)
+        start = np.zeros(self.n_outputs(labels.n_targets), np.float32)
         return self.link.apply(self._newton_step(labels, start), 1)
 
     def _newton_step(self, labels: Labels, start: Array) -> Array:
@@ -107,12 +114,12 @@ class Objective(ABC):
         """As `transform`, but in the form that this objective's metrics score."""
         return self.transform(margin, threads)
 
-    def file_parameters(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         """Return what the model file's "objective" holds beside the name."""
         return {}
 
     def restore(self, saved: Mapping[str, Any]) -> None:  # noqa: B027
-        """Take back whatever was learned in training from an earlier `file_parameters()`."""
+        """Take back whatever was learned in training from an earlier `saved_state()`."""
 
 
 def file_number(value: float) -> str:

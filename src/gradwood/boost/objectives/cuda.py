@@ -24,7 +24,7 @@ def gradient_filler(
     """Return what fills `out` from `margin`, or None if only the CPU can."""
     objective.check(labels)
     n_outputs, n_rows = margin.shape
-    if (objective.n_outputs(labels), labels.n_rows) != (n_outputs, n_rows):
+    if (objective.n_outputs(labels.n_targets), labels.n_rows) != (n_outputs, n_rows):
         return None  # the CPU says what is wrong
     if isinstance(objective, softmax.Softprob):
         kernel = _class_gradients

@@ -23,6 +23,7 @@ MIN_CHANCE = 1e-6
 class Link(NamedTuple):
     forward: Callable[..., Any] | None  # an inline function of one margin; None leaves it as it is
     backward: Callable[[Array], Array]
+    name: str | None = None  # of `forward`, for exports
 
     def apply(self, margin: Array, threads: int) -> Array:
         if self.forward is None:
@@ -64,7 +65,7 @@ def _step(margin: float32) -> float32:
     return (ONE if margin > ZERO else ZERO) if margin == margin else margin
 
 
-IDENTITY = Link(None, np.copy)
-LOGIT = Link(sigmoid32, _logit)
-LOG = Link(exp32, _log)
+IDENTITY = Link(None, np.copy, "identity")
+LOGIT = Link(sigmoid32, _logit, "sigmoid")
+LOG = Link(exp32, _log, "exp")
 STEP = Link(_step, np.copy)

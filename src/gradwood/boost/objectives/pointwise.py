@@ -110,8 +110,8 @@ class Pointwise(Objective):
         self._positive_weight = np.float32(self._setting if setting is POSITIVE_WEIGHT else 1)
         self._fixed_settings = np.array([[self._setting, 0]], np.float32)
 
-    def n_outputs(self, labels: Labels | None = None) -> int:
-        return 1 if labels is None else labels.n_targets
+    def n_outputs(self, n_targets: int) -> int:
+        return n_targets
 
     def check(self, labels: Labels) -> None:
         labels.derive(self._loss.domain.check, self.name)
@@ -137,6 +137,6 @@ class Pointwise(Objective):
         # Counts that are all zero would start from a margin of -inf.
         return [mean or 1e-6 for mean in means] if self.link is LOG else means
 
-    def file_parameters(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         setting = self._loss.setting
         return {setting.block: {setting.name: file_number(self._setting)}} if setting else {}

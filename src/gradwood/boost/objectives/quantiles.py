@@ -48,7 +48,7 @@ class _Levels(Objective):
         self._alphas = levels(parameters, f"{kind}_alpha")
         self._ascending = bool((np.diff(self._alphas) >= 0).all())
 
-    def n_outputs(self, labels: Labels | None = None) -> int:
+    def n_outputs(self, n_targets: int) -> int:
         return len(self._alphas)
 
     def check(self, labels: Labels) -> None:
@@ -57,7 +57,7 @@ class _Levels(Objective):
         one_target(labels, self.name)
         labels.derive(FINITE.check, self.name)
 
-    def file_parameters(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         kind, listed = self.default_metric, ",".join(map(file_number, self._alphas))
         return {f"{kind}_loss_param": {f"{kind}_alpha": f"[{listed}]"}}
 
@@ -68,6 +68,7 @@ class QuantileError(_Levels, Pointwise):
     def __init__(self, name: str, parameters: Parameters) -> None:
         super().__init__(name, parameters, Loss(formulas.quantile_error, "quantile"))
         self._read_levels(name, parameters, "quantile")
+        self.quantiles = tuple(float(str(level)) for level in self._alphas)
 
     def _settings(self, margin: Array, labels: Labels, threads: int) -> Array:
         sizes = typical_errors(margin, labels, threads)
@@ -125,6 +126,8 @@ _GAP = Link(_gap, _gap_margins)
 
 class ExpectileError(_Levels):
     """The first margin is the lowest expectile; each other one sets the gap up to the next."""
+
+    link_name = None
 
     def __init__(self, name: str, parameters: Parameters) -> None:
         self._read_levels(name, parameters, "expectile")

@@ -142,7 +142,7 @@ class LambdaRank(Objective):
                 chances[:] = (totals / totals[0]) ** power
         self._chances = bias.chances
 
-    def file_parameters(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         block = {
             "lambdarank_bias_norm": file_number(self._bias_norm),
             "lambdarank_normalization": str(int(self._pairing.normalize)),

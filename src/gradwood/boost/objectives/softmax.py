@@ -93,6 +93,7 @@ class Softprob(Objective):
 
     task = "multiclass"
     default_metric = "mlogloss"
+    link_name = "softmax"
 
     def __init__(self, name: str, parameters: Parameters) -> None:
         self.name = name
@@ -100,7 +101,7 @@ class Softprob(Objective):
         if self._n_classes < 1:
             raise GradwoodError(f"{name} needs num_class. Set it to the number of classes.")
 
-    def n_outputs(self, labels: Labels | None = None) -> int:
+    def n_outputs(self, n_targets: int) -> int:
         return self._n_classes
 
     def _classes(self, labels: Labels) -> Array:
@@ -129,7 +130,7 @@ class Softprob(Objective):
     def transform(self, margin: Array, threads: int = 1) -> Array:
         return np.ascontiguousarray(self.transform_for_metrics(margin, threads))
 
-    def file_parameters(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         return {"softmax_multiclass_param": {"num_class": str(self._n_classes)}}
 
 

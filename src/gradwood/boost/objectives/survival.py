@@ -134,7 +134,7 @@ class AcceleratedFailure(Objective):
     def transform_for_metrics(self, margin: Array, threads: int = 1) -> Array:
         return margin
 
-    def file_parameters(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         return {
             "aft_loss_param": {
                 "aft_loss_distribution": self._noise,

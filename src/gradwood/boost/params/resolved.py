@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gradwood.boost.model.model import ModelData
-from gradwood.boost.objectives import Objective, get_objective
+from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.model.tree_ensemble import TreeEnsemble
+from gradwood.boost.objectives.base import Objective
+from gradwood.boost.objectives.table import get_objective
+from gradwood.boost.params.identity import as_texts, differences
 from gradwood.boost.params.table import (
     PARAMETERS,
     SECTIONS,
@@ -15,14 +16,11 @@ from gradwood.boost.params.table import (
     parse_parameters,
     with_defaults,
 )
-from gradwood.boost.params.types import as_text
-from gradwood.metrics import Labels, Metric, get_metric
+from gradwood.metrics import Metric, get_metric
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
 from gradwood.runtime.workers import Workers
 
-#: These never change the model, so they may differ between workers, and when a run resumes.
-INCIDENTAL = ("nthread", "device", "verbosity", "validate_parameters")
 #: What an objective or a metric may read. While these stay the same, so do those objects.
 LOSS_PARAMETERS = (
     "objective",
@@ -75,28 +73,25 @@ class GivenParameters(NamedTuple):
             *({name: value for name, value in each.items() if name not in gone} for each in self)
         )
 
-    def forgetting(self, model: ModelData) -> "GivenParameters":
+    def forgetting(self, model: BoostedModel) -> "GivenParameters":
         """Return these without what `for_model` added for a model that is being replaced."""
         added = GivenParameters({}, {}).for_model(model).written
         texts = {name: str(value) for name, value in self.written.items()}
         return self.without(name for name in added if texts.get(name) == str(added[name]))
 
-    def for_model(self, model: ModelData) -> "GivenParameters":
+    def for_model(self, model: BoostedModel) -> "GivenParameters":
         """Return these with what a loaded model says about itself."""
-        blocks = [block for block in model.objective_parameters.values() if isinstance(block, dict)]
-        own = {name: text for block in blocks for name, text in block.items()}
-        own = {name: text for name, text in own.items() if name in LOSS_PARAMETERS}
-        own |= {"booster": model.booster, "objective": model.objective}
-        if model.n_classes:
-            own["num_class"] = model.n_classes
-        if model.n_parallel_trees > 1:
-            own["num_parallel_tree"] = model.n_parallel_trees
-        if any(tree.values.shape[1] > 1 for tree in model.trees[-1:]):
-            own["multi_strategy"] = "multi_output_tree"
+        body, saved = model.body, model.objective_parameters
+        implied = {name: text for name, text in saved.items() if name in LOSS_PARAMETERS}
+        implied |= {"booster": body.booster, "objective": model.objective}
+        if isinstance(body, TreeEnsemble) and body.n_parallel > 1:
+            implied["num_parallel_tree"] = body.n_parallel
+        if any(tree.values.shape[1] > 1 for tree in body.trees[-1:]):
+            implied["multi_strategy"] = "multi_output_tree"
         if not model.boost_from_average:
-            own["boost_from_average"] = False
+            implied["boost_from_average"] = False
         replaced = ["base_score", "boost_from_average", "num_class", "num_target"]
-        return self.without(replaced).updated(own)
+        return self.without(replaced).updated(implied)
 
 
 class Configuration:
@@ -126,7 +121,7 @@ class Configuration:
         else:
             self.objective = get_objective(values["objective"], values)
             if previous is not None and previous.objective.name == self.objective.name:
-                self.objective.restore(previous.objective.file_parameters())
+                self.objective.restore(previous.objective.saved_state())
         names = values["eval_metric"]
         if not names and not values["disable_default_eval_metric"]:
             names = [self.objective.default_metric]
@@ -136,15 +131,13 @@ class Configuration:
         """Raise on every worker unless all can train with these parameters, and have them."""
         if workers.size == 1 or workers is self._agreed_by:
             return
-        own = {name: as_text(x) for name, x in self.values.items() if name not in INCIDENTAL}
-        first, *others = workers.gather(own)
+        first, *others = workers.gather(as_texts(self.values))
         for rank, other in enumerate(others, 1):
-            for name in {**first, **other}:
-                if first.get(name) != other.get(name):
-                    raise GradwoodError(
-                        f"Worker 0 has {name}={first.get(name) or 'unset'}, and worker {rank} has "
-                        f"{name}={other.get(name) or 'unset'}. Give all the same parameters."
-                    )
+            for name in differences(first, other):
+                raise GradwoodError(
+                    f"Worker 0 has {name}={first.get(name) or 'unset'}, and worker {rank} has "
+                    f"{name}={other.get(name) or 'unset'}. Give all the same parameters."
+                )
         if self.linear:  # coordinate descent would need an exchange for every feature
             raise GradwoodError(
                 "booster='gblinear' does not train on several workers. Use trees, or one process."
@@ -158,7 +151,7 @@ class Configuration:
     def unused_parameters(self) -> list[str]:
         """Return those that differ from their default, and that nothing in this model reads."""
         values = self.values
-        blocks = [each for each in self.objective.file_parameters().values() if type(each) is dict]
+        blocks = [each for each in self.objective.saved_state().values() if type(each) is dict]
         read = {"eta", "lambda", "alpha", "updater", *(name for block in blocks for name in block)}
         if values["eval_metric"]:
             read.update(READ_BY_METRICS)
@@ -180,5 +173,5 @@ class Configuration:
             )
         if n_classes > 1:
             return n_classes, 1
-        needed = self.objective.n_outputs(Labels(np.empty((0, label_width), np.float32)))
+        needed = self.objective.n_outputs(label_width)
         return n_classes, n_targets if needed == 1 else needed

@@ -7,8 +7,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradwood.boost.params import types
-from gradwood.boost.params.types import FLAG, NAME, NAMES, Kind, choice, number, numbers, whole
+from gradwood.boost.param_types import (
+    DIRECTIONS,
+    FEATURE_GROUPS,
+    FLAG,
+    NAME,
+    NAMES,
+    ParameterType,
+    as_text,
+    choice,
+    integer,
+    number,
+    numbers,
+)
 from gradwood.runtime.errors import GradwoodError, suggest
 
 #: A mapping, or pairs in which `eval_metric` may repeat.
@@ -20,7 +31,7 @@ class Parameter(NamedTuple):
 
     name: str
     default: Any
-    kind: Kind
+    kind: ParameterType
     meaning: str
     alias: str | None = None
 
@@ -48,14 +59,14 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
                   "The prediction before any round. If unset, estimated from the labels."),
         Parameter("boost_from_average", True, FLAG,
                   "If false, an unset `base_score` is 0.5 rather than estimated."),
-        Parameter("num_class", 0, whole(0, 2**20), "The number of classes, for `multi:*`."),
-        Parameter("num_target", 1, whole(1, 2**20),
+        Parameter("num_class", 0, integer(0, 2**20), "The number of classes, for `multi:*`."),
+        Parameter("num_target", 1, integer(1, 2**20),
                   "The number of outputs of a custom objective, if the labels don't show it."),
-        Parameter("seed", 0, whole(), "The seed of all sampling.", "random_state"),
-        Parameter("nthread", 0, whole(),
+        Parameter("seed", 0, integer(), "The seed of all sampling.", "random_state"),
+        Parameter("nthread", 0, integer(),
                   "Threads; 0 or less means all. The model never depends on it.", "n_jobs"),
-        Parameter("device", "cpu", _DEVICE, "Where to train and predict. See [GPU](gpu.md)."),
-        Parameter("verbosity", 1, whole(0, 3), "0 silences the warning about unknown names."),
+        Parameter("device", "cpu", _DEVICE, "Where to train and predict. See [GPU](../gpu.md)."),
+        Parameter("verbosity", 1, integer(0, 3), "0 silences the warning about unknown names."),
         Parameter("validate_parameters", True, FLAG, "Warn of unknown parameter names."),
     ),
     "Trees": (
@@ -65,8 +76,8 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("lambda", 1.0, _AMOUNT,
                   "The L2 penalty on weights. Its default is 0 for `gblinear`.", "reg_lambda"),
         Parameter("alpha", 0.0, _AMOUNT, "The L1 penalty on weights.", "reg_alpha"),
-        Parameter("max_depth", 6, whole(0), "The depth of a tree; 0 means no limit."),
-        Parameter("max_leaves", 0, whole(0), "The leaves of a tree; 0 means no limit."),
+        Parameter("max_depth", 6, integer(0), "The depth of a tree; 0 means no limit."),
+        Parameter("max_leaves", 0, integer(0), "The leaves of a tree; 0 means no limit."),
         Parameter("grow_policy", "depthwise", choice("depthwise", "lossguide"),
                   "Grow a level at a time, or always at the leaf that gains most."),
         Parameter("min_child_weight", 1.0, _AMOUNT, "The least sum of hessians in a child."),
@@ -79,22 +90,22 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("colsample_bytree", 1.0, _SHARE, "The share of features for each tree."),
         Parameter("colsample_bylevel", 1.0, _SHARE, "The share of a tree's features per level."),
         Parameter("colsample_bynode", 1.0, _SHARE, "The share of a level's features per node."),
-        Parameter("max_bin", 256, whole(2), "The most bins for a numeric feature."),
-        Parameter("max_thresholds", 0, whole(0),
+        Parameter("max_bin", 256, integer(2), "The most bins for a numeric feature."),
+        Parameter("max_thresholds", 0, integer(0),
                   "A node tries only this many thresholds of each numeric feature, evenly spaced "
                   "from a random start, which smooths the model; 0 tries all. XGBoost lacks it."),
         Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
                   "All four run on the histogram grower. `exact` then moves each threshold halfway "
                   "between the values that it parts."),
-        Parameter("num_parallel_tree", 1, whole(1),
+        Parameter("num_parallel_tree", 1, integer(1),
                   "Trees for each output in each round, which share the learning rate."),
-        Parameter("monotone_constraints", (), types.DIRECTIONS,
+        Parameter("monotone_constraints", (), DIRECTIONS,
                   "Make predictions fall (-1) or rise (1) with a feature."),
-        Parameter("interaction_constraints", (), types.FEATURE_GROUPS,
+        Parameter("interaction_constraints", (), FEATURE_GROUPS,
                   "Groups of features that may share a path from root to leaf."),
-        Parameter("max_cat_to_onehot", 4, whole(1),
+        Parameter("max_cat_to_onehot", 4, integer(1),
                   "With fewer categories than this, a split sets one against the rest."),
-        Parameter("max_cat_threshold", 64, whole(1), "Limits the categories in a split's set."),
+        Parameter("max_cat_threshold", 64, integer(1), "Limits the categories in a split's set."),
         Parameter("multi_strategy", "one_output_per_tree",
                   choice("one_output_per_tree", "multi_output_tree"),
                   "A tree for each output, or one tree with vector leaves."),
@@ -122,7 +133,8 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("feature_selector", "cyclic",
                   choice("cyclic", "shuffle", "random", "greedy", "thrifty"),
                   "The order in which weights are updated."),
-        Parameter("top_k", 0, whole(0), "Features per round for `greedy` and `thrifty`; 0 is all."),
+        Parameter("top_k", 0, integer(0),
+                  "Features per round for `greedy` and `thrifty`; 0 is all."),
         Parameter("tolerance", 0.0, _AMOUNT,
                   "Stop updating once no weight moves further than this in a round."),
     ),
@@ -140,7 +152,7 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
     "Ranking": (
         Parameter("lambdarank_pair_method", "topk", choice("topk", "mean"),
                   "Pair the top rows with all others, or sample pairs for each row."),
-        Parameter("lambdarank_num_pair_per_sample", None, whole(1, 2**32 - 1),
+        Parameter("lambdarank_num_pair_per_sample", None, integer(1, 2**32 - 1),
                   "The top rows (32 if unset), or the pairs for each row (1 if unset)."),
         Parameter("lambdarank_normalization", True, FLAG, "Even out the queries' gradients."),
         Parameter("lambdarank_score_normalization", True, FLAG,
@@ -154,7 +166,7 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
                   "Random draws always depend on just the seed and the round."),
         Parameter("sparse_threshold", 0.2, _CHANCE, _NO_EFFECT),
         Parameter("opt_dense_col", 1.0, _CHANCE, _NO_EFFECT),
-        Parameter("max_cached_hist_node", None, whole(), _NO_EFFECT),
+        Parameter("max_cached_hist_node", None, integer(), _NO_EFFECT),
         Parameter("debug_synchronize", False, FLAG, _NO_EFFECT),
         Parameter("fail_on_invalid_gpu_id", False, FLAG, _NO_EFFECT),
     ),
@@ -178,7 +190,6 @@ _HINTS = {
     **dict.fromkeys(("n_estimators", "num_boost_round"), " Give the number of rounds to `train`."),
     **dict.fromkeys(("gpu_id", "predictor", "gpu_hist"), _FOR_A_GPU),
 }
-_UNREADABLE = (ValueError, TypeError, KeyError, OverflowError, SyntaxError, RecursionError)
 
 
 def parse_parameters(arguments: Arguments, *, strict: bool = True) -> dict[str, Any]:
@@ -194,7 +205,8 @@ def parse_parameters(arguments: Arguments, *, strict: bool = True) -> dict[str, 
                 raise GradwoodError(_unknown(name))
         elif value is not None:
             parameter = PARAMETERS[name]
-            value = _parse(name, parameter.kind, value)
+            hint = _HINTS.get(value, "") if isinstance(value, str) else ""
+            value = parameter.kind.checked(value, f"parameter {name!r}", hint)
             if name == "eval_metric":
                 value = tuple(dict.fromkeys((*parsed.get(name, ()), *value)))
             parsed[parameter.name] = value
@@ -231,17 +243,6 @@ def with_defaults(parsed: Mapping[str, Any]) -> dict[str, Any]:
     return {**_DEFAULTS, **linear, **classes, **parsed}
 
 
-def _parse(name: str, kind: Kind, value: Any) -> Any:
-    try:
-        return kind.parse(value)
-    except _UNREADABLE:
-        hint = _HINTS.get(value, "") if isinstance(value, str) else ""
-        raise GradwoodError(
-            f"Invalid value {reprlib.repr(value)} for parameter {name!r}: "
-            f"it must be {kind.allowed}.{hint}"
-        ) from None
-
-
 def _unknown(name: str) -> str:
     return f"Unknown parameter {name!r}.{_HINTS.get(name) or suggest(name, PARAMETERS)}"
 
@@ -253,7 +254,7 @@ def markdown_tables() -> str:
         lines += [f"## {title}", "", "| Name | Default | Values | Meaning |", "|---|---|---|---|"]
         for name, default, kind, meaning, alias in section:
             names = f"`{name}`, `{alias}`" if alias else f"`{name}`"
-            shown = str(default).lower() if kind is FLAG else types.as_text(default)
+            shown = str(default).lower() if kind is FLAG else as_text(default)
             shown = "unset" if default in (None, ()) else f"`{shown}`"
             lines.append(f"| {names} | {shown} | {kind.allowed} | {meaning} |")
         lines.append("")

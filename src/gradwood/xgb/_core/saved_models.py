@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gradwood.boost.formats.xgboost.model_file import decode_model
+from gradwood.boost.formats.table import decode_model
 
 
 def same_job(path: Path, content: bytes) -> bool:
@@ -22,5 +22,5 @@ def _job_of(content: bytes) -> tuple[Any, ...] | None:
             parts = (part for _, part, _ in pickletools.genops(content))
             content = next(it for it in parts if isinstance(it, bytes) and it.startswith(b"{L"))
         model = decode_model(content)
-        return model.n_features, model.feature_names, model.objective, model.n_outputs
+        return model.n_features, model.features.names, model.objective, model.n_outputs
     return None

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.model.tree_ensemble import TreeEnsemble
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.tree import LEAF, Tree
 
@@ -31,17 +32,17 @@ def has_pandas() -> bool:
     return find_spec("pandas") is not None
 
 
-def node_table(model: ModelData, names: Sequence[str], types: Sequence[str]) -> Any:
+def node_table(model: BoostedModel, names: Sequence[str], types: Sequence[str]) -> Any:
     """Return a pandas row for each split, and for each output of each leaf."""
     import pandas as pd
 
-    if model.booster == "gblinear":
+    if not isinstance(body := model.body, TreeEnsemble):
         raise GradwoodError(
             "This method is not defined for Booster type gblinear: it has no trees."
         )
     rows = [
         row
-        for number, (tree, output) in enumerate(zip(model.trees, model.tree_outputs, strict=True))
+        for number, (tree, output) in enumerate(zip(body.trees, body.outputs, strict=True))
         for row in _rows(tree, number, output, names, types)
     ]
     return pd.DataFrame(
@@ -92,11 +93,11 @@ def _reachable(tree: Tree) -> list[int]:
 
 
 def threshold_histogram(
-    model: ModelData, feature: int | None, bins: int | None, as_pandas: bool
+    model: BoostedModel, feature: int | None, bins: int | None, as_pandas: bool
 ) -> Any:
     """Return the upper edge and the count of each bin that holds any of a feature's thresholds."""
     thresholds: list[float] = []
-    for tree in model.trees:
+    for tree in model.body.trees:
         nodes = tree.nodes[_reachable(tree)]
         splits = nodes[(nodes["left"] != LEAF) & (nodes["feature"] == feature)]
         if splits["set_size"].any():

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradwood.boost.learner import model_of
+from gradwood.boost.model.linear import LinearModel
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
@@ -244,9 +245,9 @@ class XGBModel(Parameters):
 
     def _adopt(self, booster: Booster, description: Mapping[str, Any]) -> None:
         model = model_of(booster.learner)
-        self.objective, self.booster = model.objective, model.booster
+        self.objective, self.booster = model.objective, model.body.booster
         self.feature_types = booster.feature_types
-        self.enable_categorical = self.enable_categorical or "c" in model.feature_types
+        self.enable_categorical = self.enable_categorical or "c" in model.features.types
         self._Booster = booster
         self.__dict__.pop("evals_result_", None)
 
@@ -287,19 +288,18 @@ class XGBModel(Parameters):
     @property
     def coef_(self) -> Array:
         """gblinear's weights: (features,), or (outputs, features)."""
-        weights = model_of(self.get_booster().learner).linear_weights
-        if weights is None:
+        body = model_of(self.get_booster().learner).body
+        if not isinstance(body, LinearModel):
             raise AttributeError(f"Coefficients are not defined for Booster type {self.booster}.")
-        return (
-            weights[:-1, 0].astype(float) if weights.shape[1] == 1 else weights[:-1].T.astype(float)
-        )
+        slopes = body.weights[:-1].T.astype(float)
+        return slopes[0] if len(slopes) == 1 else slopes
 
     @property
     def intercept_(self) -> Array:
         """The base score of trees, or gblinear's bias, for each output."""
         model = model_of(self.get_booster().learner)
-        linear = model.linear_weights
-        return np.array(model.base_score if linear is None else linear[-1], np.float32)
+        body = model.body
+        return (body.weights[-1] if isinstance(body, LinearModel) else model.base_score).copy()
 
 
 def _is_linear(booster: Booster) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwood import loop
+from gradwood.boost.folds import FoldBoosting
 from gradwood.boost.trainable import Boosting
 from gradwood.runtime.errors import GradwoodError
-from gradwood.xgb._training.folds import FoldBoosting
 from gradwood.xgb.callback import EarlyStopping, EvalsLog, EvaluationMonitor, TrainingCallback
 
 Scored = Boosting | FoldBoosting

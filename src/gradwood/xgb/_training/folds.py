@@ -1,14 +1,11 @@
-"""The folds of `cv`: how rows are divided, and several models trained as one."""
+"""The folds of `cv`: how rows are divided, and the objects that callbacks get."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gradwood import loop
 from gradwood.boost.data.dmatrix import DMatrix
 from gradwood.boost.params.table import Arguments
-from gradwood.boost.trainable import Boosting, CustomMetric, Objective
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.xgb._core.booster import Booster
@@ -104,61 +101,3 @@ class PackedBooster:
     @best_score.setter
     def best_score(self, score: float) -> None:
         self.set_attr(best_score=score)
-
-
-class FoldBoosting(loop.Trainable):
-    """All folds, a round at a time. The loop sees their mean scores."""
-
-    kind = "trees"
-    step_is_atomic = True
-
-    def __init__(
-        self, packs: Sequence[CVPack], objective: Objective | None, metric: CustomMetric | None
-    ) -> None:
-        self._folds = [
-            Boosting(pack.bst.learner, pack.dtrain, pack.watchlist, objective, metric)
-            for pack in packs
-        ]
-        #: The latest round's (set, metric, (mean, standard deviation)), in order.
-        self.scores: list[tuple[str, str, tuple[float, float]]] = []
-
-    @property
-    def lr(self) -> float:
-        return self._folds[0].lr
-
-    def set_lr(self, lr: float) -> None:
-        for fold in self._folds:
-            fold.set_lr(lr)
-
-    def step(self, batch: int) -> None:
-        for fold in self._folds:
-            fold.step(batch)
-
-    def end_epoch(self) -> loop.Evaluation | None:
-        for fold in self._folds:
-            fold.end_epoch()
-        values = np.array([[value for _, _, value in fold.scores] for fold in self._folds])
-        summaries = zip(values.mean(axis=0).tolist(), values.std(axis=0).tolist(), strict=True)
-        self.scores = [
-            (data, metric, summary)
-            for (data, metric, _), summary in zip(self._folds[0].scores, summaries, strict=True)
-        ]
-        means = {f"{data}-{metric}": mean for data, metric, (mean, _) in self.scores}
-        return loop.Evaluation(self.scores[-1][2][0], means) if means else None
-
-    def maximizes(self, metric: str) -> bool | None:
-        return self._folds[0].maximizes(metric)
-
-    def snapshot(self) -> list[Any]:
-        return [fold.snapshot() for fold in self._folds]
-
-    def restore(self, snapshot: list[Any]) -> None:
-        for fold, own in zip(self._folds, snapshot, strict=True):
-            fold.restore(own)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"folds": [fold.state_dict() for fold in self._folds]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for fold, own in zip(self._folds, state["folds"], strict=True):
-            fold.load_state_dict(own)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.data.cut_names import split_by_characters
+from gradwood.boost.formats.xgboost.cut_names import split_by_characters
 from gradwood.boost.formats.xgboost.fields import Fields
 from gradwood.boost.model.model import CategoryNames
 

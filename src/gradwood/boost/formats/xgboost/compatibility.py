@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.objectives.links import MIN_CHANCE
 from gradwood.runtime.arrays import Array
 from gradwood.trees.tree import LEAF
@@ -16,35 +16,36 @@ NEEDS_3_1 = " (this model needs XGBoost 3.1 or later)"
 NEEDS_3_3 = " (this model needs XGBoost 3.3 or later)"
 
 
-def base_scores(model: ModelData) -> Array:
+def base_scores(model: BoostedModel) -> Array:
     """Return one score if it serves every output. Up to 3.0, XGBoost takes a list for 0.5."""
     scores = np.asarray(model.base_score, np.float32).reshape(-1)
     if model.objective in ("binary:logistic", "reg:logistic"):  # it doesn't clip them itself
         scores = np.clip(scores, np.float32(MIN_CHANCE), np.float32(1 - MIN_CHANCE))
     # gblinear starts every output from the first one's score.
-    return scores[:1] if model.booster == "gblinear" or (scores == scores[0]).all() else scores
+    return scores[:1] if model.body.booster == "gblinear" or (scores == scores[0]).all() else scores
 
 
-def needs_3_1(model: ModelData) -> bool:
+def needs_3_1(model: BoostedModel) -> bool:
     """Return whether XGBoost 3.0 and older would predict something else."""
     may_cross = model.objective == "reg:quantileerror" and model.n_outputs > 1  # they don't sort
     return may_cross or len(base_scores(model)) > 1
 
 
-def with_one_base_score(model: ModelData) -> ModelData:
+def with_one_base_score(model: BoostedModel) -> BoostedModel:
     """Return a multiclass forest with each class's base score added to its first tree's leaves.
 
     XGBoost 3.0 and older can load that. It predicts the same, but not with a base margin or from
     its later rounds alone, so it suits an export and not a model that is being saved.
     """
-    if not (model.objective.startswith("multi:") and model.trees and needs_3_1(model)):
+    if not (model.objective.startswith("multi:") and model.body.trees and needs_3_1(model)):
         return model
-    trees, left = list(model.trees), np.array(model.base_score, np.float32)
-    for index, (tree, output) in enumerate(zip(model.trees, model.tree_outputs, strict=True)):
+    body = model.tree_body
+    trees, left = list(body.trees), np.array(model.base_score, np.float32)
+    for index, (tree, output) in enumerate(zip(body.trees, body.outputs, strict=True)):
         own = left[output : output + tree.values.shape[1]]
-        scale = np.float32(model.tree_scales[index] if model.tree_scales else 1)
+        scale = np.float32(body.scales[index] if body.scales else 1)
         if own.any() and scale:
             is_leaf = (tree.nodes["left"] == LEAF)[:, None]
             trees[index] = tree._replace(values=tree.values + is_leaf * (own / scale))
             own[:] = 0
-    return replace(model, trees=trees, base_score=left)
+    return replace(model, body=replace(body, trees=trees), base_score=left)

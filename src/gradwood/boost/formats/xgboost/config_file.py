@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.param_types import as_text
 from gradwood.boost.params.resolved import LOSS_PARAMETERS, READ_BY_METRICS, Configuration
 from gradwood.boost.params.table import PARAMETERS, SECTIONS
-from gradwood.boost.params.types import as_text
 from gradwood.runtime.errors import GradwoodError
 
 _VERSION = [3, 2, 0]  # the release of XGBoost whose layout this follows
@@ -41,7 +41,9 @@ _METRIC_BLOCKS = {
 }
 
 
-def write_config(configuration: Configuration, given: Mapping[str, Any], model: ModelData) -> str:
+def write_config(
+    configuration: Configuration, given: Mapping[str, Any], model: BoostedModel
+) -> str:
     """Return every parameter as text, with the model's dimensions beside them."""
     values = configuration.values | {
         "max_delta_step": configuration.max_delta_step,
@@ -60,7 +62,7 @@ def write_config(configuration: Configuration, given: Mapping[str, Any], model: 
         },
         "learner_train_param": _block(values, _LEARNER),
         "metrics": [_metric(metric.name, values) for metric in configuration.metrics],
-        "objective": {"name": values["objective"], **configuration.objective.file_parameters()},
+        "objective": {"name": values["objective"], **configuration.objective.saved_state()},
     }
     # What only a metric or a custom objective reads has no place in the objective's block.
     placed = {*_PLACED, *dict(_parameters_in(learner["objective"]))}
@@ -79,7 +81,7 @@ def _metric(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {"name": name} | ({block: _block(values, names)} if names else {})
 
 
-def _booster(values: Mapping[str, Any], model: ModelData) -> dict[str, Any]:
+def _booster(values: Mapping[str, Any], model: BoostedModel) -> dict[str, Any]:
     if values["booster"] == "gblinear":
         updater = as_text(values["updater"]) or "shotgun"
         return {
@@ -93,7 +95,7 @@ def _booster(values: Mapping[str, Any], model: ModelData) -> dict[str, Any]:
         "name": "gbtree",
         "dart_train_param": _block(values, _DROPOUT),
         "gbtree_model_param": _block(values, ("num_parallel_tree",))
-        | {"num_trees": str(len(model.trees))},
+        | {"num_trees": str(len(model.body.trees))},
         "gbtree_train_param": _block(values, ("process_type", "tree_method"))
         | {"updater": as_text(steps), "updater_seq": as_text(steps)},
         "specified_updater": bool(values["updater"]),

@@ -13,7 +13,9 @@ from gradwood.boost.formats.xgboost.compatibility import (
 )
 from gradwood.boost.formats.xgboost.fields import Fields
 from gradwood.boost.formats.xgboost.trees import read_trees, write_trees
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.linear import LinearModel
+from gradwood.boost.model.model import BoostedModel, FeatureInfo
+from gradwood.boost.model.tree_ensemble import TreeEnsemble
 from gradwood.runtime.arrays import Array
 
 #: The XGBoost release whose layout is written.
@@ -28,8 +30,8 @@ _TAKEN_ON_TRUST = 2**16
 _POSITION_BIASES = ("ti+", "tj-")
 
 
-def to_document(model: ModelData) -> dict[str, Any]:
-    objective = {"name": model.objective, **model.objective_parameters}
+def to_document(model: BoostedModel) -> dict[str, Any]:
+    objective = {"name": model.objective, **model.objective_state}
     if model.objective == "reg:squaredlogerror":  # XGBoost 2.1 requires this
         objective.setdefault("reg_loss_param", {"scale_pos_weight": "1"})
     for key in objective.keys() & _POSITION_BIASES:
@@ -37,8 +39,8 @@ def to_document(model: ModelData) -> dict[str, Any]:
     scores = list(map(_scientific, base_scores(model)))
     learner = {
         "attributes": model.attributes,
-        "feature_names": list(model.feature_names),
-        "feature_types": list(model.feature_types),
+        "feature_names": list(model.features.names),
+        "feature_types": list(model.features.types),
         "gradient_booster": _write_booster(model),
         "learner_model_param": {
             "base_score": scores[0] if len(scores) == 1 else f"[{','.join(scores)}]",
@@ -56,76 +58,81 @@ def _scientific(value: np.float32) -> str:
     return np.format_float_scientific(value, trim="-", exp_digits=1).upper().replace("+", "")
 
 
-def _write_booster(model: ModelData) -> dict[str, Any]:
-    if model.booster == "gblinear":
-        weights = model.linear_weights
-        if weights is None:
-            weights = np.zeros((model.n_features + 1, model.n_outputs))
-        flat = weights.astype(np.float32).ravel()
-        body = {"boosted_rounds": model.linear_rounds, "weights": flat}
-        return {"name": "gblinear", "model": body}
-    trees = write_trees(model.trees, model.n_features)
+def _write_booster(model: BoostedModel) -> dict[str, Any]:
+    body = model.body
+    if isinstance(body, LinearModel):
+        flat = body.weights.astype(np.float32).ravel()
+        return {"name": "gblinear", "model": {"boosted_rounds": body.n_rounds, "weights": flat}}
+    trees = write_trees(body.trees, model.n_features)
     if trees and needs_3_1(model):
         trees[0]["tree_param"]["num_deleted"] += NEEDS_3_1
     gbtree = {
         "name": "gbtree",
         "model": {
-            "cats": write_categories(model.categories),
+            "cats": write_categories(model.features.categories),
             "gbtree_model_param": {
-                "num_parallel_tree": str(model.n_parallel_trees),
-                "num_trees": str(len(model.trees)),
+                "num_parallel_tree": str(body.n_parallel),
+                "num_trees": str(len(trees)),
             },
-            "iteration_indptr": list(model.round_bounds),
-            "tree_info": list(model.tree_outputs),
+            "iteration_indptr": body.round_bounds,
+            "tree_info": body.outputs,
             "trees": trees,
         },
     }
-    if model.tree_scales is None and model.booster != "dart":
+    if body.scales is None:
         return gbtree
-    if any(tree.values.shape[1] > 1 for tree in model.trees):
+    if any(tree.values.shape[1] > 1 for tree in body.trees):
         gbtree["name"] = f"gbtree{NEEDS_3_3}"
     # The older of dart's two layouts: XGBoost 3.2 opens the newer one but ignores its weights.
-    scales = [1.0] * len(model.trees) if model.tree_scales is None else model.tree_scales
-    return {"name": "dart", "gbtree": gbtree, "weight_drop": list(map(float, scales))}
+    return {"name": "dart", "gbtree": gbtree, "weight_drop": list(map(float, body.scales))}
 
 
-def from_document(document: Any) -> ModelData:
+def from_document(document: Any) -> BoostedModel:
     top = Fields(document, "the file")
     if "Model" in top:  # XGBoost's snapshots hold the model beside its configuration
         top = top.child("Model")
     learner = top.child("learner")
     declared = learner.child("learner_model_param")
     objective = learner.child("objective")
-    model = ModelData(
-        n_features=declared.count("num_feature", MAX_FEATURES),
+    n_features = declared.count("num_feature", MAX_FEATURES)
+    names, types = learner.texts("feature_names"), learner.texts("feature_types")
+    for key, listed in ("feature_names", names), ("feature_types", types):
+        if len(listed) not in (0, n_features):
+            raise learner.fault(key, f"has {len(listed)} entries for {n_features} features")
+    model = BoostedModel(
+        features=FeatureInfo(n_features, names, types),
         n_classes=declared.count("num_class", MAX_OUTPUTS, default=0),
         n_targets=max(declared.count("num_target", MAX_OUTPUTS, default=1), 1),
         boost_from_average=bool(declared.count("boost_from_average", default=1)),
         objective=objective.text("name"),
-        objective_parameters=_read_objective_parameters(objective),
-        feature_names=learner.texts("feature_names"),
-        feature_types=learner.texts("feature_types"),
+        objective_state=_read_objective_state(objective),
         attributes=learner.child("attributes", {}).as_texts(),
     )
     if model.n_classes > 1 and model.n_targets > 1:
         raise declared.fault("num_target", "is above 1, and so is num_class")
-    for key in ("feature_names", "feature_types"):
-        if (size := len(getattr(model, key))) not in (0, model.n_features):
-            raise learner.fault(key, f"has {size} entries for {model.n_features} features")
     model.base_score = _read_base_score(declared, model.n_outputs)
 
     booster = learner.child("gradient_booster")
-    model.booster = booster.text("name")
-    if model.booster == "gblinear":
-        _read_linear(booster.child("model"), model)
-    elif model.booster in ("gbtree", "dart"):
-        _read_forest(booster, model, top.entries.get("version"))
+    if (name := booster.text("name")) == "gblinear":
+        body, shape = booster.child("model"), (n_features + 1, model.n_outputs)
+        weights = body.floats("weights", shape[0] * shape[1]).astype(np.float32).reshape(shape)
+        model.body = LinearModel(weights, body.count("boosted_rounds", default=0))
+    elif name in ("gbtree", "dart"):
+        nested = name == "dart" and "gbtree" in booster
+        body = (booster.child("gbtree") if nested else booster).child("model")
+        model.body = forest = _read_forest(body, n_features, model.n_outputs)
+        holder = booster if nested or "weight_drop" in booster else body  # 3.4 moved it to the body
+        if name == "dart" or len(holder.floats("weight_drop", default=[])):
+            scales = holder.floats("weight_drop", len(forest.trees))
+            forest.scales = scales.astype(np.float32).tolist()
+        categories = read_categories(body.child("cats", {}), n_features, top.entries.get("version"))
+        model.features = FeatureInfo(n_features, names, types, categories)
     else:
         raise booster.fault("name", "is not gbtree, dart or gblinear")
     return model
 
 
-def _read_objective_parameters(objective: Fields) -> dict[str, Any]:
+def _read_objective_state(objective: Fields) -> dict[str, Any]:
     parameters: dict[str, Any] = {}
     for key, value in objective.entries.items():
         if key in _POSITION_BIASES:
@@ -150,55 +157,35 @@ def _read_base_score(declared: Fields, n_outputs: int) -> Array:
     return np.broadcast_to(scores, n_outputs).copy()
 
 
-def _read_linear(body: Fields, model: ModelData) -> None:
-    shape = model.n_features + 1, model.n_outputs
-    weights = body.floats("weights", shape[0] * shape[1])
-    model.linear_weights = weights.astype(np.float32).reshape(shape)
-    model.linear_rounds = body.count("boosted_rounds", default=0)
-
-
-def _read_forest(booster: Fields, model: ModelData, version: Any) -> None:
-    nested = model.booster == "dart" and "gbtree" in booster
-    body = (booster.child("gbtree") if nested else booster).child("model")
+def _read_forest(body: Fields, n_features: int, n_outputs: int) -> TreeEnsemble:
     declared, entries = body.child("gbtree_model_param"), body.items("trees")
     n_trees = len(entries)
     if declared.count("num_trees") != n_trees:
         raise declared.fault("num_trees", f"disagrees with the {n_trees} trees that follow")
-    model.n_parallel_trees = max(declared.count("num_parallel_tree", default=1), 1)
-    model.trees = read_trees(_in_order(entries), model.n_features, model.n_outputs)
-    model.categories = read_categories(body.child("cats", {}), model.n_features, version)
-
-    model.tree_outputs = body.integers("tree_info", n_trees).tolist()
-    for index, (tree, output) in enumerate(zip(model.trees, model.tree_outputs, strict=True)):
-        if not 0 <= output <= model.n_outputs - tree.values.shape[1]:
+    n_parallel = max(declared.count("num_parallel_tree", default=1), 1)
+    trees = read_trees(_in_order(entries), n_features, n_outputs)
+    widths = [tree.values.shape[1] for tree in trees]
+    outputs = body.integers("tree_info", n_trees).tolist()
+    for index, (width, output) in enumerate(zip(widths, outputs, strict=True)):
+        if not 0 <= output <= n_outputs - width:
             raise body.fault("tree_info", f"gives tree {index} an output that is out of range")
-    _check_declared_sizes(body, model)
+
+    # Refuse sizes that the trees contradict: a prediction takes memory in proportion to them.
+    if trees and n_outputs > max(_TAKEN_ON_TRUST, sum(widths)):
+        raise body.fault("trees", f"are too few for the {n_outputs} outputs it declares")
+    if trees and n_features > _TAKEN_ON_TRUST:
+        declared = Fields(entries[-1], "the last tree").child("tree_param")
+        if declared.count("num_feature") != n_features:
+            raise declared.fault("num_feature", f"disagrees with the model's {n_features}")
 
     if "iteration_indptr" in body:
         bounds = body.integers("iteration_indptr").tolist() or [0]
         if bounds[0] != 0 or bounds[-1] != n_trees or bounds != sorted(bounds):
             raise body.fault("iteration_indptr", f"does not rise from 0 to the {n_trees} trees")
     else:
-        width = model.trees[0].values.shape[1] if n_trees else 1
-        bounds = [*range(0, n_trees, model.n_parallel_trees * model.n_outputs // width), n_trees]
-    model.round_bounds = bounds
-
-    holder = booster if nested or "weight_drop" in booster else body  # 3.4 moved it to the body
-    if model.booster == "dart" or len(holder.floats("weight_drop", default=[])):
-        model.booster = "dart"
-        model.tree_scales = holder.floats("weight_drop", n_trees).astype(np.float32).tolist()
-
-
-def _check_declared_sizes(body: Fields, model: ModelData) -> None:
-    """Refuse sizes that the trees contradict: a prediction takes memory in proportion to them."""
-    if not model.trees:
-        return
-    if model.n_outputs > max(_TAKEN_ON_TRUST, sum(tree.values.shape[1] for tree in model.trees)):
-        raise body.fault("trees", f"are too few for the {model.n_outputs} outputs it declares")
-    if model.n_features > _TAKEN_ON_TRUST:
-        declared = Fields(body.items("trees")[-1], "the last tree").child("tree_param")
-        if declared.count("num_feature") != model.n_features:
-            raise declared.fault("num_feature", f"disagrees with the model's {model.n_features}")
+        per_round = n_parallel * n_outputs // (widths[0] if trees else 1)
+        bounds = [*range(0, n_trees, per_round), n_trees]
+    return TreeEnsemble(trees, outputs, bounds, n_parallel)
 
 
 def _in_order(entries: list[Any]) -> list[Any]:

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gradwood.boost.data.field_checks import FEATURE_TYPES
-from gradwood.boost.model.model import ModelData
+from gradwood.boost.model.linear import LinearModel
+from gradwood.boost.model.model import FEATURE_TYPES, BoostedModel
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.trees.tree import LEAF, Tree
@@ -73,7 +72,7 @@ class FeatureMap:
 
 
 def dump_model(
-    model: ModelData,
+    model: BoostedModel,
     fmap: FeatureMap | StrPath | None = None,
     with_stats: bool = False,
     format: str = "text",
@@ -87,12 +86,12 @@ def dump_model(
     kind, _, options = format.partition(":")
     if kind not in ("text", "json", "dot") or (options and kind != "dot"):
         raise GradwoodError(f"Unknown dump format {format!r}: choose 'text', 'json' or 'dot'.")
-    if model.booster == "gblinear":
-        return [_linear(model, kind)]
+    if isinstance(model.body, LinearModel):
+        return [_linear(model.body.weights, kind)]
     if not isinstance(fmap, FeatureMap):
         fmap = FeatureMap.load(fmap) if fmap else FeatureMap()
     style = _dot_style(options)
-    visits = (_visit(tree, model, fmap, with_stats) for tree in model.trees)
+    visits = (_visit(tree, model, fmap, with_stats) for tree in model.body.trees)
     if kind == "dot":
         return ["".join(_dot(nodes, style)) for nodes in visits]
     return ["".join((_text if kind == "text" else _json)(nodes)) for nodes in visits]
@@ -120,7 +119,7 @@ class _Node(NamedTuple):
         return f"<{self.threshold}" if self.threshold else ""
 
 
-def _visit(tree: Tree, model: ModelData, fmap: FeatureMap, with_stats: bool) -> Iterator[_Node]:
+def _visit(tree: Tree, model: BoostedModel, fmap: FeatureMap, with_stats: bool) -> Iterator[_Node]:
     """Yield the nodes depth first, left before right."""
     nodes, values = tree.nodes.tolist(), tree.values.tolist()
     pending = [(0, 0)]
@@ -149,11 +148,11 @@ def _visit(tree: Tree, model: ModelData, fmap: FeatureMap, with_stats: bool) -> 
         yield _Node(number, depth, stats, "", name, shown, codes, yes, no, missing, (left, right))
 
 
-def _feature(index: int, model: ModelData, fmap: FeatureMap) -> tuple[str, str]:
+def _feature(index: int, model: BoostedModel, fmap: FeatureMap) -> tuple[str, str]:
     if index < len(fmap):
         return fmap.name(index), fmap.type(index)
-    name = model.feature_names[index] if model.feature_names else f"f{index}"
-    return name, model.feature_types[index] if model.feature_types else "q"
+    name = model.features.names[index] if model.features.names else f"f{index}"
+    return name, model.features.types[index] if model.features.types else "q"
 
 
 def _quoted(text: str) -> str:
@@ -252,12 +251,9 @@ def _dot(nodes: Iterable[_Node], style: dict[str, dict[str, Any]]) -> Iterator[s
     yield "}"
 
 
-def _linear(model: ModelData, kind: str) -> str:
+def _linear(weights: Array, kind: str) -> str:
     if kind == "dot":
         raise GradwoodError("A linear model has no trees to draw. Dump it as 'text' or 'json'.")
-    weights = model.linear_weights
-    if weights is None:
-        weights = np.zeros((model.n_features + 1, model.n_outputs))
     bias, slopes = (
         [f"{w:g}" for w in part.ravel().tolist()] for part in (weights[-1], weights[:-1])
     )

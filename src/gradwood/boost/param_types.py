@@ -1,19 +1,32 @@
-"""The kinds of value that a parameter can take, each read from Python or from text."""
+"""The types of value that a parameter can take, each read from Python or from text."""
 
 import ast
 import json
 import math
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwood.runtime.errors import GradwoodError
 
-class Kind(NamedTuple):
+
+class ParameterType(NamedTuple):
     """What values are allowed, in words, and a function that raises on any other."""
 
     allowed: str
     parse: Callable[[Any], Any]
+
+    def checked(self, value: Any, subject: str, hint: str = "") -> Any:
+        """Parse a value, or raise an error that names `subject`."""
+        try:
+            return self.parse(value)
+        except (ValueError, TypeError, KeyError, OverflowError, SyntaxError, RecursionError):
+            raise GradwoodError(
+                f"Invalid value {reprlib.repr(value)} for {subject}: "
+                f"it must be {self.allowed}.{hint}"
+            ) from None
 
 
 def _require(condition: bool) -> None:
@@ -22,52 +35,52 @@ def _require(condition: bool) -> None:
 
 
 def number(
-    least: float = -math.inf, most: float = math.inf, *, above: bool = False, below: bool = False
-) -> Kind:
+    low: float = -math.inf, high: float = math.inf, *, above: bool = False, below: bool = False
+) -> ParameterType:
     """A finite number. `above` and `below` leave out the ends of the range."""
 
     def parse(value: Any) -> float:
         value = float(value)
-        _require(math.isfinite(value) and least <= value <= most)
-        _require(not (above and value == least) and not (below and value == most))
+        _require(math.isfinite(value) and low <= value <= high)
+        _require(not (above and value == low) and not (below and value == high))
         return value
 
-    if most < math.inf:
-        words = f"a number in {'(' if above else '['}{least:g}, {most:g}{')' if below else ']'}"
+    if high < math.inf:
+        words = f"a number in {'(' if above else '['}{low:g}, {high:g}{')' if below else ']'}"
     else:
-        words = f"a number {'>' if above else '≥'} {least:g}" if least > -math.inf else "a number"
-    return Kind(words, parse)
+        words = f"a number {'>' if above else '≥'} {low:g}" if low > -math.inf else "a number"
+    return ParameterType(words, parse)
 
 
-def _whole(value: Any) -> int:
+def _integer(value: Any) -> int:
     if isinstance(value, str):
         value = json.loads(value)
     _require(value == int(value))
     return int(value)
 
 
-def whole(least: int | None = None, most: int = 2**31 - 1) -> Kind:
-    """A whole number; with no `least`, any at all."""
+def integer(low: int | None = None, high: int = 2**31 - 1) -> ParameterType:
+    """A whole number; with no `low`, any at all."""
 
     def parse(value: Any) -> int:
-        value = _whole(value)
-        _require(least is None or least <= value <= most)
+        value = _integer(value)
+        _require(low is None or low <= value <= high)
         return value
 
-    if least is None:
-        return Kind("a whole number", parse)
-    limit = f"from {least} to {most}" if most < 2**31 - 1 else f"≥ {least}"
-    return Kind(f"a whole number {limit}", parse)
+    if low is None:
+        return ParameterType("a whole number", parse)
+    limit = f"from {low} to {high}" if high < 2**31 - 1 else f"≥ {low}"
+    return ParameterType(f"a whole number {limit}", parse)
 
 
-def choice(*options: str) -> Kind:
+def choice(*options: str) -> ParameterType:
     """One of a few words."""
 
     def parse(value: Any) -> str:
         _require(value in options)
         return str(value)
 
-    return Kind("one of " + ", ".join(options), parse)
+    return ParameterType("one of " + ", ".join(options), parse)
 
 
 def _flag(value: Any) -> bool:
@@ -88,7 +101,7 @@ def _items(value: Any) -> list[Any]:
     return [value] if isinstance(value, int | float) else list(value)
 
 
-def numbers(each: Kind) -> Kind:
+def numbers(each: ParameterType) -> ParameterType:
     """One number or several, returned as a tuple."""
 
     def parse(value: Any) -> tuple[float, ...]:
@@ -96,7 +109,7 @@ def numbers(each: Kind) -> Kind:
         _require(bool(items))
         return items
 
-    return Kind(f"{each.allowed}, or a list of them", parse)
+    return ParameterType(f"{each.allowed}, or a list of them", parse)
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -121,7 +134,7 @@ def _feature_groups(value: Any) -> tuple[tuple[int | str, ...], ...]:
     groups = _items(value)
     _require(not any(isinstance(group, str) for group in groups))
     return tuple(
-        tuple(str(member) if isinstance(member, str) else _whole(member) for member in group)
+        tuple(str(member) if isinstance(member, str) else _integer(member) for member in group)
         for group in groups
     )
 
@@ -141,8 +154,10 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
-FLAG = Kind("true or false", _flag)
-NAME = Kind("a name", _text)
-NAMES = Kind("a name or a list of names", _names)
-DIRECTIONS = Kind("a list of -1, 0 or 1, or a mapping from feature names to those", _directions)
-FEATURE_GROUPS = Kind("a list of lists of feature numbers or names", _feature_groups)
+FLAG = ParameterType("true or false", _flag)
+NAME = ParameterType("a name", _text)
+NAMES = ParameterType("a name or a list of names", _names)
+DIRECTIONS = ParameterType(
+    "a list of -1, 0 or 1, or a mapping from feature names to those", _directions
+)
+FEATURE_GROUPS = ParameterType("a list of lists of feature numbers or names", _feature_groups)

@@ -1,0 +1,16 @@
+"""What a model format provides."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradwood.boost.model.model import BoostedModel
+
+
+class ModelFormat(NamedTuple):
+    """`read` and `write` raise a GradwoodError for a damaged file, or a model that doesn't fit."""
+
+    suffix: str
+    sniff: Callable[[bytes], object]  # true for the first bytes of a file in this format
+    read: Callable[[bytes], BoostedModel]  # whatever it returns is safe to give to any kernel
+    write: Callable[[BoostedModel], bytes]
+    is_text: bool = False

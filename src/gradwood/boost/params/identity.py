@@ -1,0 +1,19 @@
+"""Whether two runs have the same parameters: on two workers, or before and after a resume."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradwood.boost.param_types import as_text
+
+#: These never change the model, so they may differ.
+INCIDENTAL = ("nthread", "device", "verbosity", "validate_parameters")
+
+
+def as_texts(parameters: Mapping[str, Any]) -> dict[str, str]:
+    return {name: as_text(value) for name, value in parameters.items()}
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Return the names whose values differ, in `first`'s order. Incidental ones don't count."""
+    names = (name for name in {**first, **second} if name not in INCIDENTAL)
+    return [name for name in names if first.get(name) != second.get(name)]
