@@ -13,7 +13,15 @@ from pathlib import Path
 
 import duckdb
 
-from gradwood.tables import Drift, ResultWriter, infer_label, infer_schema, open_source, read_share
+from gradwood.tables import (
+    Drift,
+    ResultWriter,
+    infer_label,
+    infer_schema,
+    open_source,
+    read_batches,
+    read_share,
+)
 
 COLUMNS = {
     "decimals": [f"round(random() * 8 - 4, 4) AS f{at}" for at in range(28)],
@@ -75,7 +83,7 @@ def stream(folder: Path, rows: int) -> None:
         open_source(csv_file(folder, "narrow", rows)) as source,
         ResultWriter(folder / "scores.csv") as out,
     ):
-        for table in source.batches(schema):
+        for table in read_batches(source, schema):
             out.write({"prediction": schema.encode(table, drift)[:, 0]})
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
 

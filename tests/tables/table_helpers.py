@@ -14,6 +14,7 @@ from gradwood.tables import (
     infer_label,
     infer_schema,
     open_source,
+    read_batches,
     read_table,
 )
 
@@ -43,7 +44,8 @@ def train(data, target=None, categorical=(), task=None, min_level_rows=1, **opti
 
 def score(schema, data, drift: Drift | None = None, rows=None, **options):
     with open_source(data, ReadOptions(**options)) as source:
-        return np.vstack([schema.encode(t, drift) for t in source.batches(schema, rows=rows)])
+        batches = read_batches(source, schema, rows=rows)
+        return np.vstack([schema.encode(batch, drift) for batch in batches])
 
 
 def write(folder, content, name="data.csv"):
@@ -55,21 +57,21 @@ def write(folder, content, name="data.csv"):
 def one_column(folder, cells, name="x", delimiter=","):
     """Return a file with these cells beside a column of two letters."""
     lines = [f'"{cell}"{delimiter}{"ab"[at % 2]}' for at, cell in enumerate(cells)]
-    lines = [line.replace('"NA"', "NA") for line in lines]  # with quotes it is no gap
+    lines = [line.replace('"NA"', "NA") for line in lines]  # with quotes it is not missing
     return write(folder, "\n".join([f"{name}{delimiter}other", *lines]))
 
 
 def columns_of(data, schema=None, **options):
     """Return every column as a list of what was read, and the notes. A schema means scoring."""
     with open_source(data, ReadOptions(**options)) as source:
-        tables = list(source.batches(schema, text=source.names))
+        tables = list(read_batches(source, schema, text=source.names))
         names = tables[0].names
         found = {name: [c for it in tables for c in it.column(name).to_pylist()] for name in names}
         return found, source.notes
 
 
 def save_rows(folder, rows, suffix):
-    """Save rows of cells as a CSV or a workbook. None is a gap."""
+    """Save rows of cells as a CSV or a workbook. None is missing."""
     path = folder / f"rows{suffix}"
     if suffix == ".csv":
         with path.open("w", newline="") as stream:

@@ -8,9 +8,9 @@ from typing import Any
 from gradwood.runtime.threads import thread_count
 from gradwood.runtime.workers import current
 from gradwood.tables.files.find import find_files
-from gradwood.tables.readers.base import Part
+from gradwood.tables.readers.base import PartReader
 from gradwood.tables.readers.formats import open_file
-from gradwood.tables.readers.frames import frame_part
+from gradwood.tables.readers.frames import frame_reader
 from gradwood.tables.store.source import Source
 from gradwood.tables.values.options import ReadOptions
 
@@ -23,11 +23,11 @@ def open_source(
     options = options or ReadOptions()
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
-        yield Source("", lambda _: frame_part(data), [], options)
+        yield Source("", lambda _: frame_reader(data), [], options)
         return
     files = find_files(paths)
 
-    def open_part(index: int) -> Part:
+    def open_part(index: int) -> PartReader:
         with files[index].watched():
             return open_file(files[index], options, thread_count(threads))
 

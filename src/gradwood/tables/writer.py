@@ -17,7 +17,7 @@ from gradwood.runtime.files import StrPath, atomic_writer, errors_naming
 from gradwood.tables.values.arrow import (
     TICKS_PER_SECOND,
     Arrow,
-    Cells,
+    RawColumn,
     as_text,
     combined,
     is_text,
@@ -150,7 +150,7 @@ class ResultWriter:
         values = combined(values)
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
-        if Cells(values).form == "nested":
+        if RawColumn(values).form == "nested":
             values = texts([None if cell is None else str(cell) for cell in values.to_pylist()])
         if pa.types.is_duration(values.type):
             return _duration_texts(values)

@@ -24,7 +24,7 @@ from tables.table_helpers import columns_of, save_rows, write
 
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables import ReadOptions, ResultWriter, open_source
+from gradwood.tables import ReadOptions, ResultWriter, open_source, read_batches
 from gradwood.tables.files import compression
 
 FRAME = pd.DataFrame({"x": np.arange(20_000) + 0.5, "y": np.arange(20_000) % 7})
@@ -92,7 +92,7 @@ def test_a_zip_of_several_tables_names_them(tmp_path):
 )
 def test_a_wrong_checksum_is_refused_before_any_row(content, tmp_path):
     with pytest.raises(GradwoodError, match="damaged"), open_source(write(tmp_path, content)) as it:
-        next(it.batches(rows=10))
+        next(read_batches(it, rows=10))
 
 
 def test_checksums_of_parquet_and_workbooks(tmp_path):
@@ -128,7 +128,7 @@ def test_a_file_that_changes_is_refused_and_leaves_no_output(content, change, tm
         ResultWriter(tmp_path / "out.csv") as out,
         open_source(path) as source,
     ):
-        for table in source.batches(rows=5000):
+        for table in read_batches(source, rows=5000):
             out.write({"x": table.column("x")})
             change(path)
     assert list(tmp_path.iterdir()) == [path]
@@ -202,7 +202,7 @@ def test_copies_have_no_names(tmp_path, monkeypatch):
     content = "a,b\r\n1,é\n  \n2,y\n".encode("cp1252")  # copied, decoded and made regular
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     with scratch.limited(None, tmp_path), open_source("-", ReadOptions("cp1252")) as source:
-        for table in source.batches():
+        for table in read_batches(source):
             assert table.column("b").to_pylist() == ["é", "y"]
             assert not list(tmp_path.iterdir())
 

@@ -305,7 +305,7 @@ def test_a_code_after_the_first_rows_still_makes_a_category(tmp_path):
 def test_a_word_at_prediction_is_found_by_its_line(tmp_path):
     schema = train(write(tmp_path, "x,c\n1.5,a\n2.5,b\n")).schema
     path = write(tmp_path, 'Title\nx,c\n\n1.5,"two\nlines"\n,\n' + "1.5,a\n" * 3000 + "heavy,a\n")
-    with pytest.raises(GradwoodError, match=r"'x' has 'heavy' on line 3007 of .*--categorical"):
+    with pytest.raises(GradwoodError, match=r"'x' has 'heavy' on line 3007 of .*categorical="):
         score(schema, path, rows=1000)
 
 
@@ -314,7 +314,7 @@ def test_globs_join_files_by_name_in_natural_order(clean, tmp_path):
     write(tmp_path, saved(rows=[row[::-1] for row in [ROWS[0], *ROWS[101:]]]), "part-10.csv")
     assert_array_equal(train(tmp_path / "part-*.csv", "species").x, clean.x)
     with open_source(tmp_path / "part-*.csv") as source:
-        assert read_table(source).where(100) == f"line 2 of {tmp_path / 'part-10.csv'}"
+        assert read_table(source).source.where(100) == f"line 2 of {tmp_path / 'part-10.csv'}"
     write(tmp_path, saved(rows=[row[1:] for row in ROWS]), "part-11.csv")
     with pytest.raises(GradwoodError, match=r"part-11.* different columns.*'species'"):
         train(tmp_path / "part-*.csv", "species")

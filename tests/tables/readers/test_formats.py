@@ -214,8 +214,10 @@ def test_libsvm_trains_and_scores_without_labels(tmp_path):
     assert list(trained.schema.kinds) == ["f1", "f3", "f900000000"]
     assert_array_equal(densified(trained.x), [[1, NAN, 2], [NAN, 4, NAN]])
     with open_source(write(tmp_path, "1:7 2:8\n3:9\n")) as source:
-        table = read_table(source).take([1, 0])
-        assert_array_equal(densified(trained.schema.encode(table)), [[NAN, 9, NAN], [7, NAN, NAN]])
+        table = read_table(source)
+        assert_array_equal(densified(trained.schema.encode(table)), [[7, NAN, NAN], [NAN, 9, NAN]])
+        second = trained.schema.encode(table.take(np.array([False, True])))
+        assert_array_equal(densified(second), [[NAN, 9, NAN]])
         with pytest.raises(GradwoodError, match="needs named columns"):
             train({"a": [1, 2]}).schema.encode(table)
 

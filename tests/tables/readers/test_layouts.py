@@ -76,7 +76,7 @@ def test_columns_that_might_shift_are_refused(content, message, tmp_path):
 def test_a_first_row_of_data_is_not_taken_for_names(first, suffix, tmp_path):
     body = [[float(x), int(y), "ab"[int(y) % 2]][: len(first)] for x, y in zip(X, Y, strict=True)]
     path = save_rows(tmp_path, [first, *body], suffix)
-    with pytest.raises(GradwoodError, match=r"header=False.*skip_rows="):
+    with pytest.raises(GradwoodError, match=r"no_header=True.*skip_rows="):
         train(path)
     assert len(train(path, header=False).x) == 13
     named = train(path, skip_rows=0)
@@ -105,7 +105,7 @@ def test_one_column_that_was_divided_at_spaces_is_explained(tmp_path):
     trained, path = train({"car model": cars}), write(tmp_path, "\n".join(["car model", *cars]))
     assert (score(trained.schema, path) == trained.x).all()  # its name says that it is CSV
     path = path.rename(path.with_suffix(".txt"))
-    with pytest.raises(GradwoodError, match="divided at spaces: --delimiter ,"):
+    with pytest.raises(GradwoodError, match="divided at spaces: delimiter=','"):
         score(trained.schema, path)
     assert (score(trained.schema, path, delimiter=",") == trained.x).all()
 

@@ -1,5 +1,7 @@
 """Which rows of a file are records."""
 
+import zipfile
+
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -63,7 +65,7 @@ def test_blank_lines_are_not_records_and_places_allow_for_them(blank, tmp_path):
     with open_source(write(tmp_path, "a,b\n" + path.read_text(), "named.csv")) as source:
         table = read_table(source)
         assert len(table) == 3
-        assert table.where(2).startswith(f"line {4 + 2 * len(blank[:1])} ")
+        assert table.source.where(2).startswith(f"line {4 + 2 * len(blank[:1])} ")
     assert columns_of(path, header=False)[0]["column1"] == ["", "2.5", ""]
 
 
@@ -120,6 +122,7 @@ def test_a_repeated_header_is_skipped_unless_it_can_be_data(suffix, tmp_path):
     assert columns_of(save_rows(tmp_path, rows, suffix)) == ({"a": [*"aba"], "b": [*"abb"]}, [])
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning:gradwood")
 def test_merged_cells_hold_their_value(tmp_path):
     book = openpyxl.Workbook()
     rows = [
@@ -139,6 +142,18 @@ def test_merged_cells_hold_their_value(tmp_path):
     columns, notes = columns_of(path)
     assert columns == {"region": ["east", "east", "west"], "w": [1, 3, 4], "h": [2, 3, 5]}
     assert len(notes) == 2  # the title and the footnote, and nothing of the empty sheet
+
+
+def test_a_workbook_whose_format_gives_no_merged_cells(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(
+        f"<table:table-row>{cell * 2}</table:table-row>".format(*it) for it in ("ab", "xy")
+    )
+    with zipfile.ZipFile(path := tmp_path / "a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="s">{rows}</table:table>')
+    assert columns_of(path) == ({"a": ["x"], "b": ["y"]}, [])
 
 
 @pytest.mark.parametrize("cell", ["1_000", "+-1", "2.5_0"])

@@ -1,1 +1,1 @@
-"""A whole column's cells to numbers, timestamps or category codes."""
+"""Converting a column's cells to numbers, timestamps or category codes."""

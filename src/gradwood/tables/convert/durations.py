@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.store.column_scan import Scan
-from gradwood.tables.values.arrow import Arrow, Cells, flags, floats, matches, texts
+from gradwood.tables.store.column_scan import ColumnScan
+from gradwood.tables.values.arrow import Arrow, RawColumn, flags, floats, matches, texts
 from gradwood.tables.values.names import words_in
 
 #: How a column's 12:30 is read: not at all, as minutes and seconds, or as hours and minutes.
@@ -61,9 +61,9 @@ def parse(text: Arrow, style: str) -> Array:
     return np.where(usable, seconds, np.where(matches(text, "^0$"), 0, np.nan))
 
 
-def seconds_of(cells: Cells, style: str) -> Array:
-    """A view of the distinct cells."""
-    return parse(cells.distinct.text, style)
+def seconds_of(cells: RawColumn, style: str) -> Array:
+    """Parse the distinct cells."""
+    return parse(cells.text, style)
 
 
 def seconds_in(unit: str) -> float:
@@ -71,20 +71,20 @@ def seconds_in(unit: str) -> float:
     return float(np.nan_to_num(parse(texts([f"1 {unit}"]), FULL)[0])) if unit != "m" else 0.0
 
 
-def find_style(scan: Scan, unit: str) -> str:
+def find_style(scan: ColumnScan, unit: str) -> str:
     """Return how a column writes durations, or "" if it has none, only times of day, or only
     numbers in this unit."""
 
-    def is_duration(cells: Cells) -> Array:
+    def is_duration(cells: RawColumn) -> Array:
         return ~np.isnan(cells.view(seconds_of, MINUTES))
 
-    def is_plain(cells: Cells) -> Array:
-        return is_duration(cells) & ~matches(cells.distinct.text, f"{_TIME_OF_DAY}|^0$")
+    def is_plain(cells: RawColumn) -> Array:
+        return is_duration(cells) & ~matches(cells.text, f"{_TIME_OF_DAY}|^0$")
 
     def has(pattern: str) -> bool:
-        return scan.any(lambda cells: matches(cells.distinct.text, pattern))
+        return scan.any(lambda cells: matches(cells.text, pattern))
 
-    head = scan.distinct(lambda cells: cells.distinct.text, _PROBE)
+    head = scan.distinct(_PROBE)
     if not matches(head, r"^-?(?:PT?-?[\d.]+[A-Z]|[\d.]+ ?(?:[:wdhmsunµ]|[A-Za-z]{2}))").any():
         return ""
     if not (np.abs(parse(head, MINUTES)) > 0).any():

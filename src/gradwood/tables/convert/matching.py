@@ -6,11 +6,10 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.convert import precision
-from gradwood.tables.schema.column import VERSION
 from gradwood.tables.values import numbers
 from gradwood.tables.values.arrow import (
     Arrow,
-    Cells,
+    RawColumn,
     caseless,
     is_text,
     loose_keys,
@@ -23,33 +22,33 @@ from gradwood.tables.values.arrow import (
 _PLAIN = r"^-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[-+]?\d+)?$"
 
 
-def codes_of(cells: Cells, known: Arrow, version: int = VERSION) -> Array:
+def codes_of(cells: RawColumn, known: Arrow, is_version_1: bool = False) -> Array:
     """Return the position among the known categories of each distinct cell, or NaN.
 
     A cell with no exact match takes the one category, if there is only one, that is the same word
     in another letter case, or the same number: a frame or a spreadsheet holds 007 as 7. Text such
-    as NA is a gap unless it is known.
+    as NA is missing unless it is a known category.
     """
     keys, distinct = cells.keys, cells.distinct
-    codes = positions_in(distinct.with_gaps(keys) if version > 1 else keys, known)
+    codes = positions_in(keys if is_version_1 else distinct.with_null_spellings(keys), known)
     if not (unknown := np.isnan(codes) & distinct.present()).any():
         return codes
     keys, are_texts = keys.filter(unknown), is_text(cells.stored_type)
     if are_texts:
-        found = _find_words(_respelled(keys, known), known)
+        nearest = _find_words(_respelled(keys, known), known)
     else:
-        found = _sole_positions(_as_numbers(keys), _as_numbers(known))
-    if version > 1 and all(matches(it, _PLAIN).all() for it in (known[:1], known)):
+        nearest = _unique_positions(_as_numbers(keys), _as_numbers(known))
+    if not is_version_1 and matches(known[:1], _PLAIN).all() and matches(known, _PLAIN).all():
         narrow = _narrowed(_machine_written(keys) if are_texts else keys)
-        found = np.where(np.isnan(found), _sole_positions(narrow, _narrowed(known)), found)
+        nearest = np.where(np.isnan(nearest), _unique_positions(narrow, _narrowed(known)), nearest)
     codes = codes.copy()
-    codes[unknown] = found
+    codes[unknown] = nearest
     return codes
 
 
 def _find_words(keys: Arrow, known: Arrow) -> Array:
     near = pc.if_else(pc.is_in(caseless(known), caseless(keys)), known, None)
-    return _sole_positions(loose_keys(keys), loose_keys(near))
+    return _unique_positions(loose_keys(keys), loose_keys(near))
 
 
 def _machine_written(keys: Arrow) -> Arrow:
@@ -62,22 +61,22 @@ def _narrowed(keys: Arrow) -> Arrow:
     return pa.array(precision.narrowed(values), from_pandas=True)
 
 
-def _sole_positions(values: Arrow, candidates: Arrow) -> Array:
+def _unique_positions(values: Arrow, candidates: Arrow) -> Array:
     return positions_in(values, pc.if_else(repeated(candidates), None, candidates))
 
 
 def _respelled(keys: Arrow, known: Arrow) -> Arrow:
-    """Write plain whole numbers as the known ones are, if those are booleans or padded codes."""
-    whole = pc.struct_field(pc.extract_regex(keys, r"^(?P<digits>0|[1-9]\d*)(?:\.0)?$"), "digits")
-    if whole.null_count == len(whole):
+    """Write plain integers as the known ones are, if those are booleans or padded codes."""
+    digits = pc.struct_field(pc.extract_regex(keys, r"^(?P<digits>0|[1-9]\d*)(?:\.0)?$"), "digits")
+    if digits.null_count == len(digits):
         return keys
     widths = pc.unique(pc.binary_length(known)).to_pylist()
     if matches(known, "^(?:true|false)$").all():
         return pc.coalesce(
-            texts(["false", "true"]).take(pc.index_in(whole, texts(["0", "1"]))), keys
+            texts(["false", "true"]).take(pc.index_in(digits, texts(["0", "1"]))), keys
         )
     if len(widths) == 1 and matches(known, r"^\d+$").all():
-        return pc.coalesce(pc.utf8_lpad(whole, widths[0], "0"), keys)
+        return pc.coalesce(pc.utf8_lpad(digits, widths[0], "0"), keys)
     return keys
 
 

@@ -1,10 +1,19 @@
-"""Noticing that a column has gained or lost its percent signs, which shifts it a hundredfold."""
+"""Detecting that a column has gained or lost its percent signs, which shifts it a hundredfold."""
 
 import numpy as np
 
 from gradwood.runtime.arrays import Array
+from gradwood.tables.convert.parsers import Parser
+from gradwood.tables.store.column_scan import ColumnScan
+from gradwood.tables.store.ranges import NumberSummary, summarize
+from gradwood.tables.values.numbers import percent_signs
 
 _LARGEST_RATIO = 5  # a column that goes past this holds no fractions
+
+
+def summarize_signed(scan: ColumnScan, parse: Parser) -> NumberSummary:
+    """Summarize the distinct cells that have percent signs."""
+    return summarize(scan.over(lambda cells: parse(cells).values[percent_signs(cells)]))
 
 
 def have_lost_signs(values: Array, low: float, high: float) -> Array:

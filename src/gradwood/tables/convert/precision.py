@@ -6,14 +6,14 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.store import distinct_count
-from gradwood.tables.store.ranges import Extent, OverValues
-from gradwood.tables.values.arrow import Cells, floats
+from gradwood.tables.store.ranges import MapPieces, NumberSummary, in_float32_range
+from gradwood.tables.values.arrow import RawColumn, floats
 
-_SAMPLE = 4096  # different values
-_FEWEST = 4  # different values, of which the outermost can be set aside
+_SAMPLE_SIZE = 4096  # distinct values
+_MIN_DISTINCT = 4  # distinct values, of which the outermost can be set aside
 
 
-def as_written(cells: Cells) -> Array:
+def as_written(cells: RawColumn) -> Array:
     """Return stored numbers as a CSV file has them: float32's 0.1 is 0.1, not 0.100000001."""
     kind = cells.stored_type
     if pa.types.is_float16(kind):
@@ -38,48 +38,50 @@ def to_half(values: Array) -> Array:
     return np.where(np.isinf(halves), values, halves)
 
 
-def find_offset(extent: Extent, over_values: OverValues) -> float:
+def find_offset(summary: NumberSummary, map_pieces: MapPieces) -> float:
     """Return what to subtract so that float32 can tell the values apart; usually nothing."""
-    offset = offset_for_range(extent.low, extent.high, extent.whole)
-    if offset and not _were_float32(extent.head):
-        return offset
-    if not offset and not _may_be_crowded(extent):
+    if not summary.n_values:
         return 0.0
-    sample = np.sort(_sample(np.concatenate(over_values(_sample))))
+    offset = offset_for_range(summary.low, summary.high, summary.integral)
+    if offset and not _were_float32(summary.head):
+        return offset
+    if not offset and not _may_be_crowded(summary):
+        return 0.0
+    sample = np.sort(_sample(np.concatenate(map_pieces(_sample))))
     if _were_float32(sample):  # an offset would only set their spellings apart
         return 0.0
-    if offset or len(sample) < _FEWEST:
+    if offset or len(sample) < _MIN_DISTINCT:
         return offset
     # A few values far from the rest, such as 0 for no time, must not widen the range.
     outer = max(1, len(sample) // 20)
-    offset = offset_for_range(float(sample[outer]), float(sample[-1 - outer]), extent.whole)
-    before, after = (len(np.unique(_rounded(sample - it))) for it in (0.0, offset))
+    offset = offset_for_range(float(sample[outer]), float(sample[-1 - outer]), summary.integral)
+    before, after = (len(np.unique(_rounded(sample - shift))) for shift in (0.0, offset))
     return offset if after > before else 0.0
 
 
-def offset_for_range(low: float, high: float, whole: bool) -> float:
+def offset_for_range(low: float, high: float, integral: bool) -> float:
     size, spread = max(abs(low), abs(high)), high - low
-    if whole:
+    if integral:
         return low if size > 2**24 and size > 4 * spread else 0.0
     return low if size > 2**11 * spread > 0 else 0.0  # under some 4,000 steps across the range
 
 
-def _may_be_crowded(extent: Extent) -> bool:
+def _may_be_crowded(summary: NumberSummary) -> bool:
     """Tell from the first rows alone whether most values may lie too close together."""
-    if extent.whole and max(-extent.low, extent.high) <= 2**24:
+    if summary.integral and max(-summary.low, summary.high) <= 2**24:
         return False
-    head = np.unique(extent.head)
-    if len(head) < _FEWEST:
+    head = np.unique(summary.head)
+    if len(head) < _MIN_DISTINCT:
         return True
-    return bool(offset_for_range(head[len(head) // 4], head[-1 - len(head) // 4], extent.whole))
+    return bool(offset_for_range(head[len(head) // 4], head[-1 - len(head) // 4], summary.integral))
 
 
 def _sample(values: Array) -> Array:
-    """Return the different values with the smallest hashes, whatever the order of the rows."""
-    values = pc.unique(pa.array(Extent.within(values) + 0.0)).to_numpy()
-    if len(values) <= _SAMPLE:
+    """Return the distinct values with the smallest hashes, whatever the order of the rows."""
+    values = pc.unique(pa.array(in_float32_range(values) + 0.0)).to_numpy()
+    if len(values) <= _SAMPLE_SIZE:
         return values
-    return values[np.argpartition(distinct_count.of_numbers(values), _SAMPLE)[:_SAMPLE]]
+    return values[np.argpartition(distinct_count.of_numbers(values), _SAMPLE_SIZE)[:_SAMPLE_SIZE]]
 
 
 def _were_float32(values: Array) -> bool:

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.store.column_scan import Found, Scan
+from gradwood.tables.store.column_scan import ColumnScan, LocatedCell
 from gradwood.tables.values import numbers
-from gradwood.tables.values.arrow import Arrow, Cells, Distinct, flags, matches, texts
+from gradwood.tables.values.arrow import Arrow, Distinct, RawColumn, flags, matches, texts
 
 _QUANTITY = (
     r"^(?P<number>[-+−<>≤≥=$£€.,'\d \x{a0}\x{202f}]*\d(?:[eE][-+]?\d+)?)"
@@ -42,10 +41,10 @@ def folded(unit: str) -> str:
 
 
 def _split(text: Arrow) -> tuple[Arrow, Arrow, Array]:
-    """Return each text's number, its unit or null, and whether a space parts them."""
+    """Return each text's number, its unit or null, and whether a space separates them."""
     fields = pc.extract_regex(text, _QUANTITY)
-    number, space, unit = (pc.struct_field(fields, it) for it in ("number", "space", "unit"))
-    unit = _mapped(unit, lambda it: it if _UNIT.fullmatch(it) else None)
+    number, space, unit = (pc.struct_field(fields, name) for name in ("number", "space", "unit"))
+    unit = _mapped(unit, lambda unit: unit if _UNIT.fullmatch(unit) else None)
     unit = pc.if_else(matches(unit, f"^{numbers.CURRENCY}$"), None, unit)
     return number, unit, flags(pc.not_equal(space, ""))
 
@@ -55,83 +54,80 @@ def _mapped(text: Arrow, change: Callable[[str], str | None]) -> Arrow:
     return texts(list(map(change, encoded.dictionary.to_pylist()))).take(encoded.indices)
 
 
-def _fields(cells: Cells) -> tuple[Arrow, Arrow, Array]:
-    return _split(cells.distinct.text)
+def _fields(cells: RawColumn) -> tuple[Arrow, Arrow, Array]:
+    return _split(cells.text)
 
 
-def _units(cells: Cells) -> Arrow:
+def _units(cells: RawColumn) -> Arrow:
     return cells.view(_fields)[1]
 
 
-def _folded_units(cells: Cells) -> Arrow:
-    return _mapped(_units(cells), folded)
-
-
-def _has_unit(cells: Cells) -> Array:
+def _has_unit(cells: RawColumn) -> Array:
     return flags(pc.is_valid(_units(cells)))
 
 
-def other_units(cells: Cells, unit: str) -> Array:
+def other_units(cells: RawColumn, unit: str) -> Array:
     """Return which distinct cells are numbers in a unit other than this."""
-    return flags(pc.not_equal(_folded_units(cells), folded(unit)))
+    return flags(pc.not_equal(_mapped(_units(cells), folded), folded(unit)))
 
 
-def find_unit(scan: Scan, min_rows: int) -> tuple[str, Found | None]:
+def find_unit(scan: ColumnScan, min_rows: int) -> tuple[str, LocatedCell | None]:
     """Return the unit that a column's numbers carry, or "", and any cell that is in another."""
 
     def symbol(unit: str) -> str | None:
         is_usual = len(head) > _FEW_CODES and not unit.isupper()  # as in 120mmHg or 45y
         return unit if is_usual or _SYMBOLS.fullmatch(unit) else None
 
-    def is_code(cells: Cells) -> Array:
+    def is_code(cells: RawColumn) -> Array:
         number, unit, spaced = cells.view(_fields)
         is_symbol = flags(pc.is_valid(_mapped(unit, symbol)))
         is_fraction = matches(number, r"[.,]")
         return _has_unit(cells) & (matches(number, r"^0\d+$") | ~(spaced | is_symbol | is_fraction))
 
-    def is_bare(cells: Cells) -> Array:
-        return matches(cells.distinct.text, r"^[-\p{Sc}\d.,]*[1-9][\d.,]*$")
+    def is_bare(cells: RawColumn) -> Array:
+        return matches(cells.text, r"^[-\p{Sc}\d.,]*[1-9][\d.,]*$")
 
-    head = scan.distinct(lambda cells: cells.distinct.text, _PROBE)
+    head = scan.distinct(_PROBE)
     if not matches(head, r"^[^A-Za-z]*\d").any() or len(_split(head)[1].drop_null()) < 2:
         return "", None
-    n_rows, n_filled = scan.count(_has_unit), scan.count(lambda it: ~it.view(numbers.no_values))
+    n_rows = scan.count(_has_unit)
+    n_filled = scan.count(lambda cells: ~cells.view(numbers.no_values))
     if n_rows < min_rows or 2 * n_rows <= n_filled or 2 * scan.count(is_code) > n_rows:
         return "", None
-    spellings = scan.distinct(_units, _PROBE)
+    spellings = scan.distinct(_PROBE, _units)
     unit = spellings[int(scan.count_each(_units, spellings).argmax())].as_py()
     in_ones = folded(unit) in _MULTIPLES
-    return unit, scan.first(lambda it: other_units(it, unit) | (is_bare(it) & in_ones))
+    return unit, scan.first(lambda cells: other_units(cells, unit) | (is_bare(cells) & in_ones))
 
 
-def are_symbols(scan: Scan) -> bool:
+def are_symbols(scan: ColumnScan) -> bool:
     """Tell whether a column's few units are all well known, unlike the streets of addresses."""
-    spellings = scan.distinct(_units, 10).to_pylist()
+    spellings = scan.distinct(10, _units).to_pylist()
     return len(spellings) < 10 and all(map(_SYMBOLS.fullmatch, spellings))
 
 
-def has_bounds(cells: Cells) -> bool:
-    words = cells.distinct.text.filter(~cells.view(numbers.readings_of).is_number())
+def has_bounds(cells: RawColumn) -> bool:
+    words = cells.text.filter(~cells.view(numbers.readings_of).is_number())
     return bool(matches(words, _BOUND).any())
 
 
 def currencies(text: Arrow) -> Arrow:
     """Return the sign of each amount's currency, or null."""
-    found = pc.extract_regex(text, rf"(?P<sign>\p{{Sc}}|{'|'.join(_CURRENCY_CODES)})")
-    return _mapped(pc.struct_field(found, "sign"), lambda sign: _CURRENCY_CODES.get(sign, sign))
+    fields = pc.extract_regex(text, rf"(?P<sign>\p{{Sc}}|{'|'.join(_CURRENCY_CODES)})")
+    return _mapped(pc.struct_field(fields, "sign"), lambda sign: _CURRENCY_CODES.get(sign, sign))
 
 
-def bare(scan: Scan, unit: str, bounds: bool) -> Scan:
+def bare(scan: ColumnScan, unit: str, bounds: bool = False) -> ColumnScan:
     """Return a column without this unit and, if asked, without the signs of bounds."""
-    if not (unit or bounds) or scan.like.holds_numbers:
+    if not (unit or bounds) or scan.cells.holds_numbers:
         return scan
-    return Scan(scan.table, scan.name, partial(_Bare, unit=unit, bounds=bounds))
+    return ColumnScan(scan.table, scan.name, partial(_BareColumn, unit=unit, bounds=bounds))
 
 
-class _Bare(Cells):
-    """Cells with shorter text. The cells that they come from keep their views."""
+class _BareColumn(RawColumn):
+    """A column without its unit or bounds. Its views are cached on the original column."""
 
-    def __init__(self, cells: Cells, unit: str, bounds: bool) -> None:
+    def __init__(self, cells: RawColumn, unit: str, bounds: bool) -> None:
         self.form, self.stored_type, self._views = cells.form, cells.stored_type, {}
         self._cells, self._stripped = cells, (unit, bounds)
 
@@ -147,15 +143,17 @@ class _Bare(Cells):
         return self._cells.view(_bare_view, *self._stripped, view, *arguments)
 
 
-def _bare_view(cells: Cells, unit: str, bounds: bool, view: Callable[..., Any], *more: Any) -> Any:
-    return view(_Bare(cells, unit, bounds), *more)
+def _bare_view(
+    cells: RawColumn, unit: str, bounds: bool, view: Callable[..., Any], *more: Any
+) -> Any:
+    return view(_BareColumn(cells, unit, bounds), *more)
 
 
-def _stripped(cells: Cells, unit: str, bounds: bool) -> Distinct:
-    text = cells.distinct.text
+def _stripped(cells: RawColumn, unit: str, bounds: bool) -> Distinct:
+    text = cells.text
     if unit:
-        own = np.logical_and(_has_unit(cells), ~other_units(cells, unit))
-        text = pc.if_else(own, cells.view(_fields)[0], text)
+        in_unit = _has_unit(cells) & ~other_units(cells, unit)
+        text = pc.if_else(in_unit, cells.view(_fields)[0], text)
     if bounds:
         text = pc.replace_substring_regex(text, _BOUND, r"\1\2")
     return cells.distinct._replace(text=text)

@@ -1,4 +1,4 @@
-"""Moments as a local clock shows them, in seconds since that clock's 1970."""
+"""Timestamps as a local clock shows them, in seconds since that clock's 1970."""
 
 import re
 
@@ -8,19 +8,19 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.store.column_scan import Scan
+from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.values import dates
-from gradwood.tables.values.arrow import Cells, floats
+from gradwood.tables.values.arrow import RawColumn, floats
 
 LOCAL = "local"  # the times had the offsets of several zones
 _HOUR = 3600
 
 
-def find_zone(scan: Scan) -> str:
+def find_zone(scan: ColumnScan) -> str:
     """Return the name of a column's zone, its offset such as -07:00, LOCAL, or "" for none."""
-    if scan.like.form == "time":
-        return _name_of(_stored_zone(scan.like))
-    offsets = np.unique(np.concatenate(scan.each(lambda it: np.unique(dates.offsets_of(it)))))
+    if scan.form == "time":
+        return _name_of(_stored_zone(scan.cells))
+    offsets = np.unique(np.concatenate(scan.over(dates.offsets_of)(np.unique)))
     offsets = offsets[~np.isnan(offsets)]
     if not len(offsets) or 0 in offsets:
         return "UTC" if len(offsets) == 1 else ""
@@ -35,16 +35,16 @@ def is_local(zone: str) -> bool:
     return zone == LOCAL or zone.startswith(("+", "-"))
 
 
-def stored_clock(cells: Cells, zone: str) -> Array:
-    """Return typed times on the clock of the zone if it has a name, or else on their own."""
-    seconds, own = cells.stored_numbers(), _stored_zone(cells)
-    if not own:
+def stored_clock(cells: RawColumn, zone: str) -> Array:
+    """Return typed times as local times in the zone if it has a name, or else in their own."""
+    seconds, stored = cells.stored_numbers(), _stored_zone(cells)
+    if not stored:
         return seconds
-    keeps_clock = zone in ("", LOCAL) or (is_local(zone) and _name_of(own) != "UTC")
-    return _in_zone(seconds, own if keeps_clock else zone)
+    keeps_clock = zone in ("", LOCAL) or (is_local(zone) and _name_of(stored) != "UTC")
+    return _in_zone(seconds, stored if keeps_clock else zone)
 
 
-def written_clock(cells: Cells, seconds: Array, zone: str) -> Array:
+def written_clock(cells: RawColumn, seconds: Array, zone: str) -> Array:
     """The same for text, given the instant of each distinct cell."""
     offsets = dates.offsets_of(cells)
     if not (has_offset := ~np.isnan(offsets)).any():
@@ -55,14 +55,14 @@ def written_clock(cells: Cells, seconds: Array, zone: str) -> Array:
     return np.where(has_offset, local, seconds)
 
 
-def are_in_utc(cells: Cells) -> bool:
+def are_in_utc(cells: RawColumn) -> bool:
     if cells.form == "time":
         return _name_of(_stored_zone(cells)) == "UTC"
     offsets = dates.offsets_of(cells)
     return bool((offsets == 0).any() and not (np.abs(offsets) > 0).any())
 
 
-def _stored_zone(cells: Cells) -> str:
+def _stored_zone(cells: RawColumn) -> str:
     return getattr(cells.stored_type, "tz", None) or ""
 
 
@@ -75,12 +75,12 @@ def _in_zone(seconds: Array, zone: str) -> Array:
         return seconds
     if offset := re.fullmatch(r"([+-])(\d\d):?(\d\d)", zone):
         return seconds + int(f"{offset[1]}1") * (_HOUR * int(offset[2]) + 60 * int(offset[3]))
-    whole = np.nan_to_num(np.floor(seconds))
+    floored = np.nan_to_num(np.floor(seconds))
     try:
-        local = pc.local_timestamp(pa.array(whole.astype(np.int64), pa.timestamp("s", zone)))
+        local = pc.local_timestamp(pa.array(floored.astype(np.int64), pa.timestamp("s", zone)))
     except pa.ArrowException as error:
         raise GradwoodError(
             f"The time zone {zone!r} is not known on this machine. Install the system's time zone "
             "database (tzdata), or give local times with no zone."
         ) from error
-    return seconds + (floats(local.cast(pa.int64())) - whole)
+    return seconds + (floats(local.cast(pa.int64())) - floored)

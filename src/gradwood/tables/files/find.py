@@ -12,7 +12,7 @@ from typing import IO
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.workers import current
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.files.partitions import is_partition
 
 # What Spark, Dask, DuckDB, Polars and Arrow call the files of one table.
@@ -20,7 +20,7 @@ _PART = re.compile(r"(?:part|data)[-._]?\d|[0-9a-f]{8}|\d+[._]")
 _MARKER = re.compile(r"_(?:SUCCESS|(?:common_)?metadata|(?:started|committed)_\d+)")
 
 
-def find_files(paths: Sequence[StrPath]) -> list[File]:
+def find_files(paths: Sequence[StrPath]) -> list[InputFile]:
     """Expand globs and folders, and copy standard input and pipes to files."""
     files = []
     for given in paths:
@@ -33,13 +33,13 @@ def find_files(paths: Sequence[StrPath]) -> list[File]:
             files.append(_copy(sys.stdin.buffer, "standard input"))
         elif os.path.isfile(path):
             if len(paths) == 1 or not _MARKER.fullmatch(os.path.basename(path)):
-                files.append(File.at(path, name))
+                files.append(InputFile.at(path, name))
         elif os.path.exists(path) and not os.path.isdir(path):
             _require_one_worker(f"the pipe {name}")  # before opening it, which may block forever
             with open(path, "rb") as pipe:
                 files.append(_copy(pipe, name))
         elif matches := files_named(path):
-            files.extend(File.at(match, match) for match in matches)
+            files.extend(InputFile.at(match, match) for match in matches)
         else:
             raise _not_found(Path(path), name or ".")
     if not files:
@@ -107,5 +107,5 @@ def _require_one_worker(stream: str) -> None:
         raise GradwoodError(f"Several workers cannot share {stream}. Save it to a file first.")
 
 
-def _copy(stream: IO[bytes], name: str) -> File:
-    return File.copied(iter(partial(stream.read, 1 << 20), b""), name)
+def _copy(stream: IO[bytes], name: str) -> InputFile:
+    return InputFile.copied(iter(partial(stream.read, 1 << 20), b""), name)

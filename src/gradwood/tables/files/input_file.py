@@ -21,7 +21,7 @@ _BLOCK = 1 << 18
 
 
 @dataclass
-class File:
+class InputFile:
     name: str  # as the user knows it
     stored: Path | TemporaryFile
     stamp: tuple[int, ...] = ()  # changes whenever the file does
@@ -32,7 +32,7 @@ class File:
     verified: bool = False  # whether it was read to the end, which verifies its checksums
 
     @classmethod
-    def at(cls, stored: StrPath | TemporaryFile, name: str) -> "File":
+    def at(cls, stored: StrPath | TemporaryFile, name: str) -> "InputFile":
         file = cls(name, stored if isinstance(stored, TemporaryFile) else Path(stored).absolute())
         with file._open_stored() as stream:
             status = os.fstat(stream.fileno())
@@ -44,11 +44,11 @@ class File:
         return file
 
     @classmethod
-    def copied(cls, blocks: Iterable[bytes], name: str) -> "File":
+    def copied(cls, blocks: Iterable[bytes], name: str) -> "InputFile":
         """Return a temporary file of these bytes."""
         return cls.at(TemporaryFile.of(blocks, f"a copy of {name}"), name)
 
-    def decoded(self, encoding: str | None) -> "File":
+    def decoded(self, encoding: str | None) -> "InputFile":
         """Return this file, to be read in an encoding."""
         if encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
             return self
@@ -110,10 +110,10 @@ class File:
                     )
                 yield line
 
-    def materialized(self, keep_gzip: bool = False) -> "File":
+    def materialized(self, keep_gzip: bool = False) -> "InputFile":
         """Return this file, or a decompressed UTF-8 copy, for a library that reads by path."""
         if self.encoding or (self.compression and not (keep_gzip and self.compression == "gzip")):
-            return File.copied(self.blocks(), self.name)
+            return InputFile.copied(self.blocks(), self.name)
         return self
 
     @contextmanager

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.files.input_file import InputFile
+from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow, texts
 from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
@@ -20,10 +20,10 @@ _VALUE = re.compile(rf"((?:{_QUOTED}|[^,])*),")
 _NUMERIC = ("numeric", "real", "integer")
 
 
-class ArffFile(Part):
+class ArffFile(PartReader):
     options_used = ("encoding",)
 
-    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         self._file = file
         declared = []
@@ -44,11 +44,11 @@ class ArffFile(Part):
             for _, kind in declared
         ]
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         lines = (pair for pair in self._lines() if pair[0] > self._data_line)
         parsed = ((number, self._cells(number, line)) for number, line in lines)
         while rows := list(islice(parsed, request.batch_rows)):
-            yield Batch([self._column(rows, at) for at in request.columns], len(rows))
+            yield RowBatch([self._column(rows, at) for at in request.columns], len(rows))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         lines = enumerate(map(str.strip, self._file.lines()), 1)

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from gradwood.matrix.sparse import SparseRows
 from gradwood.tables.values.arrow import Arrow
+from gradwood.tables.values.wording import Advice
 
 SAMPLE_ROWS = 1000
 
@@ -22,29 +23,36 @@ class Span(NamedTuple):
         return int(self.start * n_rows), int(self.stop * n_rows)
 
 
-WHOLE = Span(Fraction(0), Fraction(1))
+ALL_ROWS = Span(Fraction(0), Fraction(1))
 
 
-class TrainedColumn(Protocol):
-    """What a reader may ask about a column that a model was trained on."""
+class TrainedColumn:
+    """What reading a file depends on, of a column that a model was trained on."""
+
+    name: str
+    categories: tuple[str, ...] = ()
+    missing_words: tuple[str, ...] = ()
+    low: float | None = None
+    high: float | None = None
+    ranks: tuple[int, ...] = ()
+    rare: int = 0
+    offset: float = 0.0
+    parts: tuple[str, ...] = ()
+    decimal: str | None = None
+    is_used = True  # whether the model needs the column
+    is_numeric = False  # whether it is a quantity, so that a stored number means that number
 
     @property
-    def kind(self) -> str: ...
-    @property
-    def categories(self) -> tuple[str, ...]: ...
-    @property
-    def missing_words(self) -> tuple[str, ...]: ...
-    @property
-    def low(self) -> float | None: ...
-    @property
-    def high(self) -> float | None: ...
+    def needs_text(self) -> bool:
+        """Whether the cells' spelling matters, so that a reader must not parse them as numbers."""
+        return True
 
 
 Trained = Mapping[int, TrainedColumn]  # by position in the file; empty in training
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """The columns to read, by position.
 
     Text files may read a column as numbers to save time, but never those in `text`. `trained`
@@ -56,22 +64,22 @@ class Request:
     batch_rows: int
     text: frozenset[int] = frozenset()
     trained: Trained = field(default_factory=dict)
-    span: Span = WHOLE
+    span: Span = ALL_ROWS
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     columns: list[Arrow]  # in the request's order
     n_rows: int
     sparse: SparseRows | None = None
 
 
-def in_batches(columns: list[Arrow], n_rows: int, batch_rows: int) -> Iterator[Batch]:
+def in_batches(columns: list[Arrow], n_rows: int, batch_rows: int) -> Iterator[RowBatch]:
     for start in range(0, n_rows, batch_rows):
         size = min(batch_rows, n_rows - start)
-        yield Batch([values.slice(start, size) for values in columns], size)
+        yield RowBatch([values.slice(start, size) for values in columns], size)
 
 
-class Part(ABC):
+class PartReader(ABC):
     """The reader of one file or data frame."""
 
     #: Whether numbers are stored as such, so that digits stored as text are meant as text.
@@ -87,7 +95,7 @@ class Part(ABC):
     #: The fields of `ReadOptions` that apply to this format.
     options_used: tuple[str, ...] = ()
     #: Added to a message about a column that is not there.
-    advice = ""
+    advice: Advice = ()
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -95,7 +103,7 @@ class Part(ABC):
         self.notes: list[str] = []
 
     @abstractmethod
-    def batches(self, request: Request) -> Iterator[Batch]: ...
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]: ...
 
     def note(self, text: str) -> None:
         if text not in self.notes:  # a file may be read twice
@@ -106,6 +114,6 @@ class Part(ABC):
 
     def sample(self) -> list[Arrow]:
         """Return the first rows of every column."""
-        request = Request(tuple(range(len(self.names))), batch_rows=SAMPLE_ROWS)
-        first = next(self.batches(request), Batch([], 0))
+        request = ReadRequest(tuple(range(len(self.names))), batch_rows=SAMPLE_ROWS)
+        first = next(self.batches(request), RowBatch([], 0))
         return [values[:SAMPLE_ROWS] for values in first.columns]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from gradwood.runtime import scratch
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 
 _THREAD_MEMORY = 2**26  # for its buffers
 _MIN_MEMORY = 2 * _THREAD_MEMORY
@@ -23,7 +23,7 @@ def literal(text: str) -> str:
 
 
 def read(
-    file: File,
+    file: InputFile,
     function: str,
     arguments: str,
     threads: int,

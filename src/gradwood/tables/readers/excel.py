@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import SAMPLE_ROWS, Batch, Part, Request, in_batches
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.tables.files.input_file import InputFile
+from gradwood.tables.readers.base import SAMPLE_ROWS, PartReader, ReadRequest, RowBatch, in_batches
 from gradwood.tables.readers.layout import header
 from gradwood.tables.readers.layout.footer import (
     MAX_FOOTER_ROWS,
@@ -35,18 +35,18 @@ _ARROW_TYPES = (
 )
 
 
-class Sheet(Part):
+class Sheet(PartReader):
     """Rows are referred to by their positions in the grid."""
 
     typed = False  # spreadsheets often hold numbers as text
     options_used = ("header", "skip_rows", "sheet")
 
-    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
         self._grid = grid = read_grid(file, options.sheet)
         super().__init__(f"sheet {grid.title!r} of {file.name}")
         self.named, self._decimal = options.header, options.decimal
         if grid.others:
-            self.advice = f" --sheet chooses another of {listed(grid.others)}."
+            self.advice = " ", Option("sheet"), f" chooses another of {listed(grid.others)}."
             self.note(f"Read {self.name}; --sheet chooses another of {listed(grid.others)}.")
         first = max(0, (options.skip_rows or 0) - grid.first_row + 1)
         rows = [at for at in _unmerge_downwards(grid) if at >= first]
@@ -81,7 +81,7 @@ class Sheet(Part):
     def where(self, row: int) -> str:
         return self._place(self._data[row])
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         rows, trained, second = self._below, request.trained, self._second_header
         for note in header_notes(self._verdict, self._place(self._header_row), trained):
             self.note(note)
@@ -98,7 +98,7 @@ class Sheet(Part):
         columns = [self._column(at, rows, across=True) for at in request.columns]
         return in_batches(columns, len(rows), request.batch_rows)
 
-    def _without_footer(self, rows: list[int], request: Request) -> list[int]:
+    def _without_footer(self, rows: list[int], request: ReadRequest) -> list[int]:
         filled = [at for at in rows if any(map(_is_filled, self._grid.rows[at]))]
         ends = reversed(filled[-MAX_FOOTER_ROWS:])
         last = list(takewhile(lambda at: may_be_footer(self._texts(at), self._sample), ends))[::-1]

@@ -9,12 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers.arff import ArffFile
 from gradwood.tables.readers.arrow.feather import FeatherFile
 from gradwood.tables.readers.arrow.orc import OrcFile
 from gradwood.tables.readers.arrow.parquet import ParquetFile
-from gradwood.tables.readers.base import Part
+from gradwood.tables.readers.base import PartReader
 from gradwood.tables.readers.csv.reader import CsvFile
 from gradwood.tables.readers.excel import Sheet
 from gradwood.tables.readers.jsonl import JsonFile
@@ -28,7 +28,9 @@ _HEAD_BYTES = 1 << 16
 
 
 class TableFormat(NamedTuple):
-    reader: Callable[[File, ReadOptions, int], Part]  # given the file, options and threads
+    reader: Callable[
+        [InputFile, ReadOptions, int], PartReader
+    ]  # given the file, options and threads
     magic: bytes | Callable[[bytes], bool]  # a pattern for the first bytes, or a test of them
     suffixes: tuple[str, ...] = ()
     unless: str = ""  # an option that, if given, marks the file as CSV
@@ -58,7 +60,7 @@ TEXT_FORMATS = (
 )
 
 
-def open_file(file: File, options: ReadOptions, threads: int) -> Part:
+def open_file(file: InputFile, options: ReadOptions, threads: int) -> PartReader:
     if not (head := file.head(_HEAD_BYTES)):
         raise GradwoodError(f"{file.name} is empty.")
     if binary := _detect(BINARY_FORMATS, head, file.name):

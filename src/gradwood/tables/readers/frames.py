@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.readers.base import Batch, Part, Request, in_batches
+from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch, in_batches
 from gradwood.tables.values.arrow import Arrow, standard, texts
 from gradwood.tables.values.names import clean_names
 
@@ -15,7 +15,7 @@ NAME = "the table"
 _NULLS = ("None", "nan", "NaT", "<NA>")
 
 
-class FrameReader(Part):
+class FrameReader(PartReader):
     """Columns that are converted only when they are asked for."""
 
     def __init__(self, name: str, names: list[str], columns: Sequence[Any]) -> None:
@@ -28,7 +28,7 @@ class FrameReader(Part):
             raise GradwoodError(f"{name} has {problem}.")
         (self._n_rows,) = lengths
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         return in_batches(
             list(map(self._column, request.columns)), self._n_rows, request.batch_rows
         )
@@ -43,7 +43,7 @@ class FrameReader(Part):
             ) from error
 
 
-def frame_part(frame: Any) -> Part:
+def frame_reader(frame: Any) -> PartReader:
     """Return the reader of a data frame, an Arrow table, dicts or a matrix."""
     if isinstance(frame, np.ndarray) and frame.ndim == 2:
         part = FrameReader(NAME, [f"f{at}" for at in range(frame.shape[1])], list(frame.T))

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import islice
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers import duckdb
-from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow
 from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
@@ -18,13 +18,14 @@ from gradwood.tables.values.wording import listed
 
 # Anything else is read as text: DuckDB would take ambiguous dates as day first.
 _NATIVE_TYPES = ("BIGINT", "UBIGINT", "DOUBLE", "BOOLEAN")
+_SHAPE = " JSON needs one object for each row, one per line or in one array."
 
 
-class JsonFile(Part):
+class JsonFile(PartReader):
     options_used = ("encoding",)
-    advice = " JSON needs one object for each row, one per line or in one array."
+    advice = (_SHAPE,)
 
-    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         head = file.head(1 << 16)
         if head.startswith(codecs.BOM_UTF8):  # which DuckDB refuses in JSON
@@ -42,7 +43,7 @@ class JsonFile(Part):
         if all(kind.startswith("STRUCT") or kind.endswith("]") for kind in kinds):
             raise GradwoodError(
                 f"{self.name} has only objects or lists under its keys, {listed(self._keys)}."
-                f'{self.advice} pandas writes that with orient="records".'
+                f'{_SHAPE} pandas writes that with orient="records".'
             )
         self._types = [kind if kind in _NATIVE_TYPES else "VARCHAR" for kind in kinds]
         self.typed = any(kind != "VARCHAR" for kind in self._types)
@@ -55,12 +56,12 @@ class JsonFile(Part):
     def where(self, row: int) -> str:
         return f"record {row + 1} of {self.name}"
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         types = list(self._types)
         for at in self._long_integer_columns([at for at in request.text if types[at] == "DOUBLE"]):
             types[at] = "VARCHAR"
         for rows in self._read(self._columns(types), request.batch_rows):
-            yield Batch([rows.column(at) for at in request.columns], len(rows))
+            yield RowBatch([rows.column(at) for at in request.columns], len(rows))
 
     def _long_integer_columns(self, columns: list[int]) -> list[int]:
         """Return those of the columns that hold integers that a float would round."""
@@ -123,5 +124,5 @@ class JsonFile(Part):
             if not isinstance(record, dict):
                 raise GradwoodError(
                     f"{self.name} cannot be read as JSON Lines: line {number} is not one whole "
-                    f"object. Fix or remove it.{self.advice}"
+                    f"object. Fix or remove it.{_SHAPE}"
                 )

@@ -15,8 +15,8 @@ from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
-from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.files.input_file import InputFile
+from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow, flags, floats, matches
 from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import quoted
@@ -38,7 +38,7 @@ class LibSvmData(NamedTuple):
 
 def read_libsvm(path: StrPath) -> LibSvmData:
     """Read a whole file, which may be compressed."""
-    file = File.at(path, os.fspath(path))
+    file = InputFile.at(path, os.fspath(path))
     with file.watched():
         blocks = list(_blocks(file, weighted=True))
     if not blocks:
@@ -66,7 +66,7 @@ def looks_like_libsvm(head: bytes) -> bool:
     return bool(with_features and start.match(with_features[0]))
 
 
-class LibSvmFile(Part):
+class LibSvmFile(PartReader):
     """The columns are `label`, and `qid` if the first line has one.
 
     A file for scoring may have no labels, so a leading `3:1` is a feature here, not a weight.
@@ -77,7 +77,7 @@ class LibSvmFile(Part):
     sparse = True
     options_used = ("encoding", "header")
 
-    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         self._file = file
         first = next(_blocks(file, size=1 << 12))
@@ -86,14 +86,14 @@ class LibSvmFile(Part):
     def where(self, row: int) -> str:
         return _where(self._file, row)
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         for block in _blocks(self._file):
             columns = {
                 "label": pa.array(block.labels),
                 "qid": pa.array(block.queries, mask=block.queries < 0),
             }
             chosen = [columns[self.names[at]] for at in request.columns]
-            yield Batch(chosen, len(block.labels), block.cells)
+            yield RowBatch(chosen, len(block.labels), block.cells)
 
 
 class _Block(NamedTuple):
@@ -107,14 +107,14 @@ def _content(line: str) -> str:
     return line.partition("#")[0].strip()
 
 
-def _where(file: File, row: int) -> str:
+def _where(file: InputFile, row: int) -> str:
     with file.open() as stream:
         lines = enumerate(codecs.iterdecode(stream, "utf-8-sig", "replace"), 1)
         numbers = (number for number, line in lines if _content(line))
         return f"line {next(islice(numbers, row, None))} of {file.name}"
 
 
-def _blocks(file: File, weighted: bool = False, size: int = _BLOCK) -> Iterator[_Block]:
+def _blocks(file: InputFile, weighted: bool = False, size: int = _BLOCK) -> Iterator[_Block]:
     first_line = 1
     with file.open() as stream:
         while block := stream.read(size) + stream.readline():

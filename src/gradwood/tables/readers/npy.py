@@ -3,13 +3,13 @@
 import numpy as np
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import Part
-from gradwood.tables.readers.frames import frame_part
+from gradwood.tables.files.input_file import InputFile
+from gradwood.tables.readers.base import PartReader
+from gradwood.tables.readers.frames import frame_reader
 from gradwood.tables.values.options import ReadOptions
 
 
-def open_npy(file: File, options: ReadOptions, threads: int) -> Part:
+def open_npy(file: InputFile, options: ReadOptions, threads: int) -> PartReader:
     plain = file.materialized()
     try:
         with plain.path() as path:
@@ -23,6 +23,6 @@ def open_npy(file: File, options: ReadOptions, threads: int) -> Part:
         raise GradwoodError(
             f"{file.name} holds a NumPy array of shape {array.shape}, not rows and columns."
         )
-    part = frame_part({name: array[name] for name in array.dtype.names or ()} or array)
+    part = frame_reader({name: array[name] for name in array.dtype.names or ()} or array)
     part.name = file.name
     return part

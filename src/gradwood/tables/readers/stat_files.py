@@ -10,8 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError, Option, import_extra
-from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import Batch, Part, Request, TrainedColumn, in_batches
+from gradwood.tables.files.input_file import InputFile
+from gradwood.tables.readers.base import (
+    PartReader,
+    ReadRequest,
+    RowBatch,
+    TrainedColumn,
+    in_batches,
+)
 from gradwood.tables.values.arrow import Arrow, as_text, is_text, standard, texts
 from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
@@ -20,11 +26,11 @@ _STATA_PERIOD = re.compile(r"%-?t([wmqh])")
 _STATA_DATE, _STATA_TIME = re.compile(r"%-?t?d"), re.compile(r"%-?t[cC]")
 
 
-class StatFile(Part):
+class StatFile(PartReader):
     options_used = ("encoding",)
 
     def __init__(
-        self, format: str, function: str, file: File, options: ReadOptions, threads: int
+        self, format: str, function: str, file: InputFile, options: ReadOptions, threads: int
     ) -> None:
         """`function` is the name of pyreadstat's reader for the format."""
         super().__init__(file.name)
@@ -40,7 +46,7 @@ class StatFile(Part):
         self._settings["extra_date_formats"] = list(filter(_STATA_DATE.match, styles))
         self._settings["extra_datetime_formats"] = list(filter(_STATA_TIME.match, styles))
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         cells, self._metadata = self._read()
         n_rows = len(cells[self._fields[0]])
         columns = [
@@ -84,7 +90,7 @@ class StatFile(Part):
         if trained is None:
             is_category = set(pc.unique(values).to_pylist()) - {None, ""} <= labels.keys()
         else:
-            is_category = trained.kind != "numeric" or bool(trained.categories)
+            is_category = not trained.is_numeric
         if labels and is_category:
             return _labelled(values, labels, metadata.variable_measure.get(field) == "ordinal")
         return standard(values)

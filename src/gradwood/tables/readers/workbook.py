@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from gradwood.runtime.errors import GradwoodError, Option, suggest
 from gradwood.tables.files.compression import check_expansion, reporting_damage
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.values.names import NameIndex
 from gradwood.tables.values.wording import listed
 
@@ -36,7 +36,7 @@ class SheetGrid(NamedTuple):
     others: list[str]  # sheets that might have been meant
 
 
-def read_grid(file: File, wanted: str | int | None) -> SheetGrid:
+def read_grid(file: InputFile, wanted: str | int | None) -> SheetGrid:
     import python_calamine as calamine
 
     content = b"".join(file.blocks())
@@ -49,14 +49,16 @@ def read_grid(file: File, wanted: str | int | None) -> SheetGrid:
         else:
             titles = [_find_title(str(wanted), book.sheet_names, file.name)]
 
-        def load(title: str) -> tuple[Any, set[int]]:
+        def load(title: str) -> tuple[Any, list[Any], set[int]]:
             blank_rows = archive.check_sheet(title) if archive else set()
-            return book.get_sheet_by_name(title), blank_rows
+            try:
+                sheet = book.get_sheet_by_name(title, load_merged_cells=True)
+            except calamine.MergedCellsNotSupported:  # OpenDocument
+                return book.get_sheet_by_name(title, load_merged_cells=False), [], blank_rows
+            return sheet, sheet.merged_cell_ranges, blank_rows
 
-        tables = (
-            pair for pair in map(load, titles) if min(pair[0].height, pair[0].width) > 1 or wanted
-        )
-        sheet, blank_rows = next(tables, None) or load((titles or book.sheet_names)[0])
+        tables = (x for x in map(load, titles) if min(x[0].height, x[0].width) > 1 or wanted)
+        sheet, merges, blank_rows = next(tables, None) or load((titles or book.sheet_names)[0])
         others = [
             title
             for title in titles
@@ -64,7 +66,7 @@ def read_grid(file: File, wanted: str | int | None) -> SheetGrid:
             and (
                 archive.has_cells(title)
                 if archive and title in archive.sheets
-                else book.get_sheet_by_name(title).start is not None
+                else book.get_sheet_by_name(title, load_merged_cells=False).start is not None
             )
         ]
         if (area := sheet.height * sheet.width) > MAX_SPANNED_CELLS:
@@ -78,7 +80,7 @@ def read_grid(file: File, wanted: str | int | None) -> SheetGrid:
                 range(row - top, min(last_row + 1 - top, len(rows))),
                 range(column - left, min(last + 1 - left, sheet.width)),
             )
-            for (row, column), (last_row, last) in sheet.merged_cell_ranges or ()
+            for (row, column), (last_row, last) in merges
             if 0 <= row - top < len(rows) and 0 <= column - left < sheet.width
         ]
         return SheetGrid(sheet.name, rows, top + 1, merged, others)
@@ -92,7 +94,7 @@ def read_grid(file: File, wanted: str | int | None) -> SheetGrid:
 class _WorkbookZip:
     """A zipped workbook's parts, checked before calamine allocates memory for them."""
 
-    def __init__(self, content: bytes, file: File) -> None:
+    def __init__(self, content: bytes, file: InputFile) -> None:
         self._file = file
         with reporting_damage(file.name):
             self._zip = zipfile.ZipFile(io.BytesIO(content))

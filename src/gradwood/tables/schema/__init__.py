@@ -1,1 +1,1 @@
-"""What a table's columns mean: inferred once, saved with the model, and applied to new rows."""
+"""Inferring what a table's columns hold, and encoding rows accordingly."""

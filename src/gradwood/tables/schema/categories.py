@@ -1,134 +1,73 @@
-"""Which categories a column has: its levels, their spellings, and which are too rare to keep."""
+"""A column's categories: their spellings and order, and whether digits or NA are among them."""
 
-from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.convert.matching import codes_of
-from gradwood.tables.schema import id_detection
-from gradwood.tables.schema.column import CONSTANT, EMPTY, Column
-from gradwood.tables.store import distinct_count
-from gradwood.tables.store.column_scan import Scan
-from gradwood.tables.values.arrow import (
-    Arrow,
-    Cells,
-    caseless,
-    flags,
-    is_text,
-    loose_keys,
-    matches,
-    repeated,
-    texts,
-)
+from gradwood.tables.store.column_scan import CellValues, ColumnScan
+from gradwood.tables.values import arrow, numbers
+from gradwood.tables.values.arrow import Arrow, RawColumn, loose_keys, matches, repeated
 from gradwood.tables.values.wording import counted, listed
 
 MAX_CATEGORIES = 2**18  # that are kept
-_MAX_DIFFERENT = 2**24  # past this, counting cannot tell which are the commonest
-_SHORT_SCALE = 32  # levels; a longer list may have been made from other rows' names
+_MAX_VERSIONS = 200
 _INITIALS = {"y", "n", "no", "m", "f", "t"}  # whose case means nothing, unlike that of A and a
 
-#: Gives the category of each of a piece's distinct cells, or null for a gap.
-Keys = Callable[[Cells], Arrow]
+
+def holds_codes(scan: ColumnScan) -> bool:
+    """Tell whether a column of text has digits that are labels rather than quantities."""
+
+    def only_digits(cells: RawColumn) -> bool | None:  # None if all are null
+        return pc.all(pc.ascii_is_decimal(cells.values)).as_py()
+
+    # Whoever stored digits as text meant them as text, unless an "NA" or a space among them forced
+    # it, or the entire table was read as text.
+    table = scan.table
+    if scan.source.typed and set(scan.each(only_digits)) - {None} == {True}:
+        all_text = all(table.dtype_sample(name).form == "text" for name in table.names)
+        if not (all_text and scan.source.decimal_marks):
+            return True
+    is_padded = scan.any(lambda cells: cells.integers is None and matches(cells.text, numbers.CODE))
+    return is_padded or holds_versions(scan)
 
 
-def infer_categories(scan: Scan, min_level_rows: int, forced: bool) -> tuple[Column, list[str]]:
-    """Return a column as categories, and notes. One that is not `forced` may be an identifier."""
-    name, keys = scan.name, keys_for(scan)
-    levels = scan.distinct(keys, MAX_CATEGORIES + 1)
-    n_values = scan.count(lambda cells: flags(pc.is_valid(keys(cells))))
-    missing = scan.table.total - n_values
-    if n_values == 0:
-        return Column.ignored(name, EMPTY), []
-    if len(levels) == 1 and not missing:
-        return Column.ignored(name, CONSTANT), []
-    different: float = len(levels)
-    if too_many := different > MAX_CATEGORIES:
-        different = scan.tally(
-            lambda cells: distinct_count.of_text(keys(cells).drop_null())
-        ).different
-    why = id_detection.why_text_is_useless(name, levels, different / n_values, n_values)
-    if why and not forced:
-        return Column.ignored(name, why), []
-    if different > _MAX_DIFFERENT:
-        return Column.ignored(name, f"has more than {_MAX_DIFFERENT:,} categories"), []
-
-    scale = None if forced or too_many else _declared_scale(scan)
-    if scale is not None:
-        levels = scale
-    else:
-        levels = (scan.commonest(keys, MAX_CATEGORIES) if too_many else levels).sort()
-    counts = scan.count_each(keys, levels)
-    notes, merged = [], 0
-    if scan.like.form == "text":
-        levels, counts, merged = merge_spellings(levels, counts)
-    kept = counts >= min_level_rows
-    if scale is not None and (len(scale) <= _SHORT_SCALE or kept[counts > 0].all()):
-        kept |= counts == 0  # these names come from the declaration alone
-    if not counts[kept].any():
-        return Column.ignored(name, f"has no category with {min_level_rows:,} rows or more"), []
-
-    known = levels.filter(kept)
-    if merged:
-        notes.append(
-            f"Column {name!r} has spellings that differ only in letter case or a full stop, in "
-            f"{counted(merged, 'row')}; each counts as the commonest one."
-        )
-    elif scan.like.form == "text" and (alike := alike_words(known)):
-        notes.append(
-            f"Column {name!r} has categories that differ only in letter case. They look like "
-            f"codes, and are kept apart: {listed(alike, 4)}."
-        )
-    rare = 0
-    if min_level_rows > 1 and (too_many or not kept.all()):
-        rare = scan.count(lambda it: np.isnan(codes_of(it, known)) & it.distinct.present())
-    bucket = scale is None and rare >= min_level_rows
-    if too_many and kept.all():
-        notes.append(
-            f"Column {name!r} has more than {MAX_CATEGORIES:,} categories. That many of the "
-            f"commonest are kept, and the rest count as {'rare' if bucket else 'missing'}."
-        )
-    # Left out of training, a row of a level that was only just kept would have been unseen too.
-    unseen = rare + int(counts[counts == min_level_rows].sum()) if rare else 0
-    return Column(
-        name,
-        "categorical",
-        missing=missing,
-        categories=tuple(known.to_pylist()),
-        ranks=() if scale is None else tuple(np.flatnonzero(kept).tolist()),
-        bucket=bucket,
-        rare=rare,
-        unseen_share=round(unseen / scan.table.total, 4),
-    ), notes
-
-
-def keys_for(scan: Scan) -> Keys:
-    """Return what reads each piece of a column as categories."""
-    if not na_is_a_value(scan):
-        return lambda cells: cells.keys
-    return lambda cells: cells.distinct.with_gaps(cells.keys)
-
-
-def na_is_a_value(scan: Scan) -> bool:
-    """Tell whether text such as NA or null is meant as it is written, and not as a gap."""
-    if not is_text(scan.like.stored_type):
+def holds_versions(scan: ColumnScan) -> bool:
+    """Tell whether a column of text has labels such as 3.9 and 3.10."""
+    if scan.has_only_integers():
         return False
-    if scan.like.form == "category":
+    written = scan.distinct(_MAX_VERSIONS + 1)
+    return len(written) <= _MAX_VERSIONS and numbers.are_versions(written)
+
+
+def keys_for(scan: ColumnScan) -> CellValues:
+    """Return what gives the category of each distinct cell, or null if it is missing."""
+    return _keys_with_na if na_is_a_value(scan) else lambda cells: cells.keys
+
+
+def _keys_with_na(cells: RawColumn) -> Arrow:
+    return cells.distinct.with_null_spellings(cells.keys)
+
+
+def na_is_a_value(scan: ColumnScan) -> bool:
+    """Tell whether text such as NA or null is meant as it is written, and not as missing."""
+    if not arrow.is_text(scan.stored_type):
+        return False
+    if scan.form == "category":
         return True
     if not scan.source.typed:
         return False
-    spellings = scan.distinct(lambda cells: cells.distinct.gaps, 2).to_pylist()
+    spellings = scan.distinct(2, lambda cells: cells.distinct.null_spellings).to_pylist()
     if not spellings or not scan.any(lambda cells: cells.distinct.present()):
         return False
-    if scan.any(lambda cells: cells.values.null_count):  # the source has its own way to say so
+    if scan.any(lambda cells: cells.values.null_count > 0):  # the source writes missing as null
         return True
 
-    def is_no_code(cells: Cells) -> Array:
-        text = cells.distinct.text.drop_null()
+    def is_no_code(cells: RawColumn) -> Array:
+        text = cells.text.drop_null()
         return ~matches(text, "^[A-Z]{2,5}$") | matches(text, "^(?:YES|TRUE|FALSE)$")
 
     return spellings == ["NA"] and not scan.any(is_no_code)  # as among EU and APAC
@@ -136,7 +75,7 @@ def na_is_a_value(scan: Scan) -> bool:
 
 def alike_words(levels: Arrow) -> list[str]:
     """Return the levels that differ from another only in letter case or a full stop."""
-    levels = levels.filter(repeated(caseless(levels)))
+    levels = levels.filter(repeated(arrow.caseless(levels)))
     return sorted(levels.filter(repeated(loose_keys(levels))).to_pylist(), key=str.casefold)
 
 
@@ -154,6 +93,21 @@ def merge_spellings(levels: Arrow, counts: Array) -> tuple[Arrow, Array, int]:
     return levels.take(usual), totals, int(totals.sum() - counts[usual].sum())
 
 
+def spelling_note(levels: Arrow, respelled: int, noun: str = "categories", limit: int = 4) -> str:
+    """Return what follows a column's name in the note on `merge_spellings`, or ""."""
+    if respelled:
+        return (
+            "has spellings that differ only in letter case or a full stop, in "
+            f"{counted(respelled, 'row')}; each counts as the commonest one."
+        )
+    if not (alike := alike_words(levels)):
+        return ""
+    return (
+        f"has {noun} that differ only in letter case. They look like codes, and are kept apart: "
+        f"{listed(alike, limit)}."
+    )
+
+
 def _case_matters(levels: Arrow, alike: list[str]) -> bool:
     """Tell codes, such as the genotypes AA, Aa and aa, from words that were typed carelessly."""
     stems = {word.rstrip(".") for word in alike}
@@ -165,21 +119,21 @@ def _case_matters(levels: Arrow, alike: list[str]) -> bool:
     return max(map(len, lower)) < 3 or matches(levels, r"\p{Ll}\p{Lu}").mean() > 0.4
 
 
-def _declared_scale(scan: Scan) -> Arrow | None:
+def declared_order(scan: ColumnScan) -> Arrow | None:
     """Return an ordered category's levels from lowest to highest, if all its parts agree."""
-    kind = scan.like.values.type
+    kind = scan.cells.values.type
     if not (pa.types.is_dictionary(kind) and kind.ordered):
         return None
 
-    def declared(cells: Cells) -> list[list[str]]:
+    def declared(cells: RawColumn) -> list[list[str]]:
         scales: list[Arrow] = []
         for chunk in getattr(cells.values, "chunks", [cells.values]):
             if not any(map(chunk.dictionary.equals, scales)):
                 scales.append(chunk.dictionary)
-        keys = (it.distinct.with_gaps(it.keys) for it in map(Cells, scales))
-        return [pc.unique(it).drop_null().to_pylist() for it in keys]
+        levels = map(_keys_with_na, map(RawColumn, scales))
+        return [pc.unique(keys).drop_null().to_pylist() for keys in levels]
 
-    scales = dict.fromkeys(tuple(scale) for own in scan.each(declared) for scale in own)
+    scales = dict.fromkeys(map(tuple, chain.from_iterable(scan.each(declared))))
     order: TopologicalSorter[str] = TopologicalSorter()
     for scale in scales:
         for level in scale[:1]:
@@ -187,6 +141,6 @@ def _declared_scale(scan: Scan) -> Arrow | None:
         for lower, higher in pairwise(scale):
             order.add(higher, lower)
     try:
-        return texts(list(order.static_order()))
+        return arrow.texts(list(order.static_order()))
     except CycleError:
         return None

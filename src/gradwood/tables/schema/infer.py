@@ -1,15 +1,21 @@
-"""Deciding, once, what a table's columns mean, and what to say of that."""
+"""Inferring a table's schema, with notes for the user."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import reduce
 
-from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.schema.column import Column
-from gradwood.tables.schema.column_inference import ColumnInference
-from gradwood.tables.schema.encode import over_columns
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.tables.convert.locale import are_bare_digits
+from gradwood.tables.schema.categories import holds_codes
+from gradwood.tables.schema.column import Column, InferenceContext, UnusableColumn
+from gradwood.tables.schema.encode import map_columns
+from gradwood.tables.schema.kinds.categorical import CategoricalColumn
+from gradwood.tables.schema.kinds.ignored import IgnoredColumn
+from gradwood.tables.schema.kinds.numeric import NumericColumn
+from gradwood.tables.schema.kinds.registry import KINDS
 from gradwood.tables.schema.schema import Schema
-from gradwood.tables.store.column_scan import Scan
-from gradwood.tables.store.ranges import SparseExtents
+from gradwood.tables.store.column_scan import ColumnScan
+from gradwood.tables.store.ranges import SparseRanges
 from gradwood.tables.store.table import ShardedTable
 from gradwood.tables.values.wording import listed
 
@@ -21,70 +27,80 @@ def infer_schema(
     threads: int | None = None,
     min_level_rows: int = 3,
 ) -> tuple[Schema, list[str]]:
-    """Return the schema of every column but the excluded, and what the user should hear of it.
+    """Return the schema of every column but the excluded, and notes on it.
 
     Neither of them holds a cell's text that fewer than `min_level_rows` rows have.
     """
     source = table.source
     if source.sparse:
-        return _sparse_schema(table, list(exclude), list(categorical))
-    excluded = {source.find(name, "--drop") for name in exclude}
-    forced = {source.find(name, "--categorical") for name in categorical}
+        return _sparse_schema(table, list(exclude), list(categorical)), []
+    excluded = {source.find(name, Option("drop")) for name in exclude}
+    forced = {source.find(name, Option("categorical")) for name in categorical}
     index = set.intersection(*table.workers.gather(set(source.part(0).index)))
     names = [name for name in table.names if name not in excluded]
 
-    def decide(at: int) -> tuple[Column, ColumnInference]:
-        inference = ColumnInference(Scan(table, names[at]), min_level_rows, names[at] in index)
-        column = inference.as_categories() if names[at] in forced else inference.decide()
-        return column, inference
+    def infer(at: int) -> tuple[Column, InferenceContext]:
+        name = names[at]
+        scan = ColumnScan.flat(table, name) if name in forced else ColumnScan(table, name)
+        form = "category" if name in forced else _form(scan)
+        context = InferenceContext(scan, form, min_level_rows, name in index)
+        try:
+            if name in forced:
+                return CategoricalColumn.infer(context, forced=True), context
+            return next(filter(None, (kind.infer(context) for kind in KINDS))), context
+        except UnusableColumn as reason:
+            return IgnoredColumn(name, str(reason)), context
 
-    # Workers ask their questions in step, and so from one thread.
-    decided = over_columns(decide, len(names), table, threads if table.workers.size == 1 else 1)
-    # An index that is of no use is no column, so that a bare array need not have it.
-    unused = {column.name for column, _ in decided if column.kind == "ignored"} & index
-    columns = tuple(column for column, _ in decided if column.name not in unused)
-    left_out: dict[str, list[str]] = {}
+    # Workers must make their collective calls in the same order, and so from one thread.
+    inferred = map_columns(infer, len(names), table, threads if table.workers.size == 1 else 1)
+    # An ignored index is no column, so that a bare array need not have it.
+    unused = {column.name for column, _ in inferred if not column.is_used} & index
+    columns = tuple(column for column, _ in inferred if column.name not in unused)
+    left_out = defaultdict(list)
     for column in columns:
-        if column.kind == "ignored":
-            left_out.setdefault(column.reason, []).append(column.name)
+        if isinstance(column, IgnoredColumn):
+            left_out[column.reason].append(column.name)
     notes = [
         f"Left out {listed(names, 30)}: {reason.replace('it', 'each', len(names) > 1)}."
         for reason, names in left_out.items()
     ]
-    if all(column.kind == "ignored" for column in columns):
-        advice = " --categorical COL keeps a column." if columns else ""
+    if not any(column.is_used for column in columns):
+        problem = " ".join([f"{source.name} has no column to learn from.", *notes])
         if any("no category with" in reason for reason in left_out):
-            advice = " --set min_level_rows=1 keeps rare categories."
-        raise GradwoodError(
-            " ".join([f"{source.name} has no column to learn from.", *notes]) + advice
-        )
-    if digits := [it.name for _, it in decided if it.may_be_quantities]:
+            raise GradwoodError(f"{problem} --set min_level_rows=1 keeps rare categories.")
+        advice = (" ", Option("categorical", "COL"), " keeps a column.") if columns else ()
+        raise GradwoodError(problem, *advice)
+    if digits := [column.name for column, context in inferred if context.may_be_quantities]:
         notes.append(
             f"The digits in {listed(digits)} are stored as text, so they are read as codes. If "
             "they are quantities, give them a numeric type."
         )
-    notes += [note for _, inference in decided for note in inference.notes]
+    notes += [note for _, context in inferred for note in context.notes]
     return Schema(columns, tuple(name for name in source.names if name not in unused)), notes
 
 
-def _sparse_schema(
-    table: ShardedTable, exclude: list[str], categorical: list[str]
-) -> tuple[Schema, list[str]]:
-    """Every index that occurs is a numeric column, since its absence from a row tells too."""
+def _form(scan: ColumnScan) -> str:
+    if scan.form in ("text", "number") and are_bare_digits(scan):
+        return "date digits"
+    return "codes" if scan.form == "text" and holds_codes(scan) else scan.form
+
+
+def _sparse_schema(table: ShardedTable, exclude: list[str], categorical: list[str]) -> Schema:
+    """Every index that occurs is a numeric column, since its absence from a row informs too."""
     source = table.source
     if categorical:
-        raise GradwoodError(f"--categorical does not apply to {source.name}: LibSVM is numeric.")
-    own = reduce(
-        SparseExtents.merge, map(SparseExtents.of, table.sparse_blocks()), SparseExtents.none()
-    )
-    extents = reduce(SparseExtents.merge, table.workers.gather(own))
+        problem = f" does not apply to {source.name}: LibSVM is numeric."
+        raise GradwoodError(Option("categorical"), problem)
+    blocks = map(SparseRanges.of, table.sparse_blocks())
+    local = reduce(SparseRanges.merge, blocks, SparseRanges.empty())
+    ranges = reduce(SparseRanges.merge, table.workers.gather(local))
     columns = {
-        f"f{index}": Column(f"f{index}", "numeric", missing=table.total - n, low=low, high=high)
-        for index, n, low, high in zip(*(array.tolist() for array in extents), strict=True)
+        f"f{index}": NumericColumn(f"f{index}", missing=table.total - n, low=low, high=high)
+        for index, n, low, high in zip(*(array.tolist() for array in ranges), strict=True)
     }
     for name in exclude:
         if columns.pop(name, None) is None:
-            source.find(name, "--drop")
+            source.find(name, Option("drop"))
     if not columns:
         raise GradwoodError(f"{source.name} has no column to learn from.")
-    return Schema(tuple(columns.values()), (*source.names, *columns)), []
+    return Schema(tuple(columns.values()), (*source.names, *columns))

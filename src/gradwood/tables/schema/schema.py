@@ -1,9 +1,11 @@
-"""The meaning of a table's columns: decided once, saved with the model, applied to every file."""
+"""A table's columns: inferred once, saved with the model, and applied to every later file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+import msgspec
 
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
@@ -11,8 +13,20 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.schema.column import VERSION, Column, Feature
 from gradwood.tables.schema.drift import Drift
 from gradwood.tables.schema.encode import encode_dense, sparse_encoder
+from gradwood.tables.schema.kinds.categorical import CategoricalColumn
+from gradwood.tables.schema.kinds.numeric import NumericColumn
+from gradwood.tables.schema.kinds.registry import KINDS
 from gradwood.tables.store.table import ShardedTable, Table
 from gradwood.tables.values.arrow import category_keys, texts
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _SchemaRecord(_Versioned):
+    columns: list[dict[str, Any]]
+    layout: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -26,13 +40,13 @@ class Schema:
         cls, names: Sequence[str], categories: Mapping[str, Sequence[object]] | None = None
     ) -> "Schema":
         """Return the schema that passes these columns to a model that was trained elsewhere."""
-        columns = []
+        columns: list[Column] = []
         for name in names:
             if categories and name in categories:
                 keys = category_keys(texts([str(value).strip() for value in categories[name]]))
-                columns.append(Column(name, "categorical", categories=tuple(keys.to_pylist())))
+                columns.append(CategoricalColumn(name, categories=tuple(keys.to_pylist())))
             else:
-                columns.append(Column(name, "numeric"))
+                columns.append(NumericColumn(name))
         return cls(tuple(columns), tuple(names))
 
     @property
@@ -76,17 +90,23 @@ class Schema:
     @classmethod
     def from_json(cls, record: Any) -> "Schema":
         try:
-            version = int(record["version"])
-            if version <= VERSION:
-                columns = tuple(Column.from_json(it, version) for it in record["columns"])
-                layout = tuple(map(str, record["layout"]))
-                names = {column.name for column in columns}
-                if len(names) < len(columns) or not names <= set(layout):
-                    raise ValueError("its column names do not agree")
-                return cls(columns, layout)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+            if (version := msgspec.convert(record, _Versioned).version) > VERSION:
+                raise GradwoodError(
+                    f"The model's schema has version {version}, and this gradwood reads up to "
+                    f"{VERSION}. Upgrade gradwood to open it."
+                )
+            stored = msgspec.convert(record, _SchemaRecord)
+            columns = tuple(_kind_of(entry).from_json(entry, version) for entry in stored.columns)
+            names = {column.name for column in columns}
+            if len(names) < len(columns) or not names <= set(stored.layout):
+                raise msgspec.ValidationError("its column names do not agree")
+        except msgspec.ValidationError as error:
             raise GradwoodError(f"The model's schema is damaged: {error}.") from error
-        raise GradwoodError(
-            f"The model's schema has version {version}, and this gradwood reads up to {VERSION}. "
-            "Upgrade gradwood to open it."
-        )
+        return cls(columns, stored.layout)
+
+
+def _kind_of(record: dict[str, Any]) -> type[Column]:
+    for kind in KINDS:
+        if kind.kind == record.get("kind"):
+            return kind
+    raise msgspec.ValidationError(f"a column's kind, {record.get('kind')!r}, is unknown")

@@ -1,1 +1,1 @@
-"""Rows that have been read, in memory or on disk, and questions about a whole column."""
+"""Rows that have been read, in memory or on disk, and reductions over a column."""

@@ -1,173 +1,210 @@
-"""Questions about a whole column, answered piece by piece and agreed by all workers.
+"""Map-reduce over a column's pieces, on all workers.
 
-A table in memory is one piece. No answer may depend on where the pieces begin and end.
+A table in memory is one piece. No result may depend on where the pieces begin and end.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, reduce
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables.store.distinct_count import Tally, of_text
-from gradwood.tables.values.arrow import Arrow, Cells, flags
-
-if TYPE_CHECKING:
-    from gradwood.tables.store.table import ShardedTable, Table
+from gradwood.tables.store.ranges import MapPieces
+from gradwood.tables.store.source import Source
+from gradwood.tables.store.table import ShardedTable, Table
+from gradwood.tables.values.arrow import Arrow, RawColumn, flags
+from gradwood.tables.values.wording import quoted
 
 T = TypeVar("T")
 
+#: Returns a mask over a piece's distinct cells.
+CellMask = Callable[[RawColumn], Array]
+#: Returns a value for each of a piece's distinct cells, or for some of them.
+CellValues = Callable[[RawColumn], Arrow]
+#: Returns a float64 for each row of a piece.
+RowValues = Callable[[RawColumn], Array]
+
 _MIN_STEP = 2**16
-_SLOTS = 2**22
+_SKETCH_SLOTS = 2**22
 
 
-def first_distinct(found: Arrow, more: Arrow, most: int) -> Arrow:
-    """Add values to those found, if they are new and not null, until there are `most`."""
-    step = max(_MIN_STEP, 2 * most)
+def extend_distinct(seen: Arrow, more: Arrow, limit: int) -> Arrow:
+    """Append the values that are new and not null, until there are `limit`."""
+    step = max(_MIN_STEP, 2 * limit)
     for start in range(0, len(more), step):
-        if len(found) < most:
+        if len(seen) < limit:
             new = pc.unique(more[start : start + step]).drop_null()
-            found = pc.unique(pa.chunked_array([found, new])) if len(found) else new
-    return pa.concat_arrays([found[:most]])  # a copy, which frees the rest
+            seen = pc.unique(pa.chunked_array([seen, new])) if len(seen) else new
+    return pa.concat_arrays([seen[:limit]])  # a copy, which frees the rest
 
 
-class Found(NamedTuple):
-    """A cell, and its row's position in the source."""
+class LocatedCell(NamedTuple):
+    """A cell that a message names. Finding its place may read the file again."""
 
     text: str
     position: int
+    source: Source
+
+    def place(self) -> str:
+        return self.source.where(self.position)
+
+    def __str__(self) -> str:
+        return f"{quoted(self.text)} on {self.place()}"
 
 
-class Scan:
-    """One column, with its cells as `change` leaves them. Each question is a collective call."""
+class ColumnScan:
+    """One column, with `transform` applied to each piece. Each reduction is a collective call."""
 
     def __init__(
         self,
-        table: "ShardedTable",
+        table: ShardedTable,
         name: str,
-        change: Callable[[Cells], Cells] = lambda cells: cells,
+        transform: Callable[[RawColumn], RawColumn] = lambda cells: cells,
     ) -> None:
-        self.table, self.name, self.source, self._change = table, name, table.source, change
-        self.like = change(table.dtype_sample(name))  # cells of the column's type
+        self.table, self.name, self.source, self._transform = table, name, table.source, transform
+        #: The column of a table in memory. Of a spilled table, an empty one of the same type.
+        self.cells = transform(table.dtype_sample(name))
+        self.form, self.stored_type = self.cells.form, self.cells.stored_type
 
-    def _cells(self, piece: "Table") -> Cells:
-        return self._change(piece.cells(self.name))
+    @classmethod
+    def flat(cls, table: ShardedTable, name: str, purpose: str | Option = "") -> "ColumnScan":
+        """Find a column as `Source.find` does, and refuse one of lists or the like."""
+        scan = cls(table, table.source.find(name, purpose))
+        if scan.form == "nested":
+            raise scan.error(
+                f"of {scan.source.name} holds {scan.cells.values.type}, not single numbers, dates "
+                "or text. Give each value a column of its own."
+            )
+        return scan
+
+    def error(self, *parts: str | Option) -> GradwoodError:
+        return GradwoodError(f"Column {self.name!r} ", *parts)
+
+    def cell_at(self, row: int) -> LocatedCell:
+        """Return a cell of a table in memory, as it is stored."""
+        return LocatedCell(self.cells.values[row].as_py(), self.table.position(row), self.source)
 
     def fold(
         self,
-        ask: Callable[[Cells], T],
+        job: Callable[[RawColumn], T],
         merge: Callable[[T, T], T],
-        enough: Callable[[T], bool] = lambda _: False,
+        is_final: Callable[[T], bool] = lambda _: False,
     ) -> T:
-        """Merge the pieces' answers in order. Once there is `enough`, no more can change it."""
-        return self._fold(lambda piece: ask(self._cells(piece)), merge, enough)
+        """Merge the pieces' results in order, stopping early at one that `is_final`."""
+        return self._fold(lambda piece: job(self._cells(piece)), merge, is_final)
 
-    def each(self, ask: Callable[[Cells], T]) -> list[T]:
-        return self.fold(lambda cells: [ask(cells)], operator.iadd)
+    def each(self, job: Callable[[RawColumn], T]) -> list[T]:
+        return self.fold(lambda cells: [job(cells)], operator.iadd)
 
-    def any(self, ask: Callable[[Cells], object]) -> bool:
-        """Tell whether `ask` gives a true value, or an array that has one, for any piece."""
-        return self.fold(lambda cells: bool(np.any(ask(cells))), operator.or_, bool)  # type: ignore[call-overload]
+    def over(self, read: RowValues) -> MapPieces:
+        return lambda job: self.each(lambda cells: job(read(cells)))
 
-    def count(self, chosen: Callable[[Cells], Array]) -> int:
-        """Return the number of rows whose cell is among the chosen distinct ones."""
-        return sum(self.each(lambda cells: int(cells.distinct.counts()[chosen(cells)].sum())))
+    def any(self, test: Callable[[RawColumn], Array | bool]) -> bool:
+        return self.fold(lambda cells: bool(np.any(test(cells))), operator.or_, bool)
 
-    def count_each(self, values: Callable[[Cells], Arrow], known: Arrow) -> Array:
-        """Return the number of rows that have each known value, given those of distinct cells."""
+    def has_only_integers(self) -> bool:
+        """Tell whether the column is text, in which every value is a plain integer."""
+        return not self.any(lambda cells: cells.integers is None)
 
-        def ask(cells: Cells) -> Array:
+    def count(self, mask: CellMask) -> int:
+        """Return the number of rows whose cell is under the mask."""
+        return sum(self.each(lambda cells: int(cells.distinct.counts()[mask(cells)].sum())))
+
+    def count_each(self, values: CellValues, known: Arrow) -> Array:
+        """Return the number of rows that have each known value."""
+
+        def count(cells: RawColumn) -> Array:
             places = pc.index_in(values(cells), known).fill_null(len(known)).to_numpy()
             counts = np.bincount(places, cells.distinct.counts(), len(known) + 1)
             return counts[:-1].astype(np.int64)
 
-        return self.fold(ask, np.add)
+        return self.fold(count, np.add)
 
-    def first(self, chosen: Callable[[Cells], Array]) -> Found | None:
-        """Return the first row whose cell is among the chosen distinct ones."""
+    def first(self, mask: CellMask) -> LocatedCell | None:
+        """Return the first row's cell that is under the mask."""
 
-        def ask(piece: "Table") -> Found | None:
+        def find(piece: Table) -> tuple[str, int] | None:
             cells = self._cells(piece)
-            if not (mask := chosen(cells)).any():
+            if not (chosen := mask(cells)).any():
                 return None
-            row, text = cells.distinct.first_row(mask)
-            return Found(text, int(piece.positions(slice(row, row + 1))[0]))
+            row = int(np.argmax(chosen[cells.distinct.rows]))
+            return cells.text[cells.distinct.rows[row]].as_py(), piece.position(row)
 
-        return self._fold(ask, lambda first, second: first or second, bool)
+        cell = self._fold(find, lambda first, second: first or second, bool)
+        return None if cell is None else LocatedCell(*cell, self.source)
 
-    def where(self, found: Found) -> str:
-        return self.source.where(found.position)
+    def distinct(self, limit: int, values: CellValues = lambda cells: cells.text) -> Arrow:
+        """Return the first `limit` distinct values that are not null, in order of appearance."""
+        merge = partial(extend_distinct, limit=limit)
 
-    def distinct(self, values: Callable[[Cells], Arrow], most: int) -> Arrow:
-        """Return the first `most` different values that are not null, in order of appearance."""
-        merge = partial(first_distinct, most=most)
+        def of_piece(cells: RawColumn) -> Arrow:
+            piece = values(cells)
+            return merge(pa.array([], piece.type), piece)
 
-        def ask(cells: Cells) -> Arrow:
-            found = values(cells)
-            return merge(pa.array([], found.type), found)
+        return self.fold(of_piece, merge, lambda seen: len(seen) >= limit)
 
-        return self.fold(ask, merge, lambda found: len(found) >= most)
-
-    def tally(self, hashes: Callable[[Cells], Array]) -> Tally:
+    def sketch(self, hashes: Callable[[RawColumn], Array]) -> Tally:
         return self.fold(lambda cells: Tally.of(hashes(cells)), Tally.merge)
 
-    def commonest(self, keys: Callable[[Cells], Arrow], most: int) -> Arrow:
-        """Return `most` of the column's categories: about the commonest, found in fixed memory.
+    def commonest(self, keys: CellValues, limit: int) -> Arrow:
+        """Return about the commonest `limit` categories, by a count-min sketch with two hashes."""
+        counts = np.zeros(_SKETCH_SLOTS, np.int64)
 
-        Rows are counted in two slots that their category's hash picks. The lesser count is at
-        least the category's own, and seldom much more.
-        """
-        counts = np.zeros(_SLOTS, np.int64)
+        def slots(hashes: Array) -> list[Array]:
+            return [(half % _SKETCH_SLOTS).astype(np.intp) for half in (hashes, hashes >> 32)]
 
-        def slots(hashed: Array) -> list[Array]:
-            return [(half % _SLOTS).astype(np.intp) for half in (hashed, hashed >> np.uint64(32))]
+        def top(*candidates: Arrow) -> Arrow:
+            levels = pc.unique(pa.chunked_array(candidates))
+            hashes = of_text(levels)
+            estimates = np.minimum(*(counts[slot] for slot in slots(hashes)))
+            return levels.take(np.lexsort((hashes, -estimates))[:limit])
 
-        def best(*candidates: Arrow) -> Arrow:
-            found = pc.unique(pa.chunked_array(candidates))
-            hashed = of_text(found)
-            return found.take(
-                np.lexsort((hashed, -np.minimum(*(counts[it] for it in slots(hashed)))))[:most]
-            )
-
-        for piece in self.pieces():
-            cells = self._cells(piece)
+        for cells in map(self._cells, self.table.pieces(self.name)):
             rows = cells.distinct.counts()[flags(pc.is_valid(keys(cells)))]
             for slot in slots(of_text(keys(cells).drop_null())):
                 np.add.at(counts, slot, rows)
         self.table.workers.add_up(counts)
-        return self.fold(lambda cells: best(keys(cells).drop_null()), best)
+        return self.fold(lambda cells: top(keys(cells).drop_null()), top)
 
-    def values(self, read: Callable[["Table"], Array], dtype: type = np.float64) -> Array:
-        """Return what `read` makes of each of this worker's rows."""
+    def fill(self, out: Array, write: Callable[["ColumnScan", Array], None]) -> None:
+        """Call `write` with each of this worker's pieces, and its rows of `out`."""
+        start = 0
+        for piece in self.table.pieces(self.name):
+            write(ColumnScan(piece, self.name), out[start : start + len(piece)])
+            start += len(piece)
+
+    def values(self, read: Callable[["ColumnScan"], Array], dtype: type = np.float64) -> Array:
+        """Return what `read` gives for this worker's pieces, in one array."""
         if not self.table.large:
-            return read(next(self.pieces()))
+            return read(self)
         out = self.table.allocate(len(self.table), dtype)
-
-        def fill() -> None:
-            start = 0
-            for piece in self.pieces():
-                out[start : start + len(piece)] = read(piece)
-                start += len(piece)
-
-        self.table.workers.on_each(fill)
+        self.table.workers.on_each(
+            lambda: self.fill(out, lambda piece, rows: np.copyto(rows, read(piece)))
+        )
         return out
 
-    def pieces(self) -> Iterator["Table"]:
-        return self.table.pieces(self.name)
+    def _cells(self, piece: Table) -> RawColumn:
+        return self._transform(piece.cells(self.name))
 
     def _fold(
-        self, ask: Callable[["Table"], T], merge: Callable[[T, T], T], enough: Callable[[T], bool]
+        self,
+        job: Callable[[Table], T],
+        merge: Callable[[T, T], T],
+        is_final: Callable[[T], bool],
     ) -> T:
-        def own() -> list[T]:
+        def local() -> list[T]:
             so_far: list[T] = []  # stays empty on a worker that has no rows
-            for piece in self.pieces():
-                so_far = [reduce(merge, [*so_far, ask(piece)])]
-                if enough(so_far[0]):
+            for piece in self.table.pieces(self.name):
+                so_far = [reduce(merge, [*so_far, job(piece)])]
+                if is_final(so_far[0]):
                     break
             return so_far
 
-        return reduce(merge, [it for answers in self.table.workers.on_each(own) for it in answers])
+        return reduce(merge, chain.from_iterable(self.table.workers.on_each(local)))

@@ -1,4 +1,4 @@
-"""Hashes of values, and counts of different values that need little memory."""
+"""Hashes of values, and distinct counts in fixed memory."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
 from gradwood.tables.values.arrow import Arrow
 
-MAX_COUNTED = 2**16  # different values; past it, a count is good to about 1%
+MAX_COUNTED = 2**16  # distinct values; past it, a count is good to about 1%
 
 _KEY = key_for("values")
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
@@ -38,7 +38,7 @@ def of_text(text: Arrow) -> Array:
 
 
 class Tally(NamedTuple):
-    """The smallest hashes of a column's values, which are the same however its rows are divided.
+    """A k-minimum-values sketch, which is the same however the column's rows are divided.
 
     hashes    (n,) uint64, ascending
     repeated  (n,) bool
@@ -53,12 +53,12 @@ class Tally(NamedTuple):
         return cls(unique[: MAX_COUNTED + 1].copy(), counts[: MAX_COUNTED + 1] > 1)
 
     def merge(self, other: "Tally") -> "Tally":
-        parts = [part for it in (self, other) for part in (it.hashes, it.hashes[it.repeated])]
+        parts = [part for hashes, repeated in (self, other) for part in (hashes, hashes[repeated])]
         return Tally.of(np.concatenate(parts))
 
     @property
     def different(self) -> float:
-        """The number of different values: exact, or from how densely the hashes lie."""
+        """The number of distinct values: exact, or estimated from the density of the hashes."""
         if len(self.hashes) <= MAX_COUNTED:
             return len(self.hashes)
         return max(len(self.hashes), MAX_COUNTED * 2.0**64 / float(self.hashes[-1]))

@@ -15,7 +15,7 @@ from gradwood.runtime.workers import Workers
 from gradwood.tables.store.source import Source
 from gradwood.tables.store.spool import Spool, Ticket
 from gradwood.tables.store.table import ShardedTable, Table
-from gradwood.tables.values.arrow import Arrow, Cells, concatenate
+from gradwood.tables.values.arrow import Arrow, RawColumn, concatenate
 
 _PIECE_ROWS, _PIECE_BYTES = 2**19, 2**23
 
@@ -23,12 +23,12 @@ SPARSE = ""  # stands for LibSVM's features among the columns, which all have na
 
 
 @dataclass
-class Stored:
+class StoredBatch:
     """A batch of rows."""
 
     columns: dict[str, Ticket]
     sizes: dict[str, int]  # in bytes
-    rows: range  # those of the arrays' that are this worker's
+    rows: range  # the part of the batch that is this worker's
 
     def column(self, name: str) -> Any:
         values = self.columns[name]()
@@ -37,19 +37,19 @@ class Stored:
         return values if len(self.rows) == values.shape[0] else values.take(np.array(self.rows))
 
 
-class Share(ShardedTable):
+class SpilledTable(ShardedTable):
     """`first` is the position in the source of the first row. `kept` masks the rows, if given."""
 
     def __init__(
         self,
         source: Source,
         workers: Workers,
-        batches: list[Stored],
+        batches: list[StoredBatch],
         types: dict[str, Any],
         first: int,
         kept: Array | None = None,
     ) -> None:
-        self.source, self.names, self.settled = source, list(types), {}
+        self.source, self.names, self.locales = source, list(types), {}
         self._batches, self._types, self._first, self._kept = batches, types, first, kept
         self._bounds = np.cumsum([0, *(len(batch.rows) for batch in batches)])
         self._kept_bounds = self._bounds
@@ -63,8 +63,8 @@ class Share(ShardedTable):
     def __len__(self) -> int:
         return int(self._kept_bounds[-1])
 
-    def dtype_sample(self, name: str) -> Cells:
-        return Cells(pa.nulls(0, self._types[name]))
+    def dtype_sample(self, name: str) -> RawColumn:
+        return RawColumn(pa.nulls(0, self._types[name]))
 
     def pieces(self, name: str) -> Iterator[Table]:
         start, size = 0, 0
@@ -78,8 +78,8 @@ class Share(ShardedTable):
             if len(rows := self._positions(start, stop)):
                 read = partial(self._values, name, start, stop)
                 tickets = self._tickets.setdefault((name, start), {})
-                cells = _SpooledCells(self._types[name], read, self._spool, tickets)
-                yield Table(self.source, {name: cells}, rows, settled=self.settled)
+                cells = _SpooledColumn(self._types[name], read, self._spool, tickets)
+                yield Table(self.source, {name: cells}, rows, locales=self.locales)
             start, size = stop, 0
 
     def sparse_blocks(self) -> Iterator[SparseRows]:
@@ -97,12 +97,14 @@ class Share(ShardedTable):
         before = self._kept_bounds[first - 1]
         return np.asarray(self._positions(first - 1, last))[start - before : stop - before]
 
-    def take(self, rows: Array) -> "Share":
+    def take(self, rows: Array) -> "SpilledTable":
         kept = rows
         if self._kept is not None:
             kept = self._kept.copy()
             kept[self._kept] = rows
-        return Share(self.source, self.workers, self._batches, self._types, self._first, kept)
+        return SpilledTable(
+            self.source, self.workers, self._batches, self._types, self._first, kept
+        )
 
     def _values(self, name: str, start: int, stop: int) -> Arrow:
         chunks = (batch.column(name) for batch in self._batches[start:stop])
@@ -120,12 +122,12 @@ class Share(ShardedTable):
         return self._first + span.start + np.flatnonzero(self._kept[span])
 
 
-class _SpooledCells(Cells):
-    """Cells whose views outlive them, so that no text is parsed again for the next question."""
+class _SpooledColumn(RawColumn):
+    """A column whose views are kept in the spool, so that later scans parse no text again."""
 
     def __init__(self, kind: Any, read: Ticket, spool: Spool, tickets: dict[Any, Ticket]) -> None:
         super().__init__(pa.nulls(0, kind))
-        del self.values  # which most questions about text do without
+        del self.values  # read only on demand, since most scans need only the views
         self._read, self._spool, self._tickets = read, spool, tickets
 
     @cached_property

@@ -20,8 +20,8 @@ _ALIGNMENT = 16
 Ticket = Callable[[], Any]
 
 
-def allowance() -> int:
-    """Return the bytes that are too few to be worth a file."""
+def memory_allowance() -> int:
+    """Return how many bytes may stay in memory rather than go to a file."""
     return min(2**28, scratch.limit() // 16)
 
 
@@ -33,21 +33,21 @@ class Spool:
     """
 
     def __init__(self, in_memory: bool = False) -> None:
-        self._room = math.inf if in_memory else allowance()
+        self._free_bytes = math.inf if in_memory else memory_allowance()
         self._file = TemporaryFile("the table's rows")
         self._lock = threading.Lock()
 
     def put(self, value: Any) -> Ticket:
         """Store a value made of NumPy's and Arrow's arrays."""
-        if self._room == math.inf:
+        if self._free_bytes == math.inf:
             return lambda: value
         buffers: list[pickle.PickleBuffer] = []
         frame = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         parts = [memoryview(frame), *(buffer.raw() for buffer in buffers)]
         index = np.array([len(parts), *map(len, parts)], np.int64)
         with self._lock:
-            self._room -= int(index.sum())
-            if self._room >= 0:
+            self._free_bytes -= int(index.sum())
+            if self._free_bytes >= 0:
                 return lambda: value
         with self._lock, self._file.opened() as file:
             offset = file.seek(0, os.SEEK_END)

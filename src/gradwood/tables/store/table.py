@@ -1,38 +1,38 @@
-"""Rows that have been read and not yet given a meaning."""
+"""Rows as they were read, before a schema is applied."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from gradwood.matrix.shard import UNSHARDED, Sharded
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
-from gradwood.tables.store.column_scan import Scan
-from gradwood.tables.store.spool import allowance
-from gradwood.tables.values.arrow import Arrow, Cells
+from gradwood.tables.store.ranges import MapPieces
+from gradwood.tables.store.source import Source
+from gradwood.tables.store.spool import memory_allowance
+from gradwood.tables.values.arrow import Arrow, RawColumn
 
-if TYPE_CHECKING:
-    from gradwood.tables.store.source import Source
+T = TypeVar("T")
 
 #: A column's decimal mark or order of day and month, by ("decimal" or "date_order", its name).
-Settled = dict[tuple[str, str], str | None]
+Locales = dict[tuple[str, str], str | None]
 
 
 class ShardedTable(Sharded):
     """A table that is read a piece of a column at a time."""
 
     shard = UNSHARDED
-    source: "Source"
+    source: Source
     names: list[str]
-    settled: Settled
+    locales: Locales
 
     @abstractmethod
-    def dtype_sample(self, name: str) -> Cells:
+    def dtype_sample(self, name: str) -> RawColumn:
         """Return some cells of a column's type."""
 
     @abstractmethod
@@ -53,22 +53,29 @@ class ShardedTable(Sharded):
 
     def allocate(self, shape: int | tuple[int, int], dtype: type) -> Array:
         """Return an array to fill with something that grows with the rows: on disk, if large."""
-        if self.large and np.prod(shape) * np.dtype(dtype).itemsize > allowance():
+        if self.large and np.prod(shape) * np.dtype(dtype).itemsize > memory_allowance():
             return scratch.zeros(shape, dtype, folder=scratch.folder())
         return np.empty(shape, dtype)
 
-    def faults(self, wrong: Callable[[slice], Array]) -> tuple[str, int] | None:
-        """Return the place of the first of all workers' rows that is wrong, and their number."""
-        found = [
-            (int(self.positions(span)[marks.argmax()]), int(np.count_nonzero(marks)))
-            for span in self.spans()
-            if (marks := wrong(span)).any()
-        ]
-        found = [pair for own in self.workers.gather(found) for pair in own]
-        return (self.source.where(found[0][0]), sum(n for _, n in found)) if found else None
+    def over(self, values: Array) -> MapPieces:
+        """Return what maps a function over a value for each row, on all workers."""
+        return lambda job: self._gather([job(values[span]) for span in self.spans()])
 
-    def scan(self, name: str, flag: str = "") -> Scan:
-        return Scan(self, self.source.find(name, flag))
+    def position(self, row: int) -> int:
+        return int(self.positions(slice(row, row + 1))[0])
+
+    def faults(self, is_wrong: Callable[[slice], Array]) -> tuple[str, int] | None:
+        """Return the place of the first wrong row on any worker, and the number of such rows."""
+        local = [
+            (self.position(span.start + int(mask.argmax())), int(np.count_nonzero(mask)))
+            for span in self.spans()
+            if (mask := is_wrong(span)).any()
+        ]
+        faults = self._gather(local)
+        return (self.source.where(faults[0][0]), sum(n for _, n in faults)) if faults else None
+
+    def _gather(self, items: list[T]) -> list[T]:
+        return list(chain.from_iterable(self.workers.gather(items)))
 
 
 class Table(ShardedTable):
@@ -76,25 +83,25 @@ class Table(ShardedTable):
 
     def __init__(
         self,
-        source: "Source",
-        columns: dict[str, Cells],
+        source: Source,
+        columns: dict[str, RawColumn],
         rows: Array | range,
         sparse: SparseRows | None = None,
-        settled: Settled | None = None,
+        locales: Locales | None = None,
     ) -> None:
         self.source, self.sparse = source, sparse
         self.names = list(columns)
-        self.settled = {} if settled is None else settled
+        self.locales = {} if locales is None else locales
         self._cells = columns
         self._rows = rows  # each row's position in the source
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def cells(self, name: str) -> Cells:
+    def cells(self, name: str) -> RawColumn:
         return self._cells[name if name in self._cells else self.source.find(name)]
 
-    def dtype_sample(self, name: str) -> Cells:
+    def dtype_sample(self, name: str) -> RawColumn:
         return self.cells(name)
 
     def column(self, name: str) -> Arrow:
@@ -112,17 +119,12 @@ class Table(ShardedTable):
         chosen = self._rows[rows]
         return np.arange(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen
 
-    def take(self, rows: npt.ArrayLike) -> "Table":
-        """Return the rows at these positions, or under this mask."""
-        every = np.arange(len(self))
-        chosen = every[np.asarray(rows)] if np.size(rows) else every[:0]
-        if np.array_equal(chosen, every):
+    def take(self, rows: Array) -> "Table":
+        if len(chosen := np.flatnonzero(rows)) == len(self):
             return self
         indices = pa.array(chosen)
-        columns = {name: Cells(cells.values.take(indices)) for name, cells in self._cells.items()}
+        columns = {
+            name: RawColumn(cells.values.take(indices)) for name, cells in self._cells.items()
+        }
         sparse = None if self.sparse is None else self.sparse.take(chosen)
         return Table(self.source, columns, self.positions(slice(None))[chosen], sparse)
-
-    def where(self, row: int) -> str:
-        """Return a row's place for a message, such as "line 12 of a.csv". It may read the file."""
-        return self.source.where(int(self._rows[row]))

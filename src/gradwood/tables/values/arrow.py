@@ -36,20 +36,20 @@ TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 class Distinct(NamedTuple):
     """A column as its distinct cells. Trimming may leave equal texts: they are not merged.
 
-    text  trimmed, and null for each spelling of missing
-    rows  (n_rows,) the position in `text` of each row's cell
-    gaps  how each null of `text` was spelled; null if it was blank, or null already
+    text            trimmed, and null for each spelling of missing
+    rows            (n_rows,) the position in `text` of each row's cell
+    null_spellings  how each null of `text` was spelled; null if it was blank, or null already
     """
 
     text: Arrow
     rows: Array
-    gaps: Arrow
+    null_spellings: Arrow
 
-    def with_gaps(self, values: Arrow) -> Arrow:
+    def with_null_spellings(self, values: Arrow) -> Arrow:
         """Return `text` or its keys, with spellings such as NA put back."""
-        if self.gaps.null_count == len(self.gaps):
+        if self.null_spellings.null_count == len(self.null_spellings):
             return values
-        return pc.replace_with_mask(values, pc.is_null(self.text), self.gaps)
+        return pc.replace_with_mask(values, pc.is_null(self.text), self.null_spellings)
 
     def counts(self) -> Array:
         return np.bincount(self.rows, minlength=len(self.text))
@@ -57,13 +57,8 @@ class Distinct(NamedTuple):
     def present(self) -> Array:
         return flags(pc.is_valid(self.text))
 
-    def first_row(self, chosen: Array) -> tuple[int, str]:
-        """Return the first row whose cell is among the chosen ones, and that cell."""
-        row = int(np.argmax(chosen[self.rows]))
-        return row, self.text[self.rows[row]].as_py()
 
-
-class Cells:
+class RawColumn:
     """A column. `form` is how it was stored: "number", "time", "text", "category" or "nested"."""
 
     def __init__(self, values: Arrow) -> None:
@@ -93,6 +88,11 @@ class Cells:
         return self.view(_distinct)
 
     @property
+    def text(self) -> Arrow:
+        """The distinct cells as text."""
+        return self.distinct.text
+
+    @property
     def keys(self) -> Arrow:
         """The distinct cells as categories."""
         return self.view(_keys)
@@ -116,7 +116,7 @@ class Cells:
         return floats(values)
 
 
-def _distinct(cells: Cells) -> Distinct:
+def _distinct(cells: RawColumn) -> Distinct:
     values = cells.values
     if pa.types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
@@ -130,16 +130,16 @@ def _distinct(cells: Cells) -> Distinct:
         text = pc.replace_substring_regex(text, _INVISIBLE, "")
     text = pc.utf8_trim_whitespace(text)
     present = with_nulls(text)
-    gaps = text.filter(pc.is_null(present))
-    is_spelled = pc.and_(pc.not_equal(gaps, ""), is_text(values.type))
-    return Distinct(present, encoded.indices.to_numpy(), pc.if_else(is_spelled, gaps, None))
+    nulls = text.filter(pc.is_null(present))
+    is_spelled = pc.and_(pc.not_equal(nulls, ""), is_text(values.type))
+    return Distinct(present, encoded.indices.to_numpy(), pc.if_else(is_spelled, nulls, None))
 
 
-def _keys(cells: Cells) -> Arrow:
-    return category_keys(cells.distinct.text)
+def _keys(cells: RawColumn) -> Arrow:
+    return category_keys(cells.text)
 
 
-def _integers(cells: Cells) -> Arrow | None:
+def _integers(cells: RawColumn) -> Arrow | None:
     text, head = cells.values, cells.values[:_PROBE]
     if _as_integers(with_nulls(head)) is None:
         return None
@@ -173,7 +173,7 @@ def concatenate(pieces: Iterable[Arrow], kind: Any) -> Arrow:
         if piece.null_count == len(piece):
             piece = pa.nulls(len(piece), kind)
         elif pa.types.is_duration(piece.type) and not pa.types.is_duration(kind):
-            seconds = pa.array(Cells(piece).stored_numbers(), from_pandas=True)
+            seconds = pa.array(RawColumn(piece).stored_numbers(), from_pandas=True)
             piece = as_text(seconds) if is_text(kind) else seconds
         elif pa.types.is_dictionary(kind) and is_text(piece.type):  # which declared no NA
             piece = with_nulls(piece).dictionary_encode().cast(kind)

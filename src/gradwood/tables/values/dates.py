@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.values.arrow import Arrow, Cells, flags, floats, matches
+from gradwood.tables.values.arrow import Arrow, RawColumn, flags, floats, matches
 from gradwood.tables.values.numbers import no_values
 from gradwood.tables.values.options import DATE_ORDERS
 
@@ -54,23 +54,23 @@ _DAY_COUNT_OF_1970 = 25_569  # in a spreadsheet
 PROBE = 60
 
 
-class Moments(NamedTuple):
+class Timestamps(NamedTuple):
     """Texts as seconds since 1970: in UTC, or in local time if they have no offset."""
 
     seconds: list[Array]  # for each order of day, month and year; NaN for what is no date
     offsets: Array  # seconds east of UTC, or NaN
 
 
-def _timestamps(cells: Cells) -> Moments:
-    return read(pc.if_else(cells.view(no_values), None, cells.distinct.text), DATE_ORDERS)
+def _timestamps(cells: RawColumn) -> Timestamps:
+    return read(pc.if_else(cells.view(no_values), None, cells.text), DATE_ORDERS)
 
 
-def readings_of(cells: Cells) -> dict[str, Array]:
+def readings_of(cells: RawColumn) -> dict[str, Array]:
     """Return the distinct cells as instants, in each order of day, month and year."""
     return dict(zip(DATE_ORDERS, cells.view(_timestamps).seconds, strict=True))
 
 
-def offsets_of(cells: Cells) -> Array:
+def offsets_of(cells: RawColumn) -> Array:
     return cells.view(_timestamps).offsets
 
 
@@ -78,7 +78,7 @@ def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
     return read(text, orders).seconds
 
 
-def read(text: Arrow, orders: tuple[str, ...]) -> Moments:
+def read(text: Arrow, orders: tuple[str, ...]) -> Timestamps:
     """Parse timestamps. A time with no date falls on 1970-01-01; a period is its start."""
     for zone in (None, "UTC"):
         try:
@@ -92,7 +92,7 @@ def read(text: Arrow, orders: tuple[str, ...]) -> Moments:
             ends = pc.dictionary_encode(pc.utf8_slice_codeunits(text, -6), null_encoding="encode")
             minutes = np.nan_to_num(_offset_minutes(pc.extract_regex(ends.dictionary, _OFFSET)))
             offsets = np.where(np.isnan(seconds), np.nan, 60 * minutes[ends.indices.to_numpy()])
-        return Moments([seconds] * len(orders), offsets)
+        return Timestamps([seconds] * len(orders), offsets)
 
     text = pc.ascii_lower(text)
     for pattern, replacement in _NORMALIZATIONS:
@@ -105,7 +105,7 @@ def read(text: Arrow, orders: tuple[str, ...]) -> Moments:
     days = (np.array([_day(date, order) for date in written], float) for order in orders)
     is_naive = (_equals(fields, "sign", "") & _equals(fields, "utc", "")) | np.isnan(clock)
     offsets = np.where(is_naive, np.nan, 60 * minutes)
-    return Moments([day[positions] * DAY + clock for day in days], offsets)
+    return Timestamps([day[positions] * DAY + clock for day in days], offsets)
 
 
 def from_day_counts(days: Array) -> Array:
@@ -232,6 +232,6 @@ def date_part(part: str, seconds: Array, origin: float) -> Array:
     return np.where(missing, np.nan, values)
 
 
-def format_moment(seconds: float) -> str:
+def format_timestamp(seconds: float) -> str:
     """Return a timestamp as ISO 8601 text, to the second, without a time of midnight."""
     return str(np.datetime64(int(seconds), "s")).replace("T", " ").removesuffix(" 00:00:00")

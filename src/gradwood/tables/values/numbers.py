@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.tables.values.arrow import Arrow, Cells, flags, floats, is_ascii, matches, texts
+from gradwood.tables.values.arrow import Arrow, RawColumn, flags, floats, is_ascii, matches, texts
 
 #: Missing among numbers and dates, though a category among words. In lower case.
 MISSING_AMONG_NUMBERS = (
@@ -17,7 +17,7 @@ MISSING_AMONG_NUMBERS = (
 )
 
 #: What statistics offices and spreadsheets print in place of a number, such as ... or ***.
-GAP_MARK = r"^[-–—.…*:_?#/ ]+$"
+MISSING_MARK = r"^[-–—.…*:_?#/ ]+$"
 
 CURRENCY = (
     r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|"
@@ -55,19 +55,19 @@ class Readings(NamedTuple):
         return np.where(np.isnan(first), second, first)
 
 
-def readings_of(cells: Cells) -> Readings:
+def readings_of(cells: RawColumn) -> Readings:
     """Parse the distinct cells with each decimal mark."""
-    return read_both_ways(cells.distinct.text)
+    return read_both_ways(cells.text)
 
 
-def read_with(cells: Cells, mark: str) -> Array:
+def read_with(cells: RawColumn, mark: str) -> Array:
     """Parse the distinct cells with one decimal mark."""
-    return parse(cells.distinct.text, mark)
+    return parse(cells.text, mark)
 
 
-def no_values(cells: Cells) -> Array:
+def no_values(cells: RawColumn) -> Array:
     """Return which distinct cells are missing, in a column that holds numbers or dates."""
-    text = cells.distinct.text
+    text = cells.text
     return flags(
         pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(MISSING_AMONG_NUMBERS)))
     )
@@ -117,15 +117,15 @@ def parse(text: Arrow, mark: str) -> Array:
     return np.where(percent, values / 100, values)
 
 
-def has_percent_signs(cells: Cells) -> bool:
+def has_percent_signs(cells: RawColumn) -> bool:
     if cells.form != "text" or cells.integers is not None:
         return False
     return bool(percent_signs(cells).any())
 
 
-def percent_signs(cells: Cells) -> Array:
+def percent_signs(cells: RawColumn) -> Array:
     """Return which distinct cells have a percent sign."""
-    return flags(pc.match_substring(cells.distinct.text, "%"))
+    return flags(pc.match_substring(cells.text, "%"))
 
 
 def are_versions(text: Arrow) -> bool:
@@ -134,22 +134,22 @@ def are_versions(text: Arrow) -> bool:
     return bool(short and padded and matches(text, r"^\d+\.(?:[12]?\d|30)$").all())
 
 
-def has_point_currency(cells: Cells) -> bool:
+def has_point_currency(cells: RawColumn) -> bool:
     """Tell whether commas follow a sign, such as $, that implies thousands separators."""
     pattern = r"^[-(]?(?:US|CA?|AU?|NZ|HK)?[$£¥₹] ?-?\d+,\d{3}\)?$"
-    return bool(matches(cells.distinct.text, pattern).any())
+    return bool(matches(cells.text, pattern).any())
 
 
-def has_commas(cells: Cells) -> bool:
-    return bool(flags(pc.match_substring(cells.distinct.text, ",")).any())
+def has_commas(cells: RawColumn) -> bool:
+    return bool(flags(pc.match_substring(cells.text, ",")).any())
 
 
-def decimal_marks(columns: Iterable[Cells]) -> set[str]:
+def decimal_marks(columns: Iterable[RawColumn]) -> set[str]:
     """Return the decimal marks that the columns of numbers among these show unambiguously."""
     marks: set[str] = set()
     for cells in columns:
         if cells.form == "text" and cells.integers is None:
-            text = cells.distinct.text.drop_null()
+            text = cells.text.drop_null()
             readings = read_both_ways(text)
             if readings.is_number().sum() > 0.8 * len(text) and not matches(text, CODE).any():
                 marks |= readings.marks()

@@ -3,6 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradwood.runtime.errors import Option
+
+Advice = tuple[str | Option, ...]  # parts that end an error's message
+
 
 def listed(
     names: Sequence[object], limit: int = 8, show: Callable[[Any], str] | None = None

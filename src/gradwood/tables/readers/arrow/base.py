@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files.compression import check_expansion
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers.arrow.pandas_metadata import PandasMetadata, period_texts
-from gradwood.tables.readers.base import Batch, Part, Request
+from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow, standard
 from gradwood.tables.values.names import clean_names
 from gradwood.tables.values.options import ReadOptions
@@ -22,10 +22,10 @@ TRIAL_ROWS = 128  # decoded at a time, to measure text whose size a file does no
 _FIX = "save it with no compression and no dictionary encoding"
 
 
-class ArrowFile(Part):
+class ArrowFile(PartReader):
     format = ""
 
-    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         self._file, self._threads = file, threads
         with self._opened() as stream:
@@ -42,10 +42,10 @@ class ArrowFile(Part):
         """Return the schema and the number of rows."""
 
     @abstractmethod
-    def _read(self, stream: Any, fields: list[str], request: Request) -> Iterator[Arrow]:
+    def _read(self, stream: Any, fields: list[str], request: ReadRequest) -> Iterator[Arrow]:
         """Yield consecutive record batches of any size with these fields."""
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         wanted = [self._fields[at] for at in request.columns]
         stored = [field for field in wanted if field not in self._pandas.ranges]
         with self._opened() as stream:
@@ -54,10 +54,10 @@ class ArrowFile(Part):
                 for start in range(0, len(chunk), request.batch_rows):
                     rows = chunk.slice(start, request.batch_rows)
                     columns = [self._column(rows, first, at, request) for at in request.columns]
-                    yield Batch(columns, len(rows))
+                    yield RowBatch(columns, len(rows))
                     first += len(rows)
 
-    def _column(self, rows: Any, first: int, at: int, request: Request) -> Arrow:
+    def _column(self, rows: Any, first: int, at: int, request: ReadRequest) -> Arrow:
         field = self._fields[at]
         if field in self._pandas.ranges:
             return pa.array(self._pandas.ranges[field][first : first + len(rows)], pa.int64())

@@ -11,7 +11,7 @@ from gradwood.tables.readers.arrow.base import (
     decoded_text_bytes,
 )
 from gradwood.tables.readers.arrow.pandas_metadata import PandasMetadata
-from gradwood.tables.readers.base import Request
+from gradwood.tables.readers.base import ReadRequest
 from gradwood.tables.values.arrow import Arrow
 
 _ZSTD_MAGIC = 0xFD2FB528
@@ -31,7 +31,7 @@ class FeatherFile(ArrowFile):
         needs_count = PandasMetadata.of(schema, None).ranges
         return schema, sum(map(len, batches)) if needs_count else 0
 
-    def _read(self, stream: Any, fields: list[str], request: Request) -> Iterator[Arrow]:
+    def _read(self, stream: Any, fields: list[str], request: ReadRequest) -> Iterator[Arrow]:
         expanded = 0
         for rows in _arrow_batches(stream)[1]:
             rows = rows.select(fields)

@@ -9,7 +9,7 @@ from gradwood.tables.readers.arrow.base import (
     TRIAL_ROWS,
     ArrowFile,
 )
-from gradwood.tables.readers.base import Request
+from gradwood.tables.readers.base import ReadRequest
 from gradwood.tables.values.arrow import Arrow
 
 
@@ -23,7 +23,7 @@ class OrcFile(ArrowFile):
         self._check_size(8 * file.nrows)
         return file.schema, file.nrows
 
-    def _read(self, stream: Any, fields: list[str], request: Request) -> Iterator[Arrow]:
+    def _read(self, stream: Any, fields: list[str], request: ReadRequest) -> Iterator[Arrow]:
         import pyarrow.dataset
         import pyarrow.orc
 

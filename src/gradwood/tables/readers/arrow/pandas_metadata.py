@@ -49,7 +49,7 @@ class PandasMetadata(NamedTuple):
 def period_texts(values: Arrow, frequency: str, trained: TrainedColumn | None) -> Arrow:
     """Return periods, which are stored as counts from 1970, as pandas writes them."""
     counts, unit = standard(values.cast(pa.int64())), frequency[0]
-    if trained and trained.kind == "numeric" and (unit not in "YA" or (trained.high or 0) < 1000):
+    if trained and trained.is_numeric and (unit not in "YA" or (trained.high or 0) < 1000):
         return counts  # as the model learnt them
     encoded = pc.dictionary_encode(counts)
     steps = encoded.dictionary.to_numpy()

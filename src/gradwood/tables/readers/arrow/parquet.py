@@ -13,7 +13,7 @@ from gradwood.tables.readers.arrow.base import (
     byte_lengths,
     decoded_text_bytes,
 )
-from gradwood.tables.readers.base import Request
+from gradwood.tables.readers.base import ReadRequest
 from gradwood.tables.values.arrow import Arrow
 
 _BUFFER = 1 << 16
@@ -28,7 +28,7 @@ class ParquetFile(ArrowFile):
         self._check_size(8 * file.metadata.num_rows)
         return file.schema_arrow, file.metadata.num_rows
 
-    def _read(self, stream: Any, fields: list[str], request: Request) -> Iterator[Arrow]:
+    def _read(self, stream: Any, fields: list[str], request: ReadRequest) -> Iterator[Arrow]:
         file = _parquet(stream)
         sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
         first, last = request.span.of(sum(sizes))

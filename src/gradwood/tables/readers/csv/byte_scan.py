@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.values.arrow import matches
 
 _OVERLAP = 64  # bytes, so that no number is missed between two blocks
@@ -17,7 +17,7 @@ class ByteScan(NamedTuple):
     quoted_na: bool
 
 
-def scan_bytes(file: File) -> ByteScan:
+def scan_bytes(file: InputFile) -> ByteScan:
     has_lenient_numbers = quoted_na = False
     before = b""
     for block in file.blocks():

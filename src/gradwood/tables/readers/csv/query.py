@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import MAX_LINE_BYTES, File
+from gradwood.tables.files.input_file import MAX_LINE_BYTES, InputFile
 from gradwood.tables.readers import duckdb
 from gradwood.tables.readers.csv.byte_scan import scan_bytes
 from gradwood.tables.readers.csv.records import Record
@@ -33,7 +33,7 @@ class DataRows(NamedTuple):
     skips_repeats: bool  # of the header
 
 
-def records_of(file: File, layout: CsvLayout, data: DataRows) -> Iterator[Record]:
+def records_of(file: InputFile, layout: CsvLayout, data: DataRows) -> Iterator[Record]:
     return layout.dialect.records(file.lines(), data.lines_above, file.name, to_end=True)
 
 
@@ -42,7 +42,7 @@ class CsvQuery:
 
     def __init__(
         self,
-        file: File,
+        file: InputFile,
         layout: CsvLayout,
         data: DataRows,
         threads: int,

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import File
-from gradwood.tables.readers.base import Batch, Part, Request, TrainedColumn
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.tables.files.input_file import InputFile
+from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch, TrainedColumn
 from gradwood.tables.readers.csv.query import CsvQuery, DataRows, records_of
 from gradwood.tables.readers.csv.rewrite import is_record
 from gradwood.tables.readers.csv.sniff import find_layout
@@ -31,23 +31,28 @@ _PLAIN = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?",
 _CLEAR_DECIMAL_POINT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)
 _MAX_VERSION_LENGTH = 7  # as in 2024.10
 _MAX_ROWS_COUNTED = 100_000  # to find a line's number for a note
+_OR_SKIP_ROWS = " or ", Option("skip_rows"), "."
 
 
-class CsvFile(Part):
+class CsvFile(PartReader):
     typed = False
     guesses_types = True
     options_used = ("encoding", "delimiter", "header", "skip_rows")
 
-    def __init__(self, file: File, options: ReadOptions, threads: int) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
         super().__init__(file.name)
         self._file, self._options, self._threads = file, options, threads
         self._layout = layout = find_layout(file, options)
         self.names = layout.names
         self.named = options.header
         if len(self.names) == 1:
-            self.advice = " If it has more columns, give --delimiter or --skip-rows."
+            self.advice = " If it has more columns, give ", Option("delimiter"), *_OR_SKIP_ROWS
         elif self.named:
-            self.advice = " If those are not its column names, give --no-header or --skip-rows."
+            self.advice = (
+                " If those are not its names, give ",
+                header.NO_HEADER,
+                *_OR_SKIP_ROWS,
+            )
         self.usual_mark = None if layout.dialect.delimiter == ";" else "."
         self.notes += layout.notes
         self._data = DataRows(layout.lines_above, False)  # the data rows of the last request
@@ -69,7 +74,7 @@ class CsvFile(Part):
         except (GradwoodError, StopIteration):  # the file has gone or changed since it was read
             return super().where(row)
 
-    def batches(self, request: Request) -> Iterator[Batch]:
+    def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         layout, trained = self._layout, request.trained
         place = f"line {layout.header_line} of {self.name}"
         for note in header_notes(layout.verdict, place, trained):
@@ -93,10 +98,10 @@ class CsvFile(Part):
 
         read = query.rows(numbers, declared, request.batch_rows)
         for rows in self._without_footer(read, query, request):
-            yield Batch([column(rows[at], at) for at in request.columns], len(rows))
+            yield RowBatch([column(rows[at], at) for at in request.columns], len(rows))
 
     def _without_footer(
-        self, batches: Iterator[Any], query: CsvQuery, request: Request
+        self, batches: Iterator[Any], query: CsvQuery, request: ReadRequest
     ) -> Iterator[Any]:
         """Hold back rows that may be a footer, until data below them shows that they are not."""
         sample, done = self._layout.sample, 0
@@ -129,7 +134,7 @@ class CsvFile(Part):
         for first, rows in zip(firsts, held, strict=False):
             yield rows.slice(0, max(0, kept - first))
 
-    def _numeric_columns(self, request: Request) -> set[int]:
+    def _numeric_columns(self, request: ReadRequest) -> set[int]:
         """Return the columns to read as numbers. Integers may still turn out to be codes."""
         if self._options.decimal == ",":
             return set()

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Iterator
 
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers.csv.records import Record, words
 from gradwood.tables.readers.csv.sniff import CsvLayout
 from gradwood.tables.readers.layout.footer import may_be_footer
@@ -25,10 +25,10 @@ def is_record(cells: list[str], layout: CsvLayout) -> bool:
 
 def normalized_copy(
     records: Iterable[Record], layout: CsvLayout, name: str
-) -> tuple[File, list[str]]:
+) -> tuple[InputFile, list[str]]:
     """Return a file of the records alone, with commas, CR LF and every field; and any note."""
     short = _ShortRows(layout, name)
-    return File.copied(_blocks(records, layout, short, name), name), short.notes()
+    return InputFile.copied(_blocks(records, layout, short, name), name), short.notes()
 
 
 def _blocks(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import File
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers.base import SAMPLE_ROWS
 from gradwood.tables.readers.csv.dialect import find_dialect
 from gradwood.tables.readers.csv.records import Dialect, Record
@@ -48,7 +48,7 @@ class CsvLayout:
     needs_rewrite: bool  # whether DuckDB would misread the file rather than refuse it
 
 
-def find_layout(file: File, options: ReadOptions) -> CsvLayout:
+def find_layout(file: InputFile, options: ReadOptions) -> CsvLayout:
     skip = options.skip_rows or 0
     lines, is_complete = _first_lines(file, skip)
     delimiter = options.delimiter
@@ -110,7 +110,7 @@ def find_layout(file: File, options: ReadOptions) -> CsvLayout:
     )
 
 
-def _first_lines(file: File, skip: int) -> tuple[list[str], bool]:
+def _first_lines(file: InputFile, skip: int) -> tuple[list[str], bool]:
     """Return the first lines after `skip`, and whether they are all."""
     lines, size = [], 0
     for line in islice(file.lines(), skip, None):

@@ -20,7 +20,7 @@ from gradwood.tables.readers.layout.header import (
     is_quantity,
     mostly,
 )
-from gradwood.tables.values.arrow import Arrow, Cells, texts
+from gradwood.tables.values.arrow import Arrow, RawColumn, texts
 from gradwood.tables.values.numbers import read_both_ways
 from gradwood.tables.values.wording import counted
 
@@ -70,7 +70,7 @@ def footer_start(
         candidates = [_FooterCandidate(row) for row in last[start:]]
         for batch in above(start, columns):
             for at, values in zip(columns, batch, strict=True):
-                cells = Cells(values)
+                cells = RawColumn(values)
                 for candidate in candidates:
                     candidate.add(at, cells)
         records = [at for at, candidate in enumerate(candidates) if not candidate.is_footer(sample)]
@@ -96,9 +96,9 @@ class _FooterCandidate:
         self._has_words = not all(total.is_number for total in self._totals.values())
         self._totals = {at: total for at, total in self._totals.items() if total.is_number}
 
-    def add(self, at: int, cells: Cells) -> None:
+    def add(self, at: int, cells: RawColumn) -> None:
         if at == self._caption_at:
-            alike = pc.equal(pc.utf8_lower(cells.distinct.text), self._caption.lower())
+            alike = pc.equal(pc.utf8_lower(cells.text), self._caption.lower())
             self._recurs |= bool(pc.any(alike).as_py())
         elif at in self._totals:
             self._totals[at].add(cells.view(_numbers))
@@ -133,7 +133,7 @@ class _TotalCandidate:
     """A cell that may be its column's sum, mean or median, with either decimal mark."""
 
     def __init__(self, cell: str) -> None:
-        self._value = _numbers(Cells(texts([cell])))[:, 0]
+        self._value = _numbers(RawColumn(texts([cell])))[:, 0]
         self.is_number = not np.isnan(self._value).all()
         digits = re.search(r"[.,](\d+)\D*$", cell)
         self._rounding = 0.5 * 10.0 ** -((len(digits[1]) if digits else 0) + 2 * ("%" in cell))
@@ -159,9 +159,9 @@ class _TotalCandidate:
         return np.isclose(self._value, exact, rtol=1e-4, atol=1.001 * self._rounding)
 
 
-def _numbers(cells: Cells) -> Array:
+def _numbers(cells: RawColumn) -> Array:
     """Return (2, n_rows): each cell's value with a decimal point, and with a comma."""
-    readings = read_both_ways(cells.distinct.text)
+    readings = read_both_ways(cells.text)
     return np.array([readings.values(mark) for mark in ".,"])[:, cells.distinct.rows]
 
 

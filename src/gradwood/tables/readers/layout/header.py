@@ -12,10 +12,8 @@ from gradwood.tables.values.wording import counted
 
 Row = Sequence[str]
 
-NO_HEADER_ADVICE = (
-    *(", or give ", Option("header", False), " if that row is data"),
-    *(" or ", Option("skip_rows"), " if it is a title"),
-)
+NO_HEADER, SKIP_ROWS = Option("no_header", True), Option("skip_rows")
+NO_HEADER_ADVICE = ", or give ", NO_HEADER, " if that row is data or ", SKIP_ROWS, " for a title"
 PADDING = " \t\r\n\xa0\ufeff"  # each of several joined files may have a byte-order mark
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?")

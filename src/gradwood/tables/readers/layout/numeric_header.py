@@ -4,9 +4,16 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal
 
-from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.readers.base import Trained
-from gradwood.tables.readers.layout.header import Row, is_missing, is_number, mostly
+from gradwood.tables.readers.layout.header import (
+    NO_HEADER,
+    SKIP_ROWS,
+    Row,
+    is_missing,
+    is_number,
+    mostly,
+)
 
 HeaderVerdict = Literal["names", "unsure", "data"]
 
@@ -69,11 +76,8 @@ def header_notes(verdict: HeaderVerdict, place: str, trained: Trained) -> list[s
     if verdict == "unsure":
         return [f"Took the numbers on {place} for names. If they are data, give --no-header."]
     raise GradwoodError(
-        f"There are numbers on {place} like those below them, where the column names should be. "
-        "Give ",
-        Option("header", False),
-        " if they are data. If they are names, give ",
-        Option("skip_rows"),
+        f"There are numbers on {place} like those below them, where the column names should be. ",
+        *("Give ", NO_HEADER, " if they are data. If they are names, give ", SKIP_ROWS),
         " with the number of lines above them, which may be 0.",
     )
 

@@ -51,7 +51,8 @@ def test_whole_numbers_may_yet_be_classes(codes, tmp_path):
     label, numbers = trained.label, [int(str(code).removesuffix(".0")) for code in codes]
     assert (label.task, label.possible_classes) == ("regression", tuple(sorted(numbers)))
     assert not trained.notes and "possible_classes" not in label.to_json()
-    classified = replace(label, task="multiclass", classes=label.possible_classes)
+    no_range = replace(label.notation, low=None, high=None)
+    classified = Label("x", "multiclass", label.possible_classes, no_range)
     assert classified == train(path, "x", task="multiclass").label
     with open_source(path) as source:
         positions = classified.encode(read_table(source, ["x"]))
@@ -80,7 +81,7 @@ def test_a_declared_target_is_classified_however_many_codes_it_has():
         (["", "NA"], None, "empty in every row"),
         (["1", "2", "3"], "binary", "two values"),
         (["1", "two"], "regression", "'two' on line 3"),
-        ([*range(50), "lots"], None, "'lots' on line 52.*--task multiclass"),
+        ([*range(50), "lots"], None, "'lots' on line 52.*task='multiclass'"),
         (["1.5", "2.5", "inf"], None, "infinite on line 4"),
         ([f"u{at}" for at in range(1001)], None, "1,001 different"),
     ],

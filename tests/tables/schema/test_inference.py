@@ -55,14 +55,14 @@ def test_formatted_numbers_round_trip(seed, tmp_path):
 
 def test_ambiguous_numbers_ask_and_the_answer_is_saved(tmp_path):
     path = one_column(tmp_path, ["12", "1,234", "2,345"])
-    with pytest.raises(GradwoodError, match=r"'x' is ambiguous: '1,234' on line 3.*--decimal"):
+    with pytest.raises(GradwoodError, match=r"'x' is ambiguous: '1,234' on line 3.*decimal="):
         train(path)
     for mark, value in ((".", 1234), (",", 1.234)):
         schema = train(path, decimal=mark).schema
         assert score(schema, path)[1, 0] == np.float32(value)
     with pytest.raises(GradwoodError, match="ambiguous"):
         train(one_column(tmp_path, ["1.234", "2.345"], delimiter=";"))
-    with pytest.raises(GradwoodError, match=r"'1\.5' on line 2.*--decimal ,"):
+    with pytest.raises(GradwoodError, match=r"'1\.5' on line 2.*decimal=','"):
         train(one_column(tmp_path, ["1.5", "2,5"]), decimal=",")
 
 
@@ -241,14 +241,16 @@ def test_ranges_read_plainly(tmp_path):
 
 
 def test_ambiguous_dates_ask_and_the_order_is_saved(tmp_path):
-    with pytest.raises(GradwoodError, match=r"'03/04/2024' on line 2.*--date-order"):
+    with pytest.raises(GradwoodError, match=r"'03/04/2024' on line 2.*date_order="):
         train(one_column(tmp_path, ["03/04/2024", "05/06/2024"]))
     for schema, month in (
         (train(tmp_path / "data.csv", date_order="dmy").schema, 4),
         (train(one_column(tmp_path, ["03/04/2024", "12/25/2024"])).schema, 3),
     ):
         assert score(schema, one_column(tmp_path, ["03/04/2024"]))[0, 1] == month
-    with pytest.raises(GradwoodError, match=r"month first.*'25/12/2024' on line 2.*order dmy"):
+    with pytest.raises(
+        GradwoodError, match=r"month first.*'25/12/2024' on line 2.*date_order='dmy'"
+    ):
         score(schema, one_column(tmp_path, ["25/12/2024"]))
     with pytest.raises(GradwoodError, match="does not fit"):
         train(one_column(tmp_path, ["25/12/2024", "12/25/2024"]))
@@ -258,7 +260,7 @@ def test_ambiguous_dates_ask_and_the_order_is_saved(tmp_path):
 
 def test_a_short_year_that_may_come_first_is_not_taken_for_a_day(tmp_path):
     path = one_column(tmp_path, ["24-03-01", "24-04-17", "24-05-30"])
-    with pytest.raises(GradwoodError, match=r"'24-03-01' on line 2 .*--date-order ymd or dmy"):
+    with pytest.raises(GradwoodError, match=r"'24-03-01' on line 2 .*date_order='ymd' or dmy"):
         train(path)
     assert_array_equal(train(path, date_order="ymd").x[:, 0], [0, 47, 90])
     path = one_column(tmp_path, ["01-03-24", "17-04-24", "30-05-24"])
@@ -278,7 +280,6 @@ def test_drift_is_counted_over_batches():
     schema = train({"x": [0, 10], "other": ["a", "b"]}).schema
     drift = Drift()
     score(schema, {"x": [-10, 20, 21, -11, None], "other": ["a", "z", None, "z", "y"]}, drift, 2)
-    assert (drift.rows, drift.unseen, drift.far) == (5, {"other": 3}, {"x": 2})
     unseen, far = drift.warnings()
     assert "'z'" in unseen and "3 of 5 rows" in unseen and "(0 to 10) in 2 of 5" in far
 
@@ -290,13 +291,7 @@ def test_schema_survives_json_and_refuses_damage(tmp_path):
     assert len(set(names)) == len(names)
     record = json.loads(json.dumps(schema.to_json(), allow_nan=False))
     assert Schema.from_json(record) == schema
-    for damage in (
-        {"parts": ["era"]},
-        {"kind": "x"},
-        {"offset": "1"},
-        {"name": "c"},
-        {"ranks": [1]},
-    ):
+    for damage in ({"parts": ["era"]}, {"kind": "x"}, {"offset": "1"}, {"name": "c"}):
         columns = [record["columns"][0] | damage, *record["columns"][1:]]
         with pytest.raises(GradwoodError, match="damaged"):
             Schema.from_json(record | {"columns": columns})
@@ -329,7 +324,7 @@ def test_role_columns(tmp_path):
         assert_array_equal(read_times(table, "w"), [1.5, NAN, 2, 3])
         assert_array_equal(read_groups(table, "g"), [0, -1, 1, 0])
         with pytest.raises(GradwoodError, match="'a' on line 4"):
-            read_numbers(table.take([2, 3]), "g")
+            read_numbers(table.take(np.arange(4) >= 2), "g")
 
 
 def test_other_columns_settle_an_ambiguous_number_aloud(tmp_path):

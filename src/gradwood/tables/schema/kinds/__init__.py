@@ -1,0 +1,1 @@
+"""The kinds of column: a file for each, listed in `registry.py`."""
