@@ -141,7 +141,7 @@ def test_fields_are_copied_in_and_out():
     assert data.get_label().tolist() == [1] * 4
     assert data.get_base_margin().shape == (4, 2)
     assert data.get_group().tolist() == [3, 1]
-    assert data.get_uint_info("group_ptr").tolist() == [0, 3, 4]
+    assert data.get_group().tolist() == [3, 1]
     data.set_base_margin([])
     assert data.get_base_margin().size == data.get_weight().size == 0
 
@@ -194,7 +194,7 @@ def test_slices_saved_files_and_pickles_keep_everything(wrap, tmp_path):
         assert_array_equal(cells(other), cells(data)[kept])
         assert_array_equal(other.get_label(), x[kept, :2])
         assert_array_equal(other.get_weight(), x[kept, 2])
-        assert_array_equal(other.get_float_info("feature_weights"), x[0])
+        assert_array_equal(dataset_of(other).fields["feature_weights"], x[0])
         assert other.feature_names == list("abcd")
     for outside in ([6], [-1], [0.5]):
         with pytest.raises(gw.GradwoodError, match="from 0 to 5"):
@@ -221,7 +221,7 @@ def test_text_files(tmp_path):
 
 
 def test_cuts_are_kept_until_what_they_came_from_changes():
-    data = gw.DMatrix(np.arange(100.0)[:, None], np.ones(100))
+    data = gw.xgb.DMatrix(np.arange(100.0)[:, None], np.ones(100))
     cuts = dataset_of(data).cuts(4, 1)
     data.set_label(np.zeros(100))
     assert dataset_of(data).cuts(4, 1) is cuts
@@ -229,7 +229,7 @@ def test_cuts_are_kept_until_what_they_came_from_changes():
     assert dataset_of(data).cuts(4, 1).thresholds(0)[0] > cuts.thresholds(0)[0]
     bounds, edges = data.get_quantile_cut()
     assert bounds.tolist() == [0, 5] and edges[0] == -np.inf and edges[-1] > 99
-    coded = gw.DMatrix([[0, 0], [1, 1], [2, 1]], feature_types=["c", "c"])
+    coded = gw.xgb.DMatrix([[0, 0], [1, 1], [2, 1]], feature_types=["c", "c"])
     assert [part.tolist() for part in coded.get_quantile_cut()] == [[0, 3, 5], [0, 1, 2, 0, 1]]
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from gradwood import GradwoodError
-from gradwood.boost.engine.gblinear import LinearSettings, LinearTrainer
+from gradwood.boost.engine.gblinear import LinearTrainer, check_parameters
 from gradwood.boost.model.linear import LinearModel
+from gradwood.boost.params.table import parse_parameters, with_defaults
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.counter_rng import key_for
 
@@ -25,6 +26,12 @@ def sparse(x):
     return SparseRows(starts, columns.astype(np.int32), x[rows, columns], x.shape)
 
 
+def linear(**given):
+    values = with_defaults(parse_parameters({"booster": "gblinear", **given}))
+    check_parameters(values)
+    return values
+
+
 def fit(x, y, settings, rounds, threads=1):
     """Least squares."""
     trainer, weights = LinearTrainer(x), np.zeros((7, 2), np.float32)
@@ -40,7 +47,7 @@ def fit(x, y, settings, rounds, threads=1):
 @pytest.mark.parametrize("form", [np.asarray, sparse])
 def test_converges_to_the_ridge_solution(selector, form):
     x, y = table()
-    settings = LinearSettings(reg_lambda=0.1, updater="coord_descent", feature_selector=selector)
+    settings = linear(reg_lambda=0.1, updater="coord_descent", feature_selector=selector)
 
     weights, change = fit(form(x), y, settings, 80)
 
@@ -66,7 +73,7 @@ def test_takes_the_steps_that_xgboost_takes(xgboost, updater, selector, top_k):
     chosen = {"eta": 0.4, "reg_lambda": 0.05, "reg_alpha": 0.1, "top_k": top_k}
     chosen |= {"updater": updater, "feature_selector": selector}
 
-    weights, _ = fit(x, y, LinearSettings(**chosen), 3)
+    weights, _ = fit(x, y, linear(**chosen), 3)
 
     settings = {"booster": "gblinear", "nthread": 1, "base_score": 0, **chosen}
     saved = json.loads(xgboost.train(settings, xgboost.DMatrix(x, y), 3).save_raw("json"))
@@ -76,7 +83,7 @@ def test_takes_the_steps_that_xgboost_takes(xgboost, updater, selector, top_k):
 
 def test_threads_change_no_bit():
     x, y = table(50_000)
-    settings = LinearSettings(feature_selector="shuffle")
+    settings = linear(feature_selector="shuffle")
     np.testing.assert_array_equal(fit(x, y, settings, 2)[0], fit(x, y, settings, 2, threads=3)[0])
 
 
@@ -100,8 +107,8 @@ def test_every_form_predicts_the_same_bits(columns):
 def test_refuses_what_it_cannot_do():
     x, y = table()
     with pytest.raises(GradwoodError, match="coord_descent takes them all"):
-        LinearSettings(feature_selector="greedy")
-    with pytest.raises(GradwoodError, match="shotgun or coord_descent"):
-        LinearSettings(updater="prune")
+        linear(feature_selector="greedy")
+    with pytest.raises(GradwoodError, match="'shotgun' or 'coord_descent'"):
+        linear(updater="prune")
     with pytest.raises(GradwoodError, match="not finite"):
-        fit(x, y * np.nan, LinearSettings(), 1)
+        fit(x, y * np.nan, linear(), 1)

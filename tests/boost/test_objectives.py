@@ -194,7 +194,9 @@ def test_gradients_agree_with_finite_differences(name, kind, parameters):
     elif name == "reg:expectileerror":  # Gauss-Newton, which is exact for the linear first output
         np.testing.assert_allclose(h[0], second[0], rtol=1e-3)
     else:
-        factor = 2 if name.startswith("multi") else math.exp(objective.default_max_delta_step)
+        factor = (
+            2 if name.startswith("multi") else math.exp(objective.values.get("max_delta_step", 0))
+        )
         np.testing.assert_allclose(h, factor * second, rtol=1e-3, atol=1e-4)
 
 
@@ -297,7 +299,7 @@ def test_agrees_with_xgboost(request, xgboost, name, kind, parameters, weighted)
     }
     assert get_objective(name, theirs).saved_state() == blocks
 
-    if objective.default_max_delta_step == 0:  # or else its leaves are clipped
+    if objective.values.get("max_delta_step", 0) == 0:  # or else its leaves are clipped
         expected = xgboost_gradients(xgboost, name, parameters, labels, margin)
         np.testing.assert_allclose(gradients(objective, margin, labels), expected, 2e-4, 2e-6)
 
@@ -449,10 +451,10 @@ def test_bad_labels(name, labels, message):
         ("binary:logistc", {}, "Did you mean 'binary:logistic'"),
         ("multi:softmax", {}, "needs num_class"),
         ("reg:quantileerror", {}, "quantile_alpha"),
-        ("reg:expectileerror", {"expectile_alpha": 2}, "from 0 to 1"),
-        ("reg:tweedie", {"tweedie_variance_power": 2}, "below 2"),
-        ("reg:pseudohubererror", {"huber_slope": "steep"}, "finite number"),
-        ("survival:aft", {"aft_loss_distribution": "norml"}, "Did you mean 'normal'"),
+        ("reg:expectileerror", {"expectile_alpha": 2}, r"in \[0, 1\]"),
+        ("reg:tweedie", {"tweedie_variance_power": 2}, r"in \[1, 2\)"),
+        ("reg:pseudohubererror", {"huber_slope": "steep"}, "a number > 0"),
+        ("survival:aft", {"aft_loss_distribution": "norml"}, "one of normal"),
     ],
 )
 def test_bad_parameters(name, parameters, message):

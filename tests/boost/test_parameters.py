@@ -1,18 +1,17 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
+from boost.parameter_tables import PAGE, markdown_tables
 
 import gradwood as gw
 from gradwood.boost.param_types import as_text
-from gradwood.boost.params.table import PARAMETERS, markdown_tables, parse_parameters
+from gradwood.boost.params.table import PARAMETERS, parse_parameters
 
 
 def test_the_docs_hold_the_current_table():
-    page = Path(__file__).parents[2] / "docs" / "reference" / "parameters.md"
-    assert page.read_text("utf-8").endswith(markdown_tables()), (
-        "Run: python -m gradwood.boost.params.table docs/reference/parameters.md"
+    assert PAGE.read_text("utf-8").endswith(markdown_tables()), (
+        "Run: python tests/boost/parameter_tables.py"
     )
 
 

@@ -1,4 +1,4 @@
-"""The types of value that a parameter can take, each read from Python or from text."""
+"""Parameters, and the types of value that they take, each read from Python or from text."""
 
 import ast
 import json
@@ -27,6 +27,16 @@ class ParameterType(NamedTuple):
                 f"Invalid value {reprlib.repr(value)} for {subject}: "
                 f"it must be {self.allowed}.{hint}"
             ) from None
+
+
+class Parameter(NamedTuple):
+    """A default of None depends on the data or the objective."""
+
+    name: str
+    default: Any
+    kind: ParameterType
+    meaning: str
+    alias: str | None = None
 
 
 def _require(condition: bool) -> None:
@@ -154,6 +164,7 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+NON_NEGATIVE, POSITIVE, PROBABILITY = number(0), number(0, above=True), number(0, 1)
 FLAG = ParameterType("true or false", _flag)
 NAME = ParameterType("a name", _text)
 NAMES = ParameterType("a name or a list of names", _names)

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial, update_wrapper
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gradwood import loop
+from gradwood.boost.data.convert import Features
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
 from gradwood.boost.engine.predict import MARGIN, VALUE
+from gradwood.boost.learner_core import LearnerCore
 from gradwood.boost.params.identity import INCIDENTAL, as_texts, differences
 from gradwood.loop.callbacks.monitor import declared_direction
 from gradwood.metrics import METRICS
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers, alone, current
-
-if TYPE_CHECKING:
-    from gradwood.boost.learner import Learner
 
 #: Takes the round, the margins and the matrix; returns gradients and hessians.
 RoundObjective = Callable[[int, Array, DMatrix], tuple[Any, Any]]
@@ -40,7 +39,7 @@ class Boosting(loop.Trainable):
 
     def __init__(
         self,
-        learner: "Learner",
+        learner: LearnerCore,
         data: DMatrix,
         evals: Evals = (),
         objective: RoundObjective | None = None,
@@ -68,7 +67,7 @@ class Boosting(loop.Trainable):
 
     def step(self, batch: int) -> None:
         objective = None
-        if self._objective is not None:  # under its own name, for the debugger
+        if self._objective is not None:  # under its of_set name, for the debugger
             objective = update_wrapper(partial(self._objective, batch), self._objective, updated=())
         self.learner.update_one_iter(batch, self.data, objective)
 
@@ -77,12 +76,12 @@ class Boosting(loop.Trainable):
             return None
         scores, loss = [], None
         for data, name in self.evals:
-            own = self.learner.evaluate((data,), (name,))
+            of_set = self.learner.evaluate((data,), (name,))
             if self._metric is not None:
-                own += [(name, *score) for score in self._custom_scores(self._metric, data)]
-            if own and data is self.data:
-                loss = own[-1][2]
-            scores += own
+                of_set += [(name, *score) for score in self._custom_scores(self._metric, data)]
+            if of_set and data is self.data:
+                loss = of_set[-1][2]
+            scores += of_set
         self.scores = scores
         named = {f"{name}-{metric}": value for name, metric, value in scores}
         return loop.Evaluation(scores[-1][2] if scores else None, named, loss)
@@ -94,9 +93,9 @@ class Boosting(loop.Trainable):
             result = metric(predictions, data)
         else:  # only all the rows together give what one process would get
             parts = workers.gather(predictions)
-            whole = self._without_features(dataset_of(data), workers)
+            gathered = self._without_features(data, workers)
             with alone():
-                result = metric(np.concatenate([p for p in parts if len(p)] or parts), whole)
+                result = metric(np.concatenate([p for p in parts if len(p)] or parts), gathered)
         try:
             pairs = result if isinstance(result, list) else [result]
             scores = [(str(name), float(value)) for name, value in pairs]
@@ -107,29 +106,28 @@ class Boosting(loop.Trainable):
         self._custom_names = {name for name, _ in scores}
         return workers.from_first(scores)
 
-    def _without_features(self, data: Dataset, workers: Workers) -> DMatrix:
+    def _without_features(self, matrix: DMatrix, workers: Workers) -> DMatrix:
         """Return a matrix with the labels, weights, margins and groups of every worker's rows."""
-        key = data, data.revision
-        if key not in self._gathered:
-            everyone = workers.gather(data.row_fields())
-            joined: dict[str, Any] = {
-                name: np.concatenate([fields[name] for fields in everyone]) for name in everyone[0]
-            }
-            _, all_rows = workers.place(data.n_rows)
+        data = dataset_of(matrix)
+        if (key := (data, data.revision)) not in self._gathered:
+            parts, (_, n_rows) = workers.gather(data.row_fields()), workers.place(data.n_rows)
+            joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            dataset = Dataset(Features(np.empty((n_rows, 0), np.float32)))
             with alone():
-                self._gathered[key] = DMatrix(np.empty((all_rows, 0), np.float32), **joined)
+                dataset.set_info(**joined)
+            self._gathered[key] = matrix._around(dataset)
         return self._gathered[key]
 
     def maximizes(self, metric: str) -> bool | None:
         """A custom metric says by its `higher_is_better`, or by having a built-in one's name."""
         if not self.scores:
             return False  # there is nothing to watch yet, and it is asked again when there is
-        named = {f"{name}-{own}": own for name, own, _ in self.scores}
-        own = named.get(metric) or self.scores[-1][1]
-        said = declared_direction(self._metric)
-        if said is not None and own in self._custom_names:
-            return said
-        entry = METRICS.get(own.removesuffix("-").partition("@")[0])
+        named = {f"{name}-{scored}": scored for name, scored, _ in self.scores}
+        name = named.get(metric) or self.scores[-1][1]
+        declared = declared_direction(self._metric)
+        if declared is not None and name in self._custom_names:
+            return declared
+        entry = METRICS.get(name.removesuffix("-").partition("@")[0])
         return None if entry is None else entry.maximize
 
     def snapshot(self) -> dict[str, Any]:
@@ -166,9 +164,11 @@ class Boosting(loop.Trainable):
 
     @cached_property
     def _fingerprints(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        fingerprints: dict[str, Any] = {}
         for data, name in [(self.data, "training"), *self.evals]:
             parts = dataset_of(data).fingerprint()
-            found[f"size of the {name} set"] = parts.pop("size")
-            found |= {f"checksum of the {name} set's {part}": str(parts[part]) for part in parts}
-        return found
+            fingerprints[f"size of the {name} set"] = parts.pop("size")
+            fingerprints |= {
+                f"checksum of the {name} set's {part}": str(parts[part]) for part in parts
+            }
+        return fingerprints

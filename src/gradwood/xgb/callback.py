@@ -103,9 +103,9 @@ class EarlyStopping(TrainingCallback):
         self.maximize = maximize
         self.save_best = save_best
         self._min_delta = min_delta
-        self._forget(starting_round=0)
+        self._reset(starting_round=0)
 
-    def _forget(self, starting_round: int) -> None:
+    def _reset(self, starting_round: int) -> None:
         self.starting_round = starting_round
         self.current_rounds = 0
         self.stopping_history: EvalsLog = {}
@@ -117,7 +117,7 @@ class EarlyStopping(TrainingCallback):
             raise GradwoodError("`save_best` is not applicable to `cv`, which returns no model.")
         if self.save_best and model.learner.parameters["booster"] == "gblinear":
             raise GradwoodError("`save_best` is not applicable to gblinear, which has no rounds.")
-        self._forget(model.num_boosted_rounds())
+        self._reset(model.num_boosted_rounds())
         return model
 
     def after_iteration(self, model: Any, epoch: int, evals_log: EvalsLog) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.files import StrPath
 from gradwood.xgb._core.booster import Booster, booster_of
-from gradwood.xgb._core.positional import tolerate_positional
+from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 
 __all__ = ["plot_importance", "plot_tree", "to_graphviz"]
 
@@ -117,17 +117,9 @@ def plot_tree(
     **kwargs: Any,
 ) -> Any:
     """Draw what `to_graphviz` returns on matplotlib axes. It needs Graphviz's `dot` program."""
+    graph = to_graphviz(**arguments_of(locals(), "ax", "kwargs"), **kwargs)
     from matplotlib.image import imread
 
-    graph = to_graphviz(
-        booster,
-        fmap=fmap,
-        num_trees=num_trees,
-        rankdir=rankdir,
-        with_stats=with_stats,
-        tree_idx=tree_idx,
-        **kwargs,
-    )
     picture = imread(io.BytesIO(graph.pipe(format="png")))
     ax = _new_axes() if ax is None else ax
     ax.imshow(picture)

@@ -1,26 +1,31 @@
 """The scikit-learn estimators."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from gradwood.boost.data.dmatrix import dataset_of
-from gradwood.boost.learner import metrics_of, model_of
+from gradwood.boost.learner_core import metrics_of, model_of
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import host_array, to_kind
-from gradwood.xgb._core.booster import Booster, ModelIn
+from gradwood.xgb._core.booster import ModelIn
 from gradwood.xgb._core.matrices import DMatrix
-from gradwood.xgb._core.positional import tolerate_positional
+from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 from gradwood.xgb._sklearn import classes as _classes
-from gradwood.xgb._sklearn.estimator import XGBModel
-from gradwood.xgb._sklearn.fit_arguments import Rows, as_metric, evaluation_rows, split_metrics
+from gradwood.xgb._sklearn.estimator import SavedEstimator, XGBModel
+from gradwood.xgb._sklearn.fit_arguments import (
+    MatrixArguments,
+    as_metric,
+    evaluation_rows,
+    split_metrics,
+)
 
 # isort: split
-# After `_estimator`, which names the extra to install if scikit-learn is missing.
+# After `estimator`, which names the extra to install if scikit-learn is missing.
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 
@@ -80,23 +85,18 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         return tags
 
     def _prepare(
-        self,
-        params: dict[str, Any],
-        rows: Rows,
-        evaluations: list[Rows],
-        start: Booster | None,
-        description: Mapping[str, Any],
+        self, params: dict[str, Any], sets: list[MatrixArguments], start: SavedEstimator | None
     ) -> dict[str, Any]:
-        for each in (rows, *evaluations):
+        for each in sets:
             each["label"] = _classes.as_labels(each["label"])
         if self._objective_was_chosen or params["objective"] is None:
             params["objective"] = self._default_objective
         classes = np.arange(2)
-        if rows["label"].ndim == 1:
-            classes = _classes_to_learn(rows["label"], start, description)
-            rows["label"] = _classes.encode(rows["label"], classes, "y")
-            for each in evaluations:
-                each["label"] = _classes.encode(each["label"], classes, "an evaluation set")
+        if sets[0]["label"].ndim == 1:
+            classes = _classes_to_learn(sets[0]["label"], start)
+            for index, each in enumerate(sets):
+                where = "an evaluation set" if index else "y"
+                each["label"] = _classes.encode(each["label"], classes, where)
         fitted: dict[str, Any] = {"classes_": classes, "n_classes_": len(classes)}
         if len(classes) > 2 and not params["objective"].startswith("multi:"):
             params["objective"] = "multi:softprob"
@@ -108,7 +108,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
 
     @property
     def _objective_was_chosen(self) -> bool:
-        """Whether `objective` is an earlier fit's choice, rather than the user's wish for this."""
+        """Whether `objective` is an earlier fit's choice, rather than the user's."""
         return "_chosen" in vars(self) and self._chosen == self.objective
 
     def set_params(self, **params: Any) -> Self:
@@ -121,10 +121,10 @@ class XGBClassifier(ClassifierMixin, XGBModel):
             return super()._describe()
         return super()._describe() | {"classes": _classes.to_json(self.classes_)}
 
-    def _adopt(self, booster: Booster, description: Mapping[str, Any]) -> None:
-        self.classes_ = _classes_of(booster, description)
+    def _adopt(self, loaded: SavedEstimator) -> None:
+        self.classes_ = _classes_of(loaded)
         self.n_classes_ = len(self.classes_)
-        super()._adopt(booster, description)
+        super()._adopt(loaded)
         if self.objective == "multi:softprob":
             self._chosen = "multi:softprob"
 
@@ -140,20 +140,14 @@ class XGBClassifier(ClassifierMixin, XGBModel):
     ) -> Array:
         """Return each row's likeliest label, using the rounds up to the best one."""
         if output_margin:
-            return super().predict(
-                X,
-                output_margin=True,
-                validate_features=validate_features,
-                base_margin=base_margin,
-                iteration_range=iteration_range,
-            )
-        chances, raw = self._probabilities(X, validate_features, base_margin, iteration_range)
-        if chances.ndim == 1:
-            labels = self.classes_.take(chances > 0.5, mode="clip")
+            return super().predict(**arguments_of(locals()))
+        probabilities, raw = self._probabilities(X, validate_features, base_margin, iteration_range)
+        if probabilities.ndim == 1:
+            labels = self.classes_.take(probabilities > 0.5, mode="clip")
         elif self._Booster.learner.parameters["num_class"]:
-            labels = self.classes_.take(chances.argmax(axis=1), mode="clip")
+            labels = self.classes_.take(probabilities.argmax(axis=1), mode="clip")
         else:
-            labels = (chances > 0.5).astype(float)
+            labels = (probabilities > 0.5).astype(float)
         return to_kind(labels, raw)
 
     def predict_proba(
@@ -164,12 +158,12 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         iteration_range: tuple[int, int] | None = None,
     ) -> Array:
         """Return a column for each of `classes_`, or for each of a row's several labels."""
-        chances, raw = self._probabilities(X, validate_features, base_margin, iteration_range)
+        probabilities, raw = self._probabilities(X, validate_features, base_margin, iteration_range)
         if len(self.classes_) == 1:
-            chances = np.ones((len(chances), 1), np.float32)
-        elif chances.ndim == 1:
-            chances = np.stack([1 - chances, chances], axis=1)
-        return to_kind(chances, raw)
+            probabilities = np.ones((len(probabilities), 1), np.float32)
+        elif probabilities.ndim == 1:
+            probabilities = np.stack([1 - probabilities, probabilities], axis=1)
+        return to_kind(probabilities, raw)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose label is predicted."""
@@ -196,23 +190,21 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         return softmax(values, axis=1) if objective == "multi:softmax" else expit(values), raw
 
 
-def _classes_of(booster: Booster, description: Mapping[str, Any]) -> Array:
-    count = max(model_of(booster.learner).n_classes, 2)
-    if "classes" in description:
-        return _classes.from_json(description["classes"], count)
+def _classes_of(saved: SavedEstimator) -> Array:
+    count = max(model_of(saved.booster.learner).n_classes, 2)
+    if "classes" in saved.description:
+        return _classes.from_json(saved.description["classes"], count)
     return np.arange(count)
 
 
-def _classes_to_learn(
-    labels: Array, start: Booster | None, description: Mapping[str, Any]
-) -> Array:
+def _classes_to_learn(labels: Array, start: SavedEstimator | None) -> Array:
     """Keep the classes of a model that is trained on, even if these rows lack some."""
-    found = _classes.find_classes(labels)
+    present = _classes.find_classes(labels)
     if start is None:
-        return found
-    known = _classes_of(start, description)
+        return present
+    known = _classes_of(start)
     # A bare Booster knows how many classes there are, but not their names.
-    return found if "classes" not in description and len(found) == len(known) else known
+    return present if "classes" not in start.description and len(present) == len(known) else known
 
 
 class XGBRanker(XGBModel):
@@ -260,14 +252,9 @@ class XGBRanker(XGBModel):
         return self._fit(rows, evaluations, verbose, xgb_model, feature_weights)
 
     def _prepare(
-        self,
-        params: dict[str, Any],
-        rows: Rows,
-        evaluations: list[Rows],
-        start: Booster | None,
-        description: Mapping[str, Any],
+        self, params: dict[str, Any], sets: list[MatrixArguments], start: SavedEstimator | None
     ) -> dict[str, Any]:
-        for each in (rows, *evaluations):
+        for each in sets:
             each["data"], column = _split_qid(each["data"])
             if column is not None:
                 if each["qid"] is not None:
@@ -326,13 +313,7 @@ class _RandomForest(XGBModel):
             FutureWarning,
             stacklevel=3,
         )
-        super().__init__(
-            learning_rate=learning_rate,
-            subsample=subsample,
-            colsample_bynode=colsample_bynode,
-            reg_lambda=reg_lambda,
-            **kwargs,
-        )
+        super().__init__(**arguments_of(locals(), "kwargs"), **kwargs)
         self._refuse_callbacks()
 
     def _refuse_callbacks(self) -> None:

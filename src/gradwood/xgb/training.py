@@ -5,14 +5,13 @@ from typing import Any
 
 from gradwood.boost.data.dmatrix import DMatrix
 from gradwood.boost.folds import FoldBoosting
-from gradwood.boost.learner import metrics_of
+from gradwood.boost.learner_core import metrics_of
 from gradwood.boost.params.table import Arguments, as_pairs
-from gradwood.boost.trainable import Boosting
+from gradwood.boost.trainable import Boosting, CustomMetric
 from gradwood.runtime.errors import GradwoodError
 from gradwood.xgb import collective
 from gradwood.xgb._core.booster import (
     Booster,
-    Metric,
     ModelIn,
     check_evals,
     check_trainable,
@@ -20,7 +19,7 @@ from gradwood.xgb._core.booster import (
 )
 from gradwood.xgb._core.matrices import QuantileDMatrix
 from gradwood.xgb._core.positional import tolerate_positional
-from gradwood.xgb._core.tree_table import has_pandas
+from gradwood.xgb._core.tree_table import frame_or_plain
 from gradwood.xgb._training.adapter import Callbacks
 from gradwood.xgb._training.folds import CVPack, PackedBooster, split_rows, take_fold
 from gradwood.xgb.callback import EvalsLog
@@ -43,7 +42,7 @@ def train(
     verbose_eval: bool | int | None = True,
     xgb_model: ModelIn | None = None,
     callbacks: Sequence[Any] | None = None,
-    custom_metric: Metric | None = None,
+    custom_metric: CustomMetric | None = None,
 ) -> Booster:
     """Train for `num_boost_round` rounds, from scratch or on from a copy of `xgb_model`.
 
@@ -96,7 +95,7 @@ def cv(
     seed: int = 0,
     callbacks: Sequence[Any] | None = None,
     shuffle: bool = True,
-    custom_metric: Metric | None = None,
+    custom_metric: CustomMetric | None = None,
 ) -> Any:
     """Cross-validate. Return each round's `{train,test}-<metric>-{mean,std}` over the folds.
 
@@ -123,10 +122,12 @@ def cv(
     packs = []
     for sides in split_rows(dtrain, nfold, stratified, folds, seed, shuffle):
         fold_train, fold_test = (take_fold(dtrain, rows) for rows in sides)
-        own = {name: value for name, value in pairs if name != "eval_metric"}
+        fold_params = {name: value for name, value in pairs if name != "eval_metric"}
         if fpreproc is not None:
-            fold_train, fold_test, own = fpreproc(fold_train, fold_test, own)
-        packs.append(CVPack(fold_train, fold_test, [*own.items(), ("eval_metric", metrics)]))
+            fold_train, fold_test, fold_params = fpreproc(fold_train, fold_test, fold_params)
+        packs.append(
+            CVPack(fold_train, fold_test, [*fold_params.items(), ("eval_metric", metrics)])
+        )
 
     objective = None if obj is None else with_round(obj)
 
@@ -147,8 +148,4 @@ def cv(
         for data, metric in sorted(columns, key=lambda column: column[1] not in built_in)
         for position, statistic in enumerate(("mean", "std"))
     }
-    if not (as_pandas and has_pandas()):
-        return table
-    import pandas as pd
-
-    return pd.DataFrame(table)
+    return frame_or_plain(table, as_pandas)

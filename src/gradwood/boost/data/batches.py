@@ -22,8 +22,8 @@ class BatchedRows(Batches):
         #: A source has one position, so threads that predict take turns.
         self.lock = threading.RLock()
         #: The bins that it is trained on.
-        self.own: Reduced | None = None
-        self._borrowed: Reduced | None = None
+        self.training_bins: Reduced | None = None
+        self._reference_bins: Reduced | None = None
         self._checksum: Checksum | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,21 +41,21 @@ class BatchedRows(Batches):
         """Return the checksum of the values, which the first pass over them takes."""
         return self._checksum or checksum_of(self)
 
-    def borrow(self, cuts: Cuts, threads: int) -> Reduced:
+    def bin_with(self, cuts: Cuts, threads: int) -> Reduced:
         """Keep the bins of a training matrix's cuts, to evaluate its trees with."""
         with self.lock:
-            borrowed = Reduced(cuts)
-            borrowed.fill(self, threads)
-            self._borrowed = borrowed
-            return borrowed
+            bins = Reduced(cuts)
+            bins.fill(self, threads)
+            self._reference_bins = bins
+            return bins
 
     def bins_for(self, trees: Sequence[Tree], cuts: Cuts | None, threads: int) -> Reduced | None:
         """Return bins that give these trees' answers. More trees are being grown on any `cuts`."""
-        for kept in self.own, self._borrowed:
+        for kept in self.training_bins, self._reference_bins:
             if kept and kept.serves(trees):
                 return kept
         if cuts is not None and len(cuts.categorical) == self.shape[1]:
-            return self.borrow(cuts, threads) if Reduced(cuts).serves(trees) else None
+            return self.bin_with(cuts, threads) if Reduced(cuts).serves(trees) else None
         return None
 
 

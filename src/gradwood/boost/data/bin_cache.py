@@ -74,31 +74,31 @@ class MatrixBins:
         labels: Labels,
         max_bin: int,
         threads: int,
-        kind: type[Any] = BinnedMatrix,
+        bins_class: type[Any] = BinnedMatrix,
     ) -> Any:
-        """Return the bins of every cell, as a BinnedMatrix or its like on a GPU."""
+        """Return the bins of every cell, as a BinnedMatrix or its GPU counterpart."""
         with self._lock:
             x, cuts = features.x, self.cuts(features, labels, max_bin, threads)
-            if kind in self._binned:
-                return self._binned[kind]
-            if isinstance(x, BatchedRows) and kind is not BinnedMatrix:
+            if bins_class in self._binned:
+                return self._binned[bins_class]
+            if isinstance(x, BatchedRows) and bins_class is not BinnedMatrix:
                 on_cpu = self.binned(features, labels, max_bin, threads)
-                return self._binned.setdefault(kind, kind(on_cpu, on_cpu.cuts, threads))
+                return self._binned.setdefault(bins_class, bins_class(on_cpu, on_cpu.cuts, threads))
             self._binned = {}
             if self.reference is not None:
-                cuts = _stretched(cuts, x, threads)
-            binned = kind(x, cuts, threads)
+                cuts = _widened_cuts(cuts, x, threads)
+            binned = bins_class(x, cuts, threads)
             if isinstance(x, BatchedRows):
-                x.own = Reduced(cuts, binned.columns)
-            return self._binned.setdefault(kind, binned)
+                x.training_bins = Reduced(cuts, binned.columns)
+            return self._binned.setdefault(bins_class, binned)
 
 
-def check_reference(theirs: int, ours: int) -> None:
+def check_reference(reference_width: int, width: int) -> None:
     """Refuse to take cuts from a matrix with another number of columns."""
-    if theirs != ours:
+    if reference_width != width:
         raise GradwoodError(
-            f"Invalid ref DMatrix: it has {theirs} columns and this data has {ours}, but they "
-            "need the same number of features."
+            f"Invalid ref DMatrix: it has {reference_width} columns and this data has {width}, "
+            "but they need the same number of features."
         )
 
 
@@ -110,16 +110,16 @@ def _cut_finder(x: Any) -> Callable[..., Cuts]:
     return bins.find_cuts
 
 
-def _stretched(cuts: Cuts, x: Any, threads: int) -> Cuts:
+def _widened_cuts(cuts: Cuts, x: Any, threads: int) -> Cuts:
     """Move another matrix's outer edges out past these values.
 
-    Those edges part present values from missing ones. A value beyond them would be trained on one
-    side of such a split and predicted on the other.
+    Those edges separate present values from missing ones. A value beyond them would be trained
+    on one side of such a split and predicted on the other.
     """
-    own = _cut_finder(x)(x, 2, cuts.categorical, None, threads)
+    ranges = _cut_finder(x)(x, 2, cuts.categorical, None, threads)
     edges, firsts, lasts = cuts.edges.copy(), cuts.starts[:-1], cuts.starts[1:] - 1
-    edges[firsts] = np.minimum(edges[firsts], own.edges[own.starts[:-1]])
-    edges[lasts] = np.maximum(edges[lasts], own.edges[own.starts[1:] - 1])
+    edges[firsts] = np.minimum(edges[firsts], ranges.edges[ranges.starts[:-1]])
+    edges[lasts] = np.maximum(edges[lasts], ranges.edges[ranges.starts[1:] - 1])
     return cuts._replace(edges=edges)
 
 

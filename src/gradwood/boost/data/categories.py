@@ -46,39 +46,42 @@ def recode(
     if isinstance(x, BatchedRows):
         return x.mapped(lambda block, first: to_host(recode(block, given, known, names, first)))
     recoded = x
-    for index, (ours, theirs) in enumerate(zip(given or [None] * x.shape[1], known, strict=False)):
-        if ours == theirs:
+    for index, (current, trained) in enumerate(
+        zip(given or [None] * x.shape[1], known, strict=False)
+    ):
+        if current == trained:
             continue
         name = names[index] if names else index
-        if ours is None or theirs is None:
-            if np.isnan(x[:, index]).all():  # an empty column has no type to speak of
+        if current is None or trained is None:
+            if np.isnan(x[:, index]).all():  # an empty column has no meaningful type
                 continue
             raise GradwoodError(
                 f"The data type doesn't match the one used in the training dataset: column {name!r}"
-                f" was {'categorical' if ours is None else 'numeric'} then. Give it the same type."
+                f" was {'categorical' if current is None else 'numeric'} then. "
+                "Give it the same type."
             )
-        theirs = tuple(completed(theirs, ours))
-        if ours == theirs[: len(ours)]:
+        trained = tuple(completed(trained, current))
+        if current == trained[: len(current)]:
             continue
-        if theirs and isinstance(ours[0], str) != isinstance(theirs[0], str):
+        if trained and isinstance(current[0], str) != isinstance(trained[0], str):
             raise GradwoodError(
                 f"The index type must match between the training and test set: column {name!r} "
-                f"had categories such as {theirs[0]!r}, and now such as {ours[0]!r}."
+                f"had categories such as {trained[0]!r}, and now such as {current[0]!r}."
             )
-        code_of = {value: code for code, value in enumerate(theirs)}
-        table = np.array([*(code_of.get(value, -1) for value in ours), np.nan], np.float32)
-        positions = np.fmin(x[:, index], len(ours)).astype(np.intp)  # NaN takes the last entry
+        code_of = {value: code for code, value in enumerate(trained)}
+        table = np.array([*(code_of.get(value, -1) for value in current), np.nan], np.float32)
+        positions = np.fmin(x[:, index], len(current)).astype(np.intp)  # NaN takes the last entry
         codes = table[positions]
         if (codes < 0).any():
             row = int((codes < 0).argmax())
             fix = "Make it a missing value, or list it among the column's categories when training."
-            if are_cut(theirs):
+            if are_cut(trained):
                 fix = (
                     "XGBoost 3.1 to 3.3 save only the start of names that aren't all ASCII, so "
                     "give the column exactly the categories that it had in training, in order."
                 )
             raise GradwoodError(
-                f"Found a category not in the training set: {ours[positions[row]]!r} in column "
+                f"Found a category not in the training set: {current[positions[row]]!r} in column "
                 f"{name!r}, first in row {first_row + row}. {fix}"
             )
         if recoded is x:

@@ -106,7 +106,7 @@ def _sparse(data: Any) -> SparseRows:
     except ValueError as error:
         raise GradwoodError(f"The sparse matrix is malformed: {error}.") from None
     if rows.shape[1] >= 2**31:
-        raise GradwoodError(f"The data has {rows.shape[1]} columns; the most is {2**31 - 1}.")
+        raise GradwoodError(f"The data has {rows.shape[1]} columns; the limit is {2**31 - 1}.")
     if not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()  # also sorts, and keeps stored zeros
@@ -118,7 +118,7 @@ def _mark_missing(features: Features, missing: float) -> Matrix:
     x = to_host(features.x)
     values = stored_values(x)
     absent = values == to_float32(missing, "missing")
-    if features.categories is not None:  # a frame's codes are ours, not values of the user's
+    if features.categories is not None:  # a frame's codes are not the user's values
         absent[:, [column is not None for column in features.categories]] = False
     if not absent.any():
         return x

@@ -8,7 +8,12 @@ from gradwood.boost.data import merge_parts
 from gradwood.boost.data.batches import BatchedRows
 from gradwood.boost.data.bin_cache import MatrixBins
 from gradwood.boost.data.convert import Features
-from gradwood.boost.data.field_checks import float_field
+from gradwood.boost.data.field_checks import (
+    bounds_from_queries,
+    bounds_from_sizes,
+    check_field,
+    float_field,
+)
 from gradwood.matrix.checksum import Checksum, chained, checksum_of
 from gradwood.matrix.forms import take_rows
 from gradwood.metrics import Labels
@@ -57,18 +62,32 @@ class Dataset:
         self.features = self.features._replace(**parts)
         self._changed()
 
+    def set_info(self, group: Any = None, qid: Any = None, **fields: Any) -> None:
+        """Keep checked copies of the fields that are not None. An empty array removes one."""
+        if group is not None and qid is not None:
+            raise GradwoodError("Either one of `group` or `qid` should be None.")
+        for field, values in fields.items():
+            if values is not None:
+                self.set_field(field, values)
+        if group is not None:
+            self.group_bounds, self.outer_queries = bounds_from_sizes(group), []
+        if qid is not None:
+            self.group_bounds, ids = bounds_from_queries(qid, self.n_rows), np.asarray(qid).ravel()
+            self.outer_queries = ids[:1].tolist() + ids[-1:].tolist()
+        self._changed()
+
     def set_field(self, field: str, values: Any) -> None:
-        """Keep a checked copy of a float field. An empty array removes it."""
-        checked = float_field(field, values, self.n_rows)
-        if checked is None:
+        if (checked := float_field(field, values, self.n_rows)) is None:
             self.fields.pop(field, None)
         else:
             self.fields[field] = checked
         self._changed()
 
-    def set_queries(self, bounds: Array | None, outer_ids: list[Any]) -> None:
-        self.group_bounds, self.outer_queries = bounds, outer_ids
-        self._changed()
+    def get_field(self, field: str) -> Array:
+        """Return a copy of a float field, which is empty if it is not set."""
+        check_field(field)
+        values = self.fields.get(field, np.empty(0, np.float32))
+        return values.flatten() if values.shape[-1] == 1 else values.copy()
 
     @property
     def labels(self) -> Labels:
@@ -97,15 +116,15 @@ class Dataset:
                 raise GradwoodError(f"{field} has {len(values)} rows, not {self.n_rows}.")
         return part
 
-    def agree(self) -> None:
-        """Take on the columns, categories and fields of all the workers' rows. All must call it."""
+    def synchronize(self) -> None:
+        """Adopt the columns, categories and fields of all the workers' rows. All must call it."""
         workers = current()
         if workers.size == 1 or self._agreed == workers:
             return
-        own = merge_parts.describe(self.features, self.row_fields())
-        told = own, self.fields.get("feature_weights"), self.outer_queries
-        parts, weights, queries = zip(*workers.gather(told), strict=True)
-        merge_parts.require_whole_queries(queries)
+        part = merge_parts.describe(self.features, self.row_fields())
+        shared = part, self.fields.get("feature_weights"), self.outer_queries
+        parts, weights, queries = zip(*workers.gather(shared), strict=True)
+        merge_parts.refuse_split_queries(queries)
         table = merge_parts.merged(parts, "worker")
         features = merge_parts.conformed(self.features, table)
         if features.x is not self.features.x or features[1:] != self.features[1:]:
@@ -126,7 +145,7 @@ class Dataset:
 
     def cuts(self, max_bin: int, threads: int) -> Cuts:
         """Return the bin edges that training with `max_bin` uses. All workers must call it."""
-        self.agree()
+        self.synchronize()
         return self.bins.cuts(self.features, self.labels, max_bin, threads)
 
     def checksums(self) -> dict[str, Checksum]:
@@ -140,13 +159,13 @@ class Dataset:
 
     def fingerprint(self) -> dict[str, Any]:
         """Return the size and checksums of all the workers' rows, however they are divided."""
-        self.agree()
+        self.synchronize()
         parts = current().gather(self.checksums())
         for part in parts[1:]:
             part.pop("feature_weights", None)
-        found = {
+        combined = {
             name: chained(part[name] for part in parts if name in part)
             for name in sorted(set().union(*parts))
         }
-        size = found["features"].n_rows, self.n_features
-        return {"size": str(size)} | {name: checksum.value for name, checksum in found.items()}
+        size = combined["features"].n_rows, self.n_features
+        return {"size": str(size)} | {name: checksum.value for name, checksum in combined.items()}

@@ -1,4 +1,4 @@
-"""DMatrix: XGBoost's arguments and methods over a Dataset."""
+"""DMatrix: the public face of a Dataset."""
 
 import copy
 import os
@@ -14,16 +14,16 @@ from gradwood.boost.data.dataset import Dataset
 from gradwood.matrix.batches import Batches
 from gradwood.matrix.forms import blocks, stored_values, to_sparse
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.threads import thread_count
 
 
 class DMatrix:
-    """Features with their labels, weights, margins and groups, under XGBoost's names.
+    """Features with their labels, weights, margins and groups.
 
     `data` is a NumPy array, a SciPy sparse matrix, a pandas, Polars or Arrow table, or a file such
-    as "rows.txt?format=libsvm". The matrix keeps its own copy, and its bins once they are built.
+    as "rows.txt?format=libsvm". The matrix keeps a copy, and its bins once they are built.
 
     Among several workers, it holds this worker's rows, and may have none.
     """
@@ -38,7 +38,6 @@ class DMatrix:
         weight: Any = None,
         base_margin: Any = None,
         missing: float | None = None,
-        silent: bool = False,
         feature_names: Sequence[str] | None = None,
         feature_types: Sequence[str] | Categories | None = None,
         nthread: int | None = None,
@@ -48,19 +47,16 @@ class DMatrix:
         label_upper_bound: Any = None,
         feature_weights: Any = None,
         enable_categorical: bool = True,
-        data_split_mode: int = 0,
     ) -> None:
-        if data_split_mode != 0:
-            raise GradwoodError("data_split_mode must be 0: data is never split by column.")
         stored: dict[str, Any] = {}
-        if isinstance(data, str | os.PathLike):
-            features, stored = files.read_matrix(data)
-            features = features._replace(x=read_features(features.x, missing).x)
-        elif isinstance(data, Batches):
+        if isinstance(data, Batches):
             features = read_batches(data, missing, thread_count(nthread))
         else:
-            features = read_features(data, missing, enable_categorical)
-        if not isinstance(data, Batches):
+            if isinstance(data, str | os.PathLike):
+                features, stored = files.read_matrix(data)
+                features = features._replace(x=read_features(features.x, missing).x)
+            else:
+                features = read_features(data, missing, enable_categorical)
             check_no_infinity(features, thread_count(nthread))
         if isinstance(feature_types, Categories):
             if (known := feature_types.columns) is not None and features.names is not None:
@@ -70,26 +66,20 @@ class DMatrix:
         if not isinstance(data, Batches):
             features = features._replace(x=self._hold(features.x, data))
         self._dataset = Dataset(features)
-        self.set_info(
-            **stored,
-            feature_names=features.names if feature_names is None else feature_names,
-            feature_types=features.types if feature_types is None else feature_types,
-        )
-        self.set_info(
-            label=label,
-            weight=weight,
-            base_margin=base_margin,
-            group=group,
-            qid=qid,
-            label_lower_bound=label_lower_bound,
-            label_upper_bound=label_upper_bound,
-            feature_weights=feature_weights,
-        )
+        self._dataset.set_info(**stored)
+        self.feature_names = features.names if feature_names is None else feature_names
+        self.feature_types = features.types if feature_types is None else feature_types
+        bounds = {"label_lower_bound": label_lower_bound, "label_upper_bound": label_upper_bound}
+        rows = {"label": label, "weight": weight, "base_margin": base_margin, **bounds}
+        self._dataset.set_info(group, qid, **rows, feature_weights=feature_weights)
+
+    def _around(self, dataset: Dataset) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _dataset=dataset)
+        return other
 
     def __copy__(self) -> Self:
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), _dataset=copy.copy(self._dataset))
-        return other
+        return self._around(copy.copy(self._dataset))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.num_row()} rows and {self.num_col()} features>"
@@ -122,8 +112,8 @@ class DMatrix:
     def feature_types(self, types: Sequence[str] | None) -> None:
         self._dataset.set_features(types=field_checks.checked_types(types, self.num_col()))
 
-    def get_categories(self, export_to_arrow: bool = False) -> Categories:
-        """Return the categories that came with a frame; `.to_arrow()` always works on them."""
+    def get_categories(self) -> Categories:
+        """Return the categories that came with a frame."""
         return Categories(self.feature_names, self._dataset.features.categories)
 
     def set_info(
@@ -136,76 +126,38 @@ class DMatrix:
         **float_fields: Any,
     ) -> None:
         """Set any of the constructor's labels, weights, groups and names. None changes nothing."""
-        if group is not None and qid is not None:
-            raise GradwoodError("Either one of `group` or `qid` should be None.")
-        for field, values in float_fields.items():
-            if values is not None:
-                self.set_float_info(field, values)
-        if group is not None:
-            self.set_group(group)
-        if qid is not None:
-            self.set_uint_info("qid", qid)
+        self._dataset.set_info(group, qid, **float_fields)
         if feature_names is not None:
             self.feature_names = feature_names
         if feature_types is not None:
             self.feature_types = feature_types
 
-    def set_float_info(self, field: str, data: Any) -> None:
-        """Set a float field by name. An empty array removes it."""
-        _check_field(field, field_checks.FLOAT_FIELDS)
-        self._dataset.set_field(field, data)
-
-    set_float_info_npy2d = set_float_info
-
-    def get_float_info(self, field: str) -> Array:
-        """Return a copy of a float field, which is empty if it is not set."""
-        _check_field(field, field_checks.FLOAT_FIELDS)
-        values = self._dataset.fields.get(field, np.empty(0, np.float32))
-        return values.flatten() if values.shape[-1] == 1 else values.copy()
-
-    def set_uint_info(self, field: str, data: Any) -> None:
-        """Set the queries, from their sizes ("group"), bounds ("group_ptr") or ids ("qid")."""
-        _check_field(field, ("group", "group_ptr", "qid"))
-        if field == "qid":
-            bounds = field_checks.bounds_from_queries(data, self.num_row())
-            ids = np.asarray(data).reshape(-1)
-            self._dataset.set_queries(bounds, ids[:1].tolist() + ids[-1:].tolist())
-        else:
-            sizes = data if field == "group" else np.diff(np.asarray(data, np.int64))
-            self._dataset.set_queries(field_checks.bounds_from_sizes(sizes), [])
-
-    def get_uint_info(self, field: str) -> Array:
-        """Return the bounds of the queries ("group_ptr")."""
-        _check_field(field, ("group_ptr",))
-        bounds = self._dataset.group_bounds
-        return np.array(() if bounds is None else bounds, np.uint32)
-
     def set_label(self, label: Any) -> None:
-        self.set_float_info("label", label)
+        self._dataset.set_field("label", label)
 
     def set_weight(self, weight: Any) -> None:
         """Set a weight for each row, or for each query if there are groups."""
-        self.set_float_info("weight", weight)
+        self._dataset.set_field("weight", weight)
 
     def set_base_margin(self, margin: Any) -> None:
         """Set each row's margin before any round, in place of the base score."""
-        self.set_float_info("base_margin", margin)
+        self._dataset.set_field("base_margin", margin)
 
     def set_group(self, group: Any) -> None:
         """Set the number of rows in each query."""
-        self.set_uint_info("group", group)
+        self.set_info(group=group)
 
     def get_label(self) -> Array:
-        return self.get_float_info("label")
+        return self._dataset.get_field("label")
 
     def get_weight(self) -> Array:
-        return self.get_float_info("weight")
+        return self._dataset.get_field("weight")
 
     def get_base_margin(self) -> Array:
-        return self.get_float_info("base_margin")
+        return self._dataset.get_field("base_margin")
 
     def get_group(self) -> Array:
-        return np.diff(self.get_uint_info("group_ptr"))
+        return self._dataset.row_fields().get("group", np.empty(0, np.uint32))
 
     def get_data(self) -> Any:
         """Return the features as a SciPy CSR matrix, with missing values left out."""
@@ -215,16 +167,6 @@ class DMatrix:
         present = ~np.isnan(x.values)
         starts = np.concatenate([[0], np.cumsum(present)])[x.starts]
         return csr_matrix((x.values[present], x.columns[present], starts), x.shape)
-
-    def get_quantile_cut(self) -> tuple[Array, Array]:
-        """Return (bounds, edges): feature f has the bin edges edges[bounds[f] : bounds[f + 1]]."""
-        cuts = self._dataset.cuts(self._dataset.bins.max_bin, thread_count(None))
-        # As in XGBoost: numbers start from -inf, and categories show only their codes.
-        removed = np.concatenate([[0], np.cumsum(cuts.categorical)])
-        edges = cuts.edges.copy()
-        edges[cuts.starts[:-1][~cuts.categorical]] = -np.inf
-        edges = np.delete(edges, cuts.starts[1:][cuts.categorical] - 1)
-        return (cuts.starts - removed).astype(np.uint64), edges
 
     def slice(self, rindex: Any, allow_groups: bool = False) -> "DMatrix":
         """Return a matrix of the listed rows. It has no groups, even with `allow_groups`."""
@@ -238,11 +180,9 @@ class DMatrix:
             rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= self.num_row()
         ):
             raise GradwoodError(f"slice takes row numbers from 0 to {self.num_row() - 1}.")
-        part = object.__new__(type(self))
-        part._dataset = self._dataset.take(rows.astype(np.intp))
-        return part
+        return self._around(self._dataset.take(rows.astype(np.intp)))
 
-    def save_binary(self, fname: StrPath, silent: bool = True) -> None:
+    def save_binary(self, fname: StrPath) -> None:
         """Save the matrix to a file that the constructor reads. XGBoost doesn't read it."""
         files.write_matrix(fname, self._dataset.features, self._dataset.row_fields())
 
@@ -261,10 +201,3 @@ def dataset_of(data: DMatrix) -> Dataset:
             "inplace_predict takes arrays and frames as they are."
         )
     return data._dataset
-
-
-def _check_field(field: str, known: Sequence[str]) -> None:
-    if field not in known:
-        raise GradwoodError(
-            f"Unknown field {field!r}; the fields are {', '.join(known)}.{suggest(field, known)}"
-        )

@@ -1,7 +1,7 @@
 """Checks of what comes with a matrix: labels, weights, margins, groups, and features' names."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,23 @@ from gradwood.boost.data.convert import to_float32
 from gradwood.boost.model.model import FEATURE_TYPES
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.trees.cuda import host_array
 
-FLOAT_FIELDS = (
-    "label",
-    "weight",
-    "base_margin",
-    "label_lower_bound",
-    "label_upper_bound",
-    "feature_weights",
-)
+_BOUNDS = ("label_lower_bound", "label_upper_bound")
+FLOAT_FIELDS = ("label", "weight", "base_margin", *_BOUNDS, "feature_weights")
+
+
+def check_field(field: str, known: Sequence[str] = FLOAT_FIELDS) -> None:
+    if field not in known:
+        raise GradwoodError(
+            f"Unknown field {field!r}; the fields are {', '.join(known)}.{suggest(field, known)}"
+        )
 
 
 def float_field(field: str, values: Any, n_rows: int) -> Array | None:
     """Return a checked, read-only copy, or None if empty. Labels and margins have two axes."""
+    check_field(field)
     array = np.atleast_1d(_numbers(field, values))
     if array.size == 0:
         return read_only(np.empty((0, 1)), np.float32) if field == "label" and not n_rows else None
@@ -38,14 +40,14 @@ def float_field(field: str, values: Any, n_rows: int) -> Array | None:
             raise _wrong_size(field, array.shape, f"{n_rows} rows")
         if array.ndim == 1:
             array = array.reshape(n_rows, -1)
-    elif field.endswith("bound") and array.size != n_rows:
+    elif field in _BOUNDS and array.size != n_rows:
         raise _wrong_size(field, array.shape, f"{n_rows} rows")
     elif array.size != max(array.shape):
         raise _wrong_size(field, array.shape, "a single column")
     else:
         array = array.reshape(-1)
 
-    if field.endswith("bound"):
+    if field in _BOUNDS:
         _refuse(field, np.isnan(array), "NaN")
     else:
         _refuse(field, ~np.isfinite(array), "NaN, infinity or a value too large for float32")

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 from urllib.parse import parse_qsl
 
 import numpy as np
@@ -21,10 +21,17 @@ _VERSION = 1
 _SPARSE_PARTS = {"starts": np.int64, "columns": np.int32, "values": np.float32}
 
 #: The features, and arguments for `DMatrix.set_info`.
-Contents = tuple[Features, dict[str, Any]]
+MatrixContents = tuple[Features, dict[str, Any]]
 
 
-def read_matrix(address: StrPath) -> Contents:
+class _SavedMatrix(TypedDict):
+    shape: tuple[int, int]
+    names: list[str] | None
+    types: list[str] | None
+    categories: tuple[tuple[int | str, ...] | None, ...] | None
+
+
+def read_matrix(address: StrPath) -> MatrixContents:
     """Read "rows.txt?format=libsvm", "rows.csv?format=csv&label_column=0", or a saved matrix."""
     address = os.path.expanduser(address)
     path, _, query = (address, "", "") if Path(address).is_file() else address.partition("?")
@@ -41,7 +48,7 @@ def read_matrix(address: StrPath) -> Contents:
     return contents
 
 
-def _read_libsvm(path: str, options: dict[str, str]) -> Contents:
+def _read_libsvm(path: str, options: dict[str, str]) -> MatrixContents:
     from gradwood.tables.readers.libsvm import read_libsvm
 
     data = read_libsvm(path)
@@ -59,7 +66,7 @@ def _read_libsvm(path: str, options: dict[str, str]) -> Contents:
     return Features(x), {"label": data.labels, "weight": data.weights, "group": group}
 
 
-def _read_csv(path: str, options: dict[str, str]) -> Contents:
+def _read_csv(path: str, options: dict[str, str]) -> MatrixContents:
     import pyarrow as pa
     from pyarrow import csv
 
@@ -102,7 +109,7 @@ def write_matrix(path: StrPath, features: Features, fields: Mapping[str, Array])
     write_container(os.path.expanduser(path), _KIND, _VERSION, manifest, members)
 
 
-def _read_saved(path: str, options: dict[str, str]) -> Contents:
+def _read_saved(path: str, options: dict[str, str]) -> MatrixContents:
     with open(path, "rb") as stream:
         if stream.read(2) != b"PK":
             raise GradwoodError(
@@ -110,22 +117,23 @@ def _read_saved(path: str, options: dict[str, str]) -> Contents:
                 "?format=libsvm or ?format=csv to its name."
             )
     manifest, members = read_container(path, _KIND, _VERSION)
+    import msgspec
+
     try:
+        saved = msgspec.convert(manifest, _SavedMatrix)
         arrays = {Path(name).stem: np.load(io.BytesIO(member)) for name, member in members.items()}
-        n_rows, n_columns = map(int, manifest["shape"])
+        if any(array.dtype.kind not in "iuf" for array in arrays.values()):
+            raise ValueError("an array does not hold numbers")
         if "x" in arrays:
-            x = arrays.pop("x").astype(np.float32, copy=False).reshape(n_rows, n_columns)
+            x = arrays.pop("x").astype(np.float32, copy=False).reshape(saved["shape"])
         else:
             starts, columns, values = (
                 read_only(arrays.pop(name), dtype).ravel() for name, dtype in _SPARSE_PARTS.items()
             )
-            x = SparseRows(starts, columns, values, (n_rows, n_columns))
+            x = SparseRows(starts, columns, values, saved["shape"])
             _check_sparse(x)
-        categories = manifest["categories"] and tuple(
-            None if column is None else tuple(column) for column in manifest["categories"]
-        )
-        return Features(x, manifest["names"], manifest["types"], categories), arrays
-    except (ValueError, TypeError, KeyError, EOFError, MemoryError) as error:
+        return Features(x, saved["names"], saved["types"], saved["categories"]), arrays
+    except (msgspec.ValidationError, ValueError, KeyError, EOFError, MemoryError) as error:
         raise GradwoodError(f"{path} is damaged ({error}). Save the matrix again.") from None
 
 

@@ -1,6 +1,7 @@
 """Data frames as a column-major float32 matrix, with names, types and categories.
 
 pandas is read directly. Polars and any other frame pass through Arrow, which shares their memory.
+Unlike the readers of tables, this infers nothing, and needs no Arrow for pandas.
 """
 
 import sys
@@ -30,7 +31,7 @@ def is_frame(data: Any) -> bool:
 
 
 def shares_memory(x: Array, frame: Any) -> bool:
-    """Return whether the matrix that `read_frame` gave is a view of the frame's own values."""
+    """Return whether the matrix that `read_frame` gave is a view of the frame's values."""
     if not (x.size and _is_from(frame, "pandas", "DataFrame", "Series")):
         return False
     first = (frame if frame.ndim == 1 else frame.iloc[:, 0]).values

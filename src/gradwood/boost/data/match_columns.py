@@ -70,15 +70,15 @@ def wrong_width(model: FeatureInfo, width: int) -> GradwoodError:
 
 
 def _mismatch(expected: list[str], given: list[str]) -> GradwoodError:
-    lacking, extra = set(expected).difference(given), set(given).difference(expected)
-    faults = []
-    if lacking:
-        faults.append(f"the data lacks {_listed([name for name in expected if name in lacking])}")
+    absent, extra = set(expected).difference(given), set(given).difference(expected)
+    problems = []
+    if absent:
+        problems.append(f"the data lacks {_listed([name for name in expected if name in absent])}")
     if extra:
-        faults.append(f"the model has no {_listed([name for name in given if name in extra])}")
-    fault = ", and ".join(faults) or "the columns are in another order"
+        problems.append(f"the model has no {_listed([name for name in given if name in extra])}")
+    problem = ", and ".join(problems) or "the columns are in another order"
     return GradwoodError(
-        f"feature_names mismatch: {fault}. Give the columns as in training: {_listed(expected)}."
+        f"feature_names mismatch: {problem}. Give the columns as in training: {_listed(expected)}."
     )
 
 

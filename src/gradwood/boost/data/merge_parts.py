@@ -15,7 +15,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
 
-class Description(NamedTuple):
+class PartInfo(NamedTuple):
     """A part without its values. `fields` has each field's shape after the first axis."""
 
     shape: tuple[int, int]
@@ -26,22 +26,22 @@ class Description(NamedTuple):
     fields: dict[str, tuple[int, ...]]
 
 
-def describe(features: Features, fields: dict[str, Array]) -> Description:
+def describe(features: Features, fields: dict[str, Array]) -> PartInfo:
     """Return what other parts need to know of this one."""
     x, shapes = features.x, {field: values.shape[1:] for field, values in fields.items()}
     shapes.pop("feature_weights", None)  # they don't go with the rows
-    return Description((x.shape[0], x.shape[1]), is_sparse(x), *features[1:], shapes)
+    return PartInfo((x.shape[0], x.shape[1]), is_sparse(x), *features[1:], shapes)
 
 
-def merged(parts: Sequence[Description], noun: str) -> Description:
-    """Describe the whole table. A part with no rows has no say; a sparse one may be narrower."""
+def merged(parts: Sequence[PartInfo], noun: str) -> PartInfo:
+    """Describe the full table. A part with no rows is ignored; a sparse one may be narrower."""
     filled = {index: part for index, part in enumerate(parts) if part.shape[0]} or {0: parts[0]}
-    leader = max(filled, key=lambda index: (filled[index].shape[1], -index))
-    widest = filled[leader]
+    widest_index = max(filled, key=lambda index: (filled[index].shape[1], -index))
+    widest = filled[widest_index]
     for index, part in filled.items():
         if difference := _difference(widest, part):
             raise GradwoodError(
-                f"Inconsistent {difference[0]} between {noun} {leader} and {noun} {index}: "
+                f"Inconsistent {difference[0]} between {noun} {widest_index} and {noun} {index}: "
                 f"{difference[1]} and {difference[2]}. Give every {noun} the same columns and "
                 "fields."
             )
@@ -54,16 +54,16 @@ def merged(parts: Sequence[Description], noun: str) -> Description:
         categories = tuple(map(_merged_categories, lists, widest.names or range(len(categories))))
     shape = sum(part.shape[0] for part in parts), widest.shape[1]
     sparse = any(part.sparse for part in filled.values())
-    return Description(shape, sparse, widest.names, types, categories, widest.fields)
+    return PartInfo(shape, sparse, widest.names, types, categories, widest.fields)
 
 
-def _difference(widest: Description, part: Description) -> tuple[str, Any, Any] | None:
+def _difference(widest: PartInfo, part: PartInfo) -> tuple[str, Any, Any] | None:
     if part.shape[1] != widest.shape[1] and (not part.sparse or part.types):
         return "number of features", widest.shape[1], part.shape[1]
     if part.names != widest.names:
         pairs = zip(widest.names or ["no names"], part.names or ["no names"], strict=False)
-        ours, theirs = next((pair for pair in pairs if pair[0] != pair[1]), ("more", "fewer"))
-        return "feature names", repr(ours), repr(theirs)
+        first, second = next((pair for pair in pairs if pair[0] != pair[1]), ("more", "fewer"))
+        return "feature names", repr(first), repr(second)
     if _categorical(part) != _categorical(widest):
         return "feature types (categorical columns)", _categorical(widest), _categorical(part)
     for field in sorted({*widest.fields, *part.fields}):
@@ -72,7 +72,7 @@ def _difference(widest: Description, part: Description) -> tuple[str, Any, Any] 
     return None
 
 
-def _categorical(part: Description) -> list[str]:
+def _categorical(part: PartInfo) -> list[str]:
     return [
         str(part.names[j] if part.names else j)
         + ("" if part.categories and part.categories[j] is not None else " as codes")
@@ -81,7 +81,7 @@ def _categorical(part: Description) -> list[str]:
     ]
 
 
-def _width(part: Description, field: str) -> str:
+def _width(part: PartInfo, field: str) -> str:
     return f"{max(part.fields[field], default=1)} column(s)" if field in part.fields else "none"
 
 
@@ -99,7 +99,7 @@ def _merged_categories(lists: Sequence[Any], name: str | int) -> tuple[Any, ...]
     return tuple(sorted(values) if all(list(c) == sorted(c) for c in different) else values)
 
 
-def require_whole_queries(outer_queries: Sequence[list[Any]]) -> None:
+def refuse_split_queries(outer_queries: Sequence[list[Any]]) -> None:
     """Refuse a query that runs on to the next worker, given each worker's first and last qid."""
     filled = [(rank, ids) for rank, ids in enumerate(outer_queries) if ids]
     for (rank, (_, last)), (following, (first, _)) in pairwise(filled):
@@ -110,8 +110,8 @@ def require_whole_queries(outer_queries: Sequence[list[Any]]) -> None:
             )
 
 
-def conformed(features: Features, table: Description) -> Features:
-    """Return a part with the whole table's width, form, names, types and codes."""
+def conformed(features: Features, table: PartInfo) -> Features:
+    """Return a part with the full table's width, form, names, types and codes."""
     x, width = features.x, table.shape[1]
     if not x.shape[0]:
         x = np.empty((0, width), np.float32)

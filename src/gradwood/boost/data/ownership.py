@@ -32,7 +32,7 @@ def write_protected(x: Any, data: Any) -> Any:
 
 
 def borrowed(x: Any, data: Any) -> Any:
-    """For gradwood's own use of a matrix, during which nothing changes `data`."""
+    """For internal use of a matrix, during which nothing changes `data`."""
     return x
 
 
@@ -47,7 +47,9 @@ def _each_shared_part(x: Any, data: Any, keep: Callable[[Array, Array], Array]) 
 
     if isinstance(x, SparseRows):
         names = ("indptr", "indices", "data")
-        given = data if isinstance(data, SparseRows) else [getattr(data, it, None) for it in names]
+        given = (
+            data if isinstance(data, SparseRows) else [getattr(data, name, None) for name in names]
+        )
         starts, columns, values = map(kept, x[:3], given)
         return SparseRows(starts, columns, values, x.shape)
     if not isinstance(x, np.ndarray):  # on a GPU

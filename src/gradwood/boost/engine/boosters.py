@@ -179,38 +179,25 @@ class LinearBooster(GradientBooster):
     """gblinear: a pass of coordinate descent."""
 
     def _prepare(self, model: BoostedModel, data: Dataset) -> None:
-        values = self.configuration.values
         if categorical_flags(self.cache.features).any():
             raise GradwoodError(
                 "gblinear doesn't support categorical features. Encode them as columns of 0 and "
                 "1, or use trees."
             )
-        updater = ",".join(values["updater"]) or "shotgun"
-        if updater not in ("shotgun", "coord_descent") or values["process_type"] != "default":
-            raise GradwoodError(
-                "gblinear takes updater='shotgun' or 'coord_descent', and no process_type."
-            )
-        self._settings = gblinear.LinearSettings(
-            values["eta"],
-            values["lambda"],
-            values["alpha"],
-            updater,
-            values["feature_selector"],
-            values["top_k"],
-        )
+        gblinear.check_parameters(self.configuration.values)
         self._trainer = self.cache.workspace("linear", lambda: gblinear.LinearTrainer(self.x))
         labels = data.labels
         self._total_weight = labels.total_weight if labels.n_rows else float(data.n_rows)
         self.gradients = self.cache.new_buffer(2)
 
     def step(self, model: BoostedModel, original: BoostedModel | None) -> RoundUpdate:
-        body, configuration = model.body, self.configuration
+        body, values = model.body, self.configuration.values
         assert isinstance(body, LinearModel)
         weights = body.weights.copy()
-        key = key_for(configuration.values["seed"], "linear", body.n_rounds)
+        key = key_for(values["seed"], "linear", body.n_rounds)
         largest_change = self._trainer.update(
-            weights, self.gradients, self._total_weight, self._settings, key, configuration.threads
+            weights, self.gradients, self._total_weight, values, key, self.configuration.threads
         )
-        if largest_change <= configuration.values["tolerance"]:
+        if largest_change <= values["tolerance"]:
             weights = body.weights
         return RoundUpdate([], [], [], LinearModel(weights, body.n_rounds + 1))

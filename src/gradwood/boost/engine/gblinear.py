@@ -1,6 +1,7 @@
 """Training a linear model: coordinate descent on an elastic net."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,35 +15,21 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
 
-_SELECTORS = {
-    "shotgun": ("cyclic", "shuffle"),
-    "coord_descent": ("cyclic", "shuffle", "random", "greedy", "thrifty"),
-}
 _LANES = 64  # running sums kept side by side, so that adding up a column vectorises
 
 
-@dataclass(frozen=True)
-class LinearSettings:
-    """Both updaters change one weight at a time, so neither depends on threads or timing."""
-
-    eta: float = 0.5
-    reg_lambda: float = 0.0
-    reg_alpha: float = 0.0
-    updater: str = "shotgun"
-    feature_selector: str = "cyclic"
-    top_k: int = 0
-
-    def __post_init__(self) -> None:
-        if self.updater not in _SELECTORS:
-            raise GradwoodError(
-                f"The updater of gblinear is shotgun or coord_descent, not {self.updater!r}."
-            )
-        if self.feature_selector not in _SELECTORS[self.updater]:
-            raise GradwoodError(
-                f"The updater {self.updater} takes the feature selectors "
-                f"{', '.join(_SELECTORS[self.updater])}, not {self.feature_selector!r}. "
-                "coord_descent takes them all."
-            )
+def check_parameters(values: Mapping[str, Any]) -> None:
+    """Both updaters change one weight at a time, so they differ only in what they accept."""
+    updater, selector = ",".join(values["updater"]) or "shotgun", values["feature_selector"]
+    if updater not in ("shotgun", "coord_descent") or values["process_type"] != "default":
+        raise GradwoodError(
+            "gblinear takes updater='shotgun' or 'coord_descent', and no process_type."
+        )
+    if updater == "shotgun" and selector not in ("cyclic", "shuffle"):
+        raise GradwoodError(
+            f"The updater shotgun takes the feature selectors cyclic, shuffle, not {selector!r}. "
+            "coord_descent takes them all."
+        )
 
 
 @inline
@@ -89,8 +76,8 @@ def _descend(
     """
     eta, l2, l1 = rates
     gradients, hessians = pairs[0], pairs[1]
-    for turn in range(features.size):
-        feature = features[turn]
+    for position in range(features.size):
+        feature = features[position]
         x = values[starts[feature] : starts[feature + 1]]
         where = rows[starts[feature] : starts[feature + 1]]
         slope, curvature = _column_sums(x, where, pairs, lanes)
@@ -98,7 +85,7 @@ def _descend(
         if curvature >= 1e-5:
             target = weight * curvature - slope
             step = np.copysign(max(abs(target) - l1, 0.0), target) / (curvature + l2) - weight
-        steps[turn] = step
+        steps[position] = step
         change = np.float32(eta * step)
         if change != 0:
             weights[feature] += change
@@ -117,11 +104,8 @@ class LinearTrainer:
         if isinstance(x, SparseRows):
             order = np.argsort(x.columns, kind="stable")
             starts = np.searchsorted(x.columns[order], np.arange(self._n_features + 1))
-            self._columns = (
-                starts,
-                x.rows_of_entries(np.int32)[order],
-                zero_for_missing(x.values[order]),
-            )
+            rows = x.rows_of_entries(np.int32)[order]
+            self._columns = starts, rows, zero_for_missing(x.values[order])
         else:
             starts = np.arange(self._n_features + 1) * self._n_rows
             self._columns = (starts, np.empty(0, np.int32), zero_for_missing(x.T).reshape(-1))
@@ -131,7 +115,7 @@ class LinearTrainer:
         weights: Array,
         gradients: Array,
         total_weight: float,
-        settings: LinearSettings,
+        values: Mapping[str, Any],
         key: np.uint64,
         threads: int = 1,
     ) -> float:
@@ -147,11 +131,11 @@ class LinearTrainer:
                 "The gradients are not finite. Lower eta, or check the labels and the objective."
             )
         updated = weights.T.astype(np.float32, order="C")
-        penalties = (settings.reg_lambda * total_weight, settings.reg_alpha * total_weight)
+        rates = values["eta"], values["lambda"] * total_weight, values["alpha"] * total_weight
 
         def job(start: int, stop: int) -> None:
             for k in range(start, stop):
-                self._update_output(updated[k], gradients[k], settings, penalties, key)
+                self._update_output(updated[k], gradients[k], values, rates, key)
 
         run_over_range(job, len(updated), threads, GRAIN // (self._columns[2].size + 1) + 1)
         change = float(np.abs(updated.T - weights).max())
@@ -162,36 +146,34 @@ class LinearTrainer:
         self,
         weights: Array,
         gradients: Array,
-        settings: LinearSettings,
-        penalties: tuple[float, float],
+        values: Mapping[str, Any],
+        rates: tuple[float, float, float],
         key: np.uint64,
     ) -> None:
+        eta, l2, l1 = map(float, rates)
         pairs = gradients.T.astype(np.float32, order="C")
         pairs[:, pairs[1] < 0] = 0
         if curvature := block_sum(pairs[1]):
-            change = np.float32(-settings.eta * block_sum(pairs[0]) / curvature)
+            change = np.float32(-eta * block_sum(pairs[0]) / curvature)
             weights[-1] += change
             pairs[0] += pairs[1] * change
-        lanes, everything = np.empty((2, _LANES)), np.arange(self._n_features)
+        lanes, all_features = np.empty((2, _LANES)), np.arange(self._n_features)
 
         def descend(features: Array, eta: float) -> Array:
-            steps, rates = (
-                np.empty(features.size),
-                (float(eta), float(penalties[0]), float(penalties[1])),
-            )
-            _descend(*self._columns, features, pairs, weights, rates, lanes, steps)
+            steps = np.empty(features.size)
+            _descend(*self._columns, features, pairs, weights, (eta, l2, l1), lanes, steps)
             return steps
 
-        selector, count = settings.feature_selector, self._n_features
+        selector, count = values["feature_selector"], self._n_features
         if selector in ("greedy", "thrifty"):
             # Both take the features with the largest steps; greedy looks again after each one.
-            count = min(settings.top_k or count, count)
+            count = min(values["top_k"] or count, count)
             for batch in [1] * count if selector == "greedy" else [count]:
-                best = np.argsort(-np.abs(descend(everything, 0)), kind="stable")
-                descend(best[:batch], settings.eta)
+                best = np.argsort(-np.abs(descend(all_features, 0.0)), kind="stable")
+                descend(best[:batch], eta)
         elif selector == "shuffle":
-            descend(np.argsort(counter_rng.uniforms(key, everything), kind="stable"), settings.eta)
+            descend(np.argsort(counter_rng.uniforms(key, all_features), kind="stable"), eta)
         elif selector == "random":
-            descend((counter_rng.uniforms(key, everything) * count).astype(np.int64), settings.eta)
+            descend((counter_rng.uniforms(key, all_features) * count).astype(np.int64), eta)
         else:
-            descend(everything, settings.eta)
+            descend(all_features, eta)

@@ -15,6 +15,9 @@ from gradwood.trees.grow.settings import MIN_GAIN, GrowthSettings
 
 _GROWERS = ("grow_quantile_histmaker", "grow_histmaker", "grow_colmaker")
 _REVISERS = ("refresh", "prune")
+_SAMPLING = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
+_LIMITS = ("max_depth", "max_leaves", "max_cat_to_onehot", "max_cat_threshold", "max_thresholds")
+_SAME_NAMES = ("gamma", "min_child_weight", *_SAMPLING, *_LIMITS)
 _SMALL_SPREAD = 0.125
 
 
@@ -22,45 +25,32 @@ def growth_settings(
     configuration: Configuration, features: FeatureInfo, data: Dataset
 ) -> GrowthSettings:
     values = with_feature_indices(configuration.values, features.names)
-    feature_weights = data.fields.get("feature_weights")
-    if feature_weights is not None and (
-        len(feature_weights) != features.count or not feature_weights.any()
-    ):
+    weights = data.fields.get("feature_weights")
+    if weights is not None and (len(weights) != features.count or not weights.any()):
         raise GradwoodError(
             f"feature_weights must have one entry for each of the {features.count} features, "
-            f"not all zero; it has {len(feature_weights)}, of which "
-            f"{(feature_weights > 0).sum()} are above zero."
+            f"not all zero; it has {len(weights)}, of which {(weights > 0).sum()} are above zero."
         )
     return GrowthSettings(
         eta=values["eta"] / values["num_parallel_tree"],
-        gamma=values["gamma"],
+        **{name: values[name] for name in _SAME_NAMES},
         reg_lambda=values["lambda"],
         reg_alpha=values["alpha"],
-        max_depth=values["max_depth"],
-        max_leaves=values["max_leaves"],
         leafwise=values["grow_policy"] == "lossguide",
-        min_child_weight=values["min_child_weight"],
         max_delta_step=configuration.max_delta_step,
-        subsample=values["subsample"],
         gradient_sampling=values["sampling_method"] == "gradient_based",
-        colsample_bytree=values["colsample_bytree"],
-        colsample_bylevel=values["colsample_bylevel"],
-        colsample_bynode=values["colsample_bynode"],
-        max_cat_to_onehot=values["max_cat_to_onehot"],
-        max_cat_threshold=values["max_cat_threshold"],
-        max_thresholds=values["max_thresholds"],
-        least_gain=data.labels.among(current()).derive(_least_gain),
+        least_gain=data.labels.among(current()).derive(_min_gain),
         monotone=_directions(values["monotone_constraints"], features),
         interactions=_interactions(values["interaction_constraints"], features.count),
-        feature_weights=() if feature_weights is None else tuple(feature_weights.tolist()),
+        feature_weights=() if weights is None else tuple(weights.tolist()),
     )
 
 
-def _least_gain(labels: Labels) -> float:
+def _min_gain(labels: Labels) -> float:
     """Gains go with the square of the labels' unit, so a fixed floor would bar tiny ones."""
     values = labels.values
-    own = () if values is None or not values.size else (float(values.min()), float(values.max()))
-    ends = [end for each in labels.workers.gather(own) for end in each]
+    local = () if values is None or not values.size else (float(values.min()), float(values.max()))
+    ends = [end for each in labels.workers.gather(local) for end in each]
     spread = max(ends, default=0) - min(ends, default=0)
     return MIN_GAIN * (spread / _SMALL_SPREAD) ** 2 if 0 < spread < _SMALL_SPREAD else MIN_GAIN
 

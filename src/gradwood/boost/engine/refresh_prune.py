@@ -22,19 +22,12 @@ def splits_by_depth(tree: Tree) -> list[Array]:
     return levels
 
 
-def reachable_leaves(tree: Tree) -> Array:
-    """Return the leaves that the root reaches, ascending."""
-    splits = tree.nodes[np.concatenate([np.empty(0, np.int32), *splits_by_depth(tree)])]
-    nodes = np.sort(np.concatenate([[0], splits["left"], splits["right"]]))
-    return nodes[tree.nodes["left"][nodes] == LEAF]
-
-
 def refresh(
     tree: Tree, x: Matrix, gradients: Array, settings: GrowthSettings, leaves: bool, threads: int
 ) -> Tree:
     """Return the tree with the covers, gains and weights that all workers' rows give it.
 
-    gradients  (width, n_rows, 2), for the tree's own outputs
+    gradients  (width, n_rows, 2), for the tree's outputs
     leaves     whether the leaves take their new values
     """
     nodes = tree.nodes.copy()

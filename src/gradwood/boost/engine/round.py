@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gradwood.boost.data.convert import to_float32
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
@@ -17,9 +19,9 @@ from gradwood.boost.engine.boosters import (
     worker_group,
 )
 from gradwood.boost.engine.ensemble import Ensemble
-from gradwood.boost.engine.refresh_prune import reachable_leaves
 from gradwood.boost.model.linear import LinearModel
 from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.model.tree_ensemble import reachable_nodes
 from gradwood.boost.params.resolved import Configuration
 from gradwood.debug.boosting import RoundWatcher, refuse_nonfinite, watch_round
 from gradwood.debug.record.blame import NonFiniteError
@@ -29,6 +31,7 @@ from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 from gradwood.trees.grow.grower import GradientError
+from gradwood.trees.tree import LEAF
 
 #: Takes margins, as (n_rows,) or (n_rows, n_outputs), and returns gradients and hessians.
 CustomObjective = Callable[[Array, DMatrix], tuple[Any, Any]]
@@ -43,15 +46,15 @@ def run_round(
 ) -> None:
     """Add a round. Its gradients are the objective's, or come from `source`.
 
-    `number` only names the round in reports. Random draws follow the model's own count of rounds,
-    so a resumed run equals an unbroken one wherever the caller starts counting.
+    `number` only names the round in reports. Random draws follow the model's count of rounds,
+    so a resumed run equals an uninterrupted one wherever the caller starts counting.
     """
     data = dataset_of(matrix)
     model, objective, workers = ensemble.model, configuration.objective, current()
     configuration.require_agreement(workers)
-    data.agree()
+    data.synchronize()
     if not ensemble.fitted:
-        _begin(ensemble, configuration, data, estimate=source is None)
+        _initialize(ensemble, configuration, data, estimate=source is None)
     booster, threads = _booster_for(ensemble, data, configuration), configuration.threads
     cache = booster.cache
     if booster.can_fuse and source is None and not watch_round(number):
@@ -72,7 +75,7 @@ def run_round(
         objective.gradients(margin, data.labels.among(workers), pairs, key, threads)
     elif callable(source):
         origin = source
-        _store(source(by_row(margin), matrix), pairs)
+        _store(source(margin[0].copy() if len(margin) == 1 else margin.T.copy(), matrix), pairs)
     else:
         _store(source, pairs)
 
@@ -80,11 +83,11 @@ def run_round(
     if watcher:
         watcher.gradients(pairs, margin)
     if not booster.checks_gradients:
-        _refuse_everywhere(number, pairs, origin, margin)
+        _refuse_on_all_workers(number, pairs, origin, margin)
     try:
         update = booster.step(model, ensemble.original)
     except GradientError:
-        _refuse_everywhere(number, pairs, origin, margin)
+        _refuse_on_all_workers(number, pairs, origin, margin)
         raise
     if watcher:
         _show_leaves(watcher, update)
@@ -133,11 +136,12 @@ def _show_leaves(watcher: RoundWatcher, update: RoundUpdate) -> None:
     if isinstance(update.body, LinearModel):
         watcher.leaf_values(update.body.weights)
     for tree in update.trees:
-        leaves = tree.values[reachable_leaves(tree)]
+        nodes = np.sort(reachable_nodes(tree))
+        leaves = tree.values[nodes[tree.nodes["left"][nodes] == LEAF]]
         watcher.leaf_values(leaves[:, 0] if leaves.shape[1] == 1 else leaves)
 
 
-def _refuse_everywhere(number: int, pairs: Array, origin: Any, margin: Array) -> None:
+def _refuse_on_all_workers(number: int, pairs: Array, origin: Any, margin: Array) -> None:
     """If any worker has a gradient that is not finite, raise that worker's error on all."""
     workers = current()
 
@@ -153,7 +157,9 @@ def _refuse_everywhere(number: int, pairs: Array, origin: Any, margin: Array) ->
     workers.on_each(check)
 
 
-def _begin(ensemble: Ensemble, configuration: Configuration, data: Dataset, estimate: bool) -> None:
+def _initialize(
+    ensemble: Ensemble, configuration: Configuration, data: Dataset, estimate: bool
+) -> None:
     workers = current()
     _, all_rows = workers.place(data.n_rows)
     if not all_rows or not data.n_features:
@@ -184,11 +190,6 @@ def _warn_of_unused(configuration: Configuration) -> None:
                 UserWarning,
                 stacklevel=5,
             )
-
-
-def by_row(margin: Array) -> Array:
-    """Return a copy of (n_outputs, n_rows) margins in the shape that users get."""
-    return margin[0].copy() if len(margin) == 1 else margin.T.copy()
 
 
 def _store(derivatives: Any, pairs: Array) -> None:

@@ -11,11 +11,11 @@ from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 
-Target = StrPath | IO[Any]
-Source = Target | bytes | bytearray | memoryview
+ModelTarget = StrPath | IO[Any]
+ModelSource = ModelTarget | bytes | bytearray | memoryview
 
 
-def write_model(model: BoostedModel, target: Target, format: str | None) -> None:
+def write_model(model: BoostedModel, target: ModelTarget, format: str | None) -> None:
     """Write a model. Unless `format` is given, a file's ending chooses it."""
     if isinstance(target, str | os.PathLike):
         path = os.path.expanduser(target)
@@ -45,7 +45,7 @@ def _format_of(name: str) -> str | None:
     return {format.suffix: key for key, format in FORMATS.items()}.get(Path(name).suffix.lower())
 
 
-def read_model(source: Source) -> BoostedModel:
+def read_model(source: ModelSource) -> BoostedModel:
     """Read a model in any format."""
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)

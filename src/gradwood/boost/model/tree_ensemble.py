@@ -117,6 +117,15 @@ class TreeEnsemble:
         return dict(zip(used.tolist(), scores.tolist(), strict=True))
 
 
+def reachable_nodes(tree: Tree) -> list[int]:
+    """Return the nodes that the root reaches, breadth first. Pruning leaves others behind."""
+    left, right, order = tree.nodes["left"].tolist(), tree.nodes["right"].tolist(), [0]
+    for node in order:
+        if left[node] != LEAF:
+            order += left[node], right[node]
+    return order
+
+
 def mean_ensemble(bodies: Sequence[TreeEnsemble]) -> TreeEnsemble:
     """Return trees whose sum is the mean of ensembles that have the same rounds and outputs."""
     first, count, share = bodies[0], len(bodies), np.float32(1 / len(bodies))

@@ -11,7 +11,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.workers import current
 
-_SMALLEST_HESSIAN = 1e-16
+_MIN_HESSIAN = 1e-16
 
 
 def autograd_objective(loss_fn: Callable[[Any, Any], Any]) -> Callable[..., tuple[Array, Array]]:
@@ -44,12 +44,11 @@ class _AutogradObjective:
         if not len(first):  # a worker with no rows
             current().gather(None)
             return np.empty(np.shape(first)), np.empty(np.shape(first))
-        if isinstance(getattr(second, "labels", None), Labels):
-            margin, labels = first, second.labels
-        elif hasattr(second, "get_label"):
-            margin, groups = first, second.get_uint_info("group_ptr")
+        if hasattr(second, "get_label"):
+            margin, sizes = first, second.get_group()
             values = np.reshape(second.get_label(), (len(margin), -1))
-            labels = Labels(values, second.get_weight(), groups if len(groups) else None)
+            bounds = np.append(0, np.cumsum(sizes, dtype=np.int64))
+            labels = Labels(values, second.get_weight(), bounds if len(sizes) else None)
         else:
             weights = None if sample_weight is None else np.asarray(sample_weight)
             margin, labels = second, Labels(np.reshape(first, (len(second), -1)), weights)
@@ -58,7 +57,7 @@ class _AutogradObjective:
             raise GradwoodError(f"The objective needs a label for each of the {len(margins)} rows.")
         gradient, hessian = self._derivatives(margins, labels.columns.T.copy())
         curved = [each for each in current().gather(hessian.any(axis=0)) if each is not None]
-        hessian = np.where(np.any(curved, axis=0), np.maximum(abs(hessian), _SMALLEST_HESSIAN), 1)
+        hessian = np.where(np.any(curved, axis=0), np.maximum(abs(hessian), _MIN_HESSIAN), 1)
         weight = labels.row_weights[:, None] if labels.row_weights.size else 1
         shape = np.shape(margin)
         return (gradient * weight).reshape(shape), (hessian * weight).reshape(shape)
@@ -66,9 +65,13 @@ class _AutogradObjective:
     def _derivatives(self, margins: Array, targets: Array) -> tuple[Array, Array]:
         import torch
 
-        def slope(values: Any, inputs: Any, again: bool) -> Any:
+        def slope(values: Any, inputs: Any, create_graph: bool) -> Any:
             return torch.autograd.grad(
-                values.sum(), inputs, retain_graph=True, create_graph=again, materialize_grads=True
+                values.sum(),
+                inputs,
+                retain_graph=True,
+                create_graph=create_graph,
+                materialize_grads=True,
             )[0]
 
         with torch.inference_mode(False), torch.enable_grad():
@@ -83,9 +86,11 @@ class _AutogradObjective:
                     f"{self.__name__} must return a loss for each of the {len(margins)} rows, and "
                     f"returned the shape {tuple(losses.shape)}. Use reduction='none'."
                 )
-            gradient = slope(losses, inputs, again=True)
+            gradient = slope(losses, inputs, create_graph=True)
             hessian = np.zeros_like(margins)
             # Rows are independent, so one pass gives an output's second derivative in all of them.
             for k in range(margins.shape[1] if gradient.requires_grad else 0):
-                hessian[:, k] = slope(gradient[:, k], inputs, again=False)[:, k].numpy(force=True)
+                hessian[:, k] = slope(gradient[:, k], inputs, create_graph=False)[:, k].numpy(
+                    force=True
+                )
         return gradient.numpy(force=True), hessian

@@ -1,35 +1,62 @@
-"""What every objective can do."""
+"""The base class of objectives."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from types import MappingProxyType
+from typing import Any, Literal, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from gradwood.boost.objectives.links import IDENTITY, Link
+from gradwood.boost.param_types import Parameter, as_text
 from gradwood.metrics import Labels
 from gradwood.metrics.sums import block_sum
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
 
-Task = Literal["regression", "binary", "multiclass", "ranking", "survival"]
+ObjectiveTask = Literal["regression", "binary", "multiclass", "ranking", "survival"]
 
 NO_KEY = np.uint64(0)
 
 
+def in_block(block: str, *parameters: Parameter) -> Mapping[str, Sequence[Parameter]]:
+    """Return an objective's `parameters`, which a model file holds in an object of this name."""
+    return {block: parameters}
+
+
 class Objective(ABC):
-    """A loss. Margins are float32 sums of trees; predictions are what `transform` makes of them."""
+    """A loss. Margins are float32 sums of trees; predictions are what `transform` makes of them.
+
+    The table of objectives holds one of each as a template, and `configured` makes those in use.
+    """
 
     name: str
-    task: Task
+    task: ObjectiveTask
     default_metric: str
     link: Link = IDENTITY
-    #: What the trees' max_delta_step is when the user has not set it.
-    default_max_delta_step = 0.0
+    #: What it reads and saves: see `in_block`. The table of parameters takes them from here.
+    parameters: Mapping[str, Sequence[Parameter]] = MappingProxyType({})
+    values: dict[str, Any]  # of those parameters
     #: The levels that the outputs estimate, if they are quantiles.
     quantiles: tuple[float, ...] = ()
+
+    def configured(self, name: str, given: Mapping[str, Any]) -> Self:
+        """Return a copy that has read its parameters, from values or from text."""
+        objective = copy.copy(self)
+        objective.name, objective.values = name, {}
+        for key, default, kind, *_ in chain(*self.parameters.values()):
+            value = given.get(key)
+            checked = default if value is None else kind.checked(value, f"parameter {key!r}")
+            objective.values[key] = checked
+        objective._prepare()
+        return objective
+
+    def _prepare(self) -> None:  # noqa: B027
+        """Work out what follows from `values`."""
 
     @property
     def link_name(self) -> str | None:
@@ -65,9 +92,9 @@ class Objective(ABC):
             )
         assert out.flags.c_contiguous and out.dtype == np.float32
         if labels.workers.size > 1 and self._couples_all_rows(labels):
-            everyone = np.empty((shape[0], labels.all_rows, 2), np.float32)
-            self.gradients(labels.gathered(margin), labels.all_labels, everyone, key, threads)
-            out[:] = everyone[:, labels.first_row :][:, : labels.n_rows]
+            all_pairs = np.empty((shape[0], labels.all_rows, 2), np.float32)
+            self.gradients(labels.gathered(margin), labels.all_labels, all_pairs, key, threads)
+            out[:] = all_pairs[:, labels.first_row :][:, : labels.n_rows]
         elif labels.all_rows:  # a worker with no rows still takes part in the sums
             pairs = out.reshape(shape[0], 2 * shape[1])
             self._fill(read_only(margin, np.float32), labels, pairs, key, threads)
@@ -116,12 +143,17 @@ class Objective(ABC):
 
     def saved_state(self) -> dict[str, Any]:
         """Return what the model file's "objective" holds beside the name."""
-        return {}
+        return {
+            block: {parameter.name: file_text(self.values[parameter.name]) for parameter in listed}
+            for block, listed in self.parameters.items()
+        }
 
     def restore(self, saved: Mapping[str, Any]) -> None:  # noqa: B027
-        """Take back whatever was learned in training from an earlier `saved_state()`."""
+        """Take back what training learned, from an earlier `saved_state()`."""
 
 
-def file_number(value: float) -> str:
-    """Return the shortest text that reads back as the same float32."""
-    return str(np.float32(value)).removesuffix(".0")
+def file_text(value: Any) -> str:
+    """Return a parameter as a model file has it. Floats get the shortest digits of a float32."""
+    if isinstance(value, tuple):
+        return f"[{','.join(map(file_text, value))}]"
+    return str(np.float32(value)).removesuffix(".0") if isinstance(value, float) else as_text(value)

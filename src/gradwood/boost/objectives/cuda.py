@@ -1,4 +1,4 @@
-"""Gradients and links on a GPU. Each thread runs the CPU's own loop, over one row."""
+"""Gradients and links on a GPU. Each thread runs the CPU's loop, over one row."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,15 +28,15 @@ def gradient_filler(
         return None  # the CPU says what is wrong
     if isinstance(objective, softmax.Softprob):
         kernel = _class_gradients
-        own: tuple[Any, ...] = labels.derive(_uploaded, objective._classes), _scratch(margin)
+        inputs: tuple[Any, ...] = labels.derive(_uploaded, objective._classes), _scratch(margin)
     elif type(objective) is pointwise.Pointwise:
-        kernel = specialise(_gradients, from_cpu(pointwise._fill_rows, objective._loss.formula))
+        kernel = specialise(_gradients, from_cpu(pointwise._fill_rows, objective.formula))
         settings = upload(objective._fixed_settings), objective._positive_weight
-        own = labels.derive(_uploaded, _targets), *settings
+        inputs = labels.derive(_uploaded, _targets), *settings
     else:
         return None
     weights = labels.derive(_uploaded, _weights)
-    return lambda: kernel.over(n_rows, margin, weights, *own, out)
+    return lambda: kernel.over(n_rows, margin, weights, *inputs, out)
 
 
 def _uploaded(labels: Labels, part: Callable[[Labels], Array]) -> DeviceArray:

@@ -1,7 +1,7 @@
 """The gradient and hessian of one row's loss, before weighting.
 
 Each is a scalar function of (margin, label, setting, scale) in plain arithmetic, which any kernel
-can inline. `setting` is the loss's own parameter, and `scale` the typical size of a residual.
+can inline. `setting` is the loss's parameter, and `scale` the typical size of a residual.
 A NaN margin always gives a NaN gradient.
 """
 
@@ -15,7 +15,7 @@ from gradwood.runtime.kernels.jit import inline
 
 Pair = tuple[float32, float32]
 
-SMALLEST_HESSIAN = float32(1e-16)
+MIN_HESSIAN = float32(1e-16)
 _TWO = float32(2)
 
 
@@ -33,21 +33,21 @@ def squared_error(margin: float32, label: float32, _: float32, __: float32) -> P
 @inline
 def logistic(margin: float32, label: float32, _: float32, __: float32) -> Pair:
     probability = sigmoid32(margin)
-    return probability - label, at_least(probability * (ONE - probability), SMALLEST_HESSIAN)
+    return probability - label, at_least(probability * (ONE - probability), MIN_HESSIAN)
 
 
 @inline
 def softmax(probability: float32, is_label: bool) -> Pair:
     """Twice the diagonal bounds the whole hessian, so all classes can step at once."""
     gradient = probability - ONE if is_label else probability
-    return gradient, at_least(_TWO * probability * (ONE - probability), SMALLEST_HESSIAN)
+    return gradient, at_least(_TWO * probability * (ONE - probability), MIN_HESSIAN)
 
 
 @inline
 def hinge(margin: float32, label: float32, _: float32, __: float32) -> Pair:
     side = _TWO * label - ONE
     if side * margin >= ONE:
-        return ZERO, SMALLEST_HESSIAN
+        return ZERO, MIN_HESSIAN
     return (-side if margin == margin else margin), ONE
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32, uint64
 
-from gradwood.boost.objectives.formulas import SMALLEST_HESSIAN, at_least
+from gradwood.boost.objectives.formulas import MIN_HESSIAN, at_least
 from gradwood.metrics.order import row_of
 from gradwood.runtime import counter_rng
 from gradwood.runtime.arrays import Array
@@ -24,8 +24,8 @@ from gradwood.runtime.kernels.templates import formula
 
 NDCG, MAP, PAIRWISE = range(3)
 
-# Rows of `work`. PUSH is the sum of |gradient| over the pairs in which a row is the earlier.
-SCORE, GAIN, EARLY, LATE, GRADIENT, HESSIAN, PUSH = range(7)
+# Rows of `work`. LAMBDA_SUM adds up |gradient| over the pairs in which a row is the earlier.
+SCORE, GAIN, EARLY, LATE, GRADIENT, HESSIAN, LAMBDA_SUM = range(7)
 # One more row holds a strip of the top rows: _STRIP cells of each row above, then the latest pairs.
 # With their distances fixed, LLVM vectorises without testing dozens of arrays for overlap.
 WORK_ROWS = 8
@@ -57,40 +57,50 @@ class Queries(NamedTuple):
     ideal: Array
 
 
+class Query(NamedTuple):
+    keys: Array  # its rows, best score first
+    ideal: Array  # and by label
+    ranks: Array  # scratch
+    begin: int
+    gain_cap: float32
+    by_gap: bool
+    rng_key: uint64
+
+
 class Pairing(NamedTuple):
     measure: int
     sampled: bool
-    quota: int  # the top rows to pair with all others, or the pairs to draw for each row
+    pair_limit: int  # the top rows to pair with all others, or the pairs to draw for each row
     normalize: bool
     by_score_gap: bool
 
 
-class Bias(NamedTuple):
+class PositionBias(NamedTuple):
     """Position bias. Both arrays are empty unless it is being corrected.
 
-    chances  (2, n_positions) float32: of a click, and of none, relative to the first position
+    propensities  (2, n_positions) float32: of a click, and of none, relative to the first position
     costs    (2, n_rows) float64, updated: each row's loss as the better and as the worse of pairs
     """
 
-    chances: Array
+    propensities: Array
     costs: Array
 
 
 @inline
 def _pair(
-    gap: float32, lead: float32, swing: float32, gain_cap: float32, by_gap: bool
+    gap: float32, gain_gap: float32, discount_gap: float32, gain_cap: float32, by_gap: bool
 ) -> tuple[float32, float32, float32]:
-    """Return the earlier row's gradient, the hessian of both rows, and the pair's stake.
+    """Return the earlier row's gradient, both rows' hessian, and the measure's change on a swap.
 
-    gap, lead and swing are the differences in SCORE, in GAIN, and of EARLY from LATE.
+    The three gaps are the differences in SCORE, in GAIN, and of EARLY from LATE.
     """
-    stake = (abs(lead) if abs(lead) < gain_cap else gain_cap) * abs(swing)
-    stake /= gap + float32(0.01) if by_gap else ONE
+    delta = (abs(gain_gap) if abs(gain_gap) < gain_cap else gain_cap) * abs(discount_gap)
+    delta /= gap + float32(0.01) if by_gap else ONE
     odds = exp32(-gap if gap < float32(60) else float32(-60))  # subnormal numbers are slow
-    agrees = ONE / (ONE + odds)
-    differs = odds * agrees
-    hessian = float32(2) * at_least(agrees * differs, SMALLEST_HESSIAN) * stake
-    return (-differs if lead > ZERO else agrees) * stake, hessian, stake
+    p_ordered = ONE / (ONE + odds)
+    p_swapped = odds * p_ordered
+    hessian = float32(2) * at_least(p_ordered * p_swapped, MIN_HESSIAN) * delta
+    return (-p_swapped if gain_gap > ZERO else p_ordered) * delta, hessian, delta
 
 
 @inline
@@ -99,23 +109,13 @@ def _cell(row: int, i: int) -> uint64:
 
 
 @inline
-def top_pairs(
-    work: Array,
-    ranks: Array,
-    keys: Array,
-    ideal: Array,
-    begin: int,
-    pairing: Pairing,
-    gain_cap: float32,
-    by_gap: bool,
-    bias: Bias,
-    key: uint64,
-) -> None:
+def top_pairs(work: Array, query: Query, pairing: Pairing, bias: PositionBias) -> None:
     """Pair each top row with all below it, one distance at a time: that has no running sum."""
-    strip, top = work[WORK_ROWS - 1], min(pairing.quota, keys.size)
+    keys, _, _, _, gain_cap, by_gap, _ = query
+    strip, top = work[WORK_ROWS - 1], min(pairing.pair_limit, keys.size)
     for first in range(0, top, _STRIP):
         height = min(_STRIP, top - first)
-        for row in range(PUSH + 1):
+        for row in range(LAMBDA_SUM + 1):
             for i in range(height):
                 strip[_cell(row, i)] = work[row, first + i] if row < GRADIENT else ZERO
         for later in range(first + 1, keys.size):
@@ -124,19 +124,19 @@ def top_pairs(
             for i in range(padded):
                 j = uint64(later + i)
                 gap = strip[_cell(SCORE, i)] - work[SCORE, j]
-                lead = strip[_cell(GAIN, i)] - work[GAIN, j]
-                swing = strip[_cell(EARLY, i)] - work[LATE, j]
-                gradient, hessian, _ = _pair(gap, lead, swing, gain_cap, by_gap)
+                gain_gap = strip[_cell(GAIN, i)] - work[GAIN, j]
+                discount_gap = strip[_cell(EARLY, i)] - work[LATE, j]
+                gradient, hessian, _ = _pair(gap, gain_gap, discount_gap, gain_cap, by_gap)
                 strip[_cell(_PAIR_G, i)] = gradient if i < count else ZERO
                 strip[_cell(_PAIR_H, i)] = hessian if i < count else ZERO
             for i in range(padded):
                 gradient, hessian = strip[_cell(_PAIR_G, i)], strip[_cell(_PAIR_H, i)]
                 strip[_cell(GRADIENT, i)] += gradient
                 strip[_cell(HESSIAN, i)] += hessian
-                strip[_cell(PUSH, i)] += abs(gradient)
+                strip[_cell(LAMBDA_SUM, i)] += abs(gradient)
                 work[GRADIENT, uint64(later + i)] -= gradient
                 work[HESSIAN, uint64(later + i)] += hessian
-        for row in range(GRADIENT, PUSH + 1):
+        for row in range(GRADIENT, LAMBDA_SUM + 1):
             for i in range(height):
                 work[row, first + i] += strip[_cell(row, i)]
 
@@ -150,71 +150,44 @@ def _partner(ranks: Array, ideal: Array, place: int, past: int, draw: uint64) ->
 
 
 @inline
-def _add_debiased(
-    work: Array,
-    keys: Array,
-    begin: int,
-    i: int,
-    j: int,
-    gain_cap: float32,
-    by_gap: bool,
-    bias: Bias,
-) -> None:
+def _add_debiased(work: Array, query: Query, i: int, j: int, bias: PositionBias) -> None:
     """Add one pair. A row's position is its place in the query as the data lists it."""
-    gap, lead = work[SCORE, i] - work[SCORE, j], work[GAIN, i] - work[GAIN, j]
-    gradient, hessian, stake = _pair(gap, lead, work[EARLY, i] - work[LATE, j], gain_cap, by_gap)
-    if bias.chances.size:
-        high, low = (i, j) if lead > ZERO else (j, i)
+    keys, _, _, begin, gain_cap, by_gap, _ = query
+    gap, gain_gap = work[SCORE, i] - work[SCORE, j], work[GAIN, i] - work[GAIN, j]
+    gradient, hessian, delta = _pair(
+        gap, gain_gap, work[EARLY, i] - work[LATE, j], gain_cap, by_gap
+    )
+    if bias.propensities.size:
+        high, low = (i, j) if gain_gap > ZERO else (j, i)
         better, worse = np.int64(row_of(keys[high])), np.int64(row_of(keys[low]))
-        if max(better, worse) < bias.chances.shape[1]:
-            clicked, passed = bias.chances[0, better], bias.chances[1, worse]
-            cost = softplus64(np.float64(work[SCORE, high] - work[SCORE, low])) * stake
-            if passed > SMALLEST_HESSIAN:
+        if max(better, worse) < bias.propensities.shape[1]:
+            clicked, passed = bias.propensities[0, better], bias.propensities[1, worse]
+            cost = softplus64(np.float64(work[SCORE, high] - work[SCORE, low])) * delta
+            if passed > MIN_HESSIAN:
                 bias.costs[0, begin + better] += cost / passed
-            if clicked > SMALLEST_HESSIAN:
+            if clicked > MIN_HESSIAN:
                 bias.costs[1, begin + worse] += cost / clicked
-            if min(clicked, passed) > SMALLEST_HESSIAN:
+            if min(clicked, passed) > MIN_HESSIAN:
                 gradient, hessian = gradient / (clicked * passed), hessian / (clicked * passed)
     work[GRADIENT, i] += gradient
     work[GRADIENT, j] -= gradient
     work[HESSIAN, i] += hessian
     work[HESSIAN, j] += hessian
-    work[PUSH, i] += abs(gradient)
+    work[LAMBDA_SUM, i] += abs(gradient)
 
 
 @inline
-def debiased_top_pairs(
-    work: Array,
-    ranks: Array,
-    keys: Array,
-    ideal: Array,
-    begin: int,
-    pairing: Pairing,
-    gain_cap: float32,
-    by_gap: bool,
-    bias: Bias,
-    key: uint64,
-) -> None:
-    for i in range(min(pairing.quota, keys.size)):
-        for j in range(i + 1, keys.size):
+def debiased_top_pairs(work: Array, query: Query, pairing: Pairing, bias: PositionBias) -> None:
+    for i in range(min(pairing.pair_limit, query.keys.size)):
+        for j in range(i + 1, query.keys.size):
             if work[GAIN, i] != work[GAIN, j]:
-                _add_debiased(work, keys, begin, i, j, gain_cap, by_gap, bias)
+                _add_debiased(work, query, i, j, bias)
 
 
 @inline
-def sampled_pairs(
-    work: Array,
-    ranks: Array,
-    keys: Array,
-    ideal: Array,
-    begin: int,
-    pairing: Pairing,
-    gain_cap: float32,
-    by_gap: bool,
-    bias: Bias,
-    key: uint64,
-) -> None:
+def sampled_pairs(work: Array, query: Query, pairing: Pairing, bias: PositionBias) -> None:
     """Pair each row with random rows of other labels."""
+    keys, ideal, ranks, begin, _, _, key = query
     for rank in range(keys.size):
         ranks[row_of(keys[rank])] = rank
     place = 0
@@ -224,11 +197,11 @@ def sampled_pairs(
             past += 1
         for member in range(place, past if past - place < ideal.size else place):
             row = row_of(ideal[member])
-            own, row_key = ranks[row], _mix(key, uint64(begin) + row)
-            for sample in range(pairing.quota):
+            rank, row_key = ranks[row], _mix(key, uint64(begin) + row)
+            for sample in range(pairing.pair_limit):
                 other = _partner(ranks, ideal, place, past, _mix(row_key, uint64(sample)))
-                i, j = min(own, other), max(own, other)
-                _add_debiased(work, keys, begin, i, j, gain_cap, by_gap, bias)
+                i, j = min(rank, other), max(rank, other)
+                _add_debiased(work, query, i, j, bias)
         place = past
 
 
@@ -257,7 +230,7 @@ def _lay_out(
         else:
             work[EARLY, rank] = by_rank[rank] * scale if measure == NDCG else 1.0
             work[LATE, rank] = by_rank[rank] * scale if measure == NDCG else 0.0
-    for sums in range(GRADIENT, PUSH + 1):
+    for sums in range(GRADIENT, LAMBDA_SUM + 1):
         for rank in range(keys.size):
             work[sums, rank] = 0
     return finite
@@ -268,7 +241,7 @@ def fill_queries(
     keys: Array,
     queries: Queries,
     pairing: Pairing,
-    bias: Bias,
+    bias: PositionBias,
     key: uint64,
     work: Array,
     ranks: Array,
@@ -291,16 +264,16 @@ def fill_queries(
         scale, measure = queries.scales[query], pairing.measure
         finite = _lay_out(work, order, scores[begin:end], gains, queries.discounts, scale, measure)
         by_gap = pairing.by_score_gap and work[SCORE, 0] != work[SCORE, end - begin - 1]
-        formula(work, ranks, order, ideal, begin, pairing, gain_cap, by_gap, bias, key)
+        formula(work, Query(order, ideal, ranks, begin, gain_cap, by_gap, key), pairing, bias)
 
         factor = queries.weights[query] if finite else np.nan
         if pairing.normalize and pairing.sampled:
-            factor /= pairing.quota
+            factor /= pairing.pair_limit
         elif pairing.normalize:
-            push = 0.0
-            for rank in range(min(pairing.quota, order.size)):
-                push += 2.0 * work[PUSH, rank]
-            factor *= log1p64(push) / (_LN2 * push) if push > 0 else 1.0
+            lambda_sum = 0.0
+            for rank in range(min(pairing.pair_limit, order.size)):
+                lambda_sum += 2.0 * work[LAMBDA_SUM, rank]
+            factor *= log1p64(lambda_sum) / (_LN2 * lambda_sum) if lambda_sum > 0 else 1.0
         pairs = out[2 * begin : 2 * end]
         for rank in range(order.size):
             cell = uint64(2) * row_of(order[rank])

@@ -17,7 +17,7 @@ from gradwood.runtime.threads import run_over_range
 #: Values that a vectorised kernel gets through in about 100 µs.
 GRAIN = 1 << 17
 #: A logistic base score is kept this far from 0 and 1.
-MIN_CHANCE = 1e-6
+MIN_PROBABILITY = 1e-6
 
 
 class Link(NamedTuple):
@@ -51,7 +51,9 @@ def _logit(score: Array) -> Array:
     if not ((score >= 0) & (score <= 1)).all():
         raise GradwoodError(f"base_score must be from 0 to 1 for a logistic loss, not {score}.")
     # In float32, as other readers of the model file do: near 1 the rounding shows in the margin.
-    return -logarithms(ONE / np.clip(score, float32(MIN_CHANCE), float32(1 - MIN_CHANCE)) - ONE)
+    return -logarithms(
+        ONE / np.clip(score, float32(MIN_PROBABILITY), float32(1 - MIN_PROBABILITY)) - ONE
+    )
 
 
 def _log(score: Array) -> Array:

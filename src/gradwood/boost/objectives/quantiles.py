@@ -1,19 +1,18 @@
 """Medians, quantiles and expectiles."""
 
 import math
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from gradwood.boost.objectives import formulas
-from gradwood.boost.objectives.base import Objective, file_number
+from gradwood.boost.objectives.base import Objective, in_block
 from gradwood.boost.objectives.links import LOGIT, Link
-from gradwood.boost.objectives.pointwise import FINITE, Loss, Pointwise
+from gradwood.boost.objectives.pointwise import FINITE, Pointwise
+from gradwood.boost.param_types import PROBABILITY, Parameter, numbers
 from gradwood.metrics import Labels
 from gradwood.metrics.labels import one_target
 from gradwood.metrics.pointwise import typical_errors
-from gradwood.metrics.settings import Parameters, levels
+from gradwood.metrics.settings import levels
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.exp_log import softplus64
@@ -27,9 +26,6 @@ _INFINITY_BITS = 0x7F800000
 class AbsoluteError(Pointwise):
     """The absolute error, smoothed over a width that shrinks with the residuals."""
 
-    def __init__(self, name: str, parameters: Parameters) -> None:
-        super().__init__(name, parameters, Loss(formulas.absolute_error, "mae"))
-
     def _settings(self, margin: Array, labels: Labels, threads: int) -> Array:
         return np.array([(0, size) for size in typical_errors(margin, labels, threads)], np.float32)
 
@@ -38,14 +34,11 @@ class AbsoluteError(Pointwise):
         return means + self._newton_step(labels, means)
 
 
-class _Levels(Objective):
+class _MultiLevel(Objective):
     """One output for each level of a single target."""
 
-    task = "regression"
-
-    def _read_levels(self, name: str, parameters: Parameters, kind: str) -> None:
-        self.name, self.default_metric = name, kind
-        self._alphas = levels(parameters, f"{kind}_alpha")
+    def _prepare(self) -> None:
+        self._alphas = levels(self.values, f"{self.default_metric}_alpha")
         self._ascending = bool((np.diff(self._alphas) >= 0).all())
 
     def n_outputs(self, n_targets: int) -> int:
@@ -57,17 +50,13 @@ class _Levels(Objective):
         one_target(labels, self.name)
         labels.derive(FINITE.check, self.name)
 
-    def saved_state(self) -> dict[str, Any]:
-        kind, listed = self.default_metric, ",".join(map(file_number, self._alphas))
-        return {f"{kind}_loss_param": {f"{kind}_alpha": f"[{listed}]"}}
 
-
-class QuantileError(_Levels, Pointwise):
+class QuantileError(_MultiLevel, Pointwise):
     """The pinball loss, smoothed. Each row's predictions are sorted, so they never cross."""
 
-    def __init__(self, name: str, parameters: Parameters) -> None:
-        super().__init__(name, parameters, Loss(formulas.quantile_error, "quantile"))
-        self._read_levels(name, parameters, "quantile")
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._positive_weight = np.float32(1)
         self.quantiles = tuple(float(str(level)) for level in self._alphas)
 
     def _settings(self, margin: Array, labels: Labels, threads: int) -> Array:
@@ -79,35 +68,37 @@ class QuantileError(_Levels, Pointwise):
         if not labels.weighted:  # as np.quantile's method "weibull"
             places = np.clip(alphas * (labels.all_rows + 1), 1, labels.all_rows)
             ends = np.stack([np.floor(places), np.ceil(places)])
-            below, above = _reaching(ends, np.sort(values), None, labels.workers)
+            below, above = _order_statistics(ends, np.sort(values), None, labels.workers)
             return below + (above - below) * (places - ends[0])
         order, shift = np.argsort(values), 52 - math.frexp(labels.total_weight)[1]
         units = np.rint(np.ldexp(labels.row_weights[order], shift)).astype(np.int64)
-        reached = np.append(0, units.cumsum())
-        goals = np.maximum(alphas * sum(labels.workers.gather(int(reached[-1]))), 1)
-        return _reaching(goals, values[order], reached, labels.workers)
+        cumulative = np.append(0, units.cumsum())
+        ranks = np.maximum(alphas * sum(labels.workers.gather(int(cumulative[-1]))), 1)
+        return _order_statistics(ranks, values[order], cumulative, labels.workers)
 
     def transform(self, margin: Array, threads: int = 1) -> Array:
         return np.sort(margin, axis=1) if self._ascending and len(self._alphas) > 1 else margin
 
 
-def _reaching(goals: Array, ascending: Array, reached: Array | None, workers: Workers) -> Array:
-    """Return the least label at which the count of all workers' rows reaches each goal.
+def _order_statistics(
+    ranks: Array, ascending: Array, cumulative: Array | None, workers: Workers
+) -> Array:
+    """Return the smallest label at which the count of all workers' rows reaches each rank.
 
-    With `reached`, the first i rows here count as reached[i]. Halving the range of float32 takes
-    32 small sums, where sorting would need every label in one place.
+    With `cumulative`, the first i rows here count as cumulative[i]. Halving the range of float32
+    takes 32 small sums, where sorting would need every label in one place.
     """
 
     def value_of(keys: Array) -> Array:
         return np.copysign(np.abs(keys).astype(np.int32).view(np.float32), keys).astype(np.float32)
 
-    low, high = np.full(goals.shape, -_INFINITY_BITS), np.full(goals.shape, _INFINITY_BITS)
+    low, high = np.full(ranks.shape, -_INFINITY_BITS), np.full(ranks.shape, _INFINITY_BITS)
     for _ in range(32):
         middle = (low + high) >> 1
         rows = ascending.searchsorted(value_of(middle), "right")
-        counts = rows if reached is None else reached[rows]
+        counts = rows if cumulative is None else cumulative[rows]
         workers.add_up(counts)
-        low, high = np.where(counts >= goals, (low, middle), (middle, high))
+        low, high = np.where(counts >= ranks, (low, middle), (middle, high))
     return value_of(high).astype(np.float64)
 
 
@@ -124,13 +115,16 @@ def _gap_margins(gaps: Array) -> Array:
 _GAP = Link(_gap, _gap_margins)
 
 
-class ExpectileError(_Levels):
+class ExpectileError(_MultiLevel):
     """The first margin is the lowest expectile; each other one sets the gap up to the next."""
 
+    task = "regression"
+    default_metric = "expectile"
     link_name = None
-
-    def __init__(self, name: str, parameters: Parameters) -> None:
-        self._read_levels(name, parameters, "expectile")
+    parameters = in_block(
+        "expectile_loss_param",
+        Parameter("expectile_alpha", None, numbers(PROBABILITY), "The expectiles to predict."),
+    )
 
     def transform(self, margin: Array, threads: int = 1) -> Array:
         if margin.shape[1] == 1:
@@ -145,7 +139,7 @@ class ExpectileError(_Levels):
         scores = super().to_margin(base_score)
         return np.concatenate([scores[:1], _GAP.backward(np.diff(scores))])
 
-    def _tilts(self, errors: Array, k: int) -> Array:
+    def _side_weights(self, errors: Array, k: int) -> Array:
         return np.where(errors >= 0, 1 - self._alphas[k], self._alphas[k])
 
     def _fill(
@@ -153,21 +147,21 @@ class ExpectileError(_Levels):
     ) -> None:
         """A margin moves its own prediction and all above it, so their terms add up."""
         weights = labels.row_weights if labels.row_weights.size else np.float32(1)
-        pull, stiffness = np.zeros((2, labels.n_rows), np.float32)
+        gradient, hessian = np.zeros((2, labels.n_rows), np.float32)
         with np.errstate(invalid="ignore", over="ignore"):
             errors = self.transform(margin.T, threads).T - labels.columns
             for k in reversed(range(len(margin))):
-                tilts = self._tilts(errors[k], k) * weights
-                pull += tilts * errors[k]
-                stiffness += tilts
+                sides = self._side_weights(errors[k], k) * weights
+                gradient += sides * errors[k]
+                hessian += sides
                 slope = LOGIT.apply(margin[k], threads) if k else np.float32(1)
-                np.multiply(pull, slope, out=out[k, 0::2])
-                np.multiply(stiffness, slope * slope, out=out[k, 1::2])
+                np.multiply(gradient, slope, out=out[k, 0::2])
+                np.multiply(hessian, slope * slope, out=out[k, 1::2])
 
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
         mean = labels.mean(labels.columns[0])
         errors, scores = np.float32(mean) - labels.columns[0], []
         for k in range(len(self._alphas)):
-            tilts = self._tilts(errors, k)
-            scores.append(mean - labels.mean(tilts * errors) / max(labels.mean(tilts), 1e-16))
+            sides = self._side_weights(errors, k)
+            scores.append(mean - labels.mean(sides * errors) / max(labels.mean(sides), 1e-16))
         return np.maximum.accumulate(scores)

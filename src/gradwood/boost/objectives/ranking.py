@@ -7,8 +7,9 @@ import numpy as np
 import numpy.typing as npt
 
 from gradwood.boost.objectives import lambdamart
-from gradwood.boost.objectives.base import Objective, file_number
-from gradwood.boost.objectives.lambdamart import MAP, NDCG, PAIRWISE, Bias, Pairing, Queries
+from gradwood.boost.objectives.base import Objective, in_block
+from gradwood.boost.objectives.lambdamart import MAP, NDCG, PAIRWISE, Pairing, PositionBias, Queries
+from gradwood.boost.param_types import FLAG, NON_NEGATIVE, Parameter, choice, integer
 from gradwood.metrics import Labels
 from gradwood.metrics.labels import one_target
 from gradwood.metrics.order import ideal_keys, longest_query, over_sorted_queries
@@ -21,7 +22,6 @@ from gradwood.metrics.ranking import (
     ideal_gains,
     total_query_weight,
 )
-from gradwood.metrics.settings import Parameters, choice, flag, number, positive
 from gradwood.metrics.sums import sums_by
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.counter_rng import skipping
@@ -29,7 +29,23 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels.templates import specialise
 
 _MEASURES = {"rank:ndcg": NDCG, "rank:map": MAP, "rank:pairwise": PAIRWISE}
-_NO_BIAS = Bias(np.empty((2, 0), np.float32), np.empty((2, 0)))
+_NO_BIAS = PositionBias(np.empty((2, 0), np.float32), np.empty((2, 0)))
+
+# fmt: off
+_PARAMETERS = in_block(
+    "lambdarank_param",
+    Parameter("lambdarank_pair_method", "topk", choice("topk", "mean"),
+              "Pair the top rows with all others, or sample pairs for each row."),
+    Parameter("lambdarank_num_pair_per_sample", None, integer(1, 2**32 - 1),
+              "The top rows (32 if unset), or the pairs for each row (1 if unset)."),
+    Parameter("lambdarank_normalization", True, FLAG, "Even out the queries' gradients."),
+    Parameter("lambdarank_score_normalization", True, FLAG,
+              "Divide a pair's gradient by the gap between its scores."),
+    Parameter("lambdarank_unbiased", False, FLAG, "Correct clicks for their position."),
+    Parameter("lambdarank_bias_norm", 1.0, NON_NEGATIVE, "Damps the estimate of position bias."),
+    Parameter("ndcg_exp_gain", True, FLAG, "Gain is 2^label - 1 rather than the label."),
+)
+# fmt: on
 
 
 def _queries(labels: Labels, name: str, pairing: Pairing, exponential: bool) -> Queries:
@@ -37,7 +53,7 @@ def _queries(labels: Labels, name: str, pairing: Pairing, exponential: bool) -> 
     if pairing.measure == NDCG:
         gains = labels.derive(graded_gains, exponential, name)
         best = ideal_gains(
-            labels, exponential, ALL_ROWS if pairing.sampled else pairing.quota, name
+            labels, exponential, ALL_ROWS if pairing.sampled else pairing.pair_limit, name
         )
     elif pairing.measure == MAP:
         gains = binary_gains(labels, name)
@@ -62,7 +78,7 @@ def _positions(labels: Labels) -> Array:
     return np.arange(labels.n_rows) - np.repeat(bounds[:-1], np.diff(bounds))
 
 
-def _longest_anywhere(labels: Labels) -> int:
+def _longest_on_any_worker(labels: Labels) -> int:
     return max(labels.workers.gather(labels.derive(longest_query)))
 
 
@@ -70,32 +86,24 @@ class LambdaRank(Objective):
     """LambdaMART: a logistic loss on pairs, weighted by what swapping them does to a measure."""
 
     task = "ranking"
+    parameters = _PARAMETERS
 
-    def __init__(self, name: str, parameters: Parameters) -> None:
-        self.name = name
-        self._method = choice(parameters, "lambdarank_pair_method", ("topk", "mean"))
-        sampled = self._method == "mean"
+    def _prepare(self) -> None:
+        values, measure = self.values, _MEASURES[self.name]
+        sampled = values["lambdarank_pair_method"] == "mean"
         # Model files say "not set" with the largest count.
-        self._given_count = int(positive(parameters, "lambdarank_num_pair_per_sample", ALL_ROWS))
-        default_count = 1 if sampled else TOP_ROWS
-        self._pairing = Pairing(
-            _MEASURES[name],
-            sampled,
-            max(self._given_count, 1) if self._given_count < ALL_ROWS else default_count,
-            flag(parameters, "lambdarank_normalization", True),
-            flag(parameters, "lambdarank_score_normalization", True),
-        )
-        self._exponential = flag(parameters, "ndcg_exp_gain", True)
-        self._unbiased = flag(parameters, "lambdarank_unbiased", False)
-        self._bias_norm = number(parameters, "lambdarank_bias_norm", 1)
-        if self._bias_norm < 0:
-            raise GradwoodError(f"lambdarank_bias_norm must be 0 or more, not {self._bias_norm:g}.")
-        self._chances = _NO_BIAS.chances
-        metric = "map" if name == "rank:map" else "ndcg"
-        self.default_metric = metric if sampled else f"{metric}@{self._pairing.quota}"
+        count = values["lambdarank_num_pair_per_sample"] or ALL_ROWS
+        values["lambdarank_num_pair_per_sample"] = count
+        pair_limit = count if count < ALL_ROWS else 1 if sampled else TOP_ROWS
+        normalize = values["lambdarank_normalization"], values["lambdarank_score_normalization"]
+        self._pairing = Pairing(measure, sampled, pair_limit, *normalize)
+        self._unbiased = values["lambdarank_unbiased"]
+        self._propensities = _NO_BIAS.propensities
+        metric = "map" if measure == MAP else "ndcg"
+        self.default_metric = metric if sampled else f"{metric}@{pair_limit}"
 
     def _queries(self, labels: Labels) -> Queries:
-        return labels.derive(_queries, self.name, self._pairing, self._exponential)
+        return labels.derive(_queries, self.name, self._pairing, self.values["ndcg_exp_gain"])
 
     def check(self, labels: Labels) -> None:
         self._queries(labels)
@@ -125,41 +133,29 @@ class LambdaRank(Objective):
         if self._unbiased:
             self._learn_bias(bias, labels)
 
-    def _bias(self, labels: Labels) -> Bias:
-        tracked = TOP_ROWS if self._pairing.sampled else self._pairing.quota
-        chances = np.ones((2, min(tracked, labels.derive(_longest_anywhere))), np.float32)
-        known = self._chances[:, : chances.shape[1]]
-        chances[:, : known.shape[1]] = known
-        return Bias(chances, np.zeros((2, labels.n_rows)))
+    def _bias(self, labels: Labels) -> PositionBias:
+        tracked = TOP_ROWS if self._pairing.sampled else self._pairing.pair_limit
+        propensities = np.ones((2, min(tracked, labels.derive(_longest_on_any_worker))), np.float32)
+        known = self._propensities[:, : propensities.shape[1]]
+        propensities[:, : known.shape[1]] = known
+        return PositionBias(propensities, np.zeros((2, labels.n_rows)))
 
-    def _learn_bias(self, bias: Bias, labels: Labels) -> None:
-        """Set each position's chance from its loss against the first's (Unbiased LambdaMART)."""
-        power = 1 / (1 + self._bias_norm)
-        positions, longest = labels.derive(_positions), labels.derive(_longest_anywhere)
-        for chances, costs in zip(bias.chances, bias.costs, strict=True):
-            totals = sums_by(positions, costs, longest, labels.workers)[: chances.size]
+    def _learn_bias(self, bias: PositionBias, labels: Labels) -> None:
+        """Set each position's propensity from its loss over the first's (Unbiased LambdaMART)."""
+        power = 1 / (1 + self.values["lambdarank_bias_norm"])
+        positions, longest = labels.derive(_positions), labels.derive(_longest_on_any_worker)
+        for propensities, costs in zip(bias.propensities, bias.costs, strict=True):
+            totals = sums_by(positions, costs, longest, labels.workers)[: propensities.size]
             if totals[0] >= 1e-16 and np.isfinite(totals).all():
-                chances[:] = (totals / totals[0]) ** power
-        self._chances = bias.chances
+                propensities[:] = (totals / totals[0]) ** power
+        self._propensities = bias.propensities
 
     def saved_state(self) -> dict[str, Any]:
-        block = {
-            "lambdarank_bias_norm": file_number(self._bias_norm),
-            "lambdarank_normalization": str(int(self._pairing.normalize)),
-            "lambdarank_num_pair_per_sample": str(self._given_count),
-            "lambdarank_pair_method": self._method,
-            "lambdarank_score_normalization": str(int(self._pairing.by_score_gap)),
-            "lambdarank_unbiased": str(int(self._unbiased)),
-            "ndcg_exp_gain": str(int(self._exponential)),
-        }
-        learned = dict(zip(("ti+", "tj-"), self._chances.tolist(), strict=True))
-        return {"lambdarank_param": block, **(learned if self._unbiased else {})}
+        learned = dict(zip(("ti+", "tj-"), self._propensities.tolist(), strict=True))
+        return super().saved_state() | (learned if self._unbiased else {})
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        try:
-            chances = np.array([saved.get("ti+", []), saved.get("tj-", [])], np.float32)
-        except (TypeError, ValueError):
-            chances = np.empty(0, np.float32)
-        if chances.ndim != 2 or not np.isfinite(chances).all():
+        rows = [saved.get("ti+", []), saved.get("tj-", [])]
+        if len(rows[0]) != len(rows[1]) or not np.isfinite(rows).all():
             raise GradwoodError("The model's ti+ and tj- must be equally long lists of numbers.")
-        self._chances = chances
+        self._propensities = np.array(rows, np.float32)

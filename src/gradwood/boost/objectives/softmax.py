@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from gradwood.boost.objectives.base import Objective
+from gradwood.boost.objectives.base import Objective, in_block
 from gradwood.boost.objectives.formulas import softmax
 from gradwood.boost.objectives.links import GRAIN, logarithms
+from gradwood.boost.param_types import Parameter, integer
 from gradwood.metrics import Labels
 from gradwood.metrics.labels import class_numbers
-from gradwood.metrics.settings import Parameters, number
 from gradwood.metrics.sums import sums_by
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.errors import GradwoodError
@@ -18,8 +18,10 @@ from gradwood.runtime.kernels.exp_log import ONE, ZERO, exp32
 from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
 
-# Rows taken together: every loop runs along them, and so vectorises whatever the classes number.
+# Rows taken together: every loop runs along them, so it vectorises for any number of classes.
 _STRIP = 256
+
+NUM_CLASS = Parameter("num_class", 0, integer(0, 2**20), "The number of classes, for `multi:*`.")
 
 
 @inline
@@ -53,11 +55,11 @@ def _fill_rows(
     for begin in range(start, stop, _STRIP):
         end = min(begin + _STRIP, stop)
         _exponentiate(margin, begin, end, scratch)
-        truth, row_weights = classes[begin:end], weights[begin:end]
+        labels, row_weights = classes[begin:end], weights[begin:end]
         for k in range(len(margin)):
             powers, pairs = scratch[k], out[k, 2 * begin : 2 * end]
-            for i in range(truth.size):
-                gradient, hessian = softmax(powers[i] / total[i], truth[i] == np.int32(k))
+            for i in range(labels.size):
+                gradient, hessian = softmax(powers[i] / total[i], labels[i] == np.int32(k))
                 weight = row_weights[i] if row_weights.size else ONE
                 pairs[np.uint64(2 * i)] = gradient * weight
                 pairs[np.uint64(2 * i + 1)] = hessian * weight
@@ -94,12 +96,12 @@ class Softprob(Objective):
     task = "multiclass"
     default_metric = "mlogloss"
     link_name = "softmax"
+    parameters = in_block("softmax_multiclass_param", NUM_CLASS)
 
-    def __init__(self, name: str, parameters: Parameters) -> None:
-        self.name = name
-        self._n_classes = int(number(parameters, "num_class", 0))
+    def _prepare(self) -> None:
+        self._n_classes: int = self.values["num_class"]
         if self._n_classes < 1:
-            raise GradwoodError(f"{name} needs num_class. Set it to the number of classes.")
+            raise GradwoodError(f"{self.name} needs num_class. Set it to the number of classes.")
 
     def n_outputs(self, n_targets: int) -> int:
         return self._n_classes
@@ -129,9 +131,6 @@ class Softprob(Objective):
 
     def transform(self, margin: Array, threads: int = 1) -> Array:
         return np.ascontiguousarray(self.transform_for_metrics(margin, threads))
-
-    def saved_state(self) -> dict[str, Any]:
-        return {"softmax_multiclass_param": {"num_class": str(self._n_classes)}}
 
 
 class Softmax(Softprob):

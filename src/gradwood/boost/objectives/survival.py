@@ -1,15 +1,13 @@
 """Survival: Cox's proportional hazards, and accelerated failure time."""
 
-from typing import Any
-
 import numpy as np
 import numpy.typing as npt
 
-from gradwood.boost.objectives.base import Objective, file_number
+from gradwood.boost.objectives.base import Objective, in_block
 from gradwood.boost.objectives.links import LOG
+from gradwood.boost.param_types import POSITIVE, Parameter, choice
 from gradwood.metrics import Labels
 from gradwood.metrics.aft_distributions import chosen_distribution, interval_loss
-from gradwood.metrics.settings import Parameters
 from gradwood.metrics.survival import log_intervals, timeline
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.kernels.exp_log import exp64
@@ -17,9 +15,15 @@ from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.kernels.templates import formula, specialise
 from gradwood.runtime.threads import run_over_range
 
-_STEEPEST = 15.0
-_FLATTEST = 1e-16
+_MAX_DERIVATIVE = 15.0
+_MIN_HESSIAN = 1e-16
 _GRAIN = 4096
+
+_NOISE = choice("normal", "logistic", "extreme")
+_DISTRIBUTION = Parameter(
+    "aft_loss_distribution", "normal", _NOISE, "The noise in log survival time."
+)
+_SCALE = Parameter("aft_loss_distribution_scale", 1.0, POSITIVE, "The scale of that noise.")
 
 
 @kernel
@@ -66,9 +70,6 @@ class Cox(Objective):
     default_metric = "cox-nloglik"
     link = LOG
 
-    def __init__(self, name: str, parameters: Parameters) -> None:
-        self.name = name
-
     def check(self, labels: Labels) -> None:
         labels.derive(timeline, self.name)
 
@@ -93,13 +94,13 @@ def _fill_intervals(
         margin, lower, upper = margins[row], bounds[0, row], bounds[1, row]
         at_lower = formula((lower - margin) / scale)
         if lower == upper:
-            _, slope, bend = at_lower[0]
+            _, slope, curvature = at_lower[0]
         elif upper == np.inf:
-            _, slope, bend = at_lower[1]
+            _, slope, curvature = at_lower[1]
         else:
-            _, slope, bend = interval_loss(at_lower, formula((upper - margin) / scale))
-        gradient = min(max(-slope / scale, -_STEEPEST), _STEEPEST)
-        hessian = min(max(bend / (scale * scale), _FLATTEST), _STEEPEST)
+            _, slope, curvature = interval_loss(at_lower, formula((upper - margin) / scale))
+        gradient = min(max(-slope / scale, -_MAX_DERIVATIVE), _MAX_DERIVATIVE)
+        hessian = min(max(curvature / (scale * scale), _MIN_HESSIAN), _MAX_DERIVATIVE)
         weight = weights[row] if weights.size else 1.0
         out[2 * row] = gradient * weight if abs(margin) < np.inf else np.nan
         out[2 * row + 1] = hessian * weight
@@ -111,10 +112,10 @@ class AcceleratedFailure(Objective):
     task = "survival"
     default_metric = "aft-nloglik"
     link = LOG
+    parameters = in_block("aft_loss_param", _DISTRIBUTION, _SCALE)
 
-    def __init__(self, name: str, parameters: Parameters) -> None:
-        self.name = name
-        self._noise, self._distribution, self._scale = chosen_distribution(parameters)
+    def _prepare(self) -> None:
+        _, self._distribution, self._scale = chosen_distribution(self.values)
 
     def check(self, labels: Labels) -> None:
         labels.derive(log_intervals)
@@ -133,11 +134,3 @@ class AcceleratedFailure(Objective):
 
     def transform_for_metrics(self, margin: Array, threads: int = 1) -> Array:
         return margin
-
-    def saved_state(self) -> dict[str, Any]:
-        return {
-            "aft_loss_param": {
-                "aft_loss_distribution": self._noise,
-                "aft_loss_distribution_scale": file_number(self._scale),
-            }
-        }

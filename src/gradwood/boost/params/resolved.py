@@ -28,18 +28,18 @@ LOSS_PARAMETERS = (
     "max_delta_step",
     *(parameter.name for parameter in (*SECTIONS["Objectives"], *SECTIONS["Ranking"])),
 )
-READ_BY_METRICS = (
-    "aft_loss_distribution",
-    "aft_loss_distribution_scale",
-    "expectile_alpha",
-    "huber_slope",
-    "ndcg_exp_gain",
-    "quantile_alpha",
-    "tweedie_variance_power",
-)
+#: For a metric that has parameters, their block in a saved configuration, and their names.
+METRIC_BLOCKS = {
+    "aft-nloglik": ("aft_loss_param", ("aft_loss_distribution", "aft_loss_distribution_scale")),
+    "expectile": ("expectile_loss_param", ("expectile_alpha",)),
+    "mphe": ("pseudo_huber_param", ("huber_slope",)),
+    "ndcg": ("lambdarank_param", ("ndcg_exp_gain",)),
+    "quantile": ("quantile_loss_param", ("quantile_alpha",)),
+}
+READ_BY_METRICS = {"tweedie_variance_power"}.union(*(names for _, names in METRIC_BLOCKS.values()))
 
 
-class Context(NamedTuple):
+class ComputeContext(NamedTuple):
     """Where a learner computes, and the seed of its random draws."""
 
     device: str
@@ -68,19 +68,19 @@ class GivenParameters(NamedTuple):
 
     def without(self, names: Iterable[str]) -> "GivenParameters":
         """Return these with the named ones unset."""
-        gone = {spelling for name in names for spelling in (name, PARAMETERS[name].alias)}
+        removed = {spelling for name in names for spelling in (name, PARAMETERS[name].alias)}
         return GivenParameters(
-            *({name: value for name, value in each.items() if name not in gone} for each in self)
+            *({name: value for name, value in part.items() if name not in removed} for part in self)
         )
 
-    def forgetting(self, model: BoostedModel) -> "GivenParameters":
+    def without_model(self, model: BoostedModel) -> "GivenParameters":
         """Return these without what `for_model` added for a model that is being replaced."""
         added = GivenParameters({}, {}).for_model(model).written
         texts = {name: str(value) for name, value in self.written.items()}
         return self.without(name for name in added if texts.get(name) == str(added[name]))
 
     def for_model(self, model: BoostedModel) -> "GivenParameters":
-        """Return these with what a loaded model says about itself."""
+        """Return these with the parameters that a loaded model implies."""
         body, saved = model.body, model.objective_parameters
         implied = {name: text for name, text in saved.items() if name in LOSS_PARAMETERS}
         implied |= {"booster": body.booster, "objective": model.objective}
@@ -99,7 +99,9 @@ class Configuration:
 
     def __init__(self, parsed: Mapping[str, Any], previous: "Configuration | None" = None) -> None:
         values = self.values = with_defaults(parsed)
-        self.context = Context(values["device"], thread_count(values["nthread"]), values["seed"])
+        self.context = ComputeContext(
+            values["device"], thread_count(values["nthread"]), values["seed"]
+        )
         self.threads = self.context.threads
         self.linear = values["booster"] == "gblinear"
         self.on_gpu = values["device"] != "cpu"
@@ -107,7 +109,7 @@ class Configuration:
             name = "booster='gblinear'" if self.linear else "process_type='update'"
             raise GradwoodError(f"{name} does not run on a GPU. Set device='cpu'.")
         self.drops = not self.linear and (values["rate_drop"] > 0 or values["one_drop"])
-        self._agreed_by: Workers | None = None
+        self._checked_with: Workers | None = None
 
         self._loss = [values.get(name) for name in LOSS_PARAMETERS]
         self._metric_names = values["eval_metric"], values["disable_default_eval_metric"]
@@ -129,7 +131,7 @@ class Configuration:
 
     def require_agreement(self, workers: Workers) -> None:
         """Raise on every worker unless all can train with these parameters, and have them."""
-        if workers.size == 1 or workers is self._agreed_by:
+        if workers.size == 1 or workers is self._checked_with:
             return
         first, *others = workers.gather(as_texts(self.values))
         for rank, other in enumerate(others, 1):
@@ -142,17 +144,16 @@ class Configuration:
             raise GradwoodError(
                 "booster='gblinear' does not train on several workers. Use trees, or one process."
             )
-        self._agreed_by = workers
+        self._checked_with = workers
 
     @property
     def max_delta_step(self) -> float:
-        return self.values.get("max_delta_step", self.objective.default_max_delta_step)
+        return self.values.get("max_delta_step", self.objective.values.get("max_delta_step", 0.0))
 
     def unused_parameters(self) -> list[str]:
         """Return those that differ from their default, and that nothing in this model reads."""
         values = self.values
-        blocks = [each for each in self.objective.saved_state().values() if type(each) is dict]
-        read = {"eta", "lambda", "alpha", "updater", *(name for block in blocks for name in block)}
+        read = {"eta", "lambda", "alpha", "updater", *self.objective.values}
         if values["eval_metric"]:
             read.update(READ_BY_METRICS)
         others = ("Trees", "Dropout") if self.linear else ("Linear model",)

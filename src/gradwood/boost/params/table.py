@@ -1,20 +1,21 @@
 """The table of parameters. Validation, the saved configuration and the docs all read it."""
 
 import reprlib
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from gradwood.boost.objectives.softmax import NUM_CLASS
+from gradwood.boost.objectives.table import OBJECTIVES
 from gradwood.boost.param_types import (
     DIRECTIONS,
     FEATURE_GROUPS,
     FLAG,
     NAME,
     NAMES,
-    ParameterType,
-    as_text,
+    NON_NEGATIVE,
+    PROBABILITY,
+    Parameter,
     choice,
     integer,
     number,
@@ -26,23 +27,18 @@ from gradwood.runtime.errors import GradwoodError, suggest
 Arguments = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
-class Parameter(NamedTuple):
-    """One row of the table. A default of None depends on the data or the objective."""
-
-    name: str
-    default: Any
-    kind: ParameterType
-    meaning: str
-    alias: str | None = None
-
-
 _DEVICES = ("cpu", "cuda", "cuda:0", "gpu", "gpu:0")
 _DEVICE = NAME._replace(allowed="`cpu` or `cuda`")
-_AMOUNT = number(0)
-_POSITIVE = number(0, above=True)
-_SHARE = number(0, 1, above=True)
-_CHANCE = number(0, 1)
-_NO_EFFECT = "Tunes XGBoost's own implementation; accepted, and has no effect."
+_FRACTION = number(0, 1, above=True)
+_NO_EFFECT = "Tunes XGBoost's implementation; accepted, and has no effect."
+
+
+def _declared(ranking: bool) -> tuple[Parameter, ...]:
+    """Return the objectives' parameters, but for the two that other sections list."""
+    chosen = [each for each in OBJECTIVES.values() if (each.task == "ranking") == ranking]
+    by_name = {p.name: p for each in chosen for block in each.parameters.values() for p in block}
+    return tuple(p for p in by_name.values() if p.name not in ("num_class", "max_delta_step"))
+
 
 # fmt: off
 SECTIONS: dict[str, tuple[Parameter, ...]] = {
@@ -52,14 +48,14 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("objective", "reg:squarederror", NAME,
                   "The loss to minimise. Its default is `multi:softmax` if `num_class` is set."),
         Parameter("eval_metric", (), NAMES,
-                  "Metrics for evaluation sets. If unset, the objective's own."),
+                  "Metrics for evaluation sets. If unset, the objective's default."),
         Parameter("disable_default_eval_metric", False, FLAG,
-                  "Leave out the objective's own metric."),
+                  "Leave out the objective's default metric."),
         Parameter("base_score", None, numbers(number()),
                   "The prediction before any round. If unset, estimated from the labels."),
         Parameter("boost_from_average", True, FLAG,
                   "If false, an unset `base_score` is 0.5 rather than estimated."),
-        Parameter("num_class", 0, integer(0, 2**20), "The number of classes, for `multi:*`."),
+        NUM_CLASS,
         Parameter("num_target", 1, integer(1, 2**20),
                   "The number of outputs of a custom objective, if the labels don't show it."),
         Parameter("seed", 0, integer(), "The seed of all sampling.", "random_state"),
@@ -70,33 +66,36 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("validate_parameters", True, FLAG, "Warn of unknown parameter names."),
     ),
     "Trees": (
-        Parameter("eta", 0.3, _AMOUNT,
+        Parameter("eta", 0.3, NON_NEGATIVE,
                   "The learning rate. Its default is 0.5 for `gblinear`.", "learning_rate"),
-        Parameter("gamma", 0.0, _AMOUNT, "The least gain that a split needs.", "min_split_loss"),
-        Parameter("lambda", 1.0, _AMOUNT,
+        Parameter("gamma", 0.0, NON_NEGATIVE,
+                  "The minimum gain that a split needs.", "min_split_loss"),
+        Parameter("lambda", 1.0, NON_NEGATIVE,
                   "The L2 penalty on weights. Its default is 0 for `gblinear`.", "reg_lambda"),
-        Parameter("alpha", 0.0, _AMOUNT, "The L1 penalty on weights.", "reg_alpha"),
+        Parameter("alpha", 0.0, NON_NEGATIVE, "The L1 penalty on weights.", "reg_alpha"),
         Parameter("max_depth", 6, integer(0), "The depth of a tree; 0 means no limit."),
         Parameter("max_leaves", 0, integer(0), "The leaves of a tree; 0 means no limit."),
         Parameter("grow_policy", "depthwise", choice("depthwise", "lossguide"),
                   "Grow a level at a time, or always at the leaf that gains most."),
-        Parameter("min_child_weight", 1.0, _AMOUNT, "The least sum of hessians in a child."),
-        Parameter("max_delta_step", None, _AMOUNT,
+        Parameter("min_child_weight", 1.0, NON_NEGATIVE, "The minimum sum of hessians in a child."),
+        Parameter("max_delta_step", None, NON_NEGATIVE,
                   "The largest leaf weight; 0 means no limit. If unset, 0.7 for `count:poisson` "
                   "and otherwise 0."),
-        Parameter("subsample", 1.0, _SHARE, "The share of rows that each tree sees."),
+        Parameter("subsample", 1.0, _FRACTION, "The fraction of rows that each tree sees."),
         Parameter("sampling_method", "uniform", choice("uniform", "gradient_based"),
                   "Sample rows evenly, or in proportion to the size of their gradients."),
-        Parameter("colsample_bytree", 1.0, _SHARE, "The share of features for each tree."),
-        Parameter("colsample_bylevel", 1.0, _SHARE, "The share of a tree's features per level."),
-        Parameter("colsample_bynode", 1.0, _SHARE, "The share of a level's features per node."),
-        Parameter("max_bin", 256, integer(2), "The most bins for a numeric feature."),
+        Parameter("colsample_bytree", 1.0, _FRACTION, "The fraction of features for each tree."),
+        Parameter("colsample_bylevel", 1.0, _FRACTION,
+                  "The fraction of a tree's features per level."),
+        Parameter("colsample_bynode", 1.0, _FRACTION,
+                  "The fraction of a level's features per node."),
+        Parameter("max_bin", 256, integer(2), "The maximum number of bins for a numeric feature."),
         Parameter("max_thresholds", 0, integer(0),
                   "A node tries only this many thresholds of each numeric feature, evenly spaced "
                   "from a random start, which smooths the model; 0 tries all. XGBoost lacks it."),
         Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
                   "All four run on the histogram grower. `exact` then moves each threshold halfway "
-                  "between the values that it parts."),
+                  "between the values that it separates."),
         Parameter("num_parallel_tree", 1, integer(1),
                   "Trees for each output in each round, which share the learning rate."),
         Parameter("monotone_constraints", (), DIRECTIONS,
@@ -121,9 +120,10 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
                   "The side that missing values take is always learned."),
     ),
     "Dropout": (
-        Parameter("rate_drop", 0.0, _CHANCE, "The chance that a tree is dropped for a round."),
+        Parameter("rate_drop", 0.0, PROBABILITY,
+                  "The probability that a tree is dropped for a round."),
         Parameter("one_drop", False, FLAG, "Always drop at least one tree."),
-        Parameter("skip_drop", 0.0, _CHANCE, "The chance that a round drops nothing."),
+        Parameter("skip_drop", 0.0, PROBABILITY, "The probability that a round drops nothing."),
         Parameter("sample_type", "uniform", choice("uniform", "weighted"),
                   "Drop trees evenly, or in proportion to their weights."),
         Parameter("normalize_type", "tree", choice("tree", "forest"),
@@ -135,37 +135,16 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
                   "The order in which weights are updated."),
         Parameter("top_k", 0, integer(0),
                   "Features per round for `greedy` and `thrifty`; 0 is all."),
-        Parameter("tolerance", 0.0, _AMOUNT,
+        Parameter("tolerance", 0.0, NON_NEGATIVE,
                   "Stop updating once no weight moves further than this in a round."),
     ),
-    "Objectives": (
-        Parameter("scale_pos_weight", 1.0, _AMOUNT, "Multiplies the weight of rows labelled 1."),
-        Parameter("huber_slope", 1.0, _POSITIVE, "Where the pseudo-Huber loss turns linear."),
-        Parameter("tweedie_variance_power", 1.5, number(1, 2, below=True),
-                  "Near 1 is Poisson, near 2 is gamma."),
-        Parameter("quantile_alpha", None, numbers(_CHANCE), "The quantiles to predict."),
-        Parameter("expectile_alpha", None, numbers(_CHANCE), "The expectiles to predict."),
-        Parameter("aft_loss_distribution", "normal", choice("normal", "logistic", "extreme"),
-                  "The noise in log survival time."),
-        Parameter("aft_loss_distribution_scale", 1.0, _POSITIVE, "The scale of that noise."),
-    ),
-    "Ranking": (
-        Parameter("lambdarank_pair_method", "topk", choice("topk", "mean"),
-                  "Pair the top rows with all others, or sample pairs for each row."),
-        Parameter("lambdarank_num_pair_per_sample", None, integer(1, 2**32 - 1),
-                  "The top rows (32 if unset), or the pairs for each row (1 if unset)."),
-        Parameter("lambdarank_normalization", True, FLAG, "Even out the queries' gradients."),
-        Parameter("lambdarank_score_normalization", True, FLAG,
-                  "Divide a pair's gradient by the gap between its scores."),
-        Parameter("lambdarank_unbiased", False, FLAG, "Correct clicks for their position."),
-        Parameter("lambdarank_bias_norm", 1.0, _AMOUNT, "Damps the estimate of position bias."),
-        Parameter("ndcg_exp_gain", True, FLAG, "Gain is 2^label - 1 rather than the label."),
-    ),
+    "Objectives": _declared(ranking=False),
+    "Ranking": _declared(ranking=True),
     "Accepted for compatibility": (
         Parameter("seed_per_iteration", False, FLAG,
                   "Random draws always depend on just the seed and the round."),
-        Parameter("sparse_threshold", 0.2, _CHANCE, _NO_EFFECT),
-        Parameter("opt_dense_col", 1.0, _CHANCE, _NO_EFFECT),
+        Parameter("sparse_threshold", 0.2, PROBABILITY, _NO_EFFECT),
+        Parameter("opt_dense_col", 1.0, PROBABILITY, _NO_EFFECT),
         Parameter("max_cached_hist_node", None, integer(), _NO_EFFECT),
         Parameter("debug_synchronize", False, FLAG, _NO_EFFECT),
         Parameter("fail_on_invalid_gpu_id", False, FLAG, _NO_EFFECT),
@@ -245,23 +224,3 @@ def with_defaults(parsed: Mapping[str, Any]) -> dict[str, Any]:
 
 def _unknown(name: str) -> str:
     return f"Unknown parameter {name!r}.{_HINTS.get(name) or suggest(name, PARAMETERS)}"
-
-
-def markdown_tables() -> str:
-    """Return the tables of docs/reference/parameters.md."""
-    lines = []
-    for title, section in SECTIONS.items():
-        lines += [f"## {title}", "", "| Name | Default | Values | Meaning |", "|---|---|---|---|"]
-        for name, default, kind, meaning, alias in section:
-            names = f"`{name}`, `{alias}`" if alias else f"`{name}`"
-            shown = str(default).lower() if kind is FLAG else as_text(default)
-            shown = "unset" if default in (None, ()) else f"`{shown}`"
-            lines.append(f"| {names} | {shown} | {kind.allowed} | {meaning} |")
-        lines.append("")
-    return "\n".join(lines)
-
-
-if __name__ == "__main__":  # rewrite the tables of the page that is named, keeping its opening
-    page = Path(sys.argv[1])
-    opening = page.read_text("utf-8").partition("## General")[0]
-    page.write_text(opening + markdown_tables(), "utf-8")

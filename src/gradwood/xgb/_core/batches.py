@@ -26,7 +26,7 @@ class DataIter(ABC):
     """A source of batches for any kind of DMatrix. It must give the same ones at every pass.
 
     With `cache_prefix`, what the matrix keeps is in temporary files beside that path.
-    The other arguments tune XGBoost's own cache, and have no effect.
+    The other arguments tune XGBoost's cache, and have no effect.
     """
 
     cache_prefix: StrPath | None = None
@@ -54,7 +54,7 @@ class DataIter(ABC):
 
 def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str, Any]]:
     """Pass over the batches once. Return them as features, and arguments for `set_info`."""
-    parts: list[merge_parts.Description] = []
+    parts: list[merge_parts.PartInfo] = []
     fingerprints, given = [], []
     outer_queries = []
     for batch in _batches(source, options):
@@ -99,11 +99,11 @@ def read_iterator(source: DataIter, **options: Any) -> tuple[Features, dict[str,
 
 def _join_queries(info: dict[str, Array], outer_ids: list[list[Any]], counts: list[int]) -> None:
     """Make one query of a qid that runs on into the next batch, as it is in one table."""
-    meetings = [(before[-1], after[0]) for before, after in pairwise(outer_ids)]
-    if any(last > first for last, first in meetings):  # each batch numbers its own queries
+    boundaries = [(before[-1], after[0]) for before, after in pairwise(outer_ids)]
+    if any(last > first for last, first in boundaries):  # each batch numbers its own queries
         return
     begins = np.ones(sum(counts), bool)
-    begins[np.cumsum(counts)[:-1]] = [last != first for last, first in meetings]
+    begins[np.cumsum(counts)[:-1]] = [last != first for last, first in boundaries]
     info["group"] = np.add.reduceat(info["group"], np.flatnonzero(begins))
     if len(weights := info.get("weight", np.empty(0))) == len(begins):
         if (weights[begins][begins.cumsum() - 1] != weights).any():

@@ -4,7 +4,8 @@ import copy
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -14,9 +15,11 @@ from gradwood.boost.data.categories import Categories
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
 from gradwood.boost.data.match_columns import require_names
 from gradwood.boost.engine.predict import PredictionType
-from gradwood.boost.formats.xgboost.dump import FeatureMap
-from gradwood.boost.learner import Learner, metrics_of, model_of
+from gradwood.boost.formats.xgboost.dump import FeatureMap, name_and_type
+from gradwood.boost.learner import Learner
+from gradwood.boost.learner_core import metrics_of, model_of
 from gradwood.boost.params.table import Arguments, as_pairs
+from gradwood.boost.trainable import CustomMetric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath, atomic_writer
@@ -26,13 +29,44 @@ from gradwood.xgb._core.positional import tolerate_positional
 from gradwood.xgb.config import get_config
 from gradwood.xgb.objective import Objective, PlainObjective, with_round
 
-#: (predictions, matrix) -> (name, score), or a list of those.
-Metric = Callable[[Array, Any], Any]
-
 _INPLACE_TYPES = {"value": PredictionType.VALUE, "margin": PredictionType.MARGIN}
 
 
-class Booster:
+class BestRound(ABC):
+    """What early stopping leaves in a model's attributes."""
+
+    @abstractmethod
+    def attr(self, key: str) -> str | None: ...
+
+    @abstractmethod
+    def set_attr(self, **kwargs: Any) -> None: ...
+
+    @property
+    def best_iteration(self) -> int:
+        """The round, from 0, that early stopping found best."""
+        return int(self._left_by_early_stopping("best_iteration"))
+
+    @best_iteration.setter
+    def best_iteration(self, iteration: int) -> None:
+        self.set_attr(best_iteration=iteration)
+
+    @property
+    def best_score(self) -> float:
+        """The watched score at `best_iteration`."""
+        return float(self._left_by_early_stopping("best_score"))
+
+    @best_score.setter
+    def best_score(self, score: float) -> None:
+        self.set_attr(best_score=score)
+
+    def _left_by_early_stopping(self, name: str) -> str:
+        value = self.attr(name)
+        if value is None:
+            raise AttributeError(f"`{name}` is only defined when early stopping is used.")
+        return value
+
+
+class Booster(BestRound):
     """A model, as `train` returns it. `learner` is the `gradwood.Learner` behind it."""
 
     __module__ = "gradwood.xgb.core"  # the name that pickles keep
@@ -132,30 +166,6 @@ class Booster:
             self.learner.set_attr(name, value)
 
     @property
-    def best_iteration(self) -> int:
-        """The round, from 0, that early stopping found best."""
-        return int(self._left_by_early_stopping("best_iteration"))
-
-    @best_iteration.setter
-    def best_iteration(self, iteration: int) -> None:
-        self.set_attr(best_iteration=iteration)
-
-    @property
-    def best_score(self) -> float:
-        """The watched score at `best_iteration`."""
-        return float(self._left_by_early_stopping("best_score"))
-
-    @best_score.setter
-    def best_score(self, score: float) -> None:
-        self.set_attr(best_score=score)
-
-    def _left_by_early_stopping(self, name: str) -> str:
-        value = self.attr(name)
-        if value is None:
-            raise AttributeError(f"`{name}` is only defined when early stopping is used.")
-        return value
-
-    @property
     def feature_names(self) -> list[str] | None:
         return self.learner.feature_names
 
@@ -212,7 +222,7 @@ class Booster:
         self,
         evals: Sequence[tuple[DMatrix, str]],
         iteration: int = 0,
-        feval: Metric | None = None,
+        feval: CustomMetric | None = None,
         output_margin: bool = True,
     ) -> str:
         r"""Return a line such as "[3]\ttrain-rmse:1.35", with `feval`'s scores at its end."""
@@ -250,28 +260,21 @@ class Booster:
         All rounds are used even after early stopping. Contributions have the bias last.
         """
         require_matrix(data, "Expecting data to be a DMatrix object")
-        types, rough = PredictionType, approx_contribs
-        wishes = {
+        types, approximate = PredictionType, approx_contribs
+        requested = {
             types.MARGIN: output_margin,
             types.LEAF: pred_leaf,
-            types.APPROX_CONTRIBUTION if rough else types.CONTRIBUTION: pred_contribs,
-            types.APPROX_INTERACTION if rough else types.INTERACTION: pred_interactions,
+            types.APPROX_CONTRIBUTION if approximate else types.CONTRIBUTION: pred_contribs,
+            types.APPROX_INTERACTION if approximate else types.INTERACTION: pred_interactions,
         }
-        kind, *others = [kind for kind, wished in wishes.items() if wished] or [types.VALUE]
+        kind, *others = [kind for kind, flag in requested.items() if flag] or [types.VALUE]
         if others:
             raise GradwoodError("One type of prediction at a time.")
         if validate_features:
             require_names(dataset_of(data).features, self.feature_names)
         begin, end = iteration_range
-        return self.learner.predict(
-            data,
-            kind,
-            begin,
-            end,
-            training,
-            validate_features=validate_features,
-            strict_shape=strict_shape,
-        )
+        options = {"validate_features": validate_features, "strict_shape": strict_shape}
+        return self.learner.predict(data, kind, begin, end, training, **options)
 
     @tolerate_positional
     def inplace_predict(
@@ -364,13 +367,9 @@ class Booster:
 
     def _describe_features(self, fmap: StrPath) -> tuple[list[str], list[str]]:
         """Return a name and a type for every feature."""
-        count = self.num_features()
-        names = self.feature_names or [f"f{index}" for index in range(count)]
-        types = self.feature_types or ["q"] * count
-        if (given := _feature_map(fmap)) is not None:
-            for index in range(min(len(given), count)):
-                names[index], types[index] = given.name(index), given.type(index)
-        return names, types
+        model, given = model_of(self.learner), _feature_map(fmap)
+        pairs = [name_and_type(index, model, given) for index in range(model.n_features)]
+        return [name for name, _ in pairs], [kind for _, kind in pairs]
 
 
 ModelIn = StrPath | bytes | bytearray | Booster
@@ -394,13 +393,10 @@ def check_trainable(booster: Booster, dtrain: DMatrix) -> None:
 def check_evals(evals: Sequence[tuple[DMatrix, str]]) -> None:
     """Refuse anything but pairs of a matrix and its name."""
     for pair in evals:
-        if not (
-            isinstance(pair, tuple | list)
-            and len(pair) == 2
-            and isinstance(pair[0], DMatrix)
-            and isinstance(pair[1], str)
-        ):
-            raise TypeError("Invalid type for the `evals`: give a list of (DMatrix, name).")
+        match pair:
+            case (DMatrix(), str()):
+                continue
+        raise TypeError("Invalid type for the `evals`: give a list of (DMatrix, name).")
 
 
 def require_matrix(data: Any, complaint: str) -> None:
@@ -409,8 +405,8 @@ def require_matrix(data: Any, complaint: str) -> None:
         raise TypeError(f"{complaint}: got {type(data).__name__}. Wrap it in xgb.DMatrix.")
 
 
-def _feature_map(path: StrPath | None) -> FeatureMap | None:
+def _feature_map(path: StrPath | None) -> FeatureMap:
     try:
-        return FeatureMap.load(os.path.expanduser(path)) if path else None
+        return FeatureMap.load(os.path.expanduser(path)) if path else FeatureMap()
     except OSError as error:
         raise GradwoodError(f"Can't open the feature map {path}: {error.strerror}.") from None

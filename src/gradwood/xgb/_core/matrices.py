@@ -10,13 +10,16 @@ from gradwood.boost.data.batches import BatchedRows
 from gradwood.boost.data.bin_cache import check_reference
 from gradwood.boost.data.categories import Categories
 from gradwood.boost.data.dataset import Dataset
+from gradwood.boost.data.field_checks import check_field
 from gradwood.boost.params.table import parse_parameters
 from gradwood.matrix.forms import to_host
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
 from gradwood.runtime.threads import thread_count
 from gradwood.runtime.workers import current
 from gradwood.xgb._core.batches import DataIter, read_iterator
-from gradwood.xgb._core.positional import tolerate_positional
+from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 from gradwood.xgb.config import get_config
 
 
@@ -34,7 +37,7 @@ class DMatrix(dmatrix.DMatrix):
     """Features with their labels, weights, margins and groups.
 
     `data` is a NumPy array, a SciPy sparse matrix, a pandas, Polars or Arrow table, a `DataIter`,
-    or a file such as "rows.txt?format=libsvm". The matrix keeps its own copy.
+    or a file such as "rows.txt?format=libsvm". The matrix keeps a copy.
     """
 
     missing: float = np.nan
@@ -63,27 +66,13 @@ class DMatrix(dmatrix.DMatrix):
         enable_categorical: bool = True,
         data_split_mode: int = 0,
     ) -> None:
+        info = arguments_of(locals(), "data", "silent", "data_split_mode")
+        if data_split_mode != 0:
+            raise GradwoodError("data_split_mode must be 0: data is never split by column.")
         self.missing = np.nan if missing is None else missing
-        self.nthread = -1 if nthread is None else nthread
-        self.silent = silent
-        options: dict[str, Any] = {
-            "missing": missing,
-            "nthread": nthread or get_config()["nthread"],
-            "enable_categorical": enable_categorical,
-            "data_split_mode": data_split_mode,
-        }
-        info = {
-            "label": label,
-            "weight": weight,
-            "base_margin": base_margin,
-            "feature_names": feature_names,
-            "feature_types": feature_types,
-            "group": group,
-            "qid": qid,
-            "label_lower_bound": label_lower_bound,
-            "label_upper_bound": label_upper_bound,
-            "feature_weights": feature_weights,
-        }
+        self.nthread, self.silent = -1 if nthread is None else nthread, silent
+        options = {name: info.pop(name) for name in ("missing", "nthread", "enable_categorical")}
+        options["nthread"] = nthread or get_config()["nthread"]
         if not isinstance(data, DataIter):
             super().__init__(data, **info, **options)
             return
@@ -100,6 +89,41 @@ class DMatrix(dmatrix.DMatrix):
     def get_categories(self, export_to_arrow: bool = False) -> Categories:
         """Return the categories that came with a frame."""
         return exported(super().get_categories(), export_to_arrow)
+
+    def set_float_info(self, field: str, data: Any) -> None:
+        """Set a float field by name. An empty array removes it."""
+        self._dataset.set_field(field, data)
+
+    set_float_info_npy2d = set_float_info
+
+    def get_float_info(self, field: str) -> Array:
+        return self._dataset.get_field(field)
+
+    def set_uint_info(self, field: str, data: Any) -> None:
+        """Set the queries, from their sizes ("group"), bounds ("group_ptr") or ids ("qid")."""
+        check_field(field, ("group", "group_ptr", "qid"))
+        if field == "group_ptr":
+            field, data = "group", np.diff(np.asarray(data, np.int64))
+        self._dataset.set_info(**{field: data})
+
+    def get_uint_info(self, field: str) -> Array:
+        """Return the bounds of the queries ("group_ptr")."""
+        check_field(field, ("group_ptr",))
+        bounds = self._dataset.group_bounds
+        return np.array(() if bounds is None else bounds, np.uint32)
+
+    def get_quantile_cut(self) -> tuple[Array, Array]:
+        """Return (bounds, edges): feature f has the bin edges edges[bounds[f] : bounds[f + 1]]."""
+        cuts = self._dataset.cuts(self._dataset.bins.max_bin, thread_count(None))
+        # Numbers start from -inf, and categories show only their codes.
+        removed = np.concatenate([[0], np.cumsum(cuts.categorical)])
+        edges = cuts.edges.copy()
+        edges[cuts.starts[:-1][~cuts.categorical]] = -np.inf
+        edges = np.delete(edges, cuts.starts[1:][cuts.categorical] - 1)
+        return (cuts.starts - removed).astype(np.uint64), edges
+
+    def save_binary(self, fname: StrPath, silent: bool = True) -> None:
+        super().save_binary(fname)
 
 
 class QuantileDMatrix(DMatrix):
@@ -138,39 +162,22 @@ class QuantileDMatrix(DMatrix):
         max_quantile_batches: int | None = None,
         data_split_mode: int = 0,
     ) -> None:
-        super().__init__(
-            data,
-            label,
-            weight=weight,
-            base_margin=base_margin,
-            missing=missing,
-            silent=silent,
-            feature_names=feature_names,
-            feature_types=feature_types,
-            nthread=nthread,
-            group=group,
-            qid=qid,
-            label_lower_bound=label_lower_bound,
-            label_upper_bound=label_upper_bound,
-            feature_weights=feature_weights,
-            enable_categorical=enable_categorical,
-            data_split_mode=data_split_mode,
-        )
+        super().__init__(**arguments_of(locals(), "max_bin", "ref", "max_quantile_batches"))
         self.ref = ref
-        own = self._dataset
-        theirs = own if ref is None else dmatrix.dataset_of(ref)
+        dataset = self._dataset
+        reference = dataset if ref is None else dmatrix.dataset_of(ref)
         given = parse_parameters({"max_bin": max_bin})
-        self.max_bin: int = given.get("max_bin", theirs.bins.max_bin)
-        own.bins.max_bin = self.max_bin
+        self.max_bin: int = given.get("max_bin", reference.bins.max_bin)
+        dataset.bins.max_bin = self.max_bin
         if ref is not None:
             self._refer_to(ref)
         # Workers can only agree on cuts once they train together.
-        if isinstance(x := own.features.x, BatchedRows) and current().size == 1:
+        if isinstance(x := dataset.features.x, BatchedRows) and current().size == 1:
             threads = thread_count(nthread or get_config()["nthread"])
             if ref is None:
-                own.bins.binned(own.features, own.labels, self.max_bin, threads)
-            elif own.features.categories == theirs.features.categories:
-                x.borrow(theirs.cuts(self.max_bin, threads), threads)
+                dataset.bins.binned(dataset.features, dataset.labels, self.max_bin, threads)
+            elif dataset.features.categories == reference.features.categories:
+                x.bin_with(reference.cuts(self.max_bin, threads), threads)
 
     def _refer_to(self, ref: DMatrix) -> None:
         # Among workers, some may have no rows or narrower ones, and training checks the columns.
@@ -209,14 +216,7 @@ class ExtMemQuantileDMatrix(QuantileDMatrix):
     ) -> None:
         if not isinstance(data, DataIter):
             raise TypeError(f"ExtMemQuantileDMatrix takes a DataIter, not {type(data).__name__}.")
-        super().__init__(
-            data,
-            missing=missing,
-            nthread=nthread,
-            max_bin=max_bin,
-            ref=ref,
-            enable_categorical=enable_categorical,
-        )
+        super().__init__(**arguments_of(locals(), "cache_host_ratio"))
 
 
 def check_parameters(data: QuantileDMatrix, parameters: Mapping[str, Any]) -> None:

@@ -19,6 +19,12 @@ _REMOVED = {
 }
 
 
+def arguments_of(variables: dict[str, Any], *left_out: str) -> dict[str, Any]:
+    """Return a call's arguments from its `locals()`, so that XGBoost's long lists stand once."""
+    skipped = {"self", "__class__", *left_out}
+    return {name: value for name, value in variables.items() if name not in skipped}
+
+
 def tolerate_positional(function: F) -> F:
     """Take keyword-only arguments by position too, with the FutureWarning that XGBoost gives."""
     parameters = inspect.signature(function).parameters.values()

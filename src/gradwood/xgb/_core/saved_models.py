@@ -20,7 +20,7 @@ def _job_of(content: bytes) -> tuple[Any, ...] | None:
     with suppress(ValueError, StopIteration):
         if content.startswith(b"\x80"):  # a pickle, which is searched for a model but never run
             parts = (part for _, part, _ in pickletools.genops(content))
-            content = next(it for it in parts if isinstance(it, bytes) and it.startswith(b"{L"))
+            content = next(part for part in parts if isinstance(part, bytes) and part[:2] == b"{L")
         model = decode_model(content)
         return model.n_features, model.features.names, model.objective, model.n_outputs
     return None

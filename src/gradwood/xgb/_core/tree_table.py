@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gradwood.boost.formats.xgboost.dump import branches
 from gradwood.boost.model.model import BoostedModel
-from gradwood.boost.model.tree_ensemble import TreeEnsemble
+from gradwood.boost.model.tree_ensemble import TreeEnsemble, reachable_nodes
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.tree import LEAF, Tree
 
@@ -27,9 +28,13 @@ _COLUMNS = {
 }
 
 
-def has_pandas() -> bool:
-    """Return whether results can be frames."""
-    return find_spec("pandas") is not None
+def frame_or_plain(table: Any, as_pandas: bool, columns: list[str] | None = None) -> Any:
+    """Return a table as a frame, if that is wanted and pandas is installed."""
+    if not (as_pandas and find_spec("pandas")):
+        return table
+    import pandas as pd
+
+    return pd.DataFrame(table, columns=columns)
 
 
 def node_table(model: BoostedModel, names: Sequence[str], types: Sequence[str]) -> Any:
@@ -45,33 +50,25 @@ def node_table(model: BoostedModel, names: Sequence[str], types: Sequence[str]) 
         for number, (tree, output) in enumerate(zip(body.trees, body.outputs, strict=True))
         for row in _rows(tree, number, output, names, types)
     ]
-    return pd.DataFrame(
-        {
-            column: pd.Series([row.get(column) for row in rows], dtype=dtype)
-            for column, dtype in _COLUMNS.items()
-        }
-    )
+    cells = {name: [row.get(name) for row in rows] for name in _COLUMNS}
+    return pd.DataFrame({name: pd.Series(cells[name], dtype=_COLUMNS[name]) for name in cells})
 
 
 def _rows(
     tree: Tree, number: int, output: int, names: Sequence[str], types: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     nodes, vector = tree.nodes.tolist(), tree.values.shape[1] > 1
-    for index in _reachable(tree):
+    for index in sorted(reachable_nodes(tree)):
         left, right, feature, threshold, start, size, default_left, gain, cover = nodes[index]
         row = {"Tree": number, "Node": index, "ID": f"{number}-{index}", "Cover": cover}
         if left == LEAF:
             for target, value in enumerate(tree.values[index].tolist(), output):
                 yield row | {"Target": target, "Feature": "Leaf", "Gain": value}
             continue
-        missing = left if default_left else right
-        yes, no = left, right
+        yes, no, missing = branches(left, right, default_left, size > 0, types[feature])
         if size:
             row["Category"] = tree.categories[start : start + size].tolist()
-            yes, no = right, left
-        elif types and types[feature] == "i":
-            yes, no = right if default_left else left, missing
-        else:
+        elif types[feature] != "i":
             row["Split"] = threshold
         yield row | {
             "Target": None if vector else output,
@@ -83,22 +80,13 @@ def _rows(
         }
 
 
-def _reachable(tree: Tree) -> list[int]:
-    left, right = tree.nodes["left"].tolist(), tree.nodes["right"].tolist()
-    found = [0]
-    for index in found:
-        if left[index] != LEAF:
-            found += left[index], right[index]
-    return sorted(found)
-
-
 def threshold_histogram(
     model: BoostedModel, feature: int | None, bins: int | None, as_pandas: bool
 ) -> Any:
     """Return the upper edge and the count of each bin that holds any of a feature's thresholds."""
     thresholds: list[float] = []
     for tree in model.body.trees:
-        nodes = tree.nodes[_reachable(tree)]
+        nodes = tree.nodes[reachable_nodes(tree)]
         splits = nodes[(nodes["left"] != LEAF) & (nodes["feature"] == feature)]
         if splits["set_size"].any():
             raise GradwoodError("A split value histogram doesn't support categorical splits.")
@@ -108,8 +96,4 @@ def threshold_histogram(
         thresholds, max(1, distinct if bins is None else min(bins, distinct))
     )
     table = np.column_stack([edges[1:], counts])[counts > 0]
-    if not (as_pandas and has_pandas()):
-        return table
-    import pandas as pd
-
-    return pd.DataFrame(table, columns=["SplitValue", "Count"])
+    return frame_or_plain(table, as_pandas, ["SplitValue", "Count"])

@@ -1,4 +1,4 @@
-"""A classifier's own labels, and their codes 0 to K - 1."""
+"""A classifier's labels, and their codes 0 to K - 1."""
 
 from typing import Any
 

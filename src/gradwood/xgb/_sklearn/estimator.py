@@ -1,11 +1,14 @@
 """XGBModel, the base of the scikit-learn estimators: fitting, and what a fit can answer."""
 
+import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from gradwood.boost.formats.xgboost import json_text
+from gradwood.boost.formats.xgboost.fields import Fields
 from gradwood.boost.learner import model_of
 from gradwood.boost.model.linear import LinearModel
 from gradwood.runtime.arrays import Array
@@ -14,20 +17,26 @@ from gradwood.runtime.files import StrPath
 from gradwood.xgb._core.booster import Booster, ModelIn
 from gradwood.xgb._core.matrices import BorrowedQuantileMatrix, DMatrix
 from gradwood.xgb._core.positional import tolerate_positional
-from gradwood.xgb._sklearn.description import load_described, save_described
 from gradwood.xgb._sklearn.fit_arguments import (
-    Rows,
+    MatrixArguments,
     as_metric,
     as_objective,
     evaluation_rows,
     split_metrics,
 )
-from gradwood.xgb._sklearn.parameters import Parameters, for_a_fitted_booster
+from gradwood.xgb._sklearn.parameters import EstimatorParameters, for_a_fitted_booster
 from gradwood.xgb.callback import EvalsLog
 from gradwood.xgb.training import train
 
 
-class XGBModel(Parameters):
+class SavedEstimator(NamedTuple):
+    """A trained model, and what its estimator saved in the attribute `scikit_learn`, if any."""
+
+    booster: Booster
+    description: dict[str, Any]
+
+
+class XGBModel(EstimatorParameters):
     """Boosting as a scikit-learn estimator.
 
     A parameter of None takes the booster's default, and `n_estimators` is then 100. Any other
@@ -37,6 +46,7 @@ class XGBModel(Parameters):
 
     __module__ = "gradwood.xgb.sklearn"  # the name that pickles keep
     _kind: str | None = None
+    enable_categorical: bool
     _default_objective = "reg:squarederror"
 
     def set_params(self, **params: Any) -> Self:
@@ -94,8 +104,8 @@ class XGBModel(Parameters):
 
     def _fit(
         self,
-        rows: Rows,
-        evaluations: list[Rows],
+        rows: MatrixArguments,
+        evaluations: list[MatrixArguments],
         verbose: bool | int | None,
         xgb_model: "ModelIn | XGBModel | None",
         feature_weights: Any,
@@ -107,25 +117,24 @@ class XGBModel(Parameters):
         params["eval_metric"], metric = split_metrics(self.eval_metric)
         # An evaluation set made of the very same objects shares the training matrix and its cache.
         others = [each for each in evaluations if any(each[key] is not rows[key] for key in rows)]
-        start, description = _starting_point(xgb_model)
-        fitted = self._prepare(params, rows, others, start, description)
+        start = None if xgb_model is None else _starting_point(xgb_model)
+        fitted = self._prepare(params, [rows, *others], start)
 
-        dtrain = self._training_matrix(params, rows, self._feature_weights(feature_weights))
+        rows["feature_weights"] = self._feature_weights(feature_weights)
+        dtrain = self._training_matrix(params, rows)
         matrices = {id(each): self._training_matrix(params, each, ref=dtrain) for each in others}
+        evals = [matrices.get(id(each), dtrain) for each in evaluations]
         history: EvalsLog = {}
         self._Booster = train(
             params,
             dtrain,
             self.get_num_boosting_rounds(),
-            evals=[
-                (matrices.get(id(each), dtrain), f"validation_{index}")
-                for index, each in enumerate(evaluations)
-            ],
+            evals=[(data, f"validation_{index}") for index, data in enumerate(evals)],
             obj=objective,
             early_stopping_rounds=self.early_stopping_rounds,
             evals_result=history,
             verbose_eval=verbose,
-            xgb_model=start,
+            xgb_model=start.booster if start else None,
             callbacks=self.callbacks,
             custom_metric=metric and as_metric(metric, per_group=self._kind == "ranker"),
         )
@@ -134,14 +143,9 @@ class XGBModel(Parameters):
         return self
 
     def _prepare(
-        self,
-        params: dict[str, Any],
-        rows: Rows,
-        evaluations: list[Rows],
-        start: Booster | None,
-        description: Mapping[str, Any],
+        self, params: dict[str, Any], sets: list[MatrixArguments], start: SavedEstimator | None
     ) -> dict[str, Any]:
-        """Adjust the parameters and rows in place. Return attributes to set once fitted."""
+        """Adjust the parameters and sets, training first. Return attributes to set once fitted."""
         return {}
 
     def _feature_weights(self, given_to_fit: Any) -> Any:
@@ -158,13 +162,9 @@ class XGBModel(Parameters):
         return given_to_fit
 
     def _training_matrix(
-        self,
-        params: Mapping[str, Any],
-        rows: Rows,
-        feature_weights: Any = None,
-        ref: DMatrix | None = None,
+        self, params: Mapping[str, Any], rows: MatrixArguments, ref: DMatrix | None = None
     ) -> DMatrix:
-        arguments = {**rows, **self._matrix_options(), "feature_weights": feature_weights}
+        arguments = rows | self._matrix_options()
         if self.booster == "gblinear" or self.tree_method in ("exact", "approx"):
             return DMatrix(**arguments)
         return BorrowedQuantileMatrix(**arguments, max_bin=params.get("max_bin"), ref=ref)
@@ -231,20 +231,22 @@ class XGBModel(Parameters):
 
     def save_model(self, fname: StrPath) -> None:
         """Save the model in XGBoost's format. Training parameters are kept only by pickling."""
-        save_described(self.get_booster(), self._describe(), fname)
+        booster = self.get_booster().copy()
+        booster.set_attr(scikit_learn=json.dumps(self._describe()))
+        booster.save_model(fname)
 
     def load_model(self, fname: ModelIn) -> None:
         """Load a model saved by an estimator or a Booster, of gradwood or of XGBoost."""
-        booster, description = load_described(fname, {"n_jobs": self.n_jobs})
-        kind = description.get("_estimator_type", self._kind)
+        loaded = _load(fname, {"n_jobs": self.n_jobs})
+        kind = loaded.description.get("_estimator_type", self._kind)
         if kind != self._kind:
             raise TypeError(
                 f"Loading an estimator with different type. Expecting: {self._kind}, got: {kind}"
             )
-        self._adopt(booster, description)
+        self._adopt(loaded)
 
-    def _adopt(self, booster: Booster, description: Mapping[str, Any]) -> None:
-        model = model_of(booster.learner)
+    def _adopt(self, loaded: SavedEstimator) -> None:
+        booster, model = loaded.booster, model_of(loaded.booster.learner)
         self.objective, self.booster = model.objective, model.body.booster
         self.feature_types = booster.feature_types
         self.enable_categorical = self.enable_categorical or "c" in model.features.types
@@ -271,18 +273,16 @@ class XGBModel(Parameters):
 
     @property
     def best_iteration(self) -> int:
-        """The round, from 0, that early stopping found best."""
+        """The round, from 0, that early stopping present best."""
         return self.get_booster().best_iteration
 
     @property
     def feature_importances_(self) -> Array:
         """Each feature's share of `importance_type`: by default gain, or gblinear's weight."""
         booster = self.get_booster()
-        linear = _is_linear(booster)
-        kind = self.importance_type or ("weight" if linear else "gain")
-        scores = booster.get_score(importance_type=kind)
-        names = booster.feature_names or [f"f{index}" for index in range(self.n_features_in_)]
-        values = np.array([scores.get(name, 0.0) for name in names], np.float32)
+        kind = self.importance_type or ("weight" if _is_linear(booster) else "gain")
+        scores = booster.learner.calc_feature_score(kind)
+        values = np.array([scores.get(i, 0.0) for i in range(self.n_features_in_)], np.float32)
         return values / (values.sum() or np.float32(1))
 
     @property
@@ -306,9 +306,18 @@ def _is_linear(booster: Booster) -> bool:
     return booster.learner.parameters["booster"] == "gblinear"
 
 
-def _starting_point(model: "ModelIn | XGBModel | None") -> tuple[Booster | None, dict[str, Any]]:
+def _starting_point(model: ModelIn | XGBModel) -> SavedEstimator:
     if isinstance(model, XGBModel):
-        return model.get_booster(), model._describe()
-    if model is None or isinstance(model, Booster):
-        return model, {}
-    return load_described(model)
+        return SavedEstimator(model.get_booster(), model._describe())
+    return SavedEstimator(model, {}) if isinstance(model, Booster) else _load(model)
+
+
+def _load(source: ModelIn, params: dict[str, Any] | None = None) -> SavedEstimator:
+    booster = Booster(params, model_file=source)
+    text = booster.attr("scikit_learn") or "{}"
+    try:
+        description = Fields(json_text.loads(text.encode()), "it").entries
+    except GradwoodError as error:
+        raise GradwoodError(f"The model's 'scikit_learn' attribute is damaged: {error}.") from None
+    booster.set_attr(scikit_learn=None)
+    return SavedEstimator(booster, description)

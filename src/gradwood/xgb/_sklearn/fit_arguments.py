@@ -13,12 +13,12 @@ from gradwood.xgb._core.matrices import DMatrix
 from gradwood.xgb.objective import Objective
 
 #: What DMatrix takes for one set of rows: data, label, weight and so on.
-Rows = dict[str, Any]
+MatrixArguments = dict[str, Any]
 
 
 def evaluation_rows(
     eval_set: Sequence[tuple[Any, Any]] | None, **columns: tuple[str, Sequence[Any] | None]
-) -> list[Rows]:
+) -> list[MatrixArguments]:
     """Gather each evaluation set's arguments. A column is (its name in `fit`, a list or None)."""
     if eval_set is not None and any(
         not isinstance(pair, tuple | list) or len(pair) != 2 for pair in eval_set
@@ -56,9 +56,7 @@ def as_objective(function: Callable[..., Any]) -> Callable[..., Any]:
     return objective
 
 
-def as_metric(
-    function: Callable[..., Any], per_group: bool
-) -> Callable[[Array, DMatrix], tuple[str, float]]:
+def as_metric(function: Callable[..., Any], per_group: bool) -> Callable[[Array, Any], Any]:
     """Wrap a function of (labels, predictions[, sample_weight]) that returns a score."""
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
@@ -69,11 +67,10 @@ def as_metric(
 
     def over_groups(predictions: Array, data: DMatrix) -> tuple[str, float]:
         labels, weights = data.get_label(), data.get_weight()
-        bounds = data.get_uint_info("group_ptr")
         # A lone row can't be ranked wrongly.
         scores = [
             function(labels[start:stop], predictions[start:stop]) if stop - start > 1 else 1.0
-            for start, stop in pairwise(bounds)
+            for start, stop in pairwise(data.get_uint_info("group_ptr"))
         ]
         return name, float(np.average(scores, weights=weights if weights.size else None))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gradwood.runtime.errors import import_extra
+from gradwood.xgb._core.positional import arguments_of
 from gradwood.xgb._sklearn.fit_arguments import split_metrics
 
 if TYPE_CHECKING:
@@ -25,16 +26,10 @@ _NOT_FOR_THE_BOOSTER = {
     "missing",
     "n_estimators",
 }
-_FOR_THE_NEXT_FIT = {
-    "base_score",
-    "booster",
-    "num_class",
-    "objective",
-    "random_state",
-}
+_FOR_THE_NEXT_FIT = {"base_score", "booster", "num_class", "objective", "random_state"}
 
 
-class Parameters(BaseEstimator):
+class EstimatorParameters(BaseEstimator):
     """What `XGBModel` is before it is fitted."""
 
     def __init__(
@@ -82,46 +77,8 @@ class Parameters(BaseEstimator):
         callbacks: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.max_depth = max_depth
-        self.max_leaves = max_leaves
-        self.max_bin = max_bin
-        self.grow_policy = grow_policy
-        self.learning_rate = learning_rate
-        self.n_estimators = n_estimators
-        self.verbosity = verbosity
-        self.objective = objective
-        self.booster = booster
-        self.tree_method = tree_method
-        self.n_jobs = n_jobs
-        self.gamma = gamma
-        self.min_child_weight = min_child_weight
-        self.max_delta_step = max_delta_step
-        self.subsample = subsample
-        self.sampling_method = sampling_method
-        self.colsample_bytree = colsample_bytree
-        self.colsample_bylevel = colsample_bylevel
-        self.colsample_bynode = colsample_bynode
-        self.reg_alpha = reg_alpha
-        self.reg_lambda = reg_lambda
-        self.scale_pos_weight = scale_pos_weight
-        self.base_score = base_score
-        self.random_state = random_state
-        self.missing = missing
-        self.num_parallel_tree = num_parallel_tree
-        self.monotone_constraints = monotone_constraints
-        self.interaction_constraints = interaction_constraints
-        self.importance_type = importance_type
-        self.device = device
-        self.validate_parameters = validate_parameters
-        self.enable_categorical = enable_categorical
-        self.feature_types = feature_types
-        self.feature_weights = feature_weights
-        self.max_cat_to_onehot = max_cat_to_onehot
-        self.max_cat_threshold = max_cat_threshold
-        self.multi_strategy = multi_strategy
-        self.eval_metric = eval_metric
-        self.early_stopping_rounds = early_stopping_rounds
-        self.callbacks = callbacks
+        for name, value in arguments_of(locals(), "kwargs").items():
+            setattr(self, name, value)
         if kwargs:
             self.kwargs = kwargs
 
@@ -132,7 +89,7 @@ class Parameters(BaseEstimator):
         names = {
             parameter.name
             for parent in cls.__mro__
-            if issubclass(parent, Parameters)
+            if issubclass(parent, EstimatorParameters)
             for parameter in inspect.signature(parent.__init__).parameters.values()
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         }
@@ -153,8 +110,8 @@ class Parameters(BaseEstimator):
 
     def get_xgb_params(self) -> dict[str, Any]:
         """Return the parameters that go to the booster."""
-        everything = self.get_params(deep=False)
-        params = {name: everything[name] for name in everything if name not in _NOT_FOR_THE_BOOSTER}
+        given = self.get_params(deep=False)
+        params = {name: given[name] for name in given if name not in _NOT_FOR_THE_BOOSTER}
         if isinstance(self.random_state, np.random.RandomState):
             params["random_state"] = int(self.random_state.randint(2**31 - 1))
         elif isinstance(self.random_state, np.random.Generator):

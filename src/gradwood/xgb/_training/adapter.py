@@ -17,7 +17,7 @@ _HOOKS = ("before_training", "before_iteration", "after_iteration", "after_train
 class Callbacks(loop.Callback):
     """The callbacks of one call of `train` or `cv`, in either XGBoost's style or the loop's.
 
-    XGBoost's are known by their methods, so one derived from XGBoost's own class works too.
+    XGBoost's are known by their methods, so one derived from XGBoost's class works too.
     """
 
     def __init__(
@@ -31,9 +31,9 @@ class Callbacks(loop.Callback):
     ) -> None:
         if isinstance(given, TrainingCallback | loop.Callback):
             raise TypeError(f"`callbacks` takes a list: write [{type(given).__name__}(...)].")
-        everyone = list({id(each): each for each in given or ()}.values())
-        self._native = [each for each in everyone if isinstance(each, loop.Callback)]
-        self._adapted = [each for each in everyone if not isinstance(each, loop.Callback)]
+        distinct = list({id(each): each for each in given or ()}.values())
+        self._native = [each for each in distinct if isinstance(each, loop.Callback)]
+        self._adapted = [each for each in distinct if not isinstance(each, loop.Callback)]
         for each in self._adapted:
             if not all(hasattr(each, hook) for hook in _HOOKS):
                 raise TypeError(

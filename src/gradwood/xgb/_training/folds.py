@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.data.dmatrix import DMatrix
+from gradwood.boost.data.dmatrix import DMatrix, dataset_of
 from gradwood.boost.params.table import Arguments
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
-from gradwood.xgb._core.booster import Booster
+from gradwood.xgb._core.booster import BestRound, Booster
 
 
 def split_rows(
@@ -26,13 +26,13 @@ def split_rows(
             raise GradwoodError("`folds` is empty. Give pairs of (training rows, test rows).")
         return given
 
-    bounds = data.get_uint_info("group_ptr").astype(np.intp)
-    units, count = ("queries", len(bounds) - 1) if bounds.size else ("rows", data.num_row())
+    bounds = dataset_of(data).group_bounds
+    units, count = ("rows", data.num_row()) if bounds is None else ("queries", len(bounds) - 1)
     if not 2 <= nfold <= count:
         raise GradwoodError(f"nfold must be from 2 to the {count} {units}, not {nfold}.")
     order = np.random.RandomState(seed).permutation(count) if shuffle else np.arange(count)
     parts = np.array_split(order, nfold)
-    if bounds.size:
+    if bounds is not None:
         parts = [np.concatenate([np.arange(*bounds[q : q + 2]) for q in part]) for part in parts]
     return [(np.concatenate(parts[:k] + parts[k + 1 :]), parts[k]) for k in range(nfold)]
 
@@ -40,8 +40,8 @@ def split_rows(
 def take_fold(data: DMatrix, rows: Array) -> DMatrix:
     """Return a matrix of the rows, which keep their queries and the queries' weights."""
     fold = data.slice(rows, allow_groups=True)
-    bounds = data.get_uint_info("group_ptr")
-    if bounds.size:
+    bounds = dataset_of(data).group_bounds
+    if bounds is not None:
         queries = np.searchsorted(bounds, rows, "right") - 1
         starts = np.flatnonzero(np.diff(queries, prepend=-1))
         if len(np.unique(queries)) < len(starts):
@@ -66,7 +66,7 @@ class CVPack:
         return getattr(self.bst, name)
 
 
-class PackedBooster:
+class PackedBooster(BestRound):
     """The `model` that callbacks get under `cv`. `cvfolds` holds the folds."""
 
     def __init__(self, cvfolds: list[CVPack]) -> None:
@@ -85,19 +85,3 @@ class PackedBooster:
 
     def num_boosted_rounds(self) -> int:
         return self.cvfolds[0].bst.num_boosted_rounds()
-
-    @property
-    def best_iteration(self) -> int:
-        return self.cvfolds[0].bst.best_iteration
-
-    @best_iteration.setter
-    def best_iteration(self, iteration: int) -> None:
-        self.set_attr(best_iteration=iteration)
-
-    @property
-    def best_score(self) -> float:
-        return self.cvfolds[0].bst.best_score
-
-    @best_score.setter
-    def best_score(self, score: float) -> None:
-        self.set_attr(best_score=score)

@@ -45,7 +45,7 @@ def read_categories(cats: Fields, n_features: int, version: Any) -> list[Categor
     by_characters = isinstance(version, list) and version[:2] in ([3, 1], [3, 2], [3, 3])
     entries = cats.items("enc", [])
     if entries and len(entries) != n_features:
-        raise cats.fault("enc", f"has {len(entries)} entries for {n_features} features")
+        raise cats.error("enc", f"has {len(entries)} entries for {n_features} features")
     categories = [
         _read_names(Fields(entry, f"the categories of feature {feature}"), by_characters)
         for feature, entry in enumerate(entries)
@@ -58,14 +58,14 @@ def _read_names(entry: Fields, by_characters: bool) -> CategoryNames | None:
     if "type" in entry:
         dtype = _INTEGER_TYPES.get(entry.count("type"))
         if dtype is None:
-            raise entry.fault("type", "is not an integer type")
+            raise entry.error("type", "is not an integer type")
         return values.astype(dtype) if len(values) else None
     offsets = entry.integers("offsets").astype(np.int64)
     if len(offsets) < 2 and not len(values):
         return None
     bounds = offsets.tolist()
     if bounds[:1] != [0] or bounds[-1] != len(values) or bounds != sorted(bounds):
-        raise entry.fault("offsets", f"does not rise from 0 to the names' {len(values)} bytes")
+        raise entry.error("offsets", f"does not rise from 0 to the names' {len(values)} bytes")
     joined = values.astype(np.uint8).tobytes()
     if not by_characters:
         with suppress(UnicodeDecodeError):  # a later release may have saved such a file again

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradwood.boost.model.model import BoostedModel
-from gradwood.boost.objectives.links import MIN_CHANCE
+from gradwood.boost.objectives.links import MIN_PROBABILITY
 from gradwood.runtime.arrays import Array
 from gradwood.trees.tree import LEAF
 
@@ -20,7 +20,7 @@ def base_scores(model: BoostedModel) -> Array:
     """Return one score if it serves every output. Up to 3.0, XGBoost takes a list for 0.5."""
     scores = np.asarray(model.base_score, np.float32).reshape(-1)
     if model.objective in ("binary:logistic", "reg:logistic"):  # it doesn't clip them itself
-        scores = np.clip(scores, np.float32(MIN_CHANCE), np.float32(1 - MIN_CHANCE))
+        scores = np.clip(scores, np.float32(MIN_PROBABILITY), np.float32(1 - MIN_PROBABILITY))
     # gblinear starts every output from the first one's score.
     return scores[:1] if model.body.booster == "gblinear" or (scores == scores[0]).all() else scores
 
@@ -40,12 +40,12 @@ def with_one_base_score(model: BoostedModel) -> BoostedModel:
     if not (model.objective.startswith("multi:") and model.body.trees and needs_3_1(model)):
         return model
     body = model.tree_body
-    trees, left = list(body.trees), np.array(model.base_score, np.float32)
+    trees, remaining = list(body.trees), np.array(model.base_score, np.float32)
     for index, (tree, output) in enumerate(zip(body.trees, body.outputs, strict=True)):
-        own = left[output : output + tree.values.shape[1]]
+        scores = remaining[output : output + tree.values.shape[1]]
         scale = np.float32(body.scales[index] if body.scales else 1)
-        if own.any() and scale:
+        if scores.any() and scale:
             is_leaf = (tree.nodes["left"] == LEAF)[:, None]
-            trees[index] = tree._replace(values=tree.values + is_leaf * (own / scale))
-            own[:] = 0
-    return replace(model, body=replace(body, trees=trees), base_score=left)
+            trees[index] = tree._replace(values=tree.values + is_leaf * (scores / scale))
+            scores[:] = 0
+    return replace(model, body=replace(body, trees=trees), base_score=remaining)

@@ -4,23 +4,22 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gradwood.boost.formats.xgboost.fields import Fields
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.param_types import as_text
-from gradwood.boost.params.resolved import LOSS_PARAMETERS, READ_BY_METRICS, Configuration
+from gradwood.boost.params.identity import INCIDENTAL
+from gradwood.boost.params.resolved import (
+    LOSS_PARAMETERS,
+    METRIC_BLOCKS,
+    READ_BY_METRICS,
+    Configuration,
+)
 from gradwood.boost.params.table import PARAMETERS, SECTIONS
 from gradwood.runtime.errors import GradwoodError
 
 _VERSION = [3, 2, 0]  # the release of XGBoost whose layout this follows
 
-_GENERIC = (
-    "device",
-    "fail_on_invalid_gpu_id",
-    "nthread",
-    "seed",
-    "seed_per_iteration",
-    "validate_parameters",
-    "verbosity",
-)
+_GENERIC = (*INCIDENTAL, "fail_on_invalid_gpu_id", "seed", "seed_per_iteration")
 _LEARNER = ("booster", "disable_default_eval_metric", "multi_strategy", "objective")
 _ELSEWHERE = ("multi_strategy", "num_parallel_tree", "process_type", "tree_method", "updater")
 _TREE = tuple(each.name for each in SECTIONS["Trees"] if each.name not in _ELSEWHERE)
@@ -31,14 +30,6 @@ _PLACED = ("objective", "max_delta_step", "num_class")
 _GROWERS = {"approx": "grow_histmaker", "exact": "grow_colmaker"}
 # XGBoost's load_config requires each updater's block.
 _UPDATER_BLOCKS, _HIST_BLOCK = {"grow_colmaker": "colmaker_train_param"}, "hist_train_param"
-#: For a metric that has parameters, the name of their block and their own names.
-_METRIC_BLOCKS = {
-    "aft-nloglik": ("aft_loss_param", ("aft_loss_distribution", "aft_loss_distribution_scale")),
-    "expectile": ("expectile_loss_param", ("expectile_alpha",)),
-    "mphe": ("pseudo_huber_param", ("huber_slope",)),
-    "ndcg": ("lambdarank_param", ("ndcg_exp_gain",)),
-    "quantile": ("quantile_loss_param", ("quantile_alpha",)),
-}
 
 
 def write_config(
@@ -49,9 +40,9 @@ def write_config(
         "max_delta_step": configuration.max_delta_step,
         "objective": configuration.objective.name,
     }
-    draws_follow = f"{values['seed']} {model.n_rounds}"
+    rng_state = f"{values['seed']} {model.n_rounds}"
     learner = {
-        "generic_param": _block(values, _GENERIC) | {"rng_state": draws_follow},
+        "generic_param": _block(values, _GENERIC) | {"rng_state": rng_state},
         "gradient_booster": _booster(values, model),
         "learner_model_param": {
             "base_score": f"[{','.join(map(str, model.base_score))}]",
@@ -77,7 +68,7 @@ def _block(values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, str]:
 
 
 def _metric(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    block, names = _METRIC_BLOCKS.get(name.removesuffix("-").partition("@")[0], ("", ()))
+    block, names = METRIC_BLOCKS.get(name.removesuffix("-").partition("@")[0], ("", ()))
     return {"name": name} | ({block: _block(values, names)} if names else {})
 
 
@@ -109,26 +100,33 @@ def _booster(values: Mapping[str, Any], model: BoostedModel) -> dict[str, Any]:
 def read_config(text: str | bytes, fitted: bool) -> dict[str, Any]:
     """Return the parameters in a configuration of ours or of XGBoost's."""
     try:
-        learner = dict(json.loads(text)["learner"])
-        dimensions = learner.pop("learner_model_param")
-        metrics = learner.pop("metrics")
+        document = json.loads(text) if isinstance(text, str | bytes | bytearray) else None
+        learner = Fields(document, "the text").child("learner")
+        dimensions, metrics = learner.child("learner_model_param"), learner.items("metrics")
+        booster = learner.child("gradient_booster")
+        first = ("learner_model_param", "metrics", "objective")
+        rest = {key: node for key, node in learner.entries.items() if key not in first}
         # Later entries win, and the objective's block holds only float32's digits.
-        found: dict[str, Any] = dict(_parameters_in(metrics))
-        found = {name: text for name, text in found.items() if name in READ_BY_METRICS}
-        found |= _parameters_in([learner.pop("objective"), learner])
-        found["eval_metric"] = [each if isinstance(each, str) else each["name"] for each in metrics]
-        booster = learner["gradient_booster"]
-        if not booster.get("gbtree", booster).get("specified_updater", True):
-            found.pop("updater", None)
+        parameters: dict[str, Any] = {
+            name: text for name, text in _parameters_in(metrics) if name in READ_BY_METRICS
+        }
+        parameters |= _parameters_in([learner.child("objective").entries, rest])
+        parameters["eval_metric"] = [
+            each if isinstance(each, str) else Fields(each, "a metric").text("name")
+            for each in metrics
+        ]
+        if not booster.child("gbtree", booster.entries).entries.get("specified_updater", True):
+            parameters.pop("updater", None)
         if not fitted:
-            found["num_class"] = dimensions["num_class"]
-            if dimensions.get("boost_from_average") == "0" and "boost_from_average" not in found:
-                found["base_score"] = dimensions["base_score"]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            parameters["num_class"] = dimensions.text("num_class")
+            is_fixed = dimensions.entries.get("boost_from_average") == "0"
+            if is_fixed and "boost_from_average" not in parameters:
+                parameters["base_score"] = dimensions.text("base_score")
+    except (ValueError, RecursionError) as error:
         raise GradwoodError(
-            f"This is not a configuration ({error!r}). Pass the text that save_config returned."
+            f"This is not a configuration ({error}). Pass the text that save_config returned."
         ) from None
-    return found
+    return parameters
 
 
 def _parameters_in(node: Any) -> Iterator[tuple[str, str]]:

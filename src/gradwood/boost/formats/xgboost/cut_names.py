@@ -41,8 +41,8 @@ def completed(known: Sequence[Any], given: Sequence[Any]) -> Sequence[Any]:
     names, others = list(known), set(given).difference(known)
     for code, start in enumerate(kept):
         if start and start != outlines[code]:
-            found = [name for name in others if fits(name, code)]
-            names[code] = found[0] if len(found) == 1 else names[code]
+            matches = [name for name in others if fits(name, code)]
+            names[code] = matches[0] if len(matches) == 1 else names[code]
     readings = [tuple(names)]
     # From Arrow, or in a file that they saved again, the lengths were in bytes after all.
     joined, bounds = "".join(kept).encode(), list(accumulate(map(len, outlines), initial=0))

@@ -25,7 +25,7 @@ VERSION = (3, 4, 0)
 MAX_FEATURES = 2**28
 MAX_OUTPUTS = 2**20
 #: Up to this, either may exceed what the trees show, as in files that were widened or cut down.
-_TAKEN_ON_TRUST = 2**16
+_MAX_UNCHECKED = 2**16
 
 _POSITION_BIASES = ("ti+", "tj-")
 
@@ -98,7 +98,7 @@ def from_document(document: Any) -> BoostedModel:
     names, types = learner.texts("feature_names"), learner.texts("feature_types")
     for key, listed in ("feature_names", names), ("feature_types", types):
         if len(listed) not in (0, n_features):
-            raise learner.fault(key, f"has {len(listed)} entries for {n_features} features")
+            raise learner.error(key, f"has {len(listed)} entries for {n_features} features")
     model = BoostedModel(
         features=FeatureInfo(n_features, names, types),
         n_classes=declared.count("num_class", MAX_OUTPUTS, default=0),
@@ -109,7 +109,7 @@ def from_document(document: Any) -> BoostedModel:
         attributes=learner.child("attributes", {}).as_texts(),
     )
     if model.n_classes > 1 and model.n_targets > 1:
-        raise declared.fault("num_target", "is above 1, and so is num_class")
+        raise declared.error("num_target", "is above 1, and so is num_class")
     model.base_score = _read_base_score(declared, model.n_outputs)
 
     booster = learner.child("gradient_booster")
@@ -128,7 +128,7 @@ def from_document(document: Any) -> BoostedModel:
         categories = read_categories(body.child("cats", {}), n_features, top.entries.get("version"))
         model.features = FeatureInfo(n_features, names, types, categories)
     else:
-        raise booster.fault("name", "is not gbtree, dart or gblinear")
+        raise booster.error("name", "is not gbtree, dart or gblinear")
     return model
 
 
@@ -140,7 +140,7 @@ def _read_objective_state(objective: Fields) -> dict[str, Any]:
         elif isinstance(value, dict) and key.isascii():
             parameters[key] = objective.child(key).as_texts()
         elif key.endswith("_param"):
-            raise objective.fault(key, "is not an object")
+            raise objective.error(key, "is not an object")
     return parameters
 
 
@@ -149,11 +149,11 @@ def _read_base_score(declared: Fields, n_outputs: int) -> Array:
     try:
         scores = np.array([float(part) for part in text.strip(" []()").split(",")], np.float32)
     except ValueError:
-        raise declared.fault("base_score", "is not a number or a list of numbers") from None
+        raise declared.error("base_score", "is not a number or a list of numbers") from None
     if len(scores) not in (1, n_outputs):
-        raise declared.fault("base_score", f"has {len(scores)} entries for {n_outputs} outputs")
+        raise declared.error("base_score", f"has {len(scores)} entries for {n_outputs} outputs")
     if not np.isfinite(scores).all():
-        raise declared.fault("base_score", "is not finite")
+        raise declared.error("base_score", "is not finite")
     return np.broadcast_to(scores, n_outputs).copy()
 
 
@@ -161,27 +161,27 @@ def _read_forest(body: Fields, n_features: int, n_outputs: int) -> TreeEnsemble:
     declared, entries = body.child("gbtree_model_param"), body.items("trees")
     n_trees = len(entries)
     if declared.count("num_trees") != n_trees:
-        raise declared.fault("num_trees", f"disagrees with the {n_trees} trees that follow")
+        raise declared.error("num_trees", f"disagrees with the {n_trees} trees that follow")
     n_parallel = max(declared.count("num_parallel_tree", default=1), 1)
     trees = read_trees(_in_order(entries), n_features, n_outputs)
     widths = [tree.values.shape[1] for tree in trees]
     outputs = body.integers("tree_info", n_trees).tolist()
     for index, (width, output) in enumerate(zip(widths, outputs, strict=True)):
         if not 0 <= output <= n_outputs - width:
-            raise body.fault("tree_info", f"gives tree {index} an output that is out of range")
+            raise body.error("tree_info", f"gives tree {index} an output that is out of range")
 
     # Refuse sizes that the trees contradict: a prediction takes memory in proportion to them.
-    if trees and n_outputs > max(_TAKEN_ON_TRUST, sum(widths)):
-        raise body.fault("trees", f"are too few for the {n_outputs} outputs it declares")
-    if trees and n_features > _TAKEN_ON_TRUST:
+    if trees and n_outputs > max(_MAX_UNCHECKED, sum(widths)):
+        raise body.error("trees", f"are too few for the {n_outputs} outputs it declares")
+    if trees and n_features > _MAX_UNCHECKED:
         declared = Fields(entries[-1], "the last tree").child("tree_param")
         if declared.count("num_feature") != n_features:
-            raise declared.fault("num_feature", f"disagrees with the model's {n_features}")
+            raise declared.error("num_feature", f"disagrees with the model's {n_features}")
 
     if "iteration_indptr" in body:
         bounds = body.integers("iteration_indptr").tolist() or [0]
         if bounds[0] != 0 or bounds[-1] != n_trees or bounds != sorted(bounds):
-            raise body.fault("iteration_indptr", f"does not rise from 0 to the {n_trees} trees")
+            raise body.error("iteration_indptr", f"does not rise from 0 to the {n_trees} trees")
     else:
         per_round = n_parallel * n_outputs // (widths[0] if trees else 1)
         bounds = [*range(0, n_trees, per_round), n_trees]
@@ -193,8 +193,8 @@ def _in_order(entries: list[Any]) -> list[Any]:
     by_id = {}
     for index, entry in enumerate(entries):
         record = Fields(entry, f"tree {index}")
-        own = record.count("id", len(entries) - 1, default=index)
-        if own in by_id:
-            raise record.fault("id", "repeats that of another tree")
-        by_id[own] = entry
+        tree_id = record.count("id", len(entries) - 1, default=index)
+        if tree_id in by_id:
+            raise record.error("id", "repeats that of another tree")
+        by_id[tree_id] = entry
     return [by_id[index] for index in range(len(entries))]

@@ -15,8 +15,6 @@ from gradwood.runtime.errors import GradwoodError, suggest
 from gradwood.runtime.files import StrPath
 from gradwood.trees.tree import LEAF, Tree
 
-__all__ = ["FeatureMap", "dump_model"]
-
 
 class FeatureMap:
     """The names and types that a dump gives to features.
@@ -48,7 +46,7 @@ class FeatureMap:
                     raise GradwoodError("Expected an index, a name and a type, separated by tabs.")
                 fmap.push_back(int(parts[1]), parts[2].strip(), parts[3])
             except GradwoodError as error:
-                raise GradwoodError(f"{os.fspath(path)}, line {number}: {error}") from None
+                raise GradwoodError(f"{os.fspath(path)}, line {number}: ", error) from None
         return fmap
 
     def push_back(self, index: int, name: str, type: str = "q") -> None:
@@ -97,7 +95,7 @@ def dump_model(
     return ["".join((_text if kind == "text" else _json)(nodes)) for nodes in visits]
 
 
-class _Node(NamedTuple):
+class _DumpedNode(NamedTuple):
     """A node as all formats describe it. A leaf has a `value`; an indicator, no condition."""
 
     number: int
@@ -119,36 +117,46 @@ class _Node(NamedTuple):
         return f"<{self.threshold}" if self.threshold else ""
 
 
-def _visit(tree: Tree, model: BoostedModel, fmap: FeatureMap, with_stats: bool) -> Iterator[_Node]:
+def _visit(
+    tree: Tree, model: BoostedModel, fmap: FeatureMap, with_stats: bool
+) -> Iterator[_DumpedNode]:
     """Yield the nodes depth first, left before right."""
     nodes, values = tree.nodes.tolist(), tree.values.tolist()
-    pending = [(0, 0)]
-    while pending:
-        number, depth = pending.pop()
+    stack = [(0, 0)]
+    while stack:
+        number, depth = stack.pop()
         left, right, feature, threshold, start, size, default_left, gain, cover = nodes[number]
         stats = {"cover": f"{cover:.9g}"} if with_stats else {}
         if left == LEAF:
             value = ", ".join(f"{each:.9g}" for each in values[number])
-            yield _Node(number, depth, stats, value if len(values[number]) == 1 else f"[{value}]")
+            yield _DumpedNode(
+                number, depth, stats, value if len(values[number]) == 1 else f"[{value}]"
+            )
             continue
-        pending += (right, depth + 1), (left, depth + 1)
+        stack += (right, depth + 1), (left, depth + 1)
         stats = {"gain": f"{gain:.9g}", **stats} if with_stats else {}
-        name, kind = _feature(feature, model, fmap)
-        missing = left if default_left else right
-        codes: tuple[str, ...] = ()
-        shown, yes, no = "", left, right
-        if size:
-            codes, yes, no = tuple(map(str, tree.categories[start : start + size])), right, left
-        elif kind == "i":
-            yes, no = left + right - missing, missing
-        elif kind == "int" and math.isfinite(threshold):
-            shown = str(math.ceil(threshold))
-        else:
-            shown = f"{threshold:.9g}"
-        yield _Node(number, depth, stats, "", name, shown, codes, yes, no, missing, (left, right))
+        name, kind = name_and_type(feature, model, fmap)
+        yes, no, missing = branches(left, right, default_left, size > 0, kind)
+        codes, shown = tuple(map(str, tree.categories[start : start + size])), ""
+        if not size and kind != "i":
+            is_integer = kind == "int" and math.isfinite(threshold)
+            shown = str(math.ceil(threshold)) if is_integer else f"{threshold:.9g}"
+        yield _DumpedNode(
+            number, depth, stats, "", name, shown, codes, yes, no, missing, (left, right)
+        )
 
 
-def _feature(index: int, model: BoostedModel, fmap: FeatureMap) -> tuple[str, str]:
+def branches(
+    left: int, right: int, default_left: int, is_set: bool, feature_type: str
+) -> tuple[int, int, int]:
+    """Return the children that XGBoost calls yes, no and missing."""
+    missing, present = (left, right) if default_left else (right, left)
+    if is_set:
+        return right, left, missing
+    return (present, missing, missing) if feature_type == "i" else (left, right, missing)
+
+
+def name_and_type(index: int, model: BoostedModel, fmap: FeatureMap) -> tuple[str, str]:
     if index < len(fmap):
         return fmap.name(index), fmap.type(index)
     name = model.features.names[index] if model.features.names else f"f{index}"
@@ -159,7 +167,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _text(nodes: Iterable[_Node]) -> Iterator[str]:
+def _text(nodes: Iterable[_DumpedNode]) -> Iterator[str]:
     for node in nodes:
         if node.value:
             body = f"leaf={node.value}"
@@ -176,7 +184,7 @@ def _json_number(text: str) -> str:
     return text.replace("inf", "Infinity").replace("nan", "NaN")
 
 
-def _json(nodes: Iterable[_Node]) -> Iterator[str]:
+def _json(nodes: Iterable[_DumpedNode]) -> Iterator[str]:
     def closings(inner: int, outer: int) -> Iterator[str]:
         return (f"\n{'  ' * depth}]}}" for depth in range(inner, outer, -1))
 
@@ -209,9 +217,11 @@ def _dot_style(options: str) -> dict[str, dict[str, Any]]:
         "leaf_node_params": {},
     }
     try:
-        given = {key: dict(group) for key, group in json.loads(options or "{}").items()}
-    except (ValueError, TypeError, AttributeError):
-        raise GradwoodError(f"Options for dot must be JSON objects by name: {options}") from None
+        given = json.loads(options or "{}")
+    except ValueError:
+        given = None
+    if not isinstance(given, dict) or not all(isinstance(group, dict) for group in given.values()):
+        raise GradwoodError(f"Options for dot must be JSON objects by name: {options}")
     for known, names in (style, given), (style["edge"], given.get("edge", {})):
         for name in names.keys() - known.keys():
             raise GradwoodError(f"Unknown option for dot: {name!r}.{suggest(name, known)}")
@@ -231,7 +241,7 @@ def _dot_attributes(attributes: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _dot(nodes: Iterable[_Node], style: dict[str, dict[str, Any]]) -> Iterator[str]:
+def _dot(nodes: Iterable[_DumpedNode], style: dict[str, dict[str, Any]]) -> Iterator[str]:
     yield "digraph {\n    graph [ rankdir=TB ]\n"
     yield from (f"    graph [ {pair}]\n" for pair in _dot_attributes(style["graph_attrs"]))
     leaf_style = "".join(_dot_attributes(style["leaf_node_params"]))
@@ -239,8 +249,8 @@ def _dot(nodes: Iterable[_Node], style: dict[str, dict[str, Any]]) -> Iterator[s
     for node in nodes:
         label = f"leaf={node.value}" if node.value else _dot_text(node.name) + node.condition
         label += "".join(f"\n{key}={value}" for key, value in node.stats.items())
-        own_style = leaf_style if node.value else split_style
-        yield f'\n    {node.number} [ label="{label}" {own_style}]\n'
+        node_style = leaf_style if node.value else split_style
+        yield f'\n    {node.number} [ label="{label}" {node_style}]\n'
         for child in node.children:
             # As in XGBoost, the colours mark the way of missing values, whatever their names say.
             is_default = child == node.missing

@@ -9,7 +9,7 @@ import numpy as np
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
-LARGEST_INT32 = 2**31 - 1
+MAX_INT32 = 2**31 - 1
 
 
 class Fields:
@@ -24,13 +24,13 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return key in self.entries
 
-    def fault(self, key: str, complaint: str) -> GradwoodError:
+    def error(self, key: str, complaint: str) -> GradwoodError:
         return GradwoodError(f"{reprlib.repr(key)} in {self.where} {complaint}")
 
     def _get(self, key: str, default: Any) -> Any:
         value = self.entries.get(key, default)
         if value is None:
-            raise self.fault(key, "is missing")
+            raise self.error(key, "is missing")
         return value
 
     def child(self, key: str, default: dict[str, Any] | None = None) -> "Fields":
@@ -39,7 +39,7 @@ class Fields:
     def items(self, key: str, default: list[Any] | None = None) -> list[Any]:
         value = self._get(key, default)
         if not isinstance(value, list):
-            raise self.fault(key, "is not a list")
+            raise self.error(key, "is not a list")
         return value
 
     def text(self, key: str, default: str | None = None) -> str:
@@ -55,20 +55,20 @@ class Fields:
         try:
             str.encode(value)
         except (TypeError, UnicodeEncodeError):
-            raise self.fault(key, f"holds {reprlib.repr(value)}, which is not text") from None
+            raise self.error(key, f"holds {reprlib.repr(value)}, which is not text") from None
         return value
 
-    def count(self, key: str, most: int = LARGEST_INT32, default: int | None = None) -> int:
-        """Read a whole number, which XGBoost usually writes as a string."""
+    def count(self, key: str, maximum: int = MAX_INT32, default: int | None = None) -> int:
+        """Read an integer, which XGBoost usually writes as a string."""
         value = self._get(key, default)
         if isinstance(value, str) and value.isdecimal() and len(value) < 20:
             value = int(value)
-        if not isinstance(value, int) or not 0 <= value <= most:
-            raise self.fault(key, f"is {reprlib.repr(value)}, not a count from 0 to {most}")
+        if not isinstance(value, int) or not 0 <= value <= maximum:
+            raise self.error(key, f"is {reprlib.repr(value)}, not a count from 0 to {maximum}")
         return int(value)
 
     def integers(self, key: str, size: int | None = None, default: Any = None) -> Array:
-        """Read an array of whole numbers, of any integer type."""
+        """Read an array of integers, of any width."""
         return self._numbers(key, "q", size, default)
 
     def floats(self, key: str, size: int | None = None, default: Any = None) -> Array:
@@ -84,7 +84,7 @@ class Fields:
             except (TypeError, OverflowError):
                 value = None
         if not isinstance(value, np.ndarray) or (code == "q" and value.dtype.kind == "f"):
-            raise self.fault(key, f"is not a list of {'integers' if code == 'q' else 'numbers'}")
+            raise self.error(key, f"is not a list of {'integers' if code == 'q' else 'numbers'}")
         if size is not None and len(value) != size:
-            raise self.fault(key, f"has {len(value)} entries where {size} are expected")
+            raise self.error(key, f"has {len(value)} entries where {size} are expected")
         return value

@@ -1,4 +1,4 @@
-"""JSON as XGBoost speaks it: strict about number types, and with few escapes."""
+"""JSON as XGBoost reads and writes it: strict about number types, and with few escapes."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from gradwood.runtime.errors import GradwoodError
 # XGBoost decodes these five and no others, so all else is written as it is.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 # It also leaves a backslash unescaped before any "u", as in C:\users.
-_BACKSLASHES = re.compile(r"\\\\|\\(?=u(?![0-9a-fA-F]{4}))")
+_BACKSLASHES = re.compile(rb"\\\\|\\(?=u(?![0-9a-fA-F]{4}))")
 
 
 def dumps(value: Any) -> bytes:
@@ -50,11 +50,10 @@ def _floats(values: Any) -> str:
 
 
 def loads(content: bytes) -> Any:
+    if content.startswith(b'{"') and b"\\u" in content:  # UTF-8, as XGBoost writes it
+        content = _BACKSLASHES.sub(rb"\\\\", content)
     try:
-        text = content.decode(json.detect_encoding(content))
-        if "\\u" in text:
-            text = _BACKSLASHES.sub(r"\\\\", text)
-        return json.loads(text, strict=False)
+        return json.loads(content, strict=False)
     except RecursionError:
         raise GradwoodError("it is nested too deeply") from None
     except ValueError as error:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.boost.formats.xgboost.fields import LARGEST_INT32, Fields
+from gradwood.boost.formats.xgboost.fields import MAX_INT32, Fields
+from gradwood.boost.model.tree_ensemble import reachable_nodes
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.predict.traverse import CATEGORY_LIMIT
@@ -18,10 +19,10 @@ from gradwood.trees.topology import ancestry, spans, starts_of
 from gradwood.trees.tree import LEAF, NODE, Tree
 
 #: The file's mark for the root's parent and for a deleted node's feature.
-_NONE = LARGEST_INT32
+_NONE = MAX_INT32
 
 
-class _Places(NamedTuple):
+class _NodeIndex(NamedTuple):
     """Where trees lie among the joined nodes: by tree, `sizes` and `roots`; by node, `tree`."""
 
     sizes: Array
@@ -29,7 +30,7 @@ class _Places(NamedTuple):
     tree: Array
 
     @classmethod
-    def of(cls, sizes: Sequence[int]) -> "_Places":
+    def of(cls, sizes: Sequence[int]) -> "_NodeIndex":
         counts = np.array(sizes, np.int64)
         return cls(counts, starts_of(counts), np.repeat(np.arange(len(counts)), counts))
 
@@ -52,7 +53,7 @@ def read_trees(entries: list[Any], n_features: int, n_outputs: int) -> list[Tree
     sizes, widths = zip(*(_shape(record, n_outputs) for record in records), strict=True)
     if min(widths) != max(widths) and sum(sizes) * n_outputs > 2**26:
         raise GradwoodError("it mixes scalar and vector leaves on too large a scale")
-    places = _Places.of(sizes)
+    joined = _NodeIndex.of(sizes)
 
     def column(key: str, dtype: type, optional: Sequence[bool] = ()) -> Array:
         read = Fields.floats if dtype is np.float32 else Fields.integers
@@ -65,13 +66,13 @@ def read_trees(entries: list[Any], n_features: int, n_outputs: int) -> list[Tree
         return np.concatenate(parts, dtype=dtype)
 
     left, right = column("left_children", np.int64), column("right_children", np.int64)
-    is_split = _reachable_splits(left, right, places)
+    is_split = _reachable_splits(left, right, joined)
     feature = column("split_indices", np.int64)
     outside = (feature < 0) | (feature >= n_features)
-    places.refuse(is_split & outside, f"splits on a feature that is not among the {n_features}")
+    joined.refuse(is_split & outside, f"splits on a feature that is not among the {n_features}")
     conditions = column("split_conditions", np.float32)
     split_type = column("split_type", np.int64, optional=[True] * len(sizes))
-    places.refuse(is_split & (split_type != 0) & (split_type != 1), "has an unknown split_type")
+    joined.refuse(is_split & (split_type != 0) & (split_type != 1), "has an unknown split_type")
     is_categorical = is_split & (split_type == 1)
 
     nodes = np.zeros(len(left), NODE)
@@ -83,18 +84,18 @@ def read_trees(entries: list[Any], n_features: int, n_outputs: int) -> list[Tree
     is_vector = [width > 1 for width in widths]  # XGBoost 2 saved no statistics for these
     nodes["gain"] = column("loss_changes", np.float32, optional=is_vector)
     nodes["cover"] = column("sum_hessian", np.float32, optional=is_vector)
-    sets = _read_sets(records, nodes, is_categorical, places)
+    sets = _read_sets(records, nodes, is_categorical, joined)
 
-    scalars = _split(np.where(is_split, np.float32(0), conditions)[:, None], places.sizes)
+    scalars = _split(np.where(is_split, np.float32(0), conditions)[:, None], joined.sizes)
     trees = []
-    for record, width, own, values, categories in zip(
-        records, widths, _split(nodes, places.sizes), scalars, sets, strict=True
+    for record, width, part, values, categories in zip(
+        records, widths, _split(nodes, joined.sizes), scalars, sets, strict=True
     ):
         if width == 1:
-            weights = record.floats("base_weights", len(own)).astype(np.float32)[:, None]
+            weights = record.floats("base_weights", len(part)).astype(np.float32)[:, None]
         else:
             values, weights = _read_vectors(record, width)
-        trees.append(Tree(own, values, weights, categories))
+        trees.append(Tree(part, values, weights, categories))
     return trees
 
 
@@ -111,23 +112,23 @@ def _shape(record: Fields, n_outputs: int) -> tuple[int, int]:
     return size, width
 
 
-def _reachable_splits(left: Array, right: Array, places: _Places) -> Array:
+def _reachable_splits(left: Array, right: Array, joined: _NodeIndex) -> Array:
     """Check that the nodes form trees, and mark the splits that can be reached from a root."""
     is_split = left != LEAF
-    size, root = places.sizes[places.tree], places.roots[places.tree]
+    size, root = joined.sizes[joined.tree], joined.roots[joined.tree]
     outside = (np.minimum(left, right) < 0) | (np.maximum(left, right) >= size)
-    places.refuse(is_split & outside, "has a child that is out of range")
-    places.refuse(is_split & ((left == 0) | (right == 0)), "leads back to the root, in a cycle")
+    joined.refuse(is_split & outside, "has a child that is out of range")
+    joined.refuse(is_split & ((left == 0) | (right == 0)), "leads back to the root, in a cycle")
     left, right = np.where(is_split, left + root, LEAF), right + root
     n_parents = np.bincount(np.concatenate([left[is_split], right[is_split]]), minlength=len(left))
-    places.refuse(n_parents > 1, "is the child of two nodes, or lies in a cycle")
+    joined.refuse(n_parents > 1, "is the child of two nodes, or lies in a cycle")
     top = ancestry(left, right).top
-    places.refuse(n_parents[top] > 0, "lies in a cycle")
+    joined.refuse(n_parents[top] > 0, "lies in a cycle")
     return is_split & (top == root)
 
 
 def _read_sets(
-    records: list[Fields], nodes: Array, is_categorical: Array, places: _Places
+    records: list[Fields], nodes: Array, is_categorical: Array, joined: _NodeIndex
 ) -> list[Array]:
     """Point the categorical nodes at their sets, and return each tree's sets, joined."""
     owners, starts, sizes, codes = [], [], [], []
@@ -147,23 +148,23 @@ def _read_sets(
         np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64)
         for parts in (owners, starts, sizes, codes)
     )
-    stray = (owner < 0) | (owner >= places.sizes[tree])
+    stray = (owner < 0) | (owner >= joined.sizes[tree])
     if stray.any():
-        raise records[tree[stray.argmax()]].fault("categories_nodes", "is out of range")
-    owner += places.roots[tree]
+        raise records[tree[stray.argmax()]].error("categories_nodes", "is out of range")
+    owner += joined.roots[tree]
     live = nodes["left"][owner] != LEAF  # a pruned split may leave its set behind
     tree, owner, start, size = tree[live], owner[live], start[live], size[live]
     n_sets = np.bincount(owner, minlength=len(nodes))
-    places.refuse(n_sets != is_categorical, "has a split_type that disagrees with categories_nodes")
+    joined.refuse(n_sets != is_categorical, "has a split_type that disagrees with categories_nodes")
     outside = (start < 0) | (size < 1) | (start > n_codes[tree]) | (size > n_codes[tree] - start)
-    places.refuse(outside, "has a set of categories that is empty or out of range", owner)
+    joined.refuse(outside, "has a set of categories that is empty or out of range", owner)
     totals = np.bincount(tree, size, len(records)).astype(np.int64)
-    places.refuse((totals > n_codes)[tree], "has a set of categories that overlaps another", owner)
+    joined.refuse((totals > n_codes)[tree], "has a set of categories that overlaps another", owner)
 
     code = code[spans(start + starts_of(n_codes)[tree], size)]
     member_of = np.repeat(np.arange(len(owner)), size)
     invalid = (code < 0) | (code >= CATEGORY_LIMIT)
-    places.refuse(invalid, f"has a category outside 0 to {CATEGORY_LIMIT - 1}", owner[member_of])
+    joined.refuse(invalid, f"has a category outside 0 to {CATEGORY_LIMIT - 1}", owner[member_of])
     ascending = np.sort(member_of * CATEGORY_LIMIT + code, kind="stable") % CATEGORY_LIMIT
     nodes["set_start"][owner] = starts_of(size) - starts_of(totals)[tree]
     nodes["set_size"][owner] = size
@@ -180,23 +181,23 @@ def _read_vectors(record: Fields, width: int) -> tuple[Array, Array]:
     table = record.floats("leaf_weights", n_leaves * width).reshape(n_leaves, width)
     rows = record.integers("right_children")[is_leaf]
     if rows.min() < 0 or rows.max() >= n_leaves:
-        raise record.fault("right_children", "points outside leaf_weights")
+        raise record.error("right_children", "points outside leaf_weights")
     values = np.zeros(shape, np.float32)
     values[is_leaf] = table[rows]
     weights = record.floats("base_weights")
     if len(weights) % len(is_leaf):
-        raise record.fault("base_weights", f"has {len(weights)} entries for {len(is_leaf)} nodes")
+        raise record.error("base_weights", f"has {len(weights)} entries for {len(is_leaf)} nodes")
     # A tree that was grown on a reduced gradient has weights of that gradient's width.
-    whole = len(weights) == values.size
-    return values, weights.astype(np.float32).reshape(shape) if whole else values
+    is_full = len(weights) == values.size
+    return values, weights.astype(np.float32).reshape(shape) if is_full else values
 
 
 def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
     if not trees:
         return []
-    places = _Places.of([len(tree.nodes) for tree in trees])
+    joined = _NodeIndex.of([len(tree.nodes) for tree in trees])
     nodes = np.frombuffer(b"".join(tree.nodes.tobytes() for tree in trees), NODE)
-    root = places.roots[places.tree]
+    root = joined.roots[joined.tree]
     has_children = nodes["left"] != LEAF
     family = ancestry(np.where(has_children, nodes["left"] + root, LEAF), nodes["right"] + root)
     deleted = family.top != root
@@ -204,15 +205,15 @@ def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
     is_vector = np.array([tree.values.shape[1] > 1 for tree in trees])
 
     # XGBoost mispredicts if siblings are not neighbours, and has no deleted nodes in vector trees.
-    unfit = is_split & (nodes["right"] != nodes["left"] + 1) | deleted & is_vector[places.tree]
+    unfit = is_split & (nodes["right"] != nodes["left"] + 1) | deleted & is_vector[joined.tree]
     if unfit.any():
-        chosen = set(places.tree[unfit].tolist())
+        chosen = set(joined.tree[unfit].tolist())
         fitted = [_renumbered(tree) if i in chosen else tree for i, tree in enumerate(trees)]
         return write_trees(fitted, n_features)
 
     is_categorical = is_split & (nodes["set_size"] > 0)
     parents = np.where(deleted, 0, family.parent - root)
-    parents[places.roots] = np.where(is_vector, -1, _NONE)
+    parents[joined.roots] = np.where(is_vector, -1, _NONE)
     first_values = np.concatenate([tree.values[:, 0] for tree in trees], dtype=np.float32)
     first_weights = np.concatenate([tree.weights[:, 0] for tree in trees], dtype=np.float32)
     is_grown_leaf = ~has_children & ~deleted & (np.arange(len(nodes)) != root)
@@ -228,9 +229,9 @@ def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
         "loss_changes": nodes["gain"],
         "sum_hessian": nodes["cover"],
     }
-    by_tree = {key: _split(values, places.sizes) for key, values in columns.items()}
-    by_tree |= _written_sets(trees, nodes, np.flatnonzero(is_categorical), places)
-    n_deleted = np.bincount(places.tree[deleted], minlength=len(trees)).tolist()
+    by_tree = {key: _split(values, joined.sizes) for key, values in columns.items()}
+    by_tree |= _written_sets(trees, nodes, np.flatnonzero(is_categorical), joined)
+    n_deleted = np.bincount(joined.tree[deleted], minlength=len(trees)).tolist()
 
     records = []
     for index, tree in enumerate(trees):
@@ -255,9 +256,9 @@ def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
 
 
 def _written_sets(
-    trees: Sequence[Tree], nodes: Array, owners: Array, places: _Places
+    trees: Sequence[Tree], nodes: Array, owners: Array, joined: _NodeIndex
 ) -> dict[str, list[Array]]:
-    tree, sizes = places.tree[owners], nodes["set_size"][owners].astype(np.int64)
+    tree, sizes = joined.tree[owners], nodes["set_size"][owners].astype(np.int64)
     first_codes = starts_of(np.array([len(each.categories) for each in trees]))
     codes = np.concatenate([each.categories for each in trees], dtype=np.int32)
     codes = codes[spans(nodes["set_start"][owners] + first_codes[tree], sizes)]
@@ -265,7 +266,7 @@ def _written_sets(
     n_codes = np.bincount(tree, sizes, len(trees)).astype(np.int64)
     return {
         "categories": _split(codes, n_codes),
-        "categories_nodes": _split((owners - places.roots[tree]).astype(np.int32), n_sets),
+        "categories_nodes": _split((owners - joined.roots[tree]).astype(np.int32), n_sets),
         "categories_segments": _split(starts_of(sizes) - starts_of(n_codes)[tree], n_sets),
         "categories_sizes": _split(sizes, n_sets),
     }
@@ -273,11 +274,7 @@ def _written_sets(
 
 def _renumbered(tree: Tree) -> Tree:
     """Return the reachable part of a tree, numbered level by level."""
-    left, right = tree.nodes["left"].tolist(), tree.nodes["right"].tolist()
-    order = [0]
-    for node in order:
-        if left[node] != LEAF:
-            order += left[node], right[node]
+    order = reachable_nodes(tree)
     nodes = tree.nodes[order]
     splits = np.flatnonzero(nodes["left"] != LEAF)
     nodes["left"][splits] = 1 + 2 * np.arange(len(splits))

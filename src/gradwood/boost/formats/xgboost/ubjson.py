@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwood.runtime.errors import GradwoodError
 
-DEEPEST_NESTING = 64
+MAX_DEPTH = 64
 
 _CODES = {"i": "b", "U": "B", "I": "h", "l": "i", "L": "q", "d": "f", "D": "d"}
 _SCALARS = {ord(marker): struct.Struct(">" + code) for marker, code in _CODES.items()}
@@ -87,8 +87,8 @@ def _read(content: bytes, at: int, depth: int) -> tuple[Any, int]:
     marker = content[at]
     at += 1
     if marker in _CONTAINERS:
-        if depth == DEEPEST_NESTING:
-            raise GradwoodError(f"it is nested more than {DEEPEST_NESTING} levels deep")
+        if depth == MAX_DEPTH:
+            raise GradwoodError(f"it is nested more than {MAX_DEPTH} levels deep")
         return (_read_array if marker == _ARRAY else _read_object)(content, at, depth + 1)
     if marker == _STRING:
         return _read_string(content, at)

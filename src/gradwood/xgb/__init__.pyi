@@ -1,0 +1,31 @@
+from . import callback as callback
+from . import collective as collective
+from . import config as config
+from . import core as core
+from . import interpret as interpret
+from . import objective as objective
+from . import plotting as plotting
+from . import sklearn as sklearn
+from . import training as training
+from .config import config_context as config_context
+from .config import get_config as get_config
+from .config import set_config as set_config
+from .core import Booster as Booster
+from .core import DataIter as DataIter
+from .core import DMatrix as DMatrix
+from .core import ExtMemQuantileDMatrix as ExtMemQuantileDMatrix
+from .core import QuantileDMatrix as QuantileDMatrix
+from .core import build_info as build_info
+from .plotting import plot_importance as plot_importance
+from .plotting import plot_tree as plot_tree
+from .plotting import to_graphviz as to_graphviz
+from .sklearn import XGBClassifier as XGBClassifier
+from .sklearn import XGBModel as XGBModel
+from .sklearn import XGBRanker as XGBRanker
+from .sklearn import XGBRegressor as XGBRegressor
+from .sklearn import XGBRFClassifier as XGBRFClassifier
+from .sklearn import XGBRFRegressor as XGBRFRegressor
+from .training import cv as cv
+from .training import train as train
+
+__version__: str
