@@ -1,4 +1,4 @@
-"""Learner: the public face of the boosting engine."""
+"""Learner, the engine's public class: training runs, and access to the model and its files."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ class Learner(LearnerCore):
     Margins are kept for the matrices in `cache`, and for any that is trained or evaluated on, for
     as long as the matrix lives. Any number of threads may predict at once.
 
-    Inside `gradwood.distributed()`, every worker trains and evaluates together, on its own rows.
+    Inside `gradwood.distributed()`, every worker trains and evaluates together, on its rows.
     """
 
     __module__ = "gradwood"  # the name that pickles keep
@@ -63,7 +63,7 @@ class Learner(LearnerCore):
         return config_file.write_config(self._configuration(), self._given.parsed, model_of(self))
 
     def load_config(self, config: str | bytes) -> None:
-        """Set the parameters that `save_config`, ours or XGBoost's, wrote."""
+        """Set the parameters that gradwood's or XGBoost's `save_config` wrote."""
         loaded = config_file.read_config(config, self._ensemble.fitted)
         self._given = self._given.without(["eval_metric", "updater"]).updated(loaded)
         self._current = None
@@ -164,7 +164,7 @@ class Learner(LearnerCore):
         return encode_model(model_of(self), format)
 
     def load_model(self, source: io.ModelSource) -> None:
-        """Load from a path, a stream or bytes. The file's objective and base score replace ours."""
+        """Load from a path, a stream or bytes. The file sets the objective and the base score."""
         model = io.read_model(source)
         expected, given = self._ensemble.expected, self._given
         if self._ensemble.fitted:

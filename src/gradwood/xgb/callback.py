@@ -15,14 +15,6 @@ from gradwood.xgb import collective
 from gradwood.xgb._core.positional import tolerate_positional
 from gradwood.xgb._core.saved_models import same_job
 
-__all__ = [
-    "EarlyStopping",
-    "EvaluationMonitor",
-    "LearningRateScheduler",
-    "TrainingCallback",
-    "TrainingCheckPoint",
-]
-
 #: Set name -> metric name -> a score for each round. Under `cv` a score is (mean, deviation).
 EvalsLog: TypeAlias = dict[str, dict[str, list[Any]]]
 

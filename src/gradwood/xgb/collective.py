@@ -2,8 +2,6 @@
 
 from gradwood.runtime.workers import current
 
-__all__ = ["communicator_print", "get_rank", "get_world_size", "is_distributed"]
-
 
 def get_rank() -> int:
     """Return this worker's number."""

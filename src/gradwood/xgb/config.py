@@ -9,8 +9,6 @@ from typing import Any
 
 from gradwood.runtime.errors import GradwoodError, suggest
 
-__all__ = ["config_context", "get_config", "set_config"]
-
 _DEFAULTS: Mapping[str, Any] = MappingProxyType(
     {"nthread": 0, "use_cuda_async_pool": False, "use_rmm": False, "verbosity": 1}
 )

@@ -5,10 +5,8 @@ from typing import Any
 from gradwood.boost.data import dmatrix
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.xgb._core.booster import Booster, booster_of
+from gradwood.xgb._core.booster import booster_of
 from gradwood.xgb._core.matrices import DMatrix
-
-__all__ = ["shap_values"]
 
 
 def shap_values(
@@ -28,25 +26,20 @@ def shap_values(
     """
     if X_background is not None:
         raise NotImplementedError(
-            "`X_background` is not yet supported: the values use the trees' own cover."
+            "`X_background` is not yet supported: the values use the trees' cover."
         )
-    booster = booster_of(model)
+    booster, rounds = booster_of(model), iteration_range or (0, 0)
+    estimator = None if model is booster else model
     if isinstance(X, dmatrix.DMatrix):
         if missing is not None:
-            raise GradwoodError(
-                "`missing` must not be specified with a DMatrix, which has its own."
-            )
+            raise GradwoodError("`missing` must not be specified with a DMatrix, which has one.")
+    elif estimator is None:
+        X = DMatrix(X, missing=missing)
     else:
-        X = DMatrix(
-            X if isinstance(model, Booster) else model._features(X),
-            missing=getattr(model, "missing", None) if missing is None else missing,
-            feature_types=model.feature_types if not isinstance(model, Booster) else None,
-        )
-    rounds = iteration_range or (0, 0)
+        missing = estimator.missing if missing is None else missing
+        X = DMatrix(estimator._features(X), missing=missing, feature_types=estimator.feature_types)
+    rounds = rounds if estimator is None else estimator._rounds_to_use(rounds)
     both = booster.predict(
-        X,
-        pred_contribs=True,
-        iteration_range=rounds if isinstance(model, Booster) else model._rounds_to_use(rounds),
-        validate_features=validate_features,
+        X, pred_contribs=True, iteration_range=rounds, validate_features=validate_features
     )
     return both[..., :-1], both[..., -1]

@@ -10,8 +10,6 @@ from gradwood.boost.data.dmatrix import DMatrix
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
-__all__ = ["Objective", "TreeObjective"]
-
 #: (margins, training matrix) -> (gradients, hessians), with any weights already applied.
 PlainObjective = Callable[[Array, Any], tuple[Any, Any]]
 

@@ -11,8 +11,6 @@ from gradwood.runtime.files import StrPath
 from gradwood.xgb._core.booster import Booster, booster_of
 from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 
-__all__ = ["plot_importance", "plot_tree", "to_graphviz"]
-
 
 @tolerate_positional
 def plot_importance(

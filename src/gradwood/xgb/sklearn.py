@@ -1,7 +1,7 @@
 """The scikit-learn estimators."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +20,6 @@ from gradwood.xgb._sklearn.estimator import SavedEstimator, XGBModel
 from gradwood.xgb._sklearn.fit_arguments import (
     MatrixArguments,
     as_metric,
-    evaluation_rows,
     split_metrics,
 )
 
@@ -128,20 +127,10 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         if self.objective == "multi:softprob":
             self._chosen = "multi:softprob"
 
-    @tolerate_positional
-    def predict(
-        self,
-        X: Any,
-        *,
-        output_margin: bool = False,
-        validate_features: bool = True,
-        base_margin: Any = None,
-        iteration_range: tuple[int, int] | None = None,
-    ) -> Array:
-        """Return each row's likeliest label, using the rounds up to the best one."""
-        if output_margin:
-            return super().predict(**arguments_of(locals()))
-        probabilities, raw = self._probabilities(X, validate_features, base_margin, iteration_range)
+    def _predict(self, X: Any, margin: bool, *options: Any) -> Array:
+        if margin:
+            return super()._predict(X, True, *options)
+        probabilities, raw = self._probabilities(X, *options)
         if probabilities.ndim == 1:
             labels = self.classes_.take(probabilities > 0.5, mode="clip")
         elif self._Booster.learner.parameters["num_class"]:
@@ -170,18 +159,10 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         y, predicted, weights = map(host_array, (y, self.predict(X), sample_weight))
         return float(accuracy_score(y, predicted, sample_weight=weights))
 
-    def _probabilities(
-        self, X: Any, validate_features: bool, base_margin: Any, rounds: tuple[int, int] | None
-    ) -> tuple[Array, Any]:
+    def _probabilities(self, X: Any, *options: Any) -> tuple[Array, Any]:
         """Return probabilities on the host, and the booster's output, which may be on a GPU."""
         objective = self.get_booster().learner.parameters["objective"]
-        raw = super().predict(
-            X,
-            output_margin=objective == "multi:softmax",
-            validate_features=validate_features,
-            base_margin=base_margin,
-            iteration_range=rounds,
-        )
+        raw = super()._predict(X, objective == "multi:softmax", *options)
         values = host_array(raw)
         if objective not in ("multi:softmax", "binary:logitraw"):
             return values, raw
@@ -240,16 +221,7 @@ class XGBRanker(XGBModel):
         feature_weights: Any = None,
     ) -> Self:
         """Train on rows sorted by query. `group` holds their sizes; weights are per query."""
-        rows = {"data": X, "label": y, "weight": sample_weight, "base_margin": base_margin}
-        evaluations = evaluation_rows(
-            eval_set,
-            weight=("sample_weight_eval_set", sample_weight_eval_set),
-            base_margin=("base_margin_eval_set", base_margin_eval_set),
-            group=("eval_group", eval_group),
-            qid=("eval_qid", eval_qid),
-        )
-        rows |= {"group": group, "qid": qid}
-        return self._fit(rows, evaluations, verbose, xgb_model, feature_weights)
+        return self._fit(arguments_of(locals()))
 
     def _prepare(
         self, params: dict[str, Any], sets: list[MatrixArguments], start: SavedEstimator | None
@@ -328,9 +300,9 @@ class _RandomForest(XGBModel):
     def get_num_boosting_rounds(self) -> int:
         return 1
 
-    def _fit(self, *arguments: Any) -> Self:
+    def _fit(self, arguments: Mapping[str, Any]) -> Self:
         self._refuse_callbacks()
-        return super()._fit(*arguments)
+        return super()._fit(arguments)
 
 
 class XGBRFRegressor(_RandomForest, XGBRegressor):

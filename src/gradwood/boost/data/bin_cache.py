@@ -35,7 +35,7 @@ class MatrixBins:
         self._binned: dict[type[Any], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy finds its cuts anew, in the same way."""
+        """A copy finds its cuts again, in the same way."""
         return MatrixBins, (), {"max_bin": self.max_bin, "reference": self.reference}
 
     @property

@@ -74,7 +74,8 @@ class Dataset:
         if qid is not None:
             self.group_bounds, ids = bounds_from_queries(qid, self.n_rows), np.asarray(qid).ravel()
             self.outer_queries = ids[:1].tolist() + ids[-1:].tolist()
-        self._changed()
+        if group is not None or qid is not None:
+            self._changed()
 
     def set_field(self, field: str, values: Any) -> None:
         if (checked := float_field(field, values, self.n_rows)) is None:

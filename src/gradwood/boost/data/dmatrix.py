@@ -1,8 +1,8 @@
-"""DMatrix: the public face of a Dataset."""
+"""DMatrix, the public wrapper of a Dataset."""
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +28,7 @@ class DMatrix:
     Among several workers, it holds this worker's rows, and may have none.
     """
 
-    _hold = staticmethod(ownership.copied)
+    _keep: Callable[[Array, Array], Array] | None = staticmethod(ownership.copied)
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class DMatrix:
                 features = features._replace(x=x, categories=known)
             feature_types = None
         if not isinstance(data, Batches):
-            features = features._replace(x=self._hold(features.x, data))
+            features = features._replace(x=ownership.detached(features.x, data, self._keep))
         self._dataset = Dataset(features)
         self._dataset.set_info(**stored)
         self.feature_names = features.names if feature_names is None else feature_names
@@ -190,7 +190,7 @@ class DMatrix:
 class BorrowedMatrix(DMatrix):
     """For the packages above: it uses float32 features in place, so they must not change."""
 
-    _hold = staticmethod(ownership.borrowed)
+    _keep = None
 
 
 def dataset_of(data: DMatrix) -> Dataset:

@@ -21,24 +21,12 @@ _users: Counter[int] = Counter()
 _protected: dict[int, list[Array]] = {}
 
 
-def copied(x: Any, data: Any) -> Any:
-    """Return the matrix `x`, which was read from `data`, with a copy of whatever they share."""
-    return _each_shared_part(x, data, lambda part, _: _copy(part))
+def detached(x: Any, data: Any, keep: Callable[[Array, Array], Array] | None) -> Any:
+    """Return the matrix `x`, which was read from `data`, with `keep` applied to what they share.
 
-
-def write_protected(x: Any, data: Any) -> Any:
-    """As `copied`, but NumPy arrays are shared, and read-only for as long as the result lives."""
-    return _each_shared_part(x, data, _protect)
-
-
-def borrowed(x: Any, data: Any) -> Any:
-    """For internal use of a matrix, during which nothing changes `data`."""
-    return x
-
-
-def _each_shared_part(x: Any, data: Any, keep: Callable[[Array, Array], Array]) -> Any:
-    """Apply `keep` to each shared array of `x` and the caller's array behind it."""
-    if isinstance(data, str | os.PathLike | list) or type(data) is tuple:
+    `keep` is `copied`, `write_protected`, or None if nothing will change `data`.
+    """
+    if keep is None or isinstance(data, str | os.PathLike | list) or type(data) is tuple:
         return x
 
     def kept(part: Array, given: Any) -> Array:
@@ -56,19 +44,20 @@ def _each_shared_part(x: Any, data: Any, keep: Callable[[Array, Array], Array]) 
         return x.copy()
     if isinstance(data, np.ndarray):
         return kept(x, data)
-    return x if frames.is_frame(data) and not frames.shares_memory(x, data) else _copy(x)
+    return x if frames.is_frame(data) and not frames.shares_memory(x, data) else copied(x)
 
 
-def _copy(array: Array) -> Array:
+def copied(array: Array, _: Any = None) -> Array:
     if np.isfortran(array):
-        return _copy(array.T).T
+        return copied(array.T).T
     copy = scratch.zeros(array.shape, array.dtype)
     copy[...] = array
     copy.flags.writeable = array.flags.writeable
     return copy
 
 
-def _protect(part: Array, given: Any) -> Array:
+def write_protected(part: Array, given: Any) -> Array:
+    """Share a part of the caller's array, which is read-only for as long as the result lives."""
     chain = [given]
     while isinstance(chain[0].base, np.ndarray):
         chain.insert(0, chain[0].base)
@@ -77,7 +66,7 @@ def _protect(part: Array, given: Any) -> Array:
         # Whoever lends memory, or hands out a read-only view as pandas does, can still write to it.
         is_lent = not isinstance(owner.base, mmap.mmap | bytes | None)
         if is_lent or (owner.flags.writeable and not given.flags.writeable):
-            return _copy(part)
+            return copied(part)
         _users[id(owner)] += 1
         protected = _protected.setdefault(id(owner), [])
         for array in chain:

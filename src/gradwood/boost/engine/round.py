@@ -99,12 +99,13 @@ def run_round(
 def _booster_for(
     ensemble: Ensemble, data: Dataset, configuration: Configuration
 ) -> GradientBooster:
-    """Return the matrix's booster, made anew if the parameters, matrix or workers have changed."""
+    """Return the matrix's booster, rebuilt if the parameters, matrix or workers have changed."""
     booster = ensemble.boosters.get(data)
     if booster and booster.made_for == (configuration, data.revision, worker_group()):
         return booster
     cache = ensemble.cache_for(data)
-    if booster is None:
+    del booster  # its buffers are freed before the new ones are made
+    if ensemble.boosters.pop(data, None) is None:
         _warn_of_unused(configuration)
     _check_trainable(ensemble.model, data)
     kind: type[GradientBooster] = backend_for(configuration).tree_booster

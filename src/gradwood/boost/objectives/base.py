@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import numpy.typing as npt
+from numpy import uint64
 
 from gradwood.boost.objectives.links import IDENTITY, Link
 from gradwood.boost.param_types import Parameter, as_text
@@ -104,9 +105,7 @@ class Objective(ABC):
         return False
 
     @abstractmethod
-    def _fill(
-        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
-    ) -> None:
+    def _fill(self, margin: Array, labels: Labels, out: Array, key: uint64, threads: int) -> None:
         """As `gradients`, with all checked. out[k, 2 * row] is a gradient; its hessian is next."""
 
     def estimate_base_score(self, labels: Labels) -> Array:

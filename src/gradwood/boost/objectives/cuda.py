@@ -1,6 +1,7 @@
 """Gradients and links on a GPU. Each thread runs the CPU's loop, over one row."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gradwood.trees.cuda.memory import DeviceArray, empty, upload
 
 _fill_classes = from_cpu(softmax._fill_rows)
 _fill_probabilities = from_cpu(softmax._fill_probabilities)
+_TARGETS, _WEIGHTS = attrgetter("columns"), attrgetter("row_weights")
 
 
 def gradient_filler(
@@ -32,23 +34,15 @@ def gradient_filler(
     elif type(objective) is pointwise.Pointwise:
         kernel = specialise(_gradients, from_cpu(pointwise._fill_rows, objective.formula))
         settings = upload(objective._fixed_settings), objective._positive_weight
-        inputs = labels.derive(_uploaded, _targets), *settings
+        inputs = labels.derive(_uploaded, _TARGETS), *settings
     else:
         return None
-    weights = labels.derive(_uploaded, _weights)
+    weights = labels.derive(_uploaded, _WEIGHTS)
     return lambda: kernel.over(n_rows, margin, weights, *inputs, out)
 
 
 def _uploaded(labels: Labels, part: Callable[[Labels], Array]) -> DeviceArray:
     return upload(np.ascontiguousarray(part(labels)))
-
-
-def _targets(labels: Labels) -> Array:
-    return labels.columns
-
-
-def _weights(labels: Labels) -> Array:
-    return labels.row_weights
 
 
 def _scratch(margin: DeviceArray) -> DeviceArray:

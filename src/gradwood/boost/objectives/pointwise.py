@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from numpy import uint64
 
 from gradwood.boost.objectives.base import Objective, ObjectiveTask, file_text
 from gradwood.boost.objectives.links import GRAIN, IDENTITY, LOG, Link
@@ -89,16 +91,12 @@ class Pointwise(Objective):
     def _settings(self, margin: Array, labels: Labels, threads: int) -> Array:
         return self._fixed_settings
 
-    def _fill(
-        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
-    ) -> None:
+    def _fill(self, margin: Array, labels: Labels, out: Array, key: uint64, threads: int) -> None:
         fill = specialise(_fill_rows, self.formula)
         settings = self._settings(margin, labels, threads)
         inputs = (margin, labels.columns, labels.row_weights, settings, self._positive_weight, out)
         grain = GRAIN // len(margin) + 1
-        run_over_range(
-            lambda start, stop: fill(*inputs, start, stop), labels.n_rows, threads, grain
-        )
+        run_over_range(partial(fill, *inputs), labels.n_rows, threads, grain)
 
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
         if not self.starts_at_mean or self._positive_weight != 1:

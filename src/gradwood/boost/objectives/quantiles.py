@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import numpy.typing as npt
+from numpy import uint64
 
 from gradwood.boost.objectives.base import Objective, in_block
 from gradwood.boost.objectives.links import LOGIT, Link
@@ -142,9 +143,7 @@ class ExpectileError(_MultiLevel):
     def _side_weights(self, errors: Array, k: int) -> Array:
         return np.where(errors >= 0, 1 - self._alphas[k], self._alphas[k])
 
-    def _fill(
-        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
-    ) -> None:
+    def _fill(self, margin: Array, labels: Labels, out: Array, key: uint64, threads: int) -> None:
         """A margin moves its own prediction and all above it, so their terms add up."""
         weights = labels.row_weights if labels.row_weights.size else np.float32(1)
         gradient, hessian = np.zeros((2, labels.n_rows), np.float32)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from numpy import uint64
 
 from gradwood.boost.objectives import lambdamart
 from gradwood.boost.objectives.base import Objective, in_block
@@ -114,9 +115,7 @@ class LambdaRank(Objective):
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
         return [0]  # the gradients of a query add up to nothing
 
-    def _fill(
-        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
-    ) -> None:
+    def _fill(self, margin: Array, labels: Labels, out: Array, key: uint64, threads: int) -> None:
         queries, longest = self._queries(labels), labels.derive(longest_query)
         bias = self._bias(labels) if self._unbiased else _NO_BIAS
         top = lambdamart.debiased_top_pairs if self._unbiased else lambdamart.top_pairs

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from numpy import uint64
 
 from gradwood.boost.objectives.base import Objective, in_block
 from gradwood.boost.objectives.formulas import softmax
@@ -112,9 +113,7 @@ class Softprob(Objective):
     def check(self, labels: Labels) -> None:
         self._classes(labels)
 
-    def _fill(
-        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
-    ) -> None:
+    def _fill(self, margin: Array, labels: Labels, out: Array, key: uint64, threads: int) -> None:
         _over_strips(_fill_rows, margin, (self._classes(labels), labels.row_weights), out, threads)
 
     def _base_score(self, labels: Labels) -> npt.ArrayLike:

@@ -1,7 +1,10 @@
 """Survival: Cox's proportional hazards, and accelerated failure time."""
 
+from functools import partial
+
 import numpy as np
 import numpy.typing as npt
+from numpy import uint64
 
 from gradwood.boost.objectives.base import Objective, in_block
 from gradwood.boost.objectives.links import LOG
@@ -76,9 +79,7 @@ class Cox(Objective):
     def _couples_all_rows(self, labels: Labels) -> bool:
         return True
 
-    def _fill(
-        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
-    ) -> None:
+    def _fill(self, margin: Array, labels: Labels, out: Array, key: uint64, threads: int) -> None:
         order = labels.derive(timeline, self.name)
         with np.errstate(invalid="ignore"):
             hazards = np.subtract(margin[0].take(order.rows), margin.max(), dtype=np.float64)
@@ -120,14 +121,10 @@ class AcceleratedFailure(Objective):
     def check(self, labels: Labels) -> None:
         labels.derive(log_intervals)
 
-    def _fill(
-        self, margin: Array, labels: Labels, out: Array, key: np.uint64, threads: int
-    ) -> None:
+    def _fill(self, margin: Array, labels: Labels, out: Array, key: uint64, threads: int) -> None:
         fill = specialise(_fill_intervals, self._distribution)
         inputs = (margin[0], labels.derive(log_intervals), labels.row_weights, self._scale, out[0])
-        run_over_range(
-            lambda start, stop: fill(*inputs, start, stop), labels.n_rows, threads, _GRAIN
-        )
+        run_over_range(partial(fill, *inputs), labels.n_rows, threads, _GRAIN)
 
     def _base_score(self, labels: Labels) -> npt.ArrayLike:
         return [0.5]

@@ -94,17 +94,11 @@ class Booster(BestRound):
         self.learner.set_params(inherited)
         self.learner.set_params(params or ())
 
-    def _around(self, learner: Learner) -> Self:
-        other = object.__new__(type(self))
-        other.learner = learner
-        return other
-
-    def __copy__(self) -> Self:
+    def copy(self) -> Self:
+        """Return a model that trains and changes independently of this one."""
         return copy.deepcopy(self)
 
-    def copy(self) -> Self:
-        """Return a model that trains and changes apart from this one."""
-        return copy.copy(self)
+    __copy__ = copy
 
     def reset(self) -> Self:
         """Release what is cached of the training data, and return this Booster."""
@@ -127,7 +121,9 @@ class Booster(BestRound):
             raise GradwoodError(f"Invalid slice [{begin}:{end}]: it ends before it begins.")
         if begin == end != 0:
             raise GradwoodError("Empty slice is not allowed.")
-        return self._around(self.learner.slice(begin, end, step))
+        part = object.__new__(type(self))
+        part.learner = self.learner.slice(begin, end, step)
+        return part
 
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(self.num_boosted_rounds()))

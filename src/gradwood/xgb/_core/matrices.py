@@ -1,6 +1,6 @@
 """XGBoost's three kinds of matrix, over the engine's one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -136,7 +136,7 @@ class QuantileDMatrix(DMatrix):
 
     ref: DMatrix | None = None
     _joins_batches = False
-    _hold = staticmethod(ownership.write_protected)
+    _keep: Callable[[Array, Array], Array] | None = staticmethod(ownership.write_protected)
 
     @tolerate_positional
     def __init__(
@@ -195,7 +195,7 @@ class QuantileDMatrix(DMatrix):
 class BorrowedQuantileMatrix(QuantileDMatrix):
     """For an estimator's `fit`, during which the caller can't change the features."""
 
-    _hold = staticmethod(ownership.borrowed)
+    _keep = None
 
 
 class ExtMemQuantileDMatrix(QuantileDMatrix):

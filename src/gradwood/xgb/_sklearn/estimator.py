@@ -16,12 +16,12 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.xgb._core.booster import Booster, ModelIn
 from gradwood.xgb._core.matrices import BorrowedQuantileMatrix, DMatrix
-from gradwood.xgb._core.positional import tolerate_positional
+from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 from gradwood.xgb._sklearn.fit_arguments import (
     MatrixArguments,
     as_metric,
     as_objective,
-    evaluation_rows,
+    matrix_arguments,
     split_metrics,
 )
 from gradwood.xgb._sklearn.parameters import EstimatorParameters, for_a_fitted_booster
@@ -94,22 +94,10 @@ class XGBModel(EstimatorParameters):
         feature_weights: Any = None,
     ) -> Self:
         """Train from scratch, or on from `xgb_model`. Evaluation sets are `validation_0` and on."""
-        rows = {"data": X, "label": y, "weight": sample_weight, "base_margin": base_margin}
-        evaluations = evaluation_rows(
-            eval_set,
-            weight=("sample_weight_eval_set", sample_weight_eval_set),
-            base_margin=("base_margin_eval_set", base_margin_eval_set),
-        )
-        return self._fit(rows, evaluations, verbose, xgb_model, feature_weights)
+        return self._fit(arguments_of(locals()))
 
-    def _fit(
-        self,
-        rows: MatrixArguments,
-        evaluations: list[MatrixArguments],
-        verbose: bool | int | None,
-        xgb_model: "ModelIn | XGBModel | None",
-        feature_weights: Any,
-    ) -> Self:
+    def _fit(self, arguments: Mapping[str, Any]) -> Self:
+        (rows, *evaluations), xgb_model = matrix_arguments(arguments), arguments["xgb_model"]
         params = self.get_xgb_params()
         objective = as_objective(self.objective) if callable(self.objective) else None
         if objective is not None:
@@ -120,7 +108,7 @@ class XGBModel(EstimatorParameters):
         start = None if xgb_model is None else _starting_point(xgb_model)
         fitted = self._prepare(params, [rows, *others], start)
 
-        rows["feature_weights"] = self._feature_weights(feature_weights)
+        rows["feature_weights"] = self._feature_weights(arguments["feature_weights"])
         dtrain = self._training_matrix(params, rows)
         matrices = {id(each): self._training_matrix(params, each, ref=dtrain) for each in others}
         evals = [matrices.get(id(each), dtrain) for each in evaluations]
@@ -133,7 +121,7 @@ class XGBModel(EstimatorParameters):
             obj=objective,
             early_stopping_rounds=self.early_stopping_rounds,
             evals_result=history,
-            verbose_eval=verbose,
+            verbose_eval=arguments["verbose"],
             xgb_model=start.booster if start else None,
             callbacks=self.callbacks,
             custom_metric=metric and as_metric(metric, per_group=self._kind == "ranker"),
@@ -200,14 +188,17 @@ class XGBModel(EstimatorParameters):
         base_margin: Any = None,
         iteration_range: tuple[int, int] | None = None,
     ) -> Array:
-        """Predict with the rounds up to the best one, unless `iteration_range` says otherwise."""
+        """Predict values or labels, up to the best round unless `iteration_range` is given."""
+        return self._predict(X, output_margin, validate_features, base_margin, iteration_range)
+
+    def _predict(self, X: Any, margin: bool, validate: bool, start: Any, rounds: Any) -> Array:
         return self.get_booster().inplace_predict(
             self._features(X),
-            iteration_range=self._rounds_to_use(iteration_range),
-            predict_type="margin" if output_margin else "value",
+            iteration_range=self._rounds_to_use(rounds),
+            predict_type="margin" if margin else "value",
             missing=self.missing,
-            validate_features=validate_features,
-            base_margin=base_margin,
+            validate_features=validate,
+            base_margin=start,
         )
 
     def apply(self, X: Any, iteration_range: tuple[int, int] | None = None) -> Array:

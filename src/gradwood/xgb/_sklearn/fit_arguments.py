@@ -1,7 +1,7 @@
 """Evaluation sets, objectives and metrics in scikit-learn's style, as `train` takes them."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -16,16 +16,26 @@ from gradwood.xgb.objective import Objective
 MatrixArguments = dict[str, Any]
 
 
-def evaluation_rows(
-    eval_set: Sequence[tuple[Any, Any]] | None, **columns: tuple[str, Sequence[Any] | None]
-) -> list[MatrixArguments]:
-    """Gather each evaluation set's arguments. A column is (its name in `fit`, a list or None)."""
+#: For each field of a matrix, the arguments of `fit` that give it: for training and evaluation.
+_FIELDS = {
+    "weight": ("sample_weight", "sample_weight_eval_set"),
+    "base_margin": ("base_margin", "base_margin_eval_set"),
+    "group": ("group", "eval_group"),
+    "qid": ("qid", "eval_qid"),
+}
+
+
+def matrix_arguments(fit: Mapping[str, Any]) -> list[MatrixArguments]:
+    """Sort the arguments of `fit` into those of the training set and of each evaluation set."""
+    eval_set = fit["eval_set"]
     if eval_set is not None and any(
         not isinstance(pair, tuple | list) or len(pair) != 2 for pair in eval_set
     ):
         raise GradwoodError("`eval_set` must be a list of pairs, such as [(X_valid, y_valid)].")
     sets = [{"data": X, "label": y} for X, y in eval_set or ()]
-    for key, (argument, values) in columns.items():
+    training = {"data": fit["X"], "label": fit["y"]}
+    for key, (name, argument) in _FIELDS.items():
+        training[key], values = fit.get(name), fit.get(argument)
         if values is not None and len(values) != len(sets):
             raise GradwoodError(
                 f"{argument}'s length does not equal `eval_set`'s length, expecting {len(sets)}, "
@@ -33,7 +43,7 @@ def evaluation_rows(
             )
         for index, rows in enumerate(sets):
             rows[key] = None if values is None else values[index]
-    return sets
+    return [training, *sets]
 
 
 def as_objective(function: Callable[..., Any]) -> Callable[..., Any]:

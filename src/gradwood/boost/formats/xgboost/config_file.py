@@ -98,7 +98,7 @@ def _booster(values: Mapping[str, Any], model: BoostedModel) -> dict[str, Any]:
 
 
 def read_config(text: str | bytes, fitted: bool) -> dict[str, Any]:
-    """Return the parameters in a configuration of ours or of XGBoost's."""
+    """Return the parameters in a configuration that gradwood or XGBoost wrote."""
     try:
         document = json.loads(text) if isinstance(text, str | bytes | bytearray) else None
         learner = Fields(document, "the text").child("learner")

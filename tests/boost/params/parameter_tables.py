@@ -5,7 +5,7 @@ from pathlib import Path
 from gradwood.boost.param_types import FLAG, as_text
 from gradwood.boost.params.table import SECTIONS
 
-PAGE = Path(__file__).parents[2] / "docs" / "reference" / "parameters.md"
+PAGE = Path(__file__).parents[3] / "docs" / "reference" / "parameters.md"
 
 
 def markdown_tables():

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from boost.parameter_tables import PAGE, markdown_tables
+from boost.params.parameter_tables import PAGE, markdown_tables
 
 import gradwood as gw
 from gradwood.boost.param_types import as_text
@@ -11,7 +11,7 @@ from gradwood.boost.params.table import PARAMETERS, parse_parameters
 
 def test_the_docs_hold_the_current_table():
     assert PAGE.read_text("utf-8").endswith(markdown_tables()), (
-        "Run: python tests/boost/parameter_tables.py"
+        "Run: python tests/boost/params/parameter_tables.py"
     )
 
 
