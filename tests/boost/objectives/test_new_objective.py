@@ -10,7 +10,12 @@ import pytest
 
 def test_its_link_and_parameters_come_from_its_entry():
     # In a new process, because the table of parameters is built from the objectives on import.
-    command = [sys.executable, "-W", "error::UserWarning", Path(__file__).with_name("toy_objective.py")]
+    command = [
+        sys.executable,
+        "-W",
+        "error::UserWarning",
+        Path(__file__).with_name("toy_objective.py"),
+    ]
     report = json.loads(subprocess.check_output(command))
 
     assert report == {
