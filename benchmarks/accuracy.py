@@ -26,8 +26,8 @@ from unittest import mock
 import numpy as np
 
 import gradwood as gw
-from gradwood.auto.model.blend import Members
 from gradwood.auto.model.conformal import Residuals
+from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.train import run
 from gradwood.runtime.errors import DataWarning
 from gradwood.runtime.threads import thread_count
@@ -42,10 +42,10 @@ def watched(module, name):
 
     def timed(job, *others, **keywords):
         started = time.perf_counter()
-        member, outputs, notes = train(job, *others, **keywords)
+        member, outputs, _ = trained = train(job, *others, **keywords)
         seen.update(seconds=time.perf_counter() - started, member=member)
         seen.update(rows=job.validation.held_out, predicted=outputs[:, 0])
-        return member, outputs, notes
+        return trained
 
     with mock.patch.object(module, name, timed):
         yield seen
@@ -67,11 +67,11 @@ def fit(table, model, **keywords):
 
     def alone(members, seen):
         residuals = blend._contents.residuals and Residuals.of(seen["rows"], seen["predicted"])
-        return type(blend)(replace(blend._contents, members=members, residuals=residuals))
+        return type(blend)(replace(blend._contents, blend=members, residuals=residuals))
 
     return {
-        "trees": (alone(Members(trees["member"]), trees), seconds - net["seconds"]),
-        "net": (alone(Members(None, net["member"], 1.0), net), seconds - trees["seconds"]),
+        "trees": (alone(Blend([trees["member"]]), trees), seconds - net["seconds"]),
+        "net": (alone(Blend([net["member"]]), net), seconds - trees["seconds"]),
         "blend": (blend, seconds),
     }
 

@@ -48,10 +48,10 @@ def own_memory(process: int) -> int:
 def timed_command(arguments: list[str]) -> None:
     """Be `gradwood train`, and print when each round of the scored run ended."""
     from gradwood import loop
-    from gradwood.auto.train.job import Job
+    from gradwood.auto.train.job import TrainingJob
     from gradwood.cli import main
 
-    ends, usual = [], Job.callbacks
+    ends, usual = [], TrainingJob.callbacks
 
     class Clock(loop.Callback):
         def on_epoch_end(self, context):
@@ -60,7 +60,7 @@ def timed_command(arguments: list[str]) -> None:
     def callbacks(job, stage, *others):
         return usual(job, stage, *others) + [Clock()] * (stage == "trees")
 
-    Job.callbacks = callbacks
+    TrainingJob.callbacks = callbacks
     main(["train", *arguments], standalone_mode=False)
     print(json.dumps(ends))
 

@@ -9,11 +9,11 @@ import pytest
 
 import gradwood as gw
 from gradwood.auto.checks import data_checks
-from gradwood.auto.data import splits
 from gradwood.auto.data.baseline import baseline_of
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.data.folds import divide, one_split
-from gradwood.auto.options.request import read_request
+from gradwood.auto.options.settings import TrainSettings
+from gradwood.auto.prepare import splits
+from gradwood.auto.prepare.folds import make_folds, one_split
 from gradwood.auto.train import target_encoding
 from gradwood.matrix import row_view, shard
 from gradwood.matrix.forms import to_dense, to_sparse
@@ -41,10 +41,9 @@ def large(labels=None, x=None, **columns):
 def divided(rows, n_folds=1, classes=(), times=None):
     label = Label("y", "multiclass" if classes else "regression", classes)
     encoding = SimpleNamespace(label=label)
-    prepared = SimpleNamespace(
-        rows=rows, encoding=encoding, times=times, time_column="t", group_column="g"
-    )
-    return divide(prepared, n_folds, 0)
+    rows = replace(rows, times=times)
+    data = SimpleNamespace(rows=rows, encoding=encoding, time_column="t", group_column="g")
+    return make_folds(data, n_folds, 0)
 
 
 def indices(rows):
@@ -69,10 +68,12 @@ def test_the_constant_guess_weighs_the_rows():
     labels, weights = rng.normal(size=N) * 1e9, rng.random(N)
     exact = sum(map(Fraction, labels * weights)) / sum(map(Fraction, weights))
     rows = large(labels, weights=weights)
-    mean = baseline_of(Label("y", "regression"), rows, {}, 0).usual
+    mean = baseline_of(Label("y", "regression"), rows, {}, 0).default
     assert mean == pytest.approx([float(exact)], rel=1e-12)
     median = np.quantile(labels, 0.5, weights=weights, method="inverted_cdf")
-    assert baseline_of(Label("y", "quantile"), rows, {"quantile_alpha": [0.5]}, 0).usual == [median]
+    assert baseline_of(Label("y", "quantile"), rows, {"quantile_alpha": [0.5]}, 0).default == [
+        median
+    ]
 
 
 @pytest.mark.parametrize("n_folds", [1, 4])
@@ -86,7 +87,7 @@ def test_every_row_is_on_one_side_with_its_group(n_folds, n_groups):
         assert sorted([*learnt, *held]) == list(range(N))
         assert len(held) == pytest.approx(N / 5 if n_folds == 1 else N / 4, rel=0.4)
         assert groups is None or not set(groups[learnt]) & set(groups[held])
-        np.testing.assert_array_equal(indices(validation.held_out)[fold.places], held)
+        np.testing.assert_array_equal(indices(validation.held_out)[fold.positions], held)
 
 
 @pytest.mark.parametrize("n_folds", [1, 3])
@@ -99,7 +100,7 @@ def test_a_class_always_keeps_a_row_in_training(n_folds):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_huge_group_is_never_the_one_held_out(seed):
     groups = np.maximum(np.arange(N) // 300, 8)
-    assert splits.drawn(large(groups=groups), 200, seed, 0).tolist() == (groups == 9).tolist()
+    assert splits.at_random(large(groups=groups), 200, seed, 0).tolist() == (groups == 9).tolist()
 
 
 def test_one_group_cannot_be_split():
@@ -140,10 +141,12 @@ def test_target_means_are_those_of_the_rows_in_memory(n_classes, grouped):
 
     folds = [replace(fold, training=in_memory(fold.training)) for fold in spread.folds]
     whole = replace(spread, folds=folds, training=in_memory(spread.training))
-    features = [SimpleNamespace(categories=range(60))] * 2
+    schema = SimpleNamespace(features=[SimpleNamespace(categories=range(60))] * 2)
+    encoding = SimpleNamespace(schema=schema, label=SimpleNamespace(classes=range(n_classes)))
+    job = SimpleNamespace(validation=spread, encoding=encoding, settings=TrainSettings(), threads=1)
+    chosen = target_encoding.choose_encoded(job)
     (tables, found), (same, expected) = (
-        target_encoding.encode_folds(it, features, n_classes, read_request({}, None, None, 0, 1))
-        for it in (spread, whole)
+        target_encoding.encode_folds(job, validation, chosen) for validation in (spread, whole)
     )
     assert [table.features for table in tables] == [(0,), (1,), (0, 1)]
     np.testing.assert_equal(tables, same)

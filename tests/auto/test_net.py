@@ -144,7 +144,7 @@ def test_a_sparse_file_and_one_split(tmp_path):
 @pytest.mark.parametrize(
     ("name", "keywords", "message"),
     [
-        ("binary", {"set": {"net_width": 8}}, "Add --model net"),
+        ("binary", {"set": {"net_width": 8}}, "Add model='net'"),
         ("binary", {"model": "net", "set": {"max_depth": 3}}, "max_depth is for trees"),
         ("binary", {"model": "net", "set": {"net_widht": 3}}, "Did you mean 'net_width'"),
         ("binary", {"model": "net", "set": {"net_depth": 0}}, "'net_depth'.* from 1 to 8"),
@@ -158,11 +158,11 @@ def test_what_a_net_cannot_honour_is_refused(shop, name, keywords, message):
         gw.fit(shop[name], "y", **keywords)
 
 
-def test_explain_and_export_say_that_they_serve_only_trees(shop, nets, blend, tmp_path):
+def test_explain_and_export_say_that_they_support_only_trees(shop, nets, blend, tmp_path):
     for model in (nets["regression"], blend):
-        with pytest.raises(GradwoodError, match=r"explain serves only trees.*net"):
+        with pytest.raises(GradwoodError, match=r"explain supports only trees.*net"):
             model.explain(shop["regression"], out=tmp_path / "why.csv")
-        with pytest.raises(GradwoodError, match=r"export serves only trees.*net"):
+        with pytest.raises(GradwoodError, match=r"export supports only trees.*net"):
             model.export(tmp_path / "trees.json")
     assert not list(tmp_path.iterdir())
 
@@ -202,7 +202,7 @@ def test_a_damaged_net_is_named(blend, damage, tmp_path):
 def test_a_missing_torch_says_how_to_install_it(blend, tmp_path, monkeypatch):
     blend.save(tmp_path / "blend.gw")
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(MissingExtraError, match=r"--model net needs torch.*pip install"):
+    with pytest.raises(MissingExtraError, match=r"a net needs torch.*pip install"):
         gw.fit("unread.csv", "y", model="net")
     with pytest.raises(MissingExtraError, match=r"holds a net needs torch.*pip install"):
         gw.load(tmp_path / "blend.gw")
@@ -233,4 +233,4 @@ def test_the_command(shop, kind, tmp_path):
     assert "net_width=32" in run("inspect", model).output
     assert "prediction,lower,upper" in run("predict", model, data, "--interval", 0.9).output
     refused = run("explain", model, data)
-    assert refused.exit_code and "serves only trees" in refused.output
+    assert refused.exit_code and "supports only trees" in refused.output

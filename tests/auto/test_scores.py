@@ -6,7 +6,7 @@ import pytest
 import gradwood as gw
 from gradwood.auto.data.baseline import Baseline, baseline_of
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model.evaluation import Judge
+from gradwood.auto.model.evaluation import Evaluator
 from gradwood.tables import Label
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
@@ -88,7 +88,7 @@ def test_the_noise_is_that_of_a_paired_test():
     ratios = []
     for _ in range(20):
         y, outputs = rng.normal(size=400), rng.normal(size=(400, 1)).astype(np.float32) / 3
-        noise = Judge({}, Baseline([0.0])).noise("mae", Rows(np.zeros((400, 1)), y), outputs)
+        noise = Evaluator({}, Baseline([0.0])).noise("mae", Rows(np.zeros((400, 1)), y), outputs)
         ratios.append(noise / (np.abs(y) - np.abs(y - outputs[:, 0])).std() * np.sqrt(400))
     assert np.mean(ratios) == pytest.approx(2.54, rel=0.1)  # Student's 99%, of 19 degrees
 
@@ -96,10 +96,10 @@ def test_the_noise_is_that_of_a_paired_test():
 def test_copies_of_a_row_in_one_group_are_as_noisy_as_the_row():
     rng, groups = np.random.default_rng(0), np.arange(2000) // 20
     y, outputs = rng.normal(size=100), rng.normal(size=(100, 1)).astype(np.float32)
-    judge = Judge({}, Baseline([0.0]))
-    once = judge.noise("rmse", Rows(np.zeros((100, 1)), y, groups=np.arange(100)), outputs)
+    evaluator = Evaluator({}, Baseline([0.0]))
+    once = evaluator.noise("rmse", Rows(np.zeros((100, 1)), y, groups=np.arange(100)), outputs)
     copied = Rows(np.zeros((2000, 1)), y[groups], groups=groups)
-    assert judge.noise("rmse", copied, outputs[groups]) == pytest.approx(once, rel=1e-3)
+    assert evaluator.noise("rmse", copied, outputs[groups]) == pytest.approx(once, rel=1e-3)
 
 
 def test_noise_is_not_said_to_beat_a_constant():
@@ -126,5 +126,5 @@ def test_a_likelihood_that_is_large_at_its_best_does_not_stop_training(metric):
 def test_a_likelihood_refuses_labels_that_it_cannot_give(metric, label):
     table = skewed(50)
     table["y"][7] = label
-    with pytest.raises(gw.GradwoodError, match=f"{metric} needs labels"):
+    with pytest.raises(gw.GradwoodError, match=f"metric='{metric}' needs labels"):
         gw.fit(table, "y", metric=metric)

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import gradwood as gw
-from gradwood.auto.data import splits
+from gradwood.auto.prepare import splits
 from gradwood.matrix import row_view, shard
 from gradwood.tables import load
 

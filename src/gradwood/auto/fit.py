@@ -1,50 +1,41 @@
-"""`fit`: read, split, train, judge, save."""
+"""`fit`: load, train, evaluate and write."""
 
+import math
 import os
-from collections.abc import Iterable, Mapping, Sized
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from time import monotonic
 from typing import Any, Unpack
 
-from gradwood.auto.checks import data_checks
-from gradwood.auto.data import losses
-from gradwood.auto.data.baseline import baseline_of
-from gradwood.auto.data.encoder import Names, Reading, check_keywords, opened, read_labelled
-from gradwood.auto.data.folds import Validation, all_rows, divide, one_split
-from gradwood.auto.data.load import Prepared, Roles, prepare
-from gradwood.auto.model import summary
-from gradwood.auto.model.blend import Members
+from gradwood.auto.checks.data_checks import check_run
+from gradwood.auto.data.encoder import read_labelled
 from gradwood.auto.model.conformal import Residuals
-from gradwood.auto.model.gw_file import Contents, Training
+from gradwood.auto.model.evaluation import scores_to_json
+from gradwood.auto.model.gw_file import Contents, TrainingRecord
+from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.model import Model
+from gradwood.auto.model.summary import sample_of
+from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.log import note, note_reading, warn, without_examples
-from gradwood.auto.options.request import (
-    Request,
-    fold_count,
-    is_parameter,
-    read_request,
-    tree_parameters,
-)
+from gradwood.auto.options.reading import Names, Reading, check_keywords, open_table
+from gradwood.auto.options.settings import PARAMETER_NAMES, TrainSettings, read_settings
 from gradwood.auto.options.tasks import choose_metrics
 from gradwood.auto.outputs import Outputs
+from gradwood.auto.prepare.folds import fold_count, make_folds, one_split
+from gradwood.auto.prepare.load import LoadSummary, load_training_data
 from gradwood.auto.train.checkpoint import Checkpoints
-from gradwood.auto.train.identity import as_it_began, columns_of, identify
-from gradwood.auto.train.job import Job, Refit
-from gradwood.auto.train.run import train_members
-from gradwood.loop.callback import Callback, require_at_least
-from gradwood.runtime import workers
+from gradwood.auto.train.identity import identify, v1_columns, v1_settings
+from gradwood.auto.train.job import TrainingJob, make_job
+from gradwood.auto.train.run import train_blend
+from gradwood.loop.callback import Callback
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.scratch import limited, own_memory, parse_size
+from gradwood.runtime.workers import current
 
-# Of a time limit, training gets this share. Judging and saving a model take longer as it grows.
+# Of a time limit, training gets this share. Scoring and saving a model take longer as it grows.
 _TRAINING_SHARE = 0.75
 _REPORT_SECONDS = 0.5
-#: The command's own outputs: it quotes its line in the report, and chooses names by default.
-COMMAND: ContextVar[Outputs | None] = ContextVar("command", default=None)
 
 
 def fit(
@@ -86,154 +77,106 @@ def fit(
     `out`, `report` or `checkpoint` names a file; if that fails, the OSError has the `model`.
     `callbacks` join the loop that trains the trees, and the one that trains the net.
     """
-    arguments = dict(locals())
-    has_parameters = any(map(is_parameter, reading.keys() - Reading.__annotations__))
-    advice = " Parameters go in set={...}." if has_parameters else ""
+    advice = " Parameters go in set={...}." if reading.keys() & PARAMETER_NAMES else ""
     check_keywords(reading, fit.__kwdefaults__ or (), advice)
-    changes = {**(set or {}), **({} if device in (None, "cpu") else {"device": device})}
-    started = monotonic()  # before PyTorch is imported for a net
-    request = read_request(changes, task, metric, seed, threads, model, effort, time_limit)
-    request = replace(request, positive=positive, refit=bool(refit))
-    deadline = None if request.time_limit is None else started + request.time_limit
-    if deadline is not None and report is not None:
-        deadline -= _REPORT_SECONDS
-    if isinstance(target, Sized) and not isinstance(target, str | tuple):
-        raise GradwoodError(
-            "target is the name of one of the table's columns. For X and y, use "
-            "gradwood.GradwoodClassifier or GradwoodRegressor."
-        )
-    roles = Roles(target, drop, categorical, weight, query, split_by, time)
-    if valid is not None and (split_by is not None or time is not None):
-        raise GradwoodError(
-            "--valid gives the held-out rows, so --split-by and --time have nothing to choose. "
-            "Use one or the other."
-        )
-    if (request.folds or 1) > 1 and (valid is not None or time is not None):
-        raise GradwoodError("--valid and --time make one split. Leave out --set folds.")
-    listeners = _checked_callbacks(callbacks)
-    limit = None if memory_limit is None else parse_size(memory_limit)
-    if scratch is not None and not os.path.isdir(scratch):
-        raise GradwoodError(f"There is no folder {os.fspath(scratch)} for --scratch. Make it.")
-    group, outputs = workers.current(), COMMAND.get() or Outputs(out, report, _call_text(arguments))
-    path = group.on_first(lambda: outputs.check([table, valid], checkpoint))
-    if path is None and (resume or checkpoint_every is not None):
-        raise GradwoodError("There is no file for the checkpoint. Name one with --checkpoint.")
-    require_at_least(0, checkpoint_every=checkpoint_every)
-    checkpoints = Checkpoints(path, checkpoint_every)
-    if earlier := (checkpoints.earlier_job() if resume else None) or {}:
-        request = as_it_began(request, earlier)
+    options = FitOptions(
+        table=table, target=target, task=task, positive=positive, valid=valid, drop=drop,
+        categorical=categorical, weight=weight, query=query, split_by=split_by, time=time,
+        metric=metric, model=model, effort=effort, refit=refit, time_limit=time_limit, set=set,
+        device=device, threads=threads, seed=seed, out=out, report=report,
+        memory_limit=memory_limit, scratch=scratch, checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every, resume=resume, callbacks=callbacks, reading=reading,
+    )  # fmt: skip
+    return run_fit(options, Outputs(out, report, _call_text(options)))
 
-    with limited(limit, scratch):
-        with opened(table, reading, request.threads) as source:
-            used = columns_of(earlier, source.names)
-            prepared = prepare(source, roles, request, valid is not None, used)
-        metrics = choose_metrics(prepared.encoding.label.task, request.metric)
-        prepared, validation = _split(prepared, valid, reading, request)
-        if path is not None:
-            # What the user's callbacks do may have changed unseen, but not between restarts.
-            unasked = not listeners or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-            judged = None if valid is None else validation.held_out
-            identity = identify(request, prepared, metrics[0], judged, listeners)
-            checkpoints.open(identity, resume=resume, unasked=unasked)
-        job = _job(
-            prepared, validation, request, metrics[0], refits=request.refit and valid is None
-        )
-        job = replace(job, checkpoints=checkpoints, listeners=listeners, is_first=not group.rank)
-        job = replace(job, deadline=deadline).share_of_time(_TRAINING_SHARE)
-        n_rows, left_out, warnings = prepared.total_rows, prepared.left_out, prepared.warnings
-        notes = [*prepared.notes, *prepared.remarks]
-        note_reading(prepared.notes)
-        note([*prepared.remarks, *_past_limit(limit)])
+
+def run_fit(options: FitOptions, outputs: Outputs) -> Model:
+    """The body of `fit` and of `gradwood train`, which differ only in their `outputs`."""
+    started, workers = monotonic(), current()  # before PyTorch is imported for a net
+    settings = read_settings(options)
+    limit = None if options.memory_limit is None else parse_size(options.memory_limit)
+    path = workers.on_first(lambda: outputs.check(options))
+    checkpoints = Checkpoints(path, options.checkpoint_every)
+
+    with limited(limit, options.scratch):
+        job, loaded = _load(options, settings, checkpoints)
+        if settings.time_limit is not None:
+            seconds = settings.time_limit - (0 if options.report is None else _REPORT_SECONDS)
+            job = replace(job, deadline=started + seconds).share_of_time(_TRAINING_SHARE)
+        note_reading(loaded.notes)
+        note([*loaded.remarks, *_memory_note(limit)])
+        warn(loaded.warnings)
+        blend, predictions, notes = train_blend(job)
+        warnings = check_run(job, blend, options.splits_at_random)
+        note(notes)
         warn(warnings)
-        del prepared  # frees the whole matrix, unless a refit needs it
 
-        members, predictions, endings = train_members(job)
-        doubts = data_checks.doubts(job, members, is_random=valid is time is None)
-        note(endings)
-        warn(doubts)
-
-    warnings = without_examples(warnings) + doubts
-    contents = _contents(job, members, predictions, metrics, n_rows, left_out, warnings)
-    trial = summary.Trial.of(contents, validation.held_out, predictions)
-    trained = Model(contents, trial, notes + endings)
+    contents = _evaluate(job, blend, predictions, loaded, warnings)
+    sample = sample_of(contents, job.validation.held_out, predictions)
+    model = Model(contents, sample, [*loaded.notes, *loaded.remarks, *notes])
     try:
-        group.on_first(lambda: outputs.write(trained, table, reading.get("sheet")))
+        workers.on_first(lambda: outputs.write(model, options))
     except OSError as error:
-        vars(error)["model"] = trained
+        error.model = model  # type: ignore[attr-defined]
         raise
-    if not group.rank:
+    if not workers.rank:
         checkpoints.remove()
-    return trained
+    return model
 
 
-def _split(
-    prepared: Prepared, valid: Any, reading: Reading, request: Request
-) -> tuple[Prepared, Validation]:
-    """Divide the rows, or read those that are given to be held out."""
-    if valid is None:
-        n_folds = fold_count(request, prepared.encoding.label, prepared.rows)
-        return prepared, divide(prepared, n_folds, request.seed)
-    with opened(valid, reading, request.threads) as source:
-        given, notes, warnings = read_labelled(
-            source, prepared.encoding, request.threads, True, prepared.unseen_columns
-        )
-    said = replace(prepared, notes=prepared.notes + notes, warnings=prepared.warnings + warnings)
-    return said, one_split(prepared.rows, given, "those given as --valid")
+def _load(
+    options: FitOptions, settings: TrainSettings, checkpoints: Checkpoints
+) -> tuple[TrainingJob, LoadSummary]:
+    """Read and split the table. Its whole matrix is freed on return, unless the job needs it."""
+    if v1 := current().on_first(checkpoints.v1_identity) if options.resume else {}:
+        settings = v1_settings(settings, v1)
+    with open_table(options.table, options.reading, settings.threads) as source:
+        data = load_training_data(source, options, settings, v1_columns(v1, source.names))
+    label, has_valid = data.encoding.label, options.valid is not None
+    metric = choose_metrics(label.task, settings.metric)[0]
+    if has_valid:
+        with open_table(options.valid, options.reading, settings.threads) as source:
+            held_out, notes, warnings = read_labelled(
+                source, data.encoding, settings.threads, True, data.identity_columns
+            )
+        data.summary.notes.extend(notes)
+        data.summary.warnings.extend(warnings)
+        validation = one_split(data.rows, held_out, "those given as --valid")
+    else:
+        validation = make_folds(data, fold_count(settings, label, data.rows), settings.seed)
+    if checkpoints.path is not None:
+        # What the user's callbacks do may have changed unseen, but not between torchrun's restarts.
+        restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+        identity = identify(settings, data, metric, validation.held_out if has_valid else None)
+        checkpoints.open(identity, options.resume, auto_resume=restarts or not settings.callbacks)
+    refits = settings.refit and not has_valid
+    return make_job(data, validation, settings, metric, checkpoints, refits), data.summary
 
 
-def _job(
-    prepared: Prepared, validation: Validation, request: Request, metric: str, refits: bool
-) -> Job:
-    encoding, label, rows = prepared.encoding, prepared.encoding.label, prepared.rows
-    parameters = tree_parameters(
-        request, label, encoding.schema.features, validation.training, encoding.offset
-    )
-    baseline = baseline_of(label, validation.training, parameters, encoding.offset)
-    stopping = metric
-    if request.aim:
-        stopping = losses.stopping_metric(metric, label.task, parameters)
-    job = Job(validation, encoding, request, parameters, stopping, baseline, None)
-    job.defined(metric)
-    if losses.parameters_for(request.aim, label.task, validation.training, request.parameters):
-        job = replace(job, loss=losses.Loss.of(metric, baseline))
-    if not refits or len(validation.folds) > 1:
-        return job
-    at_random = None
-    if prepared.times is not None:
-        at_random = partial(divide, replace(prepared, times=None), 1, request.seed)
-    return replace(job, refit=Refit(all_rows(rows, validation), at_random))
-
-
-def _contents(
-    job: Job,
-    members: Members,
-    predictions: Array,
-    metrics: list[str],
-    n_rows: int,
-    left_out: dict[str, str],
-    warnings: list[str],
+def _evaluate(
+    job: TrainingJob, blend: Blend, predictions: Array, loaded: LoadSummary, warnings: list[str]
 ) -> Contents:
-    held_out, how = job.validation.held_out, job.validation.description
-    if job.refit is not None:
-        how += f" The saved model was then refitted on all {n_rows:,} rows."
-    found = job.judge.scores(metrics, held_out, predictions)
-    noise = job.judge.noise(metrics[0], held_out, predictions)
-    record = Training(
-        n_rows, len(held_out), how, found, noise, job.baseline, job.metric, left_out, warnings
+    held_out, task = job.validation.held_out, job.encoding.label.task
+    metrics = choose_metrics(task, job.settings.metric)
+    scores, noise = job.evaluator.evaluate(metrics, held_out, predictions)
+    refitted = f" The saved model was then refitted on all {loaded.n_rows:,} rows."
+    record = TrainingRecord(
+        rows=loaded.n_rows,
+        held_out_rows=len(held_out),
+        validation=job.validation.description + (refitted if job.refit else ""),
+        scores=scores_to_json(scores),
+        noise=noise if math.isfinite(noise) else None,
+        curve_metric=job.metric,
+        left_out=loaded.left_out,
+        warnings=without_examples(loaded.warnings) + warnings,
+        constant=list(job.baseline.default),
+        constants=dict(job.baseline.by_metric),
     )
-    is_number = job.encoding.label.task == "regression"
-    residuals = Residuals.of(held_out, predictions[:, 0]) if is_number else None
-    return Contents(job.encoding, members, record, residuals)
+    residuals = Residuals.of(held_out, predictions[:, 0]) if task == "regression" else None
+    return Contents(job.encoding, blend, record, residuals)
 
 
-def _checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
-    listeners = list(callbacks) if isinstance(callbacks, Iterable) else None
-    if listeners is None or not all(isinstance(each, Callback) for each in listeners):
-        raise GradwoodError("callbacks is a list of gradwood.loop.Callback objects.")
-    return listeners
-
-
-def _past_limit(limit: int | None) -> list[str]:
+def _memory_note(limit: int | None) -> list[str]:
     if limit is None or (used := own_memory()) <= limit:
         return []
     return [
@@ -242,21 +185,14 @@ def _past_limit(limit: int | None) -> list[str]:
     ]
 
 
-def _call_text(arguments: dict[str, Any]) -> str:
+def _call_text(options: FitOptions) -> str:
     """Return the call to `fit` as it might have been typed, for the report."""
-
-    def text(name: str, value: Any) -> str:
-        if isinstance(value, os.PathLike):
-            return repr(os.fspath(value))
-        is_frame = name in ("table", "valid") and not isinstance(value, str)
-        return f"<{type(value).__name__}>" if is_frame else repr(value)
-
-    defaults = fit.__kwdefaults__ or {}
-    keywords = arguments.pop("reading")
-    given = {name: value for name, value in arguments.items() if not _is(value, defaults.get(name))}
-    parts = [f"{name}={text(name, value)}" for name, value in {**given, **keywords}.items()]
+    arguments, parts = {**vars(options), **options.reading}, []
+    del arguments["reading"]
+    for name, value in arguments.items():
+        default = (fit.__kwdefaults__ or {}).get(name)
+        if value is not default and not (isinstance(value, str) and value == default):
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            is_frame = name in ("table", "valid") and not isinstance(value, str)
+            parts.append(f"{name}=<{type(value).__name__}>" if is_frame else f"{name}={value!r}")
     return f"gradwood.fit({', '.join(parts)})"
-
-
-def _is(value: Any, default: Any) -> bool:
-    return value is default or (isinstance(value, str) and value == default)

@@ -1,4 +1,4 @@
-"""Writes a run's model and report, under names that cost nobody a file."""
+"""Writes a run's model and report, without overwriting another job's files."""
 
 import hashlib
 import json
@@ -10,26 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from gradwood.auto.model.gw_file import FORMAT, encoding_to_json
-from gradwood.auto.model.model import Model, contents_of, training_report, write_page
+from gradwood.auto.model.model import Model, contents_of, training_report
+from gradwood.auto.model.summary import write_report
+from gradwood.auto.options import output_paths
+from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.log import note
-from gradwood.auto.options.output_paths import (
-    check_model_path,
-    check_outputs,
-    check_report_path,
-    checkpoint_path,
-    input_names,
-)
-from gradwood.runtime.files import (
-    StrPath,
-    is_stream,
-    locked,
-    read_manifest,
-    remove_partials,
-    stamp,
-)
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.runtime.files import StrPath, is_stream, locked, read_manifest, remove_partials, stamp
 from gradwood.runtime.naming import existing_names, free_name
 
-# Equal data and settings give equal bytes, so a model's table is noted beside its content.
+# Equal data and settings give equal bytes, so a model's table is noted in an extended attribute.
 _ATTRIBUTE = "user.gradwood.table"
 
 
@@ -37,8 +27,8 @@ _ATTRIBUTE = "user.gradwood.table"
 class Outputs:
     """Where the model and the report go. Once they are written, where they went.
 
-    default_model, default_report  whether gradwood chose that name, which then gives way to any
-                                   file but the same job's: the same target of the same table
+    default_model, default_report  whether gradwood chose that name. It then replaces only the same
+                                   job's file: for the same target of the same table.
     command                        what the report quotes
     """
 
@@ -49,96 +39,100 @@ class Outputs:
     default_report: bool = False
 
     def __post_init__(self) -> None:
-        self._before = (
-            {it: stamp(it) for it in existing_names(Path(self.model))} if self.model else {}
-        )
+        existing = existing_names(Path(self.model)) if self.model else []
+        self._stamps_at_start = {path: stamp(path) for path in existing}
 
-    def check(self, inputs: list[Any], checkpoint: StrPath | None) -> Path | None:
+    def check(self, options: FitOptions) -> Path | None:
         """Refuse names that would fail or destroy an input. Return the checkpoint's, if any."""
 
-        def likely(path: StrPath | None, gives_way: bool) -> StrPath | None:
-            return free_name(Path(path)) if path is not None and gives_way else path
+        def likely(path: StrPath | None, is_default: bool) -> StrPath | None:
+            return free_name(Path(path)) if path is not None and is_default else path
 
         model = likely(self.model, self.default_model)
         report = likely(self.report, self.default_report)
-        check_model_path(model)
-        check_report_path(report)
-        path = checkpoint_path(checkpoint, self.model)
-        check_outputs([model, report, likely(path, checkpoint is None)], inputs)
-        check_outputs([self.model, report, checkpoint], [])  # the model may keep its default name
+        output_paths.check_model_path(model)
+        output_paths.check_report_path(report)
+        path = output_paths.checkpoint_path(options.checkpoint, self.model)
+        checkpoint = likely(path, options.checkpoint is None)
+        output_paths.check_outputs([model, report, checkpoint], [options.table, options.valid])
+        # The model may keep its default name.
+        output_paths.check_outputs([self.model, report, options.checkpoint], [])
+        if path is None and (options.resume or options.checkpoint_every is not None):
+            cause = "There is no file for the checkpoint."
+            raise GradwoodError(cause, " Name one with ", Option("checkpoint"), ".")
         return path
 
-    def write(self, model: Model, table: Any, sheet: str | None = None) -> None:
+    def write(self, model: Model, options: FitOptions) -> None:
         """A model that can't be written goes to a temporary file, which the error names."""
         targets = [contents_of(model).encoding.label.name]
         if self.model is not None:
             try:
-                targets += self._write_model(Path(self.model), model, table, sheet)
+                targets += self._write_model(Path(self.model), model, options)
             except OSError as error:
-                if spare := _save_spare(model):
-                    error.strerror = f"{error.strerror}. The model is in {spare} instead"
+                if fallback := _save_to_temporary(model):
+                    error.strerror = f"{error.strerror}. The model is in {fallback} instead"
                 raise
         if self.report is None:
             return
         # A report goes with its model, whichever job that was.
-        marks = [_digest([Path(self.model or "").name, target]) for target in targets]
-        page = replace(training_report(model), command=self.command, job=marks[0])
+        job_ids = [_digest([Path(self.model or "").name, target]) for target in targets]
+        page = replace(training_report(model), job=job_ids[0])
         with locked(Path(self.report).parent):
             if self.default_report:
                 wanted = Path(self.model or "").with_suffix(".html")
-                path = free_name(wanted, lambda it: _has_mark(it, marks))
-                self.report = _told("report", wanted, path)
+                path = free_name(wanted, lambda existing: _has_job_id(existing, job_ids))
+                self.report = _note_if_renamed("report", wanted, path)
             remove_partials(self.report)
-            write_page(page, self.report)
+            write_report(page, self.report, self.command)
 
-    def _write_model(self, wanted: Path, model: Model, table: Any, sheet: str | None) -> list[str]:
+    def _write_model(self, wanted: Path, model: Model, options: FitOptions) -> list[str]:
         """Return the target of the model that it replaces, if any."""
         if is_stream(wanted):
             model.save(wanted)
             return []
-        ours, names = encoding_to_json(contents_of(model).encoding), input_names(table)
-        folder = wanted.resolve().parent
+        new, sheet = encoding_to_json(contents_of(model).encoding), options.reading.get("sheet")
+        names, folder = output_paths.input_names(options.table), wanted.resolve().parent
         source = [sheet, *(_relative(name, folder) for name in names)]
         if any(name == "-" or (is_stream(name) and not os.path.isdir(name)) for name in names):
-            names, source = [], [sheet, ours["schema"]["columns"]]  # any table may come that way
+            names, source = [], [sheet, new["schema"]["columns"]]  # any table may come that way
 
         def tag(path: Path) -> bytes:
             """A model that the user has named or renamed is no stand-in for a default name."""
             return _digest([wanted.name, path.name, *source]).encode()
 
-        def is_ours(path: Path) -> bool:
-            if self._before.get(path) != stamp(path):  # a run beside this one has written it
+        def may_replace(path: Path) -> bool:
+            if self._stamps_at_start.get(path) != stamp(path):  # a concurrent run wrote it
                 return _is_same_run(path, model)
             if not self.default_model:
                 return path == wanted
-            theirs = _manifest(path)
-            if theirs is None or theirs["target"]["name"] != ours["target"]["name"]:
+            old = _manifest(path)
+            if old is None or old["target"]["name"] != new["target"]["name"]:
                 return False
             with suppress(OSError, AttributeError):  # not every system has attributes
                 return os.getxattr(path, _ATTRIBUTE) == tag(path)
             part = "layout" if sheet is None and _is_only_table_for(path, names) else "columns"
-            return bool(theirs["schema"].get(part) == ours["schema"][part])
+            return bool(old["schema"].get(part) == new["schema"][part])
 
         with locked(folder):
-            path = free_name(wanted, is_ours)
+            path = free_name(wanted, may_replace)
             replaced = _manifest(path)
             remove_partials(path)
             model.save(path)
             with suppress(OSError, AttributeError):
                 os.setxattr(path, _ATTRIBUTE, tag(path))
         if path != wanted:
-            self.model = _told("model", wanted, path)
+            self.model = _note_if_renamed("model", wanted, path)
         return [replaced["target"]["name"]] if replaced else []
 
 
-def _told(what: str, wanted: Path, path: Path) -> str:
+def _note_if_renamed(what: str, wanted: Path, path: Path) -> str:
     if path != wanted:
         note([f"{wanted} is not this job's, so the {what} is {path}."])
     return str(path)
 
 
 def _is_only_table_for(path: Path, names: list[str]) -> bool:
-    """Say whether the table lies beside this model, and no other there has the model's name."""
+    """Return whether the table lies beside this model, and no other there has the model's name."""
     if len(names) != 1 or (table := Path(names[0])).resolve().parent != path.resolve().parent:
         return False
     namesake = table.with_name(path.stem + table.suffix)
@@ -166,21 +160,21 @@ def _manifest(path: Path) -> dict[str, Any] | None:
 
 
 def _is_same_run(path: Path, model: Model) -> bool:
-    theirs = _manifest(path) or {}
-    ours = json.loads(model.__getstate__()["manifest"])
-    return all(theirs.get(key) == value for key, value in ours.items())
+    old = _manifest(path) or {}
+    new = json.loads(model.__getstate__()["manifest"])
+    return all(old.get(key) == value for key, value in new.items())
 
 
-def _has_mark(path: Path, marks: list[str]) -> bool:
+def _has_job_id(path: Path, job_ids: list[str]) -> bool:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as stream:
                 start = stream.read(1000)
-            return any(f'"gradwood-job" content="{it}"'.encode() in start for it in marks)
+            return any(f'"gradwood-job" content="{job_id}"'.encode() in start for job_id in job_ids)
     return False
 
 
-def _save_spare(model: Model) -> str | None:
+def _save_to_temporary(model: Model) -> str | None:
     """The temporary folder is shared, so the file is private."""
     name = None
     with suppress(OSError):

@@ -1,14 +1,15 @@
 """`fit` as scikit-learn's estimators."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from gradwood.auto.data.target import choose_positive
 from gradwood.auto.fit import fit
 from gradwood.auto.model.model import Model, with_classes
-from gradwood.auto.options.request import implied_task
+from gradwood.auto.options.settings import implied_task
+from gradwood.auto.prepare.target import choose_positive
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.tables.readers.frames import arrow_table
@@ -26,34 +27,21 @@ _MAX_FRACTIONAL_CLASSES = 20
 _INFINITE = {np.inf, -np.inf}
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Estimator(BaseEstimator):
-    model_: Model
-    refit = True  # for a pickle from before it was a parameter
+    """scikit-learn reads the parameters from the signature of the generated `__init__`."""
 
-    def __init__(
-        self,
-        *,
-        model: str = "trees",
-        effort: str = "normal",
-        refit: bool = True,
-        time_limit: float | None = None,
-        metric: str | None = None,
-        set: Mapping[str, Any] | None = None,
-        drop: _Columns = (),
-        categorical: _Columns = (),
-        threads: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.model = model
-        self.effort = effort
-        self.refit = refit
-        self.time_limit = time_limit
-        self.metric = metric
-        self.set = set
-        self.drop = drop
-        self.categorical = categorical
-        self.threads = threads
-        self.random_state = random_state
+    model: str = "trees"
+    effort: str = "normal"
+    refit: bool = True
+    time_limit: float | None = None
+    metric: str | None = None
+    set: Mapping[str, Any] | None = None
+    drop: _Columns = ()
+    categorical: _Columns = ()
+    threads: int | None = None
+    random_state: Any = 0
+    model_: Model = field(init=False)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -96,9 +84,8 @@ class _Estimator(BaseEstimator):
         seed = keywords.pop("random_state")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
-        self.model_ = self._finished(
-            fit(table, target, task=task, seed=int(seed), **roles, **keywords)
-        )
+        model = fit(table, target, task=task, seed=int(seed), **roles, **keywords)
+        self.model_ = self._with_class_names(model)
         return self
 
     @property
@@ -115,16 +102,14 @@ class _Estimator(BaseEstimator):
     def _positive(self, labels: Array) -> int | None:
         return None
 
-    def _finished(self, model: Model) -> Model:
+    def _with_class_names(self, model: Model) -> Model:
         return model
 
     def _named(self, columns: _Columns) -> list[str]:
         """Take a whole number for a position, unless a column has it as its name."""
-        places = range(len(self._columns))
-        return [
-            self._columns[int(it)] if it in places and str(it) not in self._columns else str(it)
-            for it in ([columns] if isinstance(columns, str | int) else columns)
-        ]
+        names, keys = self._columns, [columns] if isinstance(columns, str | int) else columns
+        indices = range(len(names))
+        return [names[int(k)] if k in indices and str(k) not in names else str(k) for k in keys]
 
     def _table(self, X: Any, *, reset: bool = False) -> dict[str, Any]:
         """Return the columns by name. As in all of scikit-learn, they keep training's order."""
@@ -138,50 +123,22 @@ class _Estimator(BaseEstimator):
             arrow = arrow_table(X)
             pairs = list(zip(arrow.column_names, arrow.columns, strict=True))
         else:
-            fewest = 2 if reset else 1
-            options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": fewest}
+            min_rows = 2 if reset else 1
+            options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": min_rows}
             X = validate_data(self, X, reset=reset, **options)
-            pairs = [(f"f{place}", column) for place, column in enumerate(X.T)]
+            pairs = [(f"f{index}", column) for index, column in enumerate(X.T)]
         names = [str(name).strip() for name, _ in pairs] if reset else self._columns
         if len({*names}) < len(names):
             raise GradwoodError("Two columns of X have the same name. Rename one of them.")
         return {name: column for name, (_, column) in zip(names, pairs, strict=True)}
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class GradwoodClassifier(ClassifierMixin, _Estimator):
     """A classifier for any labels. Its parameters are `gradwood.fit`'s, and `model_` the result."""
 
     __module__ = "gradwood"  # the name that pickles keep
-    positive = None  # for a pickle from before it was a parameter
-
-    def __init__(
-        self,
-        *,
-        positive: Any = None,
-        model: str = "trees",
-        effort: str = "normal",
-        refit: bool = True,
-        time_limit: float | None = None,
-        metric: str | None = None,
-        set: Mapping[str, Any] | None = None,
-        drop: _Columns = (),
-        categorical: _Columns = (),
-        threads: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.positive = positive
-        super().__init__(
-            model=model,
-            effort=effort,
-            refit=refit,
-            time_limit=time_limit,
-            metric=metric,
-            set=set,
-            drop=drop,
-            categorical=categorical,
-            threads=threads,
-            random_state=random_state,
-        )
+    positive: Any = None
 
     def _positive(self, labels: Array) -> int | None:
         if len(self.classes_) > 2:
@@ -195,7 +152,7 @@ class GradwoodClassifier(ClassifierMixin, _Estimator):
             raise GradwoodError("y has only one class, and a classifier needs two or more.")
         return "binary" if len(self.classes_) == 2 else "multiclass", positions
 
-    def _finished(self, model: Model) -> Model:
+    def _with_class_names(self, model: Model) -> Model:
         """Training saw positions, since it would read a label such as "NA" as a missing one."""
         names = self.classes_.tolist()
         if {*map(type, names)} not in ({bool}, {int}, {float}, {str}):
@@ -206,8 +163,8 @@ class GradwoodClassifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> Array:
         """Return (rows, classes) probabilities, in the order of `classes_`."""
         table = self._table(X)
-        chances = self.model_.predict_proba(table).astype(np.float64)
-        return chances / chances.sum(axis=1, keepdims=True)
+        probabilities = self.model_.predict_proba(table).astype(np.float64)
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> Array:
         """Return each row's likeliest class."""
@@ -242,15 +199,15 @@ def _classes(y: Array) -> tuple[Array, Array]:
     """Return the distinct labels in order, and each row's position among them."""
     try:
         classes, positions = np.unique(y, return_inverse=True)
-        is_whole = all(it is not None and it == it and it not in _INFINITE for it in classes)
+        is_complete = all(c is not None and c == c and c not in _INFINITE for c in classes)
     except TypeError:  # None and pandas's NA don't sort, nor does text among numbers
-        is_whole = False
-    if not is_whole:
+        is_complete = False
+    if not is_complete:
         raise GradwoodError(
             "Input y contains NaN, None or infinity, or mixes text with numbers. Give every row a "
             "label, and all of one type."
         )
-    is_fractional = any(isinstance(it, float) and it % 1 for it in classes.tolist())
+    is_fractional = any(isinstance(label, float) and label % 1 for label in classes.tolist())
     if is_fractional and len(classes) > _MAX_FRACTIONAL_CLASSES:
         raise GradwoodError(
             "Unknown label type: y is continuous. Use GradwoodRegressor to predict a number."

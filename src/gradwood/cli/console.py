@@ -1,4 +1,4 @@
-"""How every command speaks: results on standard output; notes, warnings and errors beside it."""
+"""Every command's output: results on stdout; notes, warnings and errors on stderr."""
 
 import atexit
 import gc
@@ -30,7 +30,7 @@ class Command(click.Command):
         from gradwood.cli import compiling
 
         try:
-            with _seldom_collecting(), _messages_shown(), compiling.attended(remark):
+            with _less_gc(), _messages_shown(), compiling.watch_compiling(remark):
                 return super().invoke(ctx)
         except GradwoodError as error:
             raise click.ClickException(printable(error.spelled(Option.as_flag))) from None
@@ -73,28 +73,28 @@ def say_table(rows: Iterable[Sequence[str]]) -> None:
 
 
 def say_scores(facts: Mapping[str, Any]) -> None:
-    from gradwood.auto.model.evaluation import number, plain_name
+    from gradwood.auto.model.evaluation import display_name, scores_from_json
     from gradwood.report import format_number
 
     for sentence in facts["verdict"]:
         say(sentence)
     rows = [
-        [plain_name(name), *(format_number(number(score[key])) for key in ("model", "constant"))]
-        for name, score in facts["scores"].items()
+        [display_name(name), format_number(model), format_number(constant)]
+        for name, model, constant, _ in scores_from_json(facts["scores"])
     ]
     say_table([["", "model", "constant guess"], *rows])
 
 
 @contextmanager
-def _seldom_collecting() -> Iterator[None]:
+def _less_gc() -> Iterator[None]:
     """Searching the imported modules for garbage, then again at exit, is a fifth of a short run."""
-    usual = gc.get_threshold()
+    thresholds = gc.get_threshold()
     gc.set_threshold(10_000, 10, 100)
     atexit.register(gc.freeze)
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

@@ -16,12 +16,12 @@ def debug(script: str, args: tuple[str, ...]) -> None:
     from gradwood.debug.script import run_script
 
     outcome = run_script(script, args)
-    if found := outcome.blame or outcome.suspect:
+    if cause := outcome.blame or outcome.suspect:
         if outcome.status:
             click.echo("\nThis may be why:", err=True)
         elif outcome.blame is None:
             click.echo("The script ran to its end, but:", err=True)
-        click.echo(found.report(), err=True)
+        click.echo(cause.report(), err=True)
     else:
         sinks = "a loss, a gradient or a parameter"
         click.echo(f"No NaN or Inf reached {sinks} in {outcome.steps:,} operations.", err=True)

@@ -19,8 +19,8 @@ import click
 
 from gradwood.runtime.distributed.rendezvous import STORE_FILE
 
-# Once a worker has failed: how long the others have to say so, and then to write a checkpoint.
-_TELLING_SECONDS, _SAVING_SECONDS = 3, 20
+# Once a worker has failed: how long the others have to report it, and then to write a checkpoint.
+_REPORT_SECONDS, _CHECKPOINT_SECONDS = 3, 20
 
 
 def launch(count: int, arguments: Sequence[str]) -> NoReturn:
@@ -30,8 +30,8 @@ def launch(count: int, arguments: Sequence[str]) -> NoReturn:
         cleanup.callback(lambda: signal.raise_signal(signals[0]) if signals else None)
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) != signal.SIG_IGN:
-                usual = signal.signal(number, lambda number, _: signals.append(number))
-                cleanup.callback(signal.signal, number, usual)
+                previous = signal.signal(number, lambda number, _: signals.append(number))
+                cleanup.callback(signal.signal, number, previous)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gradwood-")))
         workers, logs = [], {}
         for rank in range(count):
@@ -87,14 +87,14 @@ def _watch(workers: list[subprocess.Popen[bytes]], signals: list[int]) -> int | 
 
     wait(float("inf"), lambda: signals or failures())
     failed = min(failures(), key=lambda rank: workers[rank].returncode, default=None)
-    wait(_TELLING_SECONDS, lambda: signals)
+    wait(_REPORT_SECONDS, lambda: signals)
     # On Windows the console has passed Ctrl-C on, and `terminate` would leave no time to save.
     if not (signals and sys.platform == "win32"):
         for worker in workers:
             worker.terminate()
     if signals:  # a round may be long, and a second signal ends the wait
         wait(float("inf"), lambda: len(signals) > 1 or failures())
-    wait(_SAVING_SECONDS, lambda: len(signals) > 1)
+    wait(_CHECKPOINT_SECONDS, lambda: len(signals) > 1)
     return failed
 
 
@@ -104,11 +104,11 @@ def is_launched() -> bool:
 
 def end_with_launcher() -> None:
     """Exit as soon as the launcher's end of standard input closes, however it has died."""
-    lifeline, folder = os.dup(0), Path(os.environ[STORE_FILE]).parent
+    pipe, folder = os.dup(0), Path(os.environ[STORE_FILE]).parent
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def wait() -> None:
-        os.read(lifeline, 1)
+        os.read(pipe, 1)
         with suppress(OSError):  # only the launcher's own files, whatever the variable says
             (folder / "store").unlink(missing_ok=True)
             folder.rmdir()

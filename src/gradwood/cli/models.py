@@ -23,55 +23,48 @@ def _load(
     return load(path, threads=threads, by_position=by_position)
 
 
-def _load_for_rows(
-    path: str, threads: int | None, data: str | list[str], out: str, by_position: bool
-) -> "Model":
+def _write_rows(
+    method: str,
+    model_path: str,
+    data: str | list[str],
+    out: str,
+    threads: int | None,
+    by_position: bool,
+    **keywords: Any,
+) -> None:
+    """Call the method of `Model` that writes a row of results for each row of the data."""
     from gradwood.tables.files.find import files_named
 
-    if out != "-":
-        return _load(path, threads, out, by_position)
-    last = data[-1]
-    if isinstance(data, list) and not (last == "-" or Path(last).exists() or files_named(last)):
+    last, file = data[-1], None if out == "-" else out
+    is_last_of_several = file is None and isinstance(data, list) and last != "-"
+    if is_last_of_several and not (Path(last).exists() or files_named(last)):
         raise click.ClickException(
             f"There is no file {last}. To write the results there, give --out {shlex.quote(last)}."
         )
-    return _load(path, threads, None, by_position)
-
-
-def _wrote(path: str | None) -> None:
-    if path not in (None, "-"):
-        remark(f"Wrote {path}.")
+    getattr(_load(model_path, threads, file, by_position), method)(data, out=out, **keywords)
+    if file is not None:
+        remark(f"Wrote {file}.")
 
 
 @click.command(cls=Command)
-@options.model
-@options.data
+@options.model_and_data
 @click.option(
     "--interval",
     type=float,
     metavar="LEVEL",
     help="For regression: add bounds that hold this share of targets, such as 0.9.",
 )
-@options.writing
-@options.by_position
-@options.threads
-@options.reading
-def predict(
-    model_path: str, data: Any, out: str, threads: int | None, by_position: bool, **keywords: Any
-) -> None:
+@options.row_results
+def predict(**keywords: Any) -> None:
     """Write a prediction for each row of a table.
 
     MODEL is a .gw file, or one of XGBoost's. Columns are matched by name.
     """
-    _load_for_rows(model_path, threads, data, out, by_position).predict_table(
-        data, out=out, **keywords
-    )
-    _wrote(out)
+    _write_rows("predict_table", **keywords)
 
 
 @click.command(cls=Command)
-@options.model
-@options.data
+@options.model_and_data
 @options.metric
 @click.option("--report", metavar="FILE", help="Also write an HTML report on these rows.")
 @options.threads
@@ -83,32 +76,26 @@ def evaluate(
     """Score a model on labelled rows, beside a constant guess."""
     facts = _load(model_path, threads, keywords["report"]).evaluate(data, **keywords)
     (say_json if as_json else say_scores)(facts)
-    _wrote(keywords["report"])
+    if keywords["report"] is not None:
+        remark(f"Wrote {keywords['report']}.")
 
 
 @click.command(cls=Command)
-@options.model
-@options.data
+@options.model_and_data
 @click.option(
     "--output",
     metavar="CLASS",
     help="The class or quantile to explain. By default, the positive one of two classes, or the "
     "predicted one of several.",
 )
-@options.writing
-@options.by_position
-@options.threads
-@options.reading
-def explain(
-    model_path: str, data: Any, out: str, threads: int | None, by_position: bool, **keywords: Any
-) -> None:
+@options.row_results
+def explain(**keywords: Any) -> None:
     """Write what each column adds to each row's prediction.
 
     These are exact SHAP values. With the baseline they add up to the prediction: for classes, to
     its log-odds, and for counts, to its logarithm.
     """
-    _load_for_rows(model_path, threads, data, out, by_position).explain(data, out=out, **keywords)
-    _wrote(out)
+    _write_rows("explain", **keywords)
 
 
 @click.command(cls=Command)
@@ -144,7 +131,7 @@ def inspect(model_path: str, as_json: bool) -> None:
 
 @click.command(cls=Command)
 @options.model
-@click.option("--format", type=click.Choice(["xgboost", "onnx"]), help="The program to write for.")
+@click.option("--format", metavar="NAME", help="The program to write for: xgboost or onnx.")
 @click.option(
     "--out", metavar="FILE", help="A .json, .ubj or .onnx file. By default, beside MODEL."
 )
@@ -156,10 +143,8 @@ def export(model_path: str, format: str | None, out: str | None) -> None:
     from gradwood.auto.model.model import contents_of
 
     contents = contents_of(_load(model_path, output=out))
-    wanted = Path(out or Path(model_path).with_suffix(".onnx" if format == "onnx" else ".json"))
-    trees, encoding = export.export(
-        contents, wanted, format, model_name=Path(model_path).name, is_default=not out
-    )
+    wanted = Path(out or Path(model_path).with_suffix(export.find_format(str(format)).suffixes[0]))
+    trees, encoding = export.export(contents, wanted, format, Path(model_path).name, not out)
     if trees != wanted:
         remark(f"{wanted} is not this model's export, so it is left alone.")
     remark(f"Wrote {trees} and {encoding}.")

@@ -141,8 +141,10 @@ def _train(
     as_json: bool,
     **keywords: Any,
 ) -> None:
-    from gradwood.auto.fit import COMMAND, fit
+    from gradwood.auto.fit import run_fit
+    from gradwood.auto.options.fit_options import FitOptions
     from gradwood.auto.options.output_paths import check_model_path, default_model_path
+    from gradwood.auto.options.reading import Reading
     from gradwood.auto.outputs import Outputs
     from gradwood.runtime.workers import current
 
@@ -161,11 +163,9 @@ def _train(
     if keywords["time_limit"] is not None:  # start-up counts too
         spent = monotonic() - started
         keywords["time_limit"] = max(keywords["time_limit"] - spent, 1e-3)
-    quoting = COMMAND.set(outputs)
-    try:
-        facts = fit(data, out=model, report=report, **keywords).inspect()
-    finally:
-        COMMAND.reset(quoting)
+    keywords["reading"] = {name: keywords.pop(name) for name in Reading.__annotations__}
+    given = FitOptions(table=data, out=model, report=report, callbacks=(), **keywords)
+    facts = run_fit(given, outputs).inspect()
     if as_json:
         say_json({**facts, "model": outputs.model, "report": outputs.report})
     else:

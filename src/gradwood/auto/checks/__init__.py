@@ -1,1 +1,1 @@
-"""Warnings about a finished run: leaks, duplicates and splits that flatter the score."""
+"""Warnings about a finished run: leaks, duplicates and splits that inflate the score."""

@@ -1,35 +1,35 @@
-"""The warnings that a careful colleague would give about a training run."""
+"""Runs the checks on a finished run, and has those for duplicates and rare classes."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from gradwood.auto.checks.leaks import likely_leaks
-from gradwood.auto.checks.time_leak import flattering_split
+from gradwood.auto.checks.time_leak import time_leak
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.data.folds import Fold, Validation
-from gradwood.auto.model.blend import Members
-from gradwood.auto.train.job import Job
+from gradwood.auto.model.members.blend import Blend
+from gradwood.auto.prepare.folds import Fold, Validation
+from gradwood.auto.train.job import TrainingJob
 from gradwood.matrix.forms import Matrix, blocks, is_sparse, to_dense, to_host
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
 from gradwood.tables.values.wording import counted, listed
 
-FEW_HELD_OUT = 30
-_SIEVE_BITS = 21
+_FEW_HELD_OUT = 30
+_FILTER_BITS = 21
 
 
-def doubts(job: Job, members: Members, is_random: bool) -> list[str]:
+def check_run(job: TrainingJob, blend: Blend, is_random: bool) -> list[str]:
     """`is_random` says that the split was drawn at random, of rows or of groups."""
     validation, encoding = job.validation, job.encoding
-    first, gains = validation.folds[0], members.gains(encoding.schema.features)
+    first, gains = validation.folds[0], blend.first.importance(encoding.schema.features)
     duplicates = shared_duplicates(validation.folds)
     return [
         *likely_leaks(first.training, first.held_out, encoding, gains),
         *duplicates,
-        *(flattering_split(job) if is_random and not duplicates else ()),  # copies would fool it
+        *(time_leak(job) if is_random and not duplicates else ()),  # copies would fool it
         *rare_classes(validation, encoding.learnt_classes, job.refit is not None),
         *few_held_out(validation.held_out),
     ]
@@ -64,26 +64,25 @@ def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
 
 def _copies(training: Rows, held_out: Rows, by_label: bool = True) -> Array:
     """Return, for each held-out row, how many training rows equal it."""
-    is_whole = training.identities is not None and held_out.identities is not None
+    has_identities = training.identities is not None and held_out.identities is not None
 
-    def fingerprints(rows: Rows, x: Matrix, span: slice) -> Array:
-        found = _fingerprints(x, rows.labels[span] if by_label else np.zeros(1))
-        return mix(found, rows.identities[span]) if is_whole else found  # type: ignore[index]
+    def hash_rows(rows: Rows, x: Matrix, span: slice) -> Array:
+        hashed = _row_hashes(x, rows.labels[span] if by_label else np.zeros(1))
+        return mix(hashed, rows.columns["identities"][span]) if has_identities else hashed
 
-    prints, owners = np.unique(
-        fingerprints(held_out, to_host(held_out.x), slice(None)), return_inverse=True
-    )
-    # Few training rows get past this sieve, which spares them the search.
-    sieve, found = np.zeros(2**_SIEVE_BITS, bool), np.zeros(len(prints), np.int64)
-    shift = np.uint64(64 - _SIEVE_BITS)
-    sieve[prints >> shift] = True
+    held_hashes = hash_rows(held_out, to_host(held_out.x), slice(None))
+    hashes, owners = np.unique(held_hashes, return_inverse=True)
+    # Few training rows get past this Bloom filter, which spares them the search.
+    bloom, counts = np.zeros(2**_FILTER_BITS, bool), np.zeros(len(hashes), np.int64)
+    shift = np.uint64(64 - _FILTER_BITS)
+    bloom[hashes >> shift] = True
     for span, block in blocks(training.x):
-        own = fingerprints(training, block, span)
-        own = own[sieve[own >> shift]]
-        places = np.searchsorted(prints, own) % len(prints)
-        found += np.bincount(places[prints[places] == own], minlength=len(prints))
-    training.workers.add_up(found)
-    return found[owners]
+        candidates = hash_rows(training, block, span)
+        candidates = candidates[bloom[candidates >> shift]]
+        slots = np.searchsorted(hashes, candidates) % len(hashes)
+        counts += np.bincount(slots[hashes[slots] == candidates], minlength=len(hashes))
+    training.workers.add_up(counts)
+    return counts[owners]
 
 
 def _shuffled(rows: Rows) -> Rows:
@@ -101,29 +100,29 @@ def rare_classes(validation: Validation, classes: Sequence[object], refitted: bo
         exact_sums.class_counts(rows, len(classes))
         for rows in (validation.training, validation.held_out)
     )
-    counts = learnt + held if validation.parts is None else learnt
-    is_rare = (counts < 10) | (counts < 0.01 * counts.max())
-    rare = [f"{it!r} ({counted(counts[i], 'row')})" for i, it in enumerate(classes) if is_rare[i]]
-    unlearnt = [repr(it) for it, count in zip(classes, learnt, strict=True) if not count]
-    found = []
+    counts = learnt + held if validation.fold_ids is None else learnt
+    rarest = np.flatnonzero((counts < 10) | (counts < 0.01 * counts.max())).tolist()
+    rare = [f"{classes[i]!r} ({counted(counts[i], 'row')})" for i in rarest]
+    unlearnt = [repr(name) for name, count in zip(classes, learnt, strict=True) if not count]
+    warnings = []
     if rare:
-        found.append(
+        warnings.append(
             f"Very rare classes: {listed(rare, 5, str)}. The model will seldom predict them, and "
             "the score says little about them. Gather more rows, or merge them with other classes."
         )
     if unlearnt and not refitted:
         unseen = listed(unlearnt, 5, str)
-        found.append(f"All rows of {unseen} were held out, so the model never saw any.")
-    return found
+        warnings.append(f"All rows of {unseen} were held out, so the model never saw any.")
+    return warnings
 
 
 def few_held_out(held_out: Rows) -> list[str]:
-    if len(held_out) >= FEW_HELD_OUT:
+    if len(held_out) >= _FEW_HELD_OUT:
         return []
     return [f"The score rests on only {counted(len(held_out), 'held-out row')}, so it is rough."]
 
 
-def _fingerprints(x: Matrix, labels: Array) -> Array:
+def _row_hashes(x: Matrix, labels: Array) -> Array:
     """Return a 64-bit hash of each row's features and label."""
     if isinstance(x, SparseRows):
         entries = mix(x.columns.astype(np.uint64) << np.uint64(32), x.values.view(np.uint32))

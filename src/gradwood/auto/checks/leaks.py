@@ -1,4 +1,4 @@
-"""Finds columns that give the target away."""
+"""Finds columns that leak the target."""
 
 from collections.abc import Mapping
 
@@ -11,11 +11,11 @@ from gradwood.runtime.arrays import Array
 from gradwood.tables import Feature
 
 _SAMPLE_ROWS = 10_000
-_SUSPECTS, _GAP_SUSPECTS = 5, 50  # trees seize on a leak, so only those with most gain are tried
+_SUSPECTS, _MISSING_SUSPECTS = 5, 50  # trees favour a leak, so try those with most gain
 _FEW_VALUES = 10
 _PLACEHOLDERS = ("-", "n/a", "na", "none", "not applicable", "null")
 # The share of the variance that a column explains alone.
-_CLASSES_BY_CODES, _BY_NUMBERS, _BY_RANKS = 0.8, 0.95, 0.97
+_CODE_THRESHOLD, _NUMBER_THRESHOLD, _RANK_THRESHOLD = 0.8, 0.95, 0.97
 _ADVICE = "a likely leak. If it is not known at the time of prediction, leave it out with --drop."
 
 
@@ -26,52 +26,52 @@ def likely_leaks(
     training, held_out = training.sample(_SAMPLE_ROWS), held_out.sample(_SAMPLE_ROWS // 2)
     if len(held_out) < 8:
         return []
-    rows = join([Rows(it.x, it.labels) for it in (training, held_out)])
+    rows = join([Rows(part.x, part.labels) for part in (training, held_out)])
     classes, kinds = encoding.learnt_classes, encoding.schema.kinds
-    found: dict[str, str] = {}
-    suspects = sorted(gains, key=lambda index: -gains[index])[:_GAP_SUSPECTS]
-    for place, index in enumerate(suspects[: _SUSPECTS if is_sparse(rows.x) else None]):
+    warnings: dict[str, str] = {}
+    suspects = sorted(gains, key=lambda index: -gains[index])[:_MISSING_SUSPECTS]
+    for rank, index in enumerate(suspects[: _SUSPECTS if is_sparse(rows.x) else None]):
         feature, values = encoding.schema.features[index], feature_values(rows.x, index)
-        share, said = 0.0, None
-        if place < _SUSPECTS and classes:
-            share = _of_classes(values, feature.categorical, rows.labels, len(training))
-        elif place < _SUSPECTS and kinds[feature.column] != "datetime":  # a trend is no leak
-            share = _of_numbers(values, feature.categorical, rows.labels, len(training))
+        share, finding = 0.0, None
+        if rank < _SUSPECTS and classes:
+            share = _class_leak(values, feature.categorical, rows.labels, len(training))
+        elif rank < _SUSPECTS and kinds[feature.column] != "datetime":  # a trend is no leak
+            share = _number_leak(values, feature.categorical, rows.labels, len(training))
         if share:
-            said = f"predicts the target almost alone ({share:.0%} of its variation)"
+            finding = f"predicts the target almost alone ({share:.0%} of its variation)"
         elif not is_sparse(rows.x):  # where an absent entry is a 0, and no gap
-            said = _telling_gaps(values, feature, rows.labels, encoding)
-        if said:
-            found.setdefault(feature.column, f"Column {feature.column!r} {said}: {_ADVICE}")
-    return list(found.values())
+            finding = _missing_leak(values, feature, rows.labels, encoding)
+        if finding:
+            warnings.setdefault(feature.column, f"Column {feature.column!r} {finding}: {_ADVICE}")
+    return list(warnings.values())
 
 
-def _of_classes(values: Array, categorical: bool, labels: Array, cut: int) -> float:
-    """A measurement may well tell species apart, so it has a higher bar than a code."""
-    cells = _cells(values, categorical)
-    share = _explained(cells, labels[:, None] == np.unique(labels), cut)
+def _class_leak(values: Array, categorical: bool, labels: Array, n_train: int) -> float:
+    """A measurement may well tell species apart, so its threshold is above a code's."""
+    cells = _bin_codes(values, categorical)
+    share = _explained(cells, labels[:, None] == np.unique(labels), n_train)
     is_code = categorical or cells.max() < _FEW_VALUES
-    return share if share >= (_CLASSES_BY_CODES if is_code else _BY_NUMBERS) else 0.0
+    return share if share >= (_CODE_THRESHOLD if is_code else _NUMBER_THRESHOLD) else 0.0
 
 
-def _of_numbers(values: Array, categorical: bool, labels: Array, cut: int) -> float:
+def _number_leak(values: Array, categorical: bool, labels: Array, n_train: int) -> float:
     """A leak is a function of the target. A store's number only sets the level of its sales."""
-    cells, ranks = _cells(values, categorical), _ranks(labels)
+    cells, ranks = _bin_codes(values, categorical), _ranks(labels)
     # Clipped, so that one wild label decides nothing; and by rank, for a skewed target.
     clipped = np.clip(labels, *np.quantile(labels, [0.005, 0.995]))
-    by_size, by_rank = (_explained(cells, it[:, None], cut) for it in (clipped, ranks))
+    by_size, by_rank = (_explained(cells, y[:, None], n_train) for y in (clipped, ranks))
     known = ~np.isnan(values)
     n_values = len(np.unique(values[known]))
     is_as_fine = n_values > max(2, min(len(values) / 20, len(np.unique(labels)) / 5))
     if not categorical and is_as_fine and np.ptp(ranks[known]):
         is_monotone = abs(np.corrcoef(_ranks(values[known]), ranks[known])[0, 1]) > 0.9
-        if is_monotone and (by_size >= _BY_NUMBERS or by_rank >= _BY_RANKS):
+        if is_monotone and (by_size >= _NUMBER_THRESHOLD or by_rank >= _RANK_THRESHOLD):
             return max(by_size, by_rank)
     return by_rank if by_rank > 0.6 and _are_bands(cells, labels) else 0.0
 
 
 def _are_bands(cells: Array, labels: Array) -> bool:
-    """Say whether the cells cut the labels into ranges that meet, or just rename their values."""
+    """Return whether the cells cut the labels into ranges that meet, or just rename them."""
     order = np.lexsort((cells, labels))
     cells, labels = cells[order], labels[order]
     ends = np.flatnonzero(np.diff(cells))
@@ -83,26 +83,26 @@ def _are_bands(cells: Array, labels: Array) -> bool:
     return bool(is_coarse or np.median(gaps) < 0.2 * widths.mean())
 
 
-def _telling_gaps(values: Array, feature: Feature, labels: Array, encoding: Encoding) -> str | None:
+def _missing_leak(values: Array, feature: Feature, labels: Array, encoding: Encoding) -> str | None:
     """Describe a column that is filled, or empty, in many rows of one class and in no others."""
-    blanks = [code for code, it in enumerate(feature.categories) if it.lower() in _PLACEHOLDERS]
+    blanks = [code for code, name in enumerate(feature.categories) if name.lower() in _PLACEHOLDERS]
     gaps = np.isnan(values) | np.isin(values, blanks)
-    marks = {"is filled": ~gaps, "is empty": gaps}
+    masks = {"is filled": ~gaps, "is empty": gaps}
     if not feature.categorical and len(np.unique(values[~gaps])) > _FEW_VALUES:
-        marks["is other than 0"] = ~gaps & (values != 0)
+        masks["is other than 0"] = ~gaps & (values != 0)
     if classes := encoding.learnt_classes:
-        outcomes, names = labels.astype(np.intp), [f"is {it!r}" for it in classes]
+        outcomes, names = labels.astype(np.intp), [f"is {name!r}" for name in classes]
     else:  # such as the amount of a claim, which is mostly 0
         outcomes, names = (labels + encoding.offset != 0).astype(np.intp), ["is 0", "is not 0"]
     sizes = np.bincount(outcomes, minlength=len(names))
-    for state, marked in marks.items():
-        counts = np.bincount(outcomes[marked], minlength=len(names))
+    for state, mask in masks.items():
+        counts = np.bincount(outcomes[mask], minlength=len(names))
         best = int(counts.argmax())
-        own, others = counts[best] / max(sizes[best], 1), len(labels) - sizes[best]
-        # Of the other rows, `own * others` would be marked too if the mark said nothing.
-        is_exclusive = counts.sum() - counts[best] <= 0.01 * own * others
-        if is_exclusive and own >= 0.25 and min(counts[best], own * others) >= 15:
-            return f"{state} only where the target {names[best]}, in {own:.0%} of those rows"
+        share, others = counts[best] / max(sizes[best], 1), len(labels) - sizes[best]
+        # Of the other rows, `share * others` would be in the mask too if it were independent.
+        is_exclusive = counts.sum() - counts[best] <= 0.01 * share * others
+        if is_exclusive and share >= 0.25 and min(counts[best], share * others) >= 15:
+            return f"{state} only where the target {names[best]}, in {share:.0%} of those rows"
     return None
 
 
@@ -111,8 +111,8 @@ def _ranks(values: Array) -> Array:
     return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / 2
 
 
-def _cells(values: Array, categorical: bool) -> Array:
-    """Number the categories, or narrow ranges of the numbers. Missing has a cell of its own."""
+def _bin_codes(values: Array, categorical: bool) -> Array:
+    """Number the categories, or narrow ranges of the numbers. Missing is a separate cell."""
     distinct, cells, counts = np.unique(values, return_inverse=True, return_counts=True)
     if categorical:
         return cells
@@ -122,13 +122,13 @@ def _cells(values: Array, categorical: bool) -> Array:
     return np.unique(ranges, return_inverse=True)[1][cells]
 
 
-def _explained(cells: Array, outcomes: Array, cut: int) -> float:
-    """Return the share of variance after row `cut` that cell means from before it explain."""
-    counts = np.bincount(cells[:cut], minlength=cells.max() + 1)
+def _explained(cells: Array, outcomes: Array, n_train: int) -> float:
+    """Return the held-out R² of cell means, which are fitted to the first `n_train` rows."""
+    counts = np.bincount(cells[:n_train], minlength=cells.max() + 1)
     left = total = 0.0
     for outcome in outcomes.T:
-        centred = outcome - outcome[:cut].mean()
-        means = np.bincount(cells[:cut], centred[:cut], len(counts)) / np.maximum(counts, 1)
-        left += np.square(centred[cut:] - means[cells[cut:]]).sum()
-        total += centred[cut:].var() * len(centred[cut:])
+        centred = outcome - outcome[:n_train].mean()
+        means = np.bincount(cells[:n_train], centred[:n_train], len(counts)) / np.maximum(counts, 1)
+        left += np.square(centred[n_train:] - means[cells[n_train:]]).sum()
+        total += centred[n_train:].var() * len(centred[n_train:])
     return 1 - left / total if total else 0.0

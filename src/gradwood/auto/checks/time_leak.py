@@ -1,4 +1,4 @@
-"""Finds out whether a random split of a dated table flatters the score."""
+"""Finds out whether a random split of a dated table inflates the score."""
 
 import shlex
 from dataclasses import replace
@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.data.folds import Fold
-from gradwood.auto.model.evaluation import plain_name
+from gradwood.auto.model.evaluation import display_name
+from gradwood.auto.prepare.folds import Fold
 from gradwood.auto.train.cv_booster import CVBooster
-from gradwood.auto.train.job import Job
+from gradwood.auto.train.job import TrainingJob
 from gradwood.matrix.forms import feature_values
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.workers import alone, current
@@ -25,10 +25,10 @@ _LATE = 0.2, 0.5  # shares of the rows: a recent change shows in the first, a sl
 _WORSE = 0.25  # of the score
 
 
-def flattering_split(job: Job) -> list[str]:
+def time_leak(job: TrainingJob) -> list[str]:
     """Warn if quick trees do much worse on the latest rows when they have seen none like them."""
-    clocks = _clocks(job.encoding.schema)
-    if not clocks or job.encoding.label.task == "ranking":
+    columns = _time_features(job.encoding.schema)
+    if not columns or job.encoding.label.task == "ranking":
         return []
     width = job.validation.training.x.shape[1] * job.n_outputs
     size = int(np.clip(_SAMPLE_CELLS // width, 5 * _MIN_ROWS, _SAMPLE_ROWS))
@@ -36,30 +36,30 @@ def flattering_split(job: Job) -> list[str]:
     if len(rows) < _MIN_ROWS or current().from_first(job.out_of_time()):
         return []
     with alone():
-        for (name, index), share in product(list(clocks.items())[:_MAX_COLUMNS], _LATE):
+        for (name, index), share in product(list(columns.items())[:_MAX_COLUMNS], _LATE):
             if ratio := _forward_ratio(job, rows, feature_values(rows.x, index), share):
                 return [
                     f"The rows were split at random, but the target changes with {name!r}: in a "
-                    f"quick trial, the {plain_name(job.metric)} on the latest rows was {ratio:.1f} "
-                    "times as large when none of their dates had been seen. If the model is for "
-                    f"later dates, give --time {shlex.quote(name)}."
+                    f"quick trial, the {display_name(job.metric)} on the latest rows was "
+                    f"{ratio:.1f} times as large when none of their dates had been seen. If the "
+                    f"model is for later dates, give --time {shlex.quote(name)}."
                 ]
     return []
 
 
-def _clocks(schema: Schema) -> dict[str, int]:
+def _time_features(schema: Schema) -> dict[str, int]:
     """Return the columns that may say when a row arose, each with its feature."""
-    found, kinds = {}, schema.kinds
+    columns, kinds = {}, schema.kinds
     for index, feature in enumerate(schema.features):
         words, kind = words_in(feature.column), kinds[feature.column]
-        is_clock = kind == "datetime" and feature.name.rstrip("_").endswith(".elapsed")
-        is_clock |= kind == "numeric" and bool(words & {"date", "timestamp"})
-        if is_clock and not words & {"birth", "birthday", "birthdate", "born", "dob"}:
-            found[feature.column] = index
-    return found
+        is_time = kind == "datetime" and feature.name.rstrip("_").endswith(".elapsed")
+        is_time |= kind == "numeric" and bool(words & {"date", "timestamp"})
+        if is_time and not words & {"birth", "birthday", "birthdate", "born", "dob"}:
+            columns[feature.column] = index
+    return columns
 
 
-def _forward_ratio(job: Job, rows: Rows, times: Array, share: float) -> float | None:
+def _forward_ratio(job: TrainingJob, rows: Rows, times: Array, share: float) -> float | None:
     known = np.sort(times[~np.isnan(times)])
     if len(known) < 0.9 * len(times):
         return None
@@ -67,12 +67,12 @@ def _forward_ratio(job: Job, rows: Rows, times: Array, share: float) -> float | 
     early, seen, scored = np.setdiff1d(np.arange(len(rows)), late), late[::2], rows.take(late[1::2])
     if len(scored) < 10:
         return None
-    if rows.weights is not None and not (rows.weights[early].any() and scored.weights.any()):  # type: ignore[union-attr]
+    if rows.weights is not None and not all(rows.weights[i].any() for i in (early, late[1::2])):
         return None
-    job = replace(job, request=replace(job.request, rounds=_ROUNDS))
+    job = replace(job, settings=replace(job.settings, rounds=_ROUNDS))
 
-    def outputs(learnt: Array) -> Array:
-        fold = Fold(rows.take(learnt), scored, np.arange(len(scored)))
+    def outputs(positions: Array) -> Array:
+        fold = Fold(rows.take(positions), scored, np.arange(len(scored)))
         boosting = CVBooster(job, [fold], [{**job.parameters, **_QUICK}], 1)
         for number in range(_ROUNDS):
             boosting.step(number)
@@ -81,8 +81,8 @@ def _forward_ratio(job: Job, rows: Rows, times: Array, share: float) -> float | 
     both = np.union1d(early, seen)
     as_many = both[np.linspace(0, len(both) - 1, len(early)).astype(np.intp)]
     mixed, forward = outputs(as_many), outputs(early)
-    score = job.judge.score(job.metric, scored, mixed, forward)
+    score = job.evaluator.score(job.metric, scored, mixed, forward)
     if not (score.model > 0 and score.constant > (1 + _WORSE) * score.model):
         return None
-    is_sure = score.lead > job.judge.noise(job.metric, scored, mixed, forward)
+    is_sure = score.lead > job.evaluator.noise(job.metric, scored, mixed, forward)
     return score.constant / score.model if is_sure else None

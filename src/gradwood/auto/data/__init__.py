@@ -1,1 +1,1 @@
-"""From the user's table to labelled rows and folds."""
+"""Encoded, labelled rows, which training and evaluation share."""

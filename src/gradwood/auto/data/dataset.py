@@ -1,7 +1,7 @@
-"""Labelled rows as plain arrays: what is left of a table once its schema has been applied.
+"""Labelled rows as plain arrays: a table after its schema has encoded it.
 
 Every worker has all the rows of a small table. Those of a large one are divided among the workers
-and lie in scratch files, so they are read a span at a time, and what spans them is a collective.
+and lie in scratch files, so they are read a span at a time, and any reduction is a collective.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,6 +32,7 @@ class Rows(Sharded):
     groups   (n,) int64, or None. Equal for rows that validation keeps together; in a small table,
              numbers from 0.
     identities  (n,) uint64, or None: a hash of the cells that `x` doesn't show
+    times    (n,) float64, or None: what a split by time orders the rows by
     shard    where these rows lie in a large table, whose `x` is a RowView
     """
 
@@ -41,6 +42,7 @@ class Rows(Sharded):
     queries: Array | None = None
     groups: Array | None = None
     identities: Array | None = None
+    times: Array | None = None
     shard: RowShard = UNSHARDED
 
     def __post_init__(self) -> None:
@@ -55,30 +57,30 @@ class Rows(Sharded):
         return super().spans() if self.large and len(self) else [slice(0, len(self))]
 
     def allocate(self, shape: int | tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-        """Return zeros for something that grows with the rows, kept where they are."""
+        """Return zeros for an array that grows with the rows: on disk, if the rows are."""
         if not self.large:
             return np.zeros(shape, dtype)
         return scratch.zeros(shape, dtype, folder=scratch.folder())
 
     def column(self, values: ByRow, dtype: npt.DTypeLike) -> Array:
         """Return the values of all spans as one array."""
-        found = self.allocate(len(self), dtype)
+        column = self.allocate(len(self), dtype)
         for span in self.spans():
-            found[span] = values(span)
-        return found
+            column[span] = values(span)
+        return column
 
     def positions(self, chosen: ByRow) -> Array:
         """Return the positions of the chosen rows."""
-        marks = self.column(chosen, bool)
-        found, at = self.allocate(int(np.count_nonzero(marks)), np.intp), 0
+        mask = self.column(chosen, bool)
+        positions, start = self.allocate(int(np.count_nonzero(mask)), np.intp), 0
         for span in self.spans():
-            own = np.flatnonzero(marks[span]) + span.start
-            found[at : at + len(own)] = own
-            at += len(own)
-        return found
+            in_span = np.flatnonzero(mask[span]) + span.start
+            positions[start : start + len(in_span)] = in_span
+            start += len(in_span)
+        return positions
 
     def draws(self, key: np.uint64, units: Array | None) -> ByRow:
-        """Return a random number in [0, 1) for each row, by its unit or else its overall index."""
+        """Return a random number in [0, 1) for each row, keyed by its unit or its global index."""
         first = self.shard.first
         if units is None:
             return lambda span: uniforms(key, np.arange(first + span.start, first + span.stop))
@@ -98,33 +100,27 @@ class Rows(Sharded):
 
     def take(self, positions: Array) -> "Rows":
         """Return some of this worker's rows, in memory."""
-        return Rows(
-            take_rows(self.x, positions),
-            *(None if it is None else it[positions] for it in self._columns),  # type: ignore[arg-type]
-        )
+        columns = {name: values[positions] for name, values in self.columns.items()}
+        return Rows(take_rows(self.x, positions), **columns, shard=UNSHARDED)
 
     def where(self, chosen: ByRow) -> "Rows":
         """Return the chosen rows, which stay with their workers."""
         positions, x = self.positions(chosen), self.x
         if not isinstance(x, RowView):
             return self.take(positions)
-
-        def part(values: Array | None) -> Array | None:
-            if values is None:
-                return None
-            # Any other mode would fill a buffer of the same size first.
-            return values.take(
-                positions, out=self.allocate(len(positions), values.dtype), mode="clip"
-            )
-
+        # Any mode but "clip" would fill a buffer of the same size first.
+        columns = {
+            name: array.take(positions, out=self.allocate(len(positions), array.dtype), mode="clip")
+            for name, array in self.columns.items()
+        }
         shard = RowShard.among(self.workers, len(positions))
-        return Rows(x.select(positions), *map(part, self._columns), shard=shard)  # type: ignore[arg-type,misc]
+        return Rows(x.select(positions), **columns, shard=shard)
 
-    def changed(self, change: Callable[[Matrix, Array | slice], Matrix], width: int) -> "Rows":
+    def map_features(self, change: Callable[[Matrix, Array | slice], Matrix], width: int) -> "Rows":
         """Return the rows with `change(x, positions)`, dense and of `width`, for their features."""
         if not isinstance(x := self.x, RowView):
             return replace(self, x=change(x, slice(None)))
-        return replace(self, x=RowView((len(self), width), lambda own: change(x.take(own), own)))
+        return replace(self, x=RowView((len(self), width), lambda at: change(x.take(at), at)))
 
     def sample(self, size: int) -> "Rows":
         """Return about `size` rows, always the same ones, with their queries whole.
@@ -134,15 +130,15 @@ class Rows(Sharded):
         if self.total > size:
             draws = self.draws(key_for("sample"), self.queries)
             cutoff = self.cutoff(draws, size)
-            own = self.take(self.positions(lambda span: draws(span) <= cutoff))
+            local = self.take(self.positions(lambda span: draws(span) <= cutoff))
         else:
-            own = self.take(np.arange(len(self))) if self.large else self
-        return join(self.workers.gather(own))
+            local = self.take(np.arange(len(self))) if self.large else self
+        return join(self.workers.gather(local))
 
     def without_features(self) -> "Rows":
         return replace(self, x=np.empty((len(self), 0), np.float32))
 
-    def share(self) -> "Rows":
+    def worker_share(self) -> "Rows":
         """Return this worker's part of the rows, with its queries whole."""
         workers = current()
         if self.large or workers.size == 1:
@@ -170,14 +166,16 @@ class Rows(Sharded):
         return self.weights[bounds[:-1]]
 
     @property
-    def _columns(self) -> tuple[Array | None, ...]:
-        return self.labels, self.weights, self.queries, self.groups, self.identities
+    def columns(self) -> dict[str, Array]:
+        """The arrays besides `x` that are present, by field name."""
+        names = "labels", "weights", "queries", "groups", "identities", "times"
+        return {name: values for name in names if (values := getattr(self, name)) is not None}
 
 
 def join(parts: Sequence[Rows]) -> Rows:
-    """Return rows that are in memory, one part after another."""
+    """Concatenate rows that are in memory."""
     if len(parts) == 1:
         return parts[0]
-    x = concatenate([part.x for part in parts])
-    columns = zip(*(part._columns for part in parts), strict=True)
-    return Rows(x, *(None if it[0] is None else np.concatenate(it) for it in columns))  # type: ignore[arg-type]
+    names = parts[0].columns
+    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+    return Rows(concatenate([part.x for part in parts]), **columns, shard=UNSHARDED)

@@ -17,24 +17,18 @@ from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.tables import ShardedTable
 from gradwood.tables.store.spool import Spool, Ticket
 
-#: Rows, with their positions in the source as their `groups`, and their times if any.
-_Block = tuple[Rows, Array | None]
-
 _BLOCK_CELLS = 2**22
 
 
-def in_query_order(
-    table: ShardedTable, rows: Rows, times: Array | None
-) -> tuple[Rows, Array | None]:
+def in_query_order(table: ShardedTable, rows: Rows) -> Rows:
     """Return the table's rows in the order of their queries, which are numbered from 0."""
     x, queries, workers = rows.x, rows.queries, table.workers
     assert queries is not None
     if not isinstance(x, RowView):
-        rows, times = _sorted((replace(rows, groups=table.positions(slice(None))), times))
-        return replace(rows, groups=None), times
+        return _sort_block(replace(rows, groups=table.positions(slice(None))))
 
-    # Rows are dealt into buckets of whole queries, each small enough to be sorted in memory. A
-    # query goes to the worker whose rows it then starts among, so sorted files hardly move.
+    # An external sort, in buckets of whole queries that each fit in memory. A query goes to the
+    # worker whose rows it then starts among, so a sorted file hardly moves.
     step = max(1, _BLOCK_CELLS // max(workers.gather(x.entries or x.shape[1])))
     sizes = np.bincount(queries, minlength=max(workers.gather(queries.max(initial=0))) + 1)
     workers.add_up(sizes)
@@ -45,60 +39,47 @@ def in_query_order(
     spool = Spool()
     tickets: dict[int, list[Ticket]] = defaultdict(list)
     for first in range(0, max(lengths), step):
-        own = np.arange(first, min(first + step, len(rows)))
-        leaving = []
-        if len(own):
-            groups = table.positions(slice(first, first + step))
-            block = replace(rows.take(own), groups=groups), None if times is None else times[own]
-            for bucket, part in _dealt(block, buckets[queries[own]]):
+        span, outgoing = slice(first, first + step), []
+        if len(positions := np.arange(first, min(first + step, len(rows)))):
+            block = replace(rows.take(positions), groups=table.positions(span))
+            for bucket, part in _partition(block, buckets[queries[span]]):
                 if bucket % workers.size == workers.rank:
                     tickets[bucket].append(spool.put(part))
                 else:
-                    leaving.append((bucket, part))
-        for sent in workers.gather(leaving):
+                    outgoing.append((bucket, part))
+        for sent in workers.gather(outgoing):
             for bucket, part in sent:
                 if bucket % workers.size == workers.rank:
                     tickets[bucket].append(spool.put(part))
 
     count = int(sizes[owners == workers.rank].sum())
-    labels, weights, queries, times = (
-        None if it is None else table.allocate(count, it.dtype.type)
-        for it in (rows.labels, rows.weights, queries, times)
-    )
+    columns = {name: table.allocate(count, old.dtype.type) for name, old in rows.columns.items()}
 
     def blocks() -> Iterator[Matrix]:
         """Yield the features in order, and fill in the other columns on the way."""
-        at = 0
+        start = 0
         for bucket in sorted(tickets):
-            parts, their_times = zip(*(ticket() for ticket in tickets[bucket]), strict=True)
-            block, own_times = _sorted(
-                (join(parts), None if times is None else np.concatenate(their_times))
-            )
-            found = block.labels, block.weights, block.queries, own_times
-            for column, values in zip((labels, weights, queries, times), found, strict=True):
-                if column is not None:
-                    column[at : at + len(block)] = values
-            at += len(block)
+            block = _sort_block(join([ticket() for ticket in tickets[bucket]]))
+            for name, values in block.columns.items():
+                columns[name][start : start + len(block)] = values
+            start += len(block)
             yield to_host(block.x)
 
     matrix = to_host(Batches((count, x.shape[1]), blocks, x.sparse, scratch.folder()))
-    assert labels is not None
-    return Rows(matrix, labels, weights, queries, shard=RowShard.among(workers, count)), times
+    return Rows(matrix, **columns, shard=RowShard.among(workers, count))
 
 
-def _take(block: _Block, positions: Array) -> _Block:
-    rows, times = block
-    return rows.take(positions), None if times is None else times[positions]
+def _sort_block(block: Rows) -> Rows:
+    """Sort by query. The block's `groups` hold its rows' positions in the source.
+
+    Each query is shuffled, since ties keep their order and files often list the best rows first.
+    """
+    assert block.groups is not None and block.queries is not None
+    order = np.lexsort((uniforms(key_for("ties"), block.groups), block.queries))
+    return replace(block, groups=None).take(order)
 
 
-def _sorted(block: _Block) -> _Block:
-    """Shuffle within each query, since ties keep their order and files often list best first."""
-    rows = block[0]
-    assert rows.groups is not None and rows.queries is not None
-    return _take(block, np.lexsort((uniforms(key_for("ties"), rows.groups), rows.queries)))
-
-
-def _dealt(block: _Block, buckets: Array) -> Iterator[tuple[int, _Block]]:
+def _partition(block: Rows, buckets: Array) -> Iterator[tuple[int, Rows]]:
     order = np.argsort(buckets, kind="stable")
     for positions in np.split(order, np.flatnonzero(np.diff(buckets[order])) + 1):
-        yield int(buckets[positions[0]]), _take(block, positions)
+        yield int(buckets[positions[0]]), block.take(positions)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -23,9 +22,13 @@ class Residuals:
     rows    how many errors there were in all
     """
 
-    edges: Array
-    errors: list[Array]
+    edges: list[float]
+    errors: list[list[float]]
     rows: int
+
+    def __post_init__(self) -> None:
+        if len(self.edges) != len(self.errors) - 1 or not all(self.errors):
+            raise GradwoodError("its residuals are malformed.")
 
     @classmethod
     def of(cls, rows: Rows, predicted: Array) -> "Residuals":
@@ -38,38 +41,28 @@ class Residuals:
         for edge in ordered[np.arange(1, n_bands) * len(ordered) // n_bands]:
             below = int(np.searchsorted(ordered, edge))
             if below - taken >= _BAND_ROWS // 2:  # equal predictions can leave a band few rows
-                edges, taken = [*edges, edge], below
+                edges, taken = [*edges, float(edge)], below
         bands = np.searchsorted(edges, predicted, side="right")
         kept = [_thinned(np.sort(errors[bands == band])) for band in range(len(edges) + 1)]
-        return cls(np.array(edges), kept, len(errors))
+        return cls(edges, [band.tolist() for band in kept], len(errors))
 
     def bounds(self, predicted: Array, level: float) -> Array:
         """Return (rows, 2): bounds that hold a new row's target with a chance of `level`."""
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
-            raise GradwoodError(f"--interval lies between 0 and 1, such as 0.9. It is {level!r}.")
+            raise GradwoodError(f"An interval lies between 0 and 1, such as 0.9. It is {level!r}.")
         if _rank(self.rows, level) > self.rows:
             raise GradwoodError(
-                f"--interval {level} needs at least {math.ceil(round(level / (1 - level), 4)):,} "
-                f"held-out rows, and the model had {self.rows:,}. Ask for a lower level."
+                f"An interval of {level} needs at least "
+                f"{math.ceil(round(level / (1 - level), 4)):,} held-out rows, and the model had "
+                f"{self.rows:,}. Ask for a lower level."
             )
-        largest = max(errors[-1] for errors in self.errors)  # for a level that a band can't tell
+        largest = max(errors[-1] for errors in self.errors)  # for a band with too few errors
         widths = [
             errors[rank - 1] if (rank := _rank(len(errors), level)) <= len(errors) else largest
             for errors in self.errors
         ]
         width = np.array(widths, np.float32)[np.searchsorted(self.edges, predicted, side="right")]
         return np.column_stack([predicted - width, predicted + width])
-
-    def to_json(self) -> dict[str, Any]:
-        errors = [band.tolist() for band in self.errors]
-        return {"edges": self.edges.tolist(), "errors": errors, "rows": self.rows}
-
-    @classmethod
-    def from_json(cls, record: Any) -> "Residuals":
-        edges, *errors = (np.array(it, np.float64) for it in (record["edges"], *record["errors"]))
-        if edges.shape != (len(errors) - 1,) or not all(it.ndim == 1 and it.size for it in errors):
-            raise GradwoodError("its residuals are malformed.")
-        return cls(edges, errors, int(record["rows"]))
 
 
 def _rank(count: int, level: float) -> int:

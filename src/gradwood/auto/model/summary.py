@@ -3,177 +3,172 @@
 import calendar
 import platform
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwood import __version__
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model import output_columns
-from gradwood.auto.model.blend import Members
-from gradwood.auto.model.evaluation import finite, plain_name, scores_to_json
-from gradwood.auto.model.gw_file import Contents
-from gradwood.auto.model.trees import Trees
+from gradwood.auto.model.evaluation import ScoreRecord, display_name, scores_from_json
+from gradwood.auto.model.gw_file import Contents, TrainingRecord
+from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.verdict import verdict
 from gradwood.auto.options.log import without_examples
 from gradwood.auto.options.tasks import TASKS
 from gradwood.matrix.forms import feature_values, to_host
-from gradwood.report import ColumnReading, Effect, Predictions, Report, Score
+from gradwood.report import ColumnReading, Effect, Predictions, Report, Score, render_page
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.files import StrPath, atomic_writer
 from gradwood.tables.values.wording import counted
 
-LEADING_COLUMNS = 6
+_MAX_EFFECTS = 6
 # SHAP's time goes as rows times nodes. This budget is about a third of a second.
-_SHAP_BUDGET = 30_000_000
-_SHAP_ROWS = 50, 1000
-_GAIN_CAPTION = "Each column's share of the gain from the trees' splits."
-_SHUFFLE_CAPTION = "Each column's share of how far the predictions move when one is shuffled."
+_SHAP_BUDGET, _SHAP_ROWS = 30_000_000, (50, 1000)
+_MARGIN_NAMES = {"exp": "the logarithm of the prediction", "identity": "the prediction"}
 
 
-@dataclass(frozen=True)
-class Trial:
-    """The model's showing on some labelled rows. It is never saved, since it holds rows."""
+class ScoredSample(NamedTuple):
+    """Labelled rows with their outputs, for the report's figures. It is never saved."""
 
-    truth: Array
+    labels: Array
     outputs: Array
-    sample: Rows  # the few that SHAP explains
-
-    @staticmethod
-    def of(contents: Contents, rows: Rows, outputs: Array) -> "Trial":
-        work = _SHAP_BUDGET
-        if trees := contents.members.trees:
-            data = trees.data
-            work = sum(len(tree.nodes) for tree in data.trees) + data.n_outputs * data.n_features
-        sample = Rows(rows.x, rows.labels).sample(int(np.clip(_SHAP_BUDGET // work, *_SHAP_ROWS)))
-        return Trial(rows.labels, outputs, sample)
+    shap_rows: Rows
 
 
-def training_verdict(contents: Contents) -> list[str]:
-    training = contents.training
-    assert training is not None
-    rows = counted(training.held_out_rows, "held-out row")
-    return verdict(training.scores, training.noise, rows, contents.encoding, training.baseline)
+def sample_of(contents: Contents, rows: Rows, outputs: Array) -> ScoredSample:
+    work = _SHAP_BUDGET
+    if trees := contents.blend.trees:
+        model = trees.model
+        work = sum(len(tree.nodes) for tree in model.trees) + model.n_outputs * model.n_features
+    size = int(np.clip(_SHAP_BUDGET // work, *_SHAP_ROWS))
+    return ScoredSample(rows.labels, outputs, Rows(rows.x, rows.labels).sample(size))
 
 
-def score_facts(scores: Sequence[Score], verdict: list[str]) -> dict[str, Any]:
-    return {
-        "metric": scores[0].name,
-        "score": finite(scores[0].model),
-        "constant_score": finite(scores[0].constant),
-        "scores": scores_to_json(scores),
-        "verdict": verdict,
-    }
+def score_facts(scores: Mapping[str, ScoreRecord], verdict: list[str]) -> dict[str, Any]:
+    name, first = next(iter(scores.items()))
+    facts = {"metric": name, "score": first["model"], "constant_score": first["constant"]}
+    return {**facts, "scores": {name: {**scores[name]} for name in scores}, "verdict": verdict}
 
 
 def facts(contents: Contents) -> dict[str, Any]:
     """Return what `inspect` shows, ready for JSON."""
-    label, members, training = contents.encoding.label, contents.members, contents.training
-    readings, trees, net = _readings(contents), members.trees, members.net
-    found = {
+    label, blend, training = contents.encoding.label, contents.blend, contents.training
+    columns = _columns(contents)
+    facts = {
         "task": label.task,
         "target": label.name,
         "classes": list(label.classes) or None,
         "positive": contents.encoding.positive_class,
-        "columns": {column.name: column.kind for column in readings},
-        "column_details": {column.name: column.detail for column in readings},
+        "columns": {column.name: column.kind for column in columns},
+        "column_details": {column.name: column.detail for column in columns},
         "importance": _importance(contents),
-        "kind": members.kind,
-        "objective": trees.data.objective if trees else TASKS[label.task].objectives[0],
-        "rounds": trees.data.n_rounds if trees else 0,
-        "trees": len(trees.data.trees) if trees else 0,
-        **({"epochs": net.epochs, "net_weight": members.net_weight} if net else {}),
-        "parameters": _settings(members),
+        "kind": blend.kind,
+        "objective": TASKS[label.task].objectives[0],
+        "rounds": 0,
+        "trees": 0,
+        **_describe(blend)[1],
+        "parameters": _settings(blend),
     }
     if training is None:
-        return found
-    return {
-        **found,
+        return facts
+    return facts | {
         "rows": training.rows,
         "held_out_rows": training.held_out_rows,
         "validation": training.validation,
-        **score_facts(training.scores, training_verdict(contents)),
+        **score_facts(training.scores, _verdict(contents, training)),
         "warnings": list(training.warnings),
     }
 
 
-def outline(contents: Contents, notes: Sequence[str]) -> Report:
-    """Return the parts of a report that need no rows."""
-    label, members, training = contents.encoding.label, contents.members, contents.training
-    columns, _ = output_columns.feature_owners(contents.encoding.schema)
+def make_report(
+    contents: Contents, notes: Sequence[str] = (), sample: ScoredSample | None = None
+) -> Report:
+    """Without a `sample`, the report lacks the figures that need rows."""
+    label, blend, training = contents.encoding.label, contents.blend, contents.training
+    columns, _ = output_columns.used_columns(contents.encoding.schema)
     task = f"{label.task} ({len(label.classes):,} classes)" if label.classes[2:] else label.task
-    sizes = [counted(len(columns), "column"), _make_up(members)]
+    sizes = [counted(len(columns), "column"), _describe(blend)[0]]
     report = Report(
         title=f"Predicting {label.name}" if training else "A model from XGBoost",
         subtitle=" · ".join([task, *([counted(training.rows, "row")] if training else []), *sizes]),
         importance=_importance(contents),
-        importance_caption=_GAIN_CAPTION if members.trees else _SHUFFLE_CAPTION,
-        columns=_readings(contents),
+        importance_caption=blend.first.importance_caption,
+        columns=_columns(contents),
         notes=without_examples(notes),
-        parameters={name: str(value) for name, value in _settings(members).items()},
+        parameters={name: str(value) for name, value in _settings(blend).items()},
     )
     if training is None:
         return report
-    first = members.first
-    honesty = "The held-out rows also guided the training, which flatters the score a little."
-    return replace(
+    caveat = "The held-out rows also guided the training, which flatters the score a little."
+    report = replace(
         report,
-        verdict=[*training_verdict(contents), f"{training.validation} {honesty}"],
-        scores=_plainly(training.scores),
+        verdict=[*_verdict(contents, training), f"{training.validation} {caveat}"],
+        scores=for_display(scores_from_json(training.scores)),
         warnings=training.warnings,
-        curve_metric=plain_name(training.curve_metric),
-        curves=first.curves,
-        rounds=first.data.n_rounds if isinstance(first, Trees) else first.epochs,
-        curve_unit="round" if isinstance(first, Trees) else "epoch",
+        curve_metric=display_name(training.curve_metric),
+        curves={name: curve for name, curve in blend.first.curves.items() if curve},
+        rounds=blend.first.rounds,
+        curve_unit=blend.first.curve_unit,
     )
+    return report if sample is None else _with_figures(report, contents, sample, columns)
 
 
-def with_scores(report: Report, scores: Sequence[Score], verdict: list[str]) -> Report:
-    """Put a later evaluation's scores in the place of training's."""
-    return replace(report, verdict=verdict, scores=_plainly(scores))
+def write_report(report: Report, path: StrPath, command: str) -> None:
+    names = ("numpy", "numba", "duckdb", "pyarrow")
+    versions = {"gradwood": __version__, "Python": platform.python_version()}
+    versions |= {name: sys.modules[name].__version__ for name in names if name in sys.modules}
+    html = render_page(replace(report, command=command, versions=versions))
+    with atomic_writer(path) as stream:
+        stream.write(html.encode(errors="replace"))
 
 
-def with_figures(report: Report, contents: Contents, trial: Trial) -> Report:
-    encoding = contents.encoding
+def for_display(scores: Sequence[Score]) -> list[Score]:
+    return [score._replace(name=display_name(score.name)) for score in scores]
+
+
+def _verdict(contents: Contents, training: TrainingRecord) -> list[str]:
+    scores = scores_from_json(training.scores)
+    noise = np.inf if training.noise is None else training.noise
+    rows = counted(training.held_out_rows, "held-out row")
+    return verdict(scores, noise, rows, contents.encoding, training.baseline)
+
+
+def _with_figures(
+    report: Report, contents: Contents, sample: ScoredSample, columns: list[str]
+) -> Report:
+    encoding, rows = contents.encoding, sample.shap_rows
     if classes := [str(name) for name in encoding.learnt_classes]:
-        predicted = output_columns.probabilities(trial.outputs)
+        predicted = output_columns.probabilities(sample.outputs)
     else:
-        predicted = output_columns.predictions(contents, trial.outputs)
-    truth, is_ranking = trial.truth + encoding.offset, encoding.label.task == "ranking"
-    predictions = Predictions(truth, predicted, classes, is_ranking)
-    if (trees := contents.members.trees) is None:
-        return replace(report, predictions=predictions)
-    names, values = output_columns.contributions(
-        contents.encoding.schema, trees, to_host(trial.sample.x)
-    )
-    whose = " of the blend's trees" if contents.members.net else ""
+        predicted = output_columns.predictions(contents, sample.outputs)
+    truth, is_ranking = sample.labels + encoding.offset, encoding.label.task == "ranking"
+    report = replace(report, predictions=Predictions(truth, predicted, classes, is_ranking))
+    if (trees := contents.blend.trees) is None:
+        return report
+    values = output_columns.contributions(encoding.schema, trees, to_host(rows.x))
+    margin = _MARGIN_NAMES.get(trees.predictor.objective.link_name or "", "the log-odds")
+    margin += " of the blend's trees" if contents.blend.kind == "blend" else ""
     sizes = np.abs(values[:, :, :-1]).mean(axis=(0, 1))
-    leading = [place for place in np.argsort(-sizes)[:LEADING_COLUMNS] if sizes[place] > 0]
+    largest = [index for index in np.argsort(-sizes)[:_MAX_EFFECTS] if sizes[index] > 0]
     return replace(
         report,
-        predictions=predictions,
-        importance=dict(zip(names, sizes.tolist(), strict=True)),
-        importance_caption=(
-            f"How far each column moves {_margin_name(trees)}{whose} on average: the mean "
-            f"absolute SHAP value in {counted(len(trial.sample), 'row')}."
-        ),
-        effects=[_effect(contents, trial, names[place], values[:, :, place]) for place in leading],
+        importance=dict(zip(columns, sizes.tolist(), strict=True)),
+        importance_caption=f"How far each column moves {margin} on average: the mean absolute "
+        f"SHAP value in {counted(len(rows), 'row')}.",
+        effects=[_effect(contents, rows, columns[i], values[:, :, i]) for i in largest],
     )
 
 
-def versions() -> dict[str, str]:
-    names = ("numpy", "numba", "duckdb", "pyarrow")
-    loaded = {name: sys.modules[name].__version__ for name in names if name in sys.modules}
-    return {"gradwood": __version__, "Python": platform.python_version(), **loaded}
-
-
-def _effect(contents: Contents, trial: Trial, column: str, contributions: Array) -> Effect:
-    """Show the output that the column moves most, against its feature with the most gain."""
+def _effect(contents: Contents, rows: Rows, name: str, contributions: Array) -> Effect:
+    """Show the output that a column moves most, against the column's feature with most gain."""
     label, features = contents.encoding.label, contents.encoding.schema.features
-    gains = contents.members.gains(features)
-    own = [index for index, feature in enumerate(features) if feature.column == column]
-    index = max(own, key=lambda index: gains.get(index, 0))
+    gains = contents.blend.first.importance(features)
+    indices = [index for index, feature in enumerate(features) if feature.column == name]
+    index = max(indices, key=lambda index: gains.get(index, 0))
     if label.task == "multiclass":
         output = int(np.abs(contributions).mean(axis=0).argmax())
     else:
@@ -182,58 +177,45 @@ def _effect(contents: Contents, trial: Trial, column: str, contributions: Array)
     if label.classes:
         favoured = contents.encoding.positive if label.task == "binary" else output
         towards = f"favours {label.name} = {label.classes[favoured]}"
-    feature = features[index]
-    levels = list(feature.categories)
-    values, axis = feature_values(trial.sample.x, index).astype(np.float64), "value"
-    reading = next(it for it in contents.encoding.schema.columns if it.name == column)
-    if reading.ranks:
-        names = dict(zip(reading.ranks, reading.categories, strict=True))
-        levels = [names.get(rank, "") for rank in range(max(names) + 1)]
-    elif reading.kind != "datetime":
-        values += reading.offset
-    elif (axis := reading.parts[own.index(index)].replace("_", " ")) == "elapsed":
-        axis = f"days since {np.datetime64(int(reading.offset // 86400), 'D')}"
+    levels = list(features[index].categories)
+    values, axis = feature_values(rows.x, index).astype(np.float64), "value"
+    column = next(column for column in contents.encoding.schema.columns if column.name == name)
+    if column.ranks:
+        by_rank = dict(zip(column.ranks, column.categories, strict=True))
+        levels = [by_rank.get(rank, "") for rank in range(max(by_rank) + 1)]
+    elif column.kind != "datetime":
+        values += column.offset
+    elif (axis := column.parts[indices.index(index)].replace("_", " ")) == "elapsed":
+        axis = f"days since {np.datetime64(int(column.offset // 86400), 'D')}"
     elif axis == "weekday":
         levels = list(calendar.day_name)
-    return Effect(column, values, contributions[:, output], towards, levels, axis)
+    return Effect(name, values, contributions[:, output], towards, levels, axis)
 
 
-def _settings(members: Members) -> dict[str, Any]:
-    rounds = {"rounds": members.trees.data.n_rounds} if members.trees else {}
-    return {**members.parameters, **rounds}
+def _settings(blend: Blend) -> dict[str, Any]:
+    return blend.parameters | ({"rounds": blend.trees.rounds} if blend.trees else {})
 
 
-def _margin_name(trees: Trees) -> str:
-    if trees.link == "exp":
-        return "the logarithm of the prediction"
-    return "the prediction" if trees.link == "identity" else "the log-odds"
-
-
-def _readings(contents: Contents) -> list[ColumnReading]:
+def _columns(contents: Contents) -> list[ColumnReading]:
     used = [ColumnReading(c.name, c.kind, c.describe()) for c in contents.encoding.schema.columns]
     left_out = contents.training.left_out if contents.training else {}
     return [*used, *(ColumnReading(name, "ignored", reason) for name, reason in left_out.items())]
 
 
-def _make_up(members: Members) -> str:
-    if members.trees is None:
-        return "a net"
-    trees = counted(len(members.trees.data.trees), "tree")
-    if members.net is None:
-        return trees
-    return f"a blend of {trees} ({1 - members.net_weight:.0%}) and a net ({members.net_weight:.0%})"
+def _describe(blend: Blend) -> tuple[str, dict[str, Any]]:
+    """Return a phrase for what the model consists of, and its members' facts."""
+    parts, facts = [], dict[str, Any]()
+    for member, weight in zip(blend.members, blend.weights, strict=True):
+        phrase, of_member = member.describe(weight)
+        parts.append(f"{phrase} ({weight:.0%})")
+        facts |= of_member
+    return phrase if len(parts) == 1 else f"a blend of {' and '.join(parts)}", facts
 
 
 def _importance(contents: Contents) -> dict[str, float]:
     features = contents.encoding.schema.features
-    gains = contents.members.gains(features)
-    total = sum(gains.values())
-    shares: dict[str, float] = {}
+    gains = contents.blend.first.importance(features)
+    total, shares = sum(gains.values()), defaultdict[str, float](int)
     for index, gain in gains.items():
-        column = features[index].column
-        shares[column] = shares.get(column, 0) + (gain / total if 0 < total < np.inf else 0)
+        shares[features[index].column] += gain / total if 0 < total < np.inf else 0
     return dict(sorted(shares.items(), key=lambda item: -item[1]))
-
-
-def _plainly(scores: Sequence[Score]) -> list[Score]:
-    return [score._replace(name=plain_name(score.name)) for score in scores]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.encoder import Encoding
-from gradwood.auto.model.evaluation import plain_name
+from gradwood.auto.model.evaluation import display_name
 from gradwood.report import Score, format_number
 
 _BARELY = 0.02  # of the constant guess's score
@@ -14,7 +14,7 @@ _BARELY = 0.02  # of the constant guess's score
 def verdict(
     scores: Sequence[Score], noise: float, rows: str, encoding: Encoding, baseline: Baseline
 ) -> list[str]:
-    """Return a sentence on the first score, and some that need no training to read.
+    """Return a sentence on the first score, and simpler ones on accuracy and error.
 
     `noise` is the lead that chance could give, and `rows` a phrase such as "69 held-out rows".
     """
@@ -39,8 +39,8 @@ def verdict(
 def _comparison(score: Score, noise: float, rows: str) -> str:
     name, model, constant, higher_is_better = score
     if math.isnan(lead := score.lead):
-        return f"The {plain_name(name)} is not defined on the {rows}."
-    figures = f"{plain_name(name)} {format_number(model)} against {format_number(constant)}"
+        return f"The {display_name(name)} is not defined on the {rows}."
+    figures = f"{display_name(name)} {format_number(model)} against {format_number(constant)}"
     if lead and abs(lead) <= noise:
         return (
             f"On {rows}, gradwood can't tell the model from a constant guess: {figures}, a gap "

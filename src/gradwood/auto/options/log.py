@@ -1,7 +1,4 @@
-"""What gradwood tells its user: notes through `logging`, warnings through `warnings`.
-
-Of several workers, only rank 0 speaks.
-"""
+"""Messages to the user: notes through `logging`, warnings through `warnings`. Rank 0 only."""
 
 import logging
 import re
@@ -25,7 +22,7 @@ def note(texts: Iterable[str]) -> None:
 
 
 def note_reading(texts: Iterable[str]) -> None:
-    """Python shows no log by default, and a misread table must not pass unseen."""
+    """Also warn: Python shows no log by default, and a misread table must not go unnoticed."""
     note(texts := list(texts))
     warn(texts, ReadingWarning)
 
@@ -41,7 +38,7 @@ def without_examples(texts: Iterable[str]) -> list[str]:
 
 
 def _caller_level() -> int:
-    """Return the stack level of the user's own line, so that each of theirs is told once."""
+    """Return the stack level of the user's own line, so that each such line warns once."""
     frames = traceback.walk_stack(sys._getframe(1))
-    ours = (frame.f_globals.get("__name__", "").startswith("gradwood.") for frame, _ in frames)
-    return 1 + sum(takewhile(bool, ours))
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return 1 + len(list(takewhile(lambda name: name.startswith("gradwood."), modules)))

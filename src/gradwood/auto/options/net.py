@@ -1,13 +1,13 @@
-"""The net's defaults, and the user's changes to them. They depend on a table's shape alone."""
+"""The net's parameters. Their defaults depend only on the table's shape."""
 
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gradwood.boost.param_types import integer, number
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 
-NET_KINDS = {
+NET_PARAMETERS = {
     "net_members": integer(1, 64),
     "net_width": integer(1, 2048),
     "net_depth": integer(1, 8),
@@ -20,33 +20,34 @@ NET_KINDS = {
     "net_weight_decay": number(0, 1),
 }
 
-# A blend would break what these promise of its trees.
-_PROMISES = ("monotone_constraints", "interaction_constraints")
-_FOR_BOTH = (
+USE_TREES = "Use ", Option("model", "trees"), "."
+
+# A net ignores these, so a blend would violate them too.
+_CONSTRAINTS = ("monotone_constraints", "interaction_constraints")
+_SHARED_WITH_TREES = (
     *("folds", "target_means", "min_level_rows", "objective", "quantile_alpha", "eval_metric"),
     *("seed", "random_state", "nthread", "n_jobs"),
 )
 _ROWS_TO_VISIT = 2_000_000  # by all folds together: some 30 seconds of one core
 
 
-def check_changes(names: Iterable[str], model: str) -> None:
+def check_model_parameters(names: Iterable[str], model: str) -> None:
     """Refuse the parameters that this kind of model would have to ignore."""
     for name in names:
-        if model == "trees" and name in NET_KINDS:
-            raise GradwoodError(f"{name} is for a net. Add --model net or --model blend.")
-        if model != "trees" and name in _PROMISES:
-            raise GradwoodError(f"A net can't keep to {name}. Use --model trees.")
-        if model == "net" and name not in (*NET_KINDS, *_FOR_BOTH):
-            raise GradwoodError(
-                f"{name} is for trees, and --model net has none. The net's own parameters are "
-                f"{', '.join(NET_KINDS)}."
-            )
+        if model == "trees" and name in NET_PARAMETERS:
+            net, blend = Option("model", "net"), Option("model", "blend")
+            raise GradwoodError(f"{name} is for a net. Add ", net, " or ", blend, ".")
+        if model != "trees" and name in _CONSTRAINTS:
+            raise GradwoodError(f"A net can't keep to {name}. ", *USE_TREES)
+        if model == "net" and name not in (*NET_PARAMETERS, *_SHARED_WITH_TREES):
+            advice = f" has none. The net's parameters are {', '.join(NET_PARAMETERS)}."
+            raise GradwoodError(f"{name} is for trees, and ", Option("model", "net"), advice)
 
 
 def net_parameters(
     changes: Mapping[str, Any], n_rows: int, n_features: int, n_folds: int
 ) -> dict[str, Any]:
-    """Return the defaults for folds of `n_rows` each, under the user's changes."""
+    """Return the defaults for folds of `n_rows` each, overridden by the user's."""
     visits = n_rows * n_folds
     return {
         "net_members": 4 if visits < 40_000 else 2,

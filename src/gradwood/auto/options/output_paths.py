@@ -1,4 +1,4 @@
-"""Where output goes."""
+"""Checks and defaults for the names of output files."""
 
 import os
 import re
@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath, is_stream
 from gradwood.runtime.naming import free_name
 from gradwood.tables.files.find import files_named
 
 _TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl", ".csv.gz", ".tsv.gz")
-_PACKING = re.compile(r"(?<=.)\.(gz|zip|bz2|xz|zst|lz4)$", re.IGNORECASE)
+_COMPRESSION = re.compile(r"(?<=.)\.(gz|zip|bz2|xz|zst|lz4)$", re.IGNORECASE)
 
 
 def input_names(table: Any) -> list[str]:
@@ -25,9 +25,7 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
     """Refuse, before any work is done, to write where it would fail or destroy an input."""
     names = [name for table in inputs for name in input_names(table)]
     taken = {Path(file).resolve() for name in names for file in files_named(name)}
-    for output in outputs:
-        if output is None:
-            continue
+    for output in (output for output in outputs if output is not None):
         if output == "-":
             raise GradwoodError("Only rows of results go to standard output. Name a file, not -.")
         path = Path(output)
@@ -48,7 +46,7 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[Any]) -> N
 
 
 def refuse_table_name(path: StrPath | None, what: str, ending: str) -> None:
-    """Whoever gives an output a table's name expects predictions there, and may lose a table."""
+    """A user who gives an output a table's name expects predictions, and may lose a table."""
     if _ends_in(path, _TABLE_ENDINGS):
         raise GradwoodError(
             f"{path} is the name of a table, but would hold {what}. End it in {ending}; it is "
@@ -61,8 +59,9 @@ def check_model_path(path: StrPath | None) -> None:
     refuse_table_name(path, "the model", ".gw")
     if _ends_in(path, (".json", ".ubj", ".onnx", ".html")):
         raise GradwoodError(
-            f"In training, --out names the model, and {path} promises another format. End it in "
-            ".gw; export then writes it for XGBoost or ONNX, and --report names the report."
+            *("In training, ", Option("out"), f" names the model, and {path} promises another "),
+            "format. End it in .gw; export then writes it for XGBoost or ONNX, and ",
+            *(Option("report"), " names the report."),
         )
 
 
@@ -88,7 +87,7 @@ def default_model_path(data: str | list[str]) -> str:
     """Return a name in the working folder: that of the data's file or folder, if it is one."""
     stem = "model"
     if isinstance(data, str) and Path(data).is_file():
-        stem = Path(_PACKING.sub("", Path(data).name)).stem
+        stem = Path(_COMPRESSION.sub("", Path(data).name)).stem
     elif isinstance(data, str) and Path(data).is_dir():
         stem = Path(data).resolve().stem or stem
-    return str(free_name(Path(f"{stem}.gw"), Path.is_file))  # whose file it is, is asked later
+    return str(free_name(Path(f"{stem}.gw"), Path.is_file))  # `Outputs` checks who wrote it

@@ -1,4 +1,4 @@
-"""The checkpoint of a `fit`: one file with what the job is, and the state of each of its stages."""
+"""The checkpoint of a `fit`: one file with the run's identity, and the state of each stage."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -8,12 +8,13 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from gradwood.auto.options.log import note
-from gradwood.auto.train.identity import DEFAULTS
+from gradwood.auto.train.identity import VERSION_KEY
+from gradwood.boost.params.identity import differences
 from gradwood.loop import Callback, CallbackContext
 from gradwood.loop.files.state_file import read_state, write_state
 from gradwood.loop.runner import State
 from gradwood.runtime import workers
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import locked, remove_partials, stamp
 from gradwood.runtime.naming import existing_names, free_name
 
@@ -27,128 +28,126 @@ _SECONDS, _SHARE_OF_TIME = 5.0, 0.02
 class Checkpoints:
     """Every worker has the states, and rank 0 has the file. With no `path`, nothing is kept.
 
-    Another run's file is never replaced: this one's then takes a free name beside it.
+    Another run's file is never replaced: this run then takes a free name beside it.
     """
 
-    def __init__(self, path: Path | None = None, every_seconds: float | None = None) -> None:
+    def __init__(self, path: Path | None, every_seconds: float | None) -> None:
         self.path = self._wanted = path
         self._every_seconds = every_seconds
         self._group = workers.current()  # a stage may be trained alone, on every worker
-        self._job: Mapping[str, str] = {}
+        self._identity: Mapping[str, str] = {}
         self._stages: dict[str, Any] = {}
         self._due_at = monotonic() + (_SECONDS if every_seconds is None else every_seconds)
         self._stamp: object = None  # of the file, as this run last read or wrote it
         self.has_failed = False
 
-    def earlier_job(self) -> Mapping[str, str] | None:
-        """Return the job of the newest checkpoint, if it is of version 1."""
+    def v1_identity(self) -> Mapping[str, str]:
+        """Return the identity of the newest checkpoint if it is of version 1, or else nothing."""
+        for path in self._candidates():
+            with suppress(GradwoodError):
+                identity, _ = _read(path)
+                return {} if VERSION_KEY in identity else identity
+        return {}
 
-        def find() -> Mapping[str, str] | None:
-            for path in self._candidates():
-                with suppress(GradwoodError):
-                    job, _ = _read(path)
-                    return None if DEFAULTS in job else job
-            return None
+    def open(self, identity: Mapping[str, str], resume: bool, auto_resume: bool) -> None:
+        """Load this run's newest file. If there are only other runs' files, `resume` fails.
 
-        return self._group.on_first(find)
-
-    def open(self, job: Mapping[str, str], *, resume: bool, unasked: bool) -> None:
-        """Take up this job's newest file. If there are only others', `resume` refuses to go on.
-
-        Without `resume`, this job's own file is still taken up if `unasked` allows.
+        Without `resume`, this run's file is still loaded if `auto_resume` allows.
         """
-        self._job = job
-        if self.path is not None:
-            self._stages = self._group.on_first(lambda: self._take_up(resume, unasked))
+        self._identity = identity
+        self._stages = self._group.on_first(lambda: self._load(resume, auto_resume))
 
     def _candidates(self) -> list[Path]:
         """Return the files that may be checkpoints, newest first."""
         if (wanted := self._wanted) is None:
             return []
         old = wanted.with_name(f"{wanted.name}.old")  # where version 1 moved another job's
-        found = [(stamp(path), path) for path in (*existing_names(wanted), old) if path.is_file()]
-        return [
-            path for _, path in sorted(((it[-1], path) for it, path in found if it), reverse=True)
-        ]
+        stamps = {path: stamp(path) for path in (*existing_names(wanted), old) if path.is_file()}
+        dated = [(stamped[-1], path) for path, stamped in stamps.items() if stamped]
+        return [path for _, path in sorted(dated, reverse=True)]
 
-    def _take_up(self, resume: bool, unasked: bool) -> dict[str, Any]:
+    def _load(self, resume: bool, auto_resume: bool) -> dict[str, Any]:
         assert self._wanted is not None
-        reasons = []
+        reasons: list[GradwoodError] = []
         remove_partials(self._wanted)
         for path in self._candidates():
             before = stamp(path)
             try:
-                stages = self._own_stages(path)
+                stages = self._matching_stages(path)
             except GradwoodError as error:
-                reasons.append(str(error))
+                reasons.append(error)
                 continue
-            if resume or unasked:
+            if resume or auto_resume:
                 remove_partials(path)
                 self.path, self._stamp = path, before
-                note([f"Resuming from {path}{_place(stages)}."])
+                note([f"Resuming from {path}{_progress(stages)}."])
                 return stages
-            reasons.insert(0, f"{path} holds an unfinished run, which resume=True would carry on.")
+            unfinished = f"{path} holds an unfinished run, which resume=True would carry on."
+            reasons.insert(0, GradwoodError(unfinished))
         if reasons and resume:
-            raise GradwoodError(f"Can't resume. {reasons[0]} Leave out --resume to start afresh.")
+            advice = " Leave out ", Option("resume", True), " to start afresh."
+            raise GradwoodError("Can't resume. ", reasons[0], *advice)
         if reasons:
-            note([f"Starting afresh. {reasons[0]} That file is kept."])
+            note([f"Starting afresh. {reasons[0].spelled(Option.as_flag)} That file is kept."])
         elif resume:
             note([f"There is no checkpoint at {self._wanted}, so training starts afresh."])
         return {}
 
-    def _own_stages(self, path: Path) -> dict[str, Any]:
-        job, stages = _read(path)
-        if DEFAULTS in self._job and DEFAULTS not in job:
+    def _matching_stages(self, path: Path) -> dict[str, Any]:
+        identity, stages = _read(path)
+        if VERSION_KEY in self._identity and VERSION_KEY not in identity:
             raise GradwoodError(
-                f"{path} is of an earlier version. With --resume, the command that began it "
-                "finishes it, under that version's defaults."
+                f"{path} is of an earlier version. With ",
+                Option("resume", True),
+                ", the command that began it finishes it, under that version's defaults.",
             )
-        for name in {**self._job, **job}:
-            then, now = job.get(name, "unset"), self._job.get(name, "unset")
-            if then != now:
-                reason = f"{path} is of another run: {name} was {then}, and is now {now}."
-                if DEFAULTS not in job and name.startswith(("column ", "the data's")):
-                    reason += (
-                        " If the table is the same, gradwood 0.1 read it another way, and only "
-                        "that version can finish the run."
-                    )
-                raise GradwoodError(reason)
+        for name in differences(self._identity, identity):
+            before, now = identity.get(name, "unset"), self._identity.get(name, "unset")
+            reason = f"{path} is of another run: {name} was {before}, and is now {now}."
+            if VERSION_KEY not in identity and name.startswith(("column ", "the data's")):
+                reason += (
+                    " If the table is the same, gradwood 0.1 read it another way, and only "
+                    "that version can finish the run."
+                )
+            raise GradwoodError(reason)
         return stages
 
     def state(self, stage: str) -> State | None:
         """Return what a stage's loop resumes from, if anything."""
         return self._stages.get(stage)
 
-    def remembered(self, stage: str, compute: Callable[[], T]) -> T:
+    def cached(self, stage: str, compute: Callable[[], T]) -> T:
         """Return plain values that are computed once, and then come with the checkpoint."""
         if stage not in self._stages:
             self._stages[stage] = compute()
         return self._stages[stage]
 
     def savers(self, stage: str) -> list[Callback]:
-        """Return what keeps the state of a stage's loop in the file."""
+        """Return the callback that saves the state of a stage's loop, if this worker does."""
         return [] if self.path is None or self._group.rank else [_Saver(self, stage)]
 
     def is_due(self) -> bool:
         return monotonic() >= self._due_at
 
-    def is_worth_ending(self) -> bool:
-        """Say whether the job has been long enough to keep a stage that has just finished."""
+    def should_save_finished(self) -> bool:
+        """Return whether the run has been long enough to save a stage that has just finished."""
         return self._stamp is not None or self.is_due()
 
-    def write(self, stage: str, state: State, asked_at: float) -> None:
+    def write(self, stage: str, state: State, started_at: float) -> None:
         """Write the file. A failure is no reason to stop training."""
         assert self.path is not None and self._wanted is not None
         self._stages[stage] = state
         try:
-            with ExitStack() as choosing:
-                if not self._is_ours():
-                    choosing.enter_context(locked(self._wanted.parent))
+            with ExitStack() as stack:
+                if not self._owns_file():
+                    stack.enter_context(locked(self._wanted.parent))
                     self.path = free_name(self._wanted)
                     if self.path != self._wanted and not self.has_failed:
                         note([f"{self._wanted} is another run's, so this one's is {self.path}."])
                 remove_partials(self.path)
-                write_state(self.path, {"kind": _KIND, "job": self._job, "stages": self._stages})
+                write_state(
+                    self.path, {"kind": _KIND, "job": self._identity, "stages": self._stages}
+                )
                 self._stamp = stamp(self.path)
             self.has_failed = False
         except OSError as error:
@@ -160,31 +159,31 @@ class Checkpoints:
                 )
             self.has_failed = True
         now, wait = monotonic(), self._every_seconds
-        self._due_at = now + (
-            max(_SECONDS, (now - asked_at) / _SHARE_OF_TIME) if wait is None else wait
-        )
+        if wait is None:
+            wait = max(_SECONDS, (now - started_at) / _SHARE_OF_TIME)
+        self._due_at = now + wait
 
     def remove(self) -> None:
-        """Remove this job's file, now that its model is safe."""
-        if self.path is not None and self._is_ours():
+        """Remove this run's file, now that its model is safe."""
+        if self.path is not None and self._owns_file():
             with suppress(OSError):
                 self.path.unlink()
 
-    def _is_ours(self) -> bool:
+    def _owns_file(self) -> bool:
         return self.path is not None and self._stamp is not None and stamp(self.path) == self._stamp
 
 
 class _Saver(Callback):
     def __init__(self, checkpoints: Checkpoints, stage: str) -> None:
         self._checkpoints, self._stage = checkpoints, stage
-        self._asked_at = 0.0
+        self._started_at = 0.0
 
     def on_train_begin(self, context: CallbackContext) -> None:
         run, checkpoints = context.run, self._checkpoints
 
         def is_wanted() -> bool:
-            self._asked_at = monotonic()
-            return run.interrupted or checkpoints.is_worth_ending()
+            self._started_at = monotonic()
+            return run.interrupted or checkpoints.should_save_finished()
 
         def save_last(state: State) -> None:
             self._save({**state, "finished": not run.interrupted})
@@ -200,22 +199,22 @@ class _Saver(Callback):
 
     def on_epoch_end(self, context: CallbackContext) -> None:
         if self._checkpoints.is_due():
-            self._asked_at = monotonic()
+            self._started_at = monotonic()
             context.run.save(self._save)
 
     def _save(self, state: State) -> None:
-        self._checkpoints.write(self._stage, state, self._asked_at)
+        self._checkpoints.write(self._stage, state, self._started_at)
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
     state = read_state(path)
-    job, stages = state.get("job"), state.get("stages")
-    if state.get("kind") != _KIND or not (isinstance(job, dict) and isinstance(stages, dict)):
+    identity, stages = state.get("job"), state.get("stages")
+    if state.get("kind") != _KIND or not (isinstance(identity, dict) and isinstance(stages, dict)):
         raise GradwoodError(f"{path} is not a checkpoint of gradwood train or gw.fit.")
-    return job, stages
+    return identity, stages
 
 
-def _place(stages: Mapping[str, Any]) -> str:
+def _progress(stages: Mapping[str, Any]) -> str:
     units = {"net refit": "the refitted net's epoch", "net": "the net's epoch"}
     for stage, unit in (units | {"refit": "the refit's round", "trees": "round"}).items():
         with suppress(KeyError, TypeError):

@@ -1,69 +1,62 @@
-"""What makes one training job differ from another, in words that a refused resume can quote."""
+"""What tells one training run from another, in words that a refused resume can quote."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.data.load import Prepared
-from gradwood.auto.options.request import Request
-from gradwood.loop import Callback
+from gradwood.auto.options.settings import TrainSettings
+from gradwood.auto.prepare.load import TrainingData
+from gradwood.boost.params.identity import INCIDENTAL
 from gradwood.matrix.forms import blocks
 from gradwood.matrix.sparse import SparseRows
 
-# These never change the model, so a run may resume with others.
-_INCIDENTAL = ("threads", "device", "verbosity", "validate_parameters")
 _SINCE_VERSION_2 = ("min_level_rows", "race", "hide_categories", "refit", "positive")
-DEFAULTS = "the version of the defaults"
+VERSION_KEY = "the version of the defaults"  # which version 1 lacks
 
 
-def as_it_began(request: Request, job: Mapping[str, str]) -> Request:
-    """Return the request under the defaults of the version 1 checkpoint that has this job."""
-    if request.positive is not None:
-        return request
-    is_same_task = request.task is None and job.get("task") in ("multiclass", "regression")
-    task = job["task"] if is_same_task else request.task
-    return replace(request, task=task, min_level_rows=1, refit=False, version=1)
+def v1_settings(settings: TrainSettings, identity: Mapping[str, str]) -> TrainSettings:
+    """Return the settings under the defaults of the version 1 checkpoint with this identity."""
+    if settings.positive is not None:
+        return settings
+    is_inferred = settings.task is None and identity.get("task") in ("multiclass", "regression")
+    task = identity["task"] if is_inferred else settings.task
+    return replace(settings, task=task, min_level_rows=1, refit=False, version=1)
 
 
-def columns_of(job: Mapping[str, str], names: Iterable[str]) -> dict[str, bool]:
-    """Return whether each column that the job used was categorical."""
-    kinds = {name: job.get(f"column {name!r}") for name in names}
-    return {name: it == "categories" for name, it in kinds.items() if it not in (None, "left out")}
+def v1_columns(identity: Mapping[str, str], names: Iterable[str]) -> dict[str, bool]:
+    """Return whether each column that the run used was categorical."""
+    kinds = {name: identity.get(f"column {name!r}", "left out") for name in names}
+    return {name: kind == "categories" for name, kind in kinds.items() if kind != "left out"}
 
 
 def identify(
-    request: Request,
-    prepared: Prepared,
-    metric: str,
-    valid: Rows | None,
-    callbacks: Sequence[Callback],
+    settings: TrainSettings, data: TrainingData, metric: str, valid: Rows | None
 ) -> dict[str, str]:
     """Causes come before their effects, since the first difference is the one that is named."""
-    encoding = prepared.encoding
-    asked = {field.name: getattr(request, field.name) for field in fields(request)}
-    asked |= {"task": encoding.label.task, "metric": metric}
-    asked["positive"] = encoding.positive_class
-    if (version := asked.pop("version")) < 2:
-        asked = {name: value for name, value in asked.items() if name not in _SINCE_VERSION_2}
+    encoding, label, features = data.encoding, data.encoding.label, data.encoding.schema.features
+    given: dict[str, Any] = vars(settings) | {"task": label.task, "metric": metric}
+    given |= {"positive": encoding.positive_class, "time_limit": settings.time_limit and "set"}
+    callbacks = [type(each).__name__ for each in given.pop("callbacks") if each.every_worker]
+    if (version := given.pop("version")) < 2:
+        given = {name: value for name, value in given.items() if name not in _SINCE_VERSION_2}
     else:
-        asked[DEFAULTS] = version
-    asked["time_limit"] = None if request.time_limit is None else "set"
-    asked = {**asked.pop("parameters"), **asked.pop("net_parameters"), **asked}
-    columns = {feature.column: feature.categorical for feature in encoding.schema.features}
+        given[VERSION_KEY] = version
+    given = {**given.pop("parameters"), **given.pop("net_parameters"), **given}
     facts = {
-        "the target": repr(encoding.label.name),
-        **{name: value for name, value in asked.items() if name not in _INCIDENTAL},
-        "the list of callbacks": [type(it).__name__ for it in callbacks if it.every_worker] or None,
+        "the target": repr(label.name),
+        **{name: value for name, value in given.items() if name not in ("threads", *INCIDENTAL)},
+        "the list of callbacks": callbacks or None,
         "the column of weights": encoding.weight,
-        "the column of groups": prepared.group_column,
-        "the column of times": prepared.time_column,
-        **{f"column {name!r}": "left out" for name in prepared.left_out},
-        "the data's number of rows": f"{prepared.total_rows:,}",
-        **{f"column {name!r}": "categories" if it else "numbers" for name, it in columns.items()},
-        "the data's checksum": prepared.fingerprint,
+        "the column of groups": data.group_column,
+        "the column of times": data.time_column,
+        **{f"column {name!r}": "left out" for name in data.summary.left_out},
+        "the data's number of rows": f"{data.rows.total:,}",
+        **{f"column {f.column!r}": "categories" if f.categorical else "numbers" for f in features},
+        "the data's checksum": data.fingerprint,
         "the checksum of the data in --valid": None if valid is None else _checksum(valid),
     }
     return {name: str(value) for name, value in facts.items() if value is not None}
@@ -74,7 +67,7 @@ def _checksum(rows: Rows) -> str:
     for _, block in blocks(rows.x):
         for array in block[:3] if isinstance(block, SparseRows) else [block]:
             checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    for field in (rows.labels, rows.weights, rows.queries):
-        if field is not None:
-            checksum = zlib.crc32(np.ascontiguousarray(field).data, checksum)
+    for column in (rows.labels, rows.weights, rows.queries):
+        if column is not None:
+            checksum = zlib.crc32(np.ascontiguousarray(column).data, checksum)
     return f"{checksum:08x}"

@@ -1,119 +1,110 @@
-"""What every kind of model is given to train with."""
+"""Everything that a member's training is given: folds, settings, metric, deadline, callbacks."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.auto.data.baseline import Baseline
+from gradwood.auto.data.baseline import Baseline, baseline_of
 from gradwood.auto.data.encoder import Encoding
-from gradwood.auto.data.folds import Validation
-from gradwood.auto.data.losses import Loss
-from gradwood.auto.model import evaluation as scores
-from gradwood.auto.options.request import Request
+from gradwood.auto.model.evaluation import Evaluator, display_name
+from gradwood.auto.model.members.base import Member
+from gradwood.auto.options.settings import TrainSettings
+from gradwood.auto.prepare import losses
+from gradwood.auto.prepare.folds import Validation, make_folds
+from gradwood.auto.prepare.load import TrainingData
 from gradwood.auto.train.checkpoint import Checkpoints
+from gradwood.auto.train.params import tree_parameters
 from gradwood.loop import Callback, CallbackContext, Progress, TimeLimit
-from gradwood.loop.runner import State
 from gradwood.report import Score
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.runtime.threads import thread_count
+from gradwood.runtime.workers import current
 
 # A gain below this share of all that there is to gain is not worth more training.
 _MIN_GAIN = 1e-4
 _MIN_MEAN = 1e-30  # a likelihood takes the logarithm of a prediction
 
 
-@dataclass(frozen=True)
-class Refit:
-    """
-    everything  one fold that learns from all the rows
-    at_random   after a split by time, what makes a random split of them
-    """
-
-    everything: Validation
-    at_random: Callable[[], Validation] | None = None
+class TrainedMember(NamedTuple):
+    member: Member
+    outputs: Array  # out of fold, for the held-out rows
+    notes: list[str]
 
 
 @dataclass(frozen=True)
-class Job:
-    """
-    parameters  the engine's, from the table's shape and the user's changes; metrics read them too
-    metric      the score that stops training
-    baseline    the best predictions that ignore the features
-    deadline    on the clock of `time.monotonic`; or None, and then no choice reads a clock
-    listeners   the user's callbacks
-    is_first    whether this is rank 0, even while a stage is trained alone
-    refit       after one split, the rows that the saved model learns from
-    """
-
+class TrainingJob:
     validation: Validation
     encoding: Encoding
-    request: Request
-    parameters: Mapping[str, Any]
-    metric: str
+    settings: TrainSettings
+    parameters: Mapping[str, Any]  # the engine's; metrics read them too
+    metric: str  # the score that stops training
     baseline: Baseline
-    deadline: float | None
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
-    listeners: Sequence[Callback] = ()
-    is_first: bool = True
-    loss: Loss = field(default_factory=Loss)
-    refit: Refit | None = None
+    loss: losses.MetricLoss
+    checkpoints: Checkpoints
+    #: After one split: a fold of all the rows, which the saved model learns from.
+    refit: Validation | None = None
+    #: With a refit after a split by time: what splits the same rows at random.
+    split_at_random: Callable[[], Validation] | None = None
+    #: By `time.monotonic`. If it is None, no choice reads a clock.
+    deadline: float | None = None
+    #: This holds even while each worker trains a stage alone.
+    is_rank_zero: bool = field(default_factory=lambda: not current().rank)
 
     @property
     def n_outputs(self) -> int:
-        return len(self.baseline.usual)
+        return len(self.baseline.default)
 
     @property
-    def judge(self) -> scores.Judge:
-        return scores.Judge(self.parameters, self.baseline, self.encoding.offset)
+    def threads(self) -> int:
+        return thread_count(self.settings.threads)
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.parameters, self.baseline, self.encoding.offset)
+
+    def score(self, outputs: Array) -> Score:
+        """Score predictions for the held-out rows by the stopping metric."""
+        return self.evaluator.score(self.metric, self.validation.held_out, outputs)
 
     @cached_property
     def constant_score(self) -> Score:
-        return self.defined(self.metric)
+        return self.check_metric(self.metric)
 
-    def defined(self, metric: str) -> Score:
+    def check_metric(self, metric: str) -> Score:
         """Return the constant guess's score, or refuse a metric that has none."""
         rows, guess = self.validation.held_out, np.array(self.baseline.guess(metric), np.float32)
-        start = self.judge.score(metric, rows, np.tile(guess, (len(rows), 1)))
-        if not np.isfinite(start.constant):
-            raise GradwoodError(
-                f"The metric {metric} is not defined on the held-out rows. Choose another --metric."
-            )
-        return start
+        score = self.evaluator.score(metric, rows, np.tile(guess, (len(rows), 1)))
+        if not np.isfinite(score.constant):
+            cause = " is not defined on the held-out rows. Choose another."
+            raise GradwoodError(Option("metric", metric), cause)
+        return score
 
     @cached_property
-    def least_gain(self) -> float:
+    def min_delta(self) -> float:
         perfect = 0.0
-        if "nloglik" in self.metric and self.request.version > 1:  # which is far from 0 at its best
+        if "nloglik" in self.metric and self.settings.version > 1:  # far from 0 at its best
             labels = self.validation.held_out.labels[:, None]
             perfect = self.score(np.maximum(labels, _MIN_MEAN - self.encoding.offset)).model
         return _MIN_GAIN * abs(self.constant_score.constant - perfect)
 
-    def at_random(self) -> "Job | None":
+    def on_random_split(self) -> "TrainingJob | None":
         """After a split by time, return the job on a random split, if the rows allow one."""
-        assert self.refit is not None and self.refit.at_random is not None
+        assert self.split_at_random is not None
         try:
-            job = replace(self, validation=self.refit.at_random())
-            job.defined(job.metric)
+            job = replace(self, validation=self.split_at_random())
+            job.check_metric(job.metric)
         except GradwoodError:
             return None
         return job
 
-    def score(self, outputs: Array) -> Score:
-        """Judge predictions for the held-out rows by the metric."""
-        return self.judge.score(self.metric, self.validation.held_out, outputs)
-
     @property
-    def scoring_share(self) -> float:
-        """The share of the time left that is not kept for a refit, which takes up to as long."""
-        return 1.0 if self.refit is None else 0.45
-
-    @property
-    def cut_short(self) -> str:
+    def stopped_note(self) -> str:
         cause = "A callback" if self.deadline is None else "The time limit"
         return f"{cause} ended training. The model is the best one so far."
 
@@ -123,10 +114,14 @@ class Job:
     def out_of_time(self) -> bool:
         return self.seconds_left() == 0
 
-    def share_of_time(self, share: float) -> "Job":
+    def share_of_time(self, share: float) -> "TrainingJob":
         """Return the same job, with a share of the time that is left."""
         left = self.seconds_left()
         return self if left is None else replace(self, deadline=monotonic() + share * left)
+
+    def before_refit(self) -> "TrainingJob":
+        """Return the job less the time for any refit, which takes up to as long again."""
+        return self if self.refit is None else self.share_of_time(0.45)
 
     def time_limit(self) -> list[Callback]:
         """Return what stops a run that starts now at the deadline."""
@@ -136,25 +131,45 @@ class Job:
     def callbacks(
         self, stage: str, unit: str = "round", monitor: str = "val_loss"
     ) -> list[Callback]:
-        """Return the user's callbacks, a bar on a terminal, and what checkpoints the stage."""
-        found = list(self.listeners) if stage in ("trees", "net") else []  # the scored ones
+        """Return the user's callbacks if the stage is scored, a progress bar, and its saver."""
+        callbacks = list(self.settings.callbacks) if stage in ("trees", "net") else []
         if sys.stderr is not None and sys.stderr.isatty():
-            found.append(_Bar(f"held-out {scores.plain_name(self.metric)}", unit, monitor))
-        found = [each for each in found if self.is_first or each.every_worker]
-        return found + self.checkpoints.savers(stage)
-
-    def resume(self, stage: str) -> State | None:
-        """Return what the stage's loop resumes from, if anything."""
-        return self.checkpoints.state(stage)
+            callbacks.append(_ScoreBar(f"held-out {display_name(self.metric)}", unit, monitor))
+        running = [callback for callback in callbacks if self.is_rank_zero or callback.every_worker]
+        return running + self.checkpoints.savers(stage)
 
 
-class _Bar(Progress):
+def make_job(
+    data: TrainingData,
+    validation: Validation,
+    settings: TrainSettings,
+    metric: str,
+    checkpoints: Checkpoints,
+    refits: bool,
+) -> TrainingJob:
+    encoding, label, rows = data.encoding, data.encoding.label, validation.training
+    for_metric = losses.parameters_for(settings, label.task, rows)
+    parameters = tree_parameters(settings, encoding, rows, for_metric)
+    baseline = baseline_of(label, rows, parameters, encoding.offset)
+    loss = losses.MetricLoss.of(metric, baseline) if for_metric else losses.MetricLoss()
+    stop = metric
+    if settings.objective_metric:
+        stop = losses.stopping_metric(metric, label.task, parameters)
+    job = TrainingJob(validation, encoding, settings, parameters, stop, baseline, loss, checkpoints)
+    job.check_metric(metric)
+    if not refits or len(validation.folds) > 1:
+        return job
+    untimed = replace(data, rows=replace(data.rows, times=None))
+    at_random = None if data.rows.times is None else partial(make_folds, untimed, 1, settings.seed)
+    return replace(job, refit=validation.trained_on(untimed.rows), split_at_random=at_random)
+
+
+class _ScoreBar(Progress):
     """Shows only the score that stops training, so that it fits a narrow terminal."""
 
     def __init__(self, name: str, unit: str, monitor: str) -> None:
         super().__init__(unit=unit)
-        self._name = name
-        self._monitor = monitor
+        self._name, self._monitor = name, monitor
 
     def write(self, context: CallbackContext, steps: int, scores: dict[str, float]) -> None:
         shown = {self._name: scores[self._monitor]} if self._monitor in scores else {}

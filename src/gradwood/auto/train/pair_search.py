@@ -11,45 +11,43 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model.derived import Derived, NumberPair
-from gradwood.auto.train.cv_booster import matrix
-from gradwood.auto.train.job import Job
+from gradwood.auto.model.derived.features import Derived
+from gradwood.auto.model.derived.number_pair import NumberPair
+from gradwood.auto.train.cv_booster import to_dmatrix
+from gradwood.auto.train.job import TrainingJob
 from gradwood.boost.learner import Learner, model_of
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.threads import thread_count
 from gradwood.trees.tree import LEAF
 
-_LEADING = 12  # the features whose pairs are tried
+_TOP_FEATURES = 12  # the features whose pairs are tried
 _MIN_VALUES = 5
 _SCREEN_ROWS, _SCREEN_TREES = 8000, 60
 _SCREEN = {"eta": 0.25, "max_bin": 32, "max_depth": 5, "colsample_bynode": 0.5}
-_SCREEN |= {"max_thresholds": 0}  # so that what a race chose can be set, and gives the same pairs
+_SCREEN |= {"max_thresholds": 0}  # so that setting what a search chose gives the same pairs
 
 
-def find_pairs(job: Job, rows: Rows, parameters: Mapping[str, Any], most: int) -> list[NumberPair]:
-    """Offer a few coarse trees every pair of the leading numbers, and return those most used."""
+def find_pairs(job: TrainingJob, rows: Rows, params: Mapping[str, Any], n: int) -> list[NumberPair]:
+    """Grow a few coarse trees on every pair of the top numbers, and return those most used."""
     features, rows = job.encoding.schema.features, rows.sample(_SCREEN_ROWS)
     if not isinstance(x := rows.x, np.ndarray):
-        if job.request.pairs:
-            raise GradwoodError("A sparse table gets no pairs of numbers. Leave out --set pairs.")
+        if job.settings.pairs:
+            raise GradwoodError("A sparse table gets no pairs of numbers. Don't set pairs.")
         return []
-    present = {
-        i: x[:, i][~np.isnan(x[:, i])] for i, it in enumerate(features) if not it.categorical
-    }
+    present = {i: x[:, i][~np.isnan(x[:, i])] for i, f in enumerate(features) if not f.categorical}
     numbers = [i for i, values in present.items() if len(np.unique(values)) >= _MIN_VALUES]
-    if len(numbers) > _LEADING:
-        usage = _usage(job, rows, parameters)
-        numbers = sorted(sorted(numbers, key=lambda index: -usage[index])[:_LEADING])
-    offered = [pair for both in combinations(numbers, 2) for pair in _candidates(both, present)]
-    if not offered:
+    if len(numbers) > _TOP_FEATURES:
+        gains = _gain_shares(job, rows, params)
+        numbers = sorted(sorted(numbers, key=lambda index: -gains[index])[:_TOP_FEATURES])
+    candidates = [pair for both in combinations(numbers, 2) for pair in _pairs_of(both, present)]
+    if not candidates:
         return []
-    wide = replace(rows, x=Derived(pairs=offered).widen(x))
-    usage = _usage(job, wide, parameters)[x.shape[1] :]
-    return [offered[index] for index in np.argsort(-usage, kind="stable")[:most] if usage[index]]
+    wide = replace(rows, x=Derived(*candidates).widen(x))
+    gains = _gain_shares(job, wide, params)[x.shape[1] :]
+    return [candidates[index] for index in np.argsort(-gains, kind="stable")[:n] if gains[index]]
 
 
-def _candidates(both: Sequence[int], present: Mapping[int, Array]) -> list[NumberPair]:
+def _pairs_of(both: Sequence[int], present: Mapping[int, Array]) -> list[NumberPair]:
     first, second = both
     spread = present[first].std(dtype=np.float64) / present[second].std(dtype=np.float64)
     # Columns with like spreads may well share a unit, and then their plain sum means something.
@@ -62,17 +60,16 @@ def _candidates(both: Sequence[int], present: Mapping[int, Array]) -> list[Numbe
     return pairs
 
 
-def _usage(job: Job, rows: Rows, parameters: Mapping[str, Any]) -> Array:
+def _gain_shares(job: TrainingJob, rows: Rows, parameters: Mapping[str, Any]) -> Array:
     """Return each feature's share of a tree's gain, summed, so that late trees count as much."""
-    threads = thread_count(job.request.threads)
-    data = matrix(rows, [feature.categorical for feature in job.encoding.schema.features], threads)
-    learner = Learner({**parameters, **_SCREEN, "nthread": threads})
+    data = to_dmatrix(job, rows, job.threads)
+    learner = Learner({**parameters, **_SCREEN, "nthread": job.threads})
     for number in range(max(4, _SCREEN_TREES // job.n_outputs)):
         if not job.out_of_time():
             learner.update_one_iter(number, data)
-    usage = np.zeros(rows.x.shape[1])
+    gains = np.zeros(rows.x.shape[1])
     for tree in model_of(learner).trees:
         splits = tree.nodes[tree.nodes["left"] != LEAF]
         if 0 < (total := splits["gain"].sum(dtype=np.float64)) < np.inf:
-            usage += np.bincount(splits["feature"], splits["gain"], len(usage)) / total
-    return usage
+            gains += np.bincount(splits["feature"], splits["gain"], len(gains)) / total
+    return gains

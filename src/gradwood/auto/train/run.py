@@ -1,30 +1,39 @@
-"""Trains the kind of model that was asked for, and weighs the members of a blend."""
+"""Trains the members of the requested kind of model, and chooses their weights."""
 
-from gradwood.auto.model.blend import Members, blended
-from gradwood.auto.train.job import Job
+from collections.abc import Callable
+
+from gradwood.auto.model.members.blend import Blend, blended
+from gradwood.auto.options.settings import MODELS
+from gradwood.auto.train.job import TrainedMember, TrainingJob
 from gradwood.auto.train.trees import train_trees
 from gradwood.runtime.arrays import Array
 
-# From the middle outwards, so that among equal scores the evenest blend is taken.
+# From the middle outwards, so that among equal scores the most even blend is taken.
 _WEIGHTS = [step / 20 for step in sorted(range(21), key=lambda step: abs(step - 10))]
-_TREES_SHARE = 0.5  # of a time limit, at most; the net gets what they leave
 
 
-def train_members(job: Job) -> tuple[Members, Array, list[str]]:
-    """Return the members, their out-of-fold predictions for the held-out rows, and any notes."""
-    if job.request.model == "trees":
-        trees, of_trees, notes = train_trees(job)
-        return Members(trees), of_trees, notes
+def _net_trainer(job: TrainingJob) -> Callable[[TrainingJob], TrainedMember]:
+    from gradwood.auto.train import net  # which imports PyTorch
 
-    from gradwood.auto.train.net import check_job, train_net
+    net.check_job(job)
+    return net.train_net
 
-    check_job(job)
-    if job.request.model == "net":
-        net, of_net, notes = train_net(job)
-        return Members(None, net, 1.0), of_net, notes
-    trees, of_trees, notes = train_trees(job.share_of_time(_TREES_SHARE))
-    net, of_net, net_notes = train_net(job)
+
+#: For each kind of member: a function that checks the job, and returns the one that trains it.
+_TRAINERS = {"trees": lambda _: train_trees, "net": _net_trainer}
+
+
+def train_blend(job: TrainingJob) -> tuple[Blend, Array, list[str]]:
+    """Return the blend, its out-of-fold predictions for the held-out rows, and any notes."""
+    trainers = [_TRAINERS[kind](job) for kind in MODELS[job.settings.model]]
+    # Each member gets an equal share of the time that those before it have left.
+    count = len(trainers)
+    trained = [train(job.share_of_time(1 / (count - k))) for k, train in enumerate(trainers)]
+    outputs, weights = trained[0].outputs, [1.0]
     best = max if job.constant_score.higher_is_better else min
-    weight = best(_WEIGHTS, key=lambda it: job.score(blended(of_trees, of_net, it)).model)
-    notes = list(dict.fromkeys(notes + net_notes))
-    return Members(trees, net, weight), blended(of_trees, of_net, weight), notes
+    for _, added, _ in trained[1:]:
+        weight = best(_WEIGHTS, key=lambda w: job.score(blended(outputs, (added, w))).model)
+        outputs = blended(outputs, (added, weight))
+        weights = [*(earlier * (1 - weight) for earlier in weights), weight]
+    notes = dict.fromkeys(note for result in trained for note in result.notes)
+    return Blend([result.member for result in trained], weights), outputs, list(notes)

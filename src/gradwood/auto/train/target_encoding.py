@@ -1,7 +1,7 @@
-"""Target means and counts for the levels of categorical features, and of pairs of them.
+"""Out-of-fold target and count encoding of categorical features, and of pairs of them.
 
 No row's label ever reaches its own features. The saved tables come from all training rows, but a
-fold sees only means of its own training rows, and each of those only means from other parts.
+fold sees only means of its training rows, and each of those only means from other inner folds.
 
 A level of fewer than `min_level_rows` rows is not saved, and gets zeros. So does a training row
 whose level has too few other rows, which is what a new row like it would find.
@@ -16,90 +16,87 @@ import numpy as np
 
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import ByRow, Rows
-from gradwood.auto.data.folds import Fold, Validation
-from gradwood.auto.model.derived import LevelTable, level_keys, widened
-from gradwood.auto.options.request import Request
+from gradwood.auto.model.derived.features import widened
+from gradwood.auto.model.derived.target_encoding import TargetEncoding, level_keys
+from gradwood.auto.prepare.folds import Fold, Validation
+from gradwood.auto.train.job import TrainingJob
 from gradwood.matrix.forms import Matrix, blocks, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
-from gradwood.runtime.threads import run_parallel, thread_count
-from gradwood.tables import Feature
+from gradwood.runtime.threads import run_parallel
 
 FEW_LEVELS = 8  # up to this many, trees split a feature's levels well enough by themselves
 MAX_MEANS = 8  # of several classes, the commonest have a mean each
 _PAIRED_LEVELS = 50
 _MAX_PAIR_FEATURES, _MAX_PAIR_CELLS = 100, 20_000_000
 _PRIOR_ROWS = 5.0  # each level is given this many more rows, at the overall mean
-_PARTS = 10
+_INNER_FOLDS = 10
+
+
+def choose_encoded(job: TrainingJob, few_levels: int = FEW_LEVELS) -> list[tuple[int, ...]]:
+    """Return the features with over `few_levels`, then as many pairs as the rows allow."""
+    if not job.settings.target_means:
+        return []
+    sizes = [len(feature.categories) for feature in job.encoding.schema.features]
+    singles = [index for index, size in enumerate(sizes) if size > few_levels]
+    paired = sorted((i for i in singles if sizes[i] > _PAIRED_LEVELS), key=lambda i: sizes[i])
+    n_columns = min(_MAX_PAIR_FEATURES, _MAX_PAIR_CELLS // job.validation.training.total)
+    limit = n_columns // (_n_means(job) + 1)
+    # Pairs with the fewest levels come first, since theirs repeat the most.
+    pairs = sorted(combinations(paired[: limit + 1], 2), key=lambda ij: sizes[ij[0]] * sizes[ij[1]])
+    return [*((index,) for index in singles), *pairs[:limit]]
 
 
 def encode_folds(
-    validation: Validation,
-    features: Sequence[Feature],
-    n_classes: int,
-    request: Request,
-    chosen: Sequence[tuple[int, ...]] | None = None,
-) -> tuple[list[LevelTable], list[Fold]]:
-    """Return the tables to save, and the folds with the tables' features after their own.
-
-    `chosen` are the features and pairs that get a table; by default, as the rows allow.
-    """
-    rows, parts, seed = validation.training, validation.parts, request.seed
-    n_means = min(n_classes, MAX_MEANS) if n_classes > 2 else 1
-    chosen = _choose(features, rows.total, n_means) if chosen is None else chosen
+    job: TrainingJob, validation: Validation, chosen: Sequence[tuple[int, ...]]
+) -> tuple[list[TargetEncoding], list[Fold]]:
+    """Return a table to save for each chosen feature or pair, and the folds with their columns."""
     if not chosen:
         return [], validation.folds
-    width, codes = n_means + 1, _codes(rows, [own[0] for own in chosen if len(own) == 1])
-    inner = _inner_parts(rows, seed)
-    amounts = _amounts(rows, n_classes, n_means)
-    learnt = [_with_room(fold.training, width * len(chosen)) for fold in validation.folds]
-    judged = [_with_room(fold.held_out, width * len(chosen)) for fold in validation.folds]
-    tables: dict[int, LevelTable] = {}
+    rows, fold_of, seed = validation.training, validation.fold_ids, job.settings.seed
+    features, min_rows = job.encoding.schema.features, job.settings.min_level_rows
+    width, codes = _n_means(job) + 1, _codes(rows, [only for only, *more in chosen if not more])
+    inner, amounts = _inner_folds(rows, seed), _amounts(job, rows)
+    training = [_with_room(fold.training, width * len(chosen)) for fold in validation.folds]
+    scored = [_with_room(fold.held_out, width * len(chosen)) for fold in validation.folds]
+    tables: dict[int, TargetEncoding] = {}
 
     def encode(index: int) -> None:
-        own, columns = chosen[index], slice(index * width, (index + 1) * width)
-        size, least = len(features[own[0]].categories), request.min_level_rows
-        levels = _Levels(rows, inner, [codes[i] for i in own], size, least)
-        means, seen = levels.means(amounts), levels.support.whole >= least
-        values = np.column_stack([*means.overall(seen), levels.counts.whole[seen]])
-        table = tables[index] = LevelTable(own, levels.keys[seen], values.astype(np.float32))
-        for k, ((_, training), (held_out, held)) in enumerate(zip(learnt, judged, strict=True)):
-            if parts is None:
-                held[:, columns] = table.look_up(to_dense(held_out.x))
+        sources, columns = chosen[index], slice(index * width, (index + 1) * width)
+        size = len(features[sources[0]].categories)
+        levels = _Levels(rows, inner, [codes[i] for i in sources], size, min_rows)
+        means, saved = levels.means(amounts), levels.support.by_level >= min_rows
+        values = np.column_stack([*means.overall(saved), levels.counts.by_level[saved]])
+        tables[index] = TargetEncoding(sources, levels.keys[saved], values.astype(np.float32))
+        for k, ((_, room), (held_out, held_room)) in enumerate(zip(training, scored, strict=True)):
+            if fold_of is None:
+                held_room[:, columns] = tables[index].compute(to_dense(held_out.x))
             else:
-                means = levels.means(amounts, parts, k)
+                means = levels.means(amounts, fold_of, k)
                 if not rows.large:
-                    cells, places = levels.of(np.flatnonzero(parts == k))
+                    cells, ids = levels.of(np.flatnonzero(fold_of == k))
                 else:  # they have been gathered from all workers
-                    keys = level_keys([to_dense(held_out.x)[:, i] for i in own])
-                    cells, places = levels.find(keys, _inner_parts(held_out, seed))
-                held[:, columns] = levels.features(means.overall(places), cells, places)
-            at = 0
+                    keys = level_keys([to_dense(held_out.x)[:, i] for i in sources])
+                    cells, ids = levels.find(keys, _inner_folds(held_out, seed))
+                held_room[:, columns] = levels.features(means.overall(ids), cells, ids)
+            start = 0
             for span in rows.spans():
-                kept = span if parts is None else np.flatnonzero(parts[span] != k) + span.start
-                cells, places = levels.of(kept)
-                found = levels.features(means.apart(cells, places), cells, places)
-                training[at : at + len(found), columns] = found
-                at += len(found)
+                kept = span if fold_of is None else np.flatnonzero(fold_of[span] != k) + span.start
+                cells, ids = levels.of(kept)
+                encoded = levels.features(means.out_of_fold(cells, ids), cells, ids)
+                room[start : start + len(encoded), columns] = encoded
+                start += len(encoded)
 
-    shares = min(thread_count(request.threads), len(chosen)) if rows.workers.size == 1 else 1
-    run_parallel(lambda share: list(map(encode, range(share, len(chosen), shares))), shares)
-    folds = [
-        Fold(training, held_out, fold.places)
-        for fold, (training, _), (held_out, _) in zip(validation.folds, learnt, judged, strict=True)
-    ]
+    threads = min(job.threads, len(chosen)) if rows.workers.size == 1 else 1
+    run_parallel(lambda thread: list(map(encode, range(thread, len(chosen), threads))), threads)
+    positions = [fold.positions for fold in validation.folds]
+    folds = [Fold(training[k][0], scored[k][0], positions[k]) for k in range(len(positions))]
     return [tables[index] for index in range(len(chosen))], folds
 
 
-def _choose(features: Sequence[Feature], n_rows: int, n_means: int) -> list[tuple[int, ...]]:
-    """Return the features that get a table, then as many pairs as the table's size allows."""
-    sizes = [len(feature.categories) for feature in features]
-    singles = [index for index, size in enumerate(sizes) if size > FEW_LEVELS]
-    many = sorted((i for i in singles if sizes[i] > _PAIRED_LEVELS), key=lambda i: sizes[i])
-    most = min(_MAX_PAIR_FEATURES, _MAX_PAIR_CELLS // n_rows) // (n_means + 1)
-    # Pairs with the fewest levels come first, since theirs repeat the most.
-    pairs = sorted(combinations(many[: most + 1], 2), key=lambda it: sizes[it[0]] * sizes[it[1]])
-    return [*((index,) for index in singles), *pairs[:most]]
+def _n_means(job: TrainingJob) -> int:
+    n_classes = len(job.encoding.label.classes)
+    return min(n_classes, MAX_MEANS) if n_classes > 2 else 1
 
 
 def _codes(rows: Rows, features: list[int]) -> dict[int, Array]:
@@ -110,151 +107,141 @@ def _codes(rows: Rows, features: list[int]) -> dict[int, Array]:
     return dict(zip(features, columns, strict=True))
 
 
-def _inner_parts(rows: Rows, seed: int) -> Array:
+def _inner_folds(rows: Rows, seed: int) -> Array:
     draws = rows.draws(key_for(seed, "means"), rows.groups)
-    return rows.column(lambda span: draws(span) * _PARTS, np.int8)
+    return rows.column(lambda span: draws(span) * _INNER_FOLDS, np.int8)
 
 
-def _amounts(rows: Rows, n_classes: int, n_means: int) -> list[exact_sums.Amounts]:
+def _amounts(job: TrainingJob, rows: Rows) -> list[exact_sums.FixedPoint]:
     """Return the rows' weights, and then each outcome that is averaged, times the weights."""
-    if n_classes <= 2:
+    if (n_classes := len(job.encoding.label.classes)) <= 2:
         return [exact_sums.weighted(rows), exact_sums.weighted(rows, rows.labels.__getitem__)]
 
-    def of_class(label: int) -> exact_sums.Amounts:
+    def of_class(label: int) -> exact_sums.FixedPoint:
         return exact_sums.weighted(rows, lambda span: rows.labels[span] == label)
 
-    commonest = np.argsort(-exact_sums.class_counts(rows, n_classes), kind="stable")[:n_means]
+    commonest = np.argsort(-exact_sums.class_counts(rows, n_classes), kind="stable")[:MAX_MEANS]
     return [exact_sums.weighted(rows), *map(of_class, np.sort(commonest))]
 
 
 def _with_room(rows: Rows, width: int) -> tuple[Rows, Array]:
     """Return the rows with `width` more features, and the array to write those into."""
-    n_own = rows.x.shape[1]
+    n_features = rows.x.shape[1]
     if not rows.large:
         wide = widened(to_dense(rows.x), width)
-        return replace(rows, x=wide), wide[:, n_own:]
+        return replace(rows, x=wide), wide[:, n_features:]
     added = rows.allocate((width, len(rows)), np.float32)
 
     def widen(x: Matrix, positions: Array | slice) -> Array:
         wide = widened(x, width)
-        wide[:, n_own:] = added[:, positions].T
+        wide[:, n_features:] = added[:, positions].T
         return wide
 
-    return rows.changed(widen, n_own + width), added.T
+    return rows.map_features(widen, n_features + width), added.T
 
 
 class _Sums(NamedTuple):
-    """Integer sums for each level, and for each cell: a level within one of the inner parts."""
+    """Integer sums for each level, and for each cell: a level within one of the inner folds."""
 
-    whole: Array
+    by_level: Array
     by_cell: Array
 
-    @classmethod
-    def of(cls, by_cell: Array) -> "_Sums":
-        return cls(by_cell.reshape(_PARTS, -1).sum(axis=0), by_cell)
-
-    def apart(self, cells: Array, places: Array) -> Array:
-        return self.whole[places] - self.by_cell[cells]
+    def out_of_fold(self, cells: Array, ids: Array) -> Array:
+        return self.by_level[ids] - self.by_cell[cells]
 
 
-class _Means:
+class _Means(NamedTuple):
     """Smoothed means of each outcome, less its mean over all levels."""
 
-    def __init__(self, sums: list[_Sums], units: list[float]) -> None:
-        """The sums are of the weights, and then of each outcome, in these units."""
-        self._sums, self._units = sums, units
-        mass, *outcomes = self._scaled([it.whole.sum() for it in sums])
-        self._centres = [outcome / mass for outcome in outcomes]
+    sums: list[_Sums]  # of the weights, and then of each outcome
+    units: list[float]
+    priors: list[float]
 
-    def overall(self, places: Array) -> list[Array]:
-        return self._smoothed([it.whole[places] for it in self._sums])
+    def overall(self, ids: Array) -> list[Array]:
+        return self._smoothed([sums.by_level[ids] for sums in self.sums])
 
-    def apart(self, cells: Array, places: Array) -> list[Array]:
-        """Return rows' means as the other inner parts give them."""
-        return self._smoothed([it.apart(cells, places) for it in self._sums])
-
-    def _scaled(self, sums: list[Array]) -> list[Array]:
-        return [it * unit for it, unit in zip(sums, self._units, strict=True)]
+    def out_of_fold(self, cells: Array, ids: Array) -> list[Array]:
+        return self._smoothed([sums.out_of_fold(cells, ids) for sums in self.sums])
 
     def _smoothed(self, sums: list[Array]) -> list[Array]:
-        mass, *outcomes = self._scaled(sums)
-        centred = zip(outcomes, self._centres, strict=True)
-        return [(outcome - mass * centre) / (mass + _PRIOR_ROWS) for outcome, centre in centred]
+        weight, *outcomes = (total * unit for total, unit in zip(sums, self.units, strict=True))
+        pairs = zip(outcomes, self.priors, strict=True)
+        return [(outcome - weight * prior) / (weight + _PRIOR_ROWS) for outcome, prior in pairs]
 
 
 class _Levels:
     """The levels of a feature or a pair. Their `keys` ascend, and are the same on every worker.
 
-    Rows are given by their cells, and by their levels' places among the keys.
+    Rows are given by their `cells`, and by their `ids`: their levels' positions among the keys.
     """
 
     def __init__(
-        self, rows: Rows, inner: Array, codes: list[Array], n_categories: int, least_rows: int
+        self, rows: Rows, inner: Array, codes: list[Array], n_categories: int, min_rows: int
     ) -> None:
-        self._rows, self._least_rows = rows, least_rows
+        self._rows, self._min_rows = rows, min_rows
         if len(codes) == 1:
             self.keys = np.arange(n_categories + 1)
-            places = rows.column(lambda span: level_keys([codes[0][span]]), np.intp)
+            self._ids = rows.column(lambda span: level_keys([codes[0][span]]), np.intp)
         else:
-            self.keys, places = _number_pairs(rows, codes)
-        self._places = places
-        self._cells = rows.column(lambda span: self._cell(places[span], inner[span]), np.intp)
+            self.keys, self._ids = _factorize_pairs(rows, codes)
+        self._cells = rows.column(lambda span: self._cell(self._ids[span], inner[span]), np.intp)
         self.counts = self.support = self._sums(None)
-        if (weights := rows.weights) is not None and least_rows > 1:
-            # A mean rests only on the rows that have weight.
-            self.support = self._sums(lambda span: (weights[span] > 0).astype(np.int64))
+        if (weights := rows.weights) is not None and min_rows > 1:
+            self.support = self._sums(lambda span: weights[span] > 0)  # a mean rests only on these
 
     def of(self, positions: Array | slice) -> tuple[Array, Array]:
-        return self._cells[positions], self._places[positions]
+        return self._cells[positions], self._ids[positions]
 
     def find(self, keys: Array, inner: Array) -> tuple[Array, Array]:
-        places = np.searchsorted(self.keys, keys)
-        return self._cell(places, inner), places
+        ids = np.searchsorted(self.keys, keys)
+        return self._cell(ids, inner), ids
 
-    def features(self, means: list[Array], cells: Array, places: Array) -> Array:
+    def features(self, means: list[Array], cells: Array, ids: Array) -> Array:
         """Add rows' counts, without themselves or their groups, as a new row would find them."""
 
         def others(counts: _Sums) -> Array:
             if self._rows.groups is None:
-                return counts.whole[places] - 1
-            return counts.apart(cells, places) * (_PARTS / (_PARTS - 1))
+                return counts.by_level[ids] - 1
+            return counts.out_of_fold(cells, ids) * (_INNER_FOLDS / (_INNER_FOLDS - 1))
 
-        found = np.array([*means, others(self.counts)], np.float32)
-        if self._least_rows > 1:
-            support = found[-1] if self.support is self.counts else others(self.support)
-            found *= support >= self._least_rows
-            found += np.float32(0)  # no -0.0, so that equal rows have equal bits
-        return found.T
+        columns = np.array([*means, others(self.counts)], np.float32)
+        if self._min_rows > 1:
+            support = columns[-1] if self.support is self.counts else others(self.support)
+            columns *= support >= self._min_rows
+            columns += np.float32(0)  # no -0.0, so that equal rows have equal bits
+        return columns.T
 
     def means(
-        self, amounts: list[exact_sums.Amounts], parts: Array | None = None, fold: int = 0
+        self, amounts: list[exact_sums.FixedPoint], fold_ids: Array | None = None, fold: int = 0
     ) -> _Means:
         """Return the means in all the rows, or in those that a fold learns from."""
 
         def summed(values: Array) -> _Sums:
-            if parts is None:
+            if fold_ids is None:
                 return self._sums(values.__getitem__)
-            return self._sums(lambda span: values[span] * (parts[span] != fold))
+            return self._sums(lambda span: values[span] * (fold_ids[span] != fold))
 
-        return _Means([summed(it.multiples) for it in amounts], [it.unit for it in amounts])
+        sums, units = [summed(values) for values, _ in amounts], [unit for _, unit in amounts]
+        weight, *outcomes = (s.by_level.sum() * unit for s, unit in zip(sums, units, strict=True))
+        return _Means(sums, units, [outcome / weight for outcome in outcomes])
 
-    def _cell(self, places: Array, inner: Array) -> Array:
-        return inner.astype(np.intp) * len(self.keys) + places
+    def _cell(self, ids: Array, inner: Array) -> Array:
+        return inner.astype(np.intp) * len(self.keys) + ids
 
     def _sums(self, amounts: ByRow | None) -> _Sums:
-        size = _PARTS * len(self.keys)
-        return _Sums.of(exact_sums.sums(self._rows, self._cells.__getitem__, size, amounts))
+        size = _INNER_FOLDS * len(self.keys)
+        by_cell = exact_sums.sums(self._rows, self._cells.__getitem__, size, amounts)
+        return _Sums(by_cell.reshape(_INNER_FOLDS, -1).sum(axis=0), by_cell)
 
 
-def _number_pairs(rows: Rows, codes: list[Array]) -> tuple[Array, Array]:
-    """Return the distinct keys, and each row's place among them."""
-    places, found = rows.allocate(len(rows), np.intp), []
+def _factorize_pairs(rows: Rows, codes: list[Array]) -> tuple[Array, Array]:
+    """Return the distinct keys, and each row's position among them."""
+    ids, by_span = rows.allocate(len(rows), np.intp), []
     for span in rows.spans():
-        own, places[span] = np.unique(level_keys([it[span] for it in codes]), return_inverse=True)
-        found.append(own)
-    if not rows.large:
-        return found[0], places
-    keys = np.unique(np.concatenate(rows.workers.gather(np.unique(np.concatenate(found)))))
-    for span, own in zip(rows.spans(), found, strict=True):
-        places[span] = np.searchsorted(keys, own)[places[span]]
-    return keys, places
+        keys, ids[span] = np.unique(level_keys([c[span] for c in codes]), return_inverse=True)
+        by_span.append(keys)
+    if rows.large:
+        keys = np.unique(np.concatenate(rows.workers.gather(np.unique(np.concatenate(by_span)))))
+        for span, in_span in zip(rows.spans(), by_span, strict=True):
+            ids[span] = np.searchsorted(keys, in_span)[ids[span]]
+    return keys, ids

@@ -55,7 +55,7 @@ def test_a_large_refit_keeps_its_first_rounds_and_grows_the_rest_on_all_rows(mon
     table = {"x": x, "y": np.sin(20 * x)}
     keywords = {"effort": "fast", "set": {"eta": 0.2, "rounds": 60, "max_depth": 2}}
     scored, saved = (gw.fit(table, "y", refit=it, **keywords) for it in (False, True))
-    first, second = (it._contents.members.trees.data.trees for it in (scored, saved))
+    first, second = (it._contents.blend.trees.model.trees for it in (scored, saved))
     same = [np.array_equal(a.values, b.values) for a, b in zip(first, second, strict=True)]
     assert same == [True] * (len(same) - 20) + [False] * 20 and any(same)
     assert [it[-1].nodes["cover"][0] for it in (first, second)] == pytest.approx([512, 640], 0.1)
@@ -82,10 +82,10 @@ def test_a_split_with_no_weight_on_one_side_is_refused(weights):
 
 
 def test_the_scored_run_is_freed_before_the_refit(monkeypatch, tmp_path):
-    runs, usual, lockstep = [], trees._refit, trees.CVBooster
+    runs, usual, booster = [], trees._refit, trees.CVBooster
 
     def watched(*arguments, **keywords):
-        runs.append(weakref.ref(made := lockstep(*arguments, **keywords)))
+        runs.append(weakref.ref(made := booster(*arguments, **keywords)))
         return made
 
     def refit(*arguments):

@@ -1,8 +1,8 @@
 """Decides whether a target of whole numbers is a quantity, or the codes of classes.
 
 The rows that have a value give it a profile: their distribution over each feature. A quantity's
-values line up, so that of any three the outer two lie furthest apart. Codes don't. Where the
-features can't tell, the target's name and its histogram decide.
+values are ordinal, so that of any three the outer two lie furthest apart. Codes aren't. Where
+the features can't tell, the target's name and its histogram decide.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,13 +20,13 @@ from gradwood.tables import Feature
 from gradwood.tables.values.names import words_in
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2_000_000
-_MAX_FEATURES, _LEADING_FEATURES = 400, 12
+_MAX_FEATURES, _TOP_FEATURES = 400, 12
 _BINS, _LEVELS = 16, 64
 _BLOCKS = 10
 _MAX_VALUES, _MIN_ROWS = 30, 5  # of the values whose profiles are compared
 FEW_CLASSES = 20  # more values are a quantity unless the features show otherwise
-# Between the order of a line, which is 1, and of codes, which is 0 or less.
-_ORDERED = 0.4
+# Between the ordinality of a quantity, which is 1, and of codes, which is 0 or less.
+_MIN_ORDINALITY = 0.4
 
 _QUANTITY_WORDS = {
     *("age", "amount", "claims", "cnt", "cost", "count", "counts", "days", "n", "num", "points"),
@@ -38,13 +38,13 @@ _CLASS_WORDS = {
 }
 
 
-class _Tally(NamedTuple):
+class _Contingency(NamedTuple):
     strength: float  # of the feature's association with the target
-    marks: Array
+    indicators: Array
     bins: Array | None  # each row's, if the feature is numeric
 
 
-def why_classes(name: str, rows: Rows, features: Sequence[Feature]) -> tuple[bool, str]:
+def are_class_codes(name: str, rows: Rows, features: Sequence[Feature]) -> tuple[bool, str]:
     """Return whether the labels are codes of classes, and the reason."""
     width = 1 if is_sparse(rows.x) else len(features)
     rows = rows.sample(int(np.clip(_SAMPLE_CELLS // width, 2000, _SAMPLE_ROWS)))
@@ -54,14 +54,14 @@ def why_classes(name: str, rows: Rows, features: Sequence[Feature]) -> tuple[boo
         return False, "few rows share a value"
     if many and (words & _QUANTITY_WORDS or not _could_be_codes(values, counts)):
         return False, "there are so many"
-    order, error = _order(rows, features, ranks, counts)
-    # A third of all threes line up by chance, and three classes often have equal shares.
+    order, error = _ordinality(rows, features, ranks, counts)
+    # A third of all triples line up by chance, and three classes often have equal shares.
     is_even_three = len(values) == 3 and not _is_uneven(counts) and not words & _QUANTITY_WORDS
-    if order - error / 2 > _ORDERED and not is_even_three:
+    if order - error / 2 > _MIN_ORDINALITY and not is_even_three:
         return False, "neighbouring values have similar rows"
-    if order + 1.5 * error < _ORDERED:
+    if order + 1.5 * error < _MIN_ORDINALITY:
         return True, "their order carries no information"
-    if len(values) > 3 and _follows_a_feature(rows, features, ranks):
+    if len(values) > 3 and _has_linear_trend(rows, features, ranks):
         return False, "they rise and fall with a feature"
     if bool(words & _QUANTITY_WORDS) != bool(words & _CLASS_WORDS):
         return bool(words & _CLASS_WORDS), "its name says so"
@@ -89,7 +89,7 @@ def _is_uneven(counts: Array) -> bool:
 
 
 def _is_smooth(values: Array, counts: Array) -> bool:
-    """Say whether the histogram rises to one peak and falls, apart from a heap at either end."""
+    """Return whether the histogram rises to one peak and falls, apart from a heap at either end."""
     if (steps := _steps(values))[-1] > 10 * len(values):
         return False
     heights = np.zeros(steps[-1] + 1)
@@ -97,16 +97,17 @@ def _is_smooth(values: Array, counts: Array) -> bool:
     roots = np.sqrt(heights[1:-1] if len(heights) > 4 else heights)  # whose noise is about 1/2
     peak = roots.argmax()
     dips = [
-        (np.maximum.accumulate(it) - it).max() for it in (roots[: peak + 1], roots[peak:][::-1])
+        (np.maximum.accumulate(side) - side).max()
+        for side in (roots[: peak + 1], roots[peak:][::-1])
     ]
     return _is_uneven(heights) and max(dips) < 2.5
 
 
-def _follows_a_feature(rows: Rows, features: Sequence[Feature], ranks: Array) -> bool:
-    """Say whether a line explains nearly all of how some feature's mean differs between values."""
+def _has_linear_trend(rows: Rows, features: Sequence[Feature], ranks: Array) -> bool:
+    """Return whether a line explains nearly all of how a feature's mean varies with the value."""
     centred, counts = ranks - ranks.mean(), np.bincount(ranks)
     for index in _candidates(rows, len(features)):
-        bins = _cells(feature_values(rows.x, index), features[index].categorical)
+        bins = _bin_codes(feature_values(rows.x, index), features[index].categorical)
         if bins.any() and not features[index].categorical:
             scores = (bins - bins.mean()) / bins.std()
             along = (scores * centred).sum() ** 2 / np.square(centred).sum()
@@ -116,22 +117,24 @@ def _follows_a_feature(rows: Rows, features: Sequence[Feature], ranks: Array) ->
     return False
 
 
-def _order(
+def _ordinality(
     rows: Rows, features: Sequence[Feature], ranks: Array, counts: Array
 ) -> tuple[float, float]:
-    """Return how well evenly spaced threes of values line up, from -1 to 1, and its error."""
+    """Return how well evenly spaced triples of values line up, from -1 to 1, and its error."""
     commonest = np.argsort(-counts, kind="stable")[:_MAX_VALUES]
     kept = np.sort(commonest[counts[commonest] >= _MIN_ROWS])
     if (size := len(kept)) < 3:
         return 0.0, np.inf
-    own = np.flatnonzero(np.isin(ranks, kept))
-    tallies = _tallies(rows.take(own), features, np.searchsorted(kept, ranks[own]), size)
-    if tallies is None:
+    positions = np.flatnonzero(np.isin(ranks, kept))
+    by_block = _indicator_counts(
+        rows.take(positions), features, np.searchsorted(kept, ranks[positions]), size
+    )
+    if by_block is None:
         return 0.0, np.inf
-    threes = [(i - s, i, i + s) for i in range(size) for s in range(1, min(i, size - 1 - i) + 1)]
-    low, middle, high = np.array(threes).T
-    whole = tallies.sum(axis=0)
-    distances = _distances(whole)
+    triples = [(i - s, i, i + s) for i in range(size) for s in range(1, min(i, size - 1 - i) + 1)]
+    low, middle, high = np.array(triples).T
+    totals = by_block.sum(axis=0)
+    distances = _distances(totals)
     sides = distances[low, middle], distances[middle, high]
     far, near = np.where(sides[0] > sides[1], low, high), np.where(sides[0] > sides[1], high, low)
 
@@ -139,49 +142,59 @@ def _order(
         """How much further apart the outer two are than the longer side."""
         return distances[low, high] - distances[far, middle]
 
-    jackknife = np.array([_distances(whole - block) for block in tallies])
+    jackknife = np.array([_distances(totals - block) for block in by_block])
     spread = np.sqrt(_BLOCKS - 1)
     shorter = distances[near, middle]
     # Two values that the features can't tell apart say nothing of which comes first.
-    telling = shorter > 2 * spread * jackknife[:, near, middle].std(axis=0) + 1e-9
-    if telling.mean() < (0.5 if len(counts) > FEW_CLASSES else 1e-9):  # many codes all differ
+    informative = shorter > 2 * spread * jackknife[:, near, middle].std(axis=0) + 1e-9
+    if informative.mean() < (0.5 if len(counts) > FEW_CLASSES else 1e-9):  # many codes all differ
         return 0.0, np.inf
-    errors = spread * np.std([excess(it) for it in jackknife], axis=0)[telling] / shorter[telling]
-    orders = np.clip(excess(distances)[telling] / shorter[telling], -1, 1)
+    errors = (
+        spread
+        * np.std([excess(resampled) for resampled in jackknife], axis=0)[informative]
+        / shorter[informative]
+    )
+    orders = np.clip(excess(distances)[informative] / shorter[informative], -1, 1)
     weights = 1 / (errors**2 + 0.1**2)
-    # The threes share their values, so they are far from independent.
+    # The triples share their values, so they are far from independent.
     error = np.sqrt(max(1, len(weights) / size) / weights.sum())
     return float(np.average(orders, weights=weights)), float(error)
 
 
-def _tallies(rows: Rows, features: Sequence[Feature], ranks: Array, size: int) -> Array | None:
-    """Return (blocks, values, 1 + marks): the count of rows, and of those with each mark.
+def _indicator_counts(
+    rows: Rows, features: Sequence[Feature], ranks: Array, size: int
+) -> Array | None:
+    """Return (blocks, values, 1 + indicators): the count of rows, and of those with each indicator.
 
-    A mark is a category, or lying below a cut. Only features that go with the target have any.
+    An indicator is a category, or lying below a cut, of a feature associated with the target.
     """
     blocks = np.empty(len(ranks), np.intp)
     blocks[np.argsort(ranks, kind="stable")] = np.arange(len(ranks)) % _BLOCKS
 
-    def tally(cells: Array, categorical: bool) -> _Tally:
+    def tabulate(cells: Array, categorical: bool) -> _Contingency:
         width = int(cells.max()) + 1
         table = np.bincount((blocks * size + ranks) * width + cells, None, _BLOCKS * size * width)
         table = table.reshape(_BLOCKS, size, width).astype(np.float64)
         # Cumulative shares grow apart with distance, even where two values share no bin.
-        marks = table if categorical else table.cumsum(axis=2)[:, :, :-1]
-        return _Tally(_association(table.sum(axis=0)), marks, None if categorical else cells)
+        indicators = table if categorical else table.cumsum(axis=2)[:, :, :-1]
+        return _Contingency(
+            _association(table.sum(axis=0)), indicators, None if categorical else cells
+        )
 
-    def leading(tallies: Iterable[_Tally]) -> list[_Tally]:
-        related = (it for it in tallies if it.strength > 3)
-        return nlargest(_LEADING_FEATURES, related, key=lambda it: it.strength)
+    def strongest(tables: Iterable[_Contingency]) -> list[_Contingency]:
+        related = (table for table in tables if table.strength > 3)
+        return nlargest(_TOP_FEATURES, related, key=lambda table: table.strength)
 
     kinds = ((i, features[i].categorical) for i in _candidates(rows, len(features)))
-    found = leading(tally(_cells(feature_values(rows.x, i), kind), kind) for i, kind in kinds)
+    tables = strongest(
+        tabulate(_bin_codes(feature_values(rows.x, i), kind), kind) for i, kind in kinds
+    )
     # A quantity that is a product of two features would otherwise seem folded in the middle.
-    centred = [it.bins - it.bins.mean() for it in found if it.bins is not None][:4]
-    products = [tally(_cells(a * b, False), False) for a, b in combinations(centred, 2)]
-    found += [it for it in products if it.strength > found[0].strength]
+    centred = [table.bins - table.bins.mean() for table in tables if table.bins is not None][:4]
+    products = [tabulate(_bin_codes(a * b, False), False) for a, b in combinations(centred, 2)]
+    tables += [table for table in products if table.strength > tables[0].strength]
     counts = np.bincount(blocks * size + ranks, None, _BLOCKS * size).reshape(_BLOCKS, size, 1)
-    return np.dstack([counts, *(it.marks for it in found)]) if found else None
+    return np.dstack([counts, *(table.indicators for table in tables)]) if tables else None
 
 
 def _candidates(rows: Rows, n_features: int) -> list[int]:
@@ -191,7 +204,7 @@ def _candidates(rows: Rows, n_features: int) -> list[int]:
     return list(range(0, n_features, -(-n_features // _MAX_FEATURES)))
 
 
-def _cells(values: Array, categorical: bool) -> Array:
+def _bin_codes(values: Array, categorical: bool) -> Array:
     """Number the commonest categories, or bins of about equal counts. NaN sorts last."""
     _, cells, counts = np.unique(values, return_inverse=True, return_counts=True)
     if categorical:

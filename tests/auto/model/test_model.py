@@ -1,11 +1,13 @@
 import json
 import pickle
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import gradwood as gw
+from gradwood.auto.model.members.trees import Trees
 from gradwood.auto.model.model import training_report
 from gradwood.runtime.errors import DataWarning
 
@@ -174,6 +176,10 @@ def test_any_cut_is_refused(models, tmp_path):
         (lambda m: m.update(version=99), "Upgrade gradwood"),
         (lambda m: m.pop("schema"), "damaged"),
         (lambda m: m.update(members=[]), "damaged"),
+        (lambda m: m.update(members=[3]), r"damaged.*members\[0\]"),
+        (lambda m: m.update(roles=None), "damaged.*roles"),
+        (lambda m: m["training"].update(rows="many"), r"damaged.*training\.rows"),
+        (lambda m: m["members"][0].update(file=[]), "damaged"),
         (lambda m: m["members"][0].update(curves=3), "damaged"),
         (lambda m: m["target"]["classes"].pop(), "damaged"),
         (lambda m: m["schema"]["columns"].pop(), "damaged"),
@@ -188,6 +194,14 @@ def test_a_damaged_manifest_is_refused(models, tmp_path, change, message):
     rewrite(tmp_path / "good.gw", tmp_path / "bad.gw", change)
     with pytest.raises(gw.GradwoodError, match=message):
         gw.load(tmp_path / "bad.gw")
+
+
+@pytest.mark.parametrize("bug", [TypeError, AttributeError])
+def test_a_bug_in_loading_is_not_reported_as_damage(models, tmp_path, monkeypatch, bug):
+    models["binary"].save(tmp_path / "model.gw")
+    monkeypatch.setattr(Trees, "from_stored", mock.Mock(side_effect=bug))
+    with pytest.raises(bug):
+        gw.load(tmp_path / "model.gw")
 
 
 @pytest.mark.parametrize(
@@ -211,7 +225,7 @@ def test_a_nameless_xgboost_model_takes_named_columns_only_if_asked(shop, models
     for nameless in (encoded, encoded.to_numpy(), encoded.add_prefix("f").iloc[:, ::-1]):
         np.testing.assert_array_equal(gw.load(path).predict(nameless), expected)
     named = encoded.add_prefix("any ").rename_axis("row")
-    with pytest.raises(gw.GradwoodError, match="--by-position"):
+    with pytest.raises(gw.GradwoodError, match="by_position=True"):
         gw.load(path).predict(named)
     np.testing.assert_array_equal(gw.load(path, by_position=True).predict(named), expected)
     with pytest.raises(gw.GradwoodError, match="f0"):

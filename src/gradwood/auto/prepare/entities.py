@@ -17,31 +17,33 @@ _PERSON = re.compile(
 )
 _MAX_COLUMNS, _SAMPLE_ROWS = 5, 20_000
 _MIN_ENTITIES = 20
-# How alike an entity's labels must be, and the most rows that it may have: if it is named as a
-# person is, or only as an identifier. With more rows it is a kind that recurs, as a store is.
-_AS_PERSON, _AS_OTHER = (0.1, 100), (0.3, 20)
+# The minimum intraclass correlation of the labels, and the maximum rows for each entity, for a
+# column named like a person or just like an ID. With more rows it is a category, such as a store.
+_PERSON_LIMITS, _ID_LIMITS = (0.1, 100), (0.3, 20)
 
 
 def repeated_entities(table: ShardedTable, rows: Rows, target: str, n_classes: int) -> list[str]:
     """Warn if a model could score well by recognising who a row is about."""
-    bars = {name: _AS_PERSON for name in table.names if _PERSON.fullmatch(fold(name))}
-    bars |= {it: _AS_OTHER for it in table.names if "id" in words_in(it) and it not in bars}
-    names = [it for it in bars if it != target and table.dtype_sample(it).form != "nested"]
+    limits = {name: _PERSON_LIMITS for name in table.names if _PERSON.fullmatch(fold(name))}
+    for name in table.names:
+        if "id" in words_in(name):
+            limits.setdefault(name, _ID_LIMITS)
+    names = [col for col in limits if col != target and table.dtype_sample(col).form != "nested"]
     for name in names[:_MAX_COLUMNS]:
         keys = read_group_keys(table, name)
         # Entities are sampled whole, as queries are.
-        some = Rows(rows.without_features().x, rows.labels, queries=keys, shard=rows.shard)
-        some = some.where(lambda span, keys=keys: keys[span] >= 0)  # type: ignore[misc]
-        if not some.total:
+        sample = Rows(rows.without_features().x, rows.labels, queries=keys, shard=rows.shard)
+        sample = sample.where(lambda span, keys=keys: keys[span] >= 0)  # type: ignore[misc]
+        if not sample.total:
             continue
-        some = some.sample(_SAMPLE_ROWS)
-        _, entities, sizes = np.unique(some.queries, return_inverse=True, return_counts=True)  # type: ignore[call-overload]
-        repeating, (least_alike, most_rows) = sizes[sizes > 1], bars[name]
-        if len(repeating) < _MIN_ENTITIES or np.median(repeating) > most_rows:
+        sample = sample.sample(_SAMPLE_ROWS)
+        _, entities, sizes = np.unique(sample.queries, return_inverse=True, return_counts=True)  # type: ignore[call-overload]
+        repeating, (min_correlation, max_rows) = sizes[sizes > 1], limits[name]
+        if len(repeating) < _MIN_ENTITIES or np.median(repeating) > max_rows:
             continue
-        share, pairs = repeating.sum() / len(some), (sizes - 1).sum()
-        alike = _intraclass(entities, sizes, _outcome(some.labels, n_classes))
-        if share >= 0.1 and alike > max(least_alike, 4 / np.sqrt(pairs)):
+        share, pairs = repeating.sum() / len(sample), (sizes - 1).sum()
+        correlation = _intraclass(entities, sizes, _outcome(sample.labels, n_classes))
+        if share >= 0.1 and correlation > max(min_correlation, 4 / np.sqrt(pairs)):
             return [
                 f"Values of {name!r} repeat across the folds, in {share:.0%} of the rows, and "
                 "rows that share one have similar labels. So the score is too good for new ones. "

@@ -1,19 +1,21 @@
-"""Folds, derived features, the race, the time limit and intervals."""
+"""Folds, derived features, the search for settings, the time limit and intervals."""
 
 import itertools
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gradwood as gw
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.data.encoder import opened
-from gradwood.auto.data.folds import divide
-from gradwood.auto.data.load import Roles, prepare
 from gradwood.auto.model.conformal import Residuals
-from gradwood.auto.options.request import fold_count, read_request
+from gradwood.auto.options.fit_options import FitOptions
+from gradwood.auto.options.reading import open_table
+from gradwood.auto.options.settings import TrainSettings
+from gradwood.auto.prepare.folds import fold_count, make_folds
+from gradwood.auto.prepare.load import load_training_data
 from gradwood.auto.train import cv_booster, job, search, target_encoding
 from gradwood.tables import Label
 
@@ -50,13 +52,15 @@ def test_no_label_reaches_its_own_features(split_by, n_folds):
     table = {"a": codes(rng, 60, 600), "b": codes(rng, 70, 600), "y": rng.normal(size=600)}
     if split_by:
         table["shop"] = codes(rng, 50, 600)
-    roles = Roles("y", (), (), None, None, split_by, None)
-    with opened(table, {}, 1) as source:
-        prepared = prepare(source, roles, request := read_request({}, None, None, 0, 1))
-    validation, features = divide(prepared, n_folds, 0), prepared.encoding.schema.features
+    given = {"table": table, "target": "y", "split_by": split_by, "reading": {}}
+    options, settings = FitOptions(**gw.fit.__kwdefaults__ | given), TrainSettings()
+    with open_table(table, {}, 1) as source:
+        data = load_training_data(source, options, settings, {})
+    validation, chosen = make_folds(data, n_folds, 0), [(0,), (1,), (0, 1)]
+    training_job = SimpleNamespace(encoding=data.encoding, settings=settings, threads=1)
     rows = replace(validation.training, labels=validation.training.labels.copy())
     validation = replace(validation, training=rows)
-    tables, before = target_encoding.encode_folds(validation, features, 0, request)
+    tables, before = target_encoding.encode_folds(training_job, validation, chosen)
 
     for code, (mean, count) in zip(tables[0].keys - 1, tables[0].values, strict=True):
         own = rows.labels[rows.x[:, 0] == code]
@@ -64,15 +68,15 @@ def test_no_label_reaches_its_own_features(split_by, n_folds):
         assert mean == pytest.approx((own - rows.labels.mean()).sum() / (len(own) + 5), abs=1e-6)
 
     if n_folds > 1:
-        held = np.flatnonzero(validation.parts == 0)
+        held = np.flatnonzero(validation.fold_ids == 0)
         rows.labels[held] = rows.labels[held[::-1]] + 1
-        _, after = target_encoding.encode_folds(validation, features, 0, request)
+        _, after = target_encoding.encode_folds(training_job, validation, chosen)
         np.testing.assert_array_equal(after[0].training.x, before[0].training.x)
         np.testing.assert_array_equal(after[0].held_out.x, before[0].held_out.x)
     else:
         own = np.flatnonzero(rows.groups == rows.groups[0]) if split_by else [0]
         rows.labels[own] += 100
-        _, after = target_encoding.encode_folds(validation, features, 0, request)
+        _, after = target_encoding.encode_folds(training_job, validation, chosen)
         shift = (after[0].training.x - before[0].training.x)[:, 2::2]
         # The overall mean has risen, which lowers every level's; its own label would raise it.
         assert shift[own].max() <= 0 < shift.max()
@@ -101,7 +105,7 @@ def test_a_slanted_boundary_gets_a_pair_of_numbers(tmp_path):
     assert [shares["a"], shares["b"]] == pytest.approx([0.5, 0.5], abs=0.05)
 
 
-def test_the_race_does_not_depend_on_threads(tmp_path):
+def test_the_search_does_not_depend_on_threads(tmp_path):
     table = {**slanted(), "d": codes(np.random.default_rng(0), 12, 1500)}
     for threads in (1, 3):
         gw.fit(table, "y", threads=threads, set={"rounds": 20}, out=tmp_path / f"{threads}.gw")
@@ -116,7 +120,7 @@ def test_what_the_user_sets_stands():
 
 
 @pytest.mark.parametrize(("noise", "shape"), [(1, (4, 2)), (0, (6, None))])
-def test_a_small_table_gets_modest_trees_unless_its_rule_is_sharp(noise, shape):
+def test_a_small_table_gets_shallow_trees_unless_its_rule_is_sharp(noise, shape):
     rng = np.random.default_rng(0)
     x = rng.random((5, 400))
     y = 3 * x.sum(axis=0) + rng.normal(size=400) if noise else (x[0] > 0.3) & (x[1] < 0.6)
@@ -139,7 +143,7 @@ def test_a_setting_that_would_be_ignored_is_refused(changes, message):
         gw.fit(slanted(50), "y", metric="mae", set=changes)
 
 
-def test_more_rows_than_were_raced_get_deeper_trees(monkeypatch):
+def test_more_rows_than_the_search_saw_get_deeper_trees(monkeypatch):
     monkeypatch.setattr(search, "_MAX_ROWS", 70)  # a fold has 17 times as many
     depth = gw.fit(slanted(), "y", set={"rounds": 5}).inspect()["parameters"]["max_depth"]
     assert depth in (3 + 2, 6 + 2, 9 + 2)
@@ -166,7 +170,7 @@ def test_the_forest_is_the_mean_of_the_folds(shop, monkeypatch, changes):
     learners, average = [], cv_booster.CVBooster.average
 
     def spy(self):
-        learners.extend(run.learner for run in self._runs)
+        learners.extend(run.learner for run in self.runs)
         return average(self)
 
     monkeypatch.setattr(cv_booster.CVBooster, "average", spy)
@@ -182,10 +186,10 @@ def test_the_forest_is_the_mean_of_the_folds(shop, monkeypatch, changes):
 def test_effort_follows_the_flag_and_the_tables_size():
     facts = gw.fit(slanted(), "y", effort="fast").inspect()
     assert (facts["trees"], facts["held_out_rows"]) == (facts["rounds"], 300)
-    request, label = read_request({}, None, None, 0, 1), Label("y", "regression")
+    settings, label = TrainSettings(), Label("y", "regression")
     tall = Rows(np.broadcast_to(np.float32(0), (10**6, 4)), np.zeros(10**6))
-    assert fold_count(request, label, tall) == 1
-    assert fold_count(request, label, tall.take(np.arange(50_000))) == 5
+    assert fold_count(settings, label, tall) == 1
+    assert fold_count(settings, label, tall.take(np.arange(50_000))) == 5
 
 
 def test_no_choice_reads_the_clock_without_a_limit(monkeypatch):
@@ -206,8 +210,8 @@ def test_a_time_limit_that_has_passed_still_gives_a_model(caplog):
     [
         ({"model": "tree"}, "Did you mean 'trees'"),
         ({"effort": "hard"}, "one of normal, fast"),
-        ({"time_limit": 0}, "--time-limit.*> 0"),
-        ({"time_limit": float("nan")}, "--time-limit"),
+        ({"time_limit": 0}, "time limit.*> 0"),
+        ({"time_limit": float("nan")}, "time limit"),
         ({"set": {"target_means": "perhaps"}}, "'target_means'"),
         ({"set": {"folds": 3}, "time": "a"}, "one split"),
     ],

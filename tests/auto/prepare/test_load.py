@@ -14,10 +14,13 @@ import pyarrow.parquet
 import pytest
 from numpy.testing import assert_array_equal
 
+from gradwood import fit
 from gradwood.auto.data import query_shuffle
-from gradwood.auto.data.encoder import opened, read_labelled
-from gradwood.auto.data.load import Roles, prepare
-from gradwood.auto.options.request import read_request
+from gradwood.auto.data.encoder import read_labelled
+from gradwood.auto.options.fit_options import FitOptions
+from gradwood.auto.options.reading import open_table
+from gradwood.auto.options.settings import read_settings
+from gradwood.auto.prepare.load import load_training_data
 from gradwood.matrix import shard
 from gradwood.matrix.forms import to_dense
 from gradwood.runtime import scratch
@@ -85,28 +88,26 @@ def in_pieces(rows):
         yield
 
 
-def arrays_of(rows, times=None):
-    x = to_dense(rows.take(np.arange(len(rows))).x)
-    found = {"x": x, "times": times, **{it: getattr(rows, it) for it in ("labels", "weights")}}
-    found |= {"queries": rows.queries, "groups": rows.groups}
-    return {name: np.array(values) for name, values in found.items() if values is not None}
+def arrays_of(rows):
+    arrays = {"x": to_dense(rows.take(np.arange(len(rows))).x), **rows.columns}
+    return {name: np.array(values) for name, values in arrays.items() if name != "identities"}
 
 
 def outcome(data, size=1, batch=None, valid=None, task=None, reading=None, **roles):
     """Return all that is said and all the arrays, or the refusal. `data` may depend on the rank."""
-    roles = dict.fromkeys(("target", "weight", "query", "split_by", "time")) | roles
-    roles = Roles(**{"drop": (), "categorical": (), **roles})
+    given = {"table": None, "target": None, "task": task, "threads": 1, "reading": {}, **roles}
+    options = FitOptions(**fit.__kwdefaults__ | given)
 
     def job(rank):
-        with opened(data(rank) if callable(data) else data, reading or {}, 1) as source:
-            it = prepare(source, roles, read_request({}, task, None, 0, 1))
-        rows, times, said = it.rows, it.times, [it.notes, it.warnings]
+        with open_table(data(rank) if callable(data) else data, reading or {}, 1) as source:
+            it = load_training_data(source, options, read_settings(options), {})
+        rows, said = it.rows, [it.summary.notes, it.summary.warnings]
         if valid is not None:
-            with opened(valid, {}, 1) as source:
+            with open_table(valid, {}, 1) as source:
                 rows, *said = read_labelled(source, it.encoding, 1, shared=True)
         return (
             (it.encoding, said, rows.total),
-            arrays_of(rows, times),
+            arrays_of(rows),
             rows.shard[1:],
             it.fingerprint,
         )
@@ -350,7 +351,7 @@ def test_given_held_out_rows_are_read_by_the_whole_column(tmp_path):
         (
             "w",
             "-1",
-            r"--weight 'w' needs a number of 0 or more, but see line 8 of \S+2.csv \(1 row",
+            r"weight='w' needs a number of 0 or more, but see line 8 of \S+2.csv \(1 row",
         ),
         ("w", "heavy", r"Column 'w' has 'heavy' on line 8 of \S+2.csv, which is not a number"),
         ("y", "inf", r"The target 'y' is infinite on line 8 of \S+2.csv"),

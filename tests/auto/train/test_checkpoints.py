@@ -83,7 +83,7 @@ def test_a_resume_gives_the_same_bytes_and_repeats_nothing(model, steps, monkeyp
     expected = fit(model=model, callbacks=[whole])
     for step in steps:
         crash(step, model=model, resume=True)
-        monkeypatch.setattr(trees, "race", None)
+        monkeypatch.setattr(trees, "search_settings", None)
     assert fit(model=model, resume=True, callbacks=[rest], threads=1) == expected
     assert rest.steps == whole.steps - sum(step - 1 for step in steps)
     assert os.listdir() == [OUT.name]

@@ -7,8 +7,8 @@ import pytest
 
 import gradwood as gw
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.data.target import choose_positive
-from gradwood.auto.data.whole_numbers import why_classes
+from gradwood.auto.prepare.target import choose_positive
+from gradwood.auto.prepare.whole_numbers import are_class_codes
 from gradwood.tables import Feature
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
@@ -59,7 +59,7 @@ def test_quantities_are_told_from_codes(seed):
     x, quantities, codes = whole_numbers(seed)
     features = [Feature(str(it), str(it), it == 5) for it in range(6)]
     every = quantities | codes
-    found = [it for it in every if why_classes("y", Rows(x, 1.0 * every[it]), features)[0]]
+    found = [it for it in every if are_class_codes("y", Rows(x, 1.0 * every[it]), features)[0]]
     assert found == list(codes)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.baseline import quantile
 from gradwood.auto.data.dataset import Rows
-from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.errors import GradwoodError, Option, suggest
 from gradwood.tables import Label
 from gradwood.tables.values.wording import listed
 
@@ -19,42 +19,38 @@ _FALSE_AND_TRUE = (
     *(("negative", "positive"), ("neg", "pos")),
 )
 _SAMPLE_ROWS = 10_000
-_FAR = 256  # spreads from zero; further out, float32 sums of many trees start to blur
+_MAX_SPREADS = 256  # from zero; further out, float32 sums of many trees lose precision
 
 
-def positive_class(label: Label, rows: Rows, asked: Any) -> int:
+def positive_class(label: Label, rows: Rows, requested: Any) -> int:
     """Return the position of the positive class among the label's two."""
     if label.task != "binary":
-        if asked is not None:
-            raise GradwoodError(
-                f"--positive is for a target with two classes, and {label.name!r} makes the task "
-                f"{label.task}. Leave it out."
-            )
+        if requested is not None:
+            cause = f" is for a target with two classes, and {label.name!r} makes the task"
+            raise GradwoodError(Option("positive"), f"{cause} {label.task}. Leave it out.")
         return 1
-    return choose_positive(label.classes, exact_sums.class_counts(rows, 2).tolist(), asked)
+    return choose_positive(label.classes, exact_sums.class_counts(rows, 2).tolist(), requested)
 
 
-def choose_positive(classes: Sequence[Any], counts: Sequence[int], asked: Any) -> int:
+def choose_positive(classes: Sequence[Any], counts: Sequence[int], requested: Any) -> int:
     """Return the class that was asked for, or else the true-like one, or else the rarer."""
-    if asked is not None:
-        return _find_class(classes, asked)
+    if requested is not None:
+        return _find_class(classes, requested)
     first, second = map(_folded, classes)
     if (first, second) in _FALSE_AND_TRUE:
         return 1
     return 0 if (second, first) in _FALSE_AND_TRUE or counts[0] < counts[1] else 1
 
 
-def _find_class(classes: Sequence[Any], asked: Any) -> int:
+def _find_class(classes: Sequence[Any], requested: Any) -> int:
     """A flag gives text, so `1` is also the class 1.0, and `true` the class True."""
     for form in (str, _folded, _number):
-        places = [place for place, it in enumerate(classes) if form(it) == form(asked)]
-        if len(places) == 1:
-            return places[0]
+        matches = [index for index, name in enumerate(classes) if form(name) == form(requested)]
+        if len(matches) == 1:
+            return matches[0]
     names = list(map(str, classes))
-    raise GradwoodError(
-        f"--positive {asked!r} is not a class.{suggest(str(asked), names)} The classes are "
-        f"{listed(names)}."
-    )
+    advice = f"{suggest(str(requested), names)} The classes are {listed(names)}."
+    raise GradwoodError(Option("positive", requested), " is not a class.", advice)
 
 
 def _folded(value: Any) -> str:
@@ -73,6 +69,6 @@ def offset_of(rows: Rows) -> float:
     labels = rows.without_features().sample(_SAMPLE_ROWS).labels
     low, middle, high = (quantile(labels, level) for level in (0.1, 0.5, 0.9))
     spread = high - low or float(np.abs(labels - middle).mean())
-    if abs(middle) <= _FAR * spread:
+    if abs(middle) <= _MAX_SPREADS * spread:
         return 0.0
     return round(middle, -math.floor(math.log10(spread))) if spread else middle

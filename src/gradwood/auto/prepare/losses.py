@@ -1,4 +1,4 @@
-"""What to train with, so that a model does well by the metric that was asked for."""
+"""Chooses the training loss that suits the requested metric."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,26 +9,24 @@ import numpy as np
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.baseline import Baseline, quantile
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.options.settings import TrainSettings
 from gradwood.auto.options.tasks import TASKS
 from gradwood.boost.data.dmatrix import DMatrix
 from gradwood.boost.trainable import RoundObjective
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, Option
 
-#: These fit a target less an offset as they would the target itself.
-SHIFT_INVARIANT = (
-    "reg:squarederror",
-    "reg:absoluteerror",
-    "reg:pseudohubererror",
-    "reg:quantileerror",
+# These fit a target less an offset as they would the target itself.
+_SHIFT_INVARIANT = (
+    *("reg:squarederror", "reg:absoluteerror"),
+    *("reg:pseudohubererror", "reg:quantileerror"),
 )
-
 _OBJECTIVES = {
     "mae": "reg:absoluteerror",
     "mape": "reg:absoluteerror",
     "mphe": "reg:pseudohubererror",
-    "rmsle": "reg:tweedie",  # for its log link alone: `Loss.gradients` replaces its own
+    "rmsle": "reg:tweedie",  # for its log link alone: `MetricLoss` supplies the gradients
     "poisson-nloglik": "count:poisson",
     "gamma-deviance": "reg:gamma",
     "gamma-nloglik": "reg:gamma",
@@ -38,10 +36,9 @@ _OBJECTIVES = {
 _SAMPLE_ROWS = 10_000
 
 
-def parameters_for(
-    metric: str | None, task: str, rows: Rows, given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return the objective whose optimum is the metric's, if it is not the task's own."""
+def parameters_for(settings: TrainSettings, task: str, rows: Rows) -> dict[str, Any]:
+    """Return the objective whose optimum is the metric's, if it is not the task's default."""
+    metric, given = settings.objective_metric, settings.parameters
     name, _, argument = (metric or "").removesuffix("-").partition("@")
     objective = _OBJECTIVES.get(name)
     if task == "ranking" and name == "auc":
@@ -55,17 +52,27 @@ def parameters_for(
             return {}
         need = "above 0" if objective == "reg:gamma" else "of 0 or more"
         raise GradwoodError(
-            f"--metric {metric} needs labels {need}, and the target has others. Choose another: "
-            "tweedie-nloglik@1.5 takes zeros, and rmse or mae any number."
+            Option("metric", metric),
+            f" needs labels {need}, and the target has others. Choose another: "
+            "tweedie-nloglik@1.5 takes zeros, and rmse or mae any number.",
         )
-    found: dict[str, Any] = {"objective": objective}
+    parameters: dict[str, Any] = {"objective": objective}
     if name == "rmsle":
-        found["max_delta_step"] = 2.0  # a leaf of zeros would leap towards minus infinity
+        parameters["max_delta_step"] = 2.0  # a leaf of zero labels would run off to minus infinity
     elif name == "tweedie-nloglik" and argument:
         get_metric(f"{name}@{argument}")  # refuses an argument that is no number
         if 1 <= float(argument) < 2:
-            found["tweedie_variance_power"] = float(argument)
-    return found
+            parameters["tweedie_variance_power"] = float(argument)
+    return parameters
+
+
+def is_shift_invariant(settings: TrainSettings, task: str, rows: Rows) -> bool:
+    """Return whether an offset may be subtracted from the target before training."""
+    if task not in ("regression", "quantile"):
+        return False
+    parameters = {**parameters_for(settings, task, rows), **settings.parameters}
+    objective = parameters.get("objective", "reg:squarederror")
+    return objective in _SHIFT_INVARIANT and settings.metric != "mape"
 
 
 def _spread(rows: Rows) -> float:
@@ -80,7 +87,7 @@ def _takes_labels(objective: str, rows: Rows) -> bool:
             return (labels != 0) & (labels != 1)
         return labels <= 0 if objective == "reg:gamma" else labels < 0
 
-    return objective in SHIFT_INVARIANT or not exact_sums.count(rows, is_invalid)
+    return objective in _SHIFT_INVARIANT or not exact_sums.count(rows, is_invalid)
 
 
 def stopping_metric(metric: str, task: str, parameters: Mapping[str, Any]) -> str:
@@ -94,7 +101,7 @@ def stopping_metric(metric: str, task: str, parameters: Mapping[str, Any]) -> st
 
 
 @dataclass(frozen=True)
-class Loss:
+class MetricLoss:
     """What training adds to the objective, for a metric that no objective matches alone.
 
     metric  the one that the objective was chosen for, or ""
@@ -105,7 +112,7 @@ class Loss:
     start: float | None = None
 
     @classmethod
-    def of(cls, metric: str, baseline: Baseline) -> "Loss":
+    def of(cls, metric: str, baseline: Baseline) -> "MetricLoss":
         start = baseline.by_metric.get(metric)
         return cls(metric, max(start, 1e-6) if metric == "rmsle" and start is not None else start)
 
@@ -113,15 +120,15 @@ class Loss:
     def parameters(self) -> dict[str, float]:
         return {} if self.start is None else {"base_score": self.start}
 
-    def weighed(self, rows: Rows) -> Rows:
-        """A relative error is an absolute one, with each row weighed by 1 / |label|."""
+    def reweight(self, rows: Rows) -> Rows:
+        """A relative error is an absolute one, with each row weighted by 1 / |label|."""
         if self.metric != "mape" or self.start is None:
             return rows
         start, weights = abs(self.start), rows.weights
 
         def relative(span: slice) -> Array:
-            own = start / np.maximum(np.abs(rows.labels[span]), 1e-6 * start)
-            return own if weights is None else own * weights[span]
+            factors = start / np.maximum(np.abs(rows.labels[span]), 1e-6 * start)
+            return factors if weights is None else factors * weights[span]
 
         return replace(rows, weights=rows.column(relative, np.float64))
 
@@ -131,7 +138,7 @@ class Loss:
         return self._squared_log_error if self.metric == "rmsle" and self.start else None
 
     def _squared_log_error(self, _: int, margins: Array, data: DMatrix) -> tuple[Array, Array]:
-        """Gauss-Newton under a log link. The engine's own has none, and stalls on large labels."""
+        """Gauss-Newton under a log link. The built-in one has no link, and stalls on big labels."""
         assert self.start is not None
         logs = np.logaddexp(0, margins.astype(np.float64))  # log(1 + prediction)
         errors, slopes = logs - np.log1p(data.get_label().astype(np.float64)), -np.expm1(-logs)

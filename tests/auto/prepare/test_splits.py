@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gradwood.auto.data import splits
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.prepare import splits
 from gradwood.matrix.forms import feature_values, take_rows, to_dense
 from gradwood.matrix.sparse import SparseRows
 
@@ -73,15 +73,15 @@ def test_a_sample_keeps_queries_whole():
 def test_folds_share_out_each_class_but_keep_a_lone_row_in_training(seed):
     rng = np.random.default_rng(seed)
     labels = rng.permutation(np.repeat(np.arange(6), [1, 2, *rng.integers(3, 200, 4)]))
-    parts = splits.stratified_folds(labels.astype(float), 5, seed, classes=True)
-    assert (parts == -1).tolist() == (labels == 0).tolist()
+    fold_ids = splits.stratified_folds(labels.astype(float), 5, seed, classes=True)
+    assert (fold_ids == -1).tolist() == (labels == 0).tolist()
     for label in range(1, 6):
-        assert np.ptp(np.bincount(parts[labels == label], minlength=5)) <= 1
+        assert np.ptp(np.bincount(fold_ids[labels == label], minlength=5)) <= 1
 
 
 def test_folds_keep_groups_whole_and_never_hold_out_a_huge_one():
     rng = np.random.default_rng(0)
     groups = rng.permutation(np.repeat(np.arange(11), [500, *[20] * 10]))
-    parts = splits.group_folds(groups, rng.random(700), 5, 0)
-    assert len(set(zip(groups, parts, strict=True))) == 11
-    assert np.bincount(parts + 1).tolist() == [500, 40, 40, 40, 40, 40]
+    fold_ids = splits.group_folds(groups, rng.random(700), 5, 0)
+    assert len(set(zip(groups, fold_ids, strict=True))) == 11
+    assert np.bincount(fold_ids + 1).tolist() == [500, 40, 40, 40, 40, 40]

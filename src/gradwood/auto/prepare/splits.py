@@ -1,6 +1,6 @@
 """Chooses the rows to hold out. Each function returns a mask of them, or each row's fold.
 
-Those that take arrays need all the rows at hand. Those that take Rows serve a large table too.
+Those that take arrays need all the rows at hand. Those that take Rows handle large tables too.
 """
 
 import math
@@ -13,7 +13,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
 
 MAX_HELD_OUT = 100_000
-_DEALT_GROUPS = 10_000
+_ROUND_ROBIN_GROUPS = 10_000
 
 
 def held_out_share(n_rows: int) -> float:
@@ -33,24 +33,24 @@ def stratified(labels: Array, share: float, seed: int, *, classes: bool) -> Arra
 
 
 def stratified_folds(labels: Array, count: int, seed: int, *, classes: bool) -> Array:
-    """Deal rows to folds in the order of their labels. A row that none holds out gets -1."""
-    order, parts = _by_label(labels, seed, classes), np.full(len(labels), -1, np.int8)
+    """Assign rows to folds round-robin, in label order. A row that none holds out gets -1."""
+    order, fold_ids = _by_label(labels, seed, classes), np.full(len(labels), -1, np.int8)
     turns = np.arange(len(order))
-    if not classes:  # shuffled within each hand, or the first fold's labels would all be lower
+    if not classes:  # shuffled within each round, or the first fold's labels would all be lower
         draws = uniforms(key_for(seed, "hands"), turns)
         order = order[np.argsort(turns // count + draws, kind="stable")]
-    parts[order] = turns % count
-    return parts
+    fold_ids[order] = turns % count
+    return fold_ids
 
 
 def group_folds(groups: Array, labels: Array, count: int, seed: int) -> Array:
-    """Deal whole groups to folds, by their mean labels. Groups are numbered from 0."""
+    """Assign whole groups to folds, by their mean labels. Groups are numbered from 0."""
     sizes = np.bincount(groups)
-    dealt = np.flatnonzero(sizes <= len(groups) / 2)  # without a huge one, little is left to learn
-    parts = np.full(len(sizes), -1, np.int8)
+    eligible = np.flatnonzero(sizes <= len(groups) / 2)  # a huge one is needed for training
+    fold_ids = np.full(len(sizes), -1, np.int8)
     means = np.bincount(groups, labels) / sizes
-    parts[dealt] = stratified_folds(means[dealt], count, seed, classes=False)
-    return parts[groups]
+    fold_ids[eligible] = stratified_folds(means[eligible], count, seed, classes=False)
+    return fold_ids[groups]
 
 
 def _by_label(labels: Array, seed: int, classes: bool) -> Array:
@@ -84,21 +84,21 @@ def latest(rows: Rows, times: Array, count: float) -> Array:
     # A group is as late as its last row, so only the groups of the latest rows can be held out.
     cutoff = rows.cutoff(ages, math.ceil(count))
     late = rows.positions(lambda span: ages(span) <= cutoff)
-    shares = rows.workers.gather((groups[late], times[late]))
-    owners, moments = map(np.concatenate, zip(*shares, strict=True))
-    known, places = np.unique(owners, return_inverse=True)
+    gathered = rows.workers.gather((groups[late], times[late]))
+    owners, late_times = map(np.concatenate, zip(*gathered, strict=True))
+    known, indices = np.unique(owners, return_inverse=True)
     ends = np.full(len(known), -np.inf)
-    np.fmax.at(ends, places, moments)
+    np.fmax.at(ends, indices, late_times)
 
     def group_ages(span: slice) -> Array:
-        places = np.searchsorted(known, groups[span]) % len(known)
-        return np.where(known[places] == groups[span], -ends[places], np.inf)
+        indices = np.searchsorted(known, groups[span]) % len(known)
+        return np.where(known[indices] == groups[span], -ends[indices], np.inf)
 
     return _lowest(rows, group_ages, count)
 
 
-def drawn(rows: Rows, count: float, seed: int, n_classes: int) -> Array:
-    """Hold out rows, or whole groups, by their own draws."""
+def at_random(rows: Rows, count: float, seed: int, n_classes: int) -> Array:
+    """Hold out rows, or whole groups, by a keyed random number for each."""
     held = _lowest(rows, rows.draws(key_for(seed, "split"), rows.groups), count)
     if rows.groups is None:
         _keep_classes(rows, held, 0, 2, n_classes)
@@ -107,36 +107,35 @@ def drawn(rows: Rows, count: float, seed: int, n_classes: int) -> Array:
     return held
 
 
-def drawn_folds(rows: Rows, count: int, seed: int, n_classes: int) -> Array:
-    """Give rows, or whole groups, to folds by their own draws. A row in none gets -1."""
+def random_folds(rows: Rows, count: int, seed: int, n_classes: int) -> Array:
+    """Assign rows, or whole groups, to folds by keyed random numbers. A row in none gets -1."""
     draws = rows.draws(key_for(seed, "split"), rows.groups)
     if rows.groups is None:
-        parts = rows.column(lambda span: draws(span) * count, np.int8)
-        _keep_classes(rows, parts, -1, count, n_classes)
-        return parts
-    # Chance alone would share out a few groups unevenly, so the first ones are dealt in turn.
+        fold_ids = rows.column(lambda span: draws(span) * count, np.int8)
+        _keep_classes(rows, fold_ids, -1, count, n_classes)
+        return fold_ids
+    # Chance alone would share out a few groups unevenly, so the first ones go round-robin.
     first = np.empty(0)
     for span in rows.spans():
-        first = np.union1d(first, draws(span))[:_DEALT_GROUPS]
-    first = np.unique(np.concatenate(rows.workers.gather(first)))[:_DEALT_GROUPS]
+        first = np.union1d(first, draws(span))[:_ROUND_ROBIN_GROUPS]
+    first = np.unique(np.concatenate(rows.workers.gather(first)))[:_ROUND_ROBIN_GROUPS]
 
-    def deal(span: slice) -> Array:
-        own = draws(span)
-        return np.where(own <= first[-1], np.searchsorted(first, own), own * 2**40) % count
+    def assign(span: slice) -> Array:
+        values = draws(span)
+        return np.where(values <= first[-1], np.searchsorted(first, values), values * 2**40) % count
 
-    return rows.column(deal, np.int8)
+    return rows.column(assign, np.int8)
 
 
-def _keep_classes(rows: Rows, parts: Array, kept: int, count: int, n_classes: int) -> None:
-    """Set the part to `kept` for each class whose rows all have the same one of `count` parts."""
+def _keep_classes(rows: Rows, ids: Array, kept: int, count: int, n_classes: int) -> None:
+    """Set the fold to `kept` for each class whose rows all lie in one of the `count` folds."""
     if not n_classes:
         return
-    sizes = exact_sums.sums(
-        rows, lambda span: rows.labels[span] * count + parts[span], n_classes * count
-    )
+    labels = rows.labels
+    sizes = exact_sums.sums(rows, lambda span: labels[span] * count + ids[span], n_classes * count)
     confined = np.count_nonzero(sizes.reshape(n_classes, count), axis=1) == 1
     for span in rows.spans() if confined.any() else ():
-        parts[span][confined[rows.labels[span].astype(np.intp)]] = kept
+        ids[span][confined[labels[span].astype(np.intp)]] = kept
 
 
 def _lowest(rows: Rows, values: ByRow, count: float) -> Array:
@@ -144,5 +143,5 @@ def _lowest(rows: Rows, values: ByRow, count: float) -> Array:
     cutoff = rows.cutoff(values, math.ceil(count))
     up_to = rows.column(lambda span: values(span) <= cutoff, bool)
     below = rows.column(lambda span: values(span) < cutoff, bool)
-    more, fewer = (exact_sums.count(rows, marks.__getitem__) for marks in (up_to, below))
+    more, fewer = (exact_sums.count(rows, mask.__getitem__) for mask in (up_to, below))
     return below if more == rows.total or (fewer and count - fewer < more - count) else up_to

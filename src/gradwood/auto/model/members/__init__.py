@@ -1,0 +1,1 @@
+"""The predictors that a model blends: trees and a net."""

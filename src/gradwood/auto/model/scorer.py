@@ -1,0 +1,57 @@
+"""Scores batches of raw rows that all have the same columns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from gradwood.auto.data.encoder import Encoding
+from gradwood.auto.model.gw_file import Contents
+from gradwood.auto.model.xgboost_file import complete_category_names
+from gradwood.matrix.forms import Matrix
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.tables import Drift, Schema, Source, Table
+from gradwood.tables.values.wording import listed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A model bound to a source's columns. It is immutable and silent, so threads can share it."""
+
+    contents: Contents
+    encoding: Encoding  # with the source's names, if the model has none
+
+    @classmethod
+    def bind(cls, contents: Contents, source: Source, by_position: bool = False) -> "Scorer":
+        """A model that has no names takes columns in order: if they have none, or if asked."""
+        encoding = contents.encoding
+        if contents.is_nameless and (by_position or not source.has("f0")):
+            names = [name for name in source.names if name not in source.part(0).index]
+            if len(names) == len(encoding.schema.features):
+                if not by_position:
+                    _require_unnamed(names, source)
+                encoding = replace(encoding, schema=Schema.for_features(names))
+        return cls(contents, encoding)
+
+    def with_categories_of(self, batch: Table) -> "Scorer":
+        """Return a scorer that knows the full names of the categories that XGBoost cut short."""
+        if self.contents.training is not None or batch.source.sparse:
+            return self
+        schema = complete_category_names(self.encoding.schema, batch)
+        return replace(self, encoding=replace(self.encoding, schema=schema))
+
+    def score(self, batch: Table, compute: Callable[[Contents, Matrix], T]) -> tuple[T, Drift]:
+        """Return `compute` of the encoded rows, and how they differ from the training rows."""
+        drift, threads = Drift(), self.contents.blend.first.threads
+        return compute(self.contents, self.encoding.matrix(batch, threads, drift)), drift
+
+
+def _require_unnamed(names: list[str], source: Source) -> None:
+    if not all(name in (str(index), f"column{index}") for index, name in enumerate(names)):
+        raise GradwoodError(
+            f"The model has no column names, so {listed(names, 3)} of {source.name} can't be "
+            "matched. If they are its features in order, load it with ",
+            Option("by_position", True),
+            ". Or name them f0, f1 and so on.",
+        )

@@ -1,0 +1,65 @@
+"""The arguments of one `fit` call or `gradwood train` command."""
+
+import os
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from gradwood.auto.options.reading import Names, Reading
+from gradwood.loop.callback import Callback, require_at_least
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.runtime.files import StrPath
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """The values as the user gave them. `fit` has the defaults, and `read_settings` parses them."""
+
+    table: Any
+    target: Any
+    task: str | None
+    positive: Any
+    valid: Any
+    drop: Names
+    categorical: Names
+    weight: str | None
+    query: str | None
+    split_by: str | None
+    time: str | None
+    metric: str | None
+    model: str
+    effort: str
+    refit: bool
+    time_limit: float | None
+    set: Mapping[str, Any] | None
+    device: str | None
+    threads: int | None
+    seed: int
+    out: StrPath | None
+    report: StrPath | None
+    memory_limit: int | str | None
+    scratch: StrPath | None
+    checkpoint: StrPath | None
+    checkpoint_every: float | None
+    resume: bool
+    callbacks: Iterable[Callback]
+    reading: Reading
+
+    def __post_init__(self) -> None:
+        if isinstance(self.target, Sized) and not isinstance(self.target, str | tuple):
+            raise GradwoodError(
+                "target is the name of one of the table's columns. For X and y, use "
+                "gradwood.GradwoodClassifier or GradwoodRegressor."
+            )
+        if self.valid is not None and (self.split_by is not None or self.time is not None):
+            rival = Option("time" if self.split_by is None else "split_by")
+            advice = " both choose the held-out rows. Use one or the other."
+            raise GradwoodError(Option("valid"), " and ", rival, advice)
+        if self.scratch is not None and not os.path.isdir(self.scratch):
+            cause = f"There is no folder {os.fspath(self.scratch)} for "
+            raise GradwoodError(cause, Option("scratch"), ". Create it.")
+        require_at_least(0, checkpoint_every=self.checkpoint_every)
+
+    @property
+    def splits_at_random(self) -> bool:
+        return self.valid is None and self.time is None

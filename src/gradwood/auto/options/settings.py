@@ -1,0 +1,164 @@
+"""The training settings: the user's options and `set` parameters, parsed and validated."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradwood.auto.options.fit_options import FitOptions
+from gradwood.auto.options.net import NET_PARAMETERS, check_model_parameters
+from gradwood.auto.options.tasks import TASKS, metric_name, task_of
+from gradwood.boost.param_types import FLAG, ParameterType, integer, number
+from gradwood.boost.params.table import PARAMETERS, parse_parameters
+from gradwood.loop.callback import Callback
+from gradwood.runtime.errors import GradwoodError, Option, import_extra, suggest
+from gradwood.trees.cuda import require_gpu, require_one_worker
+
+#: The members of each kind of model.
+MODELS = {"trees": ["trees"], "net": ["net"], "blend": ["trees", "net"]}
+MAX_ROUNDS = 3000
+
+# The parameters that are fields of `TrainSettings`, and XGBoost's names for some of them.
+_FIT_PARAMETERS: dict[str, ParameterType] = {
+    "rounds": integer(1),
+    "patience": integer(1),
+    "folds": integer(1, 100),
+    "target_means": FLAG,
+    "pairs": integer(0, 1000),
+    "min_level_rows": integer(1),
+    "race": FLAG,
+    "hide_categories": FLAG,
+}
+_ALIASES = dict.fromkeys(("n_estimators", "num_boost_round", "num_round"), "rounds")
+_ALIASES["early_stopping_rounds"] = "patience"
+PARAMETER_NAMES = (*PARAMETERS, *_FIT_PARAMETERS, *_ALIASES, *NET_PARAMETERS)
+
+_UNSUPPORTED = (
+    *("num_class", "num_target", "process_type", "disable_default_eval_metric"),
+    *("feature_selector", "top_k", "tolerance"),
+    *("expectile_alpha", "aft_loss_distribution", "aft_loss_distribution_scale"),
+)
+# A derived feature would let a column act in ways that its constraint forbids.
+_INCOMPATIBLE = (
+    ("monotone_constraints", "pairs"),
+    ("interaction_constraints", "pairs"),
+    ("interaction_constraints", "target_means"),
+)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """Checkpoints store these by field name, so renaming a field needs a migration."""
+
+    task: str | None = None
+    metric: str | None = None
+    seed: int = 0
+    threads: int | None = None
+    model: str = "trees"
+    effort: str = "normal"
+    time_limit: float | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # the boosting engine's
+    net_parameters: Mapping[str, Any] = field(default_factory=dict)
+    rounds: int = MAX_ROUNDS
+    patience: int = 30
+    folds: int | None = None  # None leaves it to the table's size
+    target_means: bool = True
+    pairs: int | None = None  # likewise
+    min_level_rows: int = 3
+    race: bool = True  # whether to search for tree settings
+    hide_categories: bool | None = None  # None leaves it to that search
+    refit: bool = True
+    positive: Any = None
+    callbacks: Sequence[Callback] = ()
+    #: 1 to finish a run from a checkpoint of version 1, with the defaults that it began with.
+    version: int = 2
+
+    @property
+    def searches(self) -> bool:
+        return self.race and self.effort != "fast"
+
+    @property
+    def objective_metric(self) -> str | None:
+        """The metric that chooses the objective."""
+        return self.metric if self.version > 1 else None
+
+    def non_defaults(self) -> dict[str, Any]:
+        """Return the settings to record beside the engine's parameters, as `set` takes them."""
+        given = {name: vars(self)[name] for name in ("patience", "target_means", "min_level_rows")}
+        changed = {name: value for name, value in given.items() if value != vars(type(self))[name]}
+        return changed | ({"eval_metric": self.metric} if self.metric else {})
+
+
+def read_settings(options: FitOptions) -> TrainSettings:
+    changes, model, time_limit = dict(options.set or {}), options.model, options.time_limit
+    if options.device not in (None, "cpu"):
+        changes["device"] = options.device
+    _check_choice("model", model, list(MODELS))
+    _check_choice("effort", options.effort, ("normal", "fast"))
+    metric = None if options.metric is None else metric_name(options.metric)
+    if time_limit is not None:
+        time_limit = number(0, above=True).checked(time_limit, "the time limit")
+    for name, value in changes.items():
+        if name not in PARAMETER_NAMES:
+            raise GradwoodError(f"Unknown parameter {name!r}.{suggest(str(name), PARAMETER_NAMES)}")
+        if name in _UNSUPPORTED or (name, value) == ("booster", "gblinear"):
+            raise GradwoodError(f"{name}={value} cannot be set here. Use gradwood.xgb for that.")
+    fields = _parse_all(changes, _FIT_PARAMETERS)
+    check_model_parameters(changes, model)
+    fields["net_parameters"] = _parse_all(changes, NET_PARAMETERS)
+    if "net" in MODELS[model]:
+        import_extra("torch", "torch", "Training a net")
+    engine = parse_parameters({"seed": options.seed, "nthread": options.threads})
+    engine |= _engine_parameters(changes)
+    if engine.get("device", "cpu") != "cpu":
+        require_one_worker()
+        require_gpu()
+    task = implied_task(changes) if options.task is None else options.task
+    if task is not None:
+        _check_choice("task", task, TASKS)
+    if "quantile_alpha" in engine and task != "quantile":
+        raise GradwoodError("quantile_alpha is for ", Option("task", "quantile"), f", not {task}.")
+    if named := engine.pop("eval_metric", ()):
+        if metric not in (None, named[-1]):
+            advice = f" differs from eval_metric={named[-1]}. Give one."
+            raise GradwoodError(Option("metric", metric), advice)
+        metric = named[-1]  # as in XGBoost, the last one stops training
+    for constraint, name in _INCOMPATIBLE:
+        if engine.get(constraint):
+            if fields.get(name):
+                raise GradwoodError(f"{name} cannot keep to {constraint}. Leave one of them out.")
+            fields[name] = 0
+    if fields.get("hide_categories") and not fields.get("target_means", True):
+        raise GradwoodError("hide_categories needs target means. Leave it out.")
+    if fields.get("folds", 1) > 1 and not options.splits_at_random:
+        advice = " make one split. Leave out the parameter folds."
+        raise GradwoodError(Option("valid"), " and ", Option("time"), advice)
+    callbacks = list(options.callbacks) if isinstance(options.callbacks, Iterable) else None
+    if callbacks is None or not all(isinstance(callback, Callback) for callback in callbacks):
+        raise GradwoodError("callbacks is a list of gradwood.loop.Callback objects.")
+    fields |= {"refit": bool(options.refit), "positive": options.positive, "callbacks": callbacks}
+    seed, threads, effort = engine.pop("seed", 0), engine.pop("nthread", None), options.effort
+    return TrainSettings(task, metric, seed, threads, model, effort, time_limit, engine, **fields)
+
+
+def implied_task(changes: Mapping[str, Any]) -> str | None:
+    engine = _engine_parameters(changes)
+    return "quantile" if "quantile_alpha" in engine else task_of(engine.get("objective"))
+
+
+def _check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        rule = f" is one of {', '.join(choices)}, not {value!r}.{suggest(str(value), choices)}"
+        raise GradwoodError(Option(option), rule)
+
+
+def _engine_parameters(changes: Mapping[str, Any]) -> dict[str, Any]:
+    return parse_parameters({name: changes[name] for name in changes if name in PARAMETERS})
+
+
+def _parse_all(changes: Mapping[str, Any], types: Mapping[str, ParameterType]) -> dict[str, Any]:
+    """Parse the changes that `types` lists, under their canonical names."""
+    return {
+        canonical: types[canonical].checked(value, f"parameter {name!r}")
+        for name, value in changes.items()
+        if (canonical := _ALIASES.get(name, name)) in types
+    }

@@ -1,0 +1,198 @@
+"""Reads the training table: infers its schema and target, and finds which rows belong together."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from gradwood.auto.data.dataset import Rows
+from gradwood.auto.data.encoder import Encoding, drop_unlabelled, identity_hashes
+from gradwood.auto.options.fit_options import FitOptions
+from gradwood.auto.options.reading import find_columns
+from gradwood.auto.options.settings import TrainSettings
+from gradwood.auto.options.tasks import implies_classes
+from gradwood.auto.prepare import losses
+from gradwood.auto.prepare.entities import repeated_entities
+from gradwood.auto.prepare.target import offset_of, positive_class
+from gradwood.auto.prepare.whole_numbers import FEW_CLASSES, are_class_codes
+from gradwood.matrix.forms import blocks
+from gradwood.matrix.sparse import SparseRows
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.counter_rng import key_for, mix
+from gradwood.runtime.errors import GradwoodError, Option
+from gradwood.tables import Schema, ShardedTable, Source, infer_label, infer_schema, read_share
+from gradwood.tables.schema.migration import as_version_1
+from gradwood.tables.schema.roles import read_group_keys, read_groups, read_times
+from gradwood.tables.values.wording import listed
+
+_MAX_IDENTITY_COLUMNS = 20
+
+
+@dataclass(frozen=True)
+class LoadSummary:
+    """`notes` say how the table was read, and `remarks` how its target was interpreted."""
+
+    n_rows: int
+    left_out: dict[str, str]
+    notes: list[str]
+    remarks: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The encoded rows, with what a split needs to know.
+
+    identity_columns  those behind the rows' `identities`
+    fingerprint       a checksum of all workers' rows, however they are divided
+    """
+
+    encoding: Encoding
+    rows: Rows
+    group_column: str | None
+    time_column: str | None
+    identity_columns: Sequence[str]
+    fingerprint: str
+    summary: LoadSummary
+
+
+def load_training_data(
+    source: Source, options: FitOptions, settings: TrainSettings, v1_columns: Mapping[str, bool]
+) -> TrainingData:
+    """Every worker calls this, and gets the same but for its rows of a large table.
+
+    To resume a version 1 checkpoint, `v1_columns` says whether each column was categorical.
+    """
+
+    def find(option: str) -> str | None:
+        name = getattr(options, option)
+        return None if name is None else find_columns(source, str(name), option)[0]
+
+    if (target := find("target") or source.default_target) is None:
+        request = f"Name the column of {source.name} to predict with "
+        raise GradwoodError(request, Option("target"), f". Its columns are {listed(source.names)}.")
+    weight, query, split_by, time = map(find, ("weight", "query", "split_by", "time"))
+    has_query_ids = source.default_target is not None and source.has("qid")  # LibSVM
+    if has_query_ids and split_by is None and settings.task in (None, "ranking"):
+        query = query or "qid"
+    task = _checked_task(settings.task, query, split_by)
+    categorical = find_columns(source, options.categorical, "categorical")
+    left_out = dict.fromkeys(find_columns(source, options.drop, "drop"), "dropped on request")
+    for name, role in ((weight, "weights"), (query, "queries"), (split_by, "validation's groups")):
+        if name is not None:
+            left_out[name] = f"gives the {role}"
+    if target in left_out or target == time:
+        raise GradwoodError(f"Column {target!r} is the target, so no other option can name it.")
+
+    as_text = [name for name in (target, query, split_by, *categorical) if name is not None]
+    table = read_share(source, as_text)
+    label, label_notes = infer_label(table, target, task)
+    table, labels, warnings = drop_unlabelled(table, label)
+    schema, schema_notes = infer_schema(
+        table,
+        exclude=[target, *left_out],
+        categorical=categorical,
+        threads=settings.threads,
+        min_level_rows=settings.min_level_rows,
+    )
+    if v1_columns:
+        schema, schema_notes = as_version_1(schema, table, v1_columns), []
+    encoding = Encoding(schema, label, weight, query)
+    times = None if time is None else read_times(table, time)
+    rows = encoding.rows(table, labels, settings.threads, times=times)
+    rows = replace(rows, groups=rows.queries if split_by is None else _groups(table, split_by))
+    encoding, rows, remarks = _resolve_target(encoding, rows, table, settings)
+    identifying: list[str] = []
+    if split_by is query is None:  # or else copies of a row are held out together
+        identifying = _identity_columns(table, schema, left_out)
+        rows = replace(rows, identities=identity_hashes(table, identifying))
+        if options.splits_at_random:
+            warnings += repeated_entities(table, rows, target, len(encoding.label.classes))
+    del table
+    pa.default_memory_pool().release_unused()  # leave the memory to training
+    notes, fingerprint = [*source.notes, *label_notes, *schema_notes], _fingerprint(encoding, rows)
+    summary = LoadSummary(rows.total, left_out, notes, remarks, warnings)
+    return TrainingData(encoding, rows, split_by or query, time, identifying, fingerprint, summary)
+
+
+def _resolve_target(
+    encoding: Encoding, rows: Rows, table: ShardedTable, settings: TrainSettings
+) -> tuple[Encoding, Rows, list[str]]:
+    """Decide what the labels alone couldn't, and return the rows as the members learn them."""
+    label, remarks = encoding.label, []
+    if codes := label.possible_classes:
+        are_classes, reason = implies_classes(settings.metric), f"--metric is {settings.metric}"
+        if are_classes is None:
+            are_classes, reason = are_class_codes(label.name, rows, encoding.schema.features)
+        if are_classes:
+            label = replace(label, task="multiclass", classes=codes)
+            rows = replace(rows, labels=label.encode(table))
+        if are_classes or len(codes) <= FEW_CLASSES:
+            kind, other = ("classes", "regression") if are_classes else ("numbers", "multiclass")
+            remarks.append(
+                f"The {len(codes):,} whole numbers in {label.name!r} are read as {kind}, since "
+                f"{reason}: the task is {label.task}. --task {other} gives the other reading."
+            )
+    encoding = replace(encoding, label=label)
+    if settings.version > 1:
+        offset = offset_of(rows) if losses.is_shift_invariant(settings, label.task, rows) else 0.0
+        positive = positive_class(label, rows, settings.positive)
+        encoding = replace(encoding, positive=positive, offset=offset)
+    return encoding, encoding.as_learnt(rows), remarks
+
+
+def _identity_columns(table: ShardedTable, schema: Schema, left_out: Iterable[str]) -> list[str]:
+    """Return the columns in which two rows may differ though their features are equal."""
+    names = [column.name for column in schema.columns if column.kind == "ignored" or column.rare]
+    names = [name for name in (*left_out, *names) if name in table.names]
+    names = [name for name in names if table.dtype_sample(name).form != "nested"]
+    return names[:_MAX_IDENTITY_COLUMNS]
+
+
+def _checked_task(task: str | None, query: str | None, split_by: str | None) -> str | None:
+    by_query, by_group = Option("query"), Option("split_by")
+    if query is None:
+        if task == "ranking":
+            raise GradwoodError("Ranking needs ", by_query, ", the column that groups rival rows.")
+        return task
+    if task not in (None, "ranking"):
+        raise GradwoodError(by_query, " is for ranking. To keep groups whole, use ", by_group, ".")
+    if split_by is not None:
+        raise GradwoodError(by_query, " already keeps each query whole. Leave out ", by_group, ".")
+    return "ranking"
+
+
+def _groups(table: ShardedTable, name: str) -> Array:
+    """Return what `Rows.groups` holds. A row that has no group is a group by itself."""
+    if not table.large:
+        groups = read_groups(table, name)
+        ungrouped = groups < 0
+        groups[ungrouped] = groups.max() + 1 + np.arange(np.count_nonzero(ungrouped))
+        return groups
+    groups = read_group_keys(table, name)
+    for span in table.spans():  # a position is as good as a hash: they will not coincide
+        np.copyto(groups[span], table.positions(span), where=groups[span] < 0)
+    return groups
+
+
+def _fingerprint(encoding: Encoding, rows: Rows) -> str:
+    """Sum each column's bits, times a random number for each row's global index, modulo 2**64."""
+    first, key = rows.shard.first, key_for("fingerprint")
+    summed = rows.labels, rows.weights, rows.groups, rows.times
+    columns = [values.view(np.uint64) for values in summed if values is not None]
+    sums = np.zeros(len(columns) + rows.x.shape[1], np.uint64)
+    for span, x in blocks(rows.x):
+        odd = mix(key, np.arange(first + span.start, first + span.stop, dtype=np.uint64)) | 1
+        sums[: len(columns)] += np.array([mix(key, bits[span]) @ odd for bits in columns])
+        if isinstance(x, SparseRows):
+            terms = mix(odd[x.rows_of_entries()], x.values.view(np.uint32).astype(np.uint64))
+            np.add.at(sums[len(columns) :], x.columns, terms)
+        else:
+            sums[len(columns) :] += np.einsum("ij,i", x.view(np.uint32), odd)
+    rows.workers.add_up(sums.view(np.int64))
+    digest = hashlib.sha256(sums.tobytes())
+    for names in (encoding.label.classes, *(col.categories for col in encoding.schema.columns)):
+        digest.update(ascii(names).encode())
+    return digest.hexdigest()[:16]
