@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -31,14 +30,14 @@ TrainedByName = Mapping[str, TrainedColumn] | None
 
 def read_table(source: Source, text: Iterable[str] = (), trained: TrainedByName = None) -> Table:
     """Return every row. The columns in `text` keep their spelling, even if they are numbers."""
-    return _Loader(source, text, trained, Workers(), in_memory=True).table()
+    return _Loader(source, text, trained, None).table()
 
 
 def read_share(
     source: Source, text: Iterable[str] = (), trained: TrainedByName = None
 ) -> ShardedTable:
     """Return all the rows of a small table, or this worker's of a large one. It is collective."""
-    loader = _Loader(source, text, trained, current(), in_memory=False)
+    loader = _Loader(source, text, trained, current())
     return loader.table() if _is_small(loader.n_rows, loader.n_cells) else loader.spilled()
 
 
@@ -85,16 +84,13 @@ class _WorkerReport(NamedTuple):
 
 
 class _Loader:
+    """Reads a source among workers. With none, it reads all the rows into memory."""
+
     def __init__(
-        self,
-        source: Source,
-        text: Iterable[str],
-        trained: TrainedByName,
-        workers: Workers,
-        in_memory: bool,
+        self, source: Source, text: Iterable[str], trained: TrainedByName, workers: Workers | None
     ) -> None:
+        self._in_memory, workers = workers is None or source.sizes is None, workers or Workers()
         self._source, self._workers, self._trained = source, workers, trained or {}
-        self._in_memory = in_memory or source.sizes is None
         self._batches: list[StoredBatch] = []
         _agree_on_source(source, workers)
         self._text = {source.find(name) for name in text}
@@ -185,10 +181,6 @@ class _Loader:
 def _type_of(name: str, reports: list[_WorkerReport]) -> Any:
     types = [pair for report in reports for pair in report.types[name].items()]
     with_values = {kind for kind, has_values in types if has_values}
-    if len(with_values) > 1 and all(map(pa.types.is_temporal, with_values)):
-        with suppress(pa.ArrowException):  # the finest of their units
-            schemas = [pa.schema([("", kind)]) for kind in with_values]
-            return pa.unify_schemas(schemas, promote_options="permissive")[0].type
     return common_type(with_values or {types[0][0] if types else pa.large_string()})
 
 

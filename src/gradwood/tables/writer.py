@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
-from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
@@ -14,16 +13,8 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath, atomic_writer, errors_naming
-from gradwood.tables.values.arrow import (
-    TICKS_PER_SECOND,
-    Arrow,
-    RawColumn,
-    as_text,
-    combined,
-    is_text,
-    standard,
-    texts,
-)
+from gradwood.tables.values import arrow
+from gradwood.tables.values.arrow import Arrow, texts
 from gradwood.tables.values.wording import counted, quoted
 
 _TERM = r"(?:[\d.]*\d|[A-Za-z]{1,3}\d{1,7})"  # a number or a cell's address
@@ -47,7 +38,7 @@ _PARQUET = (".parquet", ".pq")
 
 
 class ResultWriter:
-    """Writes to a file, which appears only once complete, or with no path to standard output.
+    """Writes to a file, which appears only once complete, or with no path to arrow.standard output.
 
     The suffix chooses the format: .parquet, or else CSV (.tsv for tabs, and .gz to compress).
     """
@@ -79,14 +70,9 @@ class ResultWriter:
                 self._stream = self._stack.enter_context(packed)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *error: Any) -> None:
         with errors_naming(self._path or "standard output"):
-            self._stack.__exit__(kind, error, traceback)
+            self._stack.__exit__(*error)
 
     @property
     def notes(self) -> list[str]:
@@ -100,10 +86,12 @@ class ResultWriter:
     def write(self, columns: Mapping[str, Any]) -> None:
         """Add a batch of NumPy or Arrow arrays, under the same names each time."""
         arrays = [
-            standard(values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values))
+            arrow.standard(
+                values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+            )
             for values in columns.values()
         ]
-        with errors_naming(self._path or "standard output"):
+        with errors_naming(self._path or "arrow.standard output"):
             if self._name.endswith(_PARQUET):
                 self._write_parquet(pa.table(arrays, names=list(columns)))
                 return
@@ -147,16 +135,16 @@ class ResultWriter:
             sys.stdout.write(content.decode())
 
     def _fields(self, values: Arrow) -> Arrow:
-        values = combined(values)
+        values = arrow.combined(values)
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
-        if RawColumn(values).form == "nested":
+        if arrow.RawColumn(values).form == "nested":
             values = texts([None if cell is None else str(cell) for cell in values.to_pylist()])
         if pa.types.is_duration(values.type):
             return _duration_texts(values)
         if pa.types.is_float64(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 1e10:
-            return as_text(values)  # a long id keeps its digits
-        if not is_text(values.type):
+            return arrow.as_text(values)  # a long id keeps its digits
+        if not arrow.is_text(values.type):
             return values.cast(pa.large_string())
         encoded = pc.dictionary_encode(values.cast(pa.large_string()), null_encoding="encode")
         text = encoded.dictionary
@@ -179,7 +167,7 @@ class ResultWriter:
 def _duration_texts(values: Arrow) -> Arrow:
     """Return durations as pandas writes them, such as "0 days 00:01:30"."""
     ticks = pc.fill_null(values.cast(pa.int64()), 0).to_numpy()
-    per_second = TICKS_PER_SECOND[values.type.unit]
+    per_second = arrow.TICKS_PER_SECOND[values.type.unit]
     days, rest = np.divmod(ticks, 86_400 * per_second)
     clock = pa.array(rest * (10**9 // per_second), pa.time64("ns")).cast(pa.string())
     clock = pc.replace_substring_regex(clock, r"\.0+$|000$", "")

@@ -367,4 +367,4 @@ def test_bounds_among_measurements_are_their_numbers(tmp_path):
     ],
 )
 def test_only_what_can_be_a_zone_is_an_offset(text, hours):
-    assert_array_equal(dates.parse(pa.array([text]), ("dmy",))[0], [hours * 3600])
+    assert_array_equal(dates.parse(pa.array([text]), ("dmy",)).seconds["dmy"], [hours * 3600])

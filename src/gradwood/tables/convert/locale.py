@@ -89,7 +89,7 @@ def may_hold_dates(scan: ColumnScan) -> bool:
     head = scan.distinct(dates.PROBE)
     if not matches(head, _DATE_LIKE).any():
         return False
-    return any(not np.isnan(values).all() for values in dates.parse(head, DATE_ORDERS))
+    return any(not np.isnan(values).all() for values in dates.parse(head).seconds.values())
 
 
 def may_count_days(name: str, low: float, high: float) -> bool:
@@ -106,7 +106,7 @@ def are_bare_digits(scan: ColumnScan) -> bool:
         text = cells.text.drop_null()
         if not matches(text, r"^\d{8}$").all():
             return True
-        return bool(np.isnan(dates.parse(text, ("ymd",))[0]).any())
+        return bool(np.isnan(dates.parse(text, ("ymd",)).seconds["ymd"]).any())
 
     if not words_in(scan.name) & _DATE_WORDS:
         return False

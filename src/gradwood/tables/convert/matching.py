@@ -6,18 +6,8 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.convert import precision
-from gradwood.tables.values import numbers
-from gradwood.tables.values.arrow import (
-    Arrow,
-    RawColumn,
-    caseless,
-    is_text,
-    loose_keys,
-    matches,
-    positions_in,
-    repeated,
-    texts,
-)
+from gradwood.tables.values import arrow, numbers
+from gradwood.tables.values.arrow import Arrow, RawColumn, matches, texts
 
 _PLAIN = r"^-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[-+]?\d+)?$"
 
@@ -30,10 +20,10 @@ def codes_of(cells: RawColumn, known: Arrow, is_version_1: bool = False) -> Arra
     as NA is missing unless it is a known category.
     """
     keys, distinct = cells.keys, cells.distinct
-    codes = positions_in(keys if is_version_1 else distinct.with_null_spellings(keys), known)
+    codes = arrow.positions_in(keys if is_version_1 else distinct.with_null_spellings(keys), known)
     if not (unknown := np.isnan(codes) & distinct.present()).any():
         return codes
-    keys, are_texts = keys.filter(unknown), is_text(cells.stored_type)
+    keys, are_texts = keys.filter(unknown), arrow.is_text(cells.stored_type)
     if are_texts:
         nearest = _find_words(_respelled(keys, known), known)
     else:
@@ -47,8 +37,8 @@ def codes_of(cells: RawColumn, known: Arrow, is_version_1: bool = False) -> Arra
 
 
 def _find_words(keys: Arrow, known: Arrow) -> Array:
-    near = pc.if_else(pc.is_in(caseless(known), caseless(keys)), known, None)
-    return _unique_positions(loose_keys(keys), loose_keys(near))
+    near = pc.if_else(pc.is_in(arrow.caseless(known), arrow.caseless(keys)), known, None)
+    return _unique_positions(arrow.loose_keys(keys), arrow.loose_keys(near))
 
 
 def _machine_written(keys: Arrow) -> Arrow:
@@ -62,7 +52,7 @@ def _narrowed(keys: Arrow) -> Arrow:
 
 
 def _unique_positions(values: Arrow, candidates: Arrow) -> Array:
-    return positions_in(values, pc.if_else(repeated(candidates), None, candidates))
+    return arrow.positions_in(values, pc.if_else(arrow.repeated(candidates), None, candidates))
 
 
 def _respelled(keys: Arrow, known: Arrow) -> Arrow:

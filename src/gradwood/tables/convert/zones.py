@@ -19,7 +19,7 @@ _HOUR = 3600
 def find_zone(scan: ColumnScan) -> str:
     """Return the name of a column's zone, its offset such as -07:00, LOCAL, or "" for none."""
     if scan.form == "time":
-        return _name_of(_stored_zone(scan.cells))
+        return _stored_zone(scan.cells)
     offsets = np.unique(np.concatenate(scan.over(dates.offsets_of)(np.unique)))
     offsets = offsets[~np.isnan(offsets)]
     if not len(offsets) or 0 in offsets:
@@ -40,7 +40,7 @@ def stored_clock(cells: RawColumn, zone: str) -> Array:
     seconds, stored = cells.stored_numbers(), _stored_zone(cells)
     if not stored:
         return seconds
-    keeps_clock = zone in ("", LOCAL) or (is_local(zone) and _name_of(stored) != "UTC")
+    keeps_clock = zone in ("", LOCAL) or (is_local(zone) and stored != "UTC")
     return _in_zone(seconds, stored if keeps_clock else zone)
 
 
@@ -57,21 +57,18 @@ def written_clock(cells: RawColumn, seconds: Array, zone: str) -> Array:
 
 def are_in_utc(cells: RawColumn) -> bool:
     if cells.form == "time":
-        return _name_of(_stored_zone(cells)) == "UTC"
+        return _stored_zone(cells) == "UTC"
     offsets = dates.offsets_of(cells)
     return bool((offsets == 0).any() and not (np.abs(offsets) > 0).any())
 
 
 def _stored_zone(cells: RawColumn) -> str:
-    return getattr(cells.stored_type, "tz", None) or ""
-
-
-def _name_of(zone: str) -> str:
+    zone = getattr(cells.stored_type, "tz", None) or ""
     return "UTC" if re.fullmatch(r"[+-]00:?00|(?:Etc/)?UTC", zone) else zone
 
 
 def _in_zone(seconds: Array, zone: str) -> Array:
-    if _name_of(zone) == "UTC":  # which needs no database of zones
+    if zone == "UTC":  # which needs no database of zones
         return seconds
     if offset := re.fullmatch(r"([+-])(\d\d):?(\d\d)", zone):
         return seconds + int(f"{offset[1]}1") * (_HOUR * int(offset[2]) + 60 * int(offset[3]))

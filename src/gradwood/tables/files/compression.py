@@ -24,14 +24,7 @@ _SIGNATURES = {
     "lz4": rb"\x04\x22\x4d\x18",
     "zip": rb"PK(?:\x03\x04|\x05\x06)",
 }
-_DECOMPRESSION_ERRORS = (
-    EOFError,
-    OSError,
-    zlib.error,
-    lzma.LZMAError,
-    zipfile.BadZipFile,
-    pa.ArrowException,
-)
+_DAMAGE = EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException
 _WORKBOOK_MEMBER = re.compile(r"xl[/\\]workbook\.(?:xml|bin)|content\.xml", re.IGNORECASE)
 _JUNK_FILE = re.compile(r"(?:^|/)(?:__MACOSX/|\.[^./]|Thumbs\.db$|desktop\.ini$)|/$")
 _DOCUMENT = re.compile(r"(?:^|/)(?:read_?me|licen[cs]e)[^/]*$|\.(?:md|pdf|names)$", re.IGNORECASE)
@@ -54,7 +47,7 @@ def check_expansion(name: str, stored: int, expanded: float, fix: str) -> None:
 def reporting_damage(name: str) -> Iterator[None]:
     try:
         yield
-    except _DECOMPRESSION_ERRORS as error:
+    except _DAMAGE as error:
         raise GradwoodError(f"{name} is cut off or damaged ({error}). Copy it again.") from error
     except RuntimeError as error:  # how zipfile refuses a password or an unknown method
         raise GradwoodError(
@@ -97,8 +90,6 @@ def unpack(
 def _decompressor(stored: IO[bytes], compression: str, member: str) -> Any:
     if compression == "zip":
         return zipfile.ZipFile(stored).open(member)
-    if compression == "gzip":
-        return gzip.open(stored)
-    if compression == "xz":
-        return lzma.open(stored)
+    if compression in ("gzip", "xz"):
+        return gzip.open(stored) if compression == "gzip" else lzma.open(stored)
     return pa.CompressedInputStream(stored, compression)

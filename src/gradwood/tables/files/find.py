@@ -50,10 +50,10 @@ def find_files(paths: Sequence[StrPath]) -> list[InputFile]:
 def files_named(given: StrPath) -> list[str]:
     """Return the files that a name, a glob or a data set's folder stands for, in order."""
     path = os.path.expanduser(given)
+    if os.path.isdir(path):
+        return _natural_sort(_parts_in(path))
     if os.path.exists(path):
-        return (
-            _natural_sort(_parts_in(path)) if os.path.isdir(path) else [path] * os.path.isfile(path)
-        )
+        return [path] * os.path.isfile(path)
     files = set()
     for match in glob.glob(path, recursive=True):
         if os.path.isdir(match) and is_partition(Path(match).name):

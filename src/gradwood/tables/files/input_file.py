@@ -46,7 +46,12 @@ class InputFile:
     @classmethod
     def copied(cls, blocks: Iterable[bytes], name: str) -> "InputFile":
         """Return a temporary file of these bytes."""
-        return cls.at(TemporaryFile.of(blocks, f"a copy of {name}"), name)
+        copy = TemporaryFile(f"a copy of {name}")
+        for block in blocks:
+            with copy.opened() as file:
+                file.write(block)
+                file.flush()
+        return cls.at(copy, name)
 
     def decoded(self, encoding: str | None) -> "InputFile":
         """Return this file, to be read in an encoding."""
@@ -64,12 +69,9 @@ class InputFile:
             try:
                 yield from blocks
             except UnicodeError as error:
-                raise GradwoodError(
-                    f"{self.name} is not {self.encoding} text ({getattr(error, 'reason', error)}). "
-                    "Check ",
-                    Option("encoding", self.encoding),
-                    ".",
-                ) from error
+                problem = f"is not {self.encoding} text ({getattr(error, 'reason', error)})"
+                option = Option("encoding", self.encoding)
+                raise GradwoodError(f"{self.name} {problem}. Check ", option, ".") from error
         self.verified = True
 
     def open(self) -> IO[bytes]:

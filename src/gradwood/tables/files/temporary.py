@@ -4,7 +4,7 @@ import io
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -23,15 +23,6 @@ class TemporaryFile:
         self._contents, self._folder = contents, os.fspath(scratch.folder())
         self._on_worker = f" on worker {current().rank}" if current().size > 1 else ""
         self._file: Any = None
-
-    @classmethod
-    def of(cls, blocks: Iterable[bytes], contents: str) -> "TemporaryFile":
-        copy = cls(contents)
-        for block in blocks:
-            with copy.opened() as file:
-                file.write(block)
-                file.flush()
-        return copy
 
     @contextmanager
     def opened(self) -> Iterator[Any]:

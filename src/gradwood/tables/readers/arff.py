@@ -8,11 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import InputFile
-from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
+from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow, texts
 from gradwood.tables.values.names import clean_names
-from gradwood.tables.values.options import ReadOptions
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNORECASE)
@@ -20,12 +18,10 @@ _VALUE = re.compile(rf"((?:{_QUOTED}|[^,])*),")
 _NUMERIC = ("numeric", "real", "integer")
 
 
-class ArffFile(PartReader):
+class ArffReader(FileReader):
     options_used = ("encoding",)
 
-    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
-        super().__init__(file.name)
-        self._file = file
+    def _open(self) -> None:
         declared = []
         for number, line in self._lines():
             if attribute := _ATTRIBUTE.match(line):

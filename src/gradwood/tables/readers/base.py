@@ -7,7 +7,9 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from gradwood.matrix.sparse import SparseRows
+from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.values.arrow import Arrow
+from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import Advice
 
 SAMPLE_ROWS = 1000
@@ -51,6 +53,12 @@ class TrainedColumn:
 Trained = Mapping[int, TrainedColumn]  # by position in the file; empty in training
 
 
+class RowBatch(NamedTuple):
+    columns: list[Arrow]  # in the request's order
+    n_rows: int
+    sparse: SparseRows | None = None
+
+
 @dataclass(frozen=True)
 class ReadRequest:
     """The columns to read, by position.
@@ -66,17 +74,10 @@ class ReadRequest:
     trained: Trained = field(default_factory=dict)
     span: Span = ALL_ROWS
 
-
-class RowBatch(NamedTuple):
-    columns: list[Arrow]  # in the request's order
-    n_rows: int
-    sparse: SparseRows | None = None
-
-
-def in_batches(columns: list[Arrow], n_rows: int, batch_rows: int) -> Iterator[RowBatch]:
-    for start in range(0, n_rows, batch_rows):
-        size = min(batch_rows, n_rows - start)
-        yield RowBatch([values.slice(start, size) for values in columns], size)
+    def batches_of(self, columns: list[Arrow], n_rows: int) -> Iterator[RowBatch]:
+        for start in range(0, n_rows, self.batch_rows):
+            size = min(self.batch_rows, n_rows - start)
+            yield RowBatch([values.slice(start, size) for values in columns], size)
 
 
 class PartReader(ABC):
@@ -117,3 +118,14 @@ class PartReader(ABC):
         request = ReadRequest(tuple(range(len(self.names))), batch_rows=SAMPLE_ROWS)
         first = next(self.batches(request), RowBatch([], 0))
         return [values[:SAMPLE_ROWS] for values in first.columns]
+
+
+class FileReader(PartReader):
+    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
+        super().__init__(file.name)
+        self._file, self._options, self._threads = file, options, threads
+        self._open()
+
+    @abstractmethod
+    def _open(self) -> None:
+        """Set `names`, and find whatever else `batches` needs."""

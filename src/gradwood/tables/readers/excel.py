@@ -9,20 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables.files.input_file import InputFile
-from gradwood.tables.readers.base import SAMPLE_ROWS, PartReader, ReadRequest, RowBatch, in_batches
-from gradwood.tables.readers.layout import header
-from gradwood.tables.readers.layout.footer import (
-    MAX_FOOTER_ROWS,
-    footer_note,
-    footer_start,
-    may_be_footer,
-)
+from gradwood.tables.readers.base import SAMPLE_ROWS, FileReader, ReadRequest, RowBatch
+from gradwood.tables.readers.layout import footer, header
 from gradwood.tables.readers.layout.numeric_header import HeaderVerdict, header_notes, judge_header
 from gradwood.tables.readers.workbook import SheetGrid, read_grid
 from gradwood.tables.values.arrow import MISSING, Arrow, texts
 from gradwood.tables.values.names import clean_names
-from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import listed
 
 _ARROW_TYPES = (
@@ -35,16 +27,16 @@ _ARROW_TYPES = (
 )
 
 
-class Sheet(PartReader):
+class SheetReader(FileReader):
     """Rows are referred to by their positions in the grid."""
 
     typed = False  # spreadsheets often hold numbers as text
     options_used = ("header", "skip_rows", "sheet")
 
-    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
-        self._grid = grid = read_grid(file, options.sheet)
-        super().__init__(f"sheet {grid.title!r} of {file.name}")
-        self.named, self._decimal = options.header, options.decimal
+    def _open(self) -> None:
+        options = self._options
+        self._grid = grid = read_grid(self._file, options.sheet)
+        self.name, self.named = f"sheet {grid.title!r} of {self.name}", options.header
         if grid.others:
             self.advice = " ", Option("sheet"), f" chooses another of {listed(grid.others)}."
             self.note(f"Read {self.name}; --sheet chooses another of {listed(grid.others)}.")
@@ -96,21 +88,25 @@ class Sheet(PartReader):
         self._data = rows = self._without_footer(rows, request)
         # Only now, or a title or footnote that is merged across the table would look like a row.
         columns = [self._column(at, rows, across=True) for at in request.columns]
-        return in_batches(columns, len(rows), request.batch_rows)
+        return request.batches_of(columns, len(rows))
 
     def _without_footer(self, rows: list[int], request: ReadRequest) -> list[int]:
         filled = [at for at in rows if any(map(_is_filled, self._grid.rows[at]))]
-        ends = reversed(filled[-MAX_FOOTER_ROWS:])
-        last = list(takewhile(lambda at: may_be_footer(self._texts(at), self._sample), ends))[::-1]
+        ends = reversed(filled[-footer.MAX_ROWS :])
+        last = list(
+            takewhile(lambda at: footer.may_be_footer(self._texts(at), self._sample), ends)
+        )[::-1]
 
         def above(start: int, columns: list[int]) -> Iterator[list[Arrow]]:
             earlier = [self._grid.rows[at] for at in rows if at < last[start]]
             yield [_as_texts([row[self._used[i]] for row in earlier], None) for i in columns]
 
-        start = footer_start(list(map(self._texts, last)), self._sample, request.trained, above)
+        start = footer.find_start(
+            list(map(self._texts, last)), self._sample, request.trained, above
+        )
         if start == len(last):
             return rows
-        self.note(footer_note(len(last) - start, self._place(last[start])))
+        self.note(footer.note(len(last) - start, self._place(last[start])))
         end = max((at for at in filled if at < last[start]), default=-1)  # skip blank rows too
         return [at for at in rows if at <= end]
 
@@ -120,7 +116,7 @@ class Sheet(PartReader):
         for down, along in grid.merged if across else ():
             if index in along:
                 cells.update((row, grid.rows[row][along[0]]) for row in down if row in cells)
-        return _column(list(cells.values()), self._decimal)
+        return _column(list(cells.values()), self._options.decimal)
 
     def _texts(self, at: int) -> list[str]:
         return [_text(self._grid.rows[at][index]) for index in self._used]

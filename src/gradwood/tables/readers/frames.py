@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch, in_batches
+from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow, standard, texts
 from gradwood.tables.values.names import clean_names
 
@@ -29,9 +29,7 @@ class FrameReader(PartReader):
         (self._n_rows,) = lengths
 
     def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
-        return in_batches(
-            list(map(self._column, request.columns)), self._n_rows, request.batch_rows
-        )
+        return request.batches_of(list(map(self._column, request.columns)), self._n_rows)
 
     def _column(self, at: int) -> Arrow:
         try:

@@ -8,12 +8,10 @@ from dataclasses import replace
 from itertools import islice
 
 from gradwood.runtime.errors import GradwoodError
-from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers import duckdb
-from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
+from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow
 from gradwood.tables.values.names import clean_names
-from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import listed
 
 # Anything else is read as text: DuckDB would take ambiguous dates as day first.
@@ -21,16 +19,15 @@ _NATIVE_TYPES = ("BIGINT", "UBIGINT", "DOUBLE", "BOOLEAN")
 _SHAPE = " JSON needs one object for each row, one per line or in one array."
 
 
-class JsonFile(PartReader):
+class JsonReader(FileReader):
     options_used = ("encoding",)
     advice = (_SHAPE,)
 
-    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
-        super().__init__(file.name)
-        head = file.head(1 << 16)
+    def _open(self) -> None:
+        head = self._file.head(1 << 16)
         if head.startswith(codecs.BOM_UTF8):  # which DuckDB refuses in JSON
-            file = replace(file.materialized() if file.encoding else file, encoding="utf-8-sig")
-        self._file, self._threads = file, threads
+            file = self._file.materialized() if self._file.encoding else self._file
+            self._file = replace(file, encoding="utf-8-sig")
         self._in_array = bool(re.match(rb'\s*\[\s*\{\s*["}]', head.removeprefix(codecs.BOM_UTF8)))
         # Every row is looked at, since a key or a fraction may first appear anywhere.
         (described,) = self._read(
@@ -73,9 +70,7 @@ class JsonFile(PartReader):
         return [at for at, test in zip(columns, results.columns, strict=True) if test[0].as_py()]
 
     def _columns(self, types: list[str]) -> str:
-        pairs = (
-            f"{duckdb.literal(k)}: '{kind}'" for k, kind in zip(self._keys, types, strict=True)
-        )
+        pairs = map("{}: '{}'".format, map(duckdb.literal, self._keys), types)
         return f"records = true, columns = {{{', '.join(pairs)}}}"
 
     def _read(

@@ -16,9 +16,8 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.tables.files.input_file import InputFile
-from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
+from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow, flags, floats, matches
-from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import quoted
 
 _BLOCK = 1 << 22  # bytes parsed at a time
@@ -66,7 +65,7 @@ def looks_like_libsvm(head: bytes) -> bool:
     return bool(with_features and start.match(with_features[0]))
 
 
-class LibSvmFile(PartReader):
+class LibSvmReader(FileReader):
     """The columns are `label`, and `qid` if the first line has one.
 
     A file for scoring may have no labels, so a leading `3:1` is a feature here, not a weight.
@@ -77,10 +76,8 @@ class LibSvmFile(PartReader):
     sparse = True
     options_used = ("encoding", "header")
 
-    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
-        super().__init__(file.name)
-        self._file = file
-        first = next(_blocks(file, size=1 << 12))
+    def _open(self) -> None:
+        first = next(_blocks(self._file, size=1 << 12))
         self.names = ["label", "qid"] if first.queries[0] >= 0 else ["label"]
 
     def where(self, row: int) -> str:
@@ -88,12 +85,8 @@ class LibSvmFile(PartReader):
 
     def batches(self, request: ReadRequest) -> Iterator[RowBatch]:
         for block in _blocks(self._file):
-            columns = {
-                "label": pa.array(block.labels),
-                "qid": pa.array(block.queries, mask=block.queries < 0),
-            }
-            chosen = [columns[self.names[at]] for at in request.columns]
-            yield RowBatch(chosen, len(block.labels), block.cells)
+            columns = pa.array(block.labels), pa.array(block.queries, mask=block.queries < 0)
+            yield RowBatch([columns[at] for at in request.columns], len(block.labels), block.cells)
 
 
 class _Block(NamedTuple):

@@ -10,34 +10,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError, Option, import_extra
-from gradwood.tables.files.input_file import InputFile
-from gradwood.tables.readers.base import (
-    PartReader,
-    ReadRequest,
-    RowBatch,
-    TrainedColumn,
-    in_batches,
-)
+from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch, TrainedColumn
 from gradwood.tables.values.arrow import Arrow, as_text, is_text, standard, texts
 from gradwood.tables.values.names import clean_names
-from gradwood.tables.values.options import ReadOptions
 
 _STATA_PERIOD = re.compile(r"%-?t([wmqh])")
 _STATA_DATE, _STATA_TIME = re.compile(r"%-?t?d"), re.compile(r"%-?t[cC]")
 
 
-class StatFile(PartReader):
+class StatReader(FileReader):
     options_used = ("encoding",)
 
-    def __init__(
-        self, format: str, function: str, file: InputFile, options: ReadOptions, threads: int
-    ) -> None:
+    def __init__(self, format: str, function: str, *arguments: Any) -> None:
         """`function` is the name of pyreadstat's reader for the format."""
-        super().__init__(file.name)
-        self._file, self._format, self._function = file, format, function
+        self._format, self._function = format, function
+        super().__init__(*arguments)
+
+    def _open(self) -> None:
         self._settings: dict[str, Any] = {"output_format": "dict"}
-        if options.encoding is not None and format != "SPSS portable":
-            self._settings["encoding"] = codecs.lookup(options.encoding).name
+        if (encoding := self._options.encoding) is not None and self._format != "SPSS portable":
+            self._settings["encoding"] = codecs.lookup(encoding).name
         _, self._metadata = self._read(metadataonly=True)
         self._fields = self._metadata.column_names
         self.names = clean_names(self._fields, self.name)
@@ -53,22 +45,18 @@ class StatFile(PartReader):
             self._column(self._fields[at], cells.pop(self._fields[at]), request.trained.get(at))
             for at in request.columns
         ]
-        return in_batches(columns, n_rows, request.batch_rows)
+        return request.batches_of(columns, n_rows)
 
     def _read(self, **settings: Any) -> tuple[dict[str, list[Any]], Any]:
         pyreadstat = import_extra("pyreadstat", "stat", f"The {self._format} file {self.name}")
+        refusals = pyreadstat.ReadstatError, pyreadstat.PyreadstatError
         file = self._file.materialized()
         try:
             if self._format == "SAS transport" and file.size % 80:  # it has no count of its rows
                 raise pyreadstat.ReadstatError("its last record is incomplete")
             with file.open() as stream:
                 return getattr(pyreadstat, self._function)(stream, **self._settings, **settings)
-        except (
-            pyreadstat.ReadstatError,
-            pyreadstat.PyreadstatError,
-            OverflowError,
-            UnicodeError,
-        ) as error:
+        except (*refusals, OverflowError, UnicodeError) as error:
             raise GradwoodError(
                 f"{self.name} cannot be read as a {self._format} file ({error}). If it is cut "
                 "off, copy it again; if its text is not UTF-8, give ",

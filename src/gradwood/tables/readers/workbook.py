@@ -21,9 +21,7 @@ MAX_SPANNED_CELLS, MAX_SPANNED_PER_FILLED = 5_000_000, 100
 _ROW = re.compile(rb'<row r="(\d{1,9})"')
 _CELL = rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})(\d{1,9})"'
 _FILLED = re.compile(_CELL + rb"[^>]*(?<!/)>\s*<(?:\w+:)?[vif]")
-_EMPTY_TEXT = re.compile(
-    _CELL + rb'[^>]*t="inlineStr"\s*(?:/>|></)'
-)  # how pandas writes a missing value
+_EMPTY_TEXT = re.compile(_CELL + rb'[^>]*t="inlineStr"\s*(?:/>|></)')  # pandas' missing value
 _SHARED = re.compile(rb't="s"[^>]*>\s*<(?:\w+:)?v>(\d{1,9})')
 _FIX = "save it as CSV"
 
@@ -57,18 +55,14 @@ def read_grid(file: InputFile, wanted: str | int | None) -> SheetGrid:
                 return book.get_sheet_by_name(title, load_merged_cells=False), [], blank_rows
             return sheet, sheet.merged_cell_ranges, blank_rows
 
+        def has_cells(title: str) -> bool:
+            if archive and title in archive.sheets:
+                return archive.has_cells(title)
+            return book.get_sheet_by_name(title, load_merged_cells=False).start is not None
+
         tables = (x for x in map(load, titles) if min(x[0].height, x[0].width) > 1 or wanted)
         sheet, merges, blank_rows = next(tables, None) or load((titles or book.sheet_names)[0])
-        others = [
-            title
-            for title in titles
-            if title != sheet.name
-            and (
-                archive.has_cells(title)
-                if archive and title in archive.sheets
-                else book.get_sheet_by_name(title, load_merged_cells=False).start is not None
-            )
-        ]
+        others = [title for title in titles if title != sheet.name and has_cells(title)]
         if (area := sheet.height * sheet.width) > MAX_SPANNED_CELLS:
             filled = sum(len(row) - row.count("") for row in sheet.iter_rows())
             _check_span(f"Sheet {sheet.name!r} of {file.name}", area, filled, sheet.end[0] + 1)

@@ -30,6 +30,7 @@ CellMask = Callable[[RawColumn], Array]
 CellValues = Callable[[RawColumn], Arrow]
 #: Returns a float64 for each row of a piece.
 RowValues = Callable[[RawColumn], Array]
+Transform = Callable[[RawColumn], RawColumn]
 
 _MIN_STEP = 2**16
 _SKETCH_SLOTS = 2**22
@@ -63,10 +64,7 @@ class ColumnScan:
     """One column, with `transform` applied to each piece. Each reduction is a collective call."""
 
     def __init__(
-        self,
-        table: ShardedTable,
-        name: str,
-        transform: Callable[[RawColumn], RawColumn] = lambda cells: cells,
+        self, table: ShardedTable, name: str, transform: Transform = lambda cells: cells
     ) -> None:
         self.table, self.name, self.source, self._transform = table, name, table.source, transform
         #: The column of a table in memory. Of a spilled table, an empty one of the same type.
@@ -194,10 +192,7 @@ class ColumnScan:
         return self._transform(piece.cells(self.name))
 
     def _fold(
-        self,
-        job: Callable[[Table], T],
-        merge: Callable[[T, T], T],
-        is_final: Callable[[T], bool],
+        self, job: Callable[[Table], T], merge: Callable[[T, T], T], is_final: Callable[[T], bool]
     ) -> T:
         def local() -> list[T]:
             so_far: list[T] = []  # stays empty on a worker that has no rows

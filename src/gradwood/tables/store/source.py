@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from gradwood.tables.store.table import Table
 
 C = TypeVar("C", bound=TrainedColumn, covariant=True)
+PartOpener = Callable[[int], PartReader]
 
 _REPEATABLE = ("--drop", "--categorical", "--keep")
 _FORMAT_FLAGS = {  # for notes, which models store
@@ -59,17 +60,10 @@ class PartSummary(NamedTuple):
 
 
 class Source:
-    """Made by `open_source`. Several files are read one after another, matched by column name.
-
-    files  none for a frame
-    """
+    """Made by `open_source`. Its parts are a frame, or files whose columns are matched by name."""
 
     def __init__(
-        self,
-        name: str,
-        open_part: Callable[[int], PartReader],
-        files: list[InputFile],
-        options: ReadOptions,
+        self, name: str, open_part: PartOpener, files: list[InputFile], options: ReadOptions
     ) -> None:
         first = open_part(0)
         self.name, self.options, self.sparse = name or first.name, options, first.sparse
@@ -287,7 +281,8 @@ class Source:
 
     def _advice(self, name: str, taken: Iterable[str] = ()) -> Advice:
         if len(self.names) > 1 and fold(name) == fold(" ".join(self.names)):
-            return " Its lines were divided at spaces: ", Option("delimiter", ","), " stops that."
+            comma = Option("delimiter", ",")
+            return " Its lines were divided at spaces: ", comma, " keeps them whole."
         if nearest := suggest(name, sorted(set(self.names) - set(taken))):
             return (nearest,)
         misread = () if len(set(self.names) & set(taken)) > 1 else self._parts[0].advice

@@ -70,10 +70,8 @@ class SpilledTable(ShardedTable):
         start, size = 0, 0
         for stop, batch in enumerate(self._batches, 1):
             size += batch.sizes[name]
-            is_full = (
-                size >= _PIECE_BYTES or self._bounds[stop] - self._bounds[start] >= _PIECE_ROWS
-            )
-            if not (is_full or stop == len(self._batches)):
+            n_rows = self._bounds[stop] - self._bounds[start]
+            if size < _PIECE_BYTES and n_rows < _PIECE_ROWS and stop < len(self._batches):
                 continue
             if len(rows := self._positions(start, stop)):
                 read = partial(self._values, name, start, stop)

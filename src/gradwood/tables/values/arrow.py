@@ -4,6 +4,7 @@ Text is interpreted once for each distinct value, by Arrow's kernels, and never 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -154,10 +155,10 @@ def common_type(types: set[Any]) -> Any:
     """Return one type for a column whose batches differ in type, as those of several files may."""
     if len(types) == 1:
         return next(iter(types))
-    if all(map(pa.types.is_duration, types)):
-        return max(types, key=lambda kind: TICKS_PER_SECOND[kind.unit])
-    if all(map(pa.types.is_timestamp, types)) and len({kind.tz for kind in types}) == 1:
-        return pa.timestamp("us", next(iter(types)).tz)
+    if all(map(pa.types.is_temporal, types)):
+        with suppress(pa.ArrowException):  # the finest of their units
+            schemas = [pa.schema([("", kind)]) for kind in types]
+            return pa.unify_schemas(schemas, promote_options="permissive")[0].type
     if all(_form(kind) == "number" for kind in types):
         return pa.int64() if all(map(pa.types.is_signed_integer, types)) else pa.float64()
     declared = [kind for kind in types if pa.types.is_dictionary(kind)]

@@ -57,28 +57,23 @@ PROBE = 60
 class Timestamps(NamedTuple):
     """Texts as seconds since 1970: in UTC, or in local time if they have no offset."""
 
-    seconds: list[Array]  # for each order of day, month and year; NaN for what is no date
+    seconds: dict[str, Array]  # by the order of day, month and year; NaN for what is no date
     offsets: Array  # seconds east of UTC, or NaN
 
 
 def _timestamps(cells: RawColumn) -> Timestamps:
-    return read(pc.if_else(cells.view(no_values), None, cells.text), DATE_ORDERS)
+    return parse(pc.if_else(cells.view(no_values), None, cells.text))
 
 
 def readings_of(cells: RawColumn) -> dict[str, Array]:
-    """Return the distinct cells as instants, in each order of day, month and year."""
-    return dict(zip(DATE_ORDERS, cells.view(_timestamps).seconds, strict=True))
+    return cells.view(_timestamps).seconds
 
 
 def offsets_of(cells: RawColumn) -> Array:
     return cells.view(_timestamps).offsets
 
 
-def parse(text: Arrow, orders: tuple[str, ...]) -> list[Array]:
-    return read(text, orders).seconds
-
-
-def read(text: Arrow, orders: tuple[str, ...]) -> Timestamps:
+def parse(text: Arrow, orders: tuple[str, ...] = DATE_ORDERS) -> Timestamps:
     """Parse timestamps. A time with no date falls on 1970-01-01; a period is its start."""
     for zone in (None, "UTC"):
         try:
@@ -92,7 +87,7 @@ def read(text: Arrow, orders: tuple[str, ...]) -> Timestamps:
             ends = pc.dictionary_encode(pc.utf8_slice_codeunits(text, -6), null_encoding="encode")
             minutes = np.nan_to_num(_offset_minutes(pc.extract_regex(ends.dictionary, _OFFSET)))
             offsets = np.where(np.isnan(seconds), np.nan, 60 * minutes[ends.indices.to_numpy()])
-        return Timestamps([seconds] * len(orders), offsets)
+        return Timestamps(dict.fromkeys(orders, seconds), offsets)
 
     text = pc.ascii_lower(text)
     for pattern, replacement in _NORMALIZATIONS:
@@ -102,10 +97,10 @@ def read(text: Arrow, orders: tuple[str, ...]) -> Timestamps:
     clock = np.where(matches(text, _SPAN), np.nan, _seconds_into_day(fields, minutes))
     dates = pc.dictionary_encode(pc.struct_field(fields, "date"), null_encoding="encode")
     written, positions = dates.dictionary.to_pylist(), dates.indices.to_numpy()
-    days = (np.array([_day(date, order) for date in written], float) for order in orders)
+    days = {order: np.array([_day(date, order) for date in written], float) for order in orders}
     is_naive = (_equals(fields, "sign", "") & _equals(fields, "utc", "")) | np.isnan(clock)
     offsets = np.where(is_naive, np.nan, 60 * minutes)
-    return Timestamps([day[positions] * DAY + clock for day in days], offsets)
+    return Timestamps({order: days[order][positions] * DAY + clock for order in orders}, offsets)
 
 
 def from_day_counts(days: Array) -> Array:

@@ -67,10 +67,7 @@ def read_with(cells: RawColumn, mark: str) -> Array:
 
 def no_values(cells: RawColumn) -> Array:
     """Return which distinct cells are missing, in a column that holds numbers or dates."""
-    text = cells.text
-    return flags(
-        pc.or_(pc.is_null(text), pc.is_in(pc.ascii_lower(text), texts(MISSING_AMONG_NUMBERS)))
-    )
+    return flags(pc.is_in(pc.ascii_lower(cells.text), texts([*MISSING_AMONG_NUMBERS, None])))
 
 
 def read_both_ways(text: Arrow) -> Readings:
@@ -118,9 +115,7 @@ def parse(text: Arrow, mark: str) -> Array:
 
 
 def has_percent_signs(cells: RawColumn) -> bool:
-    if cells.form != "text" or cells.integers is not None:
-        return False
-    return bool(percent_signs(cells).any())
+    return cells.form == "text" and cells.integers is None and bool(percent_signs(cells).any())
 
 
 def percent_signs(cells: RawColumn) -> Array:

@@ -11,31 +11,26 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files.compression import check_expansion
-from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers.arrow.pandas_metadata import PandasMetadata, period_texts
-from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch
+from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch
 from gradwood.tables.values.arrow import Arrow, standard
 from gradwood.tables.values.names import clean_names
-from gradwood.tables.values.options import ReadOptions
 
 TRIAL_ROWS = 128  # decoded at a time, to measure text whose size a file does not state
 _FIX = "save it with no compression and no dictionary encoding"
 
 
-class ArrowFile(PartReader):
+class ArrowReader(FileReader):
     format = ""
 
-    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
-        super().__init__(file.name)
-        self._file, self._threads = file, threads
+    def _open(self) -> None:
         with self._opened() as stream:
             self._schema, self._n_rows = self._schema_and_rows(stream)
             self._pandas = PandasMetadata.of(self._schema, self._n_rows)
         self._fields = self._pandas.columns
         self.names = clean_names(self._fields, self.name)
-        self.index = tuple(
-            self.names[self._fields.index(field)] for field in self._pandas.named_index
-        )
+        index_names = self._pandas.index_names
+        self.index = tuple(self.names[at] for at in map(self._fields.index, index_names))
 
     @abstractmethod
     def _schema_and_rows(self, stream: Any) -> tuple[Any, int]:

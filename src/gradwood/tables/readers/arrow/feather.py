@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gradwood.tables.readers.arrow.base import (
-    ArrowFile,
-    decoded_text_bytes,
-)
+from gradwood.tables.readers.arrow.base import ArrowReader, decoded_text_bytes
 from gradwood.tables.readers.arrow.pandas_metadata import PandasMetadata
 from gradwood.tables.readers.base import ReadRequest
 from gradwood.tables.values.arrow import Arrow
@@ -17,7 +14,7 @@ from gradwood.tables.values.arrow import Arrow
 _ZSTD_MAGIC = 0xFD2FB528
 
 
-class FeatherFile(ArrowFile):
+class FeatherReader(ArrowReader):
     format = "Feather"
 
     def _schema_and_rows(self, stream: Any) -> tuple[Any, int]:

@@ -5,15 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from gradwood.tables.readers.arrow.base import (
-    TRIAL_ROWS,
-    ArrowFile,
-)
+from gradwood.tables.readers.arrow.base import TRIAL_ROWS, ArrowReader
 from gradwood.tables.readers.base import ReadRequest
 from gradwood.tables.values.arrow import Arrow
 
 
-class OrcFile(ArrowFile):
+class OrcReader(ArrowReader):
     format = "ORC"
 
     def _schema_and_rows(self, stream: Any) -> tuple[Any, int]:

@@ -17,7 +17,7 @@ _PERIOD = re.compile(rf"period\[([YAQ](?:-\w{{3}})?|W(?:-(?:{'|'.join(_WEEKDAYS)
 
 class PandasMetadata(NamedTuple):
     columns: list[str]  # with a named index, and without an unnamed one
-    named_index: list[str]
+    index_names: list[str]
     ranges: dict[str, range]  # a named index that is described rather than stored
     ordered: dict[str, bool]  # for each column of categories
     periods: dict[str, str]  # their frequencies
@@ -30,13 +30,13 @@ class PandasMetadata(NamedTuple):
         stored = schema.pandas_metadata or {}
         for index in stored.get("index_columns", []):
             if index in named:
-                metadata.named_index.append(index)
+                metadata.index_names.append(index)
             elif isinstance(index, dict) and index.get("name") not in (None, *schema.names):
                 values = range(index["start"], index["stop"], index["step"] or 1)
                 if n_rows in (None, len(values)):
                     metadata.ranges[str(index["name"])] = values
         metadata.columns.extend(metadata.ranges)
-        metadata.named_index.extend(metadata.ranges)
+        metadata.index_names.extend(metadata.ranges)
         for column in stored.get("columns", []):
             field = column.get("field_name")
             if column.get("pandas_type") == "categorical":

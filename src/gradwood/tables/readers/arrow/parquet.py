@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from gradwood.tables.readers.arrow.base import (
     TRIAL_ROWS,
-    ArrowFile,
+    ArrowReader,
     byte_lengths,
     decoded_text_bytes,
 )
@@ -19,7 +19,7 @@ from gradwood.tables.values.arrow import Arrow
 _BUFFER = 1 << 16
 
 
-class ParquetFile(ArrowFile):
+class ParquetReader(ArrowReader):
     format = "Parquet"
     divisible = True
 

@@ -42,9 +42,7 @@ def find_dialect(lines: list[str], delimiter: str | None, name: str) -> Dialect:
 
 
 def _rows(dialect: Dialect, lines: list[str], name: str) -> list[list[str]]:
-    return [
-        record.cells for record in dialect.records(lines, 0, name) if not is_empty(record.cells)
-    ]
+    return [cells for _, _, cells, _ in dialect.records(lines, 0, name) if not is_empty(cells)]
 
 
 def _score_delimiter(rows: list[list[str]], delimiter: str) -> tuple[bool, bool, float]:

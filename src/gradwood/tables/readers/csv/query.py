@@ -132,8 +132,7 @@ class CsvQuery:
 
         A stray delimiter would then shift, unseen, a row that ends in a missing value.
         """
-        for _ in self._read(set(), set(), query="SELECT count(*)"):
-            pass
+        list(self._read(set(), set(), query="SELECT count(*)"))
 
     def _data_rows(self, rows: Any) -> Any:
         """Drop rows that repeat the header, as in files that were joined."""

@@ -10,22 +10,14 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables.files.input_file import InputFile
-from gradwood.tables.readers.base import PartReader, ReadRequest, RowBatch, TrainedColumn
+from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch, TrainedColumn
 from gradwood.tables.readers.csv.query import CsvQuery, DataRows, records_of
 from gradwood.tables.readers.csv.rewrite import is_record
 from gradwood.tables.readers.csv.sniff import find_layout
-from gradwood.tables.readers.layout import header
-from gradwood.tables.readers.layout.footer import (
-    MAX_FOOTER_ROWS,
-    footer_note,
-    footer_start,
-    may_be_footer,
-)
+from gradwood.tables.readers.layout import footer, header
 from gradwood.tables.readers.layout.numeric_header import header_notes
 from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text, texts, with_nulls
 from gradwood.tables.values.numbers import are_versions
-from gradwood.tables.values.options import ReadOptions
 
 _PLAIN = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _CLEAR_DECIMAL_POINT = re.compile(r"(?![+-]?[1-9]\d{0,2}\.\d{3}$).*\.", re.ASCII)
@@ -34,17 +26,14 @@ _MAX_ROWS_COUNTED = 100_000  # to find a line's number for a note
 _OR_SKIP_ROWS = " or ", Option("skip_rows"), "."
 
 
-class CsvFile(PartReader):
+class CsvReader(FileReader):
     typed = False
     guesses_types = True
     options_used = ("encoding", "delimiter", "header", "skip_rows")
 
-    def __init__(self, file: InputFile, options: ReadOptions, threads: int) -> None:
-        super().__init__(file.name)
-        self._file, self._options, self._threads = file, options, threads
-        self._layout = layout = find_layout(file, options)
-        self.names = layout.names
-        self.named = options.header
+    def _open(self) -> None:
+        self._layout = layout = find_layout(self._file, self._options)
+        self.names, self.named = layout.names, self._options.header
         if len(self.names) == 1:
             self.advice = " If it has more columns, give ", Option("delimiter"), *_OR_SKIP_ROWS
         elif self.named:
@@ -61,13 +50,12 @@ class CsvFile(PartReader):
         return [texts(cells) for cells in zip(*self._layout.sample, strict=True)]
 
     def where(self, row: int) -> str:
+        layout, skips_repeats = self._layout, self._data.skips_repeats
         rows = (
             record
-            for record in records_of(self._file, self._layout, self._data)
-            if is_record(record.cells, self._layout)
-            and not (
-                self._data.skips_repeats and header.equals_header(record.cells, self._layout.header)
-            )
+            for record in records_of(self._file, layout, self._data)
+            if is_record(record.cells, layout)
+            and not (skips_repeats and header.equals_header(record.cells, layout.header))
         )
         try:
             return f"line {next(islice(rows, row, None)).line} of {self.name}"
@@ -118,8 +106,8 @@ class CsvFile(PartReader):
             for first, rows in zip(firsts, held, strict=False)
             for at in _filled_rows(rows)
         ]
-        last = filled[-MAX_FOOTER_ROWS:]
-        start = footer_start(
+        last = filled[-footer.MAX_ROWS :]
+        start = footer.find_start(
             [_cells_of(rows, at) for _, rows, at in last],
             sample,
             request.trained,
@@ -130,7 +118,7 @@ class CsvFile(PartReader):
             kept = filled[-count - 1][0] + 1 if count < len(filled) else 0  # skip blank rows too
             row = done + last[start][0]
             place = self.where(row) if row < _MAX_ROWS_COUNTED else super().where(row)
-            self.note(footer_note(count, place))
+            self.note(footer.note(count, place))
         for first, rows in zip(firsts, held, strict=False):
             yield rows.slice(0, max(0, kept - first))
 
@@ -153,10 +141,10 @@ def _end_of_data(rows: Any, sample: list[list[str]]) -> int:
     """Return the position after the last row that is neither empty nor a possible footer."""
     if len(rows):
         cells = _cells_of(rows, len(rows) - 1)
-        if not header.is_empty(cells) and not may_be_footer(cells, sample):
+        if not header.is_empty(cells) and not footer.may_be_footer(cells, sample):
             return len(rows)  # as nearly always
     for count, at in enumerate(_filled_rows(rows)[::-1]):
-        if count == MAX_FOOTER_ROWS or not may_be_footer(_cells_of(rows, at), sample):
+        if count == footer.MAX_ROWS or not footer.may_be_footer(_cells_of(rows, at), sample):
             return int(at) + 1
     return 0
 

@@ -47,16 +47,11 @@ def _blocks(
             cells = [""] * width
         elif len(cells) > width or not is_empty(cells[named:]):
             raise _ragged(record, layout, name)
-        elif footer or len(cells) < named:
-            padded = cells + [""] * (width - len(cells))
-            if len(cells) < named and not footer and short.accept(record):
-                pass
-            elif may_be_footer(padded, layout.sample):
-                footer = footer or record
-            else:
-                raise _ragged(footer or record, layout, name)
-            cells = padded
-        elif len(cells) < width:
+        elif footer or (len(cells) < named and not short.accept(record)):
+            footer = footer or record
+            if not may_be_footer(cells + [""] * (width - len(cells)), layout.sample):
+                raise _ragged(footer, layout, name)
+        if len(cells) < width:
             cells = cells + [""] * (width - len(cells))
         short.has_last_value |= bool(cells[named - 1])
         if "NA" in cells and '"NA"' in "".join(record.written):  # its quotes mean something
@@ -123,8 +118,5 @@ def _ragged(record: Record, layout: CsvLayout, name: str) -> GradwoodError:
         f"Line {record.line} of {name} is ragged: it has {counted(len(record.cells), 'field')} "
         f"where the table has {len(layout.names)}. Fix the line (a value with "
         f"{layout.dialect.delimiter!r} in it needs quotes), or give ",
-        Option("delimiter"),
-        " or ",
-        Option("skip_rows"),
-        " if the layout was misjudged.",
+        *(Option("delimiter"), " or ", Option("skip_rows"), " if the layout was misjudged."),
     )

@@ -59,14 +59,11 @@ def has_row_names(
             raise _ambiguous(header, body[0], dialect, name)
         return False, [f"{place} Their last field, which is empty, was left out."]
     # If the first name is `id`, it is the last name that is absent, unless ids follow too.
-    first_is_key = first_name & _KEY_WORDS and not _could_name_rows(
-        [record.cells[1] for record in body]
-    )
-    if like_r and numbers and not first_is_key:
-        return True, []
-    if (like_r or (is_counter and len(first) > 2)) and not first_is_key:
-        return True, [f"{place} Their first field was taken for row names."]
-    raise _ambiguous(header, body[0], dialect, name)
+    first_is_key = first_name & _KEY_WORDS and not _could_name_rows([r.cells[1] for r in body])
+    if first_is_key or not (like_r or (is_counter and len(first) > 2)):
+        raise _ambiguous(header, body[0], dialect, name)
+    note = f"{place} Their first field was taken for row names."
+    return True, [] if like_r and numbers else [note]
 
 
 def _is_integer(cell: str) -> bool:

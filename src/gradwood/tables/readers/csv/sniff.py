@@ -71,7 +71,8 @@ def find_layout(file: InputFile, options: ReadOptions) -> CsvLayout:
         header, records = records[at], records[at + 1 :]
         notes += [title_note(header.line - 1, "line", file.name)] if at else []
         body = [record.cells for record in records]
-        if dialect.delimiter == " " and header.cells[0] == "#" and _is_short(header, body, -1):
+        is_comment = dialect.delimiter == " " and header.cells[0] == "#"
+        if is_comment and usual_width(body) == len(header.cells) - 1:
             header = header._replace(cells=header.cells[1:])  # NumPy writes names as a comment
         named_rows, more = has_row_names(header, records, dialect, file.name)
         cells, notes = [""] * named_rows + header.cells, notes + more
@@ -125,7 +126,7 @@ def _find_header(records: list[Record], dialect: Dialect) -> int:
     """Allow for a header that is one name short, which looks like a title."""
     rows = [record.cells for record in records]
     at = find_header(rows)
-    if at and _is_short(records[at - 1], rows[at:], 1):
+    if at and usual_width(rows[at:]) == len(rows[at - 1]) + 1:
         is_quoted = all(dialect.quoted(records[at - 1])) and dialect.quoted(records[at])[0]
         if rows[at][0] in ("0", "1") or (is_quoted and has_numbers(rows[at])):
             return at - 1
@@ -143,10 +144,6 @@ def _quoting(records: list[Record], dialect: Dialect, count: int) -> tuple[bool,
     for cells, marks in rows:
         columns = {at for at in columns if marks[at] or is_missing(cells[at])}
     return bool(columns) and all(all(marks[:count]) for _, marks in rows), columns
-
-
-def _is_short(header: Record, body: list[list[str]], by: int) -> bool:
-    return usual_width(body) == len(header.cells) + by
 
 
 def _names_and_width(header: list[str], body: list[list[str]]) -> tuple[list[str], int]:

@@ -24,7 +24,7 @@ from gradwood.tables.values.arrow import Arrow, RawColumn, texts
 from gradwood.tables.values.numbers import read_both_ways
 from gradwood.tables.values.wording import counted
 
-MAX_FOOTER_ROWS = 20
+MAX_ROWS = 20
 
 #: Given a position among the last rows and some columns, yields their text above it, in batches.
 RowsAbove = Callable[[int, list[int]], Iterable[list[Arrow]]]
@@ -59,11 +59,12 @@ def may_be_footer(row: Row, sample: Sequence[Row]) -> bool:
     return bool(data) and not any(map(_FOOTNOTE.match, data))
 
 
-def footer_start(
+def find_start(
     last: Sequence[Row], sample: Sequence[Row], trained: Trained, above: RowsAbove
 ) -> int:
     """Return where the footer starts among a table's last rows, which all `may_be_footer`."""
-    known = [at for at, row in enumerate(last) if _has_known_caption(row, trained)]
+    captions = (row[: _caption(row)[0] + 1] for row in last)
+    known = [at for at, caption in enumerate(captions) if has_known_cell(caption, trained)]
     start = max(known, default=-1) + 1
     while start < len(last):
         columns = sorted({at for row in last[start:] for at, _ in _filled(row)})
@@ -80,7 +81,7 @@ def footer_start(
     return start
 
 
-def footer_note(count: int, place: str) -> str:
+def note(count: int, place: str) -> str:
     return f"Skipped {counted(count, 'row')} of totals or footnotes, from {place} to the end."
 
 
@@ -165,10 +166,6 @@ def _numbers(cells: RawColumn) -> Array:
     return np.array([readings.values(mark) for mark in ".,"])[:, cells.distinct.rows]
 
 
-def _has_known_caption(row: Row, trained: Trained) -> bool:
-    return has_known_cell(row[: _caption(row)[0] + 1], trained)
-
-
 def _sums_sample(row: Row, sample: Sequence[Row]) -> bool:
     """Tell whether a row has at most a caption, and the sums of the sample's other rows."""
 
@@ -178,9 +175,8 @@ def _sums_sample(row: Row, sample: Sequence[Row]) -> bool:
         alone = len(terms) > _MIN_ROWS_TOTALLED and terms.count(value) == 1
         # A few small counts add up to the last by chance.
         is_many = len(terms) - terms.count(0) > _MIN_ROWS_TOTALLED / 2
-        return (
-            alone and is_many and value != 0 and math.isclose(sum(terms), 2 * value, rel_tol=1e-5)
-        )
+        adds_up = math.isclose(sum(terms), 2 * value, rel_tol=1e-5)
+        return alone and is_many and value != 0 and adds_up
 
     filled = _filled(row)
     sums = [(at, float(cell)) for at, cell in filled if _PLAIN.fullmatch(cell)]

@@ -43,9 +43,7 @@ def find_header(rows: Sequence[Row]) -> int:
     """Return the position of the header among rows that are not empty. Titles are above it."""
     width = usual_width(rows)
     filled = [{at for at, cell in enumerate(row) if cell.strip()} for row in rows[:200]]
-    used = set().union(
-        *(cells for cells, row in zip(filled, rows, strict=False) if len(row) == width)
-    )
+    used = set().union(*(cells for at, cells in enumerate(filled) if len(rows[at]) == width))
     named = used - {0} if len(used) > 1 else used  # pandas and R leave the first name out
 
     candidates = [
@@ -138,10 +136,8 @@ def is_known(cell: str, column: TrainedColumn) -> bool:
 
 
 def has_known_cell(row: Row, trained: Trained) -> bool:
-    words = (
-        (at, cell) for at, cell in enumerate(row) if not is_missing(cell) and not is_number(cell)
-    )
-    return any(at in trained and is_known(cell, trained[at]) for at, cell in words)
+    words = (at for at, cell in enumerate(row) if not (is_missing(cell) or is_number(cell)))
+    return any(at in trained and is_known(row[at], trained[at]) for at in words)
 
 
 def is_missing(cell: str) -> bool:

@@ -23,19 +23,16 @@ def judge_header(row: Row, below: Sequence[Row]) -> HeaderVerdict:
     if not any(map(is_number, cells)):
         return "names"
     rows = [other for other in below[:200] if len(other) >= len(row) and other != row]
-    numbers, columns = [], []
+    numbers, columns, words = [], [], []
     for at, cell in enumerate(cells):
-        values = [value for other in rows if not is_missing(value := other[at].strip())]
+        column = [other[at].strip() for other in rows]
         if is_number(cell):
             numbers.append(cell)
-            columns.append(list(filter(is_number, values)))
-        elif not is_missing(cell) and mostly(is_number, values):
-            return "names"
-    words = [
-        (cell, [other[at].strip() for other in rows])
-        for at, cell in enumerate(cells)
-        if not (is_number(cell) or is_missing(cell))
-    ]
+            columns.append(list(filter(is_number, column)))
+        elif not is_missing(cell):
+            if mostly(is_number, column):
+                return "names"
+            words.append((cell, column))
     if any(cell in column for cell, column in words):
         return "data"
     verdict = _judge_numbers(numbers, columns, starts_blank=not cells[0])
@@ -69,9 +66,8 @@ def _judge_numbers(
 
 def header_notes(verdict: HeaderVerdict, place: str, trained: Trained) -> list[str]:
     """Refuse a header that is data, unless a model learnt from columns with these names."""
-    if verdict == "names" or any(
-        column.low is not None or column.categories for column in trained.values()
-    ):
+    is_learnt = (column.low is not None or column.categories for column in trained.values())
+    if verdict == "names" or any(is_learnt):
         return []
     if verdict == "unsure":
         return [f"Took the numbers on {place} for names. If they are data, give --no-header."]
@@ -94,17 +90,15 @@ def _is_year(cell: str) -> bool:
 
 def _is_unlike_words(cell: str, column: list[str]) -> bool:
     """Tell whether a word that is not in a column is unlike it: its values repeat, or are codes."""
-    are_codes = all(any(map(str.isdigit, value)) for value in column) and not any(
-        map(str.isdigit, cell)
-    )
+    has_digits = [any(map(str.isdigit, text)) for text in (cell, *column)]
+    are_codes = all(has_digits[1:]) and not has_digits[0]
     return len(column) > 4 and (are_codes or 4 * len(set(column)) <= len(column))
 
 
 def _is_unlike_numbers(cell: str, column: list[str]) -> bool:
     """Tell whether a number is an integer above fractions or words, or far from the rest."""
-    if not column or (
-        cell.isdecimal() and mostly(lambda value: not value.lstrip("-").isdecimal(), column)
-    ):
+    over_fractions = mostly(lambda value: not value.lstrip("-").isdecimal(), column)
+    if not column or (cell.isdecimal() and over_fractions):
         return True
     low, high = min(map(_value, column)), max(map(_value, column))
     return len(column) > 4 and not 2 * low - high <= _value(cell) <= 2 * high - low
