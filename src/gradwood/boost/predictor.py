@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from gradwood.boost.model.linear import LinearModel
-from gradwood.boost.model.model import BoostedModel
+from gradwood.boost.model.model import BoostedModel, ModelBody
 from gradwood.boost.model.tree_ensemble import ALL_TREES, TreeRange
 from gradwood.boost.objectives.base import Objective
 from gradwood.boost.objectives.table import get_objective
@@ -25,7 +25,8 @@ class Predictor:
     def __init__(self, model: BoostedModel, objective: Objective | None = None) -> None:
         self.model = model.copy()
         self.objective = objective or _saved_objective(model)
-        self.base_margin = base_margin(model, self.objective)
+        score = np.full(model.n_outputs, model.base_score, np.float32)
+        self.base_margin = base_margin(model.body, score, self.objective)
 
     @cached_property
     def scorer(self) -> Forest | LinearModel:
@@ -34,7 +35,7 @@ class Predictor:
     def starting_margins(self, start: Array | None, n_rows: int) -> Array:
         """Return a new (n_rows, n_outputs) array of the margins before any round."""
         if start is None:
-            return self.base_margin.repeat(n_rows, 0)
+            return self.base_margin.copy() if n_rows == 1 else self.base_margin.repeat(n_rows, 0)
         check_base_margin(start, (n_rows, self.model.n_outputs))
         return start.copy()
 
@@ -85,11 +86,11 @@ def _saved_objective(model: BoostedModel) -> Objective:
     return objective
 
 
-def base_margin(model: BoostedModel, objective: Objective) -> Array:
-    """Return the (1, n_outputs) margins that the base score stands for."""
-    margin = objective.to_margin(np.full(model.n_outputs, model.base_score, np.float32))[None]
+def base_margin(body: ModelBody, score: Array, objective: Objective) -> Array:
+    """Return the (1, n_outputs) margins that a base score stands for."""
+    margin = objective.to_margin(score)[None]
     # A linear model starts every output from the first one's score, as its file has only that.
-    return np.full_like(margin, margin[0, 0]) if isinstance(model.body, LinearModel) else margin
+    return np.full_like(margin, margin[0, 0]) if isinstance(body, LinearModel) else margin
 
 
 def check_base_margin(start: Array, shape: tuple[int, int]) -> None:

@@ -66,9 +66,9 @@ class DMatrix:
         if not isinstance(data, Batches):
             features = features._replace(x=ownership.detached(features.x, data, self._keep))
         self._dataset = Dataset(features)
-        self._dataset.set_info(**stored)
-        self.feature_names = features.names if feature_names is None else feature_names
-        self.feature_types = features.types if feature_types is None else feature_types
+        names = features.names if feature_names is None else feature_names
+        types = features.types if feature_types is None else feature_types
+        self.set_info(**stored, feature_names=names, feature_types=types)
         bounds = {"label_lower_bound": label_lower_bound, "label_upper_bound": label_upper_bound}
         rows = {"label": label, "weight": weight, "base_margin": base_margin, **bounds}
         self._dataset.set_info(group, qid, **rows, feature_weights=feature_weights)

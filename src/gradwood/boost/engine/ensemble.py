@@ -1,7 +1,6 @@
 """The state of boosting: the model, and everything that is cached from it."""
 
 import threading
-from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -56,11 +55,13 @@ class Ensemble:
         """Add a round."""
         self._predictor = None
         self.original = update.original or self.original
+        if isinstance(update.body, LinearModel):  # its caches start over whenever they are behind
+            self.model.body = update.body
+            return
         if update.body is not None:
             self.set_body(update.body)
-        body = self.model.body
-        if isinstance(body, TreeEnsemble):
-            body.append_round(update.trees, update.outputs, update.scales)
+        body = self.model.tree_body
+        body.append_round(update.trees, update.outputs, update.scales)
         if update.cache is not None:
             update.cache.rounds = body.n_rounds
 
@@ -73,9 +74,9 @@ class Ensemble:
         self.free_caches()
 
     def set_base_score(self, score: Any, configuration: Configuration) -> None:
-        changed = replace(self.model, base_score=np.full(self.model.n_outputs, score, np.float32))
-        margin = base_margin(changed, configuration.objective)  # it may refuse the score
-        self.model.base_score = changed.base_score
+        score = np.full(self.model.n_outputs, score, np.float32)
+        margin = base_margin(self.model.body, score, configuration.objective)
+        self.model.base_score = score
         if margin.tobytes() != self._base_margin.tobytes():
             self._base_margin = margin
             self._invalidate()
@@ -170,10 +171,10 @@ class Ensemble:
     def margins(self, cache: MarginCache, threads: int) -> Array:
         """Return the cache's (n_outputs, n_rows) array of margins, brought up to date."""
         body, margin, done = self.model.body, cache.host_margin(), cache.rounds
-        if done != body.n_rounds:
+        if done != (rounds := body.n_rounds):
             cache.rounds = STALE  # until all is added, since Ctrl-C may come at any point
             self.fill_margins(margin, cache, body, threads, done)
-            cache.rounds = body.n_rounds
+            cache.rounds = rounds
         return margin
 
     def fill_margins(

@@ -50,15 +50,17 @@ def predict(
     """Predict on the CPU from rounds [begin, end), for a matrix that has the model's columns."""
     model = predictor.model
     span = model.body.tree_range(begin, end) if begin or end else ALL_TREES
-    if isinstance(x, OnDevice):
-        x = to_host(x)
-        warnings.warn(_COPIED, UserWarning, stacklevel=3)
-    if isinstance(x, BatchedRows):
-        if kind not in SUMS or not isinstance(model.body, TreeEnsemble):
-            return by_block(predict, predictor, x, start, kind, begin, end, strict_shape, threads)
-        margin = predictor.starting_margins(start, x.shape[0])
-        add_to_batches(model.body, x, margin, span, None, threads)
-        return finish(margin, predictor.objective, kind, strict_shape, threads)
+    if not isinstance(x, np.ndarray):  # asked first, for the sake of a single row
+        if isinstance(x, OnDevice):
+            x = to_host(x)
+            warnings.warn(_COPIED, UserWarning, stacklevel=3)
+        elif isinstance(x, BatchedRows):
+            if kind not in SUMS or not isinstance(model.body, TreeEnsemble):
+                request = kind, begin, end, strict_shape, threads
+                return by_block(predict, predictor, x, start, *request)
+            margin = predictor.starting_margins(start, x.shape[0])
+            add_to_batches(model.body, x, margin, span, None, threads)
+            return finish(margin, predictor.objective, kind, strict_shape, threads)
     if kind in SUMS:
         margin = predictor.margins(x, threads, start, span)
         return finish(margin, predictor.objective, kind, strict_shape, threads)

@@ -22,6 +22,7 @@ from gradwood.boost.engine.ensemble import Ensemble
 from gradwood.boost.model.linear import LinearModel
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.model.tree_ensemble import reachable_nodes
+from gradwood.boost.objectives.base import NO_KEY
 from gradwood.boost.params.resolved import Configuration
 from gradwood.debug.boosting import RoundWatcher, refuse_nonfinite, watch_round
 from gradwood.debug.record.blame import NonFiniteError
@@ -71,7 +72,8 @@ def run_round(
     origin: str | CustomObjective | None = None
     if source is None:
         origin = objective.name
-        key = key_for(configuration.context.seed, "objective", model.n_rounds)
+        seed = configuration.context.seed
+        key = key_for(seed, "objective", model.n_rounds) if objective.is_random else NO_KEY
         objective.gradients(margin, data.labels.among(workers), pairs, key, threads)
     elif callable(source):
         origin = source

@@ -42,6 +42,7 @@ class Objective(ABC):
     #: What it reads and saves: see `in_block`. The table of parameters takes them from here.
     parameters: Mapping[str, Sequence[Parameter]] = MappingProxyType({})
     values: dict[str, Any]  # of those parameters
+    is_random = False  # whether `gradients` draws from its key
     #: The levels that the outputs estimate, if they are quantiles.
     quantiles: tuple[float, ...] = ()
 

@@ -18,6 +18,7 @@ from gradwood.runtime.threads import run_over_range
 GRAIN = 1 << 17
 #: A logistic base score is kept this far from 0 and 1.
 MIN_PROBABILITY = 1e-6
+_FLOAT32 = np.dtype(np.float32)  # quicker than the type, which shows for one row
 
 
 class Link(NamedTuple):
@@ -28,7 +29,7 @@ class Link(NamedTuple):
     def apply(self, margin: Array, threads: int) -> Array:
         if self.forward is None:
             return margin
-        result = margin.astype(np.float32)
+        result = margin.astype(_FLOAT32)
         cells, apply = result.ravel("K"), specialise(_apply, self.forward)
         if cells.size < 2 * GRAIN:
             apply(cells)

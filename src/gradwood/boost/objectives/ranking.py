@@ -91,7 +91,7 @@ class LambdaRank(Objective):
 
     def _prepare(self) -> None:
         values, measure = self.values, _MEASURES[self.name]
-        sampled = values["lambdarank_pair_method"] == "mean"
+        sampled = self.is_random = values["lambdarank_pair_method"] == "mean"
         # Model files say "not set" with the largest count.
         count = values["lambdarank_num_pair_per_sample"] or ALL_ROWS
         values["lambdarank_num_pair_per_sample"] = count
