@@ -86,7 +86,7 @@ class MatrixBins:
                 return self._binned.setdefault(bins_class, bins_class(on_cpu, on_cpu.cuts, threads))
             self._binned = {}
             if self.reference is not None:
-                cuts = _widened_cuts(cuts, x, threads)
+                cuts = _extended_cuts(cuts, x, threads)
             binned = bins_class(x, cuts, threads)
             if isinstance(x, BatchedRows):
                 x.training_bins = Reduced(cuts, binned.columns)
@@ -110,7 +110,7 @@ def _cut_finder(x: Any) -> Callable[..., Cuts]:
     return bins.find_cuts
 
 
-def _widened_cuts(cuts: Cuts, x: Any, threads: int) -> Cuts:
+def _extended_cuts(cuts: Cuts, x: Any, threads: int) -> Cuts:
     """Move another matrix's outer edges out past these values.
 
     Those edges separate present values from missing ones. A value beyond them would be trained

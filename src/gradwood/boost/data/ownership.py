@@ -34,11 +34,8 @@ def detached(x: Any, data: Any, keep: Callable[[Array, Array], Array] | None) ->
         return keep(part, given) if is_shared else part
 
     if isinstance(x, SparseRows):
-        names = ("indptr", "indices", "data")
-        given = (
-            data if isinstance(data, SparseRows) else [getattr(data, name, None) for name in names]
-        )
-        starts, columns, values = map(kept, x[:3], given)
+        arrays = [getattr(data, name, None) for name in ("indptr", "indices", "data")]
+        starts, columns, values = map(kept, x[:3], data if isinstance(data, SparseRows) else arrays)
         return SparseRows(starts, columns, values, x.shape)
     if not isinstance(x, np.ndarray):  # on a GPU
         return x.copy()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy import uint64
 
 from gradwood.boost.model.linear import GRAIN, zero_for_missing
 from gradwood.matrix.forms import Matrix
@@ -116,7 +117,7 @@ class LinearTrainer:
         gradients: Array,
         total_weight: float,
         values: Mapping[str, Any],
-        key: np.uint64,
+        key: uint64,
         threads: int = 1,
     ) -> float:
         """Move `weights` in place by one round, and return the largest change.
@@ -131,11 +132,10 @@ class LinearTrainer:
                 "The gradients are not finite. Lower eta, or check the labels and the objective."
             )
         updated = weights.T.astype(np.float32, order="C")
-        rates = values["eta"], values["lambda"] * total_weight, values["alpha"] * total_weight
 
         def job(start: int, stop: int) -> None:
             for k in range(start, stop):
-                self._update_output(updated[k], gradients[k], values, rates, key)
+                self._update_output(updated[k], gradients[k], total_weight, values, key)
 
         run_over_range(job, len(updated), threads, GRAIN // (self._columns[2].size + 1) + 1)
         change = float(np.abs(updated.T - weights).max())
@@ -143,14 +143,9 @@ class LinearTrainer:
         return change
 
     def _update_output(
-        self,
-        weights: Array,
-        gradients: Array,
-        values: Mapping[str, Any],
-        rates: tuple[float, float, float],
-        key: np.uint64,
+        self, weights: Array, gradients: Array, total: float, values: Mapping[str, Any], key: uint64
     ) -> None:
-        eta, l2, l1 = map(float, rates)
+        eta, l2, l1 = values["eta"], values["lambda"] * float(total), values["alpha"] * float(total)
         pairs = gradients.T.astype(np.float32, order="C")
         pairs[:, pairs[1] < 0] = 0
         if curvature := block_sum(pairs[1]):

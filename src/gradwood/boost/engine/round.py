@@ -10,14 +10,9 @@ from gradwood.boost.data.convert import to_float32
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
 from gradwood.boost.data.match_columns import wrong_width
+from gradwood.boost.engine import boosters
 from gradwood.boost.engine.backend import backend_for
-from gradwood.boost.engine.boosters import (
-    GradientBooster,
-    LinearBooster,
-    RevisingBooster,
-    RoundUpdate,
-    worker_group,
-)
+from gradwood.boost.engine.boosters import GradientBooster, RoundUpdate, worker_group
 from gradwood.boost.engine.ensemble import Ensemble
 from gradwood.boost.model.linear import LinearModel
 from gradwood.boost.model.model import BoostedModel
@@ -112,9 +107,9 @@ def _booster_for(
     _check_trainable(ensemble.model, data)
     kind: type[GradientBooster] = backend_for(configuration).tree_booster
     if configuration.linear:
-        kind = LinearBooster
+        kind = boosters.LinearBooster
     elif configuration.values["process_type"] == "update":
-        kind = RevisingBooster
+        kind = boosters.RevisingBooster
     booster = ensemble.boosters[data] = kind(ensemble.model, cache, data, configuration)
     return booster
 
@@ -176,9 +171,9 @@ def _initialize(
         objective, labels = configuration.objective, data.labels.among(workers)
         if (needed := objective.n_outputs(labels.n_targets)) != ensemble.model.n_outputs:
             raise GradwoodError(
-                f"{objective.name} gives {needed} output(s) for these "
-                f"labels, but num_class or num_target asks for {ensemble.model.n_outputs}. "
-                "Leave that out, or for classes set objective='multi:softprob'."
+                f"{objective.name} gives {needed} output(s) for these labels, but num_class or "
+                f"num_target asks for {ensemble.model.n_outputs}. Leave that out, or for classes "
+                "set objective='multi:softprob'."
             )
         ensemble.set_base_score(objective.estimate_base_score(labels), configuration)
 
@@ -190,7 +185,6 @@ def _warn_of_unused(configuration: Configuration) -> None:
             warnings.warn(
                 f"Parameter {name!r} is not used: it means nothing to {values['booster']} with "
                 f"{configuration.objective.name}.",
-                UserWarning,
                 stacklevel=5,
             )
 

@@ -64,7 +64,7 @@ class Query(NamedTuple):
     begin: int
     gain_cap: float32
     by_gap: bool
-    rng_key: uint64
+    key: uint64  # of the random pairs
 
 
 class Pairing(NamedTuple):

@@ -99,10 +99,8 @@ class Configuration:
 
     def __init__(self, parsed: Mapping[str, Any], previous: "Configuration | None" = None) -> None:
         values = self.values = with_defaults(parsed)
-        self.context = ComputeContext(
-            values["device"], thread_count(values["nthread"]), values["seed"]
-        )
-        self.threads = self.context.threads
+        self.threads = thread_count(values["nthread"])
+        self.context = ComputeContext(values["device"], self.threads, values["seed"])
         self.linear = values["booster"] == "gblinear"
         self.on_gpu = values["device"] != "cpu"
         if self.on_gpu and (self.linear or values["process_type"] == "update"):
