@@ -10,6 +10,8 @@ import os
 import pickle
 import re
 import sys
+from collections import namedtuple
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,9 +31,17 @@ def find(origin):
     return specialise(outer, from_cpu(*inner)) if inner else outer
 
 
+@cache
+def tuple_class(names):
+    return namedtuple("Arguments", names) if names else tuple
+
+
 def numba_type(described):
     if isinstance(described, type):
         return numba.typeof(described(0))
+    if isinstance(described[0], str):
+        _, names, parts = described
+        return numba.types.BaseTuple.from_types(list(map(numba_type, parts)), tuple_class(names))
     dtype, ndim, layout = described
     return numba.types.Array(numba.from_dtype(dtype), ndim, layout)
 

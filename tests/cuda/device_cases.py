@@ -122,7 +122,7 @@ def test_more_bins_than_a_byte_holds():
 
 
 def test_gradients_rounded_as_for_a_large_table():
-    n_rows = quantize._PACKED_LEAST_ROWS
+    n_rows = quantize._PACKED_MIN_ROWS
     x = (np.arange(n_rows, dtype=np.float32) % 5)[:, None]
     same({"max_depth": 1}, x, x[:, 0] + np.random.default_rng(4).random(n_rows), rounds=1)
 

@@ -23,6 +23,9 @@ launch, is_alive = Kernel.launch, BlockThread.is_alive
 
 
 def describe(argument):
+    if isinstance(argument, tuple):
+        names = getattr(argument, "_fields", None)
+        return "tuple", names, tuple(map(describe, argument))
     array = getattr(argument, "_ary", None)
     assert not isinstance(argument, np.ndarray), "a host array would be copied for every launch"
     if array is None:

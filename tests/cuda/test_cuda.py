@@ -46,6 +46,17 @@ def test_kernels_equal_the_cpu_in_simulation_and_compile_for_hopper(tmp_path):
     assert atomics == {"atom.shared.add.u32", "atom.global.add.u64"}
 
 
+@needs_extra
+def test_numba_cuda_has_the_private_names_that_are_used():
+    from numba.cuda.cudadrv.devicearray import DeviceNDArray
+
+    from gradwood.trees.cuda.internals import driver, lowest_capability, nvvm
+
+    assert callable(driver.host_to_device) and callable(driver.device_to_host)
+    assert callable(nvvm.compile_ir) and lowest_capability() >= (3, 0)
+    assert {"_numba_type_", "device_ctypes_pointer"} <= set(dir(DeviceNDArray))
+
+
 def train_on_gpu():
     gw.Learner({"device": "cuda"}).update_one_iter(0, gw.DMatrix(np.eye(2), [0, 1]))
 

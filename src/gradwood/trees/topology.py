@@ -1,4 +1,4 @@
-"""How nodes hang together, worked out for many trees at once."""
+"""Parents, depths and levels of the nodes of many trees at once."""
 
 from typing import NamedTuple
 
@@ -33,8 +33,8 @@ def ancestry(left: Array, right: Array) -> Ancestry:
 
 def levels(depth: Array, nodes: Array) -> list[Array]:
     """Group the given nodes by their depth, from the roots down."""
-    own = depth[nodes]
-    return np.split(nodes[np.argsort(own, kind="stable")], np.cumsum(np.bincount(own))[:-1])
+    depths = depth[nodes]
+    return np.split(nodes[np.argsort(depths, kind="stable")], np.cumsum(np.bincount(depths))[:-1])
 
 
 def starts_of(sizes: Array) -> Array:

@@ -28,17 +28,11 @@ NODE = np.dtype(
 
 
 class Tree(NamedTuple):
-    """A tree that is never changed once built.
+    """A tree that is never changed once built. Its width is 1 unless leaves are vectors."""
 
-    nodes       (n_nodes,) NODE. In a pruned tree some may be unreachable from the root.
-    values      (n_nodes, width) float32: what a leaf adds to the margin, learning rate included.
-                The width is 1 unless leaves are vectors.
-    weights     (n_nodes, width) float32: each node's weight before the learning rate. A leaf's
-                is not used, and a model file has its value in that place.
-    categories  (n_codes,) int32: the sets of all categorical splits, joined
-    """
-
-    nodes: Array
-    values: Array
+    nodes: Array  # (n_nodes,) NODE. In a pruned tree some may be unreachable from the root.
+    values: Array  # (n_nodes, width) float32: what a leaf adds to the margin, with learning rate
+    # (n_nodes, width) float32: each node's weight before the learning rate. A leaf's is not used,
+    # and a model file has its value in that place.
     weights: Array
-    categories: Array
+    categories: Array  # (n_codes,) int32: the sets of all categorical splits, joined

@@ -22,7 +22,6 @@ def specialise(
     A closure would do the same, but Numba cannot find a closure in its disk cache again.
     """
     function = FunctionType(template.__code__, {**template.__globals__, "formula": implementation})
-    function.__qualname__ = (
-        f"{template.__name__}.{implementation.__name__}"  # names the cache's files
-    )
+    # The qualified name tells specialisations apart, in the cache and in the registry.
+    function.__qualname__ = f"{template.__name__}.{implementation.__name__}"
     return kernel(function)

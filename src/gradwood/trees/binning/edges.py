@@ -6,20 +6,13 @@ import numpy as np
 
 from gradwood.matrix.batches import Batches
 from gradwood.matrix.dense import flat_cells
-from gradwood.matrix.forms import Matrix, is_sparse
-from gradwood.matrix.sparse import SparseRows
+from gradwood.matrix.forms import AnyMatrix, is_sparse
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.threads import run_over_range, stop_if_abandoned
 from gradwood.runtime.workers import current
-from gradwood.trees.binning.sample import (
-    DenseSurvey,
-    SparseSurvey,
-    sortable,
-    split_keys,
-    survey_sparse,
-)
+from gradwood.trees.binning import sample as sampling
 
 BYTE_BINS = 256
 _NO_LIMIT = 2**62  # on the bins of a categorical feature
@@ -44,11 +37,12 @@ class Cuts(NamedTuple):
 
 
 def find_cuts(
-    x: Matrix | Batches,
+    x: AnyMatrix,
     max_bin: int,
     categorical: Array,
     weights: Array | None = None,
     threads: int = 1,
+    sampler: type[sampling.DenseSample] = sampling.DenseSample,
 ) -> Cuts:
     """Give each distinct value a bin if they fit, and otherwise cut at weighted quantiles.
 
@@ -58,72 +52,73 @@ def find_cuts(
     first, total = current().place(x.shape[0])
     rows, limits = plan_cuts(total, max_bin, categorical)
     if is_sparse(x):
-        found = survey_sparse(x, weights, first, len(rows), max_bin, limits)
-        edges, counts = _cut_sparse(found, limits)
+        entries = sampling.sample_sparse(x, weights, first, len(rows), max_bin, limits)
+        edges, counts = _cut_sparse(entries, limits)
     else:
-        assert not isinstance(x, SparseRows)
-        survey = DenseSurvey(x, rows, first, total, limits, threads)
-        edges, counts = _cut_dense(survey, limits, weights, threads)
+        sampler = sampling.BatchedSample if isinstance(x, Batches) else sampler
+        sample = sampler(x, rows, first, total, limits, threads)
+        edges, counts = _cut_dense(sample, limits, weights, threads)
     starts = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
     return Cuts(edges, starts, np.array(categorical, bool))
 
 
 def plan_cuts(n_rows: int, max_bin: int, categorical: Array) -> tuple[Array, Array]:
-    """Return the rows that a dense matrix's quantiles come from, and each feature's most bins."""
+    """Return the rows that quantiles come from, and the limit on each feature's bins."""
     # At the usual 256, one bin is given up to missing values so that a cell still fits a byte.
-    most = BYTE_BINS - 1 if max_bin == BYTE_BINS else max_bin
-    limits = np.where(categorical, _NO_LIMIT, most).astype(np.int64)
-    return _sample_rows(n_rows, max(_SAMPLE_ROWS, 64 * most)), limits
+    value_bins = BYTE_BINS - 1 if max_bin == BYTE_BINS else max_bin
+    limits = np.where(categorical, _NO_LIMIT, value_bins).astype(np.int64)
+    return _sample_rows(n_rows, max(_SAMPLE_ROWS, 64 * value_bins)), limits
 
 
-def _cut_sparse(survey: SparseSurvey, limits: Array) -> tuple[Array, Array]:
-    values, bounds = split_keys(survey.sample, len(limits))
-    edges, counts = _cut_sorted(values, survey.weights, bounds, limits)
-    if not len(survey.outline):
+def _cut_sparse(sample: sampling.SparseSample, limits: Array) -> tuple[Array, Array]:
+    values, bounds = sampling.split_keys(sample.entries, len(limits))
+    edges, counts = _cut_sorted(values, sample.weights, bounds, limits)
+    if not len(sample.extremes):
         return edges, counts
-    values, bounds = split_keys(survey.outline, len(limits))
+    values, bounds = sampling.split_keys(sample.extremes, len(limits))
     each = np.split(edges, np.cumsum(counts)[:-1])
     for j in np.flatnonzero(np.diff(bounds)):
-        outline = values[bounds[j] : bounds[j + 1]]
-        each[j] = _mended(each[j], outline, limits[j], outline[[0, -1]])
+        extremes = values[bounds[j] : bounds[j + 1]]
+        each[j] = _refine(each[j], extremes, limits[j], extremes[[0, -1]])
     return _joined(each)
 
 
 def _cut_dense(
-    survey: DenseSurvey, limits: Array, weights: Array | None, threads: int
+    sample: sampling.DenseSample, limits: Array, weights: Array | None, threads: int
 ) -> tuple[Array, Array]:
-    weights = survey.weights(weights)
+    weights = sample.weights(weights)
     parts = [(np.empty(0, np.float32), np.empty(0, np.int64), np.empty(0, bool))]
     done = 0
-    for x, rows in survey.samples():
-        parts += _cut_sample(x, rows, limits[done:], weights, survey.partial, threads)
+    for x, rows in sample.by_columns():
+        parts += _cut_sample(x, rows, limits[done:], weights, sample.partial, threads)
         done += x.shape[1]
     edges, counts, may_fit = map(np.concatenate, zip(*parts, strict=True))
-    if not survey.partial or not len(limits):
+    if not sample.partial or not len(limits):
         return edges, counts
-    doubtful, ranges = np.flatnonzero(may_fit).tolist(), survey.ranges()
-    most = np.where(counts == 1, _NO_LIMIT, limits)[doubtful].tolist()
-    values = dict(zip(doubtful, survey.distinct(doubtful, most), strict=True))
+    may_be_few, ranges = np.flatnonzero(may_fit).tolist(), sample.ranges()
+    max_bins = np.where(counts == 1, _NO_LIMIT, limits)[may_be_few].tolist()
+    values = dict(zip(may_be_few, sample.distinct(may_be_few, max_bins), strict=True))
     each = enumerate(np.split(edges, np.cumsum(counts)[:-1]))
-    return _joined([_mended(own, values.get(j), limits[j], ranges[:, j]) for j, own in each])
+    return _joined([_refine(old, values.get(j), limits[j], ranges[:, j]) for j, old in each])
 
 
 def _cut_sample(
     x: Array, rows: Array, limits: Array, weights: Array | None, partial: bool, threads: int
 ) -> list[tuple[Array, Array, Array]]:
-    """Return the edges of x[rows], their counts, and if it is `partial`, `may_all_fit` for each."""
-    cells, row_step, column_step = flat_cells(x)
+    """Return x[rows]'s edges, their counts, and if `partial`, which columns' values may fit."""
+    cells = flat_cells(x)
     width = max(1, _CHUNK_CELLS // max(len(rows), 1))
 
     def cut_chunk(first: int, last: int) -> tuple[Array, Array, Array]:
         stop_if_abandoned()
-        columns, most = np.empty((last - first, len(rows)), np.float32), limits[first:last]
-        _gather_columns(cells, row_step, column_step, rows, first, columns)
+        columns, max_bins = np.empty((last - first, len(rows)), np.float32), limits[first:last]
+        _gather_columns(cells, rows, first, columns)
         sorted_weights = None if weights is None else weights[_stable_order(columns)].reshape(-1)
         columns.sort()
         bounds = np.arange(last - first + 1) * len(rows)
-        may_fit = np.array(list(map(may_all_fit, columns, most)) if partial else (), bool)
-        return *_cut_sorted(columns.reshape(-1), sorted_weights, bounds, most), may_fit
+        rises = [np.count_nonzero(column[1:] > column[:-1]) for column in columns if partial]
+        may_fit = np.array(rises, np.int64) < max_bins[: len(rises)]
+        return *_cut_sorted(columns.reshape(-1), sorted_weights, bounds, max_bins), may_fit
 
     def cut_span(start: int, stop: int) -> list[tuple[Array, Array, Array]]:
         return [cut_chunk(first, min(first + width, stop)) for first in range(start, stop, width)]
@@ -137,31 +132,22 @@ def _joined(each: list[Array]) -> tuple[Array, Array]:
 
 
 def _sample_rows(n_rows: int, size: int) -> Array:
-    """Take a row from each of `size` equal stretches, at random so that no period can alias."""
+    """Take a row from each of `size` equal strata, at random so that no period can alias."""
     if n_rows <= size:
         return np.arange(n_rows)
-    stretches = np.arange(size)
+    strata = np.arange(size)
     bounds = np.arange(size + 1) * n_rows // size
-    return bounds[:-1] + (uniforms(key_for("cuts"), stretches) * np.diff(bounds)).astype(np.int64)
+    return bounds[:-1] + (uniforms(key_for("cuts"), strata) * np.diff(bounds)).astype(np.int64)
 
 
 def _stable_order(columns: Array) -> Array:
     """A stable argsort of each row with NaN last, by way of NumPy's much faster plain sort."""
-    keys = sortable(columns).astype(np.int64) << 32
+    keys = sampling.sortable(columns).astype(np.int64) << 32
     return np.sort(keys + np.arange(columns.shape[1])) & 0xFFFFFFFF
 
 
-def may_all_fit(sample: Array, limit: int) -> bool:
-    """Return whether a sorted sample has few enough values for each to get a bin."""
-    return bool(np.count_nonzero(sample[1:] > sample[:-1]) < limit)
-
-
-def complete_edges(edges: Array, sample: Array, column: Array, limit: int, span: Array) -> Array:
-    """Mend the edges from a sorted sample so that they serve the whole column."""
-    return _mended(edges, column if may_all_fit(sample, limit) else None, limit, span)
-
-
-def _mended(edges: Array, values: Array | None, limit: int, span: Array) -> Array:
+def _refine(edges: Array, values: Array | None, limit: int, span: Array) -> Array:
+    """Correct a sample's edges with the full column's `values`, if known, and its (min, max)."""
     if values is not None:
         distinct = np.unique(values)  # the sample may have missed a rare value
         present = np.count_nonzero(~np.isnan(distinct))
@@ -178,16 +164,10 @@ def _cut_sorted(
     sizes = np.diff(bounds)
     edges = np.empty(np.minimum(sizes, limits).sum() + len(sizes), np.float32)
     counts, longest = np.empty(len(sizes), np.int64), sizes.max(initial=0)
-    _choose_edges(
-        read_only(values, np.float32),
-        read_only(() if weights is None else weights, np.float32),
-        bounds.astype(np.int64),
-        limits.astype(np.int64),
-        np.empty(longest, np.float32),
-        np.empty(longest),
-        edges,
-        counts,
-    )
+    weights = read_only(() if weights is None else weights, np.float32)
+    columns = read_only(values, np.float32), weights, bounds.astype(np.int64)
+    buffers = np.empty(longest, np.float32), np.empty(longest)
+    _choose_edges(columns, limits.astype(np.int64), buffers, edges, counts)
     edges = edges[: counts.sum()]
     top = np.cumsum(counts) - 1
     with np.errstate(over="ignore"):
@@ -196,9 +176,9 @@ def _cut_sorted(
 
 
 @kernel
-def _gather_columns(
-    cells: Array, row_step: int, column_step: int, rows: Array, first: int, out: Array
-) -> None:
+def _gather_columns(x: tuple[Array, int, int], rows: Array, first: int, out: Array) -> None:
+    """Set out[j, i] to cell (rows[i], first + j) of `flat_cells`."""
+    cells, row_step, column_step = x
     for start in range(0, len(rows), 128):  # rows stay in the cache while their columns are read
         stop = start + 128 if start + 128 < len(rows) else len(rows)
         for j in range(len(out)):
@@ -208,16 +188,13 @@ def _gather_columns(
 
 @kernel
 def _choose_edges(
-    values: Array,
-    weights: Array,
-    bounds: Array,
-    limits: Array,
-    distinct: Array,
-    mass: Array,
-    edges: Array,
-    counts: Array,
+    columns: tuple[Array, ...], limits: Array, buffers: tuple[Array, ...], out: Array, counts: Array
 ) -> None:
-    """Write the lowest value of each bin, then the greatest value, for each sorted column."""
+    """Write the lowest value of each bin, then the greatest value, for each sorted column.
+
+    Column j is values[bounds[j] : bounds[j + 1]], with NaN last. Empty `weights` count as 1.
+    """
+    (values, weights, bounds), (distinct, mass) = columns, buffers
     at = 0
     for j in range(len(counts)):
         size, total, greatest, last = 0, 0.0, np.float32(0), np.float32(np.nan)
@@ -245,9 +222,9 @@ def _choose_edges(
             used = at - first
             due = (below + mass[i] / 2) * limits[j] > used * total
             if used == 0 or size <= limits[j] or (due and used < limits[j]):
-                edges[at] = distinct[i]
+                out[at] = distinct[i]
                 at += 1
             below += mass[i]
-        edges[at] = greatest
+        out[at] = greatest
         at += 1
         counts[j] = at - first

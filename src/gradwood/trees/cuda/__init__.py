@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from gradwood.matrix.dense import DenseRows
 from gradwood.runtime import workers
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, MissingExtraError, import_extra
+from gradwood.trees.cuda.on_device import OnDevice as OnDevice
 
 _OR_CPU = "or set device='cpu'."
 
@@ -24,7 +24,7 @@ def require_gpu() -> None:
 
     if cuda.config.ENABLE_CUDASIM:
         return
-    from numba.cuda.cudadrv import driver, nvrtc, nvvm
+    from gradwood.trees.cuda.internals import driver, lowest_capability, nvvm
 
     with _starting():
         offered = driver.driver.get_version()[0]
@@ -42,11 +42,11 @@ def require_gpu() -> None:
         )
     with _starting():
         device = cuda.current_context().device
-        capability, least = device.compute_capability, nvrtc.get_lowest_supported_cc()
-    if capability < least:
+        capability, lowest = device.compute_capability, lowest_capability()
+    if capability < lowest:
         raise GradwoodError(
             f"This GPU, {device.name}, has compute capability {capability[0]}.{capability[1]}, and "
-            f"CUDA {needed} needs {least[0]}.{least[1]}. Use an older CUDA, {_OR_CPU}"
+            f"CUDA {needed} needs {lowest[0]}.{lowest[1]}. Use an older CUDA, {_OR_CPU}"
         )
 
 
@@ -68,17 +68,17 @@ def _starting() -> Iterator[None]:
 
 
 def _why_no_context(cause: Exception) -> str:
-    words = " ".join(str(cause).split())
-    if "cannot be found" in words:
+    message = " ".join(str(cause).split())
+    if "cannot be found" in message:
         return f"device='cuda' needs NVIDIA's driver, which is not installed. Install it, {_OR_CPU}"
-    if "NO_DEVICE" in words or isinstance(cause, IndexError):
+    if "NO_DEVICE" in message or isinstance(cause, IndexError):
         return (
             "device='cuda' found NVIDIA's driver, but no GPU. Check nvidia-smi and "
             f"CUDA_VISIBLE_DEVICES, {_OR_CPU}"
         )
-    if "OUT_OF_MEMORY" in words:
+    if "OUT_OF_MEMORY" in message:
         return f"The GPU has no memory free. Stop what else is using it, {_OR_CPU}"
-    return f"device='cuda' could not start the GPU ({words}). Check nvidia-smi, {_OR_CPU}"
+    return f"device='cuda' could not start the GPU ({message}). Check nvidia-smi, {_OR_CPU}"
 
 
 def is_device_array(data: Any) -> bool:
@@ -105,13 +105,6 @@ def to_kind(values: Array, like: Any) -> Any:
     from gradwood.trees.cuda.memory import upload
 
     return in_kind(upload(values), like)
-
-
-class OnDevice(DenseRows):
-    """A dense matrix in a GPU's memory. `array` is a copy on the host, made on first use."""
-
-    ranges: Any
-    distinct: Any
 
 
 def device_matrix(data: Any, missing: float | None) -> Any:

@@ -1,22 +1,20 @@
-"""Carry out the grower's phases on a GPU. The plan, and so the tree, is the CPU's."""
+"""Carry out the grower's phases on a GPU. The schedule, and so the tree, is the CPU's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from gradwood.runtime import scratch
 from gradwood.runtime.kernels.jit import compiled_for, kernel
 from gradwood.trees.cuda.bins import DeviceBins
-from gradwood.trees.cuda.histogram import Histograms
+from gradwood.trees.cuda.histogram import DeviceHistograms
 from gradwood.trees.cuda.memory import DeviceArray, empty
-from gradwood.trees.cuda.partition import RowLists
-from gradwood.trees.cuda.split import Search
-from gradwood.trees.grow.gradient_sampling import sample_by_gradient
-from gradwood.trees.grow.grower import TreeBuilder
-from gradwood.trees.grow.schedule import advance
+from gradwood.trees.cuda.partition import DevicePartition
+from gradwood.trees.cuda.split import DeviceSearch
+from gradwood.trees.grow import schedule
+from gradwood.trees.grow.grower import Runner, TreeBuilder
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.state import ADD_LEAVES, FILL, PARTITION, SEARCH, SURVEY, Workspace
+from gradwood.trees.grow.state import Workspace
 from gradwood.trees.tree import Tree
 
 
@@ -46,43 +44,28 @@ class DeviceGrower(TreeBuilder):
         self, settings: GrowthSettings, keys: Sequence[Sequence[np.uint64]], add_to_margin: bool
     ) -> list[Tree]:
         """As `Grower.grow_round`."""
-        requests = ((output, key) for output, own in enumerate(keys) for key in own)
+        requests = ((output, key) for output, output_keys in enumerate(keys) for key in output_keys)
         return [self.grow(settings, output, key, add_to_margin) for output, key in requests]
 
-    def grow(
-        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
-    ) -> Tree:
-        if not (settings.gradient_sampling and settings.subsample < 1):
-            return self._grow(settings, output, key, add_to_margin)
-        self._require_finite(output)  # also fetches the gradients, which the host sorts
-        scaled = self.gradients.copy()
-        own = scaled[output : output + self._width]
-        sample_by_gradient(own, settings.subsample, key, self._workers)
-        self._flat_gradients.copy_to_device(scaled.reshape(-1))
-        try:
-            return self._grow(replace(settings, subsample=1.0), output, key, add_to_margin)
-        finally:
-            self.send_gradients()
-
     def _require_finite(self, output: int) -> None:
-        self._flat_gradients.copy_to_host(self.gradients.reshape(-1))
+        self._flat_gradients.copy_to_host(self.gradients.reshape(-1))  # sampling needs them too
         super()._require_finite(output)
 
-    def _hire(self, workspace: Workspace) -> "_DeviceCrew":
-        return _DeviceCrew(workspace, self._binned, self._pairs, self.device_margin)
+    def _make_runner(self, workspace: Workspace) -> Runner:
+        return DeviceRunner(workspace, self._binned, self._pairs, self.device_margin)
 
 
-class _DeviceCrew:
-    """Does what the CPU's threads would. To the plan, the device is one shard and one task."""
+class DeviceRunner:
+    """Does what the CPU's threads would. To the schedule, the device is one shard and one task."""
 
     def __init__(
         self, w: Workspace, bins: DeviceBins, gradients: DeviceArray, margin: DeviceArray
     ) -> None:
-        rows = w.rows._replace(spans=w.rows.spans[:2].copy(), survey=w.rows.survey[:1].copy())
+        rows = w.rows._replace(spans=w.rows.spans[:2].copy(), exponents=w.rows.exponents[:1].copy())
         self._w = w = w._replace(rows=rows)
-        self._rows = RowLists(w, bins.columns, gradients, margin)
-        self._histograms = Histograms(w, bins, gradients)
-        self._search = Search(w, bins.columns.features, self._histograms.sums)
+        self._rows = DevicePartition(w, bins.columns, gradients, margin)
+        self._histograms = DeviceHistograms(w, bins, gradients)
+        self._search = DeviceSearch(w, bins.columns.features, self._histograms.sums)
         self._advance = compiled_for(_advance, w)
 
     def run(self, keep_spinning: bool) -> int:
@@ -90,19 +73,19 @@ class _DeviceCrew:
         self._advance(self._w)
         state = self._w.state[0]
         phase, output = int(state["phase"]), int(state["output"])
-        if phase == SURVEY:
+        if phase == schedule.INIT_ROOT:
             self._rows.start(output, int(state["key"]))
-        elif phase == FILL and state["n_jobs"]:
+        elif phase == schedule.HISTOGRAM and state["n_jobs"]:
             self._histograms.fill(self._rows.order, output, int(state["n_jobs"]))
-        elif phase == SEARCH and state["n_batch"]:
+        elif phase == schedule.SEARCH and state["n_batch"]:
             self._search.run(int(state["n_batch"]), int(state["key"]))
-        elif phase == PARTITION:
+        elif phase == schedule.PARTITION:
             self._rows.partition(int(state["first_new"]), int(state["n_nodes"]))
-        elif phase == ADD_LEAVES:
+        elif phase == schedule.ADD_LEAVES:
             self._rows.add_leaves(output, int(state["n_nodes"]))
         return phase
 
 
 @kernel
 def _advance(w: Workspace) -> None:
-    advance(w)
+    schedule.advance(w)

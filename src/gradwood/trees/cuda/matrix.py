@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import OnDevice
-from gradwood.trees.cuda.compiling import MAX_BLOCKS, THREADS, Kernel
+from gradwood.runtime.kernels.intrinsics import last_not_above
+from gradwood.trees.cuda.compiling import MAX_BLOCKS, THREADS, Kernel, from_cpu
 from gradwood.trees.cuda.memory import DeviceArray, empty, upload
+from gradwood.trees.cuda.on_device import OnDevice
+
+_last_not_above = from_cpu(last_not_above)
 
 _RANGE_THREADS = MAX_BLOCKS * THREADS
 _SAMPLE_ROWS = THREADS**2
@@ -26,8 +29,10 @@ def borrow(data: Any) -> DeviceArray:
         sys.modules["torch"].cuda.current_stream(data.device).synchronize()
     device = getattr(data, "device", None)
     number = getattr(device, "index", getattr(device, "id", None))
-    if isinstance(number, int) and number != (ours := int(cuda.get_current_device().id)):
-        raise GradwoodError(f"The data is on GPU {number}. Move it to GPU {ours}, which is in use.")
+    if isinstance(number, int) and number != (in_use := int(cuda.get_current_device().id)):
+        raise GradwoodError(
+            f"The data is on GPU {number}. Move it to GPU {in_use}, which is in use."
+        )
     view = cuda.as_cuda_array(data)
     view.stream = 0  # it has waited for the owner's stream, which may not live as long
     if view.dtype.kind not in "biuf":
@@ -58,7 +63,7 @@ def _plain(tensor: Any) -> Any:
 
 
 def in_kind(result: DeviceArray, like: Any) -> Any:
-    """Return our array as the sort of array that `like` is, without copying it."""
+    """Return a device array as the same type as `like`, without copying it."""
     cuda.synchronize()  # the user's streams don't wait for ours
     if _is_from("torch", "Tensor", like):
         return sys.modules["torch"].as_tensor(result, device=like.device)
@@ -98,19 +103,19 @@ class DeviceMatrix(OnDevice):
 
     def copy(self, order: str = "K") -> "DeviceMatrix":
         """Return a matrix that later changes to the user's array don't reach."""
-        own = object.__new__(DeviceMatrix)
-        own.shape, own.size = self.shape, self.size
-        own.source = own.cells = empty(self.shape, np.float32)
-        _convert.over(self.size, self.cells, np.float32(np.nan), own.cells)
+        matrix = object.__new__(DeviceMatrix)
+        matrix.shape, matrix.size = self.shape, self.size
+        matrix.source = matrix.cells = empty(self.shape, np.float32)
+        _convert.over(self.size, self.cells, np.float32(np.nan), matrix.cells)
         cuda.synchronize()
-        return own
+        return matrix
 
     @cached_property
     def array(self) -> Array:  # type: ignore[override]
         return self.cells.copy_to_host()
 
     @cached_property
-    def ranges(self) -> Array:
+    def ranges(self) -> Array:  # type: ignore[override]
         """Each column's least and greatest value, as (2, n_features), or NaN if it has none."""
         n_rows, n_features = self.shape
         lanes = max(1, min(n_rows, _RANGE_THREADS // max(n_features, 1)))
@@ -169,10 +174,7 @@ def _take_rows(x: Array, rows: Array, first_column: int, out: Array) -> None:
 @Kernel
 def _list_others(x: Array, column: int, known: Array, out: Array, count: Array) -> None:
     for row in range(cuda.grid(1), len(x), cuda.gridsize(1)):
-        value, at, left = x[row, column], 0, len(known)
-        while left > 1:
-            half = left >> 1
-            left -= half
-            at += half if known[at + half] <= value else 0
-        if value == value and not (left and known[at] == value):
+        value = x[row, column]
+        at = _last_not_above(known, S(0), len(known), value)
+        if value == value and not (len(known) and known[at] == value):
             out[cuda.atomic.add(count, 0, 1)] = value

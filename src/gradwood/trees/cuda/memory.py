@@ -1,27 +1,23 @@
-"""Arrays in the GPU's memory."""
+"""Allocate and copy arrays in the GPU's memory."""
 
 import math
-from types import SimpleNamespace
+from collections import namedtuple
+from functools import cache
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from numba import cuda
-from numba.cuda.cudadrv import driver
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda.simulation import SIMULATED
+from gradwood.trees.cuda.internals import SIMULATED, driver, enter_context
 
 DeviceArray = Any
+#: A Transfer's `device`.
+DeviceArrays = Any
 
 _ALIGNMENT = 16
-
-
-def enter_context() -> None:
-    """Give this thread the GPU's context if it has none, which Numba is slow to find out."""
-    if not int(driver.driver.cuCtxGetCurrent()):
-        cuda.current_context()
 
 
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> DeviceArray:
@@ -47,7 +43,7 @@ def explain_shortage(error: Exception, needed: str) -> None:
 
 
 def upload(values: Array) -> DeviceArray:
-    """Copy an array to the device, by columns if that is how it lies."""
+    """Copy an array to the device, keeping a column-major layout."""
     if not values.size:
         return empty(values.shape, values.dtype)
     order: Any = "F" if values.flags.fnc else "C"
@@ -56,36 +52,44 @@ def upload(values: Array) -> DeviceArray:
     return copy.reshape(values.shape, order=order)
 
 
-class Parcel:
+class Transfer:
     """Small arrays that cross the bus in one copy, since a copy costs by the call.
 
-    Each is named with its (shape, dtype), and is then an attribute of `host` and of `device`.
+    `host` and `device` are named tuples of arrays with the shapes and types of the examples.
     """
 
-    def __init__(self, **layout: tuple[tuple[int, ...], npt.DTypeLike]) -> None:
-        sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values()]
-        starts = np.cumsum([0] + [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]).tolist()
-        self._here = np.zeros(starts[-1], np.uint8)
-        self._there = upload(self._here)
-        self.host, self.device = SimpleNamespace(), SimpleNamespace()
-        for (name, (shape, dtype)), start, size in zip(layout.items(), starts, sizes, strict=False):
-            part = slice(start, start + size)
-            setattr(self.host, name, self._here[part].view(dtype).reshape(shape))
-            there = self._there[part].view(dtype).reshape(shape) if size else empty(shape, dtype)
-            setattr(self.device, name, there)
+    def __init__(self, **examples: Array) -> None:
+        sizes = [-(-example.nbytes // _ALIGNMENT) * _ALIGNMENT for example in examples.values()]
+        self._host_bytes = np.zeros(sum(sizes), np.uint8)
+        self._device_bytes = upload(self._host_bytes)
+        parts = list(zip(examples.values(), np.cumsum([0, *sizes]).tolist(), strict=False))
+
+        def view(buffer: DeviceArray, like: Array, start: int) -> DeviceArray:
+            if buffer is self._device_bytes and not like.size:
+                return empty(like.shape, like.dtype)
+            return buffer[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
+
+        self.host = _named(*examples)(*(view(self._host_bytes, *part) for part in parts))
+        self.device = _named(*examples)(*(view(self._device_bytes, *part) for part in parts))
 
     def send(self) -> None:
         """Copy to the device, after the kernels launched so far and before any later one."""
         if SIMULATED:
-            self._there.copy_to_device(self._here)
+            self._device_bytes.copy_to_device(self._host_bytes)
         else:  # Numba's checks of the two layouts would take many times as long as the copy
             enter_context()
-            driver.host_to_device(self._there, self._here, self._here.size)
+            driver.host_to_device(self._device_bytes, self._host_bytes, self._host_bytes.size)
 
     def fetch(self) -> None:
         """Wait for the kernels launched so far, and copy from the device."""
         if SIMULATED:
-            self._there.copy_to_host(self._here)
+            self._device_bytes.copy_to_host(self._host_bytes)
         else:
             enter_context()
-            driver.device_to_host(self._here, self._there, self._here.size)
+            driver.device_to_host(self._host_bytes, self._device_bytes, self._host_bytes.size)
+
+
+@cache
+def _named(*fields: str) -> Any:
+    """Kernels are compiled for each class, so there is one for each list of fields."""
+    return namedtuple("_".join(fields), fields)

@@ -9,17 +9,17 @@ from gradwood.trees.cuda.compiling import device_function
 SPAN = np.dtype([(name, np.int64) for name in ("side", "begin", "end", "first_block")], align=True)
 
 
-def deal(spans: Array, sides: Array, ends: Array, block_rows: int) -> int:
+def assign_blocks(spans: Array, sides: Array, ends: Array, block_rows: int) -> int:
     """Fill the first spans from (n, 2) ends, and return how many blocks they need."""
-    own = spans[: len(ends)]
-    own["side"], own["begin"], own["end"] = sides, ends[:, 0], ends[:, 1]
-    blocks = (own["end"] - own["begin"] + block_rows - 1) // block_rows
-    own["first_block"] = np.cumsum(blocks) - blocks
+    used = spans[: len(ends)]
+    used["side"], used["begin"], used["end"] = sides, ends[:, 0], ends[:, 1]
+    blocks = (used["end"] - used["begin"] + block_rows - 1) // block_rows
+    used["first_block"] = np.cumsum(blocks) - blocks
     return int(blocks.sum())
 
 
 @device_function
-def share_of(spans: Array, count: int, block: int, block_rows: int) -> tuple[int, int, int]:
+def block_range(spans: Array, count: int, block: int, block_rows: int) -> tuple[int, int, int]:
     """Return which of the first `count` spans a block works on, and where it begins and ends."""
     at = 0
     while count > 1:

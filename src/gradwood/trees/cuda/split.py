@@ -3,76 +3,64 @@
 import numpy as np
 from numba import cuda
 
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, S
 from gradwood.trees.cuda.compiling import THREADS, Kernel, from_cpu
-from gradwood.trees.cuda.memory import DeviceArray, Parcel, empty, upload
-from gradwood.trees.cuda.simulation import SIMULATED
-from gradwood.trees.grow import split
-from gradwood.trees.grow.state import NONE, RULES, SPLIT, Workspace
+from gradwood.trees.cuda.internals import SIMULATED
+from gradwood.trees.cuda.memory import DeviceArray, DeviceArrays, Transfer, empty, upload
+from gradwood.trees.grow.split import SplitContext, copy_best, search_feature
+from gradwood.trees.grow.state import NONE, SplitBuffers, Splits, Workspace
 
-_Node, _search_feature = split._Node, from_cpu(split.search_feature)
+_search_feature, _copy_best = from_cpu(search_feature), from_cpu(copy_best)
 
 _SCRATCH_BYTES = 256 << 20
 _MAX_LANES = 2 if SIMULATED else 1024  # threads for one node
 _THREADS = min(8, THREADS)  # each takes its own branches, so a full warp would mostly wait
 
 
-class Search:
+class DeviceSearch:
     """Finds the best split of each node in a workspace's batch."""
 
     def __init__(self, w: Workspace, features: DeviceArray, histograms: DeviceArray) -> None:
-        self._w, self._features, self._histograms = w, features, histograms
-        self._monotone = upload(w.constraints.monotone)
-        places, (width, _, candidates) = len(w.batch.nodes), w.scratch.sides.shape[1:]
-        set_size = w.batch.candidates.sets.shape[1]
-        self._asked = Parcel(
-            rules=((1,), RULES),
-            scales=((width, 2), np.float64),
-            numbers=((places,), np.int64),
-            slots=((places,), np.int64),
-            to_beat=((places,), np.float64),
-            sums=((places, width, 2), np.int64),
-            bounds=((places, width, 2), np.float64),
-            allowed=((places, len(features)), np.uint8),
-        )
-        self._best = Parcel(
-            records=((places,), SPLIT),
-            left_sums=((places, width, 2), np.int64),
-            sets=((places, set_size), np.int64),
-        )
-        self._most_lanes = min(len(features), _MAX_LANES)
+        self._w, self._tables = w, (features, upload(w.criteria.monotone), histograms)
+        size, (width, _, candidates) = len(w.batch.nodes), w.split_buffers.left_sums.shape[1:]
+        self._request = Transfer(**self._describe(np.zeros(size, np.int64)))
+        self._best = Transfer(**w.batch.candidates._asdict())
+        self._max_lanes = min(len(features), _MAX_LANES)
         fitting = _SCRATCH_BYTES // (8 * candidates * (2 * width + 3))
-        workers = self._workers = max(places, min(fitting, places * self._most_lanes))
-        self._found = (
-            empty((workers,), SPLIT),
-            empty((workers, width, 2), np.int64),
-            empty((workers, set_size), np.int64),
+        self._threads = threads = max(size, min(fitting, size * self._max_lanes))
+        by_lane = (empty((threads, *like.shape[1:]), like.dtype) for like in w.batch.candidates)
+        self._by_lane = Splits(*by_lane)
+        self._buffers = SplitBuffers(
+            empty((threads, width, 2, candidates), np.int64),
+            *(empty((threads, candidates), dtype) for dtype in (np.int64, np.int64, np.float64)),
         )
-        self._scratch = (
-            empty((workers, width, 2, candidates), np.int64),
-            empty((workers, 2, candidates), np.int64),
-            empty((workers, candidates), np.float64),
-        )
+
+    def _describe(self, numbers: Array) -> dict[str, Array]:
+        """Return what the device must know of these nodes, which begin the batch."""
+        w, nodes = self._w, self._w.nodes
+        return {
+            "params": w.criteria.params,
+            "scales": w.rows.scales,
+            "numbers": numbers,
+            "slots": nodes.states["slot"][numbers],
+            "to_beat": nodes.splits.records["score"][numbers],
+            "sums": nodes.sums[numbers],
+            "bounds": nodes.bounds[numbers],
+            "allowed": w.batch.allowed[: len(numbers)],
+        }
 
     def run(self, n_batch: int, key: int) -> None:
         """Leave each node's best split where a single task of the CPU's would."""
-        w, asked = self._w, self._asked.host
-        nodes = w.batch.nodes[:n_batch]
-        asked.rules[:], asked.scales[:] = w.rules, w.rows.scales
-        asked.numbers[:n_batch], asked.slots[:n_batch] = nodes, w.nodes.notes["slot"][nodes]
-        asked.to_beat[:n_batch] = w.nodes.splits.records["score"][nodes]
-        asked.sums[:n_batch], asked.bounds[:n_batch] = w.nodes.sums[nodes], w.nodes.bounds[nodes]
-        asked.allowed[:n_batch] = w.batch.allowed[:n_batch]
-        self._asked.send()
-
-        lanes = min(self._most_lanes, self._workers // n_batch)
-        tables = self._features, self._monotone, self._histograms
-        arguments = *vars(self._asked.device).values(), *tables, *self._found, *self._scratch
+        for name, values in self._describe(self._w.batch.nodes[:n_batch]).items():
+            getattr(self._request.host, name)[: len(values)] = values
+        self._request.send()
+        lanes = min(self._max_lanes, self._threads // n_batch)
+        arguments = self._request.device, self._tables, self._by_lane, self._buffers
         _search.launch(-(-n_batch * lanes // _THREADS), _THREADS, n_batch, lanes, key, *arguments)
-        _choose.over(n_batch, n_batch, lanes, *self._found, *vars(self._best.device).values())
+        _choose.over(n_batch, n_batch, lanes, self._by_lane, self._best.device)
         self._best.fetch()
-        for ours, theirs in zip(vars(self._best.host).values(), w.batch.candidates, strict=True):
-            theirs[:n_batch] = ours[:n_batch]
+        for fetched, candidates in zip(self._best.host, self._w.batch.candidates, strict=True):
+            candidates[:n_batch] = fetched[:n_batch]
 
 
 @Kernel
@@ -80,63 +68,29 @@ def _search(
     n_batch: int,
     lanes: int,
     key: int,
-    all_rules: Array,
-    scales: Array,
-    numbers: Array,
-    slots: Array,
-    to_beat: Array,
-    sums: Array,
-    bounds: Array,
-    allowed: Array,
-    features: Array,
-    monotone: Array,
-    all_histograms: Array,
-    records: Array,
-    left_sums: Array,
-    sets: Array,
-    all_sides: Array,
-    orders_and_keys: Array,
-    all_scores: Array,
+    request: DeviceArrays,
+    tables: DeviceArrays,
+    best: Splits,
+    scratch: SplitBuffers,
 ) -> None:
     """Each of a node's lanes searches a run of its features."""
-    worker = cuda.grid(1)
-    if worker >= n_batch * lanes:
+    thread = S(cuda.grid(1))
+    if thread >= n_batch * lanes:
         return
-    place, lane, rules, best = worker // lanes, worker % lanes, all_rules[0], records[worker]
-    node, histograms = _Node(sums[place], bounds[place], scales), all_histograms[slots[place]]
-    sides, scores = all_sides[worker], all_scores[worker]
-    order, keys = orders_and_keys[worker, 0], orders_and_keys[worker, 1]
-    best.feature, best.score = NONE, to_beat[place]
-    best.bin = best.default_left = best.set_size = best.gain = 0
+    params, scales, numbers, slots, to_beat, sums, bounds, allowed = request
+    (features, monotone, histograms), (left_sums, order, keys, scores) = tables, scratch
+    at, lane, split = thread // lanes, thread % lanes, best.records[thread]
+    histogram = histograms[slots[at]]
+    node = SplitContext(histogram, sums[at], bounds[at], scales, params[0], numbers[at], key)
+    buffers = SplitBuffers(left_sums[thread], order[thread], keys[thread], scores[thread])
+    split.feature, split.score = NONE, to_beat[at]
+    split.bin = split.default_left = split.set_size = split.gain = 0
     for j in range(len(features) * lane // lanes, len(features) * (lane + 1) // lanes):
-        if allowed[place, j]:
-            _search_feature(
-                histograms, features, j, monotone, node, numbers[place], key, rules,
-                sides, order, keys, scores, best, left_sums[worker], sets[worker],
-            )  # fmt: skip
+        if allowed[at, j]:
+            _search_feature(node, features[j], j, monotone[j], buffers, best, thread)
 
 
 @Kernel
-def _choose(
-    n_batch: int,
-    lanes: int,
-    records: Array,
-    left_sums: Array,
-    sets: Array,
-    best_records: Array,
-    best_left_sums: Array,
-    best_sets: Array,
-) -> None:
-    """Of a node's lanes, the first with the highest score wins."""
-    for place in range(cuda.grid(1), n_batch, cuda.gridsize(1)):
-        winner, top = place * lanes, records[place * lanes].score
-        for other in range(winner + 1, winner + lanes):
-            if records[other].score > top:
-                winner, top = other, records[other].score
-        best_records[place] = records[winner]
-        if records[winner].feature != NONE:
-            for k in range(left_sums.shape[1]):
-                for part in range(2):
-                    best_left_sums[place, k, part] = left_sums[winner, k, part]
-            for i in range(records[winner].set_size):
-                best_sets[place, i] = sets[winner, i]
+def _choose(n_batch: int, lanes: int, by_lane: Splits, best: Splits) -> None:
+    for at in range(cuda.grid(1), n_batch, cuda.gridsize(1)):
+        _copy_best(by_lane, at * lanes, (at + 1) * lanes, 1, best, at)

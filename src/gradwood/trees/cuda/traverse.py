@@ -1,5 +1,6 @@
 """Predict on the GPU: a thread takes a row down every tree, adding in the CPU's order."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,14 +9,15 @@ from numba import cuda
 
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array, S
-from gradwood.trees.cuda.compiling import Kernel, device_function, from_cpu
+from gradwood.runtime.kernels.templates import formula
+from gradwood.trees.cuda.compiling import from_cpu, specialise
 from gradwood.trees.cuda.matrix import DeviceMatrix
 from gradwood.trees.cuda.memory import DeviceArray, upload
-from gradwood.trees.predict import traverse
 from gradwood.trees.predict.forest import Forest
+from gradwood.trees.predict.traverse import goes_right, sparse_value
 from gradwood.trees.tree import LEAF
 
-_goes_right, _last_not_above = from_cpu(traverse.goes_right), from_cpu(traverse.last_not_above)
+_goes_right = from_cpu(goes_right)
 
 _uploaded: WeakKeyDictionary[Forest, tuple[DeviceArray, ...]] = WeakKeyDictionary()
 
@@ -24,68 +26,30 @@ def add_margins(forest: Forest, x: Any, margin: DeviceArray, begin: int, end: in
     """Add trees [begin, end) to (n_outputs, n_rows) margins. Absent columns are missing."""
     if forest not in _uploaded:
         flat = forest._flat
-        _uploaded[forest] = tuple(
-            map(upload, (flat.nodes, flat.values, flat.categories, flat.heads))
-        )
-    trees = *_uploaded[forest], begin, forest.n_trees if end is None else end
+        arrays = flat.nodes, flat.values, flat.categories, flat.heads
+        _uploaded[forest] = tuple(map(upload, arrays))
+    value_at: Callable[..., object]
     if isinstance(x, SparseRows):
-        _walk_sparse.over(x.shape[0], *map(upload, x[:3]), *trees, margin)
+        value_at, cells = sparse_value, tuple(map(upload, (x.values, x.starts, x.columns)))
     else:
-        cells = x.cells if isinstance(x, DeviceMatrix) else upload(x)
-        _walk_dense.over(x.shape[0], cells, *trees, margin)
+        value_at, cells = _dense_value, x.cells if isinstance(x, DeviceMatrix) else upload(x)
+    trees = _uploaded[forest], begin, forest.n_trees if end is None else end
+    specialise(_walk, from_cpu(value_at)).over(x.shape[0], cells, *trees, margin)
 
 
-@Kernel
-def _walk_dense(
-    x: Array,
-    nodes: Array,
-    values: Array,
-    categories: Array,
-    heads: Array,
-    begin: int,
-    end: int,
-    margin: Array,
-) -> None:
-    for row in range(cuda.grid(1), len(x), cuda.gridsize(1)):
+def _dense_value(x: Array, row: int, feature: int) -> np.float32:
+    return x[row, feature] if feature < x.shape[1] else np.float32(np.nan)
+
+
+def _walk(x: DeviceArray, trees: tuple[Array, ...], begin: int, end: int, margin: Array) -> None:
+    """A template, whose `formula` reads a cell of `x`."""
+    nodes, values, categories, heads = trees
+    for row in range(cuda.grid(1), margin.shape[1], cuda.gridsize(1)):
         for tree in range(begin, end):
             at = S(heads[tree, 0])
             while nodes[at].left != LEAF:
-                feature = nodes[at].feature
-                value = x[row, feature] if feature < x.shape[1] else np.float32(np.nan)
-                at = _child(nodes[at], value, categories)
-            _add_leaf(values[at], margin, heads[tree, 1], row)
-
-
-@Kernel
-def _walk_sparse(
-    starts: Array,
-    columns: Array,
-    cells: Array,
-    nodes: Array,
-    values: Array,
-    categories: Array,
-    heads: Array,
-    begin: int,
-    end: int,
-    margin: Array,
-) -> None:
-    for row in range(cuda.grid(1), len(starts) - 1, cuda.gridsize(1)):
-        first, size = starts[row], starts[row + 1] - starts[row]
-        for tree in range(begin, end):
-            at = S(heads[tree, 0])
-            while nodes[at].left != LEAF:
-                entry = _last_not_above(columns, first, size, nodes[at].feature)
-                stored = size > 0 and columns[entry] == nodes[at].feature
-                at = _child(nodes[at], cells[entry] if stored else np.float32(np.nan), categories)
-            _add_leaf(values[at], margin, heads[tree, 1], row)
-
-
-@device_function
-def _child(node: Any, value: float, categories: Array) -> int:
-    return S(node.right if _goes_right(node, value, categories) else node.left)
-
-
-@device_function
-def _add_leaf(values: Array, margin: Array, output: int, row: int) -> None:
-    for k in range(len(values)):
-        margin[output + k, row] += values[k]
+                node = nodes[at]
+                right = _goes_right(node, formula(x, row, node.feature), categories)
+                at = S(node.right if right else node.left)
+            for k in range(values.shape[1]):
+                margin[heads[tree, 1] + k, row] += values[at, k]

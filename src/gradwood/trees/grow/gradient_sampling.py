@@ -11,7 +11,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import uniforms
 from gradwood.runtime.workers import Workers
 
-_GRADES = 2**15
+_BUCKETS = 2**15
 _LARGEST = 2.0**127
 _BLOCK = 2**16
 
@@ -20,19 +20,19 @@ def sample_by_gradient(gradients: Array, share: float, key: np.uint64, workers: 
     """Multiply each row of finite gradients (width, n, 2) by 0, or 1 over its chance to be kept."""
     n_rows = gradients.shape[1]
     blocks = [slice(start, min(start + _BLOCK, n_rows)) for start in range(0, n_rows, _BLOCK)]
-    grades, counts = scratch.zeros(n_rows, np.uint16, rewritten=True), np.zeros(_GRADES, np.int64)
+    buckets, counts = scratch.zeros(n_rows, np.uint16, rewritten=True), np.zeros(_BUCKETS, np.int64)
     for rows in blocks:
-        grades[rows] = _grades(gradients[:, rows])
-        counts += np.bincount(grades[rows], minlength=_GRADES)
+        buckets[rows] = _buckets(gradients[:, rows])
+        counts += np.bincount(buckets[rows], minlength=_BUCKETS)
     workers.add_up(counts)
-    by_grade, (first, _) = _chances(counts, share), workers.place(n_rows)
+    by_bucket, (first, _) = _chances(counts, share), workers.place(n_rows)
     for rows in blocks:
-        chances = by_grade[grades[rows]]
+        chances = by_bucket[buckets[rows]]
         kept = uniforms(key, np.arange(first + rows.start, first + rows.stop)) < chances
         gradients[:, rows] *= np.divide(1, chances, out=np.zeros(len(kept)), where=kept)[:, None]
 
 
-def _grades(gradients: Array) -> Array:
+def _buckets(gradients: Array) -> Array:
     sizes = np.zeros(gradients.shape[1])
     for pairs in gradients:
         g, h = pairs.T.astype(np.float64, order="C")
@@ -41,17 +41,15 @@ def _grades(gradients: Array) -> Array:
 
 
 def _chances(counts: Array, share: float) -> Array:
-    grades = np.flatnonzero(counts)
-    sizes, rows = (
-        (grades.astype(np.uint32) << 16).view(np.float32).astype(np.float64),
-        counts[grades],
-    )
+    buckets = np.flatnonzero(counts)
+    sizes = (buckets.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    rows = counts[buckets]
     # If all rows above a size are certain, the others share what is left of the sample.
     left_over = np.cumsum(rows) - (1 - share) * rows.sum()
     with np.errstate(divide="ignore", invalid="ignore"):
         limits = np.cumsum(sizes * rows) / left_over
     fitting = np.flatnonzero((left_over > 0) & (limits >= sizes))
     limit = limits[fitting[-1]] if len(fitting) else 0
-    chances = np.zeros(_GRADES)
-    chances[grades] = np.minimum(sizes / limit, 1) if limit else 1
+    chances = np.zeros(_BUCKETS)
+    chances[buckets] = np.minimum(sizes / limit, 1) if limit else 1
     return chances

@@ -1,92 +1,75 @@
 """Sum the gradients of a node's rows by bin: most of the time of training is spent here."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
+from gradwood.runtime.kernels.intrinsics import flat, low_float, prefetch, round_to_integer
 from gradwood.runtime.kernels.jit import inline, subroutine
-from gradwood.runtime.kernels.vectors import load, store
-from gradwood.trees.binning.binned_matrix import STRIPE_WORDS, Cells
-from gradwood.trees.binning.bundles import separate
+from gradwood.runtime.kernels.vectors import add_pair, load, load_pair, store
+from gradwood.trees.binning.binned_matrix import STRIPE_WORDS, BinnedCells
+from gradwood.trees.binning.bundles import unbundle
 from gradwood.trees.grow.state import (
     BATCH_ROWS,
     BLOCK_ROWS,
     NONE,
     PACKED_STRIDE,
-    Batch,
-    Rows,
-    Scratch,
-)
-from gradwood.trees.intrinsics import (
-    add_pair,
-    flat,
-    load_pair,
-    low_float,
-    prefetch,
-    round_to_integer,
+    GrowthState,
+    NodeBatch,
+    RowBuffers,
+    RowPartition,
 )
 
-_CACHED_WORDS = 65_536  # a table this small is never far away
-
-
-class _Near(NamedTuple):
-    """One task's copies of the rows that it is counting."""
-
-    rows: Array
-    gradients: Array
-    words: Array
-    pairs: Array
-    packed_pairs: Array
-    packed_sums: Array
+_CACHED_WORDS = 65_536  # a table this small stays in the cache, and needs no prefetching
 
 
 class _Tile(NamedTuple):
     """Up to eight features of a batch, whose bins are words[0], words[stride], and so on."""
 
     words: Array
-    stride: Any
-    rows: Any
+    stride: int
+    rows: int
     features: int
 
 
-class _Ahead(NamedTuple):
+class _Prefetch(NamedTuple):
     """A tile's share of the next batch: one of `rows` is fetched every 2 ** pace steps."""
 
     rows: Array
-    pace: Any
+    pace: int
     words: Array
     gradients: Array
 
 
 @subroutine
-def fill_histograms(
-    state: Any, cells: Cells, rows: Rows, notes: Array, batch: Batch, scratch: Scratch, task: int
+def build_histograms(
+    state: GrowthState,
+    cells: BinnedCells,
+    rows: RowPartition,
+    states: Array,
+    batch: NodeBatch,
+    buffers: RowBuffers,
+    task: int,
 ) -> None:
     """Count this task's equal share of the jobs' rows.
 
     The task in whose share a job begins writes to the node's slot. Later tasks write to their
     spare slots, so there are never more partial histograms than tasks.
+
+    Invariant: a slot and its spares add up to the node's sums of quantized gradients, exactly.
     """
     low, high = state.fill_cost * task // state.tasks, state.fill_cost * (task + 1) // state.tasks
-    own = _Near(
-        scratch.rows[task],
-        scratch.gradients[task],
-        scratch.words[task],
-        scratch.pairs[task],
-        scratch.packed_pairs[task],
-        scratch.packed_sums[task],
-    )
     batch.spare_jobs[task], byte_bins = NONE, 0
     for bins in cells.bundles.sizes:
         byte_bins += bins
     for index in range(state.n_jobs):
         job = batch.jobs[index]
-        note = notes[job.built]
+        info = states[job.built]
         first = low - job.offset if low > job.offset else 0
-        last = high - job.offset if high - job.offset < note.rows else note.rows
+        last = high - job.offset if high - job.offset < info.rows else info.rows
         if low <= job.begin < high:
-            histograms = batch.histograms[note.slot]
+            histograms = batch.histograms[info.slot]
         elif first < last:
             histograms = batch.histograms[len(batch.free_slots) + task]
             batch.spare_jobs[task] = index
@@ -98,18 +81,18 @@ def fill_histograms(
                 sums[b] = 0
         for start in range(first, last, BLOCK_ROWS):
             size = BLOCK_ROWS if start + BLOCK_ROWS < last else last - start
-            _collect_rows(rows, job.built, start, size + BATCH_ROWS, own.rows)
+            _collect_rows(rows, job.built, start, size + BATCH_ROWS, buffers.rows)
             # Packed sums must be unpacked afterwards, which only pays with enough rows.
             packed = state.packed and size * len(cells.bundles.sizes) > 3 * byte_bins
             for k in range(len(histograms)):
                 gradients = rows.gradients[state.output + k]
-                _add_block(cells, gradients, rows.scales[k], packed, size, own, histograms[k])
+                _add_block(cells, gradients, rows.scales[k], packed, size, buffers, histograms[k])
         for k in range(len(histograms)):
-            separate(cells.bundles.members, histograms[k])
+            unbundle(cells.bundles.members, histograms[k])
 
 
 @inline
-def _collect_rows(rows: Rows, node: int, skip: int, size: int, out: Array) -> None:
+def _collect_rows(rows: RowPartition, node: int, skip: int, size: int, out: Array) -> None:
     """Copy up to `size` of a node's sampled rows, after the first `skip`, from all shards."""
     done = 0
     for segment in range(0, len(rows.spans), 2):
@@ -125,87 +108,77 @@ def _collect_rows(rows: Rows, node: int, skip: int, size: int, out: Array) -> No
 
 @inline
 def _add_block(
-    cells: Cells,
+    cells: BinnedCells,
     gradients: Array,
     scales: Array,
     packed: bool,
     size: int,
-    near: _Near,
+    buffers: RowBuffers,
     histogram: Array,
 ) -> None:
-    """Add the first `size` near rows to a histogram (n_bins + 1, 2).
+    """Add the first `size` buffered rows to a histogram (n_bins + 1, 2).
 
-    Rows are copied near a batch at a time, and counted in tiles of eight features, whose sums
+    Rows are gathered a batch at a time, and counted in tiles of eight features, whose sums
     together fit the first-level cache.
     """
-    n_bytes, row_words = (
-        len(cells.bundles.sizes),
-        (cells.by_row.shape[1] - STRIPE_WORDS) // len(gradients),
-    )
-    any_listed, stride = len(cells.row_starts) > 0, U(row_words)
+    n_bytes, row_starts = len(cells.bundles.sizes), cells.row_starts
+    row_words = (cells.by_row.shape[1] - STRIPE_WORDS) // len(gradients)
+    any_csr, stride = len(row_starts) > 0, U(row_words)
     for stripe in range(len(cells.by_row)):
         first = stripe * row_words * 8
         width = row_words * 8 if first + row_words * 8 < n_bytes else n_bytes - first
         words, pace = cells.by_row[stripe], 2 if width > 24 else 1 if width > 8 else 0
         for start in range(0, size, BATCH_ROWS):
             count = U(BATCH_ROWS if start + BATCH_ROWS < size else size - start)
-            _copy_rows(
-                words, stride, gradients, near.rows[start:], count, near.words, near.gradients
-            )
+            _copy_rows(words, stride, gradients, buffers.rows[start:], count, buffers)
             if stripe == 0:
-                pairs, wide = near.packed_pairs[start:], flat(near.pairs)[2 * start :]
+                pairs, wide = buffers.packed_pairs[start:], flat(buffers.pairs)[2 * start :]
                 if packed:
-                    _pack(near.gradients, count, scales, pairs, histogram[-1])
-                if any_listed or not packed:
-                    _widen(near.gradients, count, scales, wide, histogram[-1], not packed)
+                    _pack(buffers.gradients, count, scales, pairs, histogram[-1])
+                if any_csr or not packed:
+                    _widen(buffers.gradients, count, scales, wide, histogram[-1], not packed)
             for word in range((width + 7) // 8):
-                tile = _Tile(near.words[word:], stride, count, width - 8 * word)
+                tile = _Tile(buffers.words[word:], stride, count, width - 8 * word)
                 share = start + BATCH_ROWS + (word * BATCH_ROWS >> pace) % BATCH_ROWS
-                ahead = _Ahead(near.rows[share:], U(pace), words, gradients)
+                ahead = _Prefetch(buffers.rows[share:], U(pace), words, gradients)
                 starts = cells.bundles.starts[first + 8 * word :]
                 if packed:
-                    sums = near.packed_sums[8 * word * PACKED_STRIDE :]
-                    _add_tile(sums, starts, near.packed_pairs[start:], tile, ahead)
+                    sums = buffers.packed_sums[8 * word * PACKED_STRIDE :]
+                    _add_tile(sums, starts, buffers.packed_pairs[start:], tile, ahead)
                 else:
-                    _add_tile(histogram, starts, near.pairs[start:], tile, ahead)
-        for place in range(width if packed else 0):
-            begin, bins = cells.bundles.starts[first + place], cells.bundles.sizes[first + place]
-            _unpack(near.packed_sums[place * PACKED_STRIDE :], flat(histogram)[2 * begin :], bins)
+                    _add_tile(histogram, starts, buffers.pairs[start:], tile, ahead)
+        for byte in range(width if packed else 0):
+            begin, bins = cells.bundles.starts[first + byte], cells.bundles.sizes[first + byte]
+            _unpack(buffers.packed_sums[byte * PACKED_STRIDE :], flat(histogram)[2 * begin :], bins)
 
-    for i in range(U(size if any_listed else 0)):
-        pair, row = load_pair(near.pairs, i), U(near.rows[i])
-        for entry in range(U(cells.row_starts[row]), U(cells.row_starts[row + U(1)])):
+    for i in range(U(size if any_csr else 0)):
+        pair, row = load_pair(buffers.pairs, i), U(buffers.rows[i])
+        for entry in range(U(row_starts[row]), U(row_starts[row + U(1)])):
             add_pair(histogram, U(0), U(cells.entries[entry]), pair)
 
 
 @inline
 def _copy_rows(
-    stripe: Array,
-    stride: Any,
-    gradients: Array,
-    rows: Array,
-    count: Any,
-    near_words: Array,
-    near_gradients: Array,
+    stripe: Array, stride: int, gradients: Array, rows: Array, count: int, out: RowBuffers
 ) -> None:
     for i in range(count):
         row = U(rows[i])
-        near_gradients[i] = gradients[row]
-        store(near_words, i * stride, load(stripe, row * stride, 4))  # later rows overwrite excess
+        out.gradients[i] = gradients[row]
+        store(out.words, i * stride, load(stripe, row * stride, 4))  # later rows overwrite excess
         if stride > 4:
-            store(near_words, i * stride + U(4), load(stripe, row * stride + U(4), 4))
+            store(out.words, i * stride + U(4), load(stripe, row * stride + U(4), 4))
 
 
 @inline
-def _quantize(pair: Any, g_scale: float, h_scale: float) -> tuple[int, int]:
-    """A row that pulls keeps some weight. Many that did not would make a leaf overshoot."""
+def _quantize(pair: int, g_scale: float, h_scale: float) -> tuple[int, int]:
+    """Round a positive hessian up to 1 if the gradient is non-zero, or -G/H blows up."""
     g, h = low_float(pair), low_float(pair >> U(32))
-    whole_g, whole_h = round_to_integer(g * g_scale), round_to_integer(h * h_scale)
-    return whole_g, whole_h + S((whole_h == 0) & (h > 0) & (whole_g != 0))
+    int_g, int_h = round_to_integer(g * g_scale), round_to_integer(h * h_scale)
+    return int_g, int_h + S((int_h == 0) & (h > 0) & (int_g != 0))
 
 
 @inline
-def _pack(gradients: Array, count: Any, scales: Array, out: Array, total: Array) -> None:
+def _pack(gradients: Array, count: int, scales: Array, out: Array, total: Array) -> None:
     g_scale, h_scale, g_total, h_total = scales[0], scales[1], total[0], total[1]
     for i in range(count):
         g, h = _quantize(gradients[i], g_scale, h_scale)
@@ -215,7 +188,7 @@ def _pack(gradients: Array, count: Any, scales: Array, out: Array, total: Array)
 
 @inline
 def _widen(
-    gradients: Array, count: Any, scales: Array, out: Array, total: Array, add_up: bool
+    gradients: Array, count: int, scales: Array, out: Array, total: Array, add_up: bool
 ) -> None:
     g_scale, h_scale, g_total, h_total = scales[0], scales[1], total[0], total[1]
     for i in range(count):
@@ -226,19 +199,25 @@ def _widen(
 
 
 @subroutine
-def _add_tile(sums: Array, starts: Array, pairs: Array, tile: _Tile, ahead: _Ahead) -> None:
-    far, eight = len(ahead.words) > _CACHED_WORDS, S(8)
+def _add_tile(sums: Array, starts: Array, pairs: Array, tile: _Tile, ahead: _Prefetch) -> None:
+    prefetching, eight = len(ahead.words) > _CACHED_WORDS, S(8)
     if tile.features < 8:
-        _count(sums, starts, pairs, tile, tile.features, ahead, far)
-    elif far:  # constants leave no branch in the loop
-        _count(sums, starts, pairs, tile, eight, ahead, True)
+        _count_tile(sums, starts, pairs, tile, tile.features, ahead, prefetching)
+    elif prefetching:  # constants leave no branch in the loop
+        _count_tile(sums, starts, pairs, tile, eight, ahead, True)
     else:
-        _count(sums, starts, pairs, tile, eight, ahead, False)
+        _count_tile(sums, starts, pairs, tile, eight, ahead, False)
 
 
 @inline
-def _count(
-    sums: Array, starts: Array, pairs: Array, tile: _Tile, features: int, ahead: _Ahead, far: bool
+def _count_tile(
+    sums: Array,
+    starts: Array,
+    pairs: Array,
+    tile: _Tile,
+    features: int,
+    ahead: _Prefetch,
+    prefetching: bool,
 ) -> None:
     """The innermost loop. Fetching the next batch from inside it hides the wait for memory."""
     step = U(PACKED_STRIDE)
@@ -249,7 +228,7 @@ def _count(
         s4, s5, s6, s7 = U(starts[4]), U(starts[5]), U(starts[6]), U(starts[7])
     byte = U(255)
     for i in range(tile.rows):
-        if far:
+        if prefetching:
             row = U(ahead.rows[i >> ahead.pace])
             prefetch(ahead.words, row * tile.stride)
             prefetch(ahead.gradients, row)

@@ -1,47 +1,44 @@
 """Add nodes to the growing tree, and keep its open leaves in order."""
 
-from typing import Any
-
 import numpy as np
 
 from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.kernels.jit import inline, subroutine
-from gradwood.trees.binning.binned_matrix import Cells
+from gradwood.trees.grow.settings import GrowthSettings
 from gradwood.trees.grow.split import score_of, weight_of
-from gradwood.trees.grow.state import NONE, Nodes
+from gradwood.trees.grow.state import NONE, GrowthState, Nodes, SplitCriteria
 from gradwood.trees.grow.top_k import list_in_order
 from gradwood.trees.tree import LEAF
 
 
 @subroutine
-def start_leaf(nodes: Nodes, node: int, parent: int, scales: Array, rules: Any) -> None:
+def start_leaf(nodes: Nodes, node: int, parent: int, scales: Array, params: GrowthSettings) -> None:
     """Make a leaf of a node whose sums and bounds are set."""
     score = cover = 0.0
     for k in range(len(scales)):
         g, h = nodes.sums[node, k, 0] / scales[k, 0], nodes.sums[node, k, 1] / scales[k, 1]
-        weight = weight_of(g, h, nodes.bounds[node, k, 0], nodes.bounds[node, k, 1], rules)
+        weight = weight_of(g, h, nodes.bounds[node, k, 0], nodes.bounds[node, k, 1], params)
         nodes.weights[node, k] = weight
-        nodes.values[node, k] = np.float32(weight) * np.float32(rules.eta)
-        score, cover = score + score_of(g, h, weight, rules), cover + h
-    leaf, note, split = nodes.tree[node], nodes.notes[node], nodes.splits.records[node]
+        nodes.values[node, k] = np.float32(weight) * np.float32(params.eta)
+        score, cover = score + score_of(g, h, weight, params), cover + h
+    leaf, info, split = nodes.tree[node], nodes.states[node], nodes.splits.records[node]
     leaf.left = leaf.right = LEAF
     leaf.feature = leaf.set_start = leaf.set_size = leaf.default_left = 0
     leaf.threshold, leaf.gain, leaf.cover = 0.0, 0.0, cover
-    note.parent, note.divided, note.score = parent, False, score
-    note.depth = 0 if parent == NONE else nodes.notes[parent].depth + 1
+    info.parent, info.partitioned, info.score = parent, False, score
+    info.depth = 0 if parent == NONE else nodes.states[parent].depth + 1
     # Until the node is searched, its split holds the score that a real one must beat.
-    split.feature, split.score = NONE, score + rules.least_gain
-    heavy = cover > 0 and cover >= 2 * rules.min_child_weight * len(scales)
-    note.splittable = heavy and (rules.max_depth == 0 or note.depth < rules.max_depth)
+    split.feature, split.score = NONE, score + params.least_gain
+    heavy = cover > 0 and cover >= 2 * params.min_child_weight * len(scales)
+    info.splittable = heavy and (params.max_depth == 0 or info.depth < params.max_depth)
 
 
 @subroutine
-def split_leaf(
-    state: Any, rules: Any, cells: Cells, monotone: Array, scales: Array, nodes: Nodes, node: int
-) -> None:
+def split_leaf(state: GrowthState, criteria: SplitCriteria, nodes: Nodes, node: int) -> None:
     """Give a leaf the two children of its best split."""
+    params, features, edges, scales, monotone, _, _ = criteria
     split, parent, left = nodes.splits.records[node], nodes.tree[node], state.n_nodes
-    start, members = cells.features[split.feature].start, nodes.splits.sets[node]
+    start, members = features[split.feature].start, nodes.splits.sets[node]
     state.n_nodes += 2
     parent.left, parent.right, parent.feature = left, left + 1, split.feature
     parent.default_left, parent.gain = split.default_left, split.gain
@@ -51,9 +48,9 @@ def split_leaf(
         codes = nodes.categories[parent.set_start :]
         list_in_order(members, split.set_size, codes)
         for i in range(split.set_size):
-            codes[i] = cells.edges[start + codes[i] - 1]
+            codes[i] = edges[start + codes[i] - 1]
     else:
-        parent.threshold = cells.edges[start + split.bin]
+        parent.threshold = edges[start + split.bin]
 
     for k in range(len(scales)):
         for part in range(2):
@@ -62,8 +59,8 @@ def split_leaf(
             nodes.bounds[left, k, part] = nodes.bounds[node, k, part]
             nodes.bounds[left + 1, k, part] = nodes.bounds[node, k, part]
     for child in range(left, left + 2):
-        start_leaf(nodes, child, node, scales, rules)
-        nodes.notes[child].slot = NONE
+        start_leaf(nodes, child, node, scales, params[0])
+        nodes.states[child].slot = NONE
     if monotone[split.feature] and not split.set_size:
         rising = S(monotone[split.feature] > 0)
         for k in range(len(scales)):
@@ -72,7 +69,7 @@ def split_leaf(
 
 
 @inline
-def _goes_first(splits: Array, leafwise: int, node: int, other: int) -> bool:
+def _goes_first(splits: Array, leafwise: bool, node: int, other: int) -> bool:
     """Depth-wise and leaf-wise growth differ only in this order."""
     if leafwise and splits[node].gain != splits[other].gain:
         return splits[node].gain > splits[other].gain
@@ -80,7 +77,7 @@ def _goes_first(splits: Array, leafwise: int, node: int, other: int) -> bool:
 
 
 @subroutine
-def push_open(state: Any, leafwise: int, heap: Array, splits: Array, node: int) -> None:
+def push_open(state: GrowthState, leafwise: bool, heap: Array, splits: Array, node: int) -> None:
     at = state.n_open
     state.n_open += 1
     while at > 0 and _goes_first(splits, leafwise, node, heap[(at - 1) >> 1]):
@@ -90,7 +87,7 @@ def push_open(state: Any, leafwise: int, heap: Array, splits: Array, node: int) 
 
 
 @subroutine
-def pop_open(state: Any, leafwise: int, heap: Array, splits: Array) -> int:
+def pop_open(state: GrowthState, leafwise: bool, heap: Array, splits: Array) -> int:
     state.n_open -= 1
     first, last, at = heap[0], heap[state.n_open], 0
     while 2 * at + 1 < state.n_open:

@@ -1,4 +1,4 @@
-"""What shapes a tree."""
+"""The parameters of tree growth."""
 
 from dataclasses import dataclass
 

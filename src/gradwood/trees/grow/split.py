@@ -1,58 +1,68 @@
 """Find each node's best split in its histogram.
 
-Numeric and categorical features differ only in the candidates that they offer: the sums on the
-left side of each. Ties go to the lower feature and then to the earlier candidate, as in XGBoost.
+Numeric and categorical features differ only in their candidates, each given by the sums on its
+left side. Ties go to the lower feature and then to the earlier candidate, as in XGBoost.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
-from gradwood.runtime.counter_rng import mix
+from gradwood.runtime.kernels.intrinsics import bits_of, flat, random_bits, to_float
 from gradwood.runtime.kernels.jit import inline, subroutine
+from gradwood.trees.binning.binned_matrix import FeatureBins
 from gradwood.trees.grow.gain import best_weight, score_at
-from gradwood.trees.grow.state import NONE, Batch, Nodes, Scratch
+from gradwood.trees.grow.settings import GrowthSettings
+from gradwood.trees.grow.state import (
+    NONE,
+    GrowthState,
+    NodeBatch,
+    Nodes,
+    SplitBuffers,
+    SplitCriteria,
+    SplitInfo,
+    Splits,
+)
 from gradwood.trees.grow.top_k import list_in_order, select_lowest, sort_key
-from gradwood.trees.intrinsics import bits_of, flat, to_float
 
-weight_of, score_of, _mix = inline(best_weight), inline(score_at), inline(mix)
+weight_of, score_of = inline(best_weight), inline(score_at)
 
 _SLACK = 1 + 1e-9  # covers the rounding between a candidate's bound and its score
 _TINY = 1e-100
 _THRESHOLD_DRAWS = -(2**42)  # clear of the draws for rows and features
 
 
-class _Node(NamedTuple):
-    """What scoring a split needs: each is (width, 2)."""
+class SplitContext(NamedTuple):
+    """What searching one node needs. `sums`, `bounds` and `scales` are (width, 2)."""
 
+    histograms: Array  # (width, n_bins + 1, 2) int64
     sums: Array
     bounds: Array
     scales: Array
+    params: GrowthSettings
+    number: int
+    key: int
 
 
 @subroutine
 def search_splits(
-    state: Any,
-    rules: Any,
-    features: Array,
-    monotone: Array,
-    scales: Array,
+    state: GrowthState,
+    criteria: SplitCriteria,
     nodes: Nodes,
-    batch: Batch,
-    scratch: Scratch,
+    batch: NodeBatch,
+    buffers: SplitBuffers,
     task: int,
 ) -> None:
-    """Complete and search this task's equal share of the jobs' bins."""
+    """Finish and search this task's equal share of the jobs' bins, into its `batch.candidates`."""
+    params, features, scales = criteria.params[0], criteria.features, criteria.scales
     n_bins = features[-1].start + features[-1].size if len(features) else 1
     total = state.n_jobs * n_bins
     low, high = total * task // state.tasks, total * (task + 1) // state.tasks
-    sides, order = scratch.sides[task], scratch.order[task]
-    keys, scores = scratch.keys[task], scratch.scores[task]
-    found, first_found = batch.candidates, task * len(batch.nodes)
-    for place in range(state.n_batch):
-        found.records[first_found + place].feature = NONE
-        found.records[first_found + place].score = nodes.splits.records[batch.nodes[place]].score
+    best, first = batch.candidates, task * len(batch.nodes)
+    for position in range(state.n_batch):
+        best.records[first + position].feature = NONE
+        best.records[first + position].score = nodes.splits.records[batch.nodes[position]].score
 
     for index in range(low // n_bins, (high + n_bins - 1) // n_bins):
         job = batch.jobs[index]
@@ -60,116 +70,114 @@ def search_splits(
             feature = features[j]
             if not (low <= index * n_bins + feature.start < high and batch.allowed[-1, j]):
                 continue
-            _complete(batch, nodes.notes, index, feature.start, feature.start + feature.size)
-            for place in (job.built_place, job.derived_place):
-                if place == NONE or not batch.allowed[place, j]:
+            _finish_histograms(batch, nodes.states, index, feature)
+            for position in (job.built_position, job.derived_position):
+                if position == NONE or not batch.allowed[position, j]:
                     continue
-                number, at = batch.nodes[place], first_found + place
-                search_feature(
-                    batch.histograms[nodes.notes[number].slot],
-                    features,
-                    j,
-                    monotone,
-                    _Node(nodes.sums[number], nodes.bounds[number], scales),
-                    number,
-                    state.key,
-                    rules,
-                    sides,
-                    order,
-                    keys,
-                    scores,
-                    found.records[at],
-                    found.left_sums[at],
-                    found.sets[at],
-                )
+                number = batch.nodes[position]
+                histograms = batch.histograms[nodes.states[number].slot]
+                sums, bounds = nodes.sums[number], nodes.bounds[number]
+                node = SplitContext(histograms, sums, bounds, scales, params, number, state.key)
+                sign = criteria.monotone[j]
+                search_feature(node, feature, j, sign, buffers, best, first + position)
 
 
 @inline
 def search_feature(
-    histograms: Array,
-    features: Array,
+    node: SplitContext,
+    feature: FeatureBins,
     j: int,
-    monotone: Array,
-    node: _Node,
-    number: int,
-    key: int,
-    rules: Any,
-    sides: Array,
-    order: Array,
-    keys: Array,
-    scores: Array,
-    best: Any,
-    left_sums: Array,
-    members: Array,
+    sign: int,
+    out: SplitBuffers,
+    best: Splits,
+    at: int,
 ) -> None:
-    """If feature j has a split that beats `best`, put it there, with its sums and its set."""
-    feature = features[j]
+    """If feature j has a split that beats best[at], put it there. `sign` is its constraint."""
+    left_sums, split = out.left_sums, best.records[at]
     if feature.categorical:
-        half = _offer_sets(histograms, feature, node, rules, sides, order, keys, scores)
+        half = _category_candidates(node, feature, out)
         count, sign = 2 * half, 0
     else:
-        if rules.max_thresholds:
-            draw = _mix(_mix(U(key), U(_THRESHOLD_DRAWS + number)), U(j))
-            half = _offer_drawn(histograms, feature, rules, draw, sides, order)
+        if node.params.max_thresholds:
+            draw = random_bits(random_bits(U(node.key), U(_THRESHOLD_DRAWS + node.number)), U(j))
+            half = _random_candidates(node, feature, draw, left_sums, out.order)
         else:
-            half = _offer_thresholds(histograms, feature, sides, order)
-        count, sign = _offer_missing_left(node, half, sides), monotone[j]
-    winner, score = _pick(sides, count, node, sign, rules, best.score, scores)
+            half = _threshold_candidates(node.histograms, feature, left_sums, out.order)
+        count = _missing_left_candidates(node, half, left_sums)
+    winner, score = _best_candidate(left_sums, count, node, sign, split.score, out.scores)
     if winner != NONE:
-        best.feature, best.score = j, score
-        for k in range(len(sides)):
-            left_sums[k, 0], left_sums[k, 1] = sides[k, 0, winner], sides[k, 1, winner]
-        _describe(best, members, feature, rules, order, half, winner)
+        split.feature, split.score = j, score
+        for k in range(len(left_sums)):
+            best.left_sums[at, k, 0] = left_sums[k, 0, winner]
+            best.left_sums[at, k, 1] = left_sums[k, 1, winner]
+        _set_split(split, best.sets[at], feature, node.params, out.order, half, winner)
 
 
 @inline
-def _complete(batch: Batch, notes: Array, index: int, first: int, last: int) -> None:
+def copy_best(splits: Splits, first: int, stop: int, step: int, out: Splits, at: int) -> None:
+    """Of the splits in range(first, stop, step), copy the first with the top score to out[at]."""
+    winner = first
+    for other in range(first, stop, step):
+        if splits.records[other].score > splits.records[winner].score:
+            winner = other
+    out.records[at] = splits.records[winner]
+    if splits.records[winner].feature != NONE:
+        for k in range(out.left_sums.shape[1]):
+            for part in range(2):
+                out.left_sums[at, k, part] = splits.left_sums[winner, k, part]
+        for i in range(splits.records[winner].set_size):
+            out.sets[at, i] = splits.sets[winner, i]
+
+
+@inline
+def _finish_histograms(batch: NodeBatch, states: Array, index: int, feature: FeatureBins) -> None:
     """Add the spare slots to a job's histogram, and subtract it to get its sibling's."""
     job, histograms = batch.jobs[index], batch.histograms
+    first, last = U(2 * feature.start), U(2 * (feature.start + feature.size))
     for k in range(histograms.shape[1]):
-        built = flat(histograms[notes[job.built].slot, k])
+        built = flat(histograms[states[job.built].slot, k])
         for task in range(len(batch.spare_jobs)):
             if batch.spare_jobs[task] == index:
                 spare = flat(histograms[len(batch.free_slots) + task, k])
-                for b in range(U(2 * first), U(2 * last)):
+                for b in range(first, last):
                     built[b] += spare[b]
         if job.derived != NONE:
-            derived = flat(histograms[notes[job.derived].slot, k])
-            for b in range(U(2 * first), U(2 * last)):
+            derived = flat(histograms[states[job.derived].slot, k])
+            for b in range(first, last):
                 derived[b] -= built[b]
 
 
 @inline
-def _offer_thresholds(histograms: Array, feature: Any, sides: Array, order: Array) -> int:
-    """Offer a cut after each occupied bin, with missing values on the right.
+def _threshold_candidates(
+    histograms: Array, feature: FeatureBins, left_sums: Array, order: Array
+) -> int:
+    """List a cut after each occupied bin, with missing values on the right.
 
-    Return the number of those bins, which are listed in `order`.
+    Return the number of those bins, which go in `order`.
     """
     occupied = U(0)
-    for k in range(len(sides)):
-        histogram, left_g, left_h = (
-            flat(histograms[k])[2 * feature.start :],
-            sides[k, 0],
-            sides[k, 1],
-        )
+    for k in range(len(left_sums)):
+        histogram = flat(histograms[k])[2 * feature.start :]
+        left_g, left_h = left_sums[k, 0], left_sums[k, 1]
         occupied, g, h = U(0), 0, 0
         for b in range(U(1), U(feature.size)):
             bin_g, bin_h = histogram[U(2) * b], histogram[U(2) * b + U(1)]
             g, h = g + bin_g, h + bin_h
             left_g[occupied], left_h[occupied], order[occupied] = g, h, b
             # A bin that is empty for one output may not be so for all.
-            occupied += U(len(sides) > 1 or (bin_g | bin_h) != 0)
+            occupied += U(len(left_sums) > 1 or (bin_g | bin_h) != 0)
     return S(occupied)
 
 
 @inline
-def _offer_drawn(
-    histograms: Array, feature: Any, rules: Any, draw: Any, sides: Array, order: Array
+def _random_candidates(
+    node: SplitContext, feature: FeatureBins, draw: int, left_sums: Array, order: Array
 ) -> int:
-    """As `_offer_thresholds`, but offer only a few cuts, spaced evenly over the node's occupied
+    """As `_threshold_candidates`, but list only a few cuts, spaced evenly over the node's occupied
     range from a random start, and the one after its last bin."""
+    histograms, params = node.histograms, node.params
     low, high = feature.size, 0
-    for k in range(len(sides)):
+    for k in range(len(left_sums)):
         histogram, first, last = flat(histograms[k])[2 * feature.start :], 1, feature.size - 1
         while first < low and (histogram[U(2 * first)] | histogram[U(2 * first + 1)]) == 0:
             first += 1
@@ -179,35 +187,35 @@ def _offer_drawn(
     if high < low:
         return 0
     gaps = high - low
-    count = gaps if gaps < rules.max_thresholds else rules.max_thresholds
+    count = gaps if gaps < params.max_thresholds else params.max_thresholds
     step, start = gaps / _at_least(count, 1.0), S(draw >> U(44)) * 2.0**-20
     for i in range(count):
         order[i] = low + S((i + start) * step)
     order[count] = high
-    for k in range(len(sides)):
+    for k in range(len(left_sums)):
         histogram, g, h, begin = flat(histograms[k])[2 * feature.start :], 0, 0, low
         for i in range(count + 1):
             for b in range(U(begin), U(order[i] + 1)):
                 g, h = g + histogram[U(2) * b], h + histogram[U(2) * b + U(1)]
-            sides[k, 0, i], sides[k, 1, i], begin = g, h, order[i] + 1
+            left_sums[k, 0, i], left_sums[k, 1, i], begin = g, h, order[i] + 1
     return count + 1
 
 
 @inline
-def _offer_missing_left(node: _Node, half: int, sides: Array) -> int:
-    """If any values are missing, offer the cuts again with them on the left, from the top down.
+def _missing_left_candidates(node: SplitContext, half: int, left_sums: Array) -> int:
+    """If any values are missing, list the cuts again with them on the left, from the top down.
 
     Return the number of candidates in all.
     """
     any_missing = False
-    for k in range(len(sides) if half else 0):
+    for k in range(len(left_sums) if half else 0):
         for part in range(2):
-            any_missing |= sides[k, part, half - 1] != node.sums[k, part]
+            any_missing |= left_sums[k, part, half - 1] != node.sums[k, part]
     if not any_missing:
         return half
-    for k in range(len(sides)):
+    for k in range(len(left_sums)):
         for part in range(2):
-            left = sides[k, part]
+            left = left_sums[k, part]
             missing = node.sums[k, part] - left[half - 1]
             for i in range(half - 1):
                 left[U(half + i)] = left[U(half - 2 - i)] + missing
@@ -216,31 +224,23 @@ def _offer_missing_left(node: _Node, half: int, sides: Array) -> int:
 
 
 @subroutine
-def _offer_sets(
-    histograms: Array,
-    feature: Any,
-    node: _Node,
-    rules: Any,
-    sides: Array,
-    order: Array,
-    keys: Array,
-    weights: Array,
-) -> int:
-    """Offer sets of categories to send right, in two halves. Return the size of a half.
+def _category_candidates(node: SplitContext, feature: FeatureBins, buffers: SplitBuffers) -> int:
+    """List sets of categories to send right, in two halves. Return the size of a half.
 
     Few categories go one at a time, without and then with the missing values. Of many, the sets
     grow from the lowest weight up, then from the highest down, and missing values stay left.
     """
+    (left_sums, order, keys, weights), params = buffers, node.params
     n, start = feature.size - 1, feature.start
-    one_hot = n < rules.max_cat_to_onehot
-    half = n if one_hot else (n if n < rules.max_cat_threshold else rules.max_cat_threshold) - 1
+    one_hot = n < params.max_cat_to_onehot
+    half = n if one_hot else (n if n < params.max_cat_threshold else params.max_cat_threshold) - 1
     if half <= 0:
         return 0
     if one_hot:
         for i in range(n):
             order[i] = order[half + i] = i + 1
     else:
-        _weigh_categories(histograms, start, n, node, rules, weights)
+        _weigh_categories(node, start, n, weights)
         for i in range(U(n)):
             keys[i] = sort_key(weights[i], S(i) + 1)
         if n > 2 * half:  # only the two ends matter
@@ -254,12 +254,12 @@ def _offer_sets(
             keys[i] = order[n - 1 - i]
         for i in range(half):
             order[half + i] = keys[i]
-    for k in range(len(sides)):
+    for k in range(len(left_sums)):
         for part in range(2):
-            left, total = sides[k, part], node.sums[k, part]
+            left, total = left_sums[k, part], node.sums[k, part]
             present = 0
             for i in range(2 * half):
-                in_bin = histograms[k, start + order[i], part]
+                in_bin = node.histograms[k, start + order[i], part]
                 if one_hot:
                     left[i] = (total if i < half else present) - in_bin
                     present += in_bin if i < half else 0
@@ -269,10 +269,9 @@ def _offer_sets(
 
 
 @inline
-def _weigh_categories(
-    histograms: Array, start: int, n: int, node: _Node, rules: Any, out: Array
-) -> None:
-    """Write each category's weight; for vector leaves, along the direction of the node's own."""
+def _weigh_categories(node: SplitContext, start: int, n: int, out: Array) -> None:
+    """Write each category's weight; for vector leaves, projected on the node's weight."""
+    histograms, params = node.histograms, node.params
     for i in range(n):
         out[i] = 0.0
     for k in range(len(histograms)):
@@ -281,82 +280,88 @@ def _weigh_categories(
         along = 1.0
         if len(histograms) > 1 and node.sums[k, 0] != 0:
             g, h = node.sums[k, 0] * g_unit, node.sums[k, 1] * h_unit
-            along = weight_of(g, h, -np.inf, np.inf, rules)
+            along = weight_of(g, h, -np.inf, np.inf, params)
         for i in range(U(n)):
             g = to_float(histogram[U(2) * i]) * g_unit
             h = to_float(histogram[U(2) * i + U(1)]) * h_unit
-            out[i] += along * weight_of(g, h, -np.inf, np.inf, rules)
+            out[i] += along * weight_of(g, h, -np.inf, np.inf, params)
 
 
 @inline
-def _pick(
-    sides: Array, count: int, node: _Node, sign: int, rules: Any, to_beat: float, bounds: Array
+def _best_candidate(
+    left_sums: Array, count: int, node: SplitContext, sign: int, to_beat: float, bounds: Array
 ) -> tuple[int, float]:
     """Return the first candidate with the highest score above `to_beat`, or NONE, and the score.
 
     Constraints can only lower a score. A vectorised pass therefore bounds every candidate by its
     score without them, and the full rule is applied only to the few that could still win.
     """
-    top = 0
-    for k in range(len(sides)):
+    top, params = 0, node.params
+    for k in range(len(left_sums)):
         g_scale, h_scale = node.scales[k, 0], node.scales[k, 1]
         g_all, h_all = to_float(node.sums[k, 0]), to_float(node.sums[k, 1])
-        alpha, ridge = rules.reg_alpha * g_scale, rules.reg_lambda * h_scale
-        least = rules.min_child_weight * h_scale
-        least = -np.inf if len(sides) > 1 else least if least > 1 else 1.0
+        alpha, ridge = params.reg_alpha * g_scale, params.reg_lambda * h_scale
+        minimum = params.min_child_weight * h_scale
+        minimum = -np.inf if len(left_sums) > 1 else minimum if minimum > 1 else 1.0
         unit = h_scale / (g_scale * g_scale) * _SLACK
-        left_g, left_h = sides[k, 0], sides[k, 1]
+        left_g, left_h = left_sums[k, 0], left_sums[k, 1]
         for i in range(U(count)):
             gl, hl = to_float(left_g[i]), to_float(left_h[i])
             hr = h_all - hl
             tl, tr = _at_least(abs(gl) - alpha, 0.0), _at_least(abs(g_all - gl) - alpha, 0.0)
             dl, dr = _at_least(hl + ridge, _TINY), _at_least(hr + ridge, _TINY)
             bound = (tl * tl * dr + tr * tr * dl) / (dl * dr) * unit
-            bound = bound if (hl >= least) & (hr >= least) else 0.0
+            bound = bound if (hl >= minimum) & (hr >= minimum) else 0.0
             bounds[i] = bound = bound + bounds[i] if k else bound
             top = bits_of(bound) if bits_of(bound) > top else top
     if top <= bits_of(to_beat) and to_beat >= 0:
         return NONE, to_beat
 
-    likeliest = 0
-    while likeliest < count and bits_of(bounds[U(likeliest)]) != top:
-        likeliest += 1
-    floor = _score(sides, likeliest, node, sign, rules) if likeliest < count else to_beat
+    favourite = 0
+    while favourite < count and bits_of(bounds[U(favourite)]) != top:
+        favourite += 1
+    floor = _score(left_sums, favourite, node, sign) if favourite < count else to_beat
     floor, winner = _at_least(floor, to_beat), NONE
     for i in range(count):
         if bounds[i] >= floor:
-            score = _score(sides, i, node, sign, rules)
+            score = _score(left_sums, i, node, sign)
             if score > to_beat:
                 winner, to_beat, floor = i, score, _at_least(floor, score)
     return winner, to_beat
 
 
 @inline
-def _at_least(value: float, least: float) -> float:
-    return value if value > least else least
+def _at_least(value: float, minimum: float) -> float:
+    return value if value > minimum else minimum
 
 
 @subroutine
-def _score(sides: Array, candidate: int, node: _Node, sign: int, rules: Any) -> float:
+def _score(left_sums: Array, candidate: int, node: SplitContext, sign: int) -> float:
     """Return the sum of both children's scores, or -inf for a split that is not allowed."""
-    score = left_cover = right_cover = 0.0
-    for k in range(len(sides)):
-        g, h = sides[k, 0, candidate], sides[k, 1, candidate]
+    params, score, left_cover, right_cover = node.params, 0.0, 0.0, 0.0
+    for k in range(len(left_sums)):
+        g, h = left_sums[k, 0, candidate], left_sums[k, 1, candidate]
         gl, gr = g / node.scales[k, 0], (node.sums[k, 0] - g) / node.scales[k, 0]
         hl, hr = h / node.scales[k, 1], (node.sums[k, 1] - h) / node.scales[k, 1]
-        left = weight_of(gl, hl, node.bounds[k, 0], node.bounds[k, 1], rules)
-        right = weight_of(gr, hr, node.bounds[k, 0], node.bounds[k, 1], rules)
+        left = weight_of(gl, hl, node.bounds[k, 0], node.bounds[k, 1], params)
+        right = weight_of(gr, hr, node.bounds[k, 0], node.bounds[k, 1], params)
         if sign * (right - left) < 0:
             return -np.inf
-        score += score_of(gl, hl, left, rules) + score_of(gr, hr, right, rules)
+        score += score_of(gl, hl, left, params) + score_of(gr, hr, right, params)
         left_cover, right_cover = left_cover + hl, right_cover + hr
-    cover = (left_cover if left_cover < right_cover else right_cover) / len(sides)
-    return score if cover > 0 and cover >= rules.min_child_weight else -np.inf
+    cover = (left_cover if left_cover < right_cover else right_cover) / len(left_sums)
+    return score if cover > 0 and cover >= params.min_child_weight else -np.inf
 
 
 @inline
-def _describe(
-    split: Any, members: Array, feature: Any, rules: Any, order: Array, half: int, winner: int
+def _set_split(
+    split: SplitInfo,
+    members: Array,
+    feature: FeatureBins,
+    params: GrowthSettings,
+    order: Array,
+    half: int,
+    winner: int,
 ) -> None:
     """Turn a candidate's number into a split."""
     second = winner >= half
@@ -365,12 +370,12 @@ def _describe(
         above = 2 * half - 1 - winner
         if not second:
             split.bin = order[winner]
-        elif rules.max_thresholds:
+        elif params.max_thresholds:
             split.bin = order[above - 1] if above else 0
         else:
             split.bin = order[above] - 1
         return
-    one_hot = feature.size - 1 < rules.max_cat_to_onehot
+    one_hot = feature.size - 1 < params.max_cat_to_onehot
     first = winner if one_hot else half if second else 0
     split.set_size, split.default_left = winner + 1 - first, not (one_hot and second)
     for i in range(split.set_size):

@@ -1,58 +1,56 @@
-"""The compiled loop in which a crew of threads carries out the plan's phases."""
+"""The compiled loop in which a ThreadTeam carries out the phases of growth."""
 
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.kernels import thread_team as team
 from gradwood.runtime.kernels.jit import kernel
-from gradwood.runtime.kernels.thread_team import (
-    announce,
-    await_tasks,
-    claim,
-    next_ticket,
-    report_done,
-)
-from gradwood.trees.grow.histogram import fill_histograms
+from gradwood.trees.grow import schedule
+from gradwood.trees.grow.histogram import build_histograms
 from gradwood.trees.grow.partition import add_leaves, partition_segment, start_shard
-from gradwood.trees.grow.schedule import advance
 from gradwood.trees.grow.split import search_splits
-from gradwood.trees.grow.state import DONE, FILL, PARTITION, SEARCH, SURVEY, Workspace
+from gradwood.trees.grow.state import RowBuffers, SplitBuffers, Workspace
 
 
 @kernel
-def run_phases(w: Workspace, board: Array, member: int) -> int:
-    """Do tasks until the tree is done. Member 0 also plans the phases, and returns the last."""
-    state, rules, scratch, ticket = w.state[0], w.rules[0], w.scratch, 0
+def run_phases(w: Workspace, shared: Array, thread: int) -> int:
+    """Do tasks until the tree is done. Thread 0 also plans the phases, and returns the last."""
+    state, phase_id = w.state[0], 0
     while True:
-        if member == 0:
-            advance(w)
-            if state.phase >= DONE:
+        if thread == 0:
+            schedule.advance(w)
+            if state.phase >= schedule.DONE:
                 return state.phase
-            ticket = announce(board, state.tasks)
+            phase_id = team.publish_phase(shared, state.tasks)
         else:
-            ticket = next_ticket(board, member, ticket)
-            if ticket == 0:
-                return DONE
-        task = claim(board, member, ticket)
+            phase_id = team.wait_for_phase(shared, thread, phase_id)
+            if phase_id == 0:
+                return schedule.DONE
+        task = team.claim_task(shared, thread, phase_id)
         while task >= 0:
-            if state.phase == FILL:
-                fill_histograms(state, w.cells, w.rows, w.nodes.notes, w.batch, scratch, task)
-            elif state.phase == SEARCH:
-                features, monotone, scales = w.cells.features, w.constraints.monotone, w.rows.scales
-                search_splits(
-                    state, rules, features, monotone, scales, w.nodes, w.batch, scratch, task
+            if state.phase == schedule.HISTOGRAM:
+                rows, gradients, words, pairs, packed, sums = w.row_buffers
+                copies = RowBuffers(
+                    rows[task], gradients[task], words[task], pairs[task], packed[task], sums[task]
                 )
+                build_histograms(state, w.cells, w.rows, w.nodes.states, w.batch, copies, task)
+            elif state.phase == schedule.SEARCH:
+                left_sums, order, keys, scores = w.split_buffers
+                buffers = SplitBuffers(left_sums[task], order[task], keys[task], scores[task])
+                search_splits(state, w.criteria, w.nodes, w.batch, buffers, task)
             else:
-                n_shards, flags, spare = len(w.rows.survey), scratch.flags[task], scratch.rows[task]
+                flags, spare = w.flags[task], w.row_buffers.rows[task]
+                n_shards, subsample = len(w.rows.exponents), w.criteria.params[0].subsample
                 first, last = n_shards * task // state.tasks, n_shards * (task + 1) // state.tasks
                 for segment in range(2 * first, 2 * last):
-                    if state.phase == PARTITION:
+                    if state.phase == schedule.PARTITION:
                         partition_segment(state, w.cells, w.rows, w.nodes, segment, flags, spare)
-                    elif state.phase != SURVEY:
+                    elif state.phase != schedule.INIT_ROOT:
                         add_leaves(state, w.cells, w.rows, w.nodes, segment, flags)
                     elif segment % 2 == 0:
-                        start_shard(state, rules.subsample, w.rows, segment // 2, flags, spare)
-            report_done(board)
-            task = claim(board, member, ticket)
-        if member == 0:
-            if not await_tasks(board, ticket):
-                return DONE
+                        start_shard(state, subsample, w.rows, segment // 2, flags, spare)
+            team.finish_task(shared)
+            task = team.claim_task(shared, thread, phase_id)
+        if thread == 0:
+            if not team.wait_for_tasks(shared, phase_id):
+                return schedule.DONE
             if state.stepwise:
                 return state.phase

@@ -1,8 +1,8 @@
-"""Pick the lowest of many distinct keys, with no branch that depends on them."""
+"""Select the lowest of many distinct keys, with no branch that depends on them."""
 
 from gradwood.runtime.arrays import Array, S, U
+from gradwood.runtime.kernels.intrinsics import bits_of
 from gradwood.runtime.kernels.jit import inline, subroutine
-from gradwood.trees.intrinsics import bits_of
 
 _COUNTED = 128  # up to this many keys, counting the lower ones beats swapping
 _INDEX_MASK = 2**28 - 1
@@ -46,7 +46,7 @@ def list_in_order(keys: Array, count: int, out: Array) -> None:
     size = _COUNTED
     while size < count:
         size *= 2
-    while size > _COUNTED:  # halve until each stretch holds the keys that belong there
+    while size > _COUNTED:  # halve until each run holds the keys that belong there
         for start in range(0, count, size):
             select_lowest(keys[start : start + size if start + size < count else count], size // 2)
         size //= 2

@@ -9,29 +9,20 @@ from gradwood.matrix.forms import Matrix
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_blocks
-from gradwood.trees.predict.shap import Explainer
+from gradwood.trees.predict import traverse
+from gradwood.trees.predict.shap import TreeShap
 from gradwood.trees.predict.simd import sweep_rows
-from gradwood.trees.predict.simd_plan import SweepPlan, plan_sweep
-from gradwood.trees.predict.traverse import (
-    NO_LEAVES,
-    NO_MARGINS,
-    FlatTrees,
-    add_tree,
-    check_margin,
-    flat_trees,
-    tree_leaves,
-    walk_row,
-    walk_rows,
-)
+from gradwood.trees.predict.simd_plan import SimdPlan, plan_sweep
+from gradwood.trees.predict.traverse import NO_LEAVES, Destination, FlatTrees, add_tree, tree_leaves
 from gradwood.trees.tree import LEAF, NODE, Tree
 
 __all__ = ["Forest", "add_tree", "compile_kernels", "tree_leaves"]
 
-_MIN_SWEPT_ROWS = 32
-#: A sweep is planned, and its kernels are loaded, only once batches have taken about as long as
+_MIN_SIMD_ROWS = 32
+#: The SIMD plan is made, and its kernels are loaded, only once batches have taken about as long as
 #: that does: this many rows through every tree, and this many pairs of a row and a tree in all.
 _ROWS_BEFORE_PLANNING, _WORK_BEFORE_PLANNING = 2_000, 4_000_000
-#: Sparse rows are spread out, this many cells at a time, if there are trees enough to repay it.
+#: Sparse rows are made dense, this many cells at a time, if there are trees enough to repay it.
 _DENSE_CELLS, _COLUMNS_PER_TREE = 2**20, 40
 
 
@@ -60,9 +51,9 @@ class Forest:
         """Add the trees, one by one in float32, to `out`: (n_rows, n_outputs), in either layout."""
         end = self._checked_end(begin, end)
         n_rows, n_columns = x.shape
-        check_margin(out, n_rows * self.n_outputs)
+        traverse.check_margin(out, n_rows * self.n_outputs)
         if n_rows == 1 and x.__class__ is np.ndarray:
-            walk_row(x, self._flat, begin, end, out.ravel())
+            traverse.walk_row(x, self._flat, begin, end, out.ravel())
         elif isinstance(x, SparseRows) and n_columns <= _COLUMNS_PER_TREE * (end - begin):
 
             def add_block(start: int, stop: int) -> None:
@@ -73,23 +64,20 @@ class Forest:
             block = max(_DENSE_CELLS // max(n_columns, end - begin, 1), 1)
             run_blocks(add_block, n_rows, block, threads)
         else:
-            row_step, output_step = (1, n_rows) if out.flags.fnc else (self.n_outputs, 1)
-            target = out.ravel("K"), row_step, output_step
+            steps: tuple[int, int] = (1, n_rows) if out.flags.fnc else (self.n_outputs, 1)
+            target = Destination(out.ravel("K"), *steps)
             if plan := self._plan_for(x, begin, end):
                 for first, last in plan.runs(begin, end):
                     if begin < first:
-                        walk_rows(x, self._flat, begin, first, *target, NO_LEAVES, threads)
-                    sweep_rows(x, plan, first, last, *target, threads)
+                        traverse.walk_rows(x, self._flat, begin, first, target, threads)
+                    sweep_rows(x, plan, first, last, target.margins, *steps, threads)
                     begin = last
             if begin < end:
-                walk_rows(x, self._flat, begin, end, *target, NO_LEAVES, threads)
+                traverse.walk_rows(x, self._flat, begin, end, target, threads)
 
     def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
         """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""
-        end = self._checked_end(begin, end)
-        leaves = np.empty((x.shape[0], end - begin), np.int32)
-        walk_rows(x, self._flat, begin, end, NO_MARGINS, 0, 0, leaves.ravel(), threads)
-        return leaves
+        return traverse.find_leaves(x, self._flat, begin, self._checked_end(begin, end), threads)
 
     def contributions(
         self,
@@ -101,7 +89,7 @@ class Forest:
     ) -> Array:
         """Return SHAP values, (n_rows, n_outputs, n_features + 1), with the trees' mean last."""
         end = self._checked_end(begin, end)
-        return self._explainer.explain(x, begin, end, threads, approximate, pairs=False)
+        return self._shap.explain(x, begin, end, threads, approximate, pairs=False)
 
     def interactions(
         self,
@@ -116,11 +104,11 @@ class Forest:
         The approximate method knows no interactions, and fills only the diagonal.
         """
         end = self._checked_end(begin, end)
-        return self._explainer.explain(x, begin, end, threads, approximate, pairs=True)
+        return self._shap.explain(x, begin, end, threads, approximate, pairs=True)
 
-    def _plan_for(self, x: Matrix, begin: int, end: int) -> SweepPlan | None:
-        """Return the plan for a sweep once it is worth making. The walk gives the same bits."""
-        if isinstance(x, SparseRows) or len(x) < _MIN_SWEPT_ROWS:
+    def _plan_for(self, x: Matrix, begin: int, end: int) -> SimdPlan | None:
+        """Return the SIMD plan once it is worth making. Traversal gives the same bits."""
+        if isinstance(x, SparseRows) or len(x) < _MIN_SIMD_ROWS:
             return None
         self._batch_work += x.shape[0] * (end - begin)
         if self._batch_work < max(_WORK_BEFORE_PLANNING, _ROWS_BEFORE_PLANNING * self.n_trees):
@@ -128,12 +116,12 @@ class Forest:
         return self._plan
 
     @cached_property
-    def _plan(self) -> SweepPlan | None:
+    def _plan(self) -> SimdPlan | None:
         return plan_sweep(self._flat, self.n_outputs)
 
     @cached_property
-    def _explainer(self) -> Explainer:
-        return Explainer(self._flat, self.n_outputs, self.n_features)
+    def _shap(self) -> TreeShap:
+        return TreeShap(self._flat, self.n_outputs, self.n_features)
 
     def _checked_end(self, begin: int, end: int | None) -> int:
         end = self.n_trees if end is None else end
@@ -147,9 +135,8 @@ def compile_kernels() -> None:
     nodes, values = np.zeros(1, NODE), np.zeros((1, 1), np.float32)
     nodes["left"] = LEAF
     trees = _join([Tree(nodes, values, values, NO_LEAVES)], [0], 1, None)
-    walk_rows(values, trees, 0, 1, np.zeros(1, np.float32), 1, 1, NO_LEAVES, 1)
-    for approximate in False, True:
-        Explainer(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
+    for approximate in False, True:  # the approximate method also finds leaves
+        TreeShap(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
     if plan := plan_sweep(trees, 1):
         sweep_rows(values, plan, 0, 1, np.zeros(1, np.float32), 1, 1, 1)
 
@@ -171,11 +158,11 @@ def _join(
     heads = np.stack([roots, np.array(outputs, np.int32)], axis=1)
     values = [tree.values for tree in trees]
     if width > 1:
-        # A scalar tree among vector ones adds zero to the outputs that are not its own.
-        for index, own in enumerate(values):
-            if own.shape[1] == 1:
-                values[index] = np.zeros((len(own), width), np.float32)
-                values[index][:, outputs[index]] = own[:, 0]
+        # A scalar tree among vector ones adds zero to the other outputs.
+        for index, leaf_values in enumerate(values):
+            if leaf_values.shape[1] == 1:
+                values[index] = np.zeros((len(leaf_values), width), np.float32)
+                values[index][:, outputs[index]] = leaf_values[:, 0]
         heads[:, 1] = 0
     if len(trees) and not 0 <= heads[:, 1].min() <= heads[:, 1].max() <= n_outputs - width:
         raise ValueError(f"A tree adds to an output beyond the forest's {n_outputs}.")
@@ -184,4 +171,4 @@ def _join(
         with np.errstate(over="ignore", invalid="ignore"):
             joined *= np.repeat(np.array(scales, np.float32), sizes)[:, None]
     categories = np.concatenate([NO_LEAVES, *(tree.categories for tree in trees)])
-    return flat_trees(nodes, joined, categories, heads)
+    return traverse.flat_trees(nodes, joined, categories, heads)

@@ -1,4 +1,4 @@
-"""Walk trees over rows of which only the bins are kept.
+"""Predict rows of which only the bins are kept.
 
 The lower edge of a value's bin goes the same way as the value at any threshold that is an edge,
 so trees grown on these cuts give exactly the answers that they give on the values.
@@ -16,22 +16,22 @@ from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.threads import run_blocks
 from gradwood.runtime.workers import Workers
-from gradwood.trees.binning.binned_matrix import Columns, Cuts, bin_columns
+from gradwood.trees.binning.binned_matrix import BinColumns, Cuts, bin_columns
 from gradwood.trees.binning.sample import entry_keys
 from gradwood.trees.predict.forest import Forest
 from gradwood.trees.tree import LEAF, NODE, Tree
 
 _BLOCK_CELLS = 1 << 18
-_STRAY = np.dtype([("row", np.uint32), ("column", np.int32), ("value", np.float32)])
+_OUTLIER = np.dtype([("row", np.uint32), ("column", np.int32), ("value", np.float32)])
 
 
 class Reduced:
     """A matrix as the bins of `cuts`. They are found by `fill`, unless training has found them."""
 
-    def __init__(self, cuts: Cuts, columns: Columns | None = None) -> None:
+    def __init__(self, cuts: Cuts, columns: BinColumns | None = None) -> None:
         self.cuts, self._columns = cuts, columns
         # Another matrix's cuts have no bin for a value beyond their ends, or for a new category.
-        self._strays = np.empty(0, _STRAY)
+        self._outliers = np.empty(0, _OUTLIER)
 
     @cached_property
     def _edge_keys(self) -> Array:
@@ -45,29 +45,28 @@ class Reduced:
     def fill(self, x: Batches, threads: int) -> None:
         """Bin the rows, without the other workers."""
         edges, starts, categorical = self.cuts
-        lowest, highest, strays = edges[starts[:-1]], edges[starts[1:] - 1], [self._strays]
+        lowest, highest, outliers = edges[starts[:-1]], edges[starts[1:] - 1], [self._outliers]
 
-        def keep_strays(block: Matrix, first: int) -> None:
+        def keep_outliers(block: Matrix, first: int) -> None:
             if isinstance(block, SparseRows):
                 columns, values = block.columns, block.values
             else:
                 columns, values = np.arange(x.shape[1]), block
-            stray = (values < lowest[columns]) | (values >= highest[columns])
+            outside = (values < lowest[columns]) | (values >= highest[columns])
             if (coded := categorical[columns]).any():
                 codes = values[..., coded]
-                stray[..., coded] |= ~self._are_edges(columns[coded], codes) & ~np.isnan(codes)
-            if not stray.any():
+                outside[..., coded] |= ~self._are_edges(columns[coded], codes) & ~np.isnan(codes)
+            if not outside.any():
                 return
-            at = np.nonzero(stray)
-            found = np.empty(len(at[0]), _STRAY)
-            found["row"] = first + (
-                block.rows_of(at[0]) if isinstance(block, SparseRows) else at[0]
-            )
-            found["column"], found["value"] = columns[at[-1]], values[at]
-            strays.append(found)
+            at = np.nonzero(outside)
+            cells = np.empty(len(at[0]), _OUTLIER)
+            rows = block.rows_of(at[0]) if isinstance(block, SparseRows) else at[0]
+            cells["row"], cells["column"] = first + rows, columns[at[-1]]
+            cells["value"] = values[at]
+            outliers.append(cells)
 
-        self._columns = bin_columns(x, self.cuts, threads, Workers(), keep_strays)
-        self._strays = np.concatenate(strays)
+        self._columns = bin_columns(x, self.cuts, threads, Workers(), keep_outliers)
+        self._outliers = np.concatenate(outliers)
 
     def serves(self, trees: Sequence[Tree]) -> bool:
         """Return whether the bins tell which way every row goes at every split."""
@@ -85,9 +84,9 @@ class Reduced:
         out: Array,
         threads: int,
     ) -> None:
-        """Add trees that it `serves` to (n_rows, n_outputs) margins, as a Forest would."""
+        """Add trees for which the bins are exact to (n_rows, n_outputs) margins."""
         assert self._columns is not None
-        features, edges, by_column, row_starts, entries = self._columns
+        features, edges = self._columns.features, self._columns.edges
         used = np.unique(_splits(trees)["feature"])
         renumbered = [tree._replace(nodes=tree.nodes.copy()) for tree in trees]
         for tree in renumbered:
@@ -98,15 +97,16 @@ class Reduced:
         slots[used] = np.arange(len(used))
         values = np.roll(edges, 1)
         values[features["start"]] = np.nan
-        stored = features[used], values, np.repeat(slots, features["size"]), by_column
-        stray_rows = np.ascontiguousarray(self._strays["row"])
+        columns = self._columns._replace(features=features[used], edges=values)
+        bin_slots = np.repeat(slots, features["size"])
+        outlier_rows = np.ascontiguousarray(self._outliers["row"])
 
         def add_block(start: int, stop: int) -> None:
             x = np.empty((len(used) + 1, stop - start), np.float32)
-            _lower_edges(*stored, row_starts, entries, start, x)
-            bounds = stray_rows.searchsorted(np.array([start, stop], np.uint32))
-            strays = self._strays[bounds[0] : bounds[1]]
-            x[slots[strays["column"]], strays["row"] - start] = strays["value"]
+            _lower_edges(columns, bin_slots, start, x)
+            bounds = outlier_rows.searchsorted(np.array([start, stop], np.uint32))
+            outliers = self._outliers[bounds[0] : bounds[1]]
+            x[slots[outliers["column"]], outliers["row"] - start] = outliers["value"]
             x[-1] = np.nan
             margins = out[start:stop].copy(order="K")
             forest.add_margins(x.T, margins)
@@ -122,28 +122,20 @@ def _splits(trees: Sequence[Tree]) -> Array:
 
 
 @kernel
-def _lower_edges(
-    features: Array,
-    values: Array,
-    slots: Array,
-    by_column: Array,
-    row_starts: Array,
-    entries: Array,
-    start: int,
-    out: Array,
-) -> None:
-    """Fill out[j, i] for features[j] and row start + i. `values` and `slots` are for each bin."""
-    size, any_listed = U(out.shape[1]), False
+def _lower_edges(columns: BinColumns, slots: Array, start: int, out: Array) -> None:
+    """Fill out[j, i] for features[j] and row start + i. Each bin has a lower edge and a slot."""
+    features, values, by_column, row_starts, entries = columns
+    size, any_csr = U(out.shape[1]), False
     for j in range(len(features)):
         feature, target = features[j], out[j]
-        if feature.listed:
-            any_listed = True
+        if feature.in_csr:
+            any_csr = True
             for i in range(size):
                 target[i] = np.nan
         else:
-            column, own = by_column[feature.place], values[feature.start :]
+            column, lower = by_column[feature.position], values[feature.start :]
             for i in range(size):
-                target[i] = own[column[U(start) + i]]
-    for row in range(out.shape[1] if any_listed else 0):
+                target[i] = lower[column[U(start) + i]]
+    for row in range(out.shape[1] if any_csr else 0):
         for at in range(row_starts[start + row], row_starts[start + row + 1]):
             out[slots[entries[at]], row] = values[entries[at]]

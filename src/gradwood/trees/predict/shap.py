@@ -12,14 +12,15 @@ change that it makes to its feature's slope. Every row takes the same steps, so 
 
 import numpy as np
 
-from gradwood.matrix.forms import Matrix
+from gradwood.matrix.forms import Matrix, take_rows
 from gradwood.matrix.sparse import SparseRows
-from gradwood.runtime.arrays import Array
+from gradwood.runtime.arrays import Array, U
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.kernels.intrinsics import stack_array
 from gradwood.runtime.kernels.jit import kernel
-from gradwood.runtime.kernels.vectors import full, load, stack_array, store, where
+from gradwood.runtime.kernels.vectors import full, load, store, where
 from gradwood.runtime.threads import run_blocks, stop_if_abandoned
-from gradwood.trees.predict.traverse import NO_MARGINS, FlatTrees, goes_right, walk_rows
+from gradwood.trees.predict.traverse import FlatTrees, find_leaves, goes_right
 from gradwood.trees.topology import ancestry, levels
 from gradwood.trees.tree import LEAF
 
@@ -27,15 +28,15 @@ from gradwood.trees.tree import LEAF
 LANES = 16
 #: Exact up to 128 features on one path. Beyond that the error is still far below float32's.
 _MAX_POINTS = 64
-#: Nodes that one call of the kernel may visit before it returns to Python, where Ctrl-C is heard.
+#: Nodes that one call of the kernel may visit before it returns to Python, which handles Ctrl-C.
 _LARGEST_JOB = 200_000
 
 _NODE, _SLOT, _CHILDREN_DONE = range(3)
-_U = np.uint64
+_Arrays = tuple[Array, ...]
 
 
-class Explainer:
-    """What SHAP needs to know of a forest. Features that it splits on are numbered as `slots`."""
+class TreeShap:
+    """A forest prepared for TreeSHAP. The features that it splits on are numbered as `slots`."""
 
     def __init__(self, trees: FlatTrees, n_outputs: int, n_features: int) -> None:
         self._trees, self._n_outputs, self._n_features = trees, n_outputs, n_features
@@ -70,18 +71,20 @@ class Explainer:
         """Return (n_rows, n_outputs, F + 1), with one more axis of F + 1 for `pairs`."""
         size = self._n_features + 1
         out = np.zeros((x.shape[0], self._n_outputs, *[size] * (1 + pairs)), np.float32)
-        own = np.einsum("rkii->rki", out) if pairs else out  # a view of the diagonals
+        effects = np.einsum("rkii->rki", out) if pairs else out  # a view of the diagonals
         heads, width = self._trees.heads[begin:end], self._trees.values.shape[1]
         expected = np.zeros(self._n_outputs)
         np.add.at(expected, heads[:, 1:] + np.arange(width), self._means[heads[:, 0]])
-        own[:, :, -1] = expected
+        effects[:, :, -1] = expected
         if approximate:
-            self._approximate(x, begin, end, threads, own)
+            self._approximate(x, begin, end, threads, effects)
         else:
-            self._exact(x, heads, threads, own, out if pairs else None)
+            self._exact(x, heads, threads, effects, out if pairs else None)
         return out
 
-    def _exact(self, x: Matrix, heads: Array, threads: int, own: Array, out: Array | None) -> None:
+    def _exact(
+        self, x: Matrix, heads: Array, threads: int, effects: Array, out: Array | None
+    ) -> None:
         trees, features = self._trees, self._features
         width = trees.values.shape[1]
         # So many trees of the mean size make one call.
@@ -94,7 +97,7 @@ class Explainer:
             for first, roots in zip(firsts.tolist(), each, strict=True)
             for column in range(width)
         ]
-        forest = trees.nodes, trees.categories, trees.values, self._slots, self._shares
+        forest = *trees[:3], self._slots, self._shares, self._points
         diagonal = np.arange(len(features))
 
         def explain_block(start: int, stop: int) -> None:
@@ -110,9 +113,7 @@ class Explainer:
                 double = np.zeros((len(features), len(features), 0 if out is None else n_rows))
                 for roots in batches:
                     stop_if_abandoned()
-                    _add_exact(
-                        cells, *forest, column, roots, self._points, *scratch, single, double
-                    )
+                    _add_exact(cells, forest, column, roots, scratch, (single, double))
                 values = single[:, :n_rows]
                 if out is not None:
                     double[diagonal, diagonal] = 0
@@ -120,30 +121,22 @@ class Explainer:
                     out[start:stop, output, features[:, None], features] = double.transpose(2, 0, 1)
                     for shared in double:  # one by one: NumPy's order would vary with the shape
                         values -= shared
-                own[start:stop, output, features] = values.T
+                effects[start:stop, output, features] = values.T
 
         run_blocks(explain_block, x.shape[0], LANES, threads)
 
-    def _approximate(self, x: Matrix, begin: int, end: int, threads: int, own: Array) -> None:
+    def _approximate(self, x: Matrix, begin: int, end: int, threads: int, effects: Array) -> None:
         trees, features = self._trees, self._features
         forest = trees.heads[begin:end], self._parent, self._slots, self._means
 
         def explain_block(start: int, stop: int) -> None:
-            leaves = np.empty((stop - start, end - begin), np.int32)
-            rows = _rows(x, start, stop)
-            walk_rows(rows, trees, begin, end, NO_MARGINS, 0, 0, leaves.ravel(), 1)
+            leaves = find_leaves(take_rows(x, np.arange(start, stop)), trees, begin, end, 1)
             values = np.zeros((stop - start, self._n_outputs, len(features)))
             _add_approximate(leaves, *forest, values)
-            own[start:stop, :, features] = values
+            effects[start:stop, :, features] = values
 
         cost = max(end - begin, self._n_outputs * len(features), 1)
         run_blocks(explain_block, x.shape[0], max(_LARGEST_JOB // cost, 1), threads)
-
-
-def _rows(x: Matrix, start: int, stop: int) -> Matrix:
-    if isinstance(x, SparseRows):
-        return x._replace(starts=x.starts[start : stop + 1], shape=(stop - start, x.shape[1]))
-    return x[start:stop]
 
 
 def _columns(x: Matrix, start: int, stop: int, features: Array) -> Array:
@@ -163,24 +156,7 @@ def _columns(x: Matrix, start: int, stop: int, features: Array) -> Array:
 
 @kernel
 def _add_exact(
-    cells: Array,
-    nodes: Array,
-    categories: Array,
-    values: Array,
-    slots: Array,
-    shares: Array,
-    column: int,
-    roots: Array,
-    points: Array,
-    path: Array,
-    reach: Array,
-    follows: Array,
-    turns: Array,
-    products: Array,
-    totals: Array,
-    slopes: Array,
-    single: Array,
-    double: Array,
+    cells: Array, forest: _Arrays, column: int, roots: Array, scratch: _Arrays, out: _Arrays
 ) -> None:
     """Add some trees' SHAP values for one column of their leaves to `single` (slots, LANES).
 
@@ -195,6 +171,8 @@ def _add_exact(
     totals    (levels, points, LANES) value times prod(f), over the leaves finished below
     slopes    (levels, points, LANES) the change in s
     """
+    (nodes, values, categories, slots, shares, points), (single, double) = forest, out
+    path, reach, follows, turns, products, totals, slopes = scratch
     lanes = stack_array(LANES, np.float64)
     n_points = len(points)
     step = n_points * LANES
@@ -202,31 +180,31 @@ def _add_exact(
         level = 0
         path[0, _NODE], path[0, _CHILDREN_DONE] = roots[index], 0
         while True:
-            at, side = _U(path[_U(level), _NODE]), path[_U(level), _CHILDREN_DONE]
+            at, side = U(path[U(level), _NODE]), path[U(level), _CHILDREN_DONE]
             node = nodes[at]
             if node.left != LEAF and side < 2:
                 slot, earlier = slots[at], 0
                 for above in range(1, level + 1):
-                    if path[_U(above), _SLOT] == slot:
+                    if path[U(above), _SLOT] == slot:
                         earlier = above
                 before = load(follows, earlier * LANES, LANES)
                 if side == 0:
                     for lane in range(LANES):
-                        value = cells[_U(slot), _U(lane)]
-                        turns[_U(level), _U(lane)] = goes_right(node, value, categories)
+                        value = cells[U(slot), U(lane)]
+                        turns[U(level), U(lane)] = goes_right(node, value, categories)
                 now = where(load(turns, level * LANES, LANES) != 1 - side, before, 0.0)
-                child = _U(node.right if side else node.left)
-                path[_U(level), _CHILDREN_DONE] = side + 1
+                child = U(node.right if side else node.left)
+                path[U(level), _CHILDREN_DONE] = side + 1
                 level += 1
-                path[_U(level), _NODE], path[_U(level), _SLOT] = child, slot
-                path[_U(level), _CHILDREN_DONE] = 0
-                old, share = reach[_U(earlier)], shares[child]
-                new = reach[_U(level)] = old * share
+                path[U(level), _NODE], path[U(level), _SLOT] = child, slot
+                path[U(level), _CHILDREN_DONE] = 0
+                old, share = reach[U(earlier)], shares[child]
+                new = reach[U(level)] = old * share
                 store(follows, level * LANES, now)
-                leaf = np.float64(values[child, _U(column)]) if nodes[child].left == LEAF else 0.0
+                leaf = np.float64(values[child, U(column)]) if nodes[child].left == LEAF else 0.0
                 did_follow, does_follow = before > 0.0, now > 0.0
                 for point in range(n_points):
-                    t, cell = points[_U(point)], level * step + point * LANES
+                    t, cell = points[U(point)], level * step + point * LANES
                     over_old, factor = 1 / (old * (1 - t) + t), new * (1 - t) + t
                     old_slope = (1 - old) * over_old
                     change = where(did_follow, new * (1 - t) * over_old, share)
@@ -240,7 +218,7 @@ def _add_exact(
             if level == 0:
                 break
 
-            slot, first = path[_U(level), _SLOT], level * step
+            slot, first = path[U(level), _SLOT], level * step
             credit = load(single, slot * LANES, LANES)
             for cell in range(first, first + step, LANES):
                 total = load(totals, cell, LANES)
@@ -253,9 +231,9 @@ def _add_exact(
                     other = load(slopes, cell - (level - above) * step, LANES)
                     credit = credit + load(totals, cell, LANES) * load(slopes, cell, LANES) * other
                 store(lanes, 0, credit)
-                other_slot = _U(path[_U(above), _SLOT])
+                other_slot = U(path[U(above), _SLOT])
                 for lane in range(double.shape[2]):
-                    double[_U(slot), other_slot, _U(lane)] += lanes[_U(lane)]
+                    double[U(slot), other_slot, U(lane)] += lanes[U(lane)]
             level -= 1
 
 
@@ -265,12 +243,12 @@ def _add_approximate(
 ) -> None:
     """Credit each split on a row's path with the change that it makes to the expected value."""
     for tree in range(len(heads)):
-        root, output = _U(heads[tree, 0]), _U(heads[tree, 1])
+        root, output = U(heads[tree, 0]), U(heads[tree, 1])
         for row in range(len(leaves)):
-            node = root + _U(leaves[row, tree])
+            node = root + U(leaves[row, tree])
             while node != root:
-                above = _U(parent[node])
+                above = U(parent[node])
                 for column in range(means.shape[1]):
                     change = means[node, column] - means[above, column]
-                    values[row, output + _U(column), _U(slots[above])] += change
+                    values[row, output + U(column), U(slots[above])] += change
                 node = above

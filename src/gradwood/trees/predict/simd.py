@@ -1,22 +1,14 @@
-"""Margins for large dense batches, by the steps of a `SweepPlan`."""
+"""Margins for large dense batches, by the steps of a `SimdPlan`."""
 
 from typing import Any
 
 import numpy as np
 
 from gradwood.matrix.dense import flat_cells
-from gradwood.runtime.arrays import Array, aligned_zeros
+from gradwood.runtime.arrays import Array, U, aligned_zeros
+from gradwood.runtime.kernels.intrinsics import stack_array
 from gradwood.runtime.kernels.jit import inline, kernel
-from gradwood.runtime.kernels.vectors import (
-    count,
-    full,
-    gather,
-    load,
-    look_up,
-    stack_array,
-    store,
-    where,
-)
+from gradwood.runtime.kernels.vectors import count, full, gather, load, look_up, store, where
 from gradwood.runtime.threads import run_blocks
 from gradwood.trees.predict.simd_plan import (
     BLOCK,
@@ -30,22 +22,20 @@ from gradwood.trees.predict.simd_plan import (
     MATCH,
     MEMBERS,
     STEP_SIZE,
+    SUBTREE,
     TARGET,
-    TWIG,
-    SweepPlan,
+    SimdPlan,
 )
 
 #: Bytes in a vector, and floats in one.
 _BYTES, _FLOATS = 64, 8
-#: Steps times blocks that one call may do before it returns to Python, where Ctrl-C is heard.
+#: Steps times blocks that one call may do before it returns to Python, which handles Ctrl-C.
 _SMALLEST_JOB, _LARGEST_JOB = 3_000, 100_000
-
-_U = np.uint64
 
 
 def sweep_rows(
     x: Any,
-    plan: SweepPlan,
+    plan: SimdPlan,
     begin: int,
     end: int,
     margins: Array,
@@ -53,38 +43,21 @@ def sweep_rows(
     output_step: int,
     threads: int,
 ) -> None:
-    """Add trees [begin, end) to the flat `margins`, with the same bits as the walk."""
-    (cells, cell_row_step, column_step), n_columns = flat_cells(x), x.shape[1]
+    """Add trees [begin, end) to the flat `margins`, with the same bits as traversal."""
+    cells, (n_rows, n_columns), out = flat_cells(x), x.shape, (margins, row_step, output_step)
     steps = plan.steps[plan.tree_steps[begin] : plan.tree_steps[end]]
+    program = steps, steps.view(np.int8), plan.features, plan.thresholds, plan.leaf_values
     n_lines = plan.first_ranking + 2 * len(plan.features)
 
     def job(start: int, stop: int) -> None:
         table = aligned_zeros((n_lines * BLOCK,), np.int8)  # so no vector straddles cache lines
         totals = aligned_zeros((plan.n_outputs * BLOCK,), np.float32)
         table[:BLOCK] = -1
-        _sweep(
-            cells,
-            cell_row_step,
-            column_step,
-            n_columns,
-            plan.features,
-            plan.thresholds,
-            plan.first_ranking,
-            steps,
-            steps.view(np.int8),
-            plan.leaf_values,
-            table,
-            totals,
-            margins,
-            row_step,
-            output_step,
-            start,
-            stop,
-        )
+        _run_steps(cells, n_columns, program, plan.first_ranking, table, totals, out, start, stop)
 
     cost = len(steps) + 40 * len(plan.features) + 1  # a ranking takes as long as forty steps
-    share = max(-(-len(x) // (BLOCK * threads)), _SMALLEST_JOB // cost)
-    run_blocks(job, len(x), BLOCK * max(min(share, _LARGEST_JOB // cost), 1), threads)
+    share = max(-(-n_rows // (BLOCK * threads)), _SMALLEST_JOB // cost)
+    run_blocks(job, n_rows, BLOCK * max(min(share, _LARGEST_JOB // cost), 1), threads)
 
 
 @inline
@@ -99,7 +72,7 @@ def _leaf(table: Array, at: int, limit: int, left: int) -> Any:
 
 
 @inline
-def _run_twig(table: Array, step: Array, span: int) -> None:
+def _run_subtree(table: Array, step: Array, span: int) -> None:
     target = step[TARGET]
     # Read beforehand, since for all LLVM knows, a store to the table could change the step.
     a, b, c, d = step[LINES], step[LINES + 1], step[LINES + 2], step[LINES + 3]
@@ -122,22 +95,14 @@ def _run_twig(table: Array, step: Array, span: int) -> None:
 
 
 @kernel
-def _sweep(
-    cells: Array,
-    row_step: int,
-    column_step: int,
+def _run_steps(
+    x: tuple[Array, int, int],
     n_columns: int,
-    features: Array,
-    thresholds: Array,
+    program: tuple[Array, ...],
     first_ranking: int,
-    steps: Array,
-    step_bytes: Array,
-    leaf_values: Array,
     table: Array,
     totals: Array,
-    margins: Array,
-    margin_row_step: int,
-    margin_output_step: int,
+    out: tuple[Array, int, int],
     start: int,
     stop: int,
 ) -> None:
@@ -146,6 +111,8 @@ def _sweep(
     `table` (lines * BLOCK,) int8 starts with a line of -1; it and `totals` (outputs * BLOCK,) are
     otherwise scratch. Lanes past the last row hold stale ranks, which still lead to some leaf.
     """
+    (cells, row_step, column_step), (margins, margin_row_step, margin_output_step) = x, out
+    steps, step_bytes, features, thresholds, leaf_values = program
     powers = stack_array(16, np.int8)
     for bit in range(16):
         powers[bit] = 1 << (bit & 7)
@@ -153,26 +120,26 @@ def _sweep(
         n_rows = min(BLOCK, stop - first)
         for ranking in range(len(features)):
             low = (first_ranking + ranking) * BLOCK
-            high, own = low + len(features) * BLOCK, ranking * thresholds.shape[1]
-            feature, coarse = features[ranking], load(thresholds, own + 256, 16)
+            high, base = low + len(features) * BLOCK, ranking * thresholds.shape[1]
+            feature, coarse = features[ranking], load(thresholds, base + 256, 16)
             cell = first * row_step + feature * column_step
             for row in range(n_rows):
-                value = cells[_U(cell)] if feature < n_columns else np.float32(np.nan)
+                value = cells[U(cell)] if feature < n_columns else np.float32(np.nan)
                 rank = 16 * count(coarse <= value)
-                rank += count(load(thresholds, own + rank, 16) <= value) + LOWEST
-                table[_U(low + row)] = rank
-                table[_U(high + row)] = rank if value == value else HIGHEST
+                rank += count(load(thresholds, base + rank, 16) <= value) + LOWEST
+                table[U(low + row)] = rank
+                table[U(high + row)] = rank if value == value else HIGHEST
                 cell += row_step
         for output in range(len(totals) // BLOCK):
             for row in range(n_rows):
                 cell = (first + row) * margin_row_step + output * margin_output_step
-                totals[_U(output * BLOCK + row)] = margins[_U(cell)]
+                totals[U(output * BLOCK + row)] = margins[U(cell)]
 
         for index in range(len(steps)):
             step = steps[index]
             kind, target, line = step[KIND], step[TARGET], step[LINES]
-            if kind == TWIG:
-                _run_twig(table, step, n_rows)
+            if kind == SUBTREE:
+                _run_subtree(table, step, n_rows)
             elif kind == JOIN:
                 limit = step[LIMITS]
                 for row in range(0, n_rows, _BYTES):
@@ -185,9 +152,8 @@ def _sweep(
                 for row in range(0, n_rows, 32):
                     ranks = load(table, line + row, 32)
                     is_member = (look_up(members, ranks) & look_up(bits, ranks >> 4)) != 0
-                    store(
-                        table, target + row, where(is_member, 0, load(table, otherwise + row, 32))
-                    )
+                    earlier = load(table, otherwise + row, 32)
+                    store(table, target + row, where(is_member, 0, earlier))
             else:
                 offset = step[LEAVES]
                 for row in range(0, n_rows, _FLOATS):
@@ -197,4 +163,4 @@ def _sweep(
         for output in range(len(totals) // BLOCK):
             for row in range(n_rows):
                 cell = (first + row) * margin_row_step + output * margin_output_step
-                margins[_U(cell)] = totals[_U(output * BLOCK + row)]
+                margins[U(cell)] = totals[U(output * BLOCK + row)]

@@ -1,9 +1,9 @@
-"""A forest rewritten as a list of steps on bytes, for the sweep.
+"""A forest rewritten as a list of steps on bytes, for the SIMD kernel.
 
 A value matters only by its rank among the forest's thresholds for its feature, and a rank fits a
-byte. The sweep keeps a table of such bytes, one line for each ranking and one column for each row
+byte. The kernel keeps a table of such bytes, one line for each ranking and one column for each row
 of a block, and works out every row's leaf by testing every split on whole lines, from the leaves
-up. That does far more tests than the walk, but dozens with each instruction and with no branch.
+up. That does far more tests than traversal, but dozens with each instruction and with no branch.
 """
 
 from typing import NamedTuple
@@ -20,12 +20,12 @@ BLOCK = 512
 MAX_LEAVES = 256
 
 #: A step is a row of int32: its KIND, the offset of the line that it writes, and its operands.
-#: TWIG  numbers the leaves of a subtree of up to three levels. Its seven splits, in heap order,
-#:       send right what is above LIMITS in LINES; the lowest four have LEAVES as their left leaf.
-#: JOIN  is one higher split: the target keeps its leaves, or takes those of the next line.
-#: MATCH writes 0 where the rank in LINES is in the 128-bit set at MEMBERS, else line LINES + 1.
-#: ADD   adds the values from LEAVES on, by the leaves in the target, to the output at LINES.
-TWIG, JOIN, MATCH, ADD = range(4)
+#: SUBTREE numbers the leaves under up to three levels. Its seven splits, in heap order, send
+#:         right what is above LIMITS in LINES; the lowest four have LEAVES as their left leaf.
+#: JOIN    is one higher split: the target keeps its leaves, or takes those of the next line.
+#: MATCH   writes 0 where the rank in LINES is in the 128-bit set at MEMBERS, else line LINES + 1.
+#: ADD     adds the values from LEAVES on, by the leaves in the target, to the output at LINES.
+SUBTREE, JOIN, MATCH, ADD = range(4)
 KIND, TARGET, LINES, LIMITS, LEAVES, STEP_SIZE = 0, 1, 2, 9, 16, 20
 MEMBERS = LEAVES
 
@@ -36,38 +36,27 @@ LOWEST, HIGHEST = -128, 127
 #: thresholds c and c + 1, and its ranks must leave 127 free to stand for a missing value.
 _MAX_THRESHOLDS, _MAX_CATEGORIES = 255, 125
 
-#: The table's first lines: one that holds -1, one for each split of a twig to match into, and then
+#: The table's first lines: one that holds -1, one for each split of a SUBTREE to match into, then
 #: the leaves of finished subtrees. The rankings follow, with missing values lowest, then highest.
 _FIRST_MATCH, _FIRST_RESULT = 1, 8
 
-#: Rough processor cycles for each row: a step of each kind, a ranking, and one level of the walk.
+#: Rough processor cycles for each row: a step of each kind, a ranking, and one level of traversal.
 _STEP_COSTS, _RANKING_COST, _LEVEL_COST = np.array([0.17, 0.06, 0.12, 0.9]), 7.0, 5.0
 
 
-class SweepPlan(NamedTuple):
-    """What the sweep's kernels read.
-
-    features     (n_rankings,) int64
-    thresholds   (n_rankings, 272) float32: 256 that ascend, padded with NaN, then every 16th
-    steps        (n_steps, STEP_SIZE) int32
-    tree_steps   (n_trees + 1,) where each tree's steps start
-    leaf_values  float32, by output within a leaf, then tree, then leaf from left to right
-    savings      (n_trees + 1,) the cycles for each row that the trees before save on the walk
-    too_large    the trees with more leaves than a byte can number, which must be walked
-    """
-
-    features: Array
-    thresholds: Array
-    steps: Array
-    tree_steps: Array
-    leaf_values: Array
-    savings: Array
-    too_large: Array
+class SimdPlan(NamedTuple):
+    features: Array  # (n_rankings,) int64
+    thresholds: Array  # (n_rankings, 272) float32: 256 that ascend, padded with NaN; every 16th
+    steps: Array  # (n_steps, STEP_SIZE) int32
+    tree_steps: Array  # (n_trees + 1,) where each tree's steps start
+    leaf_values: Array  # float32, by output within a leaf, then tree, then leaf from left to right
+    savings: Array  # (n_trees + 1,) cycles for each row that the trees before save over traversal
+    too_large: Array  # the trees with more leaves than a byte can number, which must be traversed
     first_ranking: int
     n_outputs: int
 
     def runs(self, begin: int, end: int) -> list[tuple[int, int]]:
-        """Return the stretches of trees in [begin, end) for which the sweep beats the walk."""
+        """Return the runs of trees in [begin, end) for which SIMD beats traversal."""
         breaks = self.too_large[(begin <= self.too_large) & (self.too_large < end)]
         firsts, lasts = np.append(begin, breaks + 1), np.append(breaks, end)
         overhead = len(self.features) * _RANKING_COST + 2 * self.n_outputs
@@ -75,7 +64,7 @@ class SweepPlan(NamedTuple):
         return list(zip(firsts[wins].tolist(), lasts[wins].tolist(), strict=True))
 
 
-class _Outline(NamedTuple):
+class _NodeLayout(NamedTuple):
     """For each node: what it has below it, and where it stands in its tree."""
 
     tree: Array  # -1 if the node cannot be reached
@@ -87,7 +76,7 @@ class _Outline(NamedTuple):
     right_turns: Array  # on the way from the root: how many finished subtrees wait beside it
 
 
-class _Tests(NamedTuple):
+class _SplitTests(NamedTuple):
     """For each node, the line and limit that decide it; for each MATCH, its node and operands."""
 
     lines: Array
@@ -97,7 +86,7 @@ class _Tests(NamedTuple):
     match_members: Array
 
 
-def plan_sweep(trees: FlatTrees, n_outputs: int) -> SweepPlan | None:
+def plan_sweep(trees: FlatTrees, n_outputs: int) -> SimdPlan | None:
     """Return the plan, or None for a forest that is too large for bytes."""
     nodes, roots = trees.nodes, trees.heads[:, 0]
     sizes = np.diff(roots, append=len(nodes))
@@ -105,31 +94,31 @@ def plan_sweep(trees: FlatTrees, n_outputs: int) -> SweepPlan | None:
     too_large = np.add.reduceat(is_split, roots, dtype=np.int64) >= MAX_LEAVES
     if too_large.all():
         return None
-    if too_large.any():  # each keeps its place as a lone leaf, which is never swept
+    if too_large.any():  # each keeps its place as a lone leaf, which is never run
         nodes = nodes.copy()
         nodes["left"][np.repeat(too_large, sizes)] = LEAF
         trees = trees._replace(nodes=nodes)
-    outline = _outline(nodes, roots)
-    first_ranking = _FIRST_RESULT + int(outline.right_turns.max()) + 1
+    layout = _lay_out(nodes, roots)
+    first_ranking = _FIRST_RESULT + int(layout.right_turns.max()) + 1
     features, thresholds, tests = _rankings(trees, first_ranking)
 
-    leaves = np.flatnonzero((nodes["left"] == LEAF) & (outline.tree >= 0))
-    leaves = leaves[np.argsort(outline.tree[leaves] * MAX_LEAVES + outline.first_leaf[leaves])]
+    leaves = np.flatnonzero((nodes["left"] == LEAF) & (layout.tree >= 0))
+    leaves = leaves[np.argsort(layout.tree[leaves] * MAX_LEAVES + layout.first_leaf[leaves])]
     leaf_values = np.ascontiguousarray(trees.values[leaves].T).ravel()
     if max(len(leaf_values), (first_ranking + 2 * len(features)) * BLOCK) >= 2**27:
         return None
-    steps, step_trees = _steps(trees, outline, tests)
+    steps, step_trees = _steps(trees, layout, tests)
 
-    # The walk's mean depth is taken as that of a balanced tree, which flatters it if anything.
-    walk_costs = _LEVEL_COST * np.log2(outline.n_leaves[roots]) + 2 * trees.values.shape[1]
+    # Traversal's mean depth is taken as that of a balanced tree, which flatters it if anything.
+    walk_costs = _LEVEL_COST * np.log2(layout.n_leaves[roots]) + 2 * trees.values.shape[1]
     costs = np.bincount(step_trees, _STEP_COSTS[steps[:, KIND]])
     savings = np.concatenate([[0], np.cumsum(walk_costs - costs)])
     tree_steps = np.searchsorted(step_trees, np.arange(len(roots) + 1))
     arrays = features, thresholds, steps, tree_steps, leaf_values, savings
-    return SweepPlan(*arrays, np.flatnonzero(too_large), first_ranking, n_outputs)
+    return SimdPlan(*arrays, np.flatnonzero(too_large), first_ranking, n_outputs)
 
 
-def _outline(nodes: Array, roots: Array) -> _Outline:
+def _lay_out(nodes: Array, roots: Array) -> _NodeLayout:
     left, right = nodes["left"].astype(np.int64), nodes["right"].astype(np.int64)
     parent, top, depth = ancestry(left, right)
     tree = np.full(len(nodes), -1)
@@ -145,7 +134,7 @@ def _outline(nodes: Array, roots: Array) -> _Outline:
         first_leaf[right[level]] = first_leaf[level] + n_leaves[left[level]]
         right_turns[left[level]] = right_turns[level]
         right_turns[right[level]] = right_turns[level] + 1
-    return _Outline(tree[top], parent, depth, height, n_leaves, first_leaf, right_turns)
+    return _NodeLayout(tree[top], parent, depth, height, n_leaves, first_leaf, right_turns)
 
 
 def _keys(features: Array, values: Array) -> Array:
@@ -155,30 +144,30 @@ def _keys(features: Array, values: Array) -> Array:
 
 
 def _group(keys: Array, stride: int, overlap: int) -> tuple[Array, Array, Array, Array]:
-    """Deal each feature's distinct thresholds into rankings that start `stride` apart.
+    """Divide each feature's distinct thresholds into rankings that start `stride` apart.
 
-    Return the rankings' features and thresholds, and each key's ranking and place in it.
+    Return the rankings' features and thresholds, and each key's ranking and position in it.
     """
     distinct, of_key = np.unique(keys, return_inverse=True)
     feature, ordered = distinct >> 32, distinct & 0xFFFFFFFF
     value = np.where(ordered < 2**31, ~ordered, ordered - 2**31).astype(np.int32).view(np.float32)
     index = np.arange(len(distinct)) - np.searchsorted(feature, feature)
-    place = index % stride
-    ranking = np.cumsum(place == 0) - 1
-    thresholds = np.full((np.count_nonzero(place == 0), 256), np.nan, np.float32)
-    thresholds[ranking, place] = value
+    position = index % stride
+    ranking = np.cumsum(position == 0) - 1
+    thresholds = np.full((np.count_nonzero(position == 0), 256), np.nan, np.float32)
+    thresholds[ranking, position] = value
     if overlap:
-        continued = (place == 0) & (index > 0)
+        continued = (position == 0) & (index > 0)
         thresholds[ranking[continued] - 1, stride] = value[continued]
-    return feature[place == 0], thresholds, ranking[of_key], place[of_key]
+    return feature[position == 0], thresholds, ranking[of_key], position[of_key]
 
 
-def _rankings(trees: FlatTrees, first_ranking: int) -> tuple[Array, Array, _Tests]:
+def _rankings(trees: FlatTrees, first_ranking: int) -> tuple[Array, Array, _SplitTests]:
     nodes = trees.nodes
     is_split, has_set = nodes["left"] != LEAF, nodes["set_size"] > 0
     numeric, categorical = np.flatnonzero(is_split & ~has_set), np.flatnonzero(is_split & has_set)
     keys = _keys(nodes["feature"][numeric], nodes["threshold"][numeric])
-    features, thresholds, ranking, place = _group(keys, _MAX_THRESHOLDS, overlap=0)
+    features, thresholds, ranking, position = _group(keys, _MAX_THRESHOLDS, overlap=0)
 
     sizes = nodes["set_size"][categorical]
     owners = np.repeat(categorical, sizes)
@@ -195,7 +184,7 @@ def _rankings(trees: FlatTrees, first_ranking: int) -> tuple[Array, Array, _Test
     thresholds = np.concatenate([thresholds, set_thresholds])
     half = first_ranking + len(features) * (nodes["default_left"] == 0)
     lines, limits = np.zeros(len(nodes), np.int64), np.full(len(nodes), HIGHEST)
-    lines[numeric], limits[numeric] = half[numeric] + ranking, LOWEST + place
+    lines[numeric], limits[numeric] = half[numeric] + ranking, LOWEST + position
     limits[categorical] = -1
 
     # One MATCH for each ranking that a set reaches into. Rank r is bit r >> 4 of byte r & 15.
@@ -205,15 +194,16 @@ def _rankings(trees: FlatTrees, first_ranking: int) -> tuple[Array, Array, _Test
     members[:, 127] = True
     packed = np.packbits(members, axis=1, bitorder="little").view(np.int32)
     match_nodes = owners[is_first]
-    tests = _Tests(lines, limits, match_nodes, half[match_nodes] + set_ranking[is_first], packed)
+    match_lines = half[match_nodes] + set_ranking[is_first]
+    tests = _SplitTests(lines, limits, match_nodes, match_lines, packed)
     return features, np.hstack([thresholds, thresholds[:, 15::16]]), tests
 
 
-def _steps(trees: FlatTrees, outline: _Outline, tests: _Tests) -> tuple[Array, Array]:
+def _steps(trees: FlatTrees, layout: _NodeLayout, tests: _SplitTests) -> tuple[Array, Array]:
     """Return the steps in order, and the tree of each."""
     nodes, roots, width = trees.nodes, trees.heads[:, 0], trees.values.shape[1]
-    is_high = outline.height > 3
-    heads_step = (outline.tree >= 0) & (is_high | is_high[outline.parent] | (outline.depth == 0))
+    is_high = layout.height > 3
+    heads_step = (layout.tree >= 0) & (is_high | is_high[layout.parent] | (layout.depth == 0))
     heads = np.flatnonzero(heads_step)
 
     # A leaf stands in for both of its missing children, and sends everything left.
@@ -222,20 +212,18 @@ def _steps(trees: FlatTrees, outline: _Outline, tests: _Tests) -> tuple[Array, A
     second = children[heads]
     third = children[second].reshape(-1, 4)
     heap = np.hstack([heads[:, None], second, third])
-    is_own = ~is_high[heads, None] | (np.arange(7) == 0)
-    user, position = np.nonzero(is_own & (nodes["set_size"][heap] > 0) & (outline.height[heap] > 0))
+    in_step = ~is_high[heads, None] | (np.arange(7) == 0)
+    user, position = np.nonzero(in_step & (nodes["set_size"][heap] > 0) & (layout.height[heap] > 0))
     lines, head_of = tests.lines.copy(), np.full(len(nodes), -1)
-    lines[heap[user, position]], head_of[heap[user, position]] = (
-        _FIRST_MATCH + position,
-        heads[user],
-    )
+    matched = heap[user, position]
+    lines[matched], head_of[matched] = _FIRST_MATCH + position, heads[user]
 
     splits = np.zeros((len(heads), STEP_SIZE), np.int32)
-    splits[:, KIND] = np.where(is_high[heads], JOIN, TWIG)
-    splits[:, TARGET] = (_FIRST_RESULT + outline.right_turns[heads]) * BLOCK
+    splits[:, KIND] = np.where(is_high[heads], JOIN, SUBTREE)
+    splits[:, TARGET] = (_FIRST_RESULT + layout.right_turns[heads]) * BLOCK
     splits[:, LINES:LIMITS] = lines[heap] * BLOCK
     splits[:, LIMITS:LEAVES] = tests.limits[heap]
-    splits[:, LEAVES:] = outline.first_leaf[third]
+    splits[:, LEAVES:] = layout.first_leaf[third]
 
     live = head_of[tests.match_nodes] >= 0
     owners = tests.match_nodes[live]
@@ -245,7 +233,7 @@ def _steps(trees: FlatTrees, outline: _Outline, tests: _Tests) -> tuple[Array, A
     matches[:, LINES + 1] = matches[:, TARGET] * (np.diff(owners, prepend=-1) == 0)
     matches[:, MEMBERS:] = tests.match_members[live]
 
-    n_leaves, columns = outline.n_leaves[roots], np.arange(width)[:, None]
+    n_leaves, columns = layout.n_leaves[roots], np.arange(width)[:, None]
     adds = np.zeros((width * len(roots), STEP_SIZE), np.int32)
     adds[:, KIND], adds[:, TARGET] = ADD, _FIRST_RESULT * BLOCK
     adds[:, LINES] = (trees.heads[:, 1] + columns).ravel() * BLOCK
@@ -253,8 +241,7 @@ def _steps(trees: FlatTrees, outline: _Outline, tests: _Tests) -> tuple[Array, A
 
     # Children come before their parent; the stable sort keeps the kinds of one node in this order.
     at = np.concatenate([head_of[owners], heads, np.tile(roots, width)])
-    after_leaf = outline.first_leaf[at] + outline.n_leaves[at]
-    order = np.argsort(
-        (outline.tree[at] << 20) + (after_leaf << 10) - outline.depth[at], kind="stable"
-    )
-    return np.concatenate([matches, splits, adds])[order], outline.tree[at[order]]
+    after_leaf = layout.first_leaf[at] + layout.n_leaves[at]
+    keys = (layout.tree[at] << 20) + (after_leaf << 10) - layout.depth[at]
+    order = np.argsort(keys, kind="stable")
+    return np.concatenate([matches, splits, adds])[order], layout.tree[at[order]]

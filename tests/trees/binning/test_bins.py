@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from trees.random_trees import as_sparse
 
 from gradwood.trees.binning import edges as cuts_module
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
@@ -22,11 +23,29 @@ def test_bins_match_searchsorted(order, sample_rows, monkeypatch):
     x[rng.random(x.shape) < 0.1] = np.nan
     x[:, 5] = np.nan
     cuts = cut(x, threads=3)
-    cells = BinnedMatrix(x, cuts, threads=3).cells
+    cells = BinnedMatrix(x, cuts, threads=3).columns
     for j, column in enumerate(x.T):
         expected = np.searchsorted(cuts.thresholds(j), column, side="right") + 1
         np.testing.assert_array_equal(cells.by_column[j], np.where(np.isnan(column), 0, expected))
     np.testing.assert_array_equal(cuts.edges, cut(np.ascontiguousarray(x)).edges)
+
+
+@pytest.mark.parametrize("max_bin", [256, 1024])
+def test_sparse_rows_get_the_bins_of_searchsorted(max_bin):
+    rng = np.random.default_rng(3)
+    x = rng.integers(600, size=(3000, 4)).astype(np.float32)
+    x[rng.random(x.shape) < [0.2, 0.95, 1, 0.9]] = np.nan
+    cuts = cut(as_sparse(x), max_bin)
+    features, _, by_column, row_starts, entries = BinnedMatrix(as_sparse(x), cuts).columns
+    assert features["in_csr"].tolist() == [max_bin > 256, True, True, True]
+
+    found = np.zeros(x.shape, int)
+    found[:, features["in_csr"] == 0] = by_column.T
+    owners = np.searchsorted(cuts.starts, entries, side="right") - 1
+    found[np.repeat(np.arange(len(x)), np.diff(row_starts)), owners] = entries - cuts.starts[owners]
+    for j, column in enumerate(x.T):
+        expected = np.searchsorted(cuts.thresholds(j), column, side="right") + 1
+        np.testing.assert_array_equal(found[:, j], np.where(np.isnan(column), 0, expected))
 
 
 def test_a_rare_value_gets_a_bin_though_the_sample_missed_it(monkeypatch):

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -23,15 +25,14 @@ def margins(forest, x, *arguments, order="C"):
     return out
 
 
-def walked(forest, x, begin, end):
+def by_traversal(forest, x, begin, end):
     out = np.full((len(x), forest.n_outputs), 0.1, np.float32)
-    traverse.walk_rows(
-        x, forest._flat, begin, end, out.ravel(), out.shape[1], 1, traverse.NO_LEAVES, 1
-    )
+    target = traverse.Destination(out.ravel(), out.shape[1], 1)
+    traverse.walk_rows(x, forest._flat, begin, end, target, 1)
     return out
 
 
-def swept(forest, x, begin, end, threads=1):
+def by_simd(forest, x, begin, end, threads=1):
     out = np.full((len(x), forest.n_outputs), 0.1, np.float32)
     plan = plan_sweep(forest._flat, forest.n_outputs)
     simd.sweep_rows(x, plan, begin, end, out.ravel(), out.shape[1], 1, threads)
@@ -67,7 +68,7 @@ def test_walk_matches_plain_python(layout, widths):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_sweep_gives_the_bits_of_the_walk(seed):
+def test_simd_gives_the_bits_of_traversal(seed):
     rng = np.random.default_rng(seed)
     width = 3 if seed % 4 == 3 else 1
     sizes = [1, 2, 3, 8, 256, 256, *rng.integers(1, 257, 12)]
@@ -78,15 +79,15 @@ def test_sweep_gives_the_bits_of_the_walk(seed):
     x = random_rows(rng, [1, 63, 512, 1301][seed // 2])
     for given in x, np.asfortranarray(x), x[:, :3]:
         for begin, end in (0, len(trees)), (3, 7), (5, 5):
-            expected = walked(forest, given, begin, end)
-            assert swept(forest, given, begin, end, 1 + seed % 3).tobytes() == expected.tobytes()
-    assert len(simd._sweep.signatures) == 1
+            expected = by_traversal(forest, given, begin, end)
+            assert by_simd(forest, given, begin, end, 1 + seed % 3).tobytes() == expected.tobytes()
+    assert len(simd._run_steps.signatures) == 1
 
 
-def test_sweep_takes_a_forest_of_stumps_without_splits():
+def test_simd_takes_a_forest_of_stumps_without_splits():
     rng = np.random.default_rng(0)
     forest, x = Forest([random_tree(rng, 1)] * 2, [0, 0], 1, N_FEATURES), random_rows(rng, 70)
-    np.testing.assert_array_equal(swept(forest, x, 0, 2), walked(forest, x, 0, 2))
+    np.testing.assert_array_equal(by_simd(forest, x, 0, 2), by_traversal(forest, x, 0, 2))
 
 
 @pytest.mark.parametrize("largest", [256, 257])
@@ -101,7 +102,7 @@ def test_results_depend_on_neither_batch_nor_threads_nor_path(largest):
         wholes = list(pool.map(lambda threads: margins(forest, x, 0, None, threads), (1, 2, 5)))
     assert forest._plan.runs(1, 202) == ([(1, 202)] if largest == 256 else [(1, 100), (101, 201)])
     for whole in wholes:
-        np.testing.assert_array_equal(whole, walked(forest, x, 0, len(trees)))
+        np.testing.assert_array_equal(whole, by_traversal(forest, x, 0, len(trees)))
     leaves = forest.leaves(x[:300], 3, None, 2)
     np.testing.assert_array_equal(leaves[:40], forest.leaves(x[:40])[:, 3:])
     np.testing.assert_array_equal(np.concatenate(pieces), wholes[0][:500])
@@ -118,14 +119,27 @@ def test_wide_sparse_rows_match_their_dense_form():
     x[::50] = np.nan
     forest, sparse = Forest(trees, np.arange(90) % 2, 2, 3000), as_sparse(x)
     for end in 30, 90:  # searched, and spread out
-        expected = walked(forest, x, 0, end)
+        expected = by_traversal(forest, x, 0, end)
         np.testing.assert_array_equal(margins(forest, sparse, 0, end, 2, order="F"), expected)
 
 
 def test_compiling_ahead_covers_every_kernel():
     compile_kernels()
-    kernels = traverse._walk, traverse._link, simd._sweep, shap._add_exact, shap._add_approximate
+    kernels = (
+        traverse._walk,
+        traverse._link,
+        simd._run_steps,
+        shap._add_exact,
+        shap._add_approximate,
+    )
     assert [len(each.signatures) for each in kernels] == [1] * len(kernels)
+
+
+def test_predicting_imports_no_training_code():
+    code = "import sys, gradwood.trees.predict.forest; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "gradwood.trees.predict.shap" in loaded
+    assert not loaded & {f"gradwood.trees.{name}" for name in ("grow", "binning", "cuda")}
 
 
 def test_absent_columns_are_missing():

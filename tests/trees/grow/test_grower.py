@@ -5,8 +5,8 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from trees.random_trees import as_sparse
 
-from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.binning import bundles
@@ -26,12 +26,6 @@ def make_table(seed, rows=300, columns=5, levels=7, missing=0.0, width=1):
     )
     x[rng.random(x.shape) < missing] = np.nan
     return x, gradients.astype(np.float32)
-
-
-def to_sparse(x):
-    rows, columns = np.nonzero(~np.isnan(x))
-    starts = np.searchsorted(rows, np.arange(len(x) + 1))
-    return SparseRows(starts, columns.astype(np.int32), x[rows, columns], x.shape)
 
 
 def grow(x, gradients, settings, categorical=(), threads=1, max_bin=256, seed=0):
@@ -172,7 +166,7 @@ def test_sparse_rows_give_the_dense_tree(missing):
     x[:, 3] = np.arange(len(x)) % 5
     x[:, 4] = np.nan
     dense = grow(x, gradients, GrowthSettings(), categorical=(1,))
-    sparse = grow(to_sparse(x), gradients, GrowthSettings(), categorical=(1,))
+    sparse = grow(as_sparse(x), gradients, GrowthSettings(), categorical=(1,))
     assert as_bytes(dense[0]) == as_bytes(sparse[0])
     np.testing.assert_array_equal(dense[1], sparse[1])
 
