@@ -209,12 +209,12 @@ def test_ctrl_c_cuts_a_slow_round_unless_something_is_at_stake(
 
 COMPILING = """
 signal.signal(signal.SIGINT, lambda *_: None)  # as deaf as LLVM
-with compiling.attended(print), event.trigger_event("numba:compile"):
+with compiling.watch_compiling(print), event.trigger_event("numba:compile"):
     signal.raise_signal(signal.SIGINT)
     time.sleep(60)
 """
 IMPORTING = """
-with compiling.attended(print), contextlib.suppress(BaseException):
+with compiling.watch_compiling(print), contextlib.suppress(BaseException):
     import pressing
 """
 

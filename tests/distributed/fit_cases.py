@@ -19,7 +19,7 @@ LARGE = [
 ]
 FAST = {"effort": "fast"}
 
-#: The target, the keywords, and the settings. Only the first two cases race.
+#: The target, the keywords, and the settings. Only the first two cases search for settings.
 CASES = {
     "binary": ("flag", {}, {}),
     "folds": ("amount", {"weight": "weight"}, {"folds": 3, "pairs": 2}),

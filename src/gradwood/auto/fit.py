@@ -87,13 +87,12 @@ def fit(
         memory_limit=memory_limit, scratch=scratch, checkpoint=checkpoint,
         checkpoint_every=checkpoint_every, resume=resume, callbacks=callbacks, reading=reading,
     )  # fmt: skip
-    return run_fit(options, Outputs(out, report, _call_text(options)))
+    return run_fit(options, Outputs(out, report, _call_text(options)), monotonic())
 
 
-def run_fit(options: FitOptions, outputs: Outputs) -> Model:
-    """The body of `fit` and of `gradwood train`, which differ only in their `outputs`."""
-    started, workers = monotonic(), current()  # before PyTorch is imported for a net
-    settings = read_settings(options)
+def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
+    """The body of `fit` and of `gradwood train`. Any time limit counts from `started`."""
+    settings, workers = read_settings(options), current()
     limit = None if options.memory_limit is None else parse_size(options.memory_limit)
     path = workers.on_first(lambda: outputs.check(options))
     checkpoints = Checkpoints(path, options.checkpoint_every)
@@ -113,15 +112,15 @@ def run_fit(options: FitOptions, outputs: Outputs) -> Model:
 
     contents = _evaluate(job, blend, predictions, loaded, warnings)
     sample = sample_of(contents, job.validation.held_out, predictions)
-    model = Model(contents, sample, [*loaded.notes, *loaded.remarks, *notes])
+    contents = replace(contents, sample=sample, notes=[*loaded.notes, *loaded.remarks, *notes])
     try:
-        workers.on_first(lambda: outputs.write(model, options))
+        workers.on_first(lambda: outputs.write(contents, options))
     except OSError as error:
-        error.model = model  # type: ignore[attr-defined]
+        error.model = Model(contents)  # type: ignore[attr-defined]
         raise
     if not workers.rank:
         checkpoints.remove()
-    return model
+    return Model(contents)
 
 
 def _load(
@@ -149,8 +148,8 @@ def _load(
         restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
         identity = identify(settings, data, metric, validation.held_out if has_valid else None)
         checkpoints.open(identity, options.resume, auto_resume=restarts or not settings.callbacks)
-    refits = settings.refit and not has_valid
-    return make_job(data, validation, settings, metric, checkpoints, refits), data.summary
+    settings = replace(settings, refit=settings.refit and not has_valid)
+    return make_job(data, validation, settings, checkpoints), data.summary
 
 
 def _evaluate(

@@ -4,14 +4,13 @@ import hashlib
 import json
 import os
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gradwood.auto.model.gw_file import FORMAT, encoding_to_json
-from gradwood.auto.model.model import Model, contents_of, training_report
-from gradwood.auto.model.summary import write_report
+from gradwood.auto.model import gw_file, summary
+from gradwood.auto.model.gw_file import Contents
 from gradwood.auto.options import output_paths
 from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.log import note
@@ -62,35 +61,35 @@ class Outputs:
             raise GradwoodError(cause, " Name one with ", Option("checkpoint"), ".")
         return path
 
-    def write(self, model: Model, options: FitOptions) -> None:
+    def write(self, contents: Contents, options: FitOptions) -> None:
         """A model that can't be written goes to a temporary file, which the error names."""
-        targets = [contents_of(model).encoding.label.name]
+        targets = [contents.encoding.label.name]
         if self.model is not None:
             try:
-                targets += self._write_model(Path(self.model), model, options)
+                targets += self._write_model(Path(self.model), contents, options)
             except OSError as error:
-                if fallback := _save_to_temporary(model):
+                if fallback := _save_to_temporary(contents):
                     error.strerror = f"{error.strerror}. The model is in {fallback} instead"
                 raise
         if self.report is None:
             return
         # A report goes with its model, whichever job that was.
         job_ids = [_digest([Path(self.model or "").name, target]) for target in targets]
-        page = replace(training_report(model), job=job_ids[0])
+        page = replace(summary.make_report(contents), job=job_ids[0])
         with locked(Path(self.report).parent):
             if self.default_report:
                 wanted = Path(self.model or "").with_suffix(".html")
                 path = free_name(wanted, lambda existing: _has_job_id(existing, job_ids))
                 self.report = _note_if_renamed("report", wanted, path)
             remove_partials(self.report)
-            write_report(page, self.report, self.command)
+            summary.write_report(page, self.report, self.command)
 
-    def _write_model(self, wanted: Path, model: Model, options: FitOptions) -> list[str]:
+    def _write_model(self, wanted: Path, contents: Contents, options: FitOptions) -> list[str]:
         """Return the target of the model that it replaces, if any."""
         if is_stream(wanted):
-            model.save(wanted)
+            gw_file.save(contents, wanted)
             return []
-        new, sheet = encoding_to_json(contents_of(model).encoding), options.reading.get("sheet")
+        new, sheet = gw_file.encoding_to_json(contents.encoding), options.reading.get("sheet")
         names, folder = output_paths.input_names(options.table), wanted.resolve().parent
         source = [sheet, *(_relative(name, folder) for name in names)]
         if any(name == "-" or (is_stream(name) and not os.path.isdir(name)) for name in names):
@@ -102,11 +101,12 @@ class Outputs:
 
         def may_replace(path: Path) -> bool:
             if self._stamps_at_start.get(path) != stamp(path):  # a concurrent run wrote it
-                return _is_same_run(path, model)
+                old, same = read_manifest(path), json.loads(gw_file.to_state(contents)["manifest"])
+                return all(old.get(key) == value for key, value in same.items())
             if not self.default_model:
                 return path == wanted
-            old = _manifest(path)
-            if old is None or old["target"]["name"] != new["target"]["name"]:
+            old = read_manifest(path)
+            if _target_of(old) != new["target"]["name"]:
                 return False
             with suppress(OSError, AttributeError):  # not every system has attributes
                 return os.getxattr(path, _ATTRIBUTE) == tag(path)
@@ -115,14 +115,14 @@ class Outputs:
 
         with locked(folder):
             path = free_name(wanted, may_replace)
-            replaced = _manifest(path)
+            replaced = _target_of(read_manifest(path))
             remove_partials(path)
-            model.save(path)
+            gw_file.save(contents, path)
             with suppress(OSError, AttributeError):
                 os.setxattr(path, _ATTRIBUTE, tag(path))
         if path != wanted:
             self.model = _note_if_renamed("model", wanted, path)
-        return [replaced["target"]["name"]] if replaced else []
+        return [replaced] if replaced else []
 
 
 def _note_if_renamed(what: str, wanted: Path, path: Path) -> str:
@@ -150,19 +150,12 @@ def _digest(values: list[Any]) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
 
 
-def _manifest(path: Path) -> dict[str, Any] | None:
-    """Return a model's manifest, or None for any other file."""
-    manifest = read_manifest(path)
+def _target_of(manifest: dict[str, Any]) -> str | None:
+    """Return the target that a model's manifest names, or None for any other file's."""
     with suppress(LookupError, TypeError):
-        if manifest["format"] == FORMAT and manifest["target"]["name"] and manifest["schema"]:
-            return manifest
+        if manifest["format"] == gw_file.FORMAT and manifest["schema"]:
+            return manifest["target"]["name"]
     return None
-
-
-def _is_same_run(path: Path, model: Model) -> bool:
-    old = _manifest(path) or {}
-    new = json.loads(model.__getstate__()["manifest"])
-    return all(old.get(key) == value for key, value in new.items())
 
 
 def _has_job_id(path: Path, job_ids: list[str]) -> bool:
@@ -174,15 +167,13 @@ def _has_job_id(path: Path, job_ids: list[str]) -> bool:
     return False
 
 
-def _save_to_temporary(model: Model) -> str | None:
+def _save_to_temporary(contents: Contents) -> str | None:
     """The temporary folder is shared, so the file is private."""
-    name = None
-    with suppress(OSError):
+    with suppress(OSError), ExitStack() as on_failure:
         descriptor, name = tempfile.mkstemp(".gw", "gradwood-")
         os.close(descriptor)
-        model.save(name)
+        on_failure.callback(os.unlink, name)
+        gw_file.save(contents, name)
+        on_failure.pop_all()
         return name
-    if name is not None:
-        with suppress(OSError):
-            os.unlink(name)
     return None

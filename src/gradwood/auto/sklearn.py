@@ -65,27 +65,21 @@ class _Estimator(BaseEstimator):
             raise GradwoodError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        # Left to scikit-learn, pandas's nullable integers and booleans would become floats.
-        task, labels = self._labels(column_or_1d(np.asarray(y), warn=True))
         name = getattr(y, "name", None)
+        # Left to scikit-learn, pandas's nullable integers and booleans would become floats.
+        labels, keywords = self._encode_target(column_or_1d(np.asarray(y), warn=True))
         target = _add_column(table, (isinstance(name, str) and name.strip()) or "target", labels)
-        weight = sample_weight
-        if weight is not None and not isinstance(weight, str):
-            weight = _checked_weights(weight)
-        roles: dict[str, Any] = {
-            role: given
-            if given is None or isinstance(given, str)
-            else _add_column(table, role, given)
-            for role, given in {"weight": weight, "split_by": split_by, "time": time}.items()
-        }
-        keywords = self.get_params(deep=False)
+        keywords = self.get_params(deep=False) | keywords
         keywords.update(drop=self._named(self.drop), categorical=self._named(self.categorical))
-        keywords["positive"] = self._positive(labels)
+        if sample_weight is not None and not isinstance(sample_weight, str):
+            sample_weight = _checked_weights(sample_weight)
+        for role, given in {"weight": sample_weight, "split_by": split_by, "time": time}.items():
+            is_name = given is None or isinstance(given, str)
+            keywords[role] = given if is_name else _add_column(table, role, given)
         seed = keywords.pop("random_state")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
-        model = fit(table, target, task=task, seed=int(seed), **roles, **keywords)
-        self.model_ = self._with_class_names(model)
+        self.model_ = self._with_class_names(fit(table, target, seed=int(seed), **keywords))
         return self
 
     @property
@@ -95,12 +89,9 @@ class _Estimator(BaseEstimator):
         shares = self.model_.inspect()["importance"]
         return np.array([shares.get(name, 0.0) for name in self._columns])
 
-    def _labels(self, y: Array) -> tuple[str, Array]:
-        """Return the task, and the labels as numbers."""
+    def _encode_target(self, y: Array) -> tuple[Array, dict[str, Any]]:
+        """Return the labels as numbers, and the keywords of `fit` that describe them."""
         raise NotImplementedError
-
-    def _positive(self, labels: Array) -> int | None:
-        return None
 
     def _with_class_names(self, model: Model) -> Model:
         return model
@@ -123,9 +114,8 @@ class _Estimator(BaseEstimator):
             arrow = arrow_table(X)
             pairs = list(zip(arrow.column_names, arrow.columns, strict=True))
         else:
-            min_rows = 2 if reset else 1
-            options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": min_rows}
-            X = validate_data(self, X, reset=reset, **options)
+            options = {"dtype": None, "ensure_all_finite": False}
+            X = validate_data(self, X, reset=reset, ensure_min_samples=2 if reset else 1, **options)
             pairs = [(f"f{index}", column) for index, column in enumerate(X.T)]
         names = [str(name).strip() for name, _ in pairs] if reset else self._columns
         if len({*names}) < len(names):
@@ -140,17 +130,14 @@ class GradwoodClassifier(ClassifierMixin, _Estimator):
     __module__ = "gradwood"  # the name that pickles keep
     positive: Any = None
 
-    def _positive(self, labels: Array) -> int | None:
-        if len(self.classes_) > 2:
-            return self.positive  # which `fit` refuses
-        counts = np.bincount(labels).tolist()
-        return choose_positive(self.classes_.tolist(), counts, self.positive)
-
-    def _labels(self, y: Array) -> tuple[str, Array]:
-        self.classes_, positions = _classes(y)
+    def _encode_target(self, y: Array) -> tuple[Array, dict[str, Any]]:
+        self.classes_, labels = _classes(y)
         if len(self.classes_) < 2:
             raise GradwoodError("y has only one class, and a classifier needs two or more.")
-        return "binary" if len(self.classes_) == 2 else "multiclass", positions
+        if len(self.classes_) > 2:
+            return labels, {"task": "multiclass"}
+        positive = choose_positive(self.classes_.tolist(), np.bincount(labels), self.positive)
+        return labels, {"task": "binary", "positive": positive}
 
     def _with_class_names(self, model: Model) -> Model:
         """Training saw positions, since it would read a label such as "NA" as a missing one."""
@@ -177,12 +164,12 @@ class GradwoodRegressor(RegressorMixin, _Estimator):
 
     __module__ = "gradwood"  # the name that pickles keep
 
-    def _labels(self, y: Array) -> tuple[str, Array]:
+    def _encode_target(self, y: Array) -> tuple[Array, dict[str, Any]]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         task = implied_task(self.set or {}) or "regression"
         if task in ("binary", "multiclass"):
             raise GradwoodError("That objective is for classes. Use GradwoodClassifier.")
-        return task, y
+        return y, {"task": task}
 
     def predict(self, X: Any) -> Array:
         """Return a number for each row."""

@@ -39,8 +39,8 @@ class Command(click.Command):
         except BrokenPipeError:  # a reader such as `head` has had enough; Click ends quietly
             raise
         except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(printable(f"{place}{error.strerror or error}.")) from None
+            prefix = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(printable(f"{prefix}{error.strerror or error}.")) from None
         except MemoryError:
             raise click.ClickException("Out of memory. Try fewer rows or columns.") from None
 

@@ -23,7 +23,17 @@ from gradwood.runtime.distributed.rendezvous import STORE_FILE
 _REPORT_SECONDS, _CHECKPOINT_SECONDS = 3, 20
 
 
-def launch(count: int, arguments: Sequence[str]) -> NoReturn:
+def start_workers(count: int, arguments: Sequence[str]) -> None:
+    """Return only in a process that should train: a worker, or the sole process."""
+    if STORE_FILE in os.environ:
+        _end_with_launcher()
+    elif count > 1:
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            raise click.ClickException("torchrun has started the workers. Leave out --workers.")
+        _launch(count, arguments)
+
+
+def _launch(count: int, arguments: Sequence[str]) -> NoReturn:
     """Run gradwood with these arguments on `count` workers, and end as they end."""
     signals: list[int] = []
     with ExitStack() as cleanup:
@@ -98,11 +108,7 @@ def _watch(workers: list[subprocess.Popen[bytes]], signals: list[int]) -> int | 
     return failed
 
 
-def is_launched() -> bool:
-    return STORE_FILE in os.environ
-
-
-def end_with_launcher() -> None:
+def _end_with_launcher() -> None:
     """Exit as soon as the launcher's end of standard input closes, however it has died."""
     pipe, folder = os.dup(0), Path(os.environ[STORE_FILE]).parent
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -2,37 +2,19 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import gradwood
 from gradwood.cli import options
 from gradwood.cli.console import Command, remark, say, say_json, say_scores, say_table
-
-if TYPE_CHECKING:
-    from gradwood.auto.model.model import Model
+from gradwood.cli.options import option
 
 
-def _load(
-    path: str, threads: int | None = None, output: str | None = None, by_position: bool = False
-) -> "Model":
-    from gradwood.auto.model.model import load
-    from gradwood.auto.options.output_paths import check_outputs
-
-    check_outputs([output], [path])
-    return load(path, threads=threads, by_position=by_position)
-
-
-def _write_rows(
-    method: str,
-    model_path: str,
-    data: str | list[str],
-    out: str,
-    threads: int | None,
-    by_position: bool,
-    **keywords: Any,
-) -> None:
+def _write_rows(method: str, model_path: str, data: Any, out: str, **keywords: Any) -> None:
     """Call the method of `Model` that writes a row of results for each row of the data."""
+    from gradwood.auto.options.output_paths import check_outputs
     from gradwood.tables.files.find import files_named
 
     last, file = data[-1], None if out == "-" else out
@@ -41,19 +23,17 @@ def _write_rows(
         raise click.ClickException(
             f"There is no file {last}. To write the results there, give --out {shlex.quote(last)}."
         )
-    getattr(_load(model_path, threads, file, by_position), method)(data, out=out, **keywords)
+    check_outputs([file], [model_path])
+    loading = {name: keywords.pop(name) for name in ("threads", "by_position")}
+    getattr(gradwood.load(model_path, **loading), method)(data, out=out, **keywords)
     if file is not None:
         remark(f"Wrote {file}.")
 
 
 @click.command(cls=Command)
-@options.model_and_data
-@click.option(
-    "--interval",
-    type=float,
-    metavar="LEVEL",
-    help="For regression: add bounds that hold this share of targets, such as 0.9.",
-)
+@options.model
+@options.data
+@option("--interval LEVEL", "For regression: bound this share of targets, such as 0.9.", type=float)
 @options.row_results
 def predict(**keywords: Any) -> None:
     """Write a prediction for each row of a table.
@@ -64,28 +44,31 @@ def predict(**keywords: Any) -> None:
 
 
 @click.command(cls=Command)
-@options.model_and_data
+@options.model
+@options.data
 @options.metric
-@click.option("--report", metavar="FILE", help="Also write an HTML report on these rows.")
+@option("--report FILE", "Also write an HTML report on these rows.")
 @options.threads
 @options.as_json
 @options.reading
-def evaluate(
-    model_path: str, data: Any, threads: int | None, as_json: bool, **keywords: Any
-) -> None:
+def evaluate(model_path: str, data: Any, report: str | None, **keywords: Any) -> None:
     """Score a model on labelled rows, beside a constant guess."""
-    facts = _load(model_path, threads, keywords["report"]).evaluate(data, **keywords)
-    (say_json if as_json else say_scores)(facts)
-    if keywords["report"] is not None:
-        remark(f"Wrote {keywords['report']}.")
+    from gradwood.auto.options.output_paths import check_outputs
+
+    check_outputs([report], [model_path])
+    show = say_json if keywords.pop("as_json") else say_scores
+    model = gradwood.load(model_path, threads=keywords.pop("threads"))
+    show(model.evaluate(data, report=report, **keywords))
+    if report is not None:
+        remark(f"Wrote {report}.")
 
 
 @click.command(cls=Command)
-@options.model_and_data
-@click.option(
-    "--output",
-    metavar="CLASS",
-    help="The class or quantile to explain. By default, the positive one of two classes, or the "
+@options.model
+@options.data
+@option(
+    "--output CLASS",
+    "The class or quantile to explain. By default, the positive one of two classes, or the "
     "predicted one of several.",
 )
 @options.row_results
@@ -103,7 +86,7 @@ def explain(**keywords: Any) -> None:
 @options.as_json
 def inspect(model_path: str, as_json: bool) -> None:
     """Show a model's task, score, columns and settings."""
-    model = _load(model_path)
+    model = gradwood.load(model_path)
     facts = model.inspect()
     if as_json:
         return say_json(facts)
@@ -131,18 +114,17 @@ def inspect(model_path: str, as_json: bool) -> None:
 
 @click.command(cls=Command)
 @options.model
-@click.option("--format", metavar="NAME", help="The program to write for: xgboost or onnx.")
-@click.option(
-    "--out", metavar="FILE", help="A .json, .ubj or .onnx file. By default, beside MODEL."
-)
+@option("--format NAME", "The program to write for: xgboost or onnx.")
+@option("--out FILE", "A .json, .ubj or .onnx file. By default, beside MODEL.")
 def export(model_path: str, format: str | None, out: str | None) -> None:
     """Write the trees for XGBoost or ONNX, with their encoding."""
     if out is None and format is None:
         raise click.ClickException("Choose --format xgboost or --format onnx.")
-    from gradwood.auto.model import export
-    from gradwood.auto.model.model import contents_of
+    from gradwood.auto.model import export, gw_file
+    from gradwood.auto.options.output_paths import check_outputs
 
-    contents = contents_of(_load(model_path, output=out))
+    check_outputs([out], [model_path])
+    contents = gw_file.load(model_path, None)
     wanted = Path(out or Path(model_path).with_suffix(export.find_format(str(format)).suffixes[0]))
     trees, encoding = export.export(contents, wanted, format, Path(model_path).name, not out)
     if trees != wanted:

@@ -11,6 +11,9 @@ import click
 
 from gradwood.cli import options
 from gradwood.cli.console import Command, remark, say, say_json, say_scores
+from gradwood.cli.options import option
+
+_SECONDS = click.FloatRange(0, min_open=True)
 
 
 def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -25,84 +28,62 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 
 @click.command(cls=Command)
 @options.data
-@click.option("--target", metavar="COL", help="The column to predict.")
-@click.option("--out", metavar="MODEL", help="The model file. By default, DATA's name with .gw.")
-@click.option(
-    "--task",
-    metavar="TASK",
-    help="binary, multiclass, regression, count, quantile or ranking. By default, inferred.",
+@option("--target COL", "The column to predict.")
+@option("--out MODEL", "The model file. By default, DATA's name with .gw.")
+@option(
+    "--task TASK",
+    "binary, multiclass, regression, count, quantile or ranking. By default, inferred.",
 )
-@click.option(
-    "--positive",
-    metavar="LABEL",
-    help="Of two classes, the one to find. By default 1, True or yes, or else the rarer.",
-)
-@click.option("--drop", metavar="COL", multiple=True, help="Leave a column out.")
-@click.option("--categorical", metavar="COL", multiple=True, help="Read a column as categories.")
-@click.option("--weight", metavar="COL", help="The column of row weights.")
-@click.option("--query", metavar="COL", help="For ranking: the column that groups rival rows.")
-@click.option("--valid", metavar="DATA", help="Hold out this table rather than a part of DATA.")
-@click.option("--split-by", metavar="COL", help="Keep each group on one side of the split.")
-@click.option("--time", metavar="COL", help="Hold out the latest rows.")
+@option("--positive LABEL", "The one of two classes to find. By default 1, True, yes or the rarer.")
+@option("--drop COL", "Leave a column out.", multiple=True)
+@option("--categorical COL", "Read a column as categories.", multiple=True)
+@option("--weight COL", "The column of row weights.")
+@option("--query COL", "For ranking: the column that groups rival rows.")
+@option("--valid DATA", "Hold out this table rather than a part of DATA.")
+@option("--split-by COL", "Keep each group on one side of the split.")
+@option("--time COL", "Hold out the latest rows.")
 @options.metric
-@click.option("--model", default="trees", metavar="KIND", help="trees (the default), net or blend.")
-@click.option(
-    "--effort",
-    default="normal",
-    metavar="LEVEL",
-    help="normal (the default) averages folds; fast trains one model.",
-)
-@click.option(
+@option("--model KIND", "trees (the default), net or blend.", default="trees")
+@option("--effort LEVEL", "normal (default) averages folds; fast trains one.", default="normal")
+@option(
     "--refit/--no-refit",
+    "After one split, learn from all the rows (the default), or keep the scored model.",
     default=True,
-    help="After one split, learn from all the rows (the default), or keep the scored model.",
 )
-@click.option(
-    "--time-limit",
-    type=click.FloatRange(0, min_open=True),
-    metavar="SECONDS",
-    help="Finish within this time, with the best model so far.",
-)
-@click.option(
-    "--set",
-    metavar="KEY=VALUE",
+@option("--time-limit SECONDS", "Finish in this time, with the best model so far.", type=_SECONDS)
+@option(
+    "--set KEY=VALUE",
+    "Change a parameter, such as max_depth, eta, rounds or patience.",
     multiple=True,
     callback=_read_changes,
-    help="Change a parameter, such as max_depth, eta, rounds or patience.",
 )
-@click.option("--report", metavar="FILE", help="The HTML report. By default, beside the model.")
-@click.option("--no-report", is_flag=True, help="Write no report.")
-@click.option("--device", metavar="DEVICE", help="cpu or cuda: where trees are trained.")
+@option("--report FILE", "The HTML report. By default, beside the model.")
+@option("--no-report", "Write no report.")
+@option("--device DEVICE", "cpu or cuda: where trees are trained.")
 @options.threads
-@click.option(
-    "--seed", type=int, default=0, metavar="N", help="The seed of the split and sampling."
-)
-@click.option(
-    "--workers",
+@option("--seed N", "The seed of the split and sampling.", type=int, default=0)
+@option(
+    "--workers N",
+    "Train with this many processes on this machine. For several machines, use torchrun.",
     type=click.IntRange(1, 256),
     default=1,
-    metavar="N",
-    help="Train with this many processes on this machine. For several machines, use torchrun.",
 )
-@click.option(
-    "--worker-timeout",
-    type=click.FloatRange(0, min_open=True),
-    metavar="SECONDS",
-    help="How long workers wait for one that doesn't answer. By default, 600.",
+@option(
+    "--worker-timeout SECONDS",
+    "How long workers wait for each other. By default, 600.",
+    type=_SECONDS,
 )
-@click.option(
-    "--memory-limit",
-    metavar="SIZE",
-    help="Each worker's memory, such as 4GB; the rest goes to disk. By default, 80% in all.",
+@option(
+    "--memory-limit SIZE",
+    "Each worker's memory, such as 4GB; the rest goes to disk. By default, 80% in all.",
 )
-@click.option("--scratch", metavar="FOLDER", help="Where that goes. By default, the temporary one.")
-@click.option("--resume", is_flag=True, help="Carry on from the checkpoint, if there is one.")
-@click.option("--checkpoint", metavar="FILE", help="By default, the model's name plus .ckpt.")
-@click.option(
-    "--checkpoint-every",
+@option("--scratch FOLDER", "Where that goes. By default, the temporary one.")
+@option("--resume", "Carry on from the checkpoint, if there is one.")
+@option("--checkpoint FILE", "By default, the model's name plus .ckpt.")
+@option(
+    "--checkpoint-every SECONDS",
+    "By default, 5 or more: as often as 2% of the time allows.",
     type=click.FloatRange(0),
-    metavar="SECONDS",
-    help="By default, 5 or more: as often as 2% of the time allows.",
 )
 @options.as_json
 @options.reading
@@ -112,17 +93,12 @@ def train(workers: int, worker_timeout: float | None, **keywords: Any) -> None:
     DATA is CSV, TSV, Parquet, JSON Lines, Excel or LibSVM: a file, several, a glob, or - for
     standard input. The flags for columns and parameters may be repeated.
     """
-    started = monotonic()
+    started = monotonic()  # start-up counts towards the time limit
     from gradwood.cli import launching
     from gradwood.runtime.distributed.cluster import distributed
 
     typed = click.get_current_context().meta["typed"]
-    if launching.is_launched():
-        launching.end_with_launcher()
-    elif workers > 1:
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            raise click.ClickException("torchrun has started the workers. Leave out --workers.")
-        launching.launch(workers, typed[1:])
+    launching.start_workers(workers, typed[1:])
     with distributed(worker_timeout) as group, ExitStack() as silence:
         if group.rank:
             nowhere = silence.enter_context(open(os.devnull, "w", encoding="utf-8"))
@@ -131,16 +107,7 @@ def train(workers: int, worker_timeout: float | None, **keywords: Any) -> None:
         _train(shlex.join(typed), started, **keywords)
 
 
-def _train(
-    command: str,
-    started: float,
-    data: str | list[str],
-    out: str | None,
-    report: str | None,
-    no_report: bool,
-    as_json: bool,
-    **keywords: Any,
-) -> None:
+def _train(command: str, started: float, no_report: bool, as_json: bool, **keywords: Any) -> None:
     from gradwood.auto.fit import run_fit
     from gradwood.auto.options.fit_options import FitOptions
     from gradwood.auto.options.output_paths import check_model_path, default_model_path
@@ -148,6 +115,7 @@ def _train(
     from gradwood.auto.outputs import Outputs
     from gradwood.runtime.workers import current
 
+    data, out, report = map(keywords.pop, ("data", "out", "report"))
     if no_report and report is not None:
         raise click.ClickException("Give --report or --no-report, not both.")
     if keywords["target"] is None and isinstance(data, list) and _is_bare_name(last := data[-1]):
@@ -160,12 +128,9 @@ def _train(
     if default_report:
         report = str(Path(model).with_suffix(".html"))
     outputs = Outputs(model, report, command, not out, default_report)
-    if keywords["time_limit"] is not None:  # start-up counts too
-        spent = monotonic() - started
-        keywords["time_limit"] = max(keywords["time_limit"] - spent, 1e-3)
     keywords["reading"] = {name: keywords.pop(name) for name in Reading.__annotations__}
     given = FitOptions(table=data, out=model, report=report, callbacks=(), **keywords)
-    facts = run_fit(given, outputs).inspect()
+    facts = run_fit(given, outputs, started).inspect()
     if as_json:
         say_json({**facts, "model": outputs.model, "report": outputs.report})
     else:

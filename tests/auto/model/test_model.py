@@ -8,7 +8,7 @@ import pytest
 
 import gradwood as gw
 from gradwood.auto.model.members.trees import Trees
-from gradwood.auto.model.model import training_report
+from gradwood.auto.model.summary import make_report
 from gradwood.runtime.errors import DataWarning
 
 pd = pytest.importorskip("pandas")
@@ -317,5 +317,5 @@ def test_a_report_names_the_levels_of_an_ordered_category():
     ranks, names = np.arange(300) % 3, ["low", "middling", "high"]
     table = pd.DataFrame({"grade": pd.Categorical.from_codes(ranks, names, ordered=True)})
     model = gw.fit(table.assign(y=ranks + np.sin(np.arange(300))), "y", set={"rounds": 3})
-    (effect,) = training_report(model).effects
+    (effect,) = make_report(model._contents).effects
     assert effect.levels[int(effect.values[effect.contributions.argmax()])] == "high"

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from gradwood.auto.model.model import contents_of
 from gradwood.auto.model.scorer import Scorer
 from gradwood.tables import open_source
 
@@ -31,9 +30,8 @@ def test_loading_and_predicting_import_no_training_code(shop, models, tmp_path):
 def test_threads_share_a_scorer_and_get_their_own_warnings_as_data(shop, models):
     model, table = models["regression"], shop["regression"][:8]
     expected = model.predict(table)
-    contents = contents_of(model)
     with open_source(table) as source:
-        scorer = Scorer.bind(contents, source)
+        scorer = Scorer.bind(model._contents, source)
 
     def score(row):
         with open_source(row) as source:

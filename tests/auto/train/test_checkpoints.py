@@ -13,6 +13,7 @@ import pytest
 
 import gradwood as gw
 from gradwood import loop
+from gradwood.auto.model import gw_file
 from gradwood.auto.train import checkpoint, trees
 from gradwood.loop.files.state_file import read_state
 
@@ -228,7 +229,7 @@ def test_a_stage_that_a_callback_has_stopped_stays_stopped(monkeypatch):
 
     expected = fit(callbacks=[Stop()])
     with monkeypatch.context() as broken, pytest.raises(TypeError):
-        broken.setattr(gw.Model, "save", None)
+        broken.setattr(gw_file, "save", None)
         fit(callbacks=[Stop()], checkpoint_every=0)
     assert fit(callbacks=[Stop()], resume=True) == expected
 

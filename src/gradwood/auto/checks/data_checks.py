@@ -26,13 +26,15 @@ def check_run(job: TrainingJob, blend: Blend, is_random: bool) -> list[str]:
     validation, encoding = job.validation, job.encoding
     first, gains = validation.folds[0], blend.first.importance(encoding.schema.features)
     duplicates = shared_duplicates(validation.folds)
-    return [
+    warnings = [
         *likely_leaks(first.training, first.held_out, encoding, gains),
         *duplicates,
         *(time_leak(job) if is_random and not duplicates else ()),  # copies would fool it
         *rare_classes(validation, encoding.learnt_classes, job.refit is not None),
-        *few_held_out(validation.held_out),
     ]
+    if (n := len(validation.held_out)) < _FEW_HELD_OUT:
+        warnings.append(f"The score rests on only {counted(n, 'held-out row')}, so it is rough.")
+    return warnings
 
 
 def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
@@ -96,14 +98,12 @@ def _shuffled(rows: Rows) -> Rows:
 def rare_classes(validation: Validation, classes: Sequence[object], refitted: bool) -> list[str]:
     if not classes:
         return []
-    learnt, held = (
-        exact_sums.class_counts(rows, len(classes))
-        for rows in (validation.training, validation.held_out)
-    )
+    learnt = exact_sums.class_counts(validation.training, len(classes))
+    held = exact_sums.class_counts(validation.held_out, len(classes))
     counts = learnt + held if validation.fold_ids is None else learnt
     rarest = np.flatnonzero((counts < 10) | (counts < 0.01 * counts.max())).tolist()
     rare = [f"{classes[i]!r} ({counted(counts[i], 'row')})" for i in rarest]
-    unlearnt = [repr(name) for name, count in zip(classes, learnt, strict=True) if not count]
+    unlearnt = [name for name, count in zip(classes, learnt, strict=True) if not count]
     warnings = []
     if rare:
         warnings.append(
@@ -111,15 +111,9 @@ def rare_classes(validation: Validation, classes: Sequence[object], refitted: bo
             "the score says little about them. Gather more rows, or merge them with other classes."
         )
     if unlearnt and not refitted:
-        unseen = listed(unlearnt, 5, str)
+        unseen = listed(unlearnt, 5, repr)
         warnings.append(f"All rows of {unseen} were held out, so the model never saw any.")
     return warnings
-
-
-def few_held_out(held_out: Rows) -> list[str]:
-    if len(held_out) >= _FEW_HELD_OUT:
-        return []
-    return [f"The score rests on only {counted(len(held_out), 'held-out row')}, so it is rough."]
 
 
 def _row_hashes(x: Matrix, labels: Array) -> Array:

@@ -27,7 +27,7 @@ def likely_leaks(
     if len(held_out) < 8:
         return []
     rows = join([Rows(part.x, part.labels) for part in (training, held_out)])
-    classes, kinds = encoding.learnt_classes, encoding.schema.kinds
+    classes = encoding.learnt_classes
     warnings: dict[str, str] = {}
     suspects = sorted(gains, key=lambda index: -gains[index])[:_MISSING_SUSPECTS]
     for rank, index in enumerate(suspects[: _SUSPECTS if is_sparse(rows.x) else None]):
@@ -35,7 +35,7 @@ def likely_leaks(
         share, finding = 0.0, None
         if rank < _SUSPECTS and classes:
             share = _class_leak(values, feature.categorical, rows.labels, len(training))
-        elif rank < _SUSPECTS and kinds[feature.column] != "datetime":  # a trend is no leak
+        elif rank < _SUSPECTS and not feature.date_part:  # a trend is no leak
             share = _number_leak(values, feature.categorical, rows.labels, len(training))
         if share:
             finding = f"predicts the target almost alone ({share:.0%} of its variation)"

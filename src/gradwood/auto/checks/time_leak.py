@@ -1,7 +1,6 @@
 """Finds out whether a random split of a dated table inflates the score."""
 
 import shlex
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -49,11 +48,11 @@ def time_leak(job: TrainingJob) -> list[str]:
 
 def _time_features(schema: Schema) -> dict[str, int]:
     """Return the columns that may say when a row arose, each with its feature."""
-    columns, kinds = {}, schema.kinds
+    columns, numeric = {}, {column.name for column in schema.columns if column.is_numeric}
     for index, feature in enumerate(schema.features):
-        words, kind = words_in(feature.column), kinds[feature.column]
-        is_time = kind == "datetime" and feature.name.rstrip("_").endswith(".elapsed")
-        is_time |= kind == "numeric" and bool(words & {"date", "timestamp"})
+        words = words_in(feature.column)
+        is_named_so = feature.column in numeric and words & {"date", "timestamp"}
+        is_time = feature.date_part == "elapsed" or is_named_so
         if is_time and not words & {"birth", "birthday", "birthdate", "born", "dob"}:
             columns[feature.column] = index
     return columns
@@ -69,7 +68,6 @@ def _forward_ratio(job: TrainingJob, rows: Rows, times: Array, share: float) -> 
         return None
     if rows.weights is not None and not all(rows.weights[i].any() for i in (early, late[1::2])):
         return None
-    job = replace(job, settings=replace(job.settings, rounds=_ROUNDS))
 
     def outputs(positions: Array) -> Array:
         fold = Fold(rows.take(positions), scored, np.arange(len(scored)))

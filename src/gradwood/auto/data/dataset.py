@@ -120,7 +120,7 @@ class Rows(Sharded):
         """Return the rows with `change(x, positions)`, dense and of `width`, for their features."""
         if not isinstance(x := self.x, RowView):
             return replace(self, x=change(x, slice(None)))
-        return replace(self, x=RowView((len(self), width), lambda at: change(x.take(at), at)))
+        return replace(self, x=RowView((len(self), width), lambda rows: change(x.take(rows), rows)))
 
     def sample(self, size: int) -> "Rows":
         """Return about `size` rows, always the same ones, with their queries whole.

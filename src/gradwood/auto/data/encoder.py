@@ -67,20 +67,13 @@ class Encoding:
         )
 
     def rows(
-        self,
-        table: ShardedTable,
-        labels: Array,
-        threads: int | None,
-        drift: Drift | None = None,
-        times: Array | None = None,
+        self, table: ShardedTable, labels: Array, threads: int | None, drift: Drift | None = None
     ) -> Rows:
-        """Encode a table whose rows all have labels."""
+        """Encode a table whose rows all have labels. They stay in the table's order."""
         _check_labels(self.label, table, labels)
         queries = None if self.query is None else _queries(table, self.query)
         weights = None if self.weight is None else _weights(table, self.weight, queries)
-        x = self.matrix(table, threads, drift)
-        rows = Rows(x, labels, weights, queries, times=times, shard=table.shard)
-        return rows if queries is None else in_query_order(table, rows)
+        return Rows(self.matrix(table, threads, drift), labels, weights, queries, shard=table.shard)
 
 
 def drop_unlabelled(
@@ -123,19 +116,14 @@ def read_labelled(
     """
     target = source.find(encoding.label.name, "the target")
     query = encoding.query and source.find(encoding.query, "the queries")
-    notes = []
+    schema, drift, notes = encoding.schema, Drift(), []
     if encoding.weight is not None and not source.has(encoding.weight):
         notes.append(f"{source.name} has no column {encoding.weight!r}, so rows weigh the same.")
         encoding = replace(encoding, weight=None)
-    matched = source.match(encoding.schema)
-    columns = [column for column in encoding.schema.columns if column.name in matched]
-    trained = {matched[column.name]: column for column in columns}
-    as_text = [name for name, col in trained.items() if col.kind != "numeric" or col.decimal == ","]
     read = read_share if shared else read_table
-    table = read(source, [target, *([query] if query else []), *as_text], trained)
+    table = read(source, [target, query] if query else [target], source.trained_columns(schema))
     table, labels, warnings = drop_unlabelled(table, encoding.label, unseen_ok=True)
-    drift = Drift()
-    rows = encoding.as_learnt(encoding.rows(table, labels, threads, drift))
+    rows = encoding.as_learnt(in_query_order(table, encoding.rows(table, labels, threads, drift)))
     if all(map(source.has, identity_columns)):
         rows = replace(rows, identities=identity_hashes(table, identity_columns))
     drift = reduce(Drift.merge, table.workers.gather(drift))

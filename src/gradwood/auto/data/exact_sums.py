@@ -21,10 +21,8 @@ def weighted(rows: Rows, values: ByRow | None = None) -> FixedPoint:
     """Return each row's weight times its value, or with no values its weight."""
 
     def products(span: slice) -> Array:
-        factors = (
-            np.ones(span.stop - span.start) if values is None else values(span).astype(np.float64)
-        )
-        return factors if rows.weights is None else factors * rows.weights[span]
+        weights = np.ones(span.stop - span.start) if rows.weights is None else rows.weights[span]
+        return weights if values is None else weights * values(span)
 
     sizes = [float(np.abs(products(span)).max(initial=1e-200)) for span in rows.spans()]
     _, exponent = math.frexp(max(rows.workers.gather(max(sizes))))

@@ -21,9 +21,10 @@ _BLOCK_CELLS = 2**22
 
 
 def in_query_order(table: ShardedTable, rows: Rows) -> Rows:
-    """Return the table's rows in the order of their queries, which are numbered from 0."""
+    """Return the table's rows in the order of their queries, if any, which are numbered from 0."""
     x, queries, workers = rows.x, rows.queries, table.workers
-    assert queries is not None
+    if queries is None:
+        return rows
     if not isinstance(x, RowView):
         return _sort_block(replace(rows, groups=table.positions(slice(None))))
 

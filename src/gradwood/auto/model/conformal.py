@@ -51,16 +51,12 @@ class Residuals:
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
             raise GradwoodError(f"An interval lies between 0 and 1, such as 0.9. It is {level!r}.")
         if _rank(self.rows, level) > self.rows:
-            raise GradwoodError(
-                f"An interval of {level} needs at least "
-                f"{math.ceil(round(level / (1 - level), 4)):,} held-out rows, and the model had "
-                f"{self.rows:,}. Ask for a lower level."
-            )
+            needed = math.ceil(round(level / (1 - level), 4))
+            cause = f"An interval of {level} needs at least {needed:,} held-out rows"
+            raise GradwoodError(f"{cause}, and the model had {self.rows:,}. Ask for a lower level.")
         largest = max(errors[-1] for errors in self.errors)  # for a band with too few errors
-        widths = [
-            errors[rank - 1] if (rank := _rank(len(errors), level)) <= len(errors) else largest
-            for errors in self.errors
-        ]
+        ranks = [(errors, _rank(len(errors), level)) for errors in self.errors]
+        widths = [errors[rank - 1] if rank <= len(errors) else largest for errors, rank in ranks]
         width = np.array(widths, np.float32)[np.searchsorted(self.edges, predicted, side="right")]
         return np.column_stack([predicted - width, predicted + width])
 

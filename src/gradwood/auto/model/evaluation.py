@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 import numpy as np
@@ -53,16 +53,16 @@ class Evaluator:
         if versus is None:
             guess = np.array(self.baseline.guess(name), np.float32)
             versus = np.broadcast_to(guess, outputs.shape)
-        values = rows.labels, outputs, versus
+        values = [rows.labels, outputs, versus]
         if self.offset and name not in _SHIFT_INVARIANT:
-            values = tuple(array.astype(np.float64) + self.offset for array in values)  # type: ignore[assignment]
+            values = [array.astype(np.float64) + self.offset for array in values]
         labels = Labels(values[0], rows.unit_weights(), rows.query_bounds())
         metric = get_metric(name, self.parameters)
         return Score(name, metric(values[1], labels), metric(values[2], labels), metric.maximize)
 
     def noise(self, name: str, rows: Rows, outputs: Array, versus: Array | None = None) -> float:
         """Return the lead that chance could give, by a jackknife over blocks of rows or groups."""
-        numbered = replace(rows, x=np.arange(len(rows))[:, None])
+        numbered = replace(rows, x=np.arange(len(rows))[:, None])  # to trace the sampled rows
         sample = numbered.sample(max(5000, _JACKKNIFE_CELLS // outputs.shape[1]))
         units = sample.queries if sample.groups is None else sample.groups
         draws = sample.draws(key_for("blocks"), units)(slice(0, len(sample)))
@@ -91,6 +91,14 @@ class Evaluator:
 def _student(z: float, freedom: int) -> float:
     """Return Student's quantile for a normal one, by the Cornish-Fisher expansion."""
     return z * (1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2))
+
+
+class ScoredSample(NamedTuple):
+    """Labelled rows with their outputs, for the report's figures."""
+
+    labels: Array
+    outputs: Array
+    shap_rows: Rows
 
 
 class ScoreRecord(TypedDict):
@@ -132,5 +140,5 @@ def _or_nan(value: float | None) -> float:
 
 
 def display_name(metric: str) -> str:
-    base, at, argument = metric.partition("@")
-    return _DISPLAY_NAMES.get(base, base.upper() if len(base) <= 5 else base) + at + argument
+    name, separator, argument = metric.partition("@")
+    return _DISPLAY_NAMES.get(name, name.upper() if len(name) <= 5 else name) + separator + argument

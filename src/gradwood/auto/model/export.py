@@ -65,9 +65,10 @@ def export(
         "derived": trees.derived.to_json(),
     }
     with locked(path.parent):
+        job = _job_of(encoding)
         if is_default:
-            path = free_name(path, lambda name: _may_replace_export(name, encoding))
-        sidecar = free_name(_sidecar_of(path), lambda f: _may_replace_sidecar(f, path, encoding))
+            path = free_name(path, lambda name: _may_replace_export(name, job))
+        sidecar = free_name(_sidecar_of(path), lambda name: _may_replace_sidecar(name, path, job))
         exports = _intact_exports(sidecar) | {path.name: hashlib.sha256(content).hexdigest()}
         with atomic_writer(path) as stream, atomic_writer(sidecar) as text:
             stream.write(content)
@@ -109,44 +110,39 @@ def _sidecar_of(path: Path) -> Path:
     return path.with_suffix(".encoding.json")
 
 
-def _read_encoding(path: Path) -> dict[str, Any] | None:
+def _read_encoding(path: Path) -> dict[str, Any]:
+    """Return an exported encoding, or nothing for any other file."""
     with suppress(OSError, ValueError, RecursionError):
         if path.is_file():
             with path.open("rb") as stream:
                 if ENCODING_FORMAT.encode() in (start := stream.read(40)):
                     return dict(json.loads(start + stream.read()))
-    return None
+    return {}
 
 
 def _intact_exports(sidecar: Path) -> dict[str, str]:
     """Return the files that this encoding was written with, if they are still as written."""
-    intact = {}
-    with suppress(AttributeError):
-        for name, digest in (_read_encoding(sidecar) or {}).get("exports", {}).items():
-            with suppress(OSError, ValueError):
-                if (path := sidecar.with_name(name)).is_file():
-                    with path.open("rb") as stream:
-                        if hashlib.file_digest(stream, "sha256").hexdigest() == digest:
-                            intact[name] = digest
+    exports, intact = _read_encoding(sidecar).get("exports"), {}
+    for name, digest in exports.items() if isinstance(exports, dict) else ():
+        with suppress(OSError, ValueError):
+            path = sidecar.with_name(name)
+            if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == digest:
+                intact[name] = digest
     return intact
 
 
-def _is_same_job(sidecar: Path, encoding: dict[str, Any]) -> bool:
-    def job(record: Any) -> Any:
-        return record["model"], record["target"]["name"], record["schema"]["layout"]
-
+def _job_of(encoding: dict[str, Any]) -> object:
     with suppress(KeyError, TypeError):
-        return bool(job(_read_encoding(sidecar)) == job(encoding))
-    return False
+        return encoding["model"], encoding["target"]["name"], encoding["schema"]["layout"]
+    return None
 
 
-def _may_replace_export(path: Path, encoding: dict[str, Any]) -> bool:
-    same_job = (file for file in existing_names(_sidecar_of(path)) if _is_same_job(file, encoding))
-    return any(path.name in _intact_exports(file) for file in same_job)
+def _may_replace_export(path: Path, job: object) -> bool:
+    sidecars = [f for f in existing_names(_sidecar_of(path)) if _job_of(_read_encoding(f)) == job]
+    return any(path.name in _intact_exports(sidecar) for sidecar in sidecars)
 
 
-def _may_replace_sidecar(sidecar: Path, path: Path, encoding: dict[str, Any]) -> bool:
+def _may_replace_sidecar(sidecar: Path, path: Path, job: object) -> bool:
     """Another job's is kept while an export other than `path` needs it."""
-    if _read_encoding(sidecar) is None:
-        return False
-    return _is_same_job(sidecar, encoding) or _intact_exports(sidecar).keys() <= {path.name}
+    old = _read_encoding(sidecar)
+    return bool(old) and (_job_of(old) == job or _intact_exports(sidecar).keys() <= {path.name})

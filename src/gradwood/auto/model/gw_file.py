@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from gradwood import __version__
 from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.conformal import Residuals
-from gradwood.auto.model.evaluation import ScoreRecord
+from gradwood.auto.model.evaluation import ScoredSample, ScoreRecord
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.xgboost_file import from_xgboost
 from gradwood.auto.options.tasks import TASKS
@@ -56,6 +56,9 @@ class Contents:
     blend: Blend
     training: TrainingRecord | None  # None for a model that came from XGBoost
     residuals: Residuals | None = None  # for regression
+    # For the report of a model that has just been trained. They are never saved.
+    sample: ScoredSample | None = None
+    notes: Sequence[str] = ()
 
     @property
     def is_nameless(self) -> bool:

@@ -1,10 +1,10 @@
 """A trained model, which takes raw tables."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -13,24 +13,20 @@ from gradwood.auto.data.encoder import read_labelled
 from gradwood.auto.model import export, gw_file, output_columns, summary
 from gradwood.auto.model.evaluation import Evaluator, scores_to_json
 from gradwood.auto.model.gw_file import Contents
-from gradwood.auto.model.scorer import Scorer
+from gradwood.auto.model.scorer import Compute, Scorer, T
 from gradwood.auto.model.verdict import verdict
 from gradwood.auto.options.log import note, note_reading, warn, without_examples
 from gradwood.auto.options.output_paths import check_outputs, check_report_path
 from gradwood.auto.options.reading import Names, Reading, find_columns, open_table
 from gradwood.auto.options.tasks import choose_metrics
 from gradwood.boost.params.table import parse_parameters
-from gradwood.matrix.forms import Matrix, to_dense, to_host
-from gradwood.report import Report, render_card
+from gradwood.matrix.forms import to_dense, to_host
+from gradwood.report import render_card
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
 from gradwood.tables import Drift, ResultWriter
 from gradwood.tables.values.wording import counted
-
-T = TypeVar("T")
-#: What to compute from a batch's matrix.
-_Compute = Callable[[Contents, Matrix], T]
 
 
 class Model:
@@ -42,17 +38,8 @@ class Model:
 
     __module__ = "gradwood"  # the name that pickles keep
 
-    def __init__(
-        self,
-        contents: Contents,
-        sample: summary.ScoredSample | None = None,
-        notes: Sequence[str] = (),
-        by_position: bool = False,
-    ) -> None:
-        self._contents = contents
-        self._sample = sample
-        self._notes = notes
-        self._by_position = by_position
+    def __init__(self, contents: Contents, by_position: bool = False) -> None:
+        self._contents, self._by_position = contents, by_position
 
     @property
     def task(self) -> str:
@@ -132,12 +119,8 @@ class Model:
         """Score labelled rows beside training's constant guess, and optionally write a report."""
         contents, training = self._contents, self._contents.training
         if training is None:
-            raise GradwoodError(
-                "A model from XGBoost does not name its target or its classes, so it cannot be "
-                "evaluated. Predict with the target in ",
-                Option("keep"),
-                ", and score that.",
-            )
+            cause = "A model from XGBoost can't be evaluated: it names no target and no classes. "
+            raise GradwoodError(cause, "Score predictions that ", Option("keep"), " the target.")
         check_outputs([report], [table])
         check_report_path(report)
         trained_for = next(iter(training.scores))
@@ -152,7 +135,8 @@ class Model:
         scores, noise = evaluator.evaluate(metrics, rows, outputs)
         sentences = verdict(scores, noise, counted(len(rows), "row"), encoding, baseline)
         if report is not None:
-            page = summary.make_report(contents, notes, summary.sample_of(contents, rows, outputs))
+            sample = summary.sample_of(contents, rows, outputs)
+            page = summary.make_report(replace(contents, sample=sample, notes=notes))
             page = replace(page, verdict=sentences, scores=summary.for_display(scores))
             page = replace(page, warnings=without_examples(warnings))
             summary.write_report(page, report, f"Evaluated on {source.name}")
@@ -170,7 +154,7 @@ class Model:
         `evaluate(table, report=path)` draws those.
         """
         check_report_path(path)
-        summary.write_report(training_report(self), path, command)
+        summary.write_report(summary.make_report(self._contents), path, command)
 
     def export(self, path: StrPath, format: str | None = None) -> tuple[Path, Path]:
         """Write the trees for "xgboost" or "onnx", and their encoding; return the two paths."""
@@ -184,25 +168,25 @@ class Model:
         return gw_file.to_state(self._contents) | {"by_position": self._by_position}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._contents, self._sample, self._notes = gw_file.from_state(state), None, ()
+        self._contents = gw_file.from_state(state)
         self._by_position = state.get("by_position", False)
 
     def __str__(self) -> str:
-        outline = summary.make_report(self._contents)
+        outline = summary.make_report(self._contents, figures=False)
         return f"{outline.title}: {outline.subtitle}"
 
     def __repr__(self) -> str:
         return f"<gradwood.Model. {self}>"
 
     def _repr_html_(self) -> str:
-        return render_card(summary.make_report(self._contents, self._notes))
+        return render_card(summary.make_report(self._contents, figures=False))
 
     def _outputs(self, table: Any, reading: Reading) -> Array:
         batches = self._score(table, reading, lambda contents, x: contents.blend.predict(x))
         return np.concatenate([outputs for outputs, _ in batches])
 
     def _score(
-        self, table: Any, reading: Reading, compute: _Compute[T], keep: Names = ()
+        self, table: Any, reading: Reading, compute: Compute[T], keep: Names = ()
     ) -> Iterator[tuple[T, dict[str, Any]]]:
         """Yield each batch's result and kept columns, then warn about the table as a whole."""
         total = Drift()
@@ -227,22 +211,14 @@ def load(path: StrPath, *, threads: int | None = None, by_position: bool = False
     if by_position and not contents.is_nameless:
         cause = f"{path} names its columns, so they match."
         raise GradwoodError(cause, " Leave out ", Option("by_position", True), ".")
-    return Model(contents, by_position=by_position)
-
-
-def training_report(model: Model) -> Report:
-    return summary.make_report(model._contents, model._notes, model._sample)
-
-
-def contents_of(model: Model) -> Contents:
-    return model._contents
+    return Model(contents, by_position)
 
 
 def with_classes(model: Model, classes: Sequence[Any]) -> Model:
     """Return the same model, with other names for its classes."""
     encoding = model._contents.encoding
     encoding = replace(encoding, label=replace(encoding.label, classes=tuple(classes)))
-    return Model(replace(model._contents, encoding=encoding), model._sample, model._notes)
+    return Model(replace(model._contents, encoding=encoding))
 
 
 def _deliver(batches: Iterator[tuple[Any, Any]], table: Any, out: StrPath | None, raw: bool) -> Any:

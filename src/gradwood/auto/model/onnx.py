@@ -51,17 +51,11 @@ def to_onnx(model: BoostedModel, link: str | None, base_margin: Array) -> bytes:
         ]
     else:
         nodes.append(helper.make_node(_LINKS[link], ["margin"], ["prediction"]))
-    graph = helper.make_graph(
-        nodes,
-        "gradwood",
-        [helper.make_tensor_value_info("features", floats, ["rows", model.n_features])],
-        [
-            helper.make_tensor_value_info(name, floats, ["rows", model.n_outputs])
-            for name in ("prediction", "margin")
-        ],
-    )
+    declare, shape = helper.make_tensor_value_info, ["rows", model.n_outputs]
+    inputs = [declare("features", floats, ["rows", model.n_features])]
+    outputs = [declare(name, floats, shape) for name in ("prediction", "margin")]
     proto = helper.make_model(
-        graph,
+        helper.make_graph(nodes, "gradwood", inputs, outputs),
         opset_imports=[helper.make_opsetid("", 15), helper.make_opsetid("ai.onnx.ml", 2)],
         ir_version=8,
         producer_name="gradwood",
@@ -95,13 +89,8 @@ def _add_tree(
         if left == LEAF:
             add(node_id, "LEAF", 0, 0.0, 0, 0, 0)
             for offset, value in enumerate((tree.values[node] * np.float32(scale)).tolist()):
-                entry = {
-                    "treeids": index,
-                    "nodeids": node_id,
-                    "ids": output + offset,
-                    "weights": value,
-                }
-                for name, item in entry.items():
+                names = "treeids", "nodeids", "ids", "weights"
+                for name, item in zip(names, (index, node_id, output + offset, value), strict=True):
                     lists[f"target_{name}"].append(item)
             continue
         sides = first_ids[left], first_ids[right]

@@ -67,12 +67,9 @@ def prediction_columns(contents: Contents, x: Matrix, interval: float | None) ->
     if classes := contents.encoding.label.classes:
         shares = probabilities(outputs, contents.encoding.positive)
         return {"prediction": predicted, **_named("probability", classes, shares)}
-    if levels := contents.blend.first.quantiles:
-        return {
-            "prediction": predicted,
-            **_named("quantile", levels, with_offset(contents, outputs)),
-        }
-    return {"prediction": predicted}
+    levels = contents.blend.first.quantiles
+    quantiles = _named("quantile", levels, with_offset(contents, outputs)) if levels else {}
+    return {"prediction": predicted, **quantiles}
 
 
 def contributions(schema: Schema, trees: Trees, x: Matrix) -> Array:
@@ -105,8 +102,7 @@ def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str,
     elif label.task == "multiclass":
         chosen = outputs.argmax(axis=1)
     else:
-        default = positive if label.task == "binary" else main_output(contents)
-        chosen = np.full(len(outputs), default)
+        chosen = np.full(len(outputs), positive if label.classes else main_output(contents))
 
     names, _ = used_columns(contents.encoding.schema)
     values = np.empty((len(outputs), len(names) + 1), np.float32, order="F")

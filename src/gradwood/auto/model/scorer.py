@@ -13,6 +13,7 @@ from gradwood.tables import Drift, Schema, Source, Table
 from gradwood.tables.values.wording import listed
 
 T = TypeVar("T")
+Compute = Callable[[Contents, Matrix], T]
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,19 @@ class Scorer:
     def bind(cls, contents: Contents, source: Source, by_position: bool = False) -> "Scorer":
         """A model that has no names takes columns in order: if they have none, or if asked."""
         encoding = contents.encoding
-        if contents.is_nameless and (by_position or not source.has("f0")):
-            names = [name for name in source.names if name not in source.part(0).index]
-            if len(names) == len(encoding.schema.features):
-                if not by_position:
-                    _require_unnamed(names, source)
-                encoding = replace(encoding, schema=Schema.for_features(names))
-        return cls(contents, encoding)
+        if not contents.is_nameless or (source.has("f0") and not by_position):
+            return cls(contents, encoding)
+        names = [name for name in source.names if name not in source.part(0).index]
+        if len(names) != len(encoding.schema.features):
+            return cls(contents, encoding)
+        if not by_position and any(n not in (str(i), f"column{i}") for i, n in enumerate(names)):
+            raise GradwoodError(
+                f"The model has no column names, so {listed(names, 3)} of {source.name} can't be "
+                "matched. If they are its features in order, load it with ",
+                Option("by_position", True),
+                ". Or name them f0, f1 and so on.",
+            )
+        return cls(contents, replace(encoding, schema=Schema.for_features(names)))
 
     def with_categories_of(self, batch: Table) -> "Scorer":
         """Return a scorer that knows the full names of the categories that XGBoost cut short."""
@@ -41,17 +48,7 @@ class Scorer:
         schema = complete_category_names(self.encoding.schema, batch)
         return replace(self, encoding=replace(self.encoding, schema=schema))
 
-    def score(self, batch: Table, compute: Callable[[Contents, Matrix], T]) -> tuple[T, Drift]:
+    def score(self, batch: Table, compute: Compute[T]) -> tuple[T, Drift]:
         """Return `compute` of the encoded rows, and how they differ from the training rows."""
         drift, threads = Drift(), self.contents.blend.first.threads
         return compute(self.contents, self.encoding.matrix(batch, threads, drift)), drift
-
-
-def _require_unnamed(names: list[str], source: Source) -> None:
-    if not all(name in (str(index), f"column{index}") for index, name in enumerate(names)):
-        raise GradwoodError(
-            f"The model has no column names, so {listed(names, 3)} of {source.name} can't be "
-            "matched. If they are its features in order, load it with ",
-            Option("by_position", True),
-            ". Or name them f0, f1 and so on.",
-        )

@@ -1,19 +1,18 @@
 """Describes a model as plain data: for `inspect`, the notebook and the report."""
 
-import calendar
 import platform
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradwood import __version__
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model import output_columns
-from gradwood.auto.model.evaluation import ScoreRecord, display_name, scores_from_json
+from gradwood.auto.model.evaluation import ScoredSample, ScoreRecord, display_name, scores_from_json
 from gradwood.auto.model.gw_file import Contents, TrainingRecord
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.verdict import verdict
@@ -29,14 +28,6 @@ _MAX_EFFECTS = 6
 # SHAP's time goes as rows times nodes. This budget is about a third of a second.
 _SHAP_BUDGET, _SHAP_ROWS = 30_000_000, (50, 1000)
 _MARGIN_NAMES = {"exp": "the logarithm of the prediction", "identity": "the prediction"}
-
-
-class ScoredSample(NamedTuple):
-    """Labelled rows with their outputs, for the report's figures. It is never saved."""
-
-    labels: Array
-    outputs: Array
-    shap_rows: Rows
 
 
 def sample_of(contents: Contents, rows: Rows, outputs: Array) -> ScoredSample:
@@ -84,10 +75,8 @@ def facts(contents: Contents) -> dict[str, Any]:
     }
 
 
-def make_report(
-    contents: Contents, notes: Sequence[str] = (), sample: ScoredSample | None = None
-) -> Report:
-    """Without a `sample`, the report lacks the figures that need rows."""
+def make_report(contents: Contents, figures: bool = True) -> Report:
+    """The `figures` need rows, so they are left out if the contents have no sample."""
     label, blend, training = contents.encoding.label, contents.blend, contents.training
     columns, _ = output_columns.used_columns(contents.encoding.schema)
     task = f"{label.task} ({len(label.classes):,} classes)" if label.classes[2:] else label.task
@@ -98,7 +87,7 @@ def make_report(
         importance=_importance(contents),
         importance_caption=blend.first.importance_caption,
         columns=_columns(contents),
-        notes=without_examples(notes),
+        notes=without_examples(contents.notes),
         parameters={name: str(value) for name, value in _settings(blend).items()},
     )
     if training is None:
@@ -114,7 +103,8 @@ def make_report(
         rounds=blend.first.rounds,
         curve_unit=blend.first.curve_unit,
     )
-    return report if sample is None else _with_figures(report, contents, sample, columns)
+    sample = figures and contents.sample
+    return _with_figures(report, contents, sample) if sample else report
 
 
 def write_report(report: Report, path: StrPath, command: str) -> None:
@@ -137,9 +127,7 @@ def _verdict(contents: Contents, training: TrainingRecord) -> list[str]:
     return verdict(scores, noise, rows, contents.encoding, training.baseline)
 
 
-def _with_figures(
-    report: Report, contents: Contents, sample: ScoredSample, columns: list[str]
-) -> Report:
+def _with_figures(report: Report, contents: Contents, sample: ScoredSample) -> Report:
     encoding, rows = contents.encoding, sample.shap_rows
     if classes := [str(name) for name in encoding.learnt_classes]:
         predicted = output_columns.probabilities(sample.outputs)
@@ -150,6 +138,7 @@ def _with_figures(
     if (trees := contents.blend.trees) is None:
         return report
     values = output_columns.contributions(encoding.schema, trees, to_host(rows.x))
+    columns, _ = output_columns.used_columns(encoding.schema)
     margin = _MARGIN_NAMES.get(trees.predictor.objective.link_name or "", "the log-odds")
     margin += " of the blend's trees" if contents.blend.kind == "blend" else ""
     sizes = np.abs(values[:, :, :-1]).mean(axis=(0, 1))
@@ -177,19 +166,10 @@ def _effect(contents: Contents, rows: Rows, name: str, contributions: Array) -> 
     if label.classes:
         favoured = contents.encoding.positive if label.task == "binary" else output
         towards = f"favours {label.name} = {label.classes[favoured]}"
-    levels = list(features[index].categories)
-    values, axis = feature_values(rows.x, index).astype(np.float64), "value"
     column = next(column for column in contents.encoding.schema.columns if column.name == name)
-    if column.ranks:
-        by_rank = dict(zip(column.ranks, column.categories, strict=True))
-        levels = [by_rank.get(rank, "") for rank in range(max(by_rank) + 1)]
-    elif column.kind != "datetime":
-        values += column.offset
-    elif (axis := column.parts[indices.index(index)].replace("_", " ")) == "elapsed":
-        axis = f"days since {np.datetime64(int(column.offset // 86400), 'D')}"
-    elif axis == "weekday":
-        levels = list(calendar.day_name)
-    return Effect(name, values, contributions[:, output], towards, levels, axis)
+    axis = column.axis(features[index])
+    values = feature_values(rows.x, index).astype(np.float64) + axis.offset
+    return Effect(name, values, contributions[:, output], towards, list(axis.levels), axis.title)
 
 
 def _settings(blend: Blend) -> dict[str, Any]:

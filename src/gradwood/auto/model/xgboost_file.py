@@ -32,11 +32,8 @@ def from_xgboost(content: bytes, name: str, threads: int | None) -> tuple[Encodi
         else:
             note([f"All rounds of {name} are used, as by Booster.predict, though {best} was best."])
     names = model.features.names or [f"f{index}" for index in range(model.n_features)]
-    categories = {
-        feature: list(values)
-        for feature, values in zip(names, model.features.categories, strict=False)
-        if values is not None
-    }
+    by_name = zip(names, model.features.categories, strict=False)
+    categories = {name: list(values) for name, values in by_name if values is not None}
     encoding = Encoding(Schema.for_features(names, categories), label)
     return encoding, Trees(Predictor(model), threads=threads)
 

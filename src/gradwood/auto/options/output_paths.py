@@ -58,11 +58,9 @@ def check_model_path(path: StrPath | None) -> None:
     check_outputs([path], [])
     refuse_table_name(path, "the model", ".gw")
     if _ends_in(path, (".json", ".ubj", ".onnx", ".html")):
-        raise GradwoodError(
-            *("In training, ", Option("out"), f" names the model, and {path} promises another "),
-            "format. End it in .gw; export then writes it for XGBoost or ONNX, and ",
-            *(Option("report"), " names the report."),
-        )
+        cause = f" names the model, and {path} promises another format. End it in .gw; export then "
+        advice = "writes it for XGBoost or ONNX, and ", Option("report"), " names the report."
+        raise GradwoodError("In training, ", Option("out"), cause, *advice)
 
 
 def check_report_path(path: StrPath | None) -> None:

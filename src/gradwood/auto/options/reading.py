@@ -39,4 +39,4 @@ def open_table(table: Any, reading: Reading, threads: int | None) -> AbstractCon
 def find_columns(source: Source, names: Names, option: str) -> list[str]:
     """Return the source's spelling of the column names that were given to an option."""
     names = [names] if isinstance(names, str) else names
-    return [source.find(name, Option(option).as_flag()) for name in names]
+    return [source.find(name, Option(option)) for name in names]

@@ -25,9 +25,7 @@ _PERSON_LIMITS, _ID_LIMITS = (0.1, 100), (0.3, 20)
 def repeated_entities(table: ShardedTable, rows: Rows, target: str, n_classes: int) -> list[str]:
     """Warn if a model could score well by recognising who a row is about."""
     limits = {name: _PERSON_LIMITS for name in table.names if _PERSON.fullmatch(fold(name))}
-    for name in table.names:
-        if "id" in words_in(name):
-            limits.setdefault(name, _ID_LIMITS)
+    limits |= {name: limits.get(name, _ID_LIMITS) for name in table.names if "id" in words_in(name)}
     names = [col for col in limits if col != target and table.dtype_sample(col).form != "nested"]
     for name in names[:_MAX_COLUMNS]:
         keys = read_group_keys(table, name)

@@ -44,10 +44,6 @@ class Validation:
     description: str
     fold_ids: Array | None = None
 
-    def trained_on(self, rows: Rows) -> "Validation":
-        """Return the one fold of a refit, whose `rows` include the held-out ones."""
-        return replace(self, folds=[replace(self.folds[0], training=rows)], training=rows)
-
 
 def fold_count(settings: TrainSettings, label: Label, rows: Rows) -> int:
     """Return the number of folds to ask for. A large table gains little from more than one."""
@@ -183,6 +179,5 @@ def _max_scored(rows: Rows) -> int:
 
 
 def _sampling_note(scored: int, held_out: int) -> str:
-    if scored == held_out:
-        return ""
-    return f" The score is that of {scored:,} of those {held_out:,} rows, drawn at random."
+    sentence = f" The score is that of {scored:,} of those {held_out:,} rows, drawn at random."
+    return "" if scored == held_out else sentence

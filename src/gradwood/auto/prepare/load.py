@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.encoder import Encoding, drop_unlabelled, identity_hashes
+from gradwood.auto.data.query_shuffle import in_query_order
 from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.reading import find_columns
 from gradwood.auto.options.settings import TrainSettings
@@ -101,7 +102,8 @@ def load_training_data(
         schema, schema_notes = as_version_1(schema, table, v1_columns), []
     encoding = Encoding(schema, label, weight, query)
     times = None if time is None else read_times(table, time)
-    rows = encoding.rows(table, labels, settings.threads, times=times)
+    rows = replace(encoding.rows(table, labels, settings.threads), times=times)
+    rows = in_query_order(table, rows)
     rows = replace(rows, groups=rows.queries if split_by is None else _groups(table, split_by))
     encoding, rows, remarks = _resolve_target(encoding, rows, table, settings)
     identifying: list[str] = []
@@ -145,7 +147,7 @@ def _resolve_target(
 
 def _identity_columns(table: ShardedTable, schema: Schema, left_out: Iterable[str]) -> list[str]:
     """Return the columns in which two rows may differ though their features are equal."""
-    names = [column.name for column in schema.columns if column.kind == "ignored" or column.rare]
+    names = [column.name for column in schema.columns if column.drops_values]
     names = [name for name in (*left_out, *names) if name in table.names]
     names = [name for name in names if table.dtype_sample(name).form != "nested"]
     return names[:_MAX_IDENTITY_COLUMNS]

@@ -65,11 +65,9 @@ def _by_label(labels: Array, seed: int, classes: bool) -> Array:
 def by_group(groups: Array, labels: Array, share: float, seed: int) -> Array:
     """Hold out whole groups, spread over their mean labels. Groups are numbered from 0."""
     sizes = np.bincount(groups)
-    means = np.bincount(groups, labels) / sizes
-    held = stratified(means, share, seed, classes=False)
+    held = stratified(np.bincount(groups, labels) / sizes, share, seed, classes=False)
     if sizes[held].sum() > len(groups) / 2:  # one huge group would leave little to learn from
-        held[sizes.argmax()] = False
-        held[sizes.argmin()] = True
+        held[sizes.argmax()], held[sizes.argmin()] = False, True
     return held[groups]
 
 

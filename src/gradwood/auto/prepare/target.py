@@ -9,6 +9,7 @@ import numpy as np
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.baseline import quantile
 from gradwood.auto.data.dataset import Rows
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option, suggest
 from gradwood.tables import Label
 from gradwood.tables.values.wording import listed
@@ -29,10 +30,10 @@ def positive_class(label: Label, rows: Rows, requested: Any) -> int:
             cause = f" is for a target with two classes, and {label.name!r} makes the task"
             raise GradwoodError(Option("positive"), f"{cause} {label.task}. Leave it out.")
         return 1
-    return choose_positive(label.classes, exact_sums.class_counts(rows, 2).tolist(), requested)
+    return choose_positive(label.classes, exact_sums.class_counts(rows, 2), requested)
 
 
-def choose_positive(classes: Sequence[Any], counts: Sequence[int], requested: Any) -> int:
+def choose_positive(classes: Sequence[Any], counts: Array, requested: Any) -> int:
     """Return the class that was asked for, or else the true-like one, or else the rarer."""
     if requested is not None:
         return _find_class(classes, requested)

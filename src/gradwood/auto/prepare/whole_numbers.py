@@ -5,7 +5,7 @@ values are ordinal, so that of any three the outer two lie furthest apart. Codes
 the features can't tell, the target's name and its histogram decide.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from heapq import nlargest
 from itertools import combinations
 from typing import NamedTuple
@@ -96,11 +96,8 @@ def _is_smooth(values: Array, counts: Array) -> bool:
     heights[steps] = counts
     roots = np.sqrt(heights[1:-1] if len(heights) > 4 else heights)  # whose noise is about 1/2
     peak = roots.argmax()
-    dips = [
-        (np.maximum.accumulate(side) - side).max()
-        for side in (roots[: peak + 1], roots[peak:][::-1])
-    ]
-    return _is_uneven(heights) and max(dips) < 2.5
+    sides = roots[: peak + 1], roots[peak:][::-1]
+    return _is_uneven(heights) and max((np.maximum.accumulate(s) - s).max() for s in sides) < 2.5
 
 
 def _has_linear_trend(rows: Rows, features: Sequence[Feature], ranks: Array) -> bool:
@@ -126,9 +123,7 @@ def _ordinality(
     if (size := len(kept)) < 3:
         return 0.0, np.inf
     positions = np.flatnonzero(np.isin(ranks, kept))
-    by_block = _indicator_counts(
-        rows.take(positions), features, np.searchsorted(kept, ranks[positions]), size
-    )
+    by_block = _indicator_counts(rows.take(positions), features, ranks[positions])
     if by_block is None:
         return 0.0, np.inf
     triples = [(i - s, i, i + s) for i in range(size) for s in range(1, min(i, size - 1 - i) + 1)]
@@ -149,11 +144,8 @@ def _ordinality(
     informative = shorter > 2 * spread * jackknife[:, near, middle].std(axis=0) + 1e-9
     if informative.mean() < (0.5 if len(counts) > FEW_CLASSES else 1e-9):  # many codes all differ
         return 0.0, np.inf
-    errors = (
-        spread
-        * np.std([excess(resampled) for resampled in jackknife], axis=0)[informative]
-        / shorter[informative]
-    )
+    deviations = np.std(list(map(excess, jackknife)), axis=0)
+    errors = spread * deviations[informative] / shorter[informative]
     orders = np.clip(excess(distances)[informative] / shorter[informative], -1, 1)
     weights = 1 / (errors**2 + 0.1**2)
     # The triples share their values, so they are far from independent.
@@ -161,37 +153,32 @@ def _ordinality(
     return float(np.average(orders, weights=weights)), float(error)
 
 
-def _indicator_counts(
-    rows: Rows, features: Sequence[Feature], ranks: Array, size: int
-) -> Array | None:
+def _indicator_counts(rows: Rows, features: Sequence[Feature], ranks: Array) -> Array | None:
     """Return (blocks, values, 1 + indicators): the count of rows, and of those with each indicator.
 
     An indicator is a category, or lying below a cut, of a feature associated with the target.
     """
-    blocks = np.empty(len(ranks), np.intp)
+    values, ranks = np.unique(ranks, return_inverse=True)
+    size, blocks = len(values), np.empty(len(ranks), np.intp)
     blocks[np.argsort(ranks, kind="stable")] = np.arange(len(ranks)) % _BLOCKS
 
-    def tabulate(cells: Array, categorical: bool) -> _Contingency:
+    def tabulate(feature: Array, categorical: bool) -> _Contingency:
+        cells = _bin_codes(feature, categorical)
         width = int(cells.max()) + 1
         table = np.bincount((blocks * size + ranks) * width + cells, None, _BLOCKS * size * width)
         table = table.reshape(_BLOCKS, size, width).astype(np.float64)
         # Cumulative shares grow apart with distance, even where two values share no bin.
         indicators = table if categorical else table.cumsum(axis=2)[:, :, :-1]
-        return _Contingency(
-            _association(table.sum(axis=0)), indicators, None if categorical else cells
-        )
+        bins = None if categorical else cells
+        return _Contingency(_association(table.sum(axis=0)), indicators, bins)
 
-    def strongest(tables: Iterable[_Contingency]) -> list[_Contingency]:
-        related = (table for table in tables if table.strength > 3)
-        return nlargest(_TOP_FEATURES, related, key=lambda table: table.strength)
-
-    kinds = ((i, features[i].categorical) for i in _candidates(rows, len(features)))
-    tables = strongest(
-        tabulate(_bin_codes(feature_values(rows.x, i), kind), kind) for i, kind in kinds
-    )
+    candidates = _candidates(rows, len(features))
+    by_feature = (tabulate(feature_values(rows.x, i), features[i].categorical) for i in candidates)
+    related = (table for table in by_feature if table.strength > 3)
+    tables = nlargest(_TOP_FEATURES, related, key=lambda table: table.strength)
     # A quantity that is a product of two features would otherwise seem folded in the middle.
     centred = [table.bins - table.bins.mean() for table in tables if table.bins is not None][:4]
-    products = [tabulate(_bin_codes(a * b, False), False) for a, b in combinations(centred, 2)]
+    products = [tabulate(a * b, False) for a, b in combinations(centred, 2)]
     tables += [table for table in products if table.strength > tables[0].strength]
     counts = np.bincount(blocks * size + ranks, None, _BLOCKS * size).reshape(_BLOCKS, size, 1)
     return np.dstack([counts, *(table.indicators for table in tables)]) if tables else None

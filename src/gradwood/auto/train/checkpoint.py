@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
@@ -39,6 +40,7 @@ class Checkpoints:
         self._stages: dict[str, Any] = {}
         self._due_at = monotonic() + (_SECONDS if every_seconds is None else every_seconds)
         self._stamp: object = None  # of the file, as this run last read or wrote it
+        self._asked_at = 0.0  # when the work of the latest write began
         self.has_failed = False
 
     def v1_identity(self) -> Mapping[str, str]:
@@ -126,72 +128,61 @@ class Checkpoints:
         """Return the callback that saves the state of a stage's loop, if this worker does."""
         return [] if self.path is None or self._group.rank else [_Saver(self, stage)]
 
-    def is_due(self) -> bool:
-        return monotonic() >= self._due_at
+    def is_due(self, finished: bool = False) -> bool:
+        """Return whether to write now. Once there is a file, a finished stage is always due."""
+        self._asked_at = monotonic()
+        return self._asked_at >= self._due_at or (finished and self._stamp is not None)
 
-    def should_save_finished(self) -> bool:
-        """Return whether the run has been long enough to save a stage that has just finished."""
-        return self._stamp is not None or self.is_due()
-
-    def write(self, stage: str, state: State, started_at: float) -> None:
+    def write(self, stage: str, state: State) -> None:
         """Write the file. A failure is no reason to stop training."""
         assert self.path is not None and self._wanted is not None
         self._stages[stage] = state
         try:
             with ExitStack() as stack:
-                if not self._owns_file():
+                if not self._owns_file(self.path):
                     stack.enter_context(locked(self._wanted.parent))
                     self.path = free_name(self._wanted)
                     if self.path != self._wanted and not self.has_failed:
                         note([f"{self._wanted} is another run's, so this one's is {self.path}."])
                 remove_partials(self.path)
-                write_state(
-                    self.path, {"kind": _KIND, "job": self._identity, "stages": self._stages}
-                )
+                content = {"kind": _KIND, "job": self._identity, "stages": self._stages}
+                write_state(self.path, content)
                 self._stamp = stamp(self.path)
             self.has_failed = False
         except OSError as error:
             if not self.has_failed:
-                warnings.warn(
-                    f"Could not write the checkpoint {self.path}: {error.strerror or error}. "
-                    "Training goes on, and will try again.",
-                    stacklevel=1,
-                )
+                cause = f"Could not write the checkpoint {self.path}: {error.strerror or error}."
+                warnings.warn(f"{cause} Training goes on, and will try again.", stacklevel=1)
             self.has_failed = True
         now, wait = monotonic(), self._every_seconds
         if wait is None:
-            wait = max(_SECONDS, (now - started_at) / _SHARE_OF_TIME)
+            wait = max(_SECONDS, (now - self._asked_at) / _SHARE_OF_TIME)
         self._due_at = now + wait
 
     def remove(self) -> None:
         """Remove this run's file, now that its model is safe."""
-        if self.path is not None and self._owns_file():
+        if self.path is not None and self._owns_file(self.path):
             with suppress(OSError):
                 self.path.unlink()
 
-    def _owns_file(self) -> bool:
-        return self.path is not None and self._stamp is not None and stamp(self.path) == self._stamp
+    def _owns_file(self, path: Path) -> bool:
+        return self._stamp is not None and stamp(path) == self._stamp
 
 
 class _Saver(Callback):
     def __init__(self, checkpoints: Checkpoints, stage: str) -> None:
         self._checkpoints, self._stage = checkpoints, stage
-        self._started_at = 0.0
 
     def on_train_begin(self, context: CallbackContext) -> None:
         run, checkpoints = context.run, self._checkpoints
 
-        def is_wanted() -> bool:
-            self._started_at = monotonic()
-            return run.interrupted or checkpoints.should_save_finished()
-
         def save_last(state: State) -> None:
-            self._save({**state, "finished": not run.interrupted})
+            checkpoints.write(self._stage, {**state, "finished": not run.interrupted})
             if run.interrupted and not checkpoints.has_failed:
                 note([f"Wrote the checkpoint {checkpoints.path}. --resume carries on from it."])
 
         if not run.finished:
-            run.save(save_last, at_end=is_wanted)
+            run.save(save_last, at_end=lambda: checkpoints.is_due(finished=True) or run.interrupted)
 
     def on_step_end(self, context: CallbackContext) -> None:
         if context.steps_per_epoch != 1:  # or else the epoch's end follows at once
@@ -199,11 +190,7 @@ class _Saver(Callback):
 
     def on_epoch_end(self, context: CallbackContext) -> None:
         if self._checkpoints.is_due():
-            self._started_at = monotonic()
-            context.run.save(self._save)
-
-    def _save(self, state: State) -> None:
-        self._checkpoints.write(self._stage, state, self._started_at)
+            context.run.save(partial(self._checkpoints.write, self._stage))
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:

@@ -22,7 +22,6 @@ from gradwood.boost.learner import Learner, learner_of, model_of
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.model.tree_ensemble import mean_ensemble
 from gradwood.boost.trainable import Boosting
-from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_queue
 from gradwood.runtime.workers import alone, current
@@ -84,7 +83,6 @@ class CVBooster(FoldBoosting):
             self._evals = [[to_dmatrix(job, rows, threads) for rows in sets] for sets in scored]
         pairs = zip(folds, parameters, strict=True)
         super().__init__([make_boosting(job, f.training, params, threads) for f, params in pairs])
-        self._maximizes = get_metric(job.metric, job.parameters).maximize
         self._sizes = [len(fold.held_out) for fold in folds]
         is_ahead = len(folds) > 1 and job.deadline is None
         self._rounds_ahead = max(1, _TREES_AHEAD // job.n_outputs) if is_ahead else 1
@@ -123,7 +121,7 @@ class CVBooster(FoldBoosting):
         return loop.Evaluation(mean, {**curves, "held-out": mean})
 
     def maximizes(self, metric: str) -> bool:
-        return self._maximizes
+        return self._job.constant_score.higher_is_better
 
     def snapshot(self) -> list[Any]:
         return [by_round[self.rounds] for by_round in self._snapshots]

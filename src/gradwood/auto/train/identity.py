@@ -40,7 +40,7 @@ def identify(
     encoding, label, features = data.encoding, data.encoding.label, data.encoding.schema.features
     given: dict[str, Any] = vars(settings) | {"task": label.task, "metric": metric}
     given |= {"positive": encoding.positive_class, "time_limit": settings.time_limit and "set"}
-    callbacks = [type(each).__name__ for each in given.pop("callbacks") if each.every_worker]
+    callbacks = [type(c).__name__ for c in given.pop("callbacks") if c.every_worker]
     if (version := given.pop("version")) < 2:
         given = {name: value for name, value in given.items() if name not in _SINCE_VERSION_2}
     else:

@@ -14,6 +14,7 @@ from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.evaluation import Evaluator, display_name
 from gradwood.auto.model.members.base import Member
 from gradwood.auto.options.settings import TrainSettings
+from gradwood.auto.options.tasks import choose_metrics
 from gradwood.auto.prepare import losses
 from gradwood.auto.prepare.folds import Validation, make_folds
 from gradwood.auto.prepare.load import TrainingData
@@ -124,9 +125,7 @@ class TrainingJob:
         return self if self.refit is None else self.share_of_time(0.45)
 
     def time_limit(self) -> list[Callback]:
-        """Return what stops a run that starts now at the deadline."""
-        left = self.seconds_left()
-        return [] if left is None else [TimeLimit(left)]
+        return [] if self.deadline is None else [_Deadline(self.deadline)]
 
     def callbacks(
         self, stage: str, unit: str = "round", monitor: str = "val_loss"
@@ -140,28 +139,36 @@ class TrainingJob:
 
 
 def make_job(
-    data: TrainingData,
-    validation: Validation,
-    settings: TrainSettings,
-    metric: str,
-    checkpoints: Checkpoints,
-    refits: bool,
+    data: TrainingData, validation: Validation, settings: TrainSettings, checkpoints: Checkpoints
 ) -> TrainingJob:
     encoding, label, rows = data.encoding, data.encoding.label, validation.training
+    stop = metric = choose_metrics(label.task, settings.metric)[0]
     for_metric = losses.parameters_for(settings, label.task, rows)
     parameters = tree_parameters(settings, encoding, rows, for_metric)
     baseline = baseline_of(label, rows, parameters, encoding.offset)
     loss = losses.MetricLoss.of(metric, baseline) if for_metric else losses.MetricLoss()
-    stop = metric
     if settings.objective_metric:
         stop = losses.stopping_metric(metric, label.task, parameters)
     job = TrainingJob(validation, encoding, settings, parameters, stop, baseline, loss, checkpoints)
     job.check_metric(metric)
-    if not refits or len(validation.folds) > 1:
+    if not settings.refit or len(validation.folds) > 1:
         return job
     untimed = replace(data, rows=replace(data.rows, times=None))
     at_random = None if data.rows.times is None else partial(make_folds, untimed, 1, settings.seed)
-    return replace(job, refit=validation.trained_on(untimed.rows), split_at_random=at_random)
+    fold = replace(validation.folds[0], training=untimed.rows)
+    refit = replace(validation, folds=[fold], training=untimed.rows)
+    return replace(job, refit=refit, split_at_random=at_random)
+
+
+class _Deadline(TimeLimit):
+    """Reads the clock when training begins, since setting it up takes time too."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__(0)
+        self._deadline = deadline
+
+    def on_train_begin(self, context: CallbackContext) -> None:
+        self.seconds = max(0.0, self._deadline - monotonic())
 
 
 class _ScoreBar(Progress):

@@ -14,7 +14,7 @@ from gradwood.auto.options.net import USE_TREES, net_parameters
 from gradwood.auto.options.tasks import TASKS
 from gradwood.auto.train.job import TrainedMember, TrainingJob
 from gradwood.auto.train.target_encoding import choose_encoded, encode_folds
-from gradwood.loop import Callback, CallbackAction, CallbackContext, EarlyStopping, TimeLimit
+from gradwood.loop import Callback, CallbackAction, CallbackContext, EarlyStopping
 from gradwood.matrix.forms import is_sparse, to_dense
 from gradwood.nets.table.batches import FoldRows, FoldShard
 from gradwood.nets.table.targets import NET_TASKS, NetTarget
@@ -39,9 +39,9 @@ def check_job(job: TrainingJob) -> None:
     task, x = job.encoding.label.task, job.validation.training.x
     if task not in NET_TASKS:
         raise GradwoodError(f"A net can't be trained for {task}. ", *USE_TREES)
-    objective, usual = job.parameters["objective"], TASKS[task].objectives[0]
-    if objective != usual and not job.loss.metric:
-        rule = f" is {usual}, not {objective}. "
+    objective, default = job.parameters["objective"], TASKS[task].objectives[0]
+    if objective != default and not job.loss.metric:
+        rule = f" is {default}, not {objective}. "
         raise GradwoodError("A net's one objective for ", Option("task", task), rule, *USE_TREES)
     n_rows, n_features = job.validation.training.total, x.shape[1]
     n_cells = n_rows * n_features * len(job.validation.folds)
@@ -106,8 +106,7 @@ def _run(
     sizes = {name.removeprefix("net_"): value for name, value in parameters.items()}
     del sizes["patience"]
     callbacks = [*stoppers, *job.callbacks(stage, "epoch", SCORE)]
-    if job.deadline is not None:
-        callbacks.append(_Deadline(job.share_of_time(_TRAINING_SHARE)))
+    callbacks += job.share_of_time(_TRAINING_SHARE).time_limit()
 
     order = np.argsort(np.concatenate([fold.positions for fold in folds]))
     quantiles = job.parameters.get("quantile_alpha", ())
@@ -143,17 +142,6 @@ class _StopAfter(Callback):
 
     def on_epoch_begin(self, context: CallbackContext) -> CallbackAction | None:
         return CallbackAction.STOP if context.epoch >= max(self._count, 1) else None
-
-
-class _Deadline(TimeLimit):
-    """Counts from the start of training, since setting it up takes time too."""
-
-    def __init__(self, job: TrainingJob) -> None:
-        super().__init__(0)
-        self._job = job
-
-    def on_train_begin(self, context: CallbackContext) -> None:
-        self.seconds = self._job.seconds_left() or 0
 
 
 def _to_fold_rows(rows: Rows) -> FoldRows:

@@ -76,7 +76,7 @@ def search_settings(job: TrainingJob, folds: Sequence[Fold]) -> TreeConfig:
     """Return the configuration to train with. Whatever the user has set is kept."""
     fold, settings, workers = folds[0], job.settings, current()
     n_rows, width = fold.training.total, fold.training.x.shape[1]
-    hideable, hidden = _high_cardinality(job)
+    hideable, hidden = high_cardinality(job)
     if settings.hide_categories is not None:
         hideable = hidden = hideable if settings.hide_categories else hidden
     searches = settings.searches and len(fold.held_out) >= _MIN_HELD_OUT
@@ -129,12 +129,7 @@ def _compare_shallow(job: TrainingJob, folds: Sequence[Fold], base: TreeConfig) 
     return base if is_low_noise or loss(shallow) >= to_beat else shallow
 
 
-def hides_more(job: TrainingJob, config: TreeConfig) -> bool:
-    """Return whether the configuration hides columns that would be shown without a search."""
-    return list(config.hidden) != _high_cardinality(job)[1]
-
-
-def _high_cardinality(job: TrainingJob) -> tuple[list[int], list[int]]:
+def high_cardinality(job: TrainingJob) -> tuple[list[int], list[int]]:
     """Return the features that means can stand in for, and those of them with few rows a level."""
     if not job.settings.target_means:
         return [], []

@@ -89,8 +89,8 @@ def encode_folds(
 
     threads = min(job.threads, len(chosen)) if rows.workers.size == 1 else 1
     run_parallel(lambda thread: list(map(encode, range(thread, len(chosen), threads))), threads)
-    positions = [fold.positions for fold in validation.folds]
-    folds = [Fold(training[k][0], scored[k][0], positions[k]) for k in range(len(positions))]
+    parts = zip(training, scored, validation.folds, strict=True)
+    folds = [Fold(train[0], held_out[0], fold.positions) for train, held_out, fold in parts]
     return [tables[index] for index in range(len(chosen))], folds
 
 

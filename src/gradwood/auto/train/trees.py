@@ -14,7 +14,7 @@ from gradwood.auto.options.settings import MAX_ROUNDS
 from gradwood.auto.prepare.folds import Fold
 from gradwood.auto.train.cv_booster import CVBooster, make_boosting
 from gradwood.auto.train.job import TrainedMember, TrainingJob
-from gradwood.auto.train.search import TreeConfig, hides_more, search_settings
+from gradwood.auto.train.search import TreeConfig, high_cardinality, search_settings
 from gradwood.auto.train.target_encoding import choose_encoded, encode_folds
 from gradwood.boost.learner import Learner, model_of
 from gradwood.boost.model.model import BoostedModel
@@ -140,5 +140,6 @@ def _as_settings(job: TrainingJob, config: TreeConfig) -> dict[str, Any]:
     if "base_score" in job.settings.parameters:  # without the target's offset
         chosen["base_score"] = job.settings.parameters["base_score"]
     chosen |= job.settings.non_defaults()
-    chosen |= {"hide_categories": True} if hides_more(job, config) else {}
+    if list(config.hidden) != high_cardinality(job)[1]:  # which are hidden by default
+        chosen["hide_categories"] = True
     return chosen | {"pairs": len(config.pairs), "race": False, "folds": len(job.validation.folds)}

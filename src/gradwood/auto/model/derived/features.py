@@ -15,7 +15,8 @@ from gradwood.runtime.errors import GradwoodError
 class DerivedFeature(Protocol):
     """Computes `width` columns from the schema's `features`, whose names are `sources`.
 
-    `to_json` is for exports. A .gw file stores all those of one kind as safetensors arrays.
+    `to_json` is for exports. A .gw file stores all those of one kind as safetensors arrays,
+    which a file from before that kind lacks.
     """
 
     @property
