@@ -20,7 +20,7 @@ from gradwood.tables import (
     infer_schema,
     open_source,
     read_batches,
-    read_share,
+    read_sharded,
 )
 
 COLUMNS = {
@@ -51,7 +51,7 @@ def csv_file(folder: Path, shape: str, rows: int) -> Path:
 
 def to_matrix(path: Path):
     with open_source(path) as source:
-        table = read_share(source, text=["y"])
+        table = read_sharded(source, text=["y"])
         infer_label(table, "y")[0].encode(table)
         schema, _ = infer_schema(table, exclude=["y"])
         schema.encode(table)

@@ -63,7 +63,7 @@ def measure(workers, rows, rounds):
         return jobs.shared("spikes/workload.py")["make"](rows // workers.size, COLUMNS, seed=rank)
 
     def start(x, y):
-        return gw.Learner(PARAMETERS), gw.DMatrix(x, y, nthread=1)
+        return gw.Learner(PARAMETERS), gw.xgb.DMatrix(x, y, nthread=1)
 
     x, y = share(workers.rank)
     timed_rounds(*start(x[:100_000], y[:100_000]), 2)  # loads the kernels

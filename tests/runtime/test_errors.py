@@ -13,6 +13,8 @@ from gradwood.runtime.errors import GradwoodError, Option
         (Option("split_by", "shop id"), "split_by='shop id'", "--split-by 'shop id'"),
         (Option("skip_rows", 0), "skip_rows=0", "--skip-rows 0"),
         (Option("header", False), "header=False", "--no-header"),
+        (Option("drop", ["a", "b c"]), "drop=['a', 'b c']", "--drop a --drop 'b c'"),
+        (Option("set", {"eta": 1}), "set={'eta': 1}", "--set eta=1"),
         (Option("resume", True), "resume=True", "--resume"),
     ],
 )

@@ -21,7 +21,7 @@ from gradwood.tables import (
     infer_schema,
     load,
     open_source,
-    read_share,
+    read_sharded,
     read_table,
     read_times,
 )
@@ -268,9 +268,9 @@ def test_a_table_in_pieces_is_read_as_a_whole_one(monkeypatch):
     monkeypatch.setattr(load, "_MAX_BATCH_ROWS", 1)
     monkeypatch.setattr(spilled_table, "_PIECE_ROWS", 1)
     with open_source(table) as source, scratch.limited(2**16):
-        pieces = read_share(source)
+        pieces = read_sharded(source)
         (label, said), (schema, notes) = infer_label(pieces, "y"), infer_schema(pieces, ["y"])
         assert (label, schema, " ".join(said + notes)) == (whole.label, whole.schema, whole.notes)
         assert_array_equal(label.encode(pieces), whole.y)
     with open_source(table) as source:
-        assert_array_equal(schema.encode(read_share(source)), whole.x)
+        assert_array_equal(schema.encode(read_sharded(source)), whole.x)

@@ -21,7 +21,10 @@ class Option(NamedTuple):
         name = self.name.replace("_", "-")
         if self.value is None or isinstance(self.value, bool):
             return f"--no-{name}" if self.value is False else f"--{name}"
-        return f"--{name} {shlex.quote(str(self.value))}"
+        values = self.value if isinstance(self.value, list) else [self.value]
+        if isinstance(self.value, dict):
+            values = [f"{key}={value}" for key, value in self.value.items()]
+        return " ".join(f"--{name} {shlex.quote(str(value))}" for value in values)
 
 
 class GradwoodError(ValueError):

@@ -1,6 +1,6 @@
 """Files and data frames to a typed schema and a matrix.
 
-source (`open_source`) -> table (`read_share`) -> `Schema` (`infer_schema`) -> matrix (`encode`)
+source (`open_source`) -> table (`read_sharded`) -> `Schema` (`infer_schema`) -> matrix (`encode`)
 """
 
 import lazy_loader

@@ -1,5 +1,5 @@
 from .load import read_batches as read_batches
-from .load import read_share as read_share
+from .load import read_sharded as read_sharded
 from .load import read_table as read_table
 from .open import open_source as open_source
 from .schema.column import Column as Column

@@ -33,7 +33,7 @@ def read_table(source: Source, text: Iterable[str] = (), trained: TrainedByName 
     return _Loader(source, text, trained, None).table()
 
 
-def read_share(
+def read_sharded(
     source: Source, text: Iterable[str] = (), trained: TrainedByName = None
 ) -> ShardedTable:
     """Return all the rows of a small table, or this worker's of a large one. It is collective."""

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from gradwood.auto.model.scorer import Scorer
-from gradwood.tables import open_source
+from gradwood.tables import open_source, read_batches
 
 TRAINING_CODE = (
     *("auto.fit", "auto.checks", "auto.train", "auto.prepare"),
@@ -35,7 +35,7 @@ def test_threads_share_a_scorer_and_get_their_own_warnings_as_data(shop, models)
 
     def score(row):
         with open_source(row) as source:
-            (batch,) = source.batches(scorer.encoding.schema)
+            (batch,) = read_batches(source, scorer.encoding.schema)
             outputs, drift = scorer.score(batch, lambda contents, x: contents.blend.predict(x))
         return outputs.item(), drift.warnings()
 

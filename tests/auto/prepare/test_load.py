@@ -398,11 +398,14 @@ def test_tallies_count_different_values_in_fixed_memory():
         text = pa.array(np.arange(count)).cast(pa.large_string())
         hashed = distinct_count.of_text(text)
         assert_array_equal(distinct_count.of_text(text[7:]), hashed[7:])
-        whole = distinct_count.Tally.of(hashed)
-        assert whole.different == pytest.approx(count, rel=0.02 * (count > 1000))
+        whole = distinct_count.DistinctSketch.of(hashed)
+        assert whole.n_distinct == pytest.approx(count, rel=0.02 * (count > 1000))
         assert len(whole.hashes) <= distinct_count.MAX_COUNTED + 1 and not whole.repeated.any()
         np.testing.assert_equal(
-            distinct_count.Tally.of(hashed[9:]).merge(distinct_count.Tally.of(hashed[:9])), whole
+            distinct_count.DistinctSketch.of(hashed[9:]).merge(
+                distinct_count.DistinctSketch.of(hashed[:9])
+            ),
+            whole,
         )
         assert whole.merge(whole).repeated.all()
     alike = ["", "\0", "a" * 8, "a" * 9, "a" * 8 + "b", "b" + "a" * 8, "é"]

@@ -17,7 +17,7 @@ def scale(records):
 
 
 def test_records_come_from_a_class_and_kernels_join_the_registry():
-    class Tally:
+    class DistinctSketch:
         count: int
         valid: bool
         total: float
@@ -25,7 +25,7 @@ def test_records_come_from_a_class_and_kernels_join_the_registry():
 
     name = f"{scale.__module__}.scale"
     assert jit.registry()[name] == []
-    records = np.array([(3, True, -1), (4, False, -1)], jit.record_dtype(Tally))
+    records = np.array([(3, True, -1), (4, False, -1)], jit.record_dtype(DistinctSketch))
     scale(records)
     assert records["total"].tolist() == [1.5, 0]
     assert jit.registry()[name] == [(numba.typeof(records),)]

@@ -17,7 +17,7 @@ from gradwood.tables import (
     load,
     open_source,
     read_groups,
-    read_share,
+    read_sharded,
     read_table,
 )
 from gradwood.tables.schema import categories
@@ -60,7 +60,7 @@ def test_too_few_rare_rows_have_no_bucket_and_only_rare_ones_no_column():
     assert not trained.schema.features[0].bucket and "Ann" not in everything_kept(trained)
     assert_array_equal(trained.x[-3:, 0], [1, NAN, NAN])
     assert train(beside([*"aabbc"]), min_level_rows=3).schema.kinds["x"] == "ignored"
-    with pytest.raises(GradwoodError, match="min_level_rows=1"):
+    with pytest.raises(GradwoodError, match="'min_level_rows': 1"):
         train({"x": [*"aabbc"]}, categorical=["x"], min_level_rows=3)
 
 
@@ -76,7 +76,7 @@ def test_a_table_in_pieces_has_the_same_rare_levels(most, monkeypatch):
     monkeypatch.setattr(load, "_MAX_BATCH_ROWS", 1)
     monkeypatch.setattr(spilled_table, "_PIECE_ROWS", 1)
     with open_source(table) as source:
-        pieces = read_share(source)
+        pieces = read_sharded(source)
         assert len(list(pieces.pieces("x"))) > 1
         assert infer_schema(pieces)[0] == whole.schema
         assert_array_equal(whole.schema.encode(pieces), whole.x)

@@ -15,7 +15,7 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import mix
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables import Drift, Label, Schema, ShardedTable, Source, read_share, read_table
+from gradwood.tables import Drift, Label, Schema, ShardedTable, Source, read_sharded, read_table
 from gradwood.tables.schema.encode import sparse_encoder
 from gradwood.tables.schema.roles import read_group_keys, read_groups, read_numbers
 from gradwood.tables.values.wording import counted, listed
@@ -120,7 +120,7 @@ def read_labelled(
     if encoding.weight is not None and not source.has(encoding.weight):
         notes.append(f"{source.name} has no column {encoding.weight!r}, so rows weigh the same.")
         encoding = replace(encoding, weight=None)
-    read = read_share if shared else read_table
+    read = read_sharded if shared else read_table
     table = read(source, [target, query] if query else [target], source.trained_columns(schema))
     table, labels, warnings = drop_unlabelled(table, encoding.label, unseen_ok=True)
     rows = encoding.as_learnt(in_query_order(table, encoding.rows(table, labels, threads, drift)))

@@ -15,7 +15,7 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.tables import ShardedTable
-from gradwood.tables.store.spool import Spool, Ticket
+from gradwood.tables.store.spool import Spool, SpoolHandle
 
 _BLOCK_CELLS = 2**22
 
@@ -38,20 +38,20 @@ def in_query_order(table: ShardedTable, rows: Rows) -> Rows:
     buckets = starts // step * workers.size + owners
 
     spool = Spool()
-    tickets: dict[int, list[Ticket]] = defaultdict(list)
+    handles: dict[int, list[SpoolHandle]] = defaultdict(list)
     for first in range(0, max(lengths), step):
         span, outgoing = slice(first, first + step), []
         if len(positions := np.arange(first, min(first + step, len(rows)))):
             block = replace(rows.take(positions), groups=table.positions(span))
             for bucket, part in _partition(block, buckets[queries[span]]):
                 if bucket % workers.size == workers.rank:
-                    tickets[bucket].append(spool.put(part))
+                    handles[bucket].append(spool.put(part))
                 else:
                     outgoing.append((bucket, part))
         for sent in workers.gather(outgoing):
             for bucket, part in sent:
                 if bucket % workers.size == workers.rank:
-                    tickets[bucket].append(spool.put(part))
+                    handles[bucket].append(spool.put(part))
 
     count = int(sizes[owners == workers.rank].sum())
     columns = {name: table.allocate(count, old.dtype.type) for name, old in rows.columns.items()}
@@ -59,8 +59,8 @@ def in_query_order(table: ShardedTable, rows: Rows) -> Rows:
     def blocks() -> Iterator[Matrix]:
         """Yield the features in order, and fill in the other columns on the way."""
         start = 0
-        for bucket in sorted(tickets):
-            block = _sort_block(join([ticket() for ticket in tickets[bucket]]))
+        for bucket in sorted(handles):
+            block = _sort_block(join([handle() for handle in handles[bucket]]))
             for name, values in block.columns.items():
                 columns[name][start : start + len(block)] = values
             start += len(block)

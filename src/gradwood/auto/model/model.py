@@ -25,7 +25,7 @@ from gradwood.report import render_card
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
-from gradwood.tables import Drift, ResultWriter
+from gradwood.tables import Drift, ResultWriter, read_batches
 from gradwood.tables.values.wording import counted
 
 
@@ -193,7 +193,7 @@ class Model:
         with open_table(table, reading, self._contents.blend.first.threads) as source:
             names = find_columns(source, keep, "keep")
             scorer = Scorer.bind(self._contents, source, self._by_position)
-            for batch in source.batches(scorer.encoding.schema, text=names):
+            for batch in read_batches(source, scorer.encoding.schema, text=names):
                 scorer = scorer.with_categories_of(batch)
                 result, drift = scorer.score(batch, compute)
                 total.merge(drift)

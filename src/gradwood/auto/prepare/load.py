@@ -23,7 +23,7 @@ from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables import Schema, ShardedTable, Source, infer_label, infer_schema, read_share
+from gradwood.tables import Schema, ShardedTable, Source, infer_label, infer_schema, read_sharded
 from gradwood.tables.schema.migration import as_version_1
 from gradwood.tables.schema.roles import read_group_keys, read_groups, read_times
 from gradwood.tables.values.wording import listed
@@ -88,7 +88,7 @@ def load_training_data(
         raise GradwoodError(f"Column {target!r} is the target, so no other option can name it.")
 
     as_text = [name for name in (target, query, split_by, *categorical) if name is not None]
-    table = read_share(source, as_text)
+    table = read_sharded(source, as_text)
     label, label_notes = infer_label(table, target, task)
     table, labels, warnings = drop_unlabelled(table, label)
     schema, schema_notes = infer_schema(

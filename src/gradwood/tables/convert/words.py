@@ -26,7 +26,7 @@ def is_mostly(scan: ColumnScan, is_value: CellMask, noun: str, note: Callable[[s
         return False
     words = scan.distinct(_MAX_TYPOS + 1, lambda cells: cells.text.filter(is_word(cells)))
     sketch = scan.sketch(lambda cells: distinct_count.of_text(cells.text.filter(is_value(cells))))
-    n_distinct, max_words = sketch.different, 0
+    n_distinct, max_words = sketch.n_distinct, 0
     if word_rows <= 0.05 * value_rows and n_distinct > 2 * MAX_WORDS:  # typing errors
         max_words = _MAX_TYPOS if 2 * n_distinct > value_rows else MAX_WORDS
     elif n_distinct > MAX_WORDS and not (noun == "numbers" and matches(words, r"\d").any()):

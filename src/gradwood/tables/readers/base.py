@@ -36,11 +36,6 @@ class TrainedColumn:
     missing_words: tuple[str, ...] = ()
     low: float | None = None
     high: float | None = None
-    ranks: tuple[int, ...] = ()
-    rare: int = 0
-    offset: float = 0.0
-    parts: tuple[str, ...] = ()
-    decimal: str | None = None
     is_used = True  # whether the model needs the column
     is_numeric = False  # whether it is a quantity, so that a stored number means that number
 

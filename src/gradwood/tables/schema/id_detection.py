@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from gradwood.tables.convert.words import MAX_WORDS
 from gradwood.tables.schema.column import InferenceContext, UnusableColumn
 from gradwood.tables.store.column_scan import RowValues
-from gradwood.tables.store.distinct_count import Tally, of_numbers
+from gradwood.tables.store.distinct_count import DistinctSketch, of_numbers
 from gradwood.tables.store.ranges import NumberSummary, in_float32_range
 from gradwood.tables.values.arrow import Arrow
 from gradwood.tables.values.names import fold, words_in
@@ -49,7 +49,7 @@ def check_integers(context: InferenceContext, summary: NumberSummary, read: RowV
     scan, n_values = context.scan, summary.n_values
 
     @cache
-    def sketch() -> Tally:
+    def sketch() -> DistinctSketch:
         return scan.sketch(lambda cells: of_numbers(in_float32_range(read(cells))))
 
     if not (summary.integral and summary.low < summary.high):
@@ -58,8 +58,8 @@ def check_integers(context: InferenceContext, summary: NumberSummary, read: RowV
     is_named_id = words_in(scan.name) & _ID_WORDS or re.fullmatch(r"Unnamed: \d+", scan.name)
     is_index = context.is_index and not _is_named_for_time(scan.name)
     if (
-        (is_saved_index and sketch().different > min(MAX_WORDS, n_values - 1))
-        or (is_named_id and sketch().different >= 0.95 * n_values)
+        (is_saved_index and sketch().n_distinct > min(MAX_WORDS, n_values - 1))
+        or (is_named_id and sketch().n_distinct >= 0.95 * n_values)
         or ((is_index or _looks_serial(scan.name, summary)) and not sketch().repeated.any())
     ):
         raise UnusableColumn(_IDENTIFIER)

@@ -67,7 +67,8 @@ def infer_schema(
     if not any(column.is_used for column in columns):
         problem = " ".join([f"{source.name} has no column to learn from.", *notes])
         if any("no category with" in reason for reason in left_out):
-            raise GradwoodError(f"{problem} --set min_level_rows=1 keeps rare categories.")
+            option = Option("set", {"min_level_rows": 1})
+            raise GradwoodError(problem, " ", option, " keeps rare categories.")
         advice = (" ", Option("categorical", "COL"), " keeps a column.") if columns else ()
         raise GradwoodError(problem, *advice)
     if digits := [column.name for column, context in inferred if context.may_be_quantities]:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables.store.distinct_count import Tally, of_text
+from gradwood.tables.store.distinct_count import DistinctSketch, of_text
 from gradwood.tables.store.ranges import MapPieces
 from gradwood.tables.store.source import Source
 from gradwood.tables.store.table import ShardedTable, Table
@@ -148,8 +148,8 @@ class ColumnScan:
 
         return self.fold(of_piece, merge, lambda seen: len(seen) >= limit)
 
-    def sketch(self, hashes: Callable[[RawColumn], Array]) -> Tally:
-        return self.fold(lambda cells: Tally.of(hashes(cells)), Tally.merge)
+    def sketch(self, hashes: Callable[[RawColumn], Array]) -> DistinctSketch:
+        return self.fold(lambda cells: DistinctSketch.of(hashes(cells)), DistinctSketch.merge)
 
     def commonest(self, keys: CellValues, limit: int) -> Arrow:
         """Return about the commonest `limit` categories, by a count-min sketch with two hashes."""

@@ -37,7 +37,7 @@ def of_text(text: Arrow) -> Array:
     return hashes
 
 
-class Tally(NamedTuple):
+class DistinctSketch(NamedTuple):
     """A k-minimum-values sketch, which is the same however the column's rows are divided.
 
     hashes    (n,) uint64, ascending
@@ -48,16 +48,16 @@ class Tally(NamedTuple):
     repeated: Array
 
     @classmethod
-    def of(cls, hashes: Array) -> "Tally":
+    def of(cls, hashes: Array) -> "DistinctSketch":
         unique, counts = np.unique(hashes, return_counts=True)
         return cls(unique[: MAX_COUNTED + 1].copy(), counts[: MAX_COUNTED + 1] > 1)
 
-    def merge(self, other: "Tally") -> "Tally":
+    def merge(self, other: "DistinctSketch") -> "DistinctSketch":
         parts = [part for hashes, repeated in (self, other) for part in (hashes, hashes[repeated])]
-        return Tally.of(np.concatenate(parts))
+        return DistinctSketch.of(np.concatenate(parts))
 
     @property
-    def different(self) -> float:
+    def n_distinct(self) -> float:
         """The number of distinct values: exact, or estimated from the density of the hashes."""
         if len(self.hashes) <= MAX_COUNTED:
             return len(self.hashes)

@@ -1,13 +1,12 @@
 """An open file, set of files or frame: its names, and its rows in batches."""
 
 import re
-import shlex
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -29,13 +28,10 @@ from gradwood.tables.values.numbers import decimal_marks
 from gradwood.tables.values.options import ReadOptions
 from gradwood.tables.values.wording import Advice, counted, listed
 
-if TYPE_CHECKING:
-    from gradwood.tables.store.table import Table
-
 C = TypeVar("C", bound=TrainedColumn, covariant=True)
 PartOpener = Callable[[int], PartReader]
 
-_REPEATABLE = ("--drop", "--categorical", "--keep")
+_REPEATABLE = ("drop", "categorical", "keep")
 _FORMAT_FLAGS = {  # for notes, which models store
     name: Option(name, False if name == "header" else None).as_flag()
     for name in ("encoding", "delimiter", "header", "skip_rows", "sheet")
@@ -154,10 +150,9 @@ class Source:
         if (column := self._get(name)) is not None:
             return column
         names = [part.strip() for part in str(name).split(",")]
-        flag = purpose.as_flag() if isinstance(purpose, Option) else purpose
-        if flag in _REPEATABLE and all(map(self.has, names)):
-            repeated = shlex.join(word for part in names for word in (flag, part))
-            raise GradwoodError(f"{flag} takes one column each time: give {repeated}.")
+        option = purpose.name if isinstance(purpose, Option) else ""
+        if option in _REPEATABLE and all(map(self.has, names)):
+            raise GradwoodError(purpose, " takes separate names: give ", Option(option, names), ".")
         absent = f"{self.name} has no column {name!r}{' for ' if purpose else ''}"
         raise GradwoodError(absent, purpose, ".", *self._advice(str(name)))
 
@@ -200,13 +195,6 @@ class Source:
         """Return the columns that the schema needs, by their names in this source."""
         names = self.match(schema)
         return {names[column.name]: column for column in schema.columns if column.name in names}
-
-    def batches(
-        self, schema: TrainedSchema[TrainedColumn], text: Iterable[str] = ()
-    ) -> Iterator["Table"]:
-        from gradwood.tables.load import read_batches
-
-        return read_batches(self, schema, text)
 
     def read_part(
         self,

@@ -13,7 +13,7 @@ from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.workers import Workers
 from gradwood.tables.store.source import Source
-from gradwood.tables.store.spool import Spool, Ticket
+from gradwood.tables.store.spool import Spool, SpoolHandle
 from gradwood.tables.store.table import ShardedTable, Table
 from gradwood.tables.values.arrow import Arrow, RawColumn, concatenate
 
@@ -26,7 +26,7 @@ SPARSE = ""  # stands for LibSVM's features among the columns, which all have na
 class StoredBatch:
     """A batch of rows."""
 
-    columns: dict[str, Ticket]
+    columns: dict[str, SpoolHandle]
     sizes: dict[str, int]  # in bytes
     rows: range  # the part of the batch that is this worker's
 
@@ -58,7 +58,7 @@ class SpilledTable(ShardedTable):
             self._kept_bounds = np.cumsum([0, *counts])
         self.shard = RowShard.among(workers, len(self))
         self._spool = Spool()
-        self._tickets: dict[tuple[str, int], dict[Any, Ticket]] = {}
+        self._handles: dict[tuple[str, int], dict[Any, SpoolHandle]] = {}
 
     def __len__(self) -> int:
         return int(self._kept_bounds[-1])
@@ -75,8 +75,8 @@ class SpilledTable(ShardedTable):
                 continue
             if len(rows := self._positions(start, stop)):
                 read = partial(self._values, name, start, stop)
-                tickets = self._tickets.setdefault((name, start), {})
-                cells = _SpooledColumn(self._types[name], read, self._spool, tickets)
+                handles = self._handles.setdefault((name, start), {})
+                cells = _SpooledColumn(self._types[name], read, self._spool, handles)
                 yield Table(self.source, {name: cells}, rows, locales=self.locales)
             start, size = stop, 0
 
@@ -123,18 +123,20 @@ class SpilledTable(ShardedTable):
 class _SpooledColumn(RawColumn):
     """A column whose views are kept in the spool, so that later scans parse no text again."""
 
-    def __init__(self, kind: Any, read: Ticket, spool: Spool, tickets: dict[Any, Ticket]) -> None:
+    def __init__(
+        self, kind: Any, read: SpoolHandle, spool: Spool, handles: dict[Any, SpoolHandle]
+    ) -> None:
         super().__init__(pa.nulls(0, kind))
         del self.values  # read only on demand, since most scans need only the views
-        self._read, self._spool, self._tickets = read, spool, tickets
+        self._read, self._spool, self._handles = read, spool, handles
 
     @cached_property
     def values(self) -> Arrow:
         return self._read()
 
     def _make(self, view: Callable[..., Any], *arguments: Any) -> Any:
-        if ticket := self._tickets.get((view, *arguments)):
-            return ticket()
+        if handle := self._handles.get((view, *arguments)):
+            return handle()
         made = super()._make(view, *arguments)
-        self._tickets[view, *arguments] = self._spool.put(made)
+        self._handles[view, *arguments] = self._spool.put(made)
         return made

@@ -17,7 +17,7 @@ _ALIGNMENT = 16
 
 
 #: Returns the value that was put in a spool.
-Ticket = Callable[[], Any]
+SpoolHandle = Callable[[], Any]
 
 
 def memory_allowance() -> int:
@@ -28,7 +28,7 @@ def memory_allowance() -> int:
 class Spool:
     """Holds values in memory up to the allowance, and the rest in a file.
 
-    The file has no name, so it goes with the last ticket however the process ends. It is read
+    The file has no name, so it goes with the last handle however the process ends. It is read
     rather than mapped, so that its pages never count as the process's own.
     """
 
@@ -37,7 +37,7 @@ class Spool:
         self._file = TemporaryFile("the table's rows")
         self._lock = threading.Lock()
 
-    def put(self, value: Any) -> Ticket:
+    def put(self, value: Any) -> SpoolHandle:
         """Store a value made of NumPy's and Arrow's arrays."""
         if self._free_bytes == math.inf:
             return lambda: value

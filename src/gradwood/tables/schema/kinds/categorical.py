@@ -56,7 +56,7 @@ class CategoricalColumn(Column):
             raise UnusableColumn(CONSTANT if n_values else EMPTY)
         n_distinct: float = len(levels)
         if too_many := n_distinct > limit:
-            n_distinct = scan.sketch(lambda cells: of_text(keys(cells).drop_null())).different
+            n_distinct = scan.sketch(lambda cells: of_text(keys(cells).drop_null())).n_distinct
         if not forced:
             id_detection.check_text(scan.name, levels, n_distinct / n_values, n_values)
         if n_distinct > _MAX_DISTINCT:
