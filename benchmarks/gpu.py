@@ -154,13 +154,13 @@ def measure(cuda, rows, columns, rounds):
     """Return a row of the table. Times include finding the cuts and binning, but for the second."""
     x, y = table(rows, columns)
     there, on_gpu = cuda.to_device(x), {**BINARY, "device": "cuda"}
-    whole, ours = timed(lambda: train(on_gpu, gw.DMatrix(there, y), rounds), cuda.synchronize)
+    total, ours = timed(lambda: train(on_gpu, gw.DMatrix(there, y), rounds), cuda.synchronize)
     binned = gw.DMatrix(there, y)
     growing, _ = timed(lambda: train(on_gpu, binned, rounds), cuda.synchronize)
     predicting, _ = timed(lambda: ours.inplace_predict(there))
     cpu, theirs = timed(lambda: train(BINARY, gw.DMatrix(x, y), rounds))
     floor = x.size * DEPTH * rounds / bandwidth(cuda)
-    times = [f"{seconds:.3g}" for seconds in (whole, growing, floor, predicting, cpu)]
+    times = [f"{seconds:.3g}" for seconds in (total, growing, floor, predicting, cpu)]
     return [*times, time_xgboost(x, y, rounds)], ours.save_raw() == theirs.save_raw()
 
 
