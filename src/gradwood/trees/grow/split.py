@@ -11,6 +11,7 @@ import numpy as np
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.kernels.intrinsics import bits_of, flat, random_bits, to_float
 from gradwood.runtime.kernels.jit import inline, subroutine
+from gradwood.runtime.kernels.top_k import list_in_order, select_lowest, sort_key
 from gradwood.trees.binning.binned_matrix import FeatureBins
 from gradwood.trees.grow.gain import best_weight, score_at
 from gradwood.trees.grow.settings import GrowthSettings
@@ -24,7 +25,6 @@ from gradwood.trees.grow.state import (
     SplitInfo,
     Splits,
 )
-from gradwood.trees.grow.top_k import list_in_order, select_lowest, sort_key
 
 weight_of, score_of = inline(best_weight), inline(score_at)
 
