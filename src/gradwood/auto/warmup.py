@@ -8,6 +8,11 @@ import numpy as np
 
 from gradwood.auto.fit import fit
 from gradwood.auto.options.tasks import TASKS
+from gradwood.boost.data.dmatrix import DMatrix
+from gradwood.boost.learner import Learner
+from gradwood.matrix.batches import Batches
+from gradwood.matrix.checksum import checksum_of
+from gradwood.matrix.forms import to_sparse
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.runtime.errors import DataWarning
 from gradwood.trees.predict.forest import compile_kernels
@@ -19,6 +24,7 @@ _ROWS = 5000
 def warm_up() -> None:
     """Train, predict, explain and report for every task, which fills the cache."""
     compile_kernels()  # those that only far larger jobs would reach
+    _run_other_engine_paths()
     size, shade, noise = (uniforms(key_for(name), np.arange(_ROWS)) for name in range(3))
     grade = (2 * size + shade + noise).astype(np.int64)
     columns = {
@@ -39,3 +45,24 @@ def warm_up() -> None:
         sparse.write_text("".join(f"{row % 2} {row % 50}:{row % 7}\n" for row in range(_ROWS)))
         model = fit(sparse, task="binary", set={"rounds": 30}, report=Path(folder, "report.html"))
         model.predict(sparse)
+
+
+def _run_other_engine_paths() -> None:
+    """Reach the registered kernels that only other parameters, or larger tables, need."""
+    x = np.arange(150_000, dtype=np.float32).reshape(-1, 1) % 3  # more rows than are sampled
+    y, batches = x[:, 0] + 1, Batches(x.shape, lambda: [x])
+    checksum_of(x)
+    for params, features in (
+        ({"booster": "gblinear", "objective": "survival:cox"}, x),
+        ({"booster": "gblinear", "objective": "survival:aft"}, to_sparse(x)),
+        ({"tree_method": "exact"}, to_sparse(x)),
+        ({"objective": "multi:softprob", "num_class": 4, "eval_metric": "merror"}, batches),
+    ):
+        learner, data = Learner(params), DMatrix(features, y)
+        data.set_info(label_lower_bound=y, label_upper_bound=y)
+        learner.update_one_iter(0, data)
+        learner.evaluate([data, DMatrix(batches, y) if features is batches else data], ["a", "b"])
+    ranked = DMatrix(x[:6], y[:6], group=[6])
+    learner = Learner({"objective": "rank:ndcg", "eval_metric": "auc"})
+    learner.update_one_iter(0, ranked)
+    learner.evaluate([ranked], ["training"])

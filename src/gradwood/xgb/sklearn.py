@@ -11,7 +11,7 @@ from gradwood.boost.learner_core import metrics_of, model_of
 from gradwood.metrics import get_metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.cuda import host_array, to_kind
+from gradwood.trees.cuda import host_array, to_device_of
 from gradwood.xgb._core.booster import ModelIn
 from gradwood.xgb._core.matrices import DMatrix
 from gradwood.xgb._core.positional import arguments_of, tolerate_positional
@@ -137,7 +137,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
             labels = self.classes_.take(probabilities.argmax(axis=1), mode="clip")
         else:
             labels = (probabilities > 0.5).astype(float)
-        return to_kind(labels, raw)
+        return to_device_of(labels, raw)
 
     def predict_proba(
         self,
@@ -152,7 +152,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
             probabilities = np.ones((len(probabilities), 1), np.float32)
         elif probabilities.ndim == 1:
             probabilities = np.stack([1 - probabilities, probabilities], axis=1)
-        return to_kind(probabilities, raw)
+        return to_device_of(probabilities, raw)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose label is predicted."""

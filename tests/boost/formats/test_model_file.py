@@ -23,7 +23,7 @@ from gradwood.boost.model.model import BoostedModel, FeatureInfo
 from gradwood.boost.model.tree_ensemble import TreeEnsemble
 from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.predict import simd
-from gradwood.trees.predict.simd_plan import plan_sweep
+from gradwood.trees.predict.simd_plan import plan_simd
 from gradwood.trees.tree import LEAF
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated")
@@ -349,8 +349,8 @@ def is_refused_or_works(content):
             forest, x = forest_of(model), random_rows(np.random.default_rng(0), 3)
             walked, swept = np.zeros((2, 3 * model.n_outputs), np.float32)
             forest.add_margins(x, walked)
-            plan = plan_sweep(forest._flat, model.n_outputs)
-            simd.sweep_rows(x, plan, 0, forest.n_trees, swept, model.n_outputs, 1, 1)
+            plan = plan_simd(forest._flat, model.n_outputs)
+            simd.add_margins_simd(x, plan, 0, forest.n_trees, swept, model.n_outputs, 1, 1)
             np.testing.assert_array_equal(swept, walked)
             try:
                 forest.interactions(x), forest.contributions(x, approximate=True)

@@ -8,7 +8,7 @@ from trees.random_trees import N_FEATURES, as_sparse, leaf_of, random_rows, rand
 
 from gradwood.trees.predict import shap, simd, traverse
 from gradwood.trees.predict.forest import Forest, add_tree, compile_kernels, tree_leaves
-from gradwood.trees.predict.simd_plan import plan_sweep
+from gradwood.trees.predict.simd_plan import plan_simd
 from gradwood.trees.tree import LEAF
 
 LAYOUTS = {
@@ -34,8 +34,8 @@ def by_traversal(forest, x, begin, end):
 
 def by_simd(forest, x, begin, end, threads=1):
     out = np.full((len(x), forest.n_outputs), 0.1, np.float32)
-    plan = plan_sweep(forest._flat, forest.n_outputs)
-    simd.sweep_rows(x, plan, begin, end, out.ravel(), out.shape[1], 1, threads)
+    plan = plan_simd(forest._flat, forest.n_outputs)
+    simd.add_margins_simd(x, plan, begin, end, out.ravel(), out.shape[1], 1, threads)
     return out
 
 

@@ -10,7 +10,7 @@ from gradwood.matrix.checksum import Checksum, chained, checksum_of
 from gradwood.matrix.forms import Matrix, blocks, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.trees.binning.binned_matrix import Cuts
-from gradwood.trees.predict.from_bins import Reduced
+from gradwood.trees.predict.from_bins import BinnedRows
 from gradwood.trees.tree import Tree
 
 
@@ -22,8 +22,8 @@ class BatchedRows(Batches):
         #: A source has one position, so threads that predict take turns.
         self.lock = threading.RLock()
         #: The bins that it is trained on.
-        self.training_bins: Reduced | None = None
-        self._reference_bins: Reduced | None = None
+        self.training_bins: BinnedRows | None = None
+        self._reference_bins: BinnedRows | None = None
         self._checksum: Checksum | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,21 +41,21 @@ class BatchedRows(Batches):
         """Return the checksum of the values, which the first pass over them takes."""
         return self._checksum or checksum_of(self)
 
-    def bin_with(self, cuts: Cuts, threads: int) -> Reduced:
+    def bin_with(self, cuts: Cuts, threads: int) -> BinnedRows:
         """Keep the bins of a training matrix's cuts, to evaluate its trees with."""
         with self.lock:
-            bins = Reduced(cuts)
+            bins = BinnedRows(cuts)
             bins.fill(self, threads)
             self._reference_bins = bins
             return bins
 
-    def bins_for(self, trees: Sequence[Tree], cuts: Cuts | None, threads: int) -> Reduced | None:
+    def bins_for(self, trees: Sequence[Tree], cuts: Cuts | None, threads: int) -> BinnedRows | None:
         """Return bins that give these trees' answers. More trees are being grown on any `cuts`."""
         for kept in self.training_bins, self._reference_bins:
-            if kept and kept.serves(trees):
+            if kept and kept.are_exact_for(trees):
                 return kept
         if cuts is not None and len(cuts.categorical) == self.shape[1]:
-            return self.bin_with(cuts, threads) if Reduced(cuts).serves(trees) else None
+            return self.bin_with(cuts, threads) if BinnedRows(cuts).are_exact_for(trees) else None
         return None
 
 

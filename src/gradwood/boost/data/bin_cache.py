@@ -14,7 +14,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, Cuts, find_cuts
 from gradwood.trees.cuda import OnDevice
-from gradwood.trees.predict.from_bins import Reduced
+from gradwood.trees.predict.from_bins import BinnedRows
 from gradwood.trees.predict.traverse import CATEGORY_LIMIT
 
 
@@ -89,7 +89,7 @@ class MatrixBins:
                 cuts = _extended_cuts(cuts, x, threads)
             binned = bins_class(x, cuts, threads)
             if isinstance(x, BatchedRows):
-                x.training_bins = Reduced(cuts, binned.columns)
+                x.training_bins = BinnedRows(cuts, binned.columns)
             return self._binned.setdefault(bins_class, binned)
 
 

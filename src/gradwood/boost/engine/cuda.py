@@ -21,7 +21,7 @@ from gradwood.trees.cuda import require_one_worker
 from gradwood.trees.cuda.bins import DeviceBins
 from gradwood.trees.cuda.compiling import Kernel
 from gradwood.trees.cuda.grower import DeviceGrower
-from gradwood.trees.cuda.matrix import DeviceMatrix, in_kind
+from gradwood.trees.cuda.matrix import DeviceMatrix, as_type_of
 from gradwood.trees.cuda.memory import empty, upload
 from gradwood.trees.cuda.traverse import add_margins
 from gradwood.trees.grow.grower import GradientError
@@ -107,7 +107,7 @@ def predict(
         _transpose.over(n_rows, values, result)
     else:
         result = values.reshape(n_rows) if n_rows else empty((0,), np.float32)
-    return in_kind(result, x.source) if isinstance(x, DeviceMatrix) else result.copy_to_host()
+    return as_type_of(result, x.source) if isinstance(x, DeviceMatrix) else result.copy_to_host()
 
 
 @Kernel

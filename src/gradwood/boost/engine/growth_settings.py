@@ -39,7 +39,7 @@ def growth_settings(
         leafwise=values["grow_policy"] == "lossguide",
         max_delta_step=configuration.max_delta_step,
         gradient_sampling=values["sampling_method"] == "gradient_based",
-        least_gain=data.labels.among(current()).derive(_min_gain),
+        min_gain=data.labels.among(current()).derive(_min_gain),
         monotone=_directions(values["monotone_constraints"], features),
         interactions=_interactions(values["interaction_constraints"], features.count),
         feature_weights=() if weights is None else tuple(weights.tolist()),

@@ -58,7 +58,7 @@ def prune(tree: Tree, settings: GrowthSettings) -> Tree:
     for depth, level in reversed(list(enumerate(splits_by_depth(tree)))):
         lowest = (left[left[level]] == LEAF) & (left[right[level]] == LEAF)
         too_deep = 0 < settings.max_depth <= depth
-        too_weak = nodes["gain"][level] < max(settings.gamma, settings.least_gain)
+        too_weak = nodes["gain"][level] < max(settings.gamma, settings.min_gain)
         cut = level[lowest & (too_weak | too_deep)]
         left[cut] = right[cut] = LEAF
         nodes["set_size"][cut] = nodes["gain"][cut] = 0

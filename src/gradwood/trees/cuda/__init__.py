@@ -97,14 +97,14 @@ def host_array(data: Any) -> Any:
     return download(data)
 
 
-def to_kind(values: Array, like: Any) -> Any:
+def to_device_of(values: Array, like: Any) -> Any:
     """Return numbers on the GPU if `like` is there, as its sort of array. Text stays here."""
     if not is_device_array(like) or values.dtype.kind not in "biuf":
         return values
-    from gradwood.trees.cuda.matrix import in_kind
+    from gradwood.trees.cuda.matrix import as_type_of
     from gradwood.trees.cuda.memory import upload
 
-    return in_kind(upload(values), like)
+    return as_type_of(upload(values), like)
 
 
 def device_matrix(data: Any, missing: float | None) -> Any:

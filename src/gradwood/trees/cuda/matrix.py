@@ -62,7 +62,7 @@ def _plain(tensor: Any) -> Any:
     return tensor.detach().float() if narrow else tensor.detach()
 
 
-def in_kind(result: DeviceArray, like: Any) -> Any:
+def as_type_of(result: DeviceArray, like: Any) -> Any:
     """Return a device array as the same type as `like`, without copying it."""
     cuda.synchronize()  # the user's streams don't wait for ours
     if _is_from("torch", "Tensor", like):

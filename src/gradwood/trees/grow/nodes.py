@@ -28,7 +28,7 @@ def start_leaf(nodes: Nodes, node: int, parent: int, scales: Array, params: Grow
     info.parent, info.partitioned, info.score = parent, False, score
     info.depth = 0 if parent == NONE else nodes.states[parent].depth + 1
     # Until the node is searched, its split holds the score that a real one must beat.
-    split.feature, split.score = NONE, score + params.least_gain
+    split.feature, split.score = NONE, score + params.min_gain
     heavy = cover > 0 and cover >= 2 * params.min_child_weight * len(scales)
     info.splittable = heavy and (params.max_depth == 0 or info.depth < params.max_depth)
 

@@ -27,7 +27,7 @@ class GrowthSettings:
     max_cat_to_onehot: int = 4
     max_cat_threshold: int = 64
     max_thresholds: int = 0  # not XGBoost's: 0 tries every threshold
-    least_gain: float = MIN_GAIN
+    min_gain: float = MIN_GAIN
     monotone: tuple[int, ...] = ()
     interactions: tuple[tuple[int, ...], ...] = ()
     feature_weights: tuple[float, ...] = ()

@@ -11,8 +11,8 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_blocks
 from gradwood.trees.predict import traverse
 from gradwood.trees.predict.shap import TreeShap
-from gradwood.trees.predict.simd import sweep_rows
-from gradwood.trees.predict.simd_plan import SimdPlan, plan_sweep
+from gradwood.trees.predict.simd import add_margins_simd
+from gradwood.trees.predict.simd_plan import SimdPlan, plan_simd
 from gradwood.trees.predict.traverse import NO_LEAVES, Destination, FlatTrees, add_tree, tree_leaves
 from gradwood.trees.tree import LEAF, NODE, Tree
 
@@ -70,7 +70,7 @@ class Forest:
                 for first, last in plan.runs(begin, end):
                     if begin < first:
                         traverse.walk_rows(x, self._flat, begin, first, target, threads)
-                    sweep_rows(x, plan, first, last, target.margins, *steps, threads)
+                    add_margins_simd(x, plan, first, last, target.margins, *steps, threads)
                     begin = last
             if begin < end:
                 traverse.walk_rows(x, self._flat, begin, end, target, threads)
@@ -117,7 +117,7 @@ class Forest:
 
     @cached_property
     def _plan(self) -> SimdPlan | None:
-        return plan_sweep(self._flat, self.n_outputs)
+        return plan_simd(self._flat, self.n_outputs)
 
     @cached_property
     def _shap(self) -> TreeShap:
@@ -137,8 +137,8 @@ def compile_kernels() -> None:
     trees = _join([Tree(nodes, values, values, NO_LEAVES)], [0], 1, None)
     for approximate in False, True:  # the approximate method also finds leaves
         TreeShap(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
-    if plan := plan_sweep(trees, 1):
-        sweep_rows(values, plan, 0, 1, np.zeros(1, np.float32), 1, 1, 1)
+    if plan := plan_simd(trees, 1):
+        add_margins_simd(values, plan, 0, 1, np.zeros(1, np.float32), 1, 1, 1)
 
 
 def _join(

@@ -25,7 +25,7 @@ _BLOCK_CELLS = 1 << 18
 _OUTLIER = np.dtype([("row", np.uint32), ("column", np.int32), ("value", np.float32)])
 
 
-class Reduced:
+class BinnedRows:
     """A matrix as the bins of `cuts`. They are found by `fill`, unless training has found them."""
 
     def __init__(self, cuts: Cuts, columns: BinColumns | None = None) -> None:
@@ -68,7 +68,7 @@ class Reduced:
         self._columns = bin_columns(x, self.cuts, threads, Workers(), keep_outliers)
         self._outliers = np.concatenate(outliers)
 
-    def serves(self, trees: Sequence[Tree]) -> bool:
+    def are_exact_for(self, trees: Sequence[Tree]) -> bool:
         """Return whether the bins tell which way every row goes at every split."""
         splits, categorical = _splits(trees), self.cuts.categorical
         splits = splits[splits["feature"] < len(categorical)]  # the others are missing throughout

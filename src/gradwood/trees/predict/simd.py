@@ -33,7 +33,7 @@ _BYTES, _FLOATS = 64, 8
 _SMALLEST_JOB, _LARGEST_JOB = 3_000, 100_000
 
 
-def sweep_rows(
+def add_margins_simd(
     x: Any,
     plan: SimdPlan,
     begin: int,

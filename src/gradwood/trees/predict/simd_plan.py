@@ -86,7 +86,7 @@ class _SplitTests(NamedTuple):
     match_members: Array
 
 
-def plan_sweep(trees: FlatTrees, n_outputs: int) -> SimdPlan | None:
+def plan_simd(trees: FlatTrees, n_outputs: int) -> SimdPlan | None:
     """Return the plan, or None for a forest that is too large for bytes."""
     nodes, roots = trees.nodes, trees.heads[:, 0]
     sizes = np.diff(roots, append=len(nodes))
