@@ -15,6 +15,7 @@ demo: .venv/.installed
 test: .venv/.dev-installed
 	$(MAKE) -j2 lint kernels
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+	NUMBA_BOUNDSCHECK=0 $(BIN)/pytest -q -n 2 --dist loadfile tests/trees  # as users run the kernels
 
 test-slow: .venv/.dev-installed
 	$(BIN)/pytest -q -n 2 -m slow
