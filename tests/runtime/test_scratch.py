@@ -3,6 +3,7 @@ import gc
 import os
 
 import numpy as np
+import psutil
 import pytest
 
 from gradwood.runtime import scratch
@@ -52,3 +53,13 @@ def test_with_every_temporary_folder_full_the_error_lists_them(monkeypatch, tmp_
     monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [str(tmp_path / "full")])
     with pytest.raises(GradwoodError, match=r"full'\]: each is full.*scratch="):
         scratch.folder()
+
+
+def test_a_limit_still_holds_without_proc(monkeypatch, tmp_path):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    monkeypatch.setattr(scratch, "_held", {})
+
+    assert scratch.own_memory() == 0
+    with scratch.limited(100 * MB, tmp_path):
+        arrays = [scratch.zeros(30 * MB, np.uint8) for _ in range(2)]
+    assert list(map(scratch.on_disk, arrays)) == [False, True]

@@ -103,7 +103,10 @@ def own_memory() -> int:
     """Return the bytes of this process that no file backs, or 0 if the system doesn't say."""
     import psutil
 
-    memory = psutil.Process().memory_info()
+    try:
+        memory = psutil.Process().memory_info()
+    except (OSError, psutil.Error):  # /proc is not mounted, as in a chroot
+        return 0
     return memory.rss - getattr(memory, "shared", memory.rss)  # only Linux counts shared pages
 
 
@@ -125,9 +128,8 @@ def zeros(
         return aligned_zeros(shape, dtype)
     # The system doesn't count zeros until they are written to, so they are counted here too.
     used = max(own_memory(), _budget.get().others + _held_bytes())
-    if folder is not None or used + size > limit() * (
-        _REWRITTEN_SHARE if rewritten else _WRITE_ONCE_SHARE
-    ):
+    share = _REWRITTEN_SHARE if rewritten else _WRITE_ONCE_SHARE
+    if folder is not None or used + size > limit() * share:
         return np.frombuffer(_mapped_file(size, folder), dtype).reshape(shape)
     array = aligned_zeros(shape, dtype)
     _held[id(array.base)] = size
