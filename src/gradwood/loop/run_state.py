@@ -35,6 +35,10 @@ class Run:
         self._due: list[Destination] = []
         self._due_at_end: dict[Destination, Callable[[], bool]] = {}
 
+    def continues(self, history: MetricsTracker | None) -> bool:
+        """Say whether this is a further call on the trainer that filled `history`."""
+        return self.history is history and self.history.steps > 0 and self.resumed_from is None
+
     def save(self, path: Destination, *, at_end: bool | Callable[[], bool] = False) -> None:
         """Write a checkpoint once every callback has seen this step's or epoch's end.
 

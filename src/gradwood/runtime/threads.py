@@ -126,6 +126,5 @@ def run_queue(jobs: Sequence[Callable[[T], None]], queue: deque[T]) -> None:
 def run_blocks(job: Callable[[int, int], None], size: int, block: int, threads: int) -> None:
     """Call job(start, stop) on each block of range(size), on whichever thread is free."""
     starts = deque(range(0, size, block))
-    run_queue(
-        [lambda start: job(start, min(start + block, size))] * min(threads, len(starts)), starts
-    )
+    count = min(threads, len(starts))
+    run_queue([lambda start: job(start, min(start + block, size))] * count, starts)

@@ -77,9 +77,7 @@ class Checkpoint(Callback):
         run = context.run
         self._watch.check(context)
         self.directory.mkdir(parents=True, exist_ok=True)  # fail now, not hours in
-        continues = (
-            run.history is self._history and run.history.steps > 0 and run.resumed_from is None
-        )
+        continues = run.continues(self._history)
         if not continues:  # or else a second call must beat the first one's best
             self._watch = Watch(self.monitor, self.maximize)
         if (folder := self.directory.resolve()) not in run.files:

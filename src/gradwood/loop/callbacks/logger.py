@@ -61,12 +61,8 @@ class FileLogger(Logger):
     def on_train_begin(self, context: CallbackContext) -> None:
         super().on_train_begin(context)
         run = self._run = context.run
-        if (
-            run.history is not self._history
-            or not run.history.steps
-            or run.resumed_from is not None
-        ):
-            self._reset()  # or else it is a second call on one trainer, which continues
+        if not run.continues(self._history):
+            self._reset()
         self._history = run.history
 
     def _may_overwrite(self, has_later_lines: bool) -> bool:

@@ -135,9 +135,8 @@ class _TorchWorkers(Workers):
         self._last_sum = time.monotonic()
 
     def gather(self, value: T) -> list[T]:
-        return list(
-            map(plain_data.from_bytes, self._gather_bytes(plain_data.to_bytes(value), self.size))
-        )
+        messages = self._gather_bytes(plain_data.to_bytes(value), self.size)
+        return list(map(plain_data.from_bytes, messages))
 
     def from_first(self, value: T) -> T:
         (message,) = self._gather_bytes(b"" if self.rank else plain_data.to_bytes(value), 1)
