@@ -8,6 +8,8 @@ from types import ModuleType
 #: A module that a pickle may name, and where its classes are now. Both are under `gradwood`.
 _MOVED = {
     "boost.binning": "boost.data.bin_cache",
+    "boost.categories": "boost.data.categories",
+    "boost.configuration": "boost.params.resolved",
     "boost.dataset": "boost.data.dataset",
     "boost.dmatrix": "boost.data.dmatrix",
     "boost.dump": "boost.formats.xgboost.dump",
@@ -27,10 +29,12 @@ _MOVED = {
     "nets.batch": "nets",
     "runtime.sparse": "matrix.sparse",
     "trees.matrix": "matrix.forms",
+    "xgb._batches": "xgb._core.batches",
+    "xgb._folds": "xgb._training.folds",
     "xgb._matrices": "xgb._core.matrices",
 }
 #: In such a module, a name that a pickle may hold, and what it is called now.
-_RENAMED = {"trees.matrix": {"whole": "to_host"}}
+_RENAMED = {"whole": "to_host", "Context": "ComputeContext"}
 
 
 class _MovedModules:
@@ -46,7 +50,7 @@ class _MovedModules:
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__.removeprefix("gradwood.")
         home = vars(import_module("gradwood." + _MOVED[name]))
-        renamed = {old: home[new] for old, new in _RENAMED.get(name, {}).items()}
+        renamed = {old: home[new] for old, new in _RENAMED.items() if new in home}
         vars(module).update(home | renamed | vars(module))
 
 

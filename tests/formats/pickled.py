@@ -10,6 +10,7 @@ import gradwood as gw
 from gradwood import debug, loop, optim, xgb
 
 PARAMETERS = {"max_depth": 3, "max_bin": 16}
+TOWNS = pd.DataFrame({"town": pd.Categorical(list("abc") * 10)})
 
 
 class Halves(xgb.DataIter):
@@ -44,6 +45,23 @@ def matrices():
 def trained(data):
     learner = gw.Learner(PARAMETERS)
     return learner, learner.train(data, 3, evals=[(data, "all")])
+
+
+def derived():
+    """What matrices, learners and `cv` hand out. Release 0.1.0 has them in 0.1.0-derived.pickle."""
+    y = np.arange(30) % 3
+    data = xgb.DMatrix(TOWNS, y)
+    categories = data.get_categories(export_to_arrow=True)
+    models = []
+    keeper = xgb.callback.TrainingCallback()
+    keeper.after_training = lambda model: models.append(model) or model
+    xgb.cv(PARAMETERS, data, 2, nfold=2, callbacks=[keeper])
+    return {
+        "estimator": xgb.XGBRegressor(n_estimators=2, feature_types=categories).fit(TOWNS, y),
+        "cv": models[0],
+        "context": gw.Learner({"nthread": 1, "seed": 3}).context,
+        "iterator base": xgb.DataIter,
+    }
 
 
 def objects():

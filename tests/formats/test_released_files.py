@@ -126,3 +126,13 @@ def test_pickled_callbacks_run(objects):
     frame = objects["frame"]
     booster = xgb.train({}, frame, 2, evals=[(frame, "all")], callbacks=objects["xgb callbacks"])
     assert booster.best_iteration == 1
+
+
+def test_pickled_categories_folds_and_contexts_open():
+    stored = pickle.loads(Path(__file__).with_name("0.1.0-derived.pickle").read_bytes())
+    fresh = pickled.derived()
+    assert stored["estimator"].feature_types == fresh["estimator"].feature_types
+    assert_allclose(*(each["estimator"].predict(pickled.TOWNS) for each in (stored, fresh)))
+    for folds in zip(stored["cv"].cvfolds, fresh["cv"].cvfolds, strict=True):
+        assert_allclose(*(fold.predict(fold.dtest) for fold in folds))
+    assert (stored["context"], stored["iterator base"]) == (fresh["context"], xgb.DataIter)
