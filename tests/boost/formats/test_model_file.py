@@ -147,6 +147,13 @@ def test_text_survives(xgboost, format):
     assert decode_model(booster.save_raw(format)).features.names[:5] == names[:5]
 
 
+@pytest.mark.parametrize("prefix", [b"\xef\xbb\xbf", b"\n"])
+def test_xgboosts_unescaped_backslash_loads_after_a_byte_order_mark_or_space(prefix):
+    attributes = {"path": "C:\\users"}
+    content = encode_model(replace(random_model(), attributes=attributes), "json")
+    assert decode_model(prefix + content.replace(b"\\\\u", b"\\u")).attributes == attributes
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_again_by_another_tool_loads_alike(encoding):
     content = encode_model(replace(random_model(), attributes={"é": "🌳"}), "json")

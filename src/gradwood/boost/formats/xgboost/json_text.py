@@ -50,7 +50,7 @@ def _floats(values: Any) -> str:
 
 
 def loads(content: bytes) -> Any:
-    if content.startswith(b'{"') and b"\\u" in content:  # UTF-8, as XGBoost writes it
+    if b"\0" not in content[:4] and b"\\u" in content:  # UTF-8, as XGBoost writes it
         content = _BACKSLASHES.sub(rb"\\\\", content)
     try:
         return json.loads(content, strict=False)
