@@ -67,7 +67,7 @@ class Boosting(loop.Trainable):
 
     def step(self, batch: int) -> None:
         objective = None
-        if self._objective is not None:  # under its of_set name, for the debugger
+        if self._objective is not None:  # under the function's name, for the debugger
             objective = update_wrapper(partial(self._objective, batch), self._objective, updated=())
         self.learner.update_one_iter(batch, self.data, objective)
 

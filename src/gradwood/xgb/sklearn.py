@@ -17,11 +17,7 @@ from gradwood.xgb._core.matrices import DMatrix
 from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 from gradwood.xgb._sklearn import classes as _classes
 from gradwood.xgb._sklearn.estimator import SavedEstimator, XGBModel
-from gradwood.xgb._sklearn.fit_arguments import (
-    MatrixArguments,
-    as_metric,
-    split_metrics,
-)
+from gradwood.xgb._sklearn.fit_arguments import MatrixArguments, as_metric, split_metrics
 
 # isort: split
 # After `estimator`, which names the extra to install if scikit-learn is missing.

@@ -264,7 +264,7 @@ class XGBModel(EstimatorParameters):
 
     @property
     def best_iteration(self) -> int:
-        """The round, from 0, that early stopping present best."""
+        """The round, from 0, that early stopping found best."""
         return self.get_booster().best_iteration
 
     @property
