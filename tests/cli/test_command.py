@@ -107,6 +107,16 @@ def test_a_spreadsheet_would_not_run_our_output():
     assert "收入\\x1b[2J" in run("inspect odd.gw").stdout
 
 
+def test_a_value_may_begin_with_a_dash():
+    Path("signs.csv").write_text("x,y\n" + "1,1\n2,-1\n" * 20)
+    result = run(f"train signs.csv --target y --positive -1 --json {QUICK}")
+    assert json.loads(result.stdout)["positive"] == -1
+
+
+def test_an_empty_name_for_the_data_is_refused():
+    assert "Error: " in run("predict penguins.gw", "", succeeds=False).stderr
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -114,6 +124,8 @@ def test_a_spreadsheet_would_not_run_our_output():
         ("train empty.csv --target species --out penguins.gw", "empty"),
         ("train penguins.csv --target spcies", "'species'"),
         ("train penguins.csv", "--target"),
+        ("train penguins.csv --target species --out", "'--out' requires an argument"),
+        ("predict penguins.gw penguins.csv --keep", "'--keep' requires an argument"),
         ("train alike.csv --target y --out penguins.gw", "one value"),
         ("train penguins.csv --target species --set max_dept=3", "'max_depth'"),
         ("train penguins.csv --target species --set subsample=2", "subsample"),

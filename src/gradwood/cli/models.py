@@ -17,9 +17,9 @@ def _write_rows(method: str, model_path: str, data: Any, out: str, **keywords: A
     from gradwood.auto.options.output_paths import check_outputs
     from gradwood.tables.files.find import files_named
 
-    last, file = data[-1], None if out == "-" else out
-    is_last_of_several = file is None and isinstance(data, list) and last != "-"
-    if is_last_of_several and not (Path(last).exists() or files_named(last)):
+    file = None if out == "-" else out
+    last = data[-1] if file is None and isinstance(data, list) else "-"
+    if not (last == "-" or Path(last).exists() or files_named(last)):
         raise click.ClickException(
             f"There is no file {last}. To write the results there, give --out {shlex.quote(last)}."
         )

@@ -12,7 +12,9 @@ Decorator = Callable[[Any], Any]
 def option(usage: str, help: str, **settings: Any) -> Decorator:
     """Declare an option as the help shows it: "--sheet NAME", or "--raw" for a switch."""
     flag, _, metavar = usage.partition(" ")
-    return click.option(flag, metavar=metavar or None, is_flag=not metavar, help=help, **settings)
+    # Click takes is_flag=False to mean that the value is optional, and then -1 is no value.
+    settings |= {"metavar": metavar} if metavar else {"is_flag": True}
+    return click.option(flag, help=help, **settings)
 
 
 def _together(*options: Decorator) -> Decorator:
