@@ -38,6 +38,12 @@ def test_numbers_in_one_unit(cells, expected):
     assert_array_equal(score(reopened(trained), {"x": cells}), trained.x)
 
 
+@pytest.mark.parametrize("name", ["order", "case", "id"])
+def test_quantities_that_repeat_are_no_identifier(name):
+    trained = train({name: [f"{1 + row % 30} kg" for row in range(90)], "x": [0, 1] * 45})
+    assert trained.schema.kinds[name] == "numeric"
+
+
 @pytest.mark.parametrize(
     "cells",
     [

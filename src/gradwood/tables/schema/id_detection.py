@@ -6,8 +6,8 @@ from functools import cache
 import pyarrow.compute as pc
 
 from gradwood.tables.convert.words import MAX_WORDS
-from gradwood.tables.schema.column import InferenceContext, UnusableColumn
-from gradwood.tables.store.column_scan import RowValues
+from gradwood.tables.schema.column import UnusableColumn
+from gradwood.tables.store.column_scan import ColumnScan, RowValues
 from gradwood.tables.store.distinct_count import DistinctSketch, of_numbers
 from gradwood.tables.store.ranges import NumberSummary, in_float32_range
 from gradwood.tables.values.arrow import Arrow
@@ -41,12 +41,12 @@ def check_text(name: str, levels: Arrow, distinct_share: float, n_values: int) -
         raise UnusableColumn(_IDENTIFIER)
 
 
-def check_integers(context: InferenceContext, summary: NumberSummary, read: RowValues) -> None:
-    """Raise `UnusableColumn` for integers that name the rows.
+def check_integers(scan: ColumnScan, read: RowValues, summary: NumberSummary, index: bool) -> None:
+    """Raise `UnusableColumn` for integers that name the rows. `index`: it is a pandas index.
 
     Their values alone never show it: a price may differ in every row, and a day may count them.
     """
-    scan, n_values = context.scan, summary.n_values
+    n_values = summary.n_values
 
     @cache
     def sketch() -> DistinctSketch:
@@ -56,7 +56,7 @@ def check_integers(context: InferenceContext, summary: NumberSummary, read: RowV
         return
     is_saved_index = _is_saved_index(scan.name, scan.source.names) and summary.low >= 0
     is_named_id = words_in(scan.name) & _ID_WORDS or re.fullmatch(r"Unnamed: \d+", scan.name)
-    is_index = context.is_index and not _is_named_for_time(scan.name)
+    is_index = index and not _is_named_for_time(scan.name)
     if (
         (is_saved_index and sketch().n_distinct > min(MAX_WORDS, n_values - 1))
         or (is_named_id and sketch().n_distinct >= 0.95 * n_values)

@@ -278,7 +278,7 @@ def _from_durations(context: InferenceContext, read: RowValues, style: str) -> N
 
 def _from_values(context: InferenceContext, scan: ColumnScan, read: RowValues) -> RangedColumn:
     summary = summarize(values := scan.over(read))
-    id_detection.check_integers(context, summary, read)
+    id_detection.check_integers(scan, read, summary, context.is_index)
     if codes := sentinels.find(summary, values):
         values = scan.over(lambda cells: sentinels.without(read(cells), codes))
         before, summary = summary, summarize(values)
