@@ -178,7 +178,7 @@ def test_any_cut_is_refused(models, tmp_path):
         (lambda m: m.update(members=[]), "damaged"),
         (lambda m: m.update(members=[3]), r"damaged.*members\[0\]"),
         (lambda m: m.update(roles=None), "damaged.*roles"),
-        (lambda m: m["training"].update(rows="many"), r"damaged.*training\.rows"),
+        (lambda m: m["training"].update(rows="many"), r"damaged: Expected .*training\.rows"),
         (lambda m: m["members"][0].update(file=[]), "damaged"),
         (lambda m: m["members"][0].update(curves=3), "damaged"),
         (lambda m: m["target"]["classes"].pop(), "damaged"),

@@ -28,7 +28,7 @@ class Residuals:
 
     def __post_init__(self) -> None:
         if len(self.edges) != len(self.errors) - 1 or not all(self.errors):
-            raise GradwoodError("its residuals are malformed.")
+            raise ValueError("its residuals are malformed")
 
     @classmethod
     def of(cls, rows: Rows, predicted: Array) -> "Residuals":

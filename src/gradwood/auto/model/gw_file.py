@@ -100,7 +100,8 @@ def load(path: StrPath, threads: int | None) -> Contents:
     try:
         return _from_manifest(manifest, msgspec.convert(manifest["version"], int), files, threads)
     except _DAMAGE as error:
-        cause = error if isinstance(error, GradwoodError) else f"{error!r}."
+        text = str(error) if isinstance(error, msgspec.ValidationError) else repr(error)
+        cause = error if isinstance(error, GradwoodError) else f"{text}."
         raise GradwoodError(f"{name} is damaged: ", cause, " Copy it again, or retrain.") from error
 
 

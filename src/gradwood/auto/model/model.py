@@ -120,7 +120,7 @@ class Model:
         contents, training = self._contents, self._contents.training
         if training is None:
             cause = "A model from XGBoost can't be evaluated: it names no target and no classes. "
-            raise GradwoodError(cause, "Score predictions that ", Option("keep"), " the target.")
+            raise GradwoodError(cause, "Predict with the target in ", Option("keep"), " instead.")
         check_outputs([report], [table])
         check_report_path(report)
         trained_for = next(iter(training.scores))

@@ -28,9 +28,7 @@ _HEAD_BYTES = 1 << 16
 
 
 class TableFormat(NamedTuple):
-    reader: Callable[
-        [InputFile, ReadOptions, int], PartReader
-    ]  # given the file, options and threads
+    reader: Callable[[InputFile, ReadOptions, int], PartReader]  # the int is the threads
     magic: bytes | Callable[[bytes], bool]  # a pattern for the first bytes, or a test of them
     suffixes: tuple[str, ...] = ()
     unless: str = ""  # an option that, if given, marks the file as CSV

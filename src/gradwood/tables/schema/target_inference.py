@@ -98,16 +98,9 @@ def _class_task(scan: ColumnScan, classes: Any, task: str | None) -> str:
     too_many = len(classes) > _MAX_CLASSES_IF_ASKED
     count = f"more than {_MAX_CLASSES_IF_ASKED:,}" if too_many else f"{len(classes):,}"
     if task is None and len(classes) > _MAX_CLASSES and scan.form != "category":
-        raise GradwoodError(
-            f"The target {scan.name!r} has {count} different values, such as "
-            f"{listed(list(classes[:3]))}. Give ",
-            *(
-                _MULTICLASS,
-                " if they really are classes, or ",
-                _REGRESSION,
-                " if they are numbers.",
-            ),
-        )
+        problem = f"has {count} different values, such as {listed(list(classes[:3]))}."
+        advice = " if they really are classes, or ", _REGRESSION, " if they are numbers."
+        raise GradwoodError(f"The target {scan.name!r} {problem} Give ", _MULTICLASS, *advice)
     if task == "binary" and len(classes) != 2:
         raise GradwoodError(
             Option("task", task),
