@@ -143,7 +143,7 @@ def _find_order(scan: ColumnScan, saved: str | None) -> str | None:
 
     if cell := scan.first(is_misfit):
         raise scan.error(
-            f"is read with the {ORDER_WORDS[order]}, which does not fit the date {cell}. Mend the "
+            f"is read with the {ORDER_WORDS[order]}, which does not fit the date {cell}. Fix the "
             "date, or give ",
             Option("date_order", "mdy" if order == "dmy" else "dmy"),
             " if all are written that way.",

@@ -71,7 +71,7 @@ class Label:
         if not unseen_ok and (unseen := present & np.isnan(positions)).any():
             raise GradwoodError(
                 f"The target {piece.name!r} is {piece.cell_at(int(unseen.argmax()))}, which is not "
-                f"among the classes seen in training ({listed(self.classes)}). Mend or remove such "
+                f"among the classes seen in training ({listed(self.classes)}). Fix or remove such "
                 "rows."
             )
         return np.array(positions)
@@ -106,6 +106,6 @@ def read_finite(scan: ColumnScan, notation: NumericColumn, advice: Advice = ()) 
     values = notation.read_all(scan, advice)
     if faults := scan.table.faults(lambda span: np.isinf(values[span])):
         raise GradwoodError(
-            f"The target {scan.name!r} is infinite on {faults[0]}. Mend or empty that cell."
+            f"The target {scan.name!r} is infinite on {faults[0]}. Fix or empty that cell."
         )
     return values

@@ -205,7 +205,7 @@ def _from_text(context: InferenceContext, unit: str = "") -> RangedColumn | None
     parse = parsers.number_parser(scan)
     if given and (cell := scan.first(lambda cells: is_number(cells) & parse(cells).words)):
         option = Option("decimal", given)
-        raise scan.error(f"has {cell}, which does not fit ", option, ". Mend it or the option.")
+        raise scan.error(f"has {cell}, which does not fit ", option, ". Fix it or the option.")
     column = _from_values(context, scan, parsers.by_row(parse))
     mark = locale.mark_to_save(scan)
     is_clear = given or locale.shown_marks(scan) or scan.any(numbers.has_point_currency)

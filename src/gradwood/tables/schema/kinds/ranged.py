@@ -109,7 +109,7 @@ class RangedColumn(base.Column):
         if words.any():
             words = words & ~self._is_missing_word(cells) & ~matches(cells.text, MISSING_MARK)
         if not self.stray_words and (cell := piece.first(lambda _: words)):
-            problem = f"has {cell}, which is not {expected}. Mend or empty that cell"
+            problem = f"has {cell}, which is not {expected}. Fix or empty that cell"
             raise piece.error(problem, *advice, ".")
         if drift is not None and words.any():
             message = (
