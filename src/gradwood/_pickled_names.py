@@ -27,6 +27,11 @@ _MOVED = {
     "loop.stopping": "loop",
     "loop.watch": "loop.callbacks.monitor",
     "nets.batch": "nets",
+    "nets.gradients": "nets.step.gradients",
+    "nets.soundness": "nets.step.finite_check",
+    "nets.updater": "nets.step.updater",
+    "nets.weights": "nets.state.weights",
+    "nets.window": "nets.step.accumulation",
     "runtime.sparse": "matrix.sparse",
     "trees.matrix": "matrix.forms",
     "xgb._batches": "xgb._core.batches",
@@ -34,7 +39,7 @@ _MOVED = {
     "xgb._matrices": "xgb._core.matrices",
 }
 #: In such a module, a name that a pickle may hold, and what it is called now.
-_RENAMED = {"whole": "to_host", "Context": "ComputeContext"}
+_RENAMED = {"whole": "to_host", "Context": "ComputeContext", "Baseline": "NonFiniteCounts"}
 
 
 class _MovedModules:

@@ -64,6 +64,22 @@ def derived():
     }
 
 
+def trainer():
+    """Return a Trainer after one epoch, and its batches. 0.1.0's is in 0.1.0-trainer.pickle."""
+    import torch
+
+    net, x = torch.nn.Linear(1, 1), torch.linspace(-3, 3, 12)[:, None]
+    torch.nn.init.ones_(net.weight), torch.nn.init.ones_(net.bias)
+    sgd = optim.SGD(net.named_parameters(), lr=0.1, momentum=0.9)
+    made = gw.Trainer(net, sgd, gw.TrainConfig(max_grad_norm=1.0))
+    made.set_loss(torch.nn.MSELoss())
+    made.add_metric("mae", torch.nn.L1Loss(), maximize=False)
+    made.add_callback(loop.EarlyStopping(5))
+    batches = [(part, 5 * part) for part in x.split(4)]
+    made.train(1, lambda: batches, val_fn=lambda: batches)
+    return made, lambda: batches
+
+
 def objects():
     import torch
 

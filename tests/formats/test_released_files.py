@@ -136,3 +136,14 @@ def test_pickled_categories_folds_and_contexts_open():
     for folds in zip(stored["cv"].cvfolds, fresh["cv"].cvfolds, strict=True):
         assert_allclose(*(fold.predict(fold.dtest) for fold in folds))
     assert (stored["context"], stored["iterator base"]) == (fresh["context"], xgb.DataIter)
+
+
+def test_a_pickled_trainer_trains_on():
+    pytest.importorskip("torch")
+    stored = pickle.loads(Path(__file__).with_name("0.1.0-trainer.pickle").read_bytes())
+    fresh, batches = pickled.trainer()
+    copied = pickle.loads(pickle.dumps(fresh))
+    for trainer in fresh, stored, copied:
+        trainer.train(2, batches, val_fn=batches)
+        assert_allclose(trainer.metrics.metrics["mae"], fresh.metrics.metrics["mae"], rtol=1e-5)
+        assert len(trainer.metrics.metrics["mae"]) == 3

@@ -31,6 +31,9 @@ class NetMetric(NamedTuple):
     maximize: bool | None  # None if unknown
 
 
+Scorer = NetMetric  # its name in a Trainer that 0.1.0 pickled
+
+
 def scores_of(
     batches: list[tuple[Any, Any, int | None]], metrics: dict[str, NetMetric]
 ) -> dict[str, float]:

@@ -92,6 +92,15 @@ class Trainer:
         self._unused_seed = config.seed
         self._warned_of_validation = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_scorers" in state:  # from 0.1.0, whose parts lack some of today's attributes
+            weights, updater = state.pop("_weights"), state.pop("_updater")
+            params = weights._named if weights.module is None else weights.module
+            Trainer.__init__(self, params, updater.optimizer, state["_config"])
+            vars(self._updater).update(vars(updater), _name_of=self._weights.name_of)
+            state["_val_metrics"] = state.pop("_scorers")
+        vars(self).update(state)
+
     @property
     def config(self) -> TrainConfig:
         return self._config
