@@ -8,7 +8,7 @@ from trees.random_trees import N_FEATURES, as_sparse, leaf_of, random_rows, rand
 
 from gradwood.trees.predict import shap, simd, traverse
 from gradwood.trees.predict.forest import Forest, add_tree, compile_kernels, tree_leaves
-from gradwood.trees.predict.simd_plan import plan_simd
+from gradwood.trees.predict.simd_plan import DESCEND, KIND, plan_simd
 from gradwood.trees.tree import LEAF
 
 LAYOUTS = {
@@ -84,6 +84,41 @@ def test_simd_gives_the_bits_of_traversal(seed):
     assert len(simd._run_steps.signatures) == 1
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_deep_trees_descend_their_tails_to_the_leaves_of_plain_python(seed):
+    rng = np.random.default_rng(seed)
+    width = 3 if seed % 3 == 2 else 1
+    trees = [random_tree(rng, n, width, shuffle=seed % 2) for n in (257, 5, 2000, 1, 600)]
+    trees.append(random_tree(rng, 270, width, chain=True))
+    for tree in trees[::2]:  # numeric splits alone, which have their own loop
+        tree.nodes["set_size"] *= seed < 3
+    forest = Forest(trees, [0] * len(trees), width, N_FEATURES)
+    x = random_rows(rng, 700)
+    expected = np.full((len(x), width), 0.1, np.float32)
+    for tree in trees:
+        expected += tree.values[[leaf_of(tree, row) for row in x]]
+    assert (plan_simd(forest._flat, width).steps[:, KIND] == DESCEND).sum() == 4
+    assert by_simd(forest, x, 0, len(trees), 2).tobytes() == expected.tobytes()
+    assert by_simd(forest, x, 2, 5).tobytes() == by_traversal(forest, x, 2, 5).tobytes()
+
+
+def test_a_large_forest_goes_by_parts_and_groups_of_trees(monkeypatch):
+    monkeypatch.setattr("gradwood.trees.predict.forest._PART_NODES", 60_000)
+    monkeypatch.setattr("gradwood.trees.predict.simd_plan._GROUP_BYTES", 40_000)
+    rng = np.random.default_rng(0)
+    trees = [random_tree(rng, 300) for _ in range(7)] * 40
+    for tree in trees:
+        tree.nodes["set_size"] = np.minimum(tree.nodes["set_size"], 2)
+    trees[150] = random_tree(rng, 600, chain=True)  # too tall for a plan
+    forest, x = Forest(trees, np.arange(280) % 2, 2, N_FEATURES), random_rows(rng, 15_000)
+    for begin, end, threads in (0, 280, 1), (5, 270, 2), (100, 101, 1), (9, 9, 1):
+        expected = by_traversal(forest, x, begin, end)
+        assert margins(forest, x, begin, end, threads).tobytes() == expected.tobytes()
+    plans = [part.plan for part in vars(forest)["_parts"]]
+    assert plans.count(None) == 1 and len(plans) > 2
+    assert plans[0].beats_traversal(5, 50) and plans[0].group_size < 10
+
+
 def test_simd_takes_a_forest_of_stumps_without_splits():
     rng = np.random.default_rng(0)
     forest, x = Forest([random_tree(rng, 1)] * 2, [0, 0], 1, N_FEATURES), random_rows(rng, 70)
@@ -96,11 +131,11 @@ def test_results_depend_on_neither_batch_nor_threads_nor_path(largest):
     trees = ([random_tree(rng, 30) for _ in range(20)] * 5 + [random_tree(rng, largest)]) * 2
     forest, x = Forest(trees, [0] * len(trees), 1, N_FEATURES), random_rows(rng, 21_000)
     pieces = [margins(forest, part) for part in np.split(x[:500], [1, 2, 5, 70, 199])]
-    assert "_plan" not in vars(forest), "small jobs should not pay for a plan"
+    assert "_parts" not in vars(forest), "small jobs should not pay for a plan"
 
     with ThreadPoolExecutor(3) as pool:
         wholes = list(pool.map(lambda threads: margins(forest, x, 0, None, threads), (1, 2, 5)))
-    assert forest._plan.runs(1, 202) == ([(1, 202)] if largest == 256 else [(1, 100), (101, 201)])
+    assert [part.plan.beats_traversal(1, 202) for part in forest._parts] == [True]
     for whole in wholes:
         np.testing.assert_array_equal(whole, by_traversal(forest, x, 0, len(trees)))
     leaves = forest.leaves(x[:300], 3, None, 2)

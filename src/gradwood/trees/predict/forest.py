@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +22,18 @@ __all__ = ["Forest", "add_tree", "compile_kernels", "tree_leaves"]
 
 _MIN_SIMD_ROWS = 32
 #: The SIMD plan is made, and its kernels are loaded, only once batches have taken about as long as
-#: that does: this many rows through every tree, and this many pairs of a row and a tree in all.
-_ROWS_BEFORE_PLANNING, _WORK_BEFORE_PLANNING = 2_000, 4_000_000
+#: that does: in pairs of a row and a tree, this many for each node, and this many in all.
+_WORK_PER_NODE, _WORK_BEFORE_PLANNING = 10, 4_000_000
 #: Sparse rows are made dense, this many cells at a time, if there are trees enough to repay it.
 _DENSE_CELLS, _COLUMNS_PER_TREE = 2**20, 40
+#: Planning takes about 150 bytes a node, and half that for a category, so it goes by parts.
+_PART_NODES = 750_000
+
+
+class _Part(NamedTuple):
+    first: int
+    last: int
+    plan: SimdPlan | None
 
 
 class Forest:
@@ -66,14 +76,15 @@ class Forest:
         else:
             steps: tuple[int, int] = (1, n_rows) if out.flags.fnc else (self.n_outputs, 1)
             target = Destination(out.ravel("K"), *steps)
-            if plan := self._plan_for(x, begin, end):
-                for first, last in plan.runs(begin, end):
-                    if begin < first:
-                        traverse.walk_rows(x, self._flat, begin, first, target, threads)
-                    add_margins_simd(x, plan, first, last, target.margins, *steps, threads)
-                    begin = last
-            if begin < end:
-                traverse.walk_rows(x, self._flat, begin, end, target, threads)
+            for first, last, plan in self._parts_for(x, begin, end):
+                span = max(begin, first) - first, min(end, last) - first
+                if span[0] >= span[1]:
+                    continue
+                if plan and plan.beats_traversal(*span):
+                    add_margins_simd(x, plan, *span, target.margins, *steps, threads)
+                else:
+                    trees = self._flat, first + span[0], first + span[1]
+                    traverse.walk_rows(x, *trees, target, threads)
 
     def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
         """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""
@@ -106,18 +117,27 @@ class Forest:
         end = self._checked_end(begin, end)
         return self._shap.explain(x, begin, end, threads, approximate, pairs=True)
 
-    def _plan_for(self, x: Matrix, begin: int, end: int) -> SimdPlan | None:
-        """Return the SIMD plan once it is worth making. Traversal gives the same bits."""
-        if isinstance(x, SparseRows) or len(x) < _MIN_SIMD_ROWS:
-            return None
-        self._batch_work += x.shape[0] * (end - begin)
-        if self._batch_work < max(_WORK_BEFORE_PLANNING, _ROWS_BEFORE_PLANNING * self.n_trees):
-            return None
-        return self._plan
+    def _parts_for(self, x: Matrix, begin: int, end: int) -> list[_Part]:
+        """Return the SIMD plans once they are worth making. Traversal gives the same bits."""
+        if not isinstance(x, SparseRows) and len(x) >= _MIN_SIMD_ROWS:
+            self._batch_work += x.shape[0] * (end - begin)
+            if self._batch_work >= max(
+                _WORK_BEFORE_PLANNING, _WORK_PER_NODE * len(self._flat.nodes)
+            ):
+                return self._parts
+        return [_Part(begin, end, None)]
 
     @cached_property
-    def _plan(self) -> SimdPlan | None:
-        return plan_simd(self._flat, self.n_outputs)
+    def _parts(self) -> list[_Part]:
+        flat, roots = self._flat, self._flat.heads[:, 0]
+        sizes = np.add.reduceat(1 + flat.nodes["set_size"] // 2, roots, dtype=np.int64)
+        firsts = np.unique((np.cumsum(sizes) - sizes) // _PART_NODES, return_index=True)[1]
+        return [
+            _Part(
+                first, last, plan_simd(flat._replace(heads=flat.heads[first:last]), self.n_outputs)
+            )
+            for first, last in pairwise([*firsts.tolist(), self.n_trees])
+        ]
 
     @cached_property
     def _shap(self) -> TreeShap:

@@ -10,27 +10,33 @@ from gradwood.runtime.kernels.intrinsics import stack_array
 from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.kernels.vectors import count, full, gather, load, look_up, store, where
 from gradwood.runtime.threads import run_blocks
+from gradwood.trees.predict.rankings import BLOCK, FIRST_RANKING, HIGHEST, LOWEST
 from gradwood.trees.predict.simd_plan import (
-    BLOCK,
-    HIGHEST,
+    ADD,
+    DESCEND,
+    HAS_SETS,
     JOIN,
     KIND,
     LEAVES,
     LIMITS,
     LINES,
-    LOWEST,
     MATCH,
     MEMBERS,
+    PASSES,
     STEP_SIZE,
     SUBTREE,
     TARGET,
     SimdPlan,
 )
+from gradwood.trees.predict.tails import Tails, descend
 
 #: Bytes in a vector, and floats in one.
 _BYTES, _FLOATS = 64, 8
-#: Steps times blocks that one call may do before it returns to Python, which handles Ctrl-C.
-_SMALLEST_JOB, _LARGEST_JOB = 3_000, 100_000
+#: In cycles for each row, times blocks: what is worth waking a thread for, and what one call may
+#: do before it returns to Python, which handles Ctrl-C.
+_SMALLEST_JOB, _LARGEST_JOB = 500, 20_000
+#: How many blocks go through one group of trees while it is in the cache, and their ranks' size.
+_MAX_TABLES, _TABLE_BYTES = 24, 2**22
 
 
 def add_margins_simd(
@@ -45,19 +51,44 @@ def add_margins_simd(
 ) -> None:
     """Add trees [begin, end) to the flat `margins`, with the same bits as traversal."""
     cells, (n_rows, n_columns), out = flat_cells(x), x.shape, (margins, row_step, output_step)
-    steps = plan.steps[plan.tree_steps[begin] : plan.tree_steps[end]]
-    program = steps, steps.view(np.int8), plan.features, plan.thresholds, plan.leaf_values
-    n_lines = plan.first_ranking + 2 * len(plan.features)
+    table_size, is_grouped = plan.n_lines * BLOCK, plan.group_size < end - begin
+    ranking = cells, n_columns, *plan.rankings
 
     def job(start: int, stop: int) -> None:
-        table = aligned_zeros((n_lines * BLOCK,), np.int8)  # so no vector straddles cache lines
+        # Later groups of trees reuse each block's ranks. One group needs only one block's.
+        n_tables = -(-(stop - start) // BLOCK) if is_grouped else 1
+        tables = aligned_zeros((n_tables, table_size), np.int8)  # no vector straddles cache lines
+        tables[:, :BLOCK] = -1
         totals = aligned_zeros((plan.n_outputs * BLOCK,), np.float32)
-        table[:BLOCK] = -1
-        _run_steps(cells, n_columns, program, plan.first_ranking, table, totals, out, start, stop)
+        # With the nodes on the kernel's stack, LLVM would use gathers, which are slower.
+        scratch = tables, totals, np.zeros(BLOCK, np.uint32)
+        for first in range(begin, end, plan.group_size):
+            last = min(first + plan.group_size, end)
+            steps = plan.steps[plan.tree_steps[first] : plan.tree_steps[last]]
+            program = steps, steps.view(np.int8), plan.values, plan.entries
+            _run_steps(ranking, first > begin, program, plan.tails, scratch, out, start, stop)
 
-    cost = len(steps) + 40 * len(plan.features) + 1  # a ranking takes as long as forty steps
+    cost = int(plan.cost(begin, end)) + 1
     share = max(-(-n_rows // (BLOCK * threads)), _SMALLEST_JOB // cost)
-    run_blocks(job, n_rows, BLOCK * max(min(share, _LARGEST_JOB // cost), 1), threads)
+    largest = min(_MAX_TABLES, _TABLE_BYTES // table_size) if is_grouped else _LARGEST_JOB // cost
+    run_blocks(job, n_rows, BLOCK * max(min(share, largest), 1), threads)
+
+
+@inline
+def _rank_rows(ranking: tuple[Any, ...], table: Array, first: int, n_rows: int) -> None:
+    (cells, row_step, column_step), n_columns, features, thresholds = ranking
+    for index in range(len(features)):
+        low = (FIRST_RANKING + index) * BLOCK
+        high, base = low + len(features) * BLOCK, index * thresholds.shape[1]
+        feature, coarse = features[index], load(thresholds, base + 256, 16)
+        cell = first * row_step + feature * column_step
+        for row in range(n_rows):
+            value = cells[U(cell)] if feature < n_columns else np.float32(np.nan)
+            rank = 16 * count(coarse <= value)
+            rank += count(load(thresholds, base + rank, 16) <= value) + LOWEST
+            table[U(low + row)] = rank
+            table[U(high + row)] = rank if value == value else HIGHEST
+            cell += row_step
 
 
 @inline
@@ -96,40 +127,31 @@ def _run_subtree(table: Array, step: Array, span: int) -> None:
 
 @kernel
 def _run_steps(
-    x: tuple[Array, int, int],
-    n_columns: int,
+    ranking: tuple[Any, ...],
+    is_ranked: bool,
     program: tuple[Array, ...],
-    first_ranking: int,
-    table: Array,
-    totals: Array,
+    tails: Tails,
+    scratch: tuple[Array, Array, Array],
     out: tuple[Array, int, int],
     start: int,
     stop: int,
 ) -> None:
     """Add the steps' trees to the margins of rows [start, stop), a block at a time.
 
-    `table` (lines * BLOCK,) int8 starts with a line of -1; it and `totals` (outputs * BLOCK,) are
-    otherwise scratch. Lanes past the last row hold stale ranks, which still lead to some leaf.
+    `scratch` is the tables, (1 or blocks, lines * BLOCK) int8, each led by -1s; the totals,
+    (outputs * BLOCK,) float32; and each row's node in a tail, (BLOCK,) uint32. Lanes past the last
+    row hold stale ranks, which still lead to some leaf.
     """
-    (cells, row_step, column_step), (margins, margin_row_step, margin_output_step) = x, out
-    steps, step_bytes, features, thresholds, leaf_values = program
+    margins, margin_row_step, margin_output_step = out
+    steps, step_bytes, leaf_values, entries = program
+    tables, totals, at = scratch
     powers = stack_array(16, np.int8)
     for bit in range(16):
         powers[bit] = 1 << (bit & 7)
     for first in range(start, stop, BLOCK):
-        n_rows = min(BLOCK, stop - first)
-        for ranking in range(len(features)):
-            low = (first_ranking + ranking) * BLOCK
-            high, base = low + len(features) * BLOCK, ranking * thresholds.shape[1]
-            feature, coarse = features[ranking], load(thresholds, base + 256, 16)
-            cell = first * row_step + feature * column_step
-            for row in range(n_rows):
-                value = cells[U(cell)] if feature < n_columns else np.float32(np.nan)
-                rank = 16 * count(coarse <= value)
-                rank += count(load(thresholds, base + rank, 16) <= value) + LOWEST
-                table[U(low + row)] = rank
-                table[U(high + row)] = rank if value == value else HIGHEST
-                cell += row_step
+        n_rows, table = min(BLOCK, stop - first), tables[(first - start) // BLOCK % len(tables)]
+        if not is_ranked:
+            _rank_rows(ranking, table, first, n_rows)
         for output in range(len(totals) // BLOCK):
             for row in range(n_rows):
                 cell = (first + row) * margin_row_step + output * margin_output_step
@@ -154,11 +176,21 @@ def _run_steps(
                     is_member = (look_up(members, ranks) & look_up(bits, ranks >> 4)) != 0
                     earlier = load(table, otherwise + row, 32)
                     store(table, target + row, where(is_member, 0, earlier))
-            else:
+            elif kind == ADD:
                 offset = step[LEAVES]
                 for row in range(0, n_rows, _FLOATS):
                     values = gather(leaf_values, offset, table, target + row, _FLOATS)
                     store(totals, line + row, load(totals, line + row, _FLOATS) + values)
+            elif kind == DESCEND:
+                offset = step[LEAVES]
+                for row in range(n_rows):
+                    at[U(row)] = entries[U(offset + np.uint8(table[U(target + row)]))]
+                for _ in range(step[PASSES]):
+                    descend(tails, table, at, n_rows, step[HAS_SETS] != 0)
+            else:
+                offset = step[LEAVES]
+                for row in range(n_rows):
+                    totals[U(line + row)] += leaf_values[U(offset + at[U(row)])]
 
         for output in range(len(totals) // BLOCK):
             for row in range(n_rows):
