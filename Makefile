@@ -47,6 +47,7 @@ $(OLDER)/onnxruntime-%: | $(BIN)/python
 	$(BIN)/pip install -q --no-compile --no-deps --target $@ onnxruntime==$*
 
 bench: .venv-oracle/.installed
+	$(ORACLE_BIN)/pip install -q --no-compile -e '.[bench-peers]'
 	$(ORACLE_BIN)/python benchmarks/trees.py
 
 $(BIN)/python:

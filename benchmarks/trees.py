@@ -44,7 +44,15 @@ def machine(threads, budget):
     from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
 
     wide = "with" if get_host_cpu_features().get("avx512f") else "without"
-    names = ("numba", "numpy", "lightgbm", "catboost", "scikit-learn")
+    names = (
+        "numba",
+        "numpy",
+        "lightgbm",
+        "catboost",
+        "hessboost",
+        "scikit-learn",
+        "scikit-learn-intelex",
+    )
     versions = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"{os.cpu_count()} cores of `{get_host_cpu_name()}` ({wide} AVX-512), {threads} threads.\n"
@@ -123,6 +131,12 @@ def prediction(threads, budget):
     return table(header, map(cells, measure(threads)))
 
 
+def depths(threads, budget):
+    from depths import HEADER, measure
+
+    return table(HEADER, measure(threads))
+
+
 def memory(threads, budget):
     rows = (
         [name, f"{ceilings.in_fresh_process(ceilings.peak_megabytes, name, threads):.0f}"]
@@ -156,7 +170,17 @@ def histogram(threads, budget):
 
 SECTIONS = {
     section.__name__: section
-    for section in (machine, shapes, tables, variants, prediction, memory, scaling, histogram)
+    for section in (
+        machine,
+        shapes,
+        tables,
+        variants,
+        prediction,
+        depths,
+        memory,
+        scaling,
+        histogram,
+    )
 }
 
 
