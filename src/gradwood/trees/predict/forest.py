@@ -27,7 +27,7 @@ _WORK_PER_NODE, _WORK_BEFORE_PLANNING = 10, 4_000_000
 #: Sparse rows are made dense, this many cells at a time, if there are trees enough to repay it.
 _DENSE_CELLS, _COLUMNS_PER_TREE = 2**20, 40
 #: Planning takes about 150 bytes a node, and half that for a category, so it goes by parts.
-_PART_NODES = 750_000
+_PART_NODES = 400_000
 
 
 class _Part(NamedTuple):
