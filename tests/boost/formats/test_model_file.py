@@ -16,7 +16,7 @@ from trees.random_trees import N_FEATURES, random_rows, random_tree
 
 from gradwood import xgb
 from gradwood.boost.formats.table import decode_model, encode_model
-from gradwood.boost.formats.xgboost import ubjson
+from gradwood.boost.formats.xgboost import json_text, ubjson
 from gradwood.boost.formats.xgboost.dump import dump_model
 from gradwood.boost.model.linear import LinearModel
 from gradwood.boost.model.model import BoostedModel, FeatureInfo
@@ -29,6 +29,8 @@ from gradwood.trees.tree import LEAF
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated")
 
 FORMATS = ("json", "ubj")
+KINDS = ["plain", "shuffled", "pruned", "dart", "linear", "vector", "vector pruned shuffled"]
+BLOCK_NODES = "gradwood.boost.formats.xgboost.trees.BLOCK_NODES"
 TYPES = ["q", "float", "q", "q", "c", "c"]
 
 
@@ -89,9 +91,7 @@ def test_files_of_every_release_give_their_margins_here_and_back_in_xgboost(shar
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(
-    "kind", ["plain", "shuffled", "pruned", "dart", "linear", "vector", "vector pruned shuffled"]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_xgboost_reads_our_files_and_we_read_its_copy(xgboost, kind, format):
     model = random_model(kind)
     x = random_rows(np.random.default_rng(1), 200)
@@ -117,6 +117,79 @@ def test_xgboost_reads_our_files_and_we_read_its_copy(xgboost, kind, format):
         np.testing.assert_array_equal(booster.predict(data, pred_leaf=True), forest.leaves(x))
         theirs = booster.predict(data, pred_contribs=True)
         np.testing.assert_allclose(forest.contributions(x)[..., :-1], theirs[..., :-1], atol=1e-5)
+
+
+def contents_of(model):
+    return [[(part.dtype, part.shape, part.tobytes()) for part in tree] for tree in model.trees]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_blocks_of_any_size_give_the_same_file_and_trees(kind, format, monkeypatch):
+    model = random_model(kind)
+    content = encode_model(model, format)
+    expected = contents_of(decode_model(content))
+    for size in 1, 24:
+        monkeypatch.setattr(BLOCK_NODES, size)
+        assert encode_model(model, format) == content
+        assert contents_of(decode_model(content)) == expected
+
+
+def test_an_error_counts_trees_from_the_first_block(monkeypatch):
+    monkeypatch.setattr(BLOCK_NODES, 1)
+    document = json.loads(encode_model(random_model(), "json"))
+    last = document["learner"]["gradient_booster"]["model"]["trees"][3]
+    for children, message in ([6] * 17, "node 0 of tree 3 splits"), ([0], "in tree 3 has 1 "):
+        last["split_indices"] = children
+        with pytest.raises(GradwoodError, match=message):
+            decode_model(json.dumps(document).encode())
+
+
+def test_sets_of_categories_are_read_in_any_order():
+    content = encode_model(random_model(), "json")
+    document = json.loads(content)
+    for tree in document["learner"]["gradient_booster"]["model"]["trees"]:
+        sets = zip(tree["categories_segments"], tree["categories_sizes"], strict=True)
+        tree["categories_segments"] = [len(tree["categories"]) - sum(each) for each in sets]
+        tree["categories"].reverse()
+    assert encode_model(decode_model(json.dumps(document).encode()), "json") == content
+
+
+def test_a_cycle_apart_from_the_root_is_refused_though_every_node_has_one_parent():
+    document = json.loads(encode_model(random_model(), "json"))
+    tree = document["learner"]["gradient_booster"]["model"]["trees"][2]
+    tree["left_children"] = [1, -1, -1, 4, 3, 7, -1, -1, -1]
+    tree["right_children"] = [2, -1, -1, 5, 6, 8, -1, -1, -1]
+    with pytest.raises(GradwoodError, match="node 3 of tree 2 lies in a cycle"):
+        decode_model(json.dumps(document).encode())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[0.1, -0.0, 1E-45, 7, "\\u00e9"]',
+        "[-Infinity, 1e999]",
+        f"[{10**30}]",
+        '"\x08"',
+        '"\\ud800"',
+    ],
+)
+def test_long_json_is_decoded_as_short_json_is(text):
+    for encoding in "utf-8", "utf-8-sig", "utf-16":
+        padded = text.ljust(json_text.MIN_MSGSPEC_BYTES).encode(encoding)
+        assert repr(json_text.loads(padded)) == repr(json.loads(text, strict=False))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_bytearray_is_free_to_change_after_loading_or_failing(format):
+    content = encode_model(random_model("vector"), format)
+    buffer = bytearray(content[:-9])
+    with pytest.raises(GradwoodError) as refusal:
+        decode_model(buffer)
+    buffer += content[-9:]  # a view that the traceback held would prevent this
+    model = decode_model(buffer)
+    buffer[:] = bytes(len(buffer))
+    assert encode_model(model, format) == content and refusal.match("cut off")
 
 
 @pytest.mark.parametrize("format", FORMATS)

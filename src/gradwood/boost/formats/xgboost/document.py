@@ -163,7 +163,7 @@ def _read_forest(body: Fields, n_features: int, n_outputs: int) -> TreeEnsemble:
     if declared.count("num_trees") != n_trees:
         raise declared.error("num_trees", f"disagrees with the {n_trees} trees that follow")
     n_parallel = max(declared.count("num_parallel_tree", default=1), 1)
-    trees = read_trees(_in_order(entries), n_features, n_outputs)
+    trees = read_trees(entries, n_features, n_outputs)
     widths = [tree.values.shape[1] for tree in trees]
     outputs = body.integers("tree_info", n_trees).tolist()
     for index, (width, output) in enumerate(zip(widths, outputs, strict=True)):
@@ -186,15 +186,3 @@ def _read_forest(body: Fields, n_features: int, n_outputs: int) -> TreeEnsemble:
         per_round = n_parallel * n_outputs // (widths[0] if trees else 1)
         bounds = [*range(0, n_trees, per_round), n_trees]
     return TreeEnsemble(trees, outputs, bounds, n_parallel)
-
-
-def _in_order(entries: list[Any]) -> list[Any]:
-    """Sort trees by their `id`, which is what places them for XGBoost."""
-    by_id = {}
-    for index, entry in enumerate(entries):
-        record = Fields(entry, f"tree {index}")
-        tree_id = record.count("id", len(entries) - 1, default=index)
-        if tree_id in by_id:
-            raise record.error("id", "repeats that of another tree")
-        by_id[tree_id] = entry
-    return [by_id[index] for index in range(len(entries))]

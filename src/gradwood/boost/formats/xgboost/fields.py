@@ -1,7 +1,7 @@
 """Checked access to a decoded document, in which anything may be absent or of the wrong kind."""
 
-import array
 import reprlib
+import struct
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,16 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
 MAX_INT32 = 2**31 - 1
+
+
+def packed(lists: list[list[Any]], code: str) -> Array | None:
+    """Return lists joined as int64 ("q") or float64 ("d"), or None if they hold anything else."""
+    try:
+        # Unlike NumPy, `struct` refuses strings and nested lists before it allocates.
+        chunks = [struct.pack(f"{len(each)}{code}", *each) for each in lists]
+    except (struct.error, OverflowError):
+        return None
+    return np.frombuffer(b"".join(chunks), code)
 
 
 class Fields:
@@ -78,11 +88,7 @@ class Fields:
     def _numbers(self, key: str, code: str, size: int | None, default: Any) -> Array:
         value = self._get(key, default)
         if isinstance(value, list):
-            try:
-                # Unlike NumPy, `array` refuses strings and nested lists before it allocates.
-                value = np.frombuffer(array.array(code, value), code)
-            except (TypeError, OverflowError):
-                value = None
+            value = packed([value], code)
         if not isinstance(value, np.ndarray) or (code == "q" and value.dtype.kind == "f"):
             raise self.error(key, f"is not a list of {'integers' if code == 'q' else 'numbers'}")
         if size is not None and len(value) != size:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,8 @@ from gradwood.runtime.errors import GradwoodError
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 # It also leaves a backslash unescaped before any "u", as in C:\users.
 _BACKSLASHES = re.compile(rb"\\\\|\\(?=u(?![0-9a-fA-F]{4}))")
+#: From this size of file, msgspec repays its import.
+MIN_MSGSPEC_BYTES = 2**20
 
 
 def dumps(value: Any) -> bytes:
@@ -52,6 +55,12 @@ def _floats(values: Any) -> str:
 def loads(content: bytes) -> Any:
     if b"\0" not in content[:4] and b"\\u" in content:  # UTF-8, as XGBoost writes it
         content = _BACKSLASHES.sub(rb"\\\\", content)
+    if len(content) >= MIN_MSGSPEC_BYTES:
+        import msgspec
+
+        # It refuses NaN, Infinity, control characters and all encodings but UTF-8.
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(content)
     try:
         return json.loads(content, strict=False)
     except RecursionError:

@@ -1,16 +1,17 @@
 """Trees to and from the file's arrays.
 
-All trees are handled as one long array of nodes, since a NumPy call for each tree and check would
-take far longer than the file's decoding. What is read is safe to give to any kernel.
+A block of trees is handled as one long array of nodes, since a NumPy call for each tree and check
+would take far longer than the file's decoding. What is read is safe to give to any kernel.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwood.boost.formats.xgboost.fields import MAX_INT32, Fields
+from gradwood.boost.formats.xgboost.fields import MAX_INT32, Fields, packed
 from gradwood.boost.model.tree_ensemble import reachable_nodes
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -20,58 +21,131 @@ from gradwood.trees.tree import LEAF, NODE, Tree
 
 #: The file's mark for the root's parent and for a deleted node's feature.
 _NONE = MAX_INT32
+#: A block has about this many nodes, so that its arrays stay in the cache.
+BLOCK_NODES = 2**15
 
 
 class _NodeIndex(NamedTuple):
     """Where trees lie among the joined nodes: by tree, `sizes` and `roots`; by node, `tree`."""
 
+    first: int  # the number of the block's first tree
     sizes: Array
     roots: Array
     tree: Array
 
     @classmethod
-    def of(cls, sizes: Sequence[int]) -> "_NodeIndex":
+    def of(cls, first: int, sizes: Sequence[int]) -> "_NodeIndex":
         counts = np.array(sizes, np.int64)
-        return cls(counts, starts_of(counts), np.repeat(np.arange(len(counts)), counts))
+        return cls(first, counts, starts_of(counts), np.repeat(np.arange(len(counts)), counts))
 
     def refuse(self, wrong: Array, complaint: str, nodes: Array | None = None) -> None:
         """Raise for the first true entry of `wrong`, which is about all nodes or those listed."""
         if wrong.any():
             node = wrong.argmax() if nodes is None else nodes[wrong.argmax()]
             tree = self.tree[node]
-            raise GradwoodError(f"node {node - self.roots[tree]} of tree {tree} {complaint}")
+            place = f"node {node - self.roots[tree]} of tree {self.first + tree}"
+            raise GradwoodError(f"{place} {complaint}")
+
+    def is_spanned_by(self, splits: Array) -> bool:
+        """Return whether the splits have as many children as there are nodes below the roots."""
+        return 2 * len(splits) + len(self.roots) == len(self.tree)
 
 
-def _split(values: Array, sizes: Array) -> list[Array]:
-    return [values[start:stop] for start, stop in pairwise([0, *np.cumsum(sizes).tolist()])]
+class _Block:
+    """Checked access to the objects of consecutive trees."""
+
+    def __init__(self, entries: list[Any], first: int) -> None:
+        self.entries, self.first = entries, first
+
+    @cached_property
+    def records(self) -> list[Fields]:
+        return [Fields(each, f"tree {i}") for i, each in enumerate(self.entries, self.first)]
+
+    def column(
+        self,
+        key: str,
+        dtype: type | None = None,
+        sizes: list[int] | None = None,
+        optional: Container[int] = (),
+        ignored: Container[int] = (),
+    ) -> tuple[Array, list[int]]:
+        """Return each tree's array, joined, and their sizes. It has floats if `dtype` is float32.
+
+        Zeros stand for the arrays of `ignored` trees, and for those that `optional` trees lack.
+        """
+        stored = [entry.get(key) for entry in self.entries]
+        if set(map(type, stored)) == {list} and sizes in (None, found := list(map(len, stored))):
+            values = packed(stored, "d" if dtype is np.float32 else "q")
+            if values is not None:
+                return values.astype(dtype or np.int64), found
+        # Tree by tree, which also names what is wrong.
+        read, parts = Fields.floats if dtype is np.float32 else Fields.integers, []
+        for index, record in enumerate(self.records):
+            size = None if sizes is None else sizes[index]
+            is_absent = index in ignored or (index in optional and key not in record)
+            parts.append(np.zeros(size or 0, np.int8) if is_absent else read(record, key, size))
+        return np.concatenate(parts, dtype=dtype), list(map(len, parts))
+
+
+def _blocks(sizes: Sequence[int], widths: Sequence[int]) -> Iterator[slice]:
+    """Divide trees into blocks, in each of which all leaves have one width."""
+    start, n_nodes = 0, 0
+    for stop, size in enumerate(sizes, 1):
+        n_nodes += size
+        if stop == len(sizes) or n_nodes >= BLOCK_NODES or widths[stop] != widths[start]:
+            yield slice(start, stop)
+            start, n_nodes = stop, 0
+
+
+def _split(values: Array, sizes: list[int]) -> list[Array]:
+    return [values[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def _gathered(codes: Array, starts: Array, sizes: Array) -> Array:
+    """Return the given ranges of `codes`, joined. Usually that is how they lie already."""
+    is_joined = (starts == starts_of(sizes)).all()
+    return codes[: sizes.sum()] if is_joined else codes[spans(starts, sizes)]
 
 
 def read_trees(entries: list[Any], n_features: int, n_outputs: int) -> list[Tree]:
     if not entries:
         return []
-    records = [Fields(entry, f"tree {index}") for index, entry in enumerate(entries)]
-    sizes, widths = zip(*(_shape(record, n_outputs) for record in records), strict=True)
+    entries = _in_order(entries)
+    shapes = [_shape(record, n_outputs) for record in _Block(entries, 0).records]
+    sizes, widths = map(list, zip(*shapes, strict=True))
     if min(widths) != max(widths) and sum(sizes) * n_outputs > 2**26:
         raise GradwoodError("it mixes scalar and vector leaves on too large a scale")
-    joined = _NodeIndex.of(sizes)
+    trees = []
+    for rows in _blocks(sizes, widths):
+        block = _Block(entries[rows], rows.start)
+        trees += _read_block(block, sizes[rows], widths[rows.start], n_features)
+    return trees
 
-    def column(key: str, dtype: type, optional: Sequence[bool] = ()) -> Array:
-        read = Fields.floats if dtype is np.float32 else Fields.integers
-        parts = [
-            np.zeros(size, dtype)
-            if optional and optional[index] and key not in record
-            else read(record, key, size)
-            for index, (record, size) in enumerate(zip(records, sizes, strict=True))
-        ]
-        return np.concatenate(parts, dtype=dtype)
 
+def _in_order(entries: list[Any]) -> list[Any]:
+    """Sort trees by their `id`, which is what places them for XGBoost."""
+    by_id = {}
+    for index, record in enumerate(_Block(entries, 0).records):
+        tree_id = record.count("id", len(entries) - 1, default=index)
+        if tree_id in by_id:
+            raise record.error("id", "repeats that of another tree")
+        by_id[tree_id] = record.entries
+    return [by_id[index] for index in range(len(entries))]
+
+
+def _read_block(block: _Block, sizes: list[int], width: int, n_features: int) -> list[Tree]:
+    def column(key: str, dtype: type | None = None, optional: bool = False) -> Array:
+        return block.column(key, dtype, sizes, range(len(sizes)) if optional else ())[0]
+
+    # These bear out the declared sizes before anything is allocated for them.
     left, right = column("left_children", np.int64), column("right_children", np.int64)
+    joined = _NodeIndex.of(block.first, sizes)
     is_split = _reachable_splits(left, right, joined)
-    feature = column("split_indices", np.int64)
+    feature = column("split_indices")
     outside = (feature < 0) | (feature >= n_features)
     joined.refuse(is_split & outside, f"splits on a feature that is not among the {n_features}")
     conditions = column("split_conditions", np.float32)
-    split_type = column("split_type", np.int64, optional=[True] * len(sizes))
+    split_type = column("split_type", optional=True)
     joined.refuse(is_split & (split_type != 0) & (split_type != 1), "has an unknown split_type")
     is_categorical = is_split & (split_type == 1)
 
@@ -80,23 +154,19 @@ def read_trees(entries: list[Any], n_features: int, n_outputs: int) -> list[Tree
     nodes["feature"] = feature * is_split
     # Nothing is below NaN, just as nothing is below minus infinity.
     nodes["threshold"] = np.where(is_split & ~is_categorical, np.fmax(conditions, -np.inf), 0)
-    nodes["default_left"] = (column("default_left", np.int64) != 0) & is_split
-    is_vector = [width > 1 for width in widths]  # XGBoost 2 saved no statistics for these
-    nodes["gain"] = column("loss_changes", np.float32, optional=is_vector)
-    nodes["cover"] = column("sum_hessian", np.float32, optional=is_vector)
-    sets = _read_sets(records, nodes, is_categorical, joined)
+    nodes["default_left"] = (column("default_left") != 0) & is_split
+    # XGBoost 2 saved no statistics for vector leaves.
+    nodes["gain"] = column("loss_changes", np.float32, optional=width > 1)
+    nodes["cover"] = column("sum_hessian", np.float32, optional=width > 1)
+    sets = _read_sets(block, nodes, is_categorical, joined)
 
-    scalars = _split(np.where(is_split, np.float32(0), conditions)[:, None], joined.sizes)
-    trees = []
-    for record, width, part, values, categories in zip(
-        records, widths, _split(nodes, joined.sizes), scalars, sets, strict=True
-    ):
-        if width == 1:
-            weights = record.floats("base_weights", len(part)).astype(np.float32)[:, None]
-        else:
-            values, weights = _read_vectors(record, width)
-        trees.append(Tree(part, values, weights, categories))
-    return trees
+    if width == 1:
+        values = _split(np.where(is_split, np.float32(0), conditions)[:, None], sizes)
+        weights = _split(column("base_weights", np.float32)[:, None], sizes)
+    else:
+        vectors = [_read_vectors(record, width) for record in block.records]
+        values, weights = map(list, zip(*vectors, strict=True))
+    return list(map(Tree, _split(nodes, sizes), values, weights, sets))
 
 
 def _shape(record: Fields, n_outputs: int) -> tuple[int, int]:
@@ -107,50 +177,44 @@ def _shape(record: Fields, n_outputs: int) -> tuple[int, int]:
         raise GradwoodError(f"{record.where} has no nodes")
     if width not in (1, n_outputs):
         raise GradwoodError(f"{record.where} has leaves of {width} values for {n_outputs} outputs")
-    # Seen before anything is allocated for the declared size.
-    record.entries["left_children"] = record.integers("left_children", size)
     return size, width
 
 
 def _reachable_splits(left: Array, right: Array, joined: _NodeIndex) -> Array:
     """Check that the nodes form trees, and mark the splits that can be reached from a root."""
     is_split = left != LEAF
-    size, root = joined.sizes[joined.tree], joined.roots[joined.tree]
-    outside = (np.minimum(left, right) < 0) | (np.maximum(left, right) >= size)
-    joined.refuse(is_split & outside, "has a child that is out of range")
-    joined.refuse(is_split & ((left == 0) | (right == 0)), "leads back to the root, in a cycle")
-    left, right = np.where(is_split, left + root, LEAF), right + root
-    n_parents = np.bincount(np.concatenate([left[is_split], right[is_split]]), minlength=len(left))
+    splits = np.flatnonzero(is_split)
+    tree, children = joined.tree[splits], np.array([left[splits], right[splits]])
+    first, last, root = np.minimum(*children), np.maximum(*children), joined.roots[tree]
+    outside = (first < 0) | (last >= joined.sizes[tree])
+    joined.refuse(outside, "has a child that is out of range", splits)
+    joined.refuse(first == 0, "leads back to the root, in a cycle", splits)
+    n_parents = np.bincount((children + root).ravel(), minlength=len(left))
     joined.refuse(n_parents > 1, "is the child of two nodes, or lies in a cycle")
-    top = ancestry(left, right).top
+    if joined.is_spanned_by(splits) and (first + root > splits).all():
+        return is_split  # each node but a root has an earlier one as its parent
+    root = joined.roots[joined.tree]
+    top = ancestry(np.where(is_split, left + root, LEAF), right + root).top
     joined.refuse(n_parents[top] > 0, "lies in a cycle")
     return is_split & (top == root)
 
 
 def _read_sets(
-    records: list[Fields], nodes: Array, is_categorical: Array, joined: _NodeIndex
+    block: _Block, nodes: Array, is_categorical: Array, joined: _NodeIndex
 ) -> list[Array]:
     """Point the categorical nodes at their sets, and return each tree's sets, joined."""
-    owners, starts, sizes, codes = [], [], [], []
-    for record in records:
-        listed = record.entries.get("categories_nodes", [])
-        if isinstance(listed, list | np.ndarray) and not len(listed):
-            owners.append(np.empty(0, np.int64))
-            codes.append(owners[-1])
-            continue
-        owners.append(record.integers("categories_nodes"))
-        starts.append(record.integers("categories_segments", len(owners[-1])))
-        sizes.append(record.integers("categories_sizes", len(owners[-1])))
-        codes.append(record.integers("categories"))
-    tree = np.repeat(np.arange(len(records)), [len(part) for part in owners])
-    n_codes = np.array([len(part) for part in codes])
-    owner, start, size, code = (
-        np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64)
-        for parts in (owners, starts, sizes, codes)
-    )
+    n_trees = len(joined.roots)
+    owner, n_listed = block.column("categories_nodes", np.int64, optional=range(n_trees))
+    if not len(owner) and not is_categorical.any():
+        return [np.empty(0, np.int32)] * n_trees
+    ignored = {index for index, count in enumerate(n_listed) if not count}
+    start = block.column("categories_segments", np.int64, n_listed, ignored=ignored)[0]
+    size = block.column("categories_sizes", np.int64, n_listed, ignored=ignored)[0]
+    code, code_counts = block.column("categories", ignored=ignored)
+    tree, n_codes = np.repeat(np.arange(n_trees), n_listed), np.array(code_counts)
     stray = (owner < 0) | (owner >= joined.sizes[tree])
     if stray.any():
-        raise records[tree[stray.argmax()]].error("categories_nodes", "is out of range")
+        raise block.records[tree[stray.argmax()]].error("categories_nodes", "is out of range")
     owner += joined.roots[tree]
     live = nodes["left"][owner] != LEAF  # a pruned split may leave its set behind
     tree, owner, start, size = tree[live], owner[live], start[live], size[live]
@@ -158,17 +222,20 @@ def _read_sets(
     joined.refuse(n_sets != is_categorical, "has a split_type that disagrees with categories_nodes")
     outside = (start < 0) | (size < 1) | (start > n_codes[tree]) | (size > n_codes[tree] - start)
     joined.refuse(outside, "has a set of categories that is empty or out of range", owner)
-    totals = np.bincount(tree, size, len(records)).astype(np.int64)
+    totals = np.bincount(tree, size, n_trees).astype(np.int64)
     joined.refuse((totals > n_codes)[tree], "has a set of categories that overlaps another", owner)
 
-    code = code[spans(start + starts_of(n_codes)[tree], size)]
-    member_of = np.repeat(np.arange(len(owner)), size)
-    invalid = (code < 0) | (code >= CATEGORY_LIMIT)
-    joined.refuse(invalid, f"has a category outside 0 to {CATEGORY_LIMIT - 1}", owner[member_of])
-    ascending = np.sort(member_of * CATEGORY_LIMIT + code, kind="stable") % CATEGORY_LIMIT
-    nodes["set_start"][owner] = starts_of(size) - starts_of(totals)[tree]
+    code, start = _gathered(code, start + starts_of(n_codes)[tree], size), starts_of(size)
+    if code.min(initial=0) < 0 or code.max(initial=0) >= CATEGORY_LIMIT:
+        invalid, owners = (code < 0) | (code >= CATEGORY_LIMIT), np.repeat(owner, size)
+        joined.refuse(invalid, f"has a category outside 0 to {CATEGORY_LIMIT - 1}", owners)
+    falls = code[1:] < code[:-1]
+    falls[start[1:] - 1] = False  # from one set to the next
+    if falls.any():
+        code = code[np.lexsort((code, np.repeat(start, size)))]
+    nodes["set_start"][owner] = start - starts_of(totals)[tree]
     nodes["set_size"][owner] = size
-    return _split(ascending.astype(np.int32), totals)
+    return _split(code.astype(np.int32, copy=False), totals.tolist())
 
 
 def _read_vectors(record: Fields, width: int) -> tuple[Array, Array]:
@@ -193,64 +260,73 @@ def _read_vectors(record: Fields, width: int) -> tuple[Array, Array]:
 
 
 def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
-    if not trees:
-        return []
-    joined = _NodeIndex.of([len(tree.nodes) for tree in trees])
-    nodes = np.frombuffer(b"".join(tree.nodes.tobytes() for tree in trees), NODE)
-    root = joined.roots[joined.tree]
-    has_children = nodes["left"] != LEAF
-    family = ancestry(np.where(has_children, nodes["left"] + root, LEAF), nodes["right"] + root)
-    deleted = family.top != root
+    sizes, widths = [len(tree.nodes) for tree in trees], [tree.values.shape[1] for tree in trees]
+    blocks = (_write_block(trees[rows], rows.start, n_features) for rows in _blocks(sizes, widths))
+    return [record for block in blocks for record in block]
+
+
+def _write_block(trees: Sequence[Tree], first: int, n_features: int) -> list[dict[str, Any]]:
+    sizes, width = [len(tree.nodes) for tree in trees], trees[0].values.shape[1]
+    joined = _NodeIndex.of(first, sizes)
+    nodes = np.frombuffer(b"".join([tree.nodes.tobytes() for tree in trees]), NODE)
+    left, right, root = nodes["left"].copy(), nodes["right"].copy(), np.repeat(joined.roots, sizes)
+    has_children = left != LEAF
+    deleted = np.zeros(len(nodes), bool)
+    if not joined.is_spanned_by(np.flatnonzero(has_children)):
+        deleted = ancestry(np.where(has_children, left + root, LEAF), right + root).top != root
     is_split = has_children & ~deleted
-    is_vector = np.array([tree.values.shape[1] > 1 for tree in trees])
 
     # XGBoost mispredicts if siblings are not neighbours, and has no deleted nodes in vector trees.
-    unfit = is_split & (nodes["right"] != nodes["left"] + 1) | deleted & is_vector[joined.tree]
+    unfit = is_split & (right != left + 1) | deleted & (width > 1)
     if unfit.any():
         chosen = set(joined.tree[unfit].tolist())
         fitted = [_renumbered(tree) if i in chosen else tree for i, tree in enumerate(trees)]
-        return write_trees(fitted, n_features)
+        return _write_block(fitted, first, n_features)
 
+    splits, parents = np.flatnonzero(is_split), np.zeros(len(nodes), np.int32)
+    children = left[splits] + root[splits]
+    parents[children] = parents[children + 1] = (splits - root[splits]).astype(np.int32)
+    parents[joined.roots] = _NONE if width == 1 else -1
     is_categorical = is_split & (nodes["set_size"] > 0)
-    parents = np.where(deleted, 0, family.parent - root)
-    parents[joined.roots] = np.where(is_vector, -1, _NONE)
-    first_values = np.concatenate([tree.values[:, 0] for tree in trees], dtype=np.float32)
-    first_weights = np.concatenate([tree.weights[:, 0] for tree in trees], dtype=np.float32)
-    is_grown_leaf = ~has_children & ~deleted & (np.arange(len(nodes)) != root)
-    columns = {
-        "base_weights": np.where(is_grown_leaf, first_values, first_weights),
-        "left_children": np.where(is_split, nodes["left"], LEAF),
-        "right_children": np.where(is_split, nodes["right"], LEAF),
-        "parents": parents.astype(np.int32),
-        "split_indices": np.where(deleted, _NONE, nodes["feature"] * is_split),
-        "split_conditions": np.where(is_split, nodes["threshold"], first_values),
-        "split_type": is_categorical.astype(np.uint8),
-        "default_left": (deleted | is_split & (nodes["default_left"] != 0)).astype(np.uint8),
+    values = np.concatenate([tree.values for tree in trees], dtype=np.float32)
+    weights = np.concatenate([tree.weights for tree in trees], dtype=np.float32)
+    is_grown_leaf = ~has_children & ~deleted
+    is_grown_leaf[joined.roots] &= width > 1  # up to 3.1, XGBoost predicts from a vector's weights
+    weights = np.where(is_grown_leaf[:, None], values, weights)
+    feature = nodes["feature"] * is_split
+    left[deleted], right[~is_split], feature[deleted] = LEAF, LEAF, _NONE
+    by_node = {
+        "left_children": left,
+        "right_children": right,
+        "parents": parents,
+        "split_indices": feature,
+        "split_conditions": np.where(is_split, nodes["threshold"], values[:, 0]),
+        "split_type": is_categorical.view(np.uint8),
+        "default_left": (deleted | is_split & (nodes["default_left"] != 0)).view(np.uint8),
         "loss_changes": nodes["gain"],
         "sum_hessian": nodes["cover"],
     }
-    by_tree = {key: _split(values, joined.sizes) for key, values in columns.items()}
-    by_tree |= _written_sets(trees, nodes, np.flatnonzero(is_categorical), joined)
-    n_deleted = np.bincount(joined.tree[deleted], minlength=len(trees)).tolist()
+    arrays = _written_sets(trees, nodes, np.flatnonzero(is_categorical), joined)
+    arrays["base_weights"] = _split(weights.ravel(), [size * width for size in sizes])
+    if width > 1:
+        leaves = np.flatnonzero(~is_split)
+        n_leaves = np.bincount(joined.tree[leaves])
+        right[leaves] = spans(np.zeros_like(n_leaves), n_leaves)
+        by_node["split_conditions"][leaves] = 0
+        arrays["leaf_weights"] = _split(values[leaves].ravel(), (n_leaves * width).tolist())
+    arrays |= {key: _split(column, sizes) for key, column in by_node.items()}
 
+    n_deleted = np.bincount(joined.tree[deleted], minlength=len(trees)).tolist()
     records = []
-    for index, tree in enumerate(trees):
-        record: dict[str, Any] = {key: parts[index] for key, parts in by_tree.items()}
-        record["id"] = index
+    for index, size in enumerate(sizes):
+        record: dict[str, Any] = {key: parts[index] for key, parts in arrays.items()}
+        record["id"] = first + index
         record["tree_param"] = {
             "num_deleted": str(n_deleted[index]),
             "num_feature": str(n_features),
-            "num_nodes": str(len(tree.nodes)),
-            "size_leaf_vector": str(tree.values.shape[1]),
+            "num_nodes": str(size),
+            "size_leaf_vector": str(width),
         }
-        if is_vector[index]:
-            leaves = np.flatnonzero(tree.nodes["left"] == LEAF)
-            record["right_children"][leaves] = np.arange(len(leaves))
-            record["split_conditions"][leaves] = 0
-            record["leaf_weights"] = tree.values[leaves].astype(np.float32, copy=False).ravel()
-            weights = tree.weights.astype(np.float32)
-            weights[leaves] = tree.values[leaves]  # up to 3.1, XGBoost predicts from these
-            record["base_weights"] = weights.ravel()
         records.append(record)
     return records
 
@@ -261,11 +337,11 @@ def _written_sets(
     tree, sizes = joined.tree[owners], nodes["set_size"][owners].astype(np.int64)
     first_codes = starts_of(np.array([len(each.categories) for each in trees]))
     codes = np.concatenate([each.categories for each in trees], dtype=np.int32)
-    codes = codes[spans(nodes["set_start"][owners] + first_codes[tree], sizes)]
-    n_sets = np.bincount(tree, minlength=len(trees))
+    codes = _gathered(codes, nodes["set_start"][owners] + first_codes[tree], sizes)
+    n_sets = np.bincount(tree, minlength=len(trees)).tolist()
     n_codes = np.bincount(tree, sizes, len(trees)).astype(np.int64)
     return {
-        "categories": _split(codes, n_codes),
+        "categories": _split(codes, n_codes.tolist()),
         "categories_nodes": _split((owners - joined.roots[tree]).astype(np.int32), n_sets),
         "categories_segments": _split(starts_of(sizes) - starts_of(n_codes)[tree], n_sets),
         "categories_sizes": _split(sizes, n_sets),
