@@ -15,10 +15,10 @@ from gradwood.boost.model.model import BoostedModel, FeatureInfo
 X = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)
 
 
-def write(model):
+def write(model, emit):
     if not isinstance(model.body, LinearModel):
         raise gw.GradwoodError("The toy format holds only linear models.")
-    return b"toy " + json.dumps([model.base_score.tolist(), model.body.weights.tolist()]).encode()
+    emit(b"toy " + json.dumps([model.base_score.tolist(), model.body.weights.tolist()]).encode())
 
 
 def read(content):

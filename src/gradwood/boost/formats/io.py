@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import IO, Any
 
-from gradwood.boost.formats.table import FORMATS, decode_model, encode_model
+from gradwood.boost.formats.table import FORMATS, decode_model, emit_model, encode_model
 from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
@@ -25,9 +25,8 @@ def write_model(model: BoostedModel, target: ModelTarget, format: str | None) ->
                 UserWarning,
                 stacklevel=3,
             )
-        content = encode_model(model, format or "ubj")
         with atomic_writer(path) as stream:
-            stream.write(content)
+            emit_model(model, format or "ubj", stream.write)
     elif isinstance(target, io.TextIOBase):
         if format in FORMATS and not FORMATS[format].is_text:
             raise GradwoodError(

@@ -2,7 +2,7 @@
 
 import re
 
-from gradwood.boost.formats.base import ModelFormat
+from gradwood.boost.formats.base import Emit, ModelFormat
 from gradwood.boost.formats.xgboost import model_file as xgboost
 from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.errors import GradwoodError
@@ -35,24 +35,32 @@ _OTHER_FILES = {
 
 def encode_model(model: BoostedModel, format: str = "ubj") -> bytes:
     """Return the content of a model file."""
+    pieces: list[bytes] = []
+    emit_model(model, format, pieces.append)
+    return b"".join(pieces)
+
+
+def emit_model(model: BoostedModel, format: str, emit: Emit) -> None:
+    """Write a model file piece by piece, which saves a copy of all of it."""
     if not model.n_features:
         raise GradwoodError("The model has seen no data, so there is nothing to save. Train it.")
     if format not in FORMATS:
         choices = " or ".join(map(repr, FORMATS))
         raise GradwoodError(f"Unknown model format {format!r}: choose {choices}.")
-    return FORMATS[format].write(model)
+    FORMATS[format].write(model, emit)
 
 
 def decode_model(
     content: bytes | bytearray | memoryview, source: str = "the model"
 ) -> BoostedModel:
     """Read a model file of any format. `source` names it in errors."""
+    content = content if isinstance(content, bytearray) else bytes(content)
     head = bytes(content[:512])
     format = next((format for format in FORMATS.values() if format.sniff(head)), None)
     for pattern, explanation in _OTHER_FILES.items():
         if format is None and re.match(pattern, head, re.DOTALL):
             raise GradwoodError(f"Cannot load {source}: it {explanation}.")
     try:
-        return (format or xgboost.JSON).read(bytes(content))
+        return (format or xgboost.JSON).read(content)
     except GradwoodError as error:
         raise GradwoodError(f"Cannot load {source}: ", error) from None

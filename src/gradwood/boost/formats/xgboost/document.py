@@ -12,6 +12,7 @@ from gradwood.boost.formats.xgboost.compatibility import (
     needs_3_1,
 )
 from gradwood.boost.formats.xgboost.fields import Fields
+from gradwood.boost.formats.xgboost.records import Records
 from gradwood.boost.formats.xgboost.trees import read_trees, write_trees
 from gradwood.boost.model.linear import LinearModel
 from gradwood.boost.model.model import BoostedModel, FeatureInfo
@@ -63,16 +64,14 @@ def _write_booster(model: BoostedModel) -> dict[str, Any]:
     if isinstance(body, LinearModel):
         flat = body.weights.astype(np.float32).ravel()
         return {"name": "gblinear", "model": {"boosted_rounds": body.n_rounds, "weights": flat}}
-    trees = write_trees(body.trees, model.n_features)
-    if trees and needs_3_1(model):
-        trees[0]["tree_param"]["num_deleted"] += NEEDS_3_1
+    trees = write_trees(body.trees, model.n_features, NEEDS_3_1 if needs_3_1(model) else "")
     gbtree = {
         "name": "gbtree",
         "model": {
             "cats": write_categories(model.features.categories),
             "gbtree_model_param": {
                 "num_parallel_tree": str(body.n_parallel),
-                "num_trees": str(len(trees)),
+                "num_trees": str(len(body.trees)),
             },
             "iteration_indptr": body.round_bounds,
             "tree_info": body.outputs,
@@ -158,7 +157,8 @@ def _read_base_score(declared: Fields, n_outputs: int) -> Array:
 
 
 def _read_forest(body: Fields, n_features: int, n_outputs: int) -> TreeEnsemble:
-    declared, entries = body.child("gbtree_model_param"), body.items("trees")
+    declared, stored = body.child("gbtree_model_param"), body.entries.get("trees")
+    entries = stored if isinstance(stored, Records) else body.items("trees")
     n_trees = len(entries)
     if declared.count("num_trees") != n_trees:
         raise declared.error("num_trees", f"disagrees with the {n_trees} trees that follow")
@@ -174,7 +174,7 @@ def _read_forest(body: Fields, n_features: int, n_outputs: int) -> TreeEnsemble:
     if trees and n_outputs > max(_MAX_UNCHECKED, sum(widths)):
         raise body.error("trees", f"are too few for the {n_outputs} outputs it declares")
     if trees and n_features > _MAX_UNCHECKED:
-        declared = Fields(entries[-1], "the last tree").child("tree_param")
+        declared = Fields(next(iter(entries[-1:])), "the last tree").child("tree_param")
         if declared.count("num_feature") != n_features:
             raise declared.error("num_feature", f"disagrees with the model's {n_features}")
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from gradwood.boost.formats.base import ModelFormat
+from gradwood.boost.formats.base import Content, Emit, ModelFormat
 from gradwood.boost.formats.xgboost import json_text, ubjson
 from gradwood.boost.formats.xgboost.document import from_document, to_document
 from gradwood.boost.model.model import BoostedModel
 from gradwood.runtime.errors import GradwoodError
 
 
-def _write(dumps: Callable[[Any], bytes], model: BoostedModel) -> bytes:
+def _write(write: Callable[[Any, Emit], None], model: BoostedModel, emit: Emit) -> None:
     try:
-        return dumps(to_document(model))
+        write(to_document(model), emit)
     except UnicodeEncodeError as error:
         raise GradwoodError(
             f"The name or attribute that holds {error.object[error.start]!r} cannot be saved as "
@@ -24,7 +24,7 @@ def _write(dumps: Callable[[Any], bytes], model: BoostedModel) -> bytes:
         ) from None
 
 
-def _read(loads: Callable[[bytes], Any], content: bytes) -> BoostedModel:
+def _read(loads: Callable[[Content], Any], content: Content) -> BoostedModel:
     try:
         with np.errstate(over="ignore", invalid="ignore"):  # beyond float32 is infinite
             return from_document(loads(content))
@@ -39,8 +39,8 @@ def _read(loads: Callable[[bytes], Any], content: bytes) -> BoostedModel:
 _JSON_START, _UBJSON_START = re.compile(rb'\s*\{\s*"').match, re.compile(rb"\{[LlIiU$#]").match
 
 JSON = ModelFormat(
-    ".json", _JSON_START, partial(_read, json_text.loads), partial(_write, json_text.dumps), True
+    ".json", _JSON_START, partial(_read, json_text.loads), partial(_write, json_text.write), True
 )
 UBJSON = ModelFormat(
-    ".ubj", _UBJSON_START, partial(_read, ubjson.loads), partial(_write, ubjson.dumps)
+    ".ubj", _UBJSON_START, partial(_read, ubjson.loads), partial(_write, ubjson.write)
 )

@@ -4,6 +4,7 @@ A block of trees is handled as one long array of nodes, since a NumPy call for e
 would take far longer than the file's decoding. What is read is safe to give to any kernel.
 """
 
+import re
 from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood.boost.formats.xgboost.fields import MAX_INT32, Fields, packed
+from gradwood.boost.formats.xgboost.records import Ragged, RecordBlocks, Records
 from gradwood.boost.model.tree_ensemble import reachable_nodes
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -21,6 +23,7 @@ from gradwood.trees.tree import LEAF, NODE, Tree
 
 #: The file's mark for the root's parent and for a deleted node's feature.
 _NONE = MAX_INT32
+_COUNT = re.compile("[1-9][0-9]{0,8}").fullmatch
 #: A block has about this many nodes, so that its arrays stay in the cache.
 BLOCK_NODES = 2**15
 
@@ -54,7 +57,7 @@ class _NodeIndex(NamedTuple):
 class _Block:
     """Checked access to the objects of consecutive trees."""
 
-    def __init__(self, entries: list[Any], first: int) -> None:
+    def __init__(self, entries: Records | list[Any], first: int) -> None:
         self.entries, self.first = entries, first
 
     @cached_property
@@ -73,11 +76,14 @@ class _Block:
 
         Zeros stand for the arrays of `ignored` trees, and for those that `optional` trees lack.
         """
-        stored = [entry.get(key) for entry in self.entries]
-        if set(map(type, stored)) == {list} and sizes in (None, found := list(map(len, stored))):
-            values = packed(stored, "d" if dtype is np.float32 else "q")
-            if values is not None:
-                return values.astype(dtype or np.int64), found
+        stored = self.entries.columns.get(key) if isinstance(self.entries, Records) else None
+        values, found, code = None, [], "d" if dtype is np.float32 else "q"
+        if isinstance(stored, Ragged) and (code == "d" or stored.dtype.kind != "f"):
+            values, found = stored.joined(), stored.sizes
+        elif isinstance(stored, list) and set(map(type, stored)) == {list}:
+            values, found = packed(stored, code), list(map(len, stored))
+        if values is not None and sizes in (None, found):
+            return values.astype(dtype or values.dtype.newbyteorder("=")), found
         # Tree by tree, which also names what is wrong.
         read, parts = Fields.floats if dtype is np.float32 else Fields.integers, []
         for index, record in enumerate(self.records):
@@ -107,12 +113,17 @@ def _gathered(codes: Array, starts: Array, sizes: Array) -> Array:
     return codes[: sizes.sum()] if is_joined else codes[spans(starts, sizes)]
 
 
-def read_trees(entries: list[Any], n_features: int, n_outputs: int) -> list[Tree]:
+def read_trees(entries: Records | list[Any], n_features: int, n_outputs: int) -> list[Tree]:
     if not entries:
         return []
-    entries = _in_order(entries)
-    shapes = [_shape(record, n_outputs) for record in _Block(entries, 0).records]
-    sizes, widths = map(list, zip(*shapes, strict=True))
+    if isinstance(entries, list):
+        entries = Records.of(entries)
+    if isinstance(entries, Records) and (sizes := _plain_sizes(entries)):
+        widths = [1] * len(sizes)
+    else:
+        entries = _in_order(list(entries))
+        shapes = [_shape(record, n_outputs) for record in _Block(entries, 0).records]
+        sizes, widths = map(list, zip(*shapes, strict=True))
     if min(widths) != max(widths) and sum(sizes) * n_outputs > 2**26:
         raise GradwoodError("it mixes scalar and vector leaves on too large a scale")
     trees = []
@@ -120,6 +131,21 @@ def read_trees(entries: list[Any], n_features: int, n_outputs: int) -> list[Tree
         block = _Block(entries[rows], rows.start)
         trees += _read_block(block, sizes[rows], widths[rows.start], n_features)
     return trees
+
+
+def _plain_sizes(trees: Records) -> list[int]:
+    """Return the declared counts of nodes, if all is in order and the leaves are scalars."""
+    match trees.columns:
+        case {
+            "id": list(ids),
+            "tree_param": Records(columns={"num_nodes": [*counts], "size_leaf_vector": [*widths]}),
+        } if (
+            all(type(each) is int and each == index for index, each in enumerate(ids))
+            and all(type(width) is str and width in ("0", "1") for width in widths)
+            and all(type(count) is str and _COUNT(count) for count in counts)
+        ):
+            return list(map(int, counts))
+    return []
 
 
 def _in_order(entries: list[Any]) -> list[Any]:
@@ -259,13 +285,17 @@ def _read_vectors(record: Fields, width: int) -> tuple[Array, Array]:
     return values, weights.astype(np.float32).reshape(shape) if is_full else values
 
 
-def write_trees(trees: Sequence[Tree], n_features: int) -> list[dict[str, Any]]:
+def write_trees(trees: Sequence[Tree], n_features: int, mark: str = "") -> RecordBlocks:
+    """Return the trees' objects in blocks. `mark` is added to the first one's `num_deleted`."""
     sizes, widths = [len(tree.nodes) for tree in trees], [tree.values.shape[1] for tree in trees]
-    blocks = (_write_block(trees[rows], rows.start, n_features) for rows in _blocks(sizes, widths))
-    return [record for block in blocks for record in block]
+    blocks = (
+        _write_block(trees[rows], rows.start, n_features, "" if rows.start else mark)
+        for rows in _blocks(sizes, widths)
+    )
+    return RecordBlocks(len(sizes), blocks)
 
 
-def _write_block(trees: Sequence[Tree], first: int, n_features: int) -> list[dict[str, Any]]:
+def _write_block(trees: Sequence[Tree], first: int, n_features: int, mark: str) -> Records:
     sizes, width = [len(tree.nodes) for tree in trees], trees[0].values.shape[1]
     joined = _NodeIndex.of(first, sizes)
     nodes = np.frombuffer(b"".join([tree.nodes.tobytes() for tree in trees]), NODE)
@@ -281,7 +311,7 @@ def _write_block(trees: Sequence[Tree], first: int, n_features: int) -> list[dic
     if unfit.any():
         chosen = set(joined.tree[unfit].tolist())
         fitted = [_renumbered(tree) if i in chosen else tree for i, tree in enumerate(trees)]
-        return _write_block(fitted, first, n_features)
+        return _write_block(fitted, first, n_features, mark)
 
     splits, parents = np.flatnonzero(is_split), np.zeros(len(nodes), np.int32)
     children = left[splits] + root[splits]
@@ -307,33 +337,33 @@ def _write_block(trees: Sequence[Tree], first: int, n_features: int) -> list[dic
         "sum_hessian": nodes["cover"],
     }
     arrays = _written_sets(trees, nodes, np.flatnonzero(is_categorical), joined)
-    arrays["base_weights"] = _split(weights.ravel(), [size * width for size in sizes])
+    arrays["base_weights"] = Ragged.split(weights, [size * width for size in sizes])
     if width > 1:
         leaves = np.flatnonzero(~is_split)
         n_leaves = np.bincount(joined.tree[leaves])
         right[leaves] = spans(np.zeros_like(n_leaves), n_leaves)
         by_node["split_conditions"][leaves] = 0
-        arrays["leaf_weights"] = _split(values[leaves].ravel(), (n_leaves * width).tolist())
-    arrays |= {key: _split(column, sizes) for key, column in by_node.items()}
+        arrays["leaf_weights"] = Ragged.split(values[leaves], (n_leaves * width).tolist())
+    arrays |= {key: Ragged.split(column, sizes) for key, column in by_node.items()}
 
-    n_deleted = np.bincount(joined.tree[deleted], minlength=len(trees)).tolist()
-    records = []
-    for index, size in enumerate(sizes):
-        record: dict[str, Any] = {key: parts[index] for key, parts in arrays.items()}
-        record["id"] = first + index
-        record["tree_param"] = {
-            "num_deleted": str(n_deleted[index]),
-            "num_feature": str(n_features),
-            "num_nodes": str(size),
-            "size_leaf_vector": str(width),
-        }
-        records.append(record)
-    return records
+    count = len(trees)
+    n_deleted = list(map(str, np.bincount(joined.tree[deleted], minlength=count).tolist()))
+    n_deleted[0] += mark
+    declared = Records(
+        count,
+        {
+            "num_deleted": n_deleted,
+            "num_feature": [str(n_features)] * count,
+            "num_nodes": list(map(str, sizes)),
+            "size_leaf_vector": [str(width)] * count,
+        },
+    )
+    return Records(count, {**arrays, "id": [*range(first, first + count)], "tree_param": declared})
 
 
 def _written_sets(
     trees: Sequence[Tree], nodes: Array, owners: Array, joined: _NodeIndex
-) -> dict[str, list[Array]]:
+) -> dict[str, Ragged]:
     tree, sizes = joined.tree[owners], nodes["set_size"][owners].astype(np.int64)
     first_codes = starts_of(np.array([len(each.categories) for each in trees]))
     codes = np.concatenate([each.categories for each in trees], dtype=np.int32)
@@ -341,10 +371,10 @@ def _written_sets(
     n_sets = np.bincount(tree, minlength=len(trees)).tolist()
     n_codes = np.bincount(tree, sizes, len(trees)).astype(np.int64)
     return {
-        "categories": _split(codes, n_codes.tolist()),
-        "categories_nodes": _split((owners - joined.roots[tree]).astype(np.int32), n_sets),
-        "categories_segments": _split(starts_of(sizes) - starts_of(n_codes)[tree], n_sets),
-        "categories_sizes": _split(sizes, n_sets),
+        "categories": Ragged.split(codes, n_codes.tolist()),
+        "categories_nodes": Ragged.split((owners - joined.roots[tree]).astype(np.int32), n_sets),
+        "categories_segments": Ragged.split(starts_of(sizes) - starts_of(n_codes)[tree], n_sets),
+        "categories_sizes": Ragged.split(sizes, n_sets),
     }
 
 
