@@ -15,6 +15,7 @@ from gradwood.boost.data.categories import Categories
 from gradwood.boost.data.dmatrix import DMatrix, dataset_of
 from gradwood.boost.data.match_columns import require_names
 from gradwood.boost.engine.predict import PredictionType
+from gradwood.boost.formats.table import emit_model
 from gradwood.boost.formats.xgboost.dump import FeatureMap, name_and_type
 from gradwood.boost.learner import Learner
 from gradwood.boost.learner_core import metrics_of, model_of
@@ -308,7 +309,9 @@ class Booster(BestRound):
 
     def save_raw(self, raw_format: str = "ubj") -> bytearray:
         """Return the model as "ubj" or "json" bytes."""
-        return bytearray(self.learner.save_raw(raw_format))
+        content = bytearray()
+        emit_model(model_of(self.learner), raw_format, content.extend)
+        return content
 
     def load_model(self, fname: "ModelIn") -> None:
         """Load a JSON or UBJSON model from a path or from bytes."""
