@@ -137,6 +137,16 @@ def depths(threads, budget):
     return table(HEADER, measure(threads))
 
 
+def model_files(threads, budget):
+    from model_files import measure
+
+    ratios = {}
+    for each in measure(threads, ("numbers3", "categories6", "numbers9")):
+        ratios.setdefault(each.work, {})[each.model] = f"{each.ratio:.2f}×"
+    header = ("Speed over XGBoost", *ratios["Pickle"])
+    return table(header, ([work, *row.values()] for work, row in ratios.items()))
+
+
 def memory(threads, budget):
     rows = (
         [name, f"{ceilings.in_fresh_process(ceilings.peak_megabytes, name, threads):.0f}"]
@@ -177,6 +187,7 @@ SECTIONS = {
         variants,
         prediction,
         depths,
+        model_files,
         memory,
         scaling,
         histogram,

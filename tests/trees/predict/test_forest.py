@@ -89,7 +89,7 @@ def test_deep_trees_descend_their_tails_to_the_leaves_of_plain_python(seed):
     rng = np.random.default_rng(seed)
     width = 3 if seed % 3 == 2 else 1
     trees = [random_tree(rng, n, width, shuffle=seed % 2) for n in (257, 5, 2000, 1, 600)]
-    trees.append(random_tree(rng, 270, width, chain=True))
+    trees.append(random_tree(rng, 270 + 20 * seed, width, chain=True))
     for tree in trees[::2]:  # numeric splits alone, which have their own loop
         tree.nodes["set_size"] *= seed < 3
     forest = Forest(trees, [0] * len(trees), width, N_FEATURES)
@@ -109,7 +109,7 @@ def test_a_large_forest_goes_by_parts_and_groups_of_trees(monkeypatch):
     trees = [random_tree(rng, 300) for _ in range(7)] * 40
     for tree in trees:
         tree.nodes["set_size"] = np.minimum(tree.nodes["set_size"], 2)
-    trees[150] = random_tree(rng, 600, chain=True)  # too tall for a plan
+    trees[150] = random_tree(rng, 3000, chain=True)  # so tall that its part is traversed
     forest, x = Forest(trees, np.arange(280) % 2, 2, N_FEATURES), random_rows(rng, 15_000)
     for begin, end, threads in (0, 280, 1), (5, 270, 2), (100, 101, 1), (9, 9, 1):
         expected = by_traversal(forest, x, begin, end)

@@ -16,6 +16,7 @@ from gradwood.trees.predict.shap import TreeShap
 from gradwood.trees.predict.simd import add_margins_simd
 from gradwood.trees.predict.simd_plan import SimdPlan, plan_simd
 from gradwood.trees.predict.traverse import NO_LEAVES, Destination, FlatTrees, add_tree, tree_leaves
+from gradwood.trees.topology import starts_of
 from gradwood.trees.tree import LEAF, NODE, Tree
 
 __all__ = ["Forest", "add_tree", "compile_kernels", "tree_leaves"]
@@ -27,7 +28,8 @@ _WORK_PER_NODE, _WORK_BEFORE_PLANNING = 10, 4_000_000
 #: Sparse rows are made dense, this many cells at a time, if there are trees enough to repay it.
 _DENSE_CELLS, _COLUMNS_PER_TREE = 2**20, 40
 #: Planning takes about 150 bytes a node, and half that for a category, so it goes by parts.
-_PART_NODES = 400_000
+#: Each part ranks the features again, so a wide forest has larger ones.
+_PART_NODES, _PART_NODES_PER_FEATURE = 400_000, 1_500
 
 
 class _Part(NamedTuple):
@@ -130,14 +132,16 @@ class Forest:
     @cached_property
     def _parts(self) -> list[_Part]:
         flat, roots = self._flat, self._flat.heads[:, 0]
-        sizes = np.add.reduceat(1 + flat.nodes["set_size"] // 2, roots, dtype=np.int64)
-        firsts = np.unique((np.cumsum(sizes) - sizes) // _PART_NODES, return_index=True)[1]
-        return [
-            _Part(
-                first, last, plan_simd(flat._replace(heads=flat.heads[first:last]), self.n_outputs)
-            )
-            for first, last in pairwise([*firsts.tolist(), self.n_trees])
-        ]
+        sizes = 1 + flat.values.shape[1] // 16 + flat.nodes["set_size"] // 2
+        sizes = np.add.reduceat(sizes, roots, dtype=np.int64)
+        limit = max(_PART_NODES, _PART_NODES_PER_FEATURE * self.n_features)
+        firsts = np.unique(starts_of(sizes) // limit, return_index=True)[1]
+        parts = []
+        for first, last in pairwise([*firsts.tolist(), self.n_trees]):
+            plan = plan_simd(flat._replace(heads=flat.heads[first:last]), self.n_outputs)
+            is_useful = plan and plan.beats_traversal(0, last - first)
+            parts.append(_Part(first, last, plan if is_useful else None))
+        return parts
 
     @cached_property
     def _shap(self) -> TreeShap:

@@ -9,7 +9,7 @@ from gradwood.runtime.arrays import Array, U, aligned_zeros
 from gradwood.runtime.kernels.intrinsics import stack_array
 from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.kernels.vectors import count, full, gather, load, look_up, store, where
-from gradwood.runtime.threads import run_blocks
+from gradwood.runtime.threads import run_blocks, stop_if_abandoned
 from gradwood.trees.predict.rankings import BLOCK, FIRST_RANKING, HIGHEST, LOWEST
 from gradwood.trees.predict.simd_plan import (
     ADD,
@@ -35,7 +35,7 @@ _BYTES, _FLOATS = 64, 8
 #: In cycles for each row, times blocks: what is worth waking a thread for, and what one call may
 #: do before it returns to Python, which handles Ctrl-C.
 _SMALLEST_JOB, _LARGEST_JOB = 500, 20_000
-#: How many blocks go through one group of trees while it is in the cache, and their ranks' size.
+#: How many blocks go through one group of trees while it is in the cache, and their scratch space.
 _MAX_TABLES, _TABLE_BYTES = 24, 2**22
 
 
@@ -55,22 +55,25 @@ def add_margins_simd(
     ranking = cells, n_columns, *plan.rankings
 
     def job(start: int, stop: int) -> None:
-        # Later groups of trees reuse each block's ranks. One group needs only one block's.
+        # Later groups of trees reuse each block's ranks and totals. One group needs one block's.
         n_tables = -(-(stop - start) // BLOCK) if is_grouped else 1
         tables = aligned_zeros((n_tables, table_size), np.int8)  # no vector straddles cache lines
         tables[:, :BLOCK] = -1
-        totals = aligned_zeros((plan.n_outputs * BLOCK,), np.float32)
+        totals = aligned_zeros((n_tables, plan.n_outputs * BLOCK), np.float32)
         # With the nodes on the kernel's stack, LLVM would use gathers, which are slower.
         scratch = tables, totals, np.zeros(BLOCK, np.uint32)
         for first in range(begin, end, plan.group_size):
             last = min(first + plan.group_size, end)
             steps = plan.steps[plan.tree_steps[first] : plan.tree_steps[last]]
             program = steps, steps.view(np.int8), plan.values, plan.entries
-            _run_steps(ranking, first > begin, program, plan.tails, scratch, out, start, stop)
+            ends = first == begin, last == end
+            stop_if_abandoned()
+            _run_steps(ranking, ends, program, plan.tails, scratch, out, start, stop)
 
     cost = int(plan.cost(begin, end)) + 1
     share = max(-(-n_rows // (BLOCK * threads)), _SMALLEST_JOB // cost)
-    largest = min(_MAX_TABLES, _TABLE_BYTES // table_size) if is_grouped else _LARGEST_JOB // cost
+    block_bytes = table_size + 4 * plan.n_outputs * BLOCK
+    largest = min(_MAX_TABLES, _TABLE_BYTES // block_bytes) if is_grouped else _LARGEST_JOB // cost
     run_blocks(job, n_rows, BLOCK * max(min(share, largest), 1), threads)
 
 
@@ -128,7 +131,7 @@ def _run_subtree(table: Array, step: Array, span: int) -> None:
 @kernel
 def _run_steps(
     ranking: tuple[Any, ...],
-    is_ranked: bool,
+    ends: tuple[bool, bool],
     program: tuple[Array, ...],
     tails: Tails,
     scratch: tuple[Array, Array, Array],
@@ -138,21 +141,23 @@ def _run_steps(
 ) -> None:
     """Add the steps' trees to the margins of rows [start, stop), a block at a time.
 
-    `scratch` is the tables, (1 or blocks, lines * BLOCK) int8, each led by -1s; the totals,
-    (outputs * BLOCK,) float32; and each row's node in a tail, (BLOCK,) uint32. Lanes past the last
+    `ends` says whether the trees are the first group, and the last. `scratch` is the tables,
+    (1 or blocks, lines * BLOCK) int8, each led by a line of -1; the totals, (likewise,
+    outputs * BLOCK) float32; and each row's node in a tail, (BLOCK,) uint32. Lanes past the last
     row hold stale ranks, which still lead to some leaf.
     """
     margins, margin_row_step, margin_output_step = out
     steps, step_bytes, leaf_values, entries = program
-    tables, totals, at = scratch
+    (is_first, is_last), (tables, all_totals, at) = ends, scratch
     powers = stack_array(16, np.int8)
     for bit in range(16):
         powers[bit] = 1 << (bit & 7)
     for first in range(start, stop, BLOCK):
-        n_rows, table = min(BLOCK, stop - first), tables[(first - start) // BLOCK % len(tables)]
-        if not is_ranked:
+        n_rows, block = min(BLOCK, stop - first), (first - start) // BLOCK % len(tables)
+        table, totals = tables[block], all_totals[block]
+        if is_first:
             _rank_rows(ranking, table, first, n_rows)
-        for output in range(len(totals) // BLOCK):
+        for output in range(is_first * len(totals) // BLOCK):
             for row in range(n_rows):
                 cell = (first + row) * margin_row_step + output * margin_output_step
                 totals[U(output * BLOCK + row)] = margins[U(cell)]
@@ -192,7 +197,7 @@ def _run_steps(
                 for row in range(n_rows):
                     totals[U(line + row)] += leaf_values[U(offset + at[U(row)])]
 
-        for output in range(len(totals) // BLOCK):
+        for output in range(is_last * len(totals) // BLOCK):
             for row in range(n_rows):
                 cell = (first + row) * margin_row_step + output * margin_output_step
                 margins[U(cell)] = totals[U(output * BLOCK + row)]

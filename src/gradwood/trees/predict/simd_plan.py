@@ -90,8 +90,7 @@ def plan_simd(trees: FlatTrees, n_outputs: int) -> SimdPlan | None:
     rankings, tests = rank_splits(trees.nodes.take(order), trees.categories)
     n_matches = np.bincount(tests.match_nodes, minlength=len(left))
     heights = passes_below(left, n_matches)
-    if (cut := choose_cut(tree, heights, n_matches)) is None:
-        return None
+    cut = choose_cut(tree, heights, n_matches, starts[:-1])
 
     passes = cut.passes[tree]
     top_splits = np.flatnonzero(heights > passes)

@@ -52,8 +52,8 @@ def passes_below(left: Array, n_matches: Array) -> Array:
     return heights
 
 
-def choose_cut(tree: Array, heights: Array, n_matches: Array) -> Cut | None:
-    """Return the cheapest cut of each tree, or None if some top would need too many leaves."""
+def choose_cut(tree: Array, heights: Array, n_matches: Array, roots: Array) -> Cut:
+    """Return the cheapest cut of each tree. If every top has too many leaves, all is tail."""
     n_trees, passes = tree[-1] + 1, np.arange(_MAX_PASSES + 1)
     cells = tree * (_MAX_PASSES + 2) + np.minimum(heights, _MAX_PASSES + 1)
 
@@ -67,7 +67,12 @@ def choose_cut(tree: Array, heights: Array, n_matches: Array) -> Cut | None:
     costs += passes * np.where(has_sets, _SET_PASS_COST, _PASS_COST)
     costs[splits >= MAX_LEAVES] = np.inf
     best = np.arange(n_trees), costs.argmin(axis=1)
-    return Cut(best[1], has_sets[best], costs[best]) if np.isfinite(costs[best]).all() else None
+    fits = np.isfinite(costs[best])
+    return Cut(
+        np.where(fits, best[1], heights[roots]),
+        has_sets[best] | ~fits,
+        np.where(fits, costs[best], heights[roots] * _SET_PASS_COST),
+    )
 
 
 def make_tails(left: Array, tests: SplitTests) -> tuple[Tails, Array]:
