@@ -1,11 +1,13 @@
 """Trees stored by column, against the same trees as one object each."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 from trees.random_trees import N_FEATURES, random_tree
 
+from gradwood.boost.formats.io import write_model
 from gradwood.boost.formats.table import decode_model, encode_model
 from gradwood.boost.formats.xgboost import json_text, ubjson
 from gradwood.boost.formats.xgboost.records import Records
@@ -92,3 +94,24 @@ def test_an_odd_entry_has_the_same_outcome(value):
             content = json.dumps(document).encode()
             assert outcome(content) == outcome_one_by_one(content)
             holder[key] = original
+
+
+def test_an_array_inside_a_list_is_damage_but_an_empty_one_may_have_any_type():
+    model = model_of(1)
+    document = ubjson.loads(encode_model(model))
+    body = document["learner"]["gradient_booster"]["model"]
+    body["trees"][0]["categories_nodes"] = np.zeros(0, np.float32)
+    assert outcome(ubjson.dumps(document)) == outcome(encode_model(model))
+    body["tree_info"] = [np.arange(2, dtype=np.int32)]
+    assert "'tree_info'" in outcome(ubjson.dumps(document))
+
+
+@pytest.mark.parametrize("format", ["json", "ubj"])
+def test_a_refused_save_writes_nothing_to_a_pipe(format):
+    model = model_of(1)
+    model.attributes["note"] = "\udc80"
+    reader, writer = os.pipe()
+    with open(reader, "rb") as received:
+        with open(writer, "wb"), pytest.raises(GradwoodError):
+            write_model(model, f"/dev/fd/{writer}", format)
+        assert received.read() == b""

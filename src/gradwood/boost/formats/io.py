@@ -25,8 +25,10 @@ def write_model(model: BoostedModel, target: ModelTarget, format: str | None) ->
                 UserWarning,
                 stacklevel=3,
             )
+        pieces: list[bytes] = []  # all before any is written, as a pipe can't take them back
+        emit_model(model, format or "ubj", pieces.append)
         with atomic_writer(path) as stream:
-            emit_model(model, format or "ubj", stream.write)
+            stream.writelines(pieces)
     elif isinstance(target, io.TextIOBase):
         if format in FORMATS and not FORMATS[format].is_text:
             raise GradwoodError(

@@ -17,7 +17,7 @@ def packed(lists: list[list[Any]], code: str) -> Array | None:
     try:
         # Unlike NumPy, `struct` refuses strings and nested lists before it allocates.
         chunks = [struct.pack(f"{len(each)}{code}", *each) for each in lists]
-    except (struct.error, OverflowError):
+    except (struct.error, OverflowError, TypeError):  # the last for an array in the list
         return None
     return np.frombuffer(b"".join(chunks), code)
 
@@ -89,6 +89,8 @@ class Fields:
         value = self._get(key, default)
         if isinstance(value, list):
             value = packed([value], code)
+        elif isinstance(value, np.ndarray) and not value.size:  # of whatever type
+            value = np.empty(0, code)
         if not isinstance(value, np.ndarray) or (code == "q" and value.dtype.kind == "f"):
             raise self.error(key, f"is not a list of {'integers' if code == 'q' else 'numbers'}")
         if size is not None and len(value) != size:
