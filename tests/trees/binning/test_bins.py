@@ -30,6 +30,16 @@ def test_bins_match_searchsorted(order, sample_rows, monkeypatch):
     np.testing.assert_array_equal(cuts.edges, cut(np.ascontiguousarray(x)).edges)
 
 
+@pytest.mark.parametrize("levels", [1, 2, 15, 16, 17, 18, 240, 241, 255, 256, 700])
+def test_dense_rows_get_the_bins_of_searchsorted_for_any_number_of_edges(levels):
+    cuts = cut(np.arange(levels, dtype=np.float32)[:, None], max_bin=1024)
+    column = np.float32([-3e38, *np.arange(-1, levels + 1, 0.5), 3e38, np.nan])
+    cells = BinnedMatrix(column[:, None], cuts).columns
+    expected = np.searchsorted(cuts.thresholds(0)[:-1], column[:-1], side="right") + 1
+    found = cells.by_column[0] if levels < 256 else cells.entries
+    np.testing.assert_array_equal(found, [*expected, 0])
+
+
 @pytest.mark.parametrize("max_bin", [256, 1024])
 def test_sparse_rows_get_the_bins_of_searchsorted(max_bin):
     rng = np.random.default_rng(3)

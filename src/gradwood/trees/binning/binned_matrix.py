@@ -13,8 +13,9 @@ from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.kernels.intrinsics import last_not_above
+from gradwood.runtime.kernels.intrinsics import choose, last_not_above, stack_array
 from gradwood.runtime.kernels.jit import inline, kernel, record_dtype
+from gradwood.runtime.kernels.vectors import count, load
 from gradwood.runtime.threads import run_blocks
 from gradwood.runtime.workers import Workers, current
 from gradwood.trees.binning.bundles import Bundles, find_bundles
@@ -116,8 +117,7 @@ def _bin_block(x: Matrix, out: BinColumns, threads: int) -> None:
         if isinstance(x, SparseRows):
             bin_sparse_rows(cells_of(x)[:3], out, start, stop)
         else:
-            buffers = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.uint32)
-            _bin_dense(flat_cells(x), out, start, stop, *buffers)
+            _bin_dense(flat_cells(x), out, start, stop)
 
     n_cells = len(x.values) if isinstance(x, SparseRows) else x.size
     _over_rows(find_bins, x.shape[0], n_cells // max(x.shape[0], 1), threads)
@@ -160,37 +160,52 @@ def _over_rows(job: Callable[[int, int], None], n_rows: int, row_cost: int, thre
 
 
 @kernel
-def _bin_dense(
-    x: tuple[Array, int, int], out: BinColumns, start: int, stop: int, values: Array, bins: Array
-) -> None:
-    """Bin rows [start, stop) of `flat_cells`. `values` and `bins` (_BATCH,) are scratch.
-
-    A batch of rows searches the edges in step, which leaves no branch to mispredict.
-    """
-    (cells, row_step, column_step), (features, all_edges, by_column, row_starts, entries) = x, out
+def _bin_dense(x: tuple[Array, int, int], out: BinColumns, start: int, stop: int) -> None:
+    """Bin rows [start, stop) of `flat_cells`."""
+    (cells, row_step, column_step), bins = x, stack_array(_BATCH, np.uint32)
     for first in range(start, stop, _BATCH):
-        size = U(_BATCH if first + _BATCH < stop else stop - first)
-        for j in range(len(features)):
-            feature = features[j]
-            edges, at = all_edges[feature.start :], U(first * row_step + j * column_step)
-            for i in range(size):
-                values[i], bins[i] = cells[at + i * U(row_step)], 0
-            candidates = feature.size - 1
-            while candidates > 1:
-                half = np.uint32(candidates // 2)
-                candidates -= half
-                for i in range(size):
-                    bins[i] += half * np.uint32(edges[bins[i] + half] <= values[i])
-            for i in range(size):
-                bins[i] = bins[i] + candidates if values[i] == values[i] else 0
+        size = _BATCH if first + _BATCH < stop else stop - first
+        for j in range(len(out.features)):
+            feature, values = out.features[j], cells[first * row_step + j * column_step :]
+            edges = out.edges[feature.start : feature.start + feature.size]
             if feature.in_csr:
+                _search_many_edges(edges, values, U(row_step), bins[:size])
                 for i in range(size):
-                    entry = row_starts[U(first) + i] + feature.position
-                    entries[U(entry)] = feature.start + bins[i]
+                    entry = out.row_starts[U(first + i)] + feature.position
+                    out.entries[U(entry)] = feature.start + bins[i]
             else:
-                column = by_column[feature.position]
-                for i in range(size):
-                    column[U(first) + i] = bins[i]
+                column = out.by_column[feature.position, first : first + size]
+                _search_few_edges(edges, values, U(row_step), column)
+
+
+@inline
+def _search_few_edges(edges: Array, values: Array, step: int, bins: Array) -> None:
+    """Bin values[::step] by SIMD comparison with every 16th edge, then with the 16 in its range."""
+    fine, coarse = stack_array(BYTE_BINS, np.float32), stack_array(16, np.float32)
+    fine[:] = np.nan  # which no value reaches
+    for b in range(len(edges) - 2):
+        fine[b] = edges[b + 1]
+    for b in range(16):
+        coarse[b] = fine[16 * b + 15]
+    for i in range(U(len(bins))):
+        value = values[i * step]
+        below = 16 * count(load(coarse, 0, 16) <= value)
+        below += count(load(fine, below, 16) <= value)
+        bins[i] = below + ((value == value) & (len(edges) > 1))
+
+
+@inline
+def _search_many_edges(edges: Array, values: Array, step: int, bins: Array) -> None:
+    """Bin values[::step] by binary searches that run in step, with no branch to mispredict."""
+    bins[:], candidates = 0, len(edges) - 1
+    while candidates > 1:
+        half = candidates // 2
+        candidates -= half
+        for i in range(U(len(bins))):
+            above = np.uint32(bins[i] + half)
+            bins[i] = choose(edges[above] <= values[i * step], above, bins[i])
+    for i in range(U(len(bins))):
+        bins[i] = bins[i] + candidates if values[i * step] == values[i * step] else 0
 
 
 @kernel
@@ -219,11 +234,11 @@ def store_bin(out: BinColumns, feature: FeatureBins, row: int, entry: int, value
 def csr_bin(cells: BinColumns | BinnedCells, start: int, size: int, position: int, row: int) -> int:
     """Return a row's bin of the CSR feature with these FeatureBins' fields."""
     at = cells.row_starts[U(row)]
-    count = cells.row_starts[U(row + 1)] - at
-    if count == len(cells.features) - len(cells.by_column):  # the row has every entry
-        at, count = at + position, 1
-    at = last_not_above(cells.entries, at, count, start + size - 1)
-    number = S(cells.entries[U(at)]) - start if count else 0
+    stored = cells.row_starts[U(row + 1)] - at
+    if stored == len(cells.features) - len(cells.by_column):  # the row has every entry
+        at, stored = at + position, 1
+    at = last_not_above(cells.entries, at, stored, start + size - 1)
+    number = S(cells.entries[U(at)]) - start if stored else 0
     return number if (number >= 0) & (number < size) else 0
 
 
