@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
-from gradwood.runtime.kernels.intrinsics import bits_of, flat, random_bits, to_float
+from gradwood.runtime.kernels.intrinsics import bits_of, choose, flat, random_bits, to_float
 from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.top_k import list_in_order, select_lowest, sort_key
 from gradwood.trees.binning.binned_matrix import FeatureBins
@@ -151,22 +151,32 @@ def _finish_histograms(batch: NodeBatch, states: Array, index: int, feature: Fea
 def _threshold_candidates(
     histograms: Array, feature: FeatureBins, left_sums: Array, order: Array
 ) -> int:
-    """List a cut after each occupied bin, with missing values on the right.
+    """List a cut after each bin, with missing values on the right. The bins go in `order`.
 
-    Return the number of those bins, which go in `order`.
+    Return their number. A cut after an empty bin repeats the one before, and so never wins.
+    Leaving such cuts out pays only where missing values would double the list.
     """
-    occupied = U(0)
-    for k in range(len(left_sums)):
-        histogram = flat(histograms[k])[2 * feature.start :]
-        left_g, left_h = left_sums[k, 0], left_sums[k, 1]
+    any_missing = (histograms[0, feature.start, 0] | histograms[0, feature.start, 1]) != 0
+    if len(left_sums) == 1 and (any_missing or feature.in_csr):
+        histogram = flat(histograms[0])[2 * feature.start :]
+        left_g, left_h = left_sums[0, 0], left_sums[0, 1]
         occupied, g, h = U(0), 0, 0
         for b in range(U(1), U(feature.size)):
             bin_g, bin_h = histogram[U(2) * b], histogram[U(2) * b + U(1)]
             g, h = g + bin_g, h + bin_h
             left_g[occupied], left_h[occupied], order[occupied] = g, h, b
-            # A bin that is empty for one output may not be so for all.
-            occupied += U(len(left_sums) > 1 or (bin_g | bin_h) != 0)
-    return S(occupied)
+            occupied += U((bin_g | bin_h) != 0)
+        return S(occupied)
+    count = feature.size - 1
+    for k in range(len(left_sums)):
+        histogram = flat(histograms[k])[2 * feature.start + 2 :]
+        left_g, left_h, g, h = left_sums[k, 0], left_sums[k, 1], 0, 0
+        for i in range(U(count)):
+            g, h = g + histogram[U(2) * i], h + histogram[U(2) * i + U(1)]
+            left_g[i], left_h[i] = g, h
+    for i in range(U(count)):
+        order[i] = i + U(1)
+    return count
 
 
 @inline
@@ -305,13 +315,24 @@ def _best_candidate(
         minimum = -np.inf if len(left_sums) > 1 else minimum if minimum > 1 else 1.0
         unit = h_scale / (g_scale * g_scale) * _SLACK
         left_g, left_h = left_sums[k, 0], left_sums[k, 1]
+        if len(left_sums) == 1 and alpha == 0:
+            # Most features have no candidate that could win, and showing that needs no division.
+            needed, hopeful = to_beat / unit, 0
+            for i in range(U(count)):
+                gl, hl = to_float(left_g[i]), to_float(left_h[i])
+                gr, hr = g_all - gl, h_all - hl
+                dl, dr = hl + ridge, hr + ridge
+                beats = gl * gl * dr + gr * gr * dl >= dl * dr * needed
+                hopeful += beats & ((hl if hl < hr else hr) >= minimum)
+            if not hopeful:
+                return NONE, to_beat
         for i in range(U(count)):
             gl, hl = to_float(left_g[i]), to_float(left_h[i])
             hr = h_all - hl
             tl, tr = _at_least(abs(gl) - alpha, 0.0), _at_least(abs(g_all - gl) - alpha, 0.0)
             dl, dr = _at_least(hl + ridge, _TINY), _at_least(hr + ridge, _TINY)
             bound = (tl * tl * dr + tr * tr * dl) / (dl * dr) * unit
-            bound = bound if (hl >= minimum) & (hr >= minimum) else 0.0
+            bound = choose((hl >= minimum) & (hr >= minimum), bound, 0.0)
             bounds[i] = bound = bound + bounds[i] if k else bound
             top = bits_of(bound) if bits_of(bound) > top else top
     if top <= bits_of(to_beat) and to_beat >= 0:
@@ -323,11 +344,20 @@ def _best_candidate(
     floor = _score(left_sums, favourite, node, sign) if favourite < count else to_beat
     floor, winner = _at_least(floor, to_beat), NONE
     for i in range(count):
-        if bounds[i] >= floor:
+        if bounds[i] >= floor and not _repeats(left_sums, i):
             score = _score(left_sums, i, node, sign)
             if score > to_beat:
                 winner, to_beat, floor = i, score, _at_least(floor, score)
     return winner, to_beat
+
+
+@inline
+def _repeats(left_sums: Array, i: int) -> bool:
+    same = i > 0
+    for k in range(len(left_sums) if i else 0):
+        for part in range(2):
+            same &= left_sums[k, part, i] == left_sums[k, part, i - 1]
+    return same
 
 
 @inline
