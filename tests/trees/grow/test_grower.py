@@ -226,6 +226,37 @@ def test_row_sampling_keeps_the_share_or_its_weight(by_gradient):
     np.testing.assert_allclose(covers, 10_000 if by_gradient else 3000, rtol=0.07)
 
 
+@pytest.mark.parametrize("rows", [63, 64, 65, 7680, 16_001])
+@pytest.mark.parametrize("subsample", [0.3, 1.0])
+@pytest.mark.parametrize("leaves", [1, 20, 256, 257])
+@pytest.mark.parametrize("width", [1, 2])
+def test_every_row_gets_its_leaf_by_scanning_or_partition(rows, subsample, leaves, width):
+    x, gradients = make_table(rows, rows, levels=255, missing=0.1, width=width)
+    settings = GrowthSettings(
+        max_depth=0, max_leaves=leaves, min_child_weight=0, subsample=subsample
+    )
+    tree, margin = grow(x, gradients, settings)
+    assert rows < 100 or len(tree.nodes) == 2 * leaves - 1
+    np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)
+
+
+def test_cuts_after_empty_bins_never_win():
+    """CSR features list only their occupied bins, and bytes with no missing values all."""
+    x, gradients = make_table(0, 2000, levels=200)
+    settings = GrowthSettings(max_depth=9, min_child_weight=0)
+    binned = BinnedMatrix(x, find_cuts(x, 256, np.zeros(5, bool)))
+    # Rows with no values and no gradients make every feature sparse, and change no sum.
+    padded = np.concatenate([x, np.full((14_000, 5), np.nan, np.float32)])
+    gradients = np.round(gradients * 16) / 16  # exact at any scale
+    trees = []
+    for matrix in binned, BinnedMatrix(as_sparse(padded), binned.cuts):
+        grower = Grower(matrix, 1)
+        grower.gradients[:, :2000] = gradients
+        trees += grower.grow_round(settings, [[key_for(0)]], False)
+    assert matrix.cells.features["in_csr"].all() and len(trees[0].nodes) > 50
+    assert as_bytes(trees[0]) == as_bytes(trees[1])
+
+
 def used_features(tree):
     return set(tree.nodes["feature"][tree.nodes["left"] >= 0].tolist())
 

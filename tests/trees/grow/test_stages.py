@@ -185,13 +185,20 @@ def test_a_partition_is_stable_and_children_make_up_their_parent(layout, tasks, 
     rows = {(0, sampled): growth.rows_of(0, sampled) for sampled in (True, False)}
     assert all((np.diff(np.int64(part)) > 0).all() for part in rows.values())
     np.testing.assert_array_equal(np.sort(np.concatenate([*rows.values()])), np.arange(len(x)))
-    for _ in growth.after_each(schedule.PARTITION):
-        for left in range(growth.state["first_new"], growth.state["n_nodes"], 2):
+
+    def check_children(first, sampled):
+        for left in range(first, growth.state["n_nodes"], 2):
             parent = nodes.states["parent"][left]
-            for sampled in (True, False) if nodes.states["partitioned"][parent] else ():
+            if nodes.states["partitioned"][parent]:
                 before, feature = rows[parent, sampled], nodes.tree["feature"][parent]
                 is_left = goes_left(growth.bins[before, feature], nodes.splits, parent)
                 for child, expected in (left, before[is_left]), (left + 1, before[~is_left]):
-                    np.testing.assert_array_equal(growth.rows_of(child, sampled), expected)
-                    rows[child, sampled] = expected
+                    rows[child, sampled], found = expected, growth.rows_of(child, sampled)
+                    regrouped = nodes.states["partitioned"][child]  # by its own children, since
+                    np.testing.assert_array_equal(np.sort(found) if regrouped else found, expected)
+
+    for _ in growth.after_each(schedule.PARTITION):
+        check_children(growth.state["first_new"], sampled=True)
+    assert growth.state["n_codes"]  # with a set of categories, left-out rows are partitioned too
+    check_children(1, sampled=False)
     assert len(rows) >= 2 * 11

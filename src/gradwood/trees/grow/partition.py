@@ -2,16 +2,23 @@
 
 from typing import NamedTuple
 
+from numpy import float32, uint8
+
 from gradwood.runtime.arrays import Array, S, U
-from gradwood.runtime.kernels.intrinsics import flat, prefetch, random_bits
-from gradwood.runtime.kernels.jit import subroutine
+from gradwood.runtime.kernels.intrinsics import flat, prefetch, random_bits, stack_array
+from gradwood.runtime.kernels.jit import inline, subroutine
+from gradwood.runtime.kernels.vectors import load, store, where
 from gradwood.trees.binning.binned_matrix import BinnedCells, csr_bin
 from gradwood.trees.grow.quantize import scan_exponents
-from gradwood.trees.grow.state import GrowthState, Nodes, RowPartition, Splits
+from gradwood.trees.grow.state import BLOCK_ROWS, GrowthState, Nodes, RowPartition, Splits
 from gradwood.trees.tree import LEAF
 
 _SCATTERED = 8  # rows this far apart outrun the processor's own prefetching
 _AHEAD = 48
+_LANES = 64
+_SCANNED_NODES = 200  # beyond this, rows that are already partitioned get their leaves sooner
+_BYTE_LEAVES = 256
+_BYTE_NODES = 2 * _BYTE_LEAVES - 1
 
 
 class _Router(NamedTuple):
@@ -56,10 +63,12 @@ def partition_segment(
 ) -> None:
     """Hand the rows of the nodes that were just split to their children.
 
+    Rows that the sample left out wait until the tree is finished, and then go all the way down.
+
     Invariant: the children's spans make up the parent's, and rows ascend within each.
     """
     spans = rows.spans[segment]
-    for left in range(state.first_new, state.n_nodes, 2):
+    for left in range(1 if segment % 2 else state.first_new, state.n_nodes, 2):
         node = nodes.states[left].parent
         if nodes.states[node].partitioned:
             begin, end = S(spans[node, 0]), S(spans[node, 1])
@@ -74,13 +83,81 @@ def partition_segment(
 @subroutine
 def add_leaves(
     state: GrowthState,
+    subsample: float,
+    cells: BinnedCells,
+    rows: RowPartition,
+    nodes: Nodes,
+    shard: int,
+    flags: Array,
+    spare: Array,
+) -> None:
+    """Add the finished tree to a shard's margins."""
+    begin, end = rows.shards[shard], rows.shards[shard + 1]
+    if end - begin >= _LANES and _suits_scanning(state, subsample, cells, nodes):
+        n_blocks = (end - begin) // BLOCK_ROWS + 1
+        for block in range(n_blocks):
+            first = begin + (end - begin) * block // n_blocks
+            size = begin + (end - begin) * (block + 1) // n_blocks - first
+            _add_by_scanning(state, cells, rows.margin, nodes, first, flags[1, :size])
+    else:
+        partition_segment(state, cells, rows, nodes, 2 * shard + 1, flags, spare)
+        for segment in range(2 * shard, 2 * shard + 2):
+            _add_by_partition(state, cells, rows, nodes, segment, flags)
+
+
+@inline
+def _suits_scanning(state: GrowthState, subsample: float, cells: BinnedCells, nodes: Nodes) -> bool:
+    """Scanning costs by the node, and saves most where rows were left out of the partition."""
+    if state.n_nodes > _BYTE_NODES or state.n_nodes > _SCANNED_NODES * (4 - 3 * subsample):
+        return False
+    for left in range(1, state.n_nodes, 2):
+        split = nodes.splits.records[nodes.states[left].parent]
+        if split.set_size or cells.features[split.feature].in_csr:
+            return False
+    return True
+
+
+@subroutine
+def _add_by_scanning(
+    state: GrowthState, cells: BinnedCells, margins: Array, nodes: Nodes, first: int, leaves: Array
+) -> None:
+    """Replay each split on a whole block of rows from `first`, with SIMD and no partition.
+
+    `leaves` (at least _LANES,) uint8 is scratch for the number of each row's leaf so far. A left
+    child keeps its parent's number, so only the rows that go right change.
+    """
+    numbers, values = stack_array(_BYTE_NODES, uint8), stack_array(_BYTE_LEAVES, float32)
+    numbers[0], leaves[:] = 0, 0
+    for left in range(1, state.n_nodes, 2):
+        node = nodes.states[left].parent
+        split, old, new = nodes.splits.records[node], numbers[node], uint8(left // 2 + 1)
+        numbers[left], numbers[left + 1] = old, new
+        column = cells.by_column[cells.features[split.feature].position, first:]
+        shift = uint8(not split.default_left)  # wraps the missing values' bin round to the top
+        top = uint8(split.bin - shift)
+        for start in range(0, len(leaves), _LANES):  # the last step may overlap, which is harmless
+            at = start if start + _LANES < len(leaves) else len(leaves) - _LANES
+            prefetch(column, U(at + BLOCK_ROWS))
+            here, right = load(leaves, at, _LANES), load(column, at, _LANES) - shift > top
+            store(leaves, at, where((here == old) & right, new, here))
+    for k in range(nodes.values.shape[1]):
+        for node in range(state.n_nodes):  # a leaf is the last node to have its number
+            values[numbers[node]] = nodes.values[node, k]
+        margin = margins[state.output + k, first:]
+        for i in range(len(leaves)):
+            margin[i] += values[leaves[i]]
+
+
+@subroutine
+def _add_by_partition(
+    state: GrowthState,
     cells: BinnedCells,
     rows: RowPartition,
     nodes: Nodes,
     segment: int,
     flags: Array,
 ) -> None:
-    """Add the finished tree to the margins.
+    """Add each leaf's value to the rows that it was handed.
 
     A split whose children could only be leaves was never partitioned: its rows just take one of
     two values.

@@ -40,13 +40,13 @@ def run_phases(w: Workspace, shared: Array, thread: int) -> int:
                 flags, spare = w.flags[task], w.row_buffers.rows[task]
                 n_shards, subsample = len(w.rows.exponents), w.criteria.params[0].subsample
                 first, last = n_shards * task // state.tasks, n_shards * (task + 1) // state.tasks
-                for segment in range(2 * first, 2 * last):
-                    if state.phase == schedule.PARTITION:
-                        partition_segment(state, w.cells, w.rows, w.nodes, segment, flags, spare)
-                    elif state.phase != schedule.INIT_ROOT:
-                        add_leaves(state, w.cells, w.rows, w.nodes, segment, flags)
-                    elif segment % 2 == 0:
-                        start_shard(state, subsample, w.rows, segment // 2, flags, spare)
+                for shard in range(first, last):
+                    if state.phase == schedule.INIT_ROOT:
+                        start_shard(state, subsample, w.rows, shard, flags, spare)
+                    elif state.phase == schedule.PARTITION:
+                        partition_segment(state, w.cells, w.rows, w.nodes, 2 * shard, flags, spare)
+                    else:
+                        add_leaves(state, subsample, w.cells, w.rows, w.nodes, shard, flags, spare)
             team.finish_task(shared)
             task = team.claim_task(shared, thread, phase_id)
         if thread == 0:
