@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -53,6 +53,14 @@ def xgboost(job):
     return with_xgboost_names(xgboost, job)
 
 
+def hessboost(job):
+    import hessboost
+
+    data = hessboost.DMatrix(job.x, job.y, copy=False)
+    booster = hessboost.train({**job.params, "nthread": job.threads}, data, job.rounds)
+    return lambda: booster.predict(job.x_test, output_margin=True)
+
+
 def lightgbm(job, quantized=False):
     import lightgbm
 
@@ -61,6 +69,8 @@ def lightgbm(job, quantized=False):
         "learning_rate": job.params["eta"],
         "max_depth": job.params["max_depth"],
         "num_leaves": job.leaves,
+        "bagging_fraction": job.params.get("subsample", 1),
+        "bagging_freq": int("subsample" in job.params),
         "use_quantized_grad": quantized,
         "num_threads": job.threads,
         "verbose": -1,
@@ -102,6 +112,7 @@ def scikit_learn(job):
 LIBRARIES = {
     "gradwood": gradwood,
     "XGBoost": xgboost,
+    "hessboost": hessboost,
     "LightGBM": lightgbm,
     "LightGBM quantized": partial(lightgbm, quantized=True),
     "CatBoost": catboost,
@@ -127,3 +138,15 @@ def race(job, names=("gradwood", "XGBoost"), budget=20.0, least_turns=1):
             if name not in losses:
                 losses[name] = job.loss(predict())
     return {name: (median(seconds[name]), losses[name]) for name in names}
+
+
+def fastest_peers(named_jobs, budget=20.0):
+    """Yield a header, then a row for each job: seconds (test loss), and gradwood's lead."""
+    names = ("gradwood", "hessboost", "LightGBM quantized", "XGBoost")
+    yield ["Seconds (test loss)", *names, "Over XGBoost", "Over the fastest"]
+    for label, job in named_jobs:
+        race(replace(job, rounds=1), names, budget=1e-9)  # imports and compiles
+        result = race(job, names, budget, least_turns=3)
+        ours, *peers = (seconds for seconds, _ in result.values())
+        cells = (f"{seconds:.3g} ({loss:.4f})" for seconds, loss in result.values())
+        yield [label, *cells, f"{peers[-1] / ours:.1f}×", f"**{min(peers) / ours:.1f}×**"]

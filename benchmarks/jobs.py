@@ -36,6 +36,21 @@ def shape(name, threads):
     return synthetic(rows, columns, threads, max_depth=depth)
 
 
+def grocery(threads):
+    x, y, x_test, y_test = shared("data/grocery.py")["arrays"]()
+    loss = partial(shared("spikes/workload.py")["log_loss"], y_test)
+    return Job(x, y, x_test, loss, BINARY | {"max_depth": 8}, threads)
+
+
+def equal_parameters(threads):
+    """Yield the name of each job that is timed against the fastest peers, and the job."""
+    for name in shape_names():
+        yield f"`{name}`", shape(name, threads)
+    yield "`grocery`, depth 8", grocery(threads)
+    tall = shape("tall", threads)
+    yield "`tall`, `subsample=0.1`", replace(tall, params=tall.params | {"subsample": 0.1})
+
+
 def table_names():
     index = json.loads((SHARED / "data/tables/index.json").read_text())
     tasks = {name: entry["task"] for name, entry in index.items()}
