@@ -98,7 +98,7 @@ def test_an_odd_entry_has_the_same_outcome(value):
 
 def test_an_array_inside_a_list_is_damage_but_an_empty_one_may_have_any_type():
     model = model_of(1)
-    document = ubjson.loads(encode_model(model))
+    document = json.loads(encode_model(model, "json"))
     body = document["learner"]["gradient_booster"]["model"]
     body["trees"][0]["categories_nodes"] = np.zeros(0, np.float32)
     assert outcome(ubjson.dumps(document)) == outcome(encode_model(model))
