@@ -56,7 +56,7 @@ def xgboost(job):
 def hessboost(job):
     import hessboost
 
-    data = hessboost.DMatrix(job.x, job.y, copy=False)
+    data = hessboost.DMatrix(job.x, job.y)
     booster = hessboost.train({**job.params, "nthread": job.threads}, data, job.rounds)
     return lambda: booster.predict(job.x_test, output_margin=True)
 
