@@ -16,7 +16,7 @@ from statistics import geometric_mean
 
 import ceilings
 import jobs
-from boosters import LIBRARIES, race
+from boosters import LIBRARIES, fastest_peers, race
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAIR = ("gradwood, s", "XGBoost, s", "Speed", "gradwood loss", "XGBoost loss")
@@ -131,6 +131,11 @@ def prediction(threads, budget):
     return table(header, map(cells, measure(threads)))
 
 
+def peers(threads, budget):
+    rows = fastest_peers(jobs.equal_parameters(threads), budget)
+    return table(next(rows), rows)
+
+
 def depths(threads, budget):
     from depths import HEADER, measure
 
@@ -183,6 +188,7 @@ SECTIONS = {
     for section in (
         machine,
         shapes,
+        peers,
         tables,
         variants,
         prediction,
