@@ -43,9 +43,7 @@ def grocery(threads):
 
 
 def equal_parameters(threads):
-    """Yield the name of each job that is timed against the fastest peers, and the job."""
-    for name in shape_names():
-        yield f"`{name}`", shape(name, threads)
+    """Yield the jobs beyond the shapes that are timed against the fastest peers, by name."""
     yield "`grocery`, depth 8", grocery(threads)
     tall = shape("tall", threads)
     yield "`tall`, `subsample=0.1`", replace(tall, params=tall.params | {"subsample": 0.1})
