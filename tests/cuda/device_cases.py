@@ -261,6 +261,17 @@ def test_batches_with_bins_on_disk(tmp_path, monkeypatch):
     assert gpu.predict(binned, layer_end=3).tobytes() == cpu.predict(data).tobytes()
 
 
+def test_min_data_in_leaf_is_refused_only_for_training():
+    x, y = table(8)
+    with pytest.raises(gw.GradwoodError, match="min_data_in_leaf does not run on a GPU"):
+        train("cuda", {"min_child_samples": 2}, x, y)
+    learner, data = gw.Learner({**SMALL, "min_data_in_leaf": 2}), gw.DMatrix(x, y)
+    learner.update_one_iter(0, data)
+    expected = learner.predict(data)
+    learner.set_params({"device": "cuda"})
+    assert np.array_equal(learner.predict(gw.DMatrix(x)), expected)
+
+
 def test_several_workers_are_refused():
     class Twins(workers.Workers):
         size = 2

@@ -172,6 +172,10 @@ _TWO_TARGETS = np.stack([SIGNAL, POSITIVE], axis=1)
 CASES = {
     "sampled": partial(fit, {"objective": "binary:logistic", **SAMPLED}, BINARY),
     "by gradient": partial(fit, {"sampling_method": "gradient_based", **SAMPLED}),
+    "counted rows": partial(fit, {"min_data_in_leaf": 150, **SAMPLED}, weight=WEIGHTS.round()),
+    "counted by gradient": partial(
+        fit, {"min_data_in_leaf": 150, "sampling_method": "gradient_based", **SAMPLED}
+    ),
     "exact": partial(fit, {"tree_method": "exact"}),
     "leaf-wise": partial(fit, {"grow_policy": "lossguide", "max_leaves": 9, "max_depth": 0}),
     "past the first room for nodes": partial(fit, {"max_depth": 16, "lambda": 0}, rounds=1),

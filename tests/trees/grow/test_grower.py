@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from trees.random_trees import as_sparse
 
-from gradwood.runtime.counter_rng import key_for
+from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import Workers
 from gradwood.trees.binning import bundles
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
 from gradwood.trees.grow import grower as grower_module
 from gradwood.trees.grow import state
+from gradwood.trees.grow.gradient_sampling import sample_by_gradient
 from gradwood.trees.grow.grower import Grower
 from gradwood.trees.grow.settings import GrowthSettings
 
@@ -58,6 +60,7 @@ def as_bytes(tree):
 def brute_force(x, gradients, s, categorical=()):
     """Return what the best tree adds to each row, trying every threshold and every set."""
     g, h = gradients[..., 0].astype(float), gradients[..., 1].astype(float)
+    counted = np.ones(len(x), bool) if s.counted_rows is None else s.counted_rows
 
     def weigh(rows, low, high):
         G, H = g[:, rows].sum(1), h[:, rows].sum(1)
@@ -91,6 +94,8 @@ def brute_force(x, gradients, s, categorical=()):
                 a, b = rows[left], rows[~left]
                 if min(h[:, a].sum(), h[:, b].sum()) / len(h) < max(s.min_child_weight, 1e-9):
                     continue
+                if min(counted[a].sum(), counted[b].sum()) < s.min_data_in_leaf:
+                    continue
                 (wa, score_a), (wb, score_b) = weigh(a, low, high), weigh(b, low, high)
                 gain = score_a + score_b - weigh(rows, low, high)[1]
                 if gain > best[0] + 1e-9 and gain >= s.gamma and np.all(sign * (wb - wa) >= 0):
@@ -122,6 +127,10 @@ SETTINGS = {
     "few leaves": {"max_leaves": 6},
     "monotone": {"monotone": (1, -1, 0, 1, 0)},
     "interactions": {"interactions": ((0, 1), (1, 2, 3))},
+    "counted": {"min_data_in_leaf": 23},
+    "counted leafwise": {"min_data_in_leaf": 17, "leafwise": True, "max_leaves": 9, "max_depth": 0},
+    "counted monotone": {"min_data_in_leaf": 12, "monotone": (1, -1, 0, 1, 0), "reg_alpha": 0.5},
+    "some counted": {"min_data_in_leaf": 14, "counted_rows": np.arange(300) % 3 > 0},
 }
 
 
@@ -149,6 +158,56 @@ def test_category_sets_are_the_best_of_all_subsets(seed, one_hot, missing):
     assert len(tree.categories)
     np.testing.assert_allclose(margin, brute_force(x, gradients, settings, (0, 1)), atol=1e-6)
     np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)
+
+
+@pytest.mark.parametrize(("missing", "width"), [(0, 1), (0.2, 1), (0.2, 3)])
+def test_one_hot_splits_and_drawn_thresholds_leave_enough_rows(missing, width):
+    settings = GrowthSettings(max_depth=4, max_cat_to_onehot=100, min_data_in_leaf=25)
+    x, gradients = make_table(0, columns=3, missing=missing, width=width)
+    expected = brute_force(x, gradients, settings, (0, 1))
+    for thresholds in (0, 7):
+        tree, margin = grow(x, gradients, replace(settings, max_thresholds=thresholds), (0, 1))
+        assert len(tree.categories)
+        np.testing.assert_allclose(margin, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [40, 20_000])
+@pytest.mark.parametrize("categorical", [(), (0,)])
+@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+def test_a_child_may_have_exactly_the_minimum_even_of_rows_without_gradients(
+    rows, categorical, form
+):
+    x = (np.arange(rows, dtype=np.float32)[:, None] >= rows // 2) + np.float32(1)
+    gradients = np.stack([x.T - 1.5, np.ones_like(x.T)], -1)
+    gradients[:, ::2] = 0
+    for minimum, nodes in (rows // 2, 3), (rows // 2 + 1, 1):
+        tree, _ = grow(form(x), gradients, GrowthSettings(min_data_in_leaf=minimum), categorical)
+        assert len(tree.nodes) == nodes
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_counting_rows_changes_nothing_until_the_minimum_binds(width):
+    x, gradients = make_table(0, rows=6000, levels=30, missing=0.1, width=width)
+    counting = grow(x, gradients, GrowthSettings(min_data_in_leaf=1), (0, 1))[0]
+    assert as_bytes(counting) == as_bytes(grow(x, gradients, GrowthSettings(), (0, 1))[0])
+
+
+@pytest.mark.parametrize("by_gradient", [False, True])
+def test_only_sampled_rows_count(by_gradient):
+    x, gradients = make_table(1, rows=4000, levels=200, missing=0.1)
+    gradients[..., 1], key, counted = 1, key_for(0), np.arange(4000) % 4 > 0
+    settings = GrowthSettings(
+        max_depth=0, subsample=0.5, gradient_sampling=by_gradient, min_data_in_leaf=9
+    )
+    if by_gradient:
+        sampled = gradients.copy()
+        sample_by_gradient(sampled, 0.5, key, Workers())
+        kept = sampled[0, :, 1] > 0
+    else:
+        kept = uniforms(np.uint64(int(key) >> 1), np.arange(4000)) < 0.5
+    tree, _ = grow(x, gradients, replace(settings, counted_rows=counted))
+    sizes = np.bincount(walk(tree, x), kept & counted, len(tree.nodes))
+    assert sizes[tree.nodes["left"] < 0].min() == 9
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -190,13 +249,15 @@ def test_node_sums_hold_on_many_rows(columns, heavy_tail):
     np.testing.assert_allclose(tree.nodes["cover"][leaves], h, rtol=2e-5, atol=1e-3)
 
 
+@pytest.mark.parametrize("min_rows", [0, 4])
 @pytest.mark.parametrize("leafwise", [False, True])
-def test_trees_do_not_depend_on_threads_shards_or_memory(leafwise, monkeypatch):
+def test_trees_do_not_depend_on_threads_shards_or_memory(leafwise, min_rows, monkeypatch):
     x, gradients = make_table(3, rows=20_000, columns=9, levels=300, missing=0.1)
     settings = GrowthSettings(
         max_depth=14,
         max_leaves=700,
         leafwise=leafwise,
+        min_data_in_leaf=min_rows,
         subsample=0.7,
         colsample_bytree=0.9,
         colsample_bylevel=0.8,

@@ -17,6 +17,7 @@ from gradwood.boost.objectives.cuda import gradient_filler, transform
 from gradwood.boost.predictor import Predictor
 from gradwood.matrix.forms import to_host
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
 from gradwood.trees.cuda import require_one_worker
 from gradwood.trees.cuda.bins import DeviceBins
 from gradwood.trees.cuda.compiling import Kernel
@@ -38,6 +39,10 @@ class DeviceBooster(TreeBooster):
 
     def _prepare(self, model: BoostedModel, data: Dataset) -> None:
         require_one_worker()
+        if self.configuration.values["min_data_in_leaf"]:
+            raise GradwoodError(
+                "min_data_in_leaf does not run on a GPU. Set device='cpu', or use min_child_weight."
+            )
         super()._prepare(model, data)
         self._labels = data.labels
         self.can_fuse = not (self.configuration.drops or self._revisers)

@@ -4,11 +4,14 @@ import warnings
 from collections.abc import Sequence
 from itertools import chain
 
+import numpy as np
+
 from gradwood.boost.data.dataset import Dataset
 from gradwood.boost.model.model import FeatureInfo
 from gradwood.boost.params.constraints import with_feature_indices
 from gradwood.boost.params.resolved import Configuration
 from gradwood.metrics import Labels
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 from gradwood.trees.grow.settings import MIN_GAIN, GrowthSettings
@@ -17,7 +20,7 @@ _GROWERS = ("grow_quantile_histmaker", "grow_histmaker", "grow_colmaker")
 _REVISERS = ("refresh", "prune")
 _SAMPLING = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
 _LIMITS = ("max_depth", "max_leaves", "max_cat_to_onehot", "max_cat_threshold", "max_thresholds")
-_SAME_NAMES = ("gamma", "min_child_weight", *_SAMPLING, *_LIMITS)
+_SAME_NAMES = ("gamma", "min_child_weight", "min_data_in_leaf", *_SAMPLING, *_LIMITS)
 _SMALL_SPREAD = 0.125
 
 
@@ -43,7 +46,15 @@ def growth_settings(
         monotone=_directions(values["monotone_constraints"], features),
         interactions=_interactions(values["interaction_constraints"], features.count),
         feature_weights=() if weights is None else tuple(weights.tolist()),
+        counted_rows=_weighted_rows(data) if values["min_data_in_leaf"] else None,
     )
+
+
+def _weighted_rows(data: Dataset) -> Array | None:
+    """Return which rows have weight. Gradients can't tell, since a well-fitted row's may be 0."""
+    no_values = np.empty((data.n_rows, 0))  # a custom objective needs no labels
+    weights = Labels(no_values, data.labels.weights, data.labels.groups).row_weights
+    return weights > 0 if weights.size else None
 
 
 def _min_gain(labels: Labels) -> float:

@@ -93,6 +93,10 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("max_thresholds", 0, integer(0),
                   "A node tries only this many thresholds of each numeric feature, evenly spaced "
                   "from a random start, which smooths the model; 0 tries all. XGBoost lacks it."),
+        Parameter("min_data_in_leaf", 0, integer(0),
+                  "The minimum number of rows in a child; 0 means no limit. A row counts once if "
+                  "the tree sampled it and its weight is above zero. Counting slows training. "
+                  "XGBoost lacks it.", "min_child_samples"),
         Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
                   "All four run on the histogram grower. `exact` then moves each threshold halfway "
                   "between the values that it separates."),

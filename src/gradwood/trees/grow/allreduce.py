@@ -46,7 +46,7 @@ def _reduce_histograms(w: Workspace, workers: Workers) -> None:
             batch.histograms[slots[job]] += batch.histograms[len(batch.free_slots) + task]
     batch.spare_jobs[:] = NONE
     # The bundles' cells lie between the features' bins and the total, and are not needed again.
-    sums = np.empty((len(slots), len(w.rows.scales), n_bins + 1, 2), np.int64)
+    sums = np.empty((len(slots), batch.histograms.shape[1], n_bins + 1, 2), np.int64)
     pairs = [(sent, batch.histograms[slot]) for sent, slot in zip(sums, slots, strict=True)]
     for sent, local in pairs:
         sent[:, :-1], sent[:, -1] = local[:, :n_bins], local[:, -1]

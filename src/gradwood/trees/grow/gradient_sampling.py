@@ -16,8 +16,11 @@ _LARGEST = 2.0**127
 _BLOCK = 2**16
 
 
-def sample_by_gradient(gradients: Array, share: float, key: np.uint64, workers: Workers) -> None:
-    """Multiply each row of finite gradients (width, n, 2) by 0, or 1 over its chance to be kept."""
+def sample_by_gradient(gradients: Array, share: float, key: np.uint64, workers: Workers) -> Array:
+    """Multiply each row of finite gradients (width, n, 2) by 0, or 1 over its chance to be kept.
+
+    Return which rows are kept.
+    """
     n_rows = gradients.shape[1]
     blocks = [slice(start, min(start + _BLOCK, n_rows)) for start in range(0, n_rows, _BLOCK)]
     buckets, counts = scratch.zeros(n_rows, np.uint16, rewritten=True), np.zeros(_BUCKETS, np.int64)
@@ -26,10 +29,13 @@ def sample_by_gradient(gradients: Array, share: float, key: np.uint64, workers: 
         counts += np.bincount(buckets[rows], minlength=_BUCKETS)
     workers.add_up(counts)
     by_bucket, (first, _) = _chances(counts, share), workers.place(n_rows)
+    sample = scratch.zeros(n_rows, np.bool_, rewritten=True)
     for rows in blocks:
         chances = by_bucket[buckets[rows]]
         kept = uniforms(key, np.arange(first + rows.start, first + rows.stop)) < chances
+        sample[rows] = kept
         gradients[:, rows] *= np.divide(1, chances, out=np.zeros(len(kept)), where=kept)[:, None]
+    return sample
 
 
 def _buckets(gradients: Array) -> Array:

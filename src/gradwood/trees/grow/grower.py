@@ -102,9 +102,12 @@ class TreeBuilder:
         original = scratch.zeros(gradients.shape, np.float32, rewritten=True)
         original[:] = gradients
         try:
-            sample_by_gradient(gradients, settings.subsample, key, self._workers)
+            kept = sample_by_gradient(gradients, settings.subsample, key, self._workers)
+            if settings.counted_rows is not None:
+                kept &= settings.counted_rows
             self.send_gradients()
-            return self._grow(replace(settings, subsample=1.0), output, key, add_to_margin)
+            sampled = replace(settings, subsample=1.0, counted_rows=kept)
+            return self._grow(sampled, output, key, add_to_margin)
         finally:
             gradients[:] = original
             self.send_gradients()
@@ -156,6 +159,9 @@ class TreeBuilder:
         assert self._active
         params, self._settings = self._active[0].criteria.params, settings
         params[0] = tuple(getattr(settings, name) for name in params.dtype.names or ())
+        if settings.min_data_in_leaf:
+            hessians = self._active[0].rows.counts.view(np.float32)[1::2]
+            hessians[:] = 1 if settings.counted_rows is None else settings.counted_rows
 
     def _make_runner(self, workspace: Workspace) -> Runner:
         return ThreadTeam(self._tasks, run_phases, workspace)

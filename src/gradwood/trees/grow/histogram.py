@@ -85,8 +85,10 @@ def build_histograms(
             # Packed sums must be unpacked afterwards, which only pays with enough rows.
             packed = state.packed and size * len(cells.bundles.sizes) > 3 * byte_bins
             for k in range(len(histograms)):
-                gradients = rows.gradients[state.output + k]
-                _add_block(cells, gradients, rows.scales[k], packed, size, buffers, histograms[k])
+                gradients, scales = rows.counts, rows.count_scales
+                if k < len(rows.scales):
+                    gradients, scales = rows.gradients[state.output + k], rows.scales[k]
+                _add_block(cells, gradients, scales, packed, size, buffers, histograms[k])
         for k in range(len(histograms)):
             unbundle(cells.bundles.members, histograms[k])
 

@@ -30,6 +30,8 @@ def start_leaf(nodes: Nodes, node: int, parent: int, scales: Array, params: Grow
     # Until the node is searched, its split holds the score that a real one must beat.
     split.feature, split.score = NONE, score + params.min_gain
     heavy = cover > 0 and cover >= 2 * params.min_child_weight * len(scales)
+    if params.min_data_in_leaf:
+        heavy &= nodes.sums[node, -1, 1] // 2 >= params.min_data_in_leaf
     info.splittable = heavy and (params.max_depth == 0 or info.depth < params.max_depth)
 
 
@@ -52,10 +54,12 @@ def split_leaf(state: GrowthState, criteria: SplitCriteria, nodes: Nodes, node: 
     else:
         parent.threshold = edges[start + split.bin]
 
-    for k in range(len(scales)):
+    for k in range(nodes.sums.shape[1]):
         for part in range(2):
             nodes.sums[left, k, part] = nodes.splits.left_sums[node, k, part]
             nodes.sums[left + 1, k, part] = nodes.sums[node, k, part] - nodes.sums[left, k, part]
+    for k in range(len(scales)):
+        for part in range(2):
             nodes.bounds[left, k, part] = nodes.bounds[node, k, part]
             nodes.bounds[left + 1, k, part] = nodes.bounds[node, k, part]
     for child in range(left, left + 2):

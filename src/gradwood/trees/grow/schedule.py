@@ -39,7 +39,7 @@ def advance(w: Workspace) -> None:
     """Take in the phase that just ended, and set the next one and its number of tasks."""
     state, criteria, nodes, batch = w.state[0], w.criteria, w.nodes, w.batch
     width, n_rows, n_bins = len(criteria.scales), len(w.rows.order), len(criteria.edges)
-    work = n_rows
+    work, channels = n_rows, nodes.sums.shape[1]
     if state.phase == START:
         _start_tree(state, batch.free_slots)
     elif state.phase == INIT_ROOT and not choose_scales(w.rows, state):
@@ -48,10 +48,10 @@ def advance(w: Workspace) -> None:
         n_bytes, n_entries = len(w.cells.bundles.sizes), len(w.cells.entries)
         row_cost = (n_bytes + 2 * n_entries // (n_rows + 1)) // 2 + 2
         _plan_histograms(state, w.rows.spans, nodes.states, batch, n_bins // (2 * row_cost) + 1)
-        work = state.fill_cost * row_cost * width
+        work = state.fill_cost * row_cost * channels
     elif state.phase == HISTOGRAM:
         _plan_search(state, criteria, nodes, batch, w.split_buffers.keys[0])
-        work = 2 * state.n_batch * n_bins * width
+        work = 2 * state.n_batch * n_bins * channels
     elif state.phase == SEARCH:
         _record_splits(state, criteria, nodes, batch)
         work = _split_leaves(state, criteria, nodes, batch)
@@ -138,6 +138,7 @@ def _plan_search(
     if state.n_nodes == 1:
         for k in range(len(criteria.scales)):
             nodes.bounds[0, k, 0], nodes.bounds[0, k, 1] = -np.inf, np.inf
+        for k in range(nodes.sums.shape[1]):
             for part in range(2):
                 total = batch.histograms[nodes.states[0].slot, k, -1, part]
                 for task in range(len(batch.spare_jobs)):

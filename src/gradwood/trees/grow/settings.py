@@ -1,6 +1,8 @@
 """The parameters of tree growth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from gradwood.runtime.arrays import Array
 
 #: XGBoost makes no split that gains less, whatever gamma is.
 MIN_GAIN = 1e-6
@@ -27,7 +29,10 @@ class GrowthSettings:
     max_cat_to_onehot: int = 4
     max_cat_threshold: int = 64
     max_thresholds: int = 0  # not XGBoost's: 0 tries every threshold
+    min_data_in_leaf: int = 0  # not XGBoost's: 0 counts no rows
     min_gain: float = MIN_GAIN
     monotone: tuple[int, ...] = ()
     interactions: tuple[tuple[int, ...], ...] = ()
     feature_weights: tuple[float, ...] = ()
+    #: (n_rows,) bool: this worker's rows that count towards `min_data_in_leaf`, or None for all.
+    counted_rows: Array | None = field(default=None, compare=False)

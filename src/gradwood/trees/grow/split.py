@@ -34,10 +34,10 @@ _THRESHOLD_DRAWS = -(2**42)  # clear of the draws for rows and features
 
 
 class SplitContext(NamedTuple):
-    """What searching one node needs. `sums`, `bounds` and `scales` are (width, 2)."""
+    """What searching one node needs. `bounds` and `scales` are (width, 2)."""
 
-    histograms: Array  # (width, n_bins + 1, 2) int64
-    sums: Array
+    histograms: Array  # (channels, n_bins + 1, 2) int64
+    sums: Array  # (channels, 2) int64
     bounds: Array
     scales: Array
     params: GrowthSettings
@@ -284,11 +284,11 @@ def _weigh_categories(node: SplitContext, start: int, n: int, out: Array) -> Non
     histograms, params = node.histograms, node.params
     for i in range(n):
         out[i] = 0.0
-    for k in range(len(histograms)):
+    for k in range(len(node.scales)):
         histogram = flat(histograms[k])[2 * start + 2 :]
         g_unit, h_unit = 1 / node.scales[k, 0], 1 / node.scales[k, 1]
         along = 1.0
-        if len(histograms) > 1 and node.sums[k, 0] != 0:
+        if len(node.scales) > 1 and node.sums[k, 0] != 0:
             g, h = node.sums[k, 0] * g_unit, node.sums[k, 1] * h_unit
             along = weight_of(g, h, -np.inf, np.inf, params)
         for i in range(U(n)):
@@ -306,16 +306,16 @@ def _best_candidate(
     Constraints can only lower a score. A vectorised pass therefore bounds every candidate by its
     score without them, and the full rule is applied only to the few that could still win.
     """
-    top, params = 0, node.params
-    for k in range(len(left_sums)):
+    top, params, width = 0, node.params, len(node.scales)
+    for k in range(width):
         g_scale, h_scale = node.scales[k, 0], node.scales[k, 1]
         g_all, h_all = to_float(node.sums[k, 0]), to_float(node.sums[k, 1])
         alpha, ridge = params.reg_alpha * g_scale, params.reg_lambda * h_scale
         minimum = params.min_child_weight * h_scale
-        minimum = -np.inf if len(left_sums) > 1 else minimum if minimum > 1 else 1.0
+        minimum = -np.inf if width > 1 else minimum if minimum > 1 else 1.0
         unit = h_scale / (g_scale * g_scale) * _SLACK
         left_g, left_h = left_sums[k, 0], left_sums[k, 1]
-        if len(left_sums) == 1 and alpha == 0:
+        if width == 1 and alpha == 0:
             # Most features have no candidate that could win, and showing that needs no division.
             needed, hopeful = to_beat / unit, 0
             for i in range(U(count)):
@@ -335,6 +335,11 @@ def _best_candidate(
             bound = choose((hl >= minimum) & (hr >= minimum), bound, 0.0)
             bounds[i] = bound = bound + bounds[i] if k else bound
             top = bits_of(bound) if bits_of(bound) > top else top
+    if params.min_data_in_leaf:
+        top = 0
+        for i in range(U(count)):
+            bounds[i] = bound = choose(_has_enough_rows(left_sums, i, node), bounds[i], 0.0)
+            top = bits_of(bound) if bits_of(bound) > top else top
     if top <= bits_of(to_beat) and to_beat >= 0:
         return NONE, to_beat
 
@@ -349,6 +354,13 @@ def _best_candidate(
             if score > to_beat:
                 winner, to_beat, floor = i, score, _at_least(floor, score)
     return winner, to_beat
+
+
+@inline
+def _has_enough_rows(left_sums: Array, candidate: int, node: SplitContext) -> bool:
+    channel, minimum = len(node.scales), node.params.min_data_in_leaf
+    left = left_sums[channel, 1, candidate]
+    return (left >= minimum) & (node.sums[channel, 1] - left >= minimum)
 
 
 @inline
@@ -369,7 +381,9 @@ def _at_least(value: float, minimum: float) -> float:
 def _score(left_sums: Array, candidate: int, node: SplitContext, sign: int) -> float:
     """Return the sum of both children's scores, or -inf for a split that is not allowed."""
     params, score, left_cover, right_cover = node.params, 0.0, 0.0, 0.0
-    for k in range(len(left_sums)):
+    if params.min_data_in_leaf and not _has_enough_rows(left_sums, candidate, node):
+        return -np.inf
+    for k in range(len(node.scales)):
         g, h = left_sums[k, 0, candidate], left_sums[k, 1, candidate]
         gl, gr = g / node.scales[k, 0], (node.sums[k, 0] - g) / node.scales[k, 0]
         hl, hr = h / node.scales[k, 1], (node.sums[k, 1] - h) / node.scales[k, 1]
@@ -379,7 +393,7 @@ def _score(left_sums: Array, candidate: int, node: SplitContext, sign: int) -> f
             return -np.inf
         score += score_of(gl, hl, left, params) + score_of(gr, hr, right, params)
         left_cover, right_cover = left_cover + hl, right_cover + hr
-    cover = (left_cover if left_cover < right_cover else right_cover) / len(left_sums)
+    cover = (left_cover if left_cover < right_cover else right_cover) / len(node.scales)
     return score if cover > 0 and cover >= params.min_child_weight else -np.inf
 
 

@@ -1,4 +1,8 @@
-"""All the state of a growing tree. Kernels cannot allocate, so it is made here, once."""
+"""All the state of a growing tree. Kernels cannot allocate, so it is made here, once.
+
+Sums have a channel for each of a leaf's `width` values. With `min_data_in_leaf` they have one more,
+the last, whose hessian is a count of rows. It is summed like the others, and is never scored.
+"""
 
 from typing import Any, NamedTuple
 
@@ -84,7 +88,7 @@ GROWTH_PARAMS, SPLIT = record_dtype(GrowthSettings), record_dtype(SplitInfo)
 
 
 class Splits(NamedTuple):
-    """SplitInfo records, each with its left side's sums (width, 2) and its set of bins."""
+    """SplitInfo records, each with its left side's sums (channels, 2) and its set of bins."""
 
     records: Array
     left_sums: Array
@@ -101,6 +105,8 @@ class RowPartition(NamedTuple):
     spans: Array  # (n_segments, capacity, 2) uint32: where each node's rows lie in `order`
     exponents: Array  # (n_shards, width, 2, 3) int64: see `scan_exponents`
     scales: Array  # (width, 2) float64: a gradient times its scale, rounded, is what gets summed
+    counts: Array  # (n_rows,) uint64, or empty: as a gradient, with hessian 1 if the row counts
+    count_scales: Array  # (2,) float64: ones
 
 
 class Nodes(NamedTuple):
@@ -111,7 +117,7 @@ class Nodes(NamedTuple):
     weights: Array
     categories: Array
     states: Array  # (capacity,) NodeState
-    sums: Array  # (capacity, width, 2) int64
+    sums: Array  # (capacity, channels, 2) int64
     bounds: Array  # (capacity, width, 2) float64: the range of weights that constraints allow
     open: Array  # (capacity,) int64: a heap of the leaves that have a split worth making
     splits: Splits
@@ -120,7 +126,7 @@ class Nodes(NamedTuple):
 class NodeBatch(NamedTuple):
     """The nodes being worked on. After the histograms' n_slots, each task has a spare slot."""
 
-    histograms: Array  # (n_slots + n_tasks, width, n_bins + 1, 2) int64; the last bin is the total
+    histograms: Array  # (n_slots + n_tasks, channels, n_bins + 1, 2) int64; last, the total
     free_slots: Array  # (n_slots,) int64: a stack
     spare_jobs: Array  # (n_tasks,) int64: the job in each spare slot, or NONE
     jobs: Array  # (batch_size,) HistogramJob
@@ -155,7 +161,7 @@ class RowBuffers(NamedTuple):
 class SplitBuffers(NamedTuple):
     """One feature's candidate splits. The workspace has a row of each for each task."""
 
-    left_sums: Array  # (width, 2, n_candidates) int64
+    left_sums: Array  # (channels, 2, n_candidates) int64
     order: Array  # the bin of each candidate
     keys: Array
     scores: Array
@@ -186,6 +192,8 @@ def make_workspace(
     """Allocate for trees of up to `capacity` nodes, with `width` values in each leaf."""
     features, bundles = cells.features, cells.bundles
     n_rows, n_features = margin.shape[1], len(features)
+    counting = settings.min_data_in_leaf > 0
+    channels = width + counting
     # Every shard keeps a span for every node, so a huge tree takes fewer and longer shards.
     longest = min(max(_SHARD_ROWS, capacity), _MAX_SHARD_ROWS)
     n_shards = tasks * max(1, -(-n_rows // (tasks * longest)))
@@ -197,6 +205,8 @@ def make_workspace(
         np.zeros((2 * n_shards, capacity, 2), np.uint32),
         np.zeros((n_shards, width, 2, 3), np.int64),
         np.ones((width, 2)),
+        scratch.zeros(n_rows, np.uint64, rewritten=True) if counting else np.zeros(0, np.uint64),
+        np.ones(2),
     )
     sizes = features["size"]
     max_categories = sizes[features["categorical"] > 0].max(initial=0)
@@ -207,24 +217,24 @@ def make_workspace(
         np.zeros((capacity, width), np.float32),
         np.zeros(capacity // 2 * set_size, np.int32),
         np.zeros(capacity, record_dtype(NodeState)),
-        np.zeros((capacity, width, 2), np.int64),
+        np.zeros((capacity, channels, 2), np.int64),
         np.zeros((capacity, width, 2)),
         np.zeros(capacity, np.int64),
-        _make_splits(capacity, width, set_size),
+        _make_splits(capacity, channels, set_size),
     )
     n_bins = int((bundles.starts[:-8] + bundles.sizes).max(initial=len(cells.edges))) + 1
     budget = min(_HISTOGRAM_BYTES, scratch.limit() // 8)  # too hot to spill to disk
-    n_slots = max(4, min(capacity // 2 + 2, budget // (16 * width * n_bins)))
+    n_slots = max(4, min(capacity // 2 + 2, budget // (16 * channels * n_bins)))
     n_slots = min(workers.gather(n_slots))  # the plan depends on it, and all must follow one plan
     batch_size = min(n_slots, _MAX_BATCH)
     batch = NodeBatch(
-        aligned_zeros((n_slots + tasks, width, n_bins, 2), np.int64),
+        aligned_zeros((n_slots + tasks, channels, n_bins, 2), np.int64),
         np.zeros(n_slots, np.int64),
         np.zeros(tasks, np.int64),
         np.zeros(batch_size, record_dtype(HistogramJob)),
         np.zeros(batch_size, np.int64),
         np.ones((batch_size + 1, n_features), np.uint8),
-        _make_splits(tasks * batch_size, width, set_size),
+        _make_splits(tasks * batch_size, channels, set_size),
     )
     candidates = 2 * int(sizes.max(initial=0)) + 16
     shard_rows = max(n_rows // n_shards + 1, BLOCK_ROWS) + 3 * BATCH_ROWS
@@ -237,7 +247,7 @@ def make_workspace(
         aligned_zeros((tasks, 8 * STRIPE_WORDS * PACKED_STRIDE), np.int64),
     )
     split_buffers = SplitBuffers(
-        np.zeros((tasks, width, 2, candidates), np.int64),
+        np.zeros((tasks, channels, 2, candidates), np.int64),
         np.zeros((tasks, candidates), np.int64),
         np.zeros((tasks, max(candidates, n_features)), np.int64),
         np.zeros((tasks, candidates)),
@@ -250,8 +260,8 @@ def make_workspace(
     return Workspace(state, cells, rows, nodes, batch, criteria, row_buffers, split_buffers, flags)
 
 
-def _make_splits(count: int, width: int, set_size: int) -> Splits:
-    sums, sets = np.zeros((count, width, 2), np.int64), np.zeros((count, set_size), np.int64)
+def _make_splits(count: int, channels: int, set_size: int) -> Splits:
+    sums, sets = np.zeros((count, channels, 2), np.int64), np.zeros((count, set_size), np.int64)
     return Splits(np.zeros(count, SPLIT), sums, sets)
 
 
