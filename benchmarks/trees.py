@@ -12,7 +12,7 @@ import re
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
 
 import ceilings
 import jobs
@@ -136,6 +136,20 @@ def peers(threads, budget):
     return table(next(rows), rows)
 
 
+def edges(threads, budget):
+    def rows():
+        job, ratios = jobs.grocery(threads), []
+        for max_bin in 256, 250, 244, 238:
+            bins = {"max_bin": max_bin}
+            binned = replace(job, params=job.params | bins, matrix_options=bins)
+            ours, theirs = (job.loss(LIBRARIES[name](binned)()) for name in ("gradwood", "XGBoost"))
+            ratios.append(ours / theirs)
+            yield [str(max_bin), f"{ours:.4f}", f"{theirs:.4f}", f"{ratios[-1]:.3f}"]
+        yield ["Mean", "", "", f"**{mean(ratios):.3f}**"]
+
+    return table(("`max_bin`", "gradwood loss", "XGBoost loss", "Ratio"), rows())
+
+
 def depths(threads, budget):
     from depths import HEADER, measure
 
@@ -189,6 +203,7 @@ SECTIONS = {
         machine,
         shapes,
         peers,
+        edges,
         tables,
         variants,
         prediction,

@@ -92,3 +92,45 @@ def test_rows_of_no_weight_give_no_edge_but_stay_inside_the_outer_ones():
     x = np.float32([[0], [1], [1], [2], [3], [90]])
     edges = cut(x, weights=np.float32([0, 1, 1, 0, 1, 0])).edges
     assert edges[:2].tolist() == [0, 3] and len(edges) == 3 and edges[2] > 90
+
+
+def prices(n_rows, seed):
+    """Half of these amounts are one of 20 favourites, which include the least and the greatest."""
+    rng = np.random.default_rng(seed)
+    amounts = rng.lognormal(size=n_rows).round(2).clip(0.1, 9)
+    favourites = rng.choice([0.1, 0.99, 1, 9, *np.arange(1.25, 5.1, 0.25)], n_rows)
+    return np.where(rng.random(n_rows) < 0.5, favourites, amounts).astype(np.float32)[:, None]
+
+
+@pytest.mark.parametrize("max_bin", [100, 160, 256])
+@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+def test_a_frequent_value_has_a_bin_to_itself(max_bin, form):
+    x = prices(30_000, max_bin)
+    values, repeats = np.unique(x, return_counts=True)
+    held = counts(x[:, 0], thresholds := cut(form(x), max_bin).thresholds(0))
+    assert max_bin - 2 <= len(held) <= max_bin
+    frequent = repeats > len(x) / 50
+    own_bins = np.searchsorted(thresholds, values[frequent], side="right")
+    assert frequent.sum() == 20 and held[own_bins].tolist() == repeats[frequent].tolist()
+    assert np.delete(held, own_bins).max() < 2 * repeats[~frequent].sum() / (max_bin - 40)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("max_bin", [2, 3, 37, 255])
+def test_without_frequent_values_the_edges_are_at_quantiles(max_bin, weighted):
+    rng = np.random.default_rng(max_bin)
+    values = np.arange(5001, dtype=np.float32)
+    weights = rng.integers(1, 9, len(values)).astype(np.float32) if weighted else None
+    mass = np.ones(len(values)) if weights is None else weights.astype(float)
+    middles = (np.cumsum(mass) - mass / 2) * max_bin
+    expected = values[np.searchsorted(middles, np.arange(1, max_bin) * mass.sum(), side="right")]
+    found = cut(values[:, None], max_bin, weights).thresholds(0)
+    np.testing.assert_array_equal(found[:-1], expected)
+
+
+@pytest.mark.parametrize("max_bin", [2, 5, 64])
+def test_a_weight_makes_a_value_as_frequent_as_repeats_do(max_bin):
+    x = prices(30_000, 0)
+    values, repeats = np.unique(x, return_counts=True)
+    weighted = cut(values[:, None], max_bin, repeats.astype(np.float32))
+    np.testing.assert_array_equal(weighted.edges, cut(x, max_bin).edges)

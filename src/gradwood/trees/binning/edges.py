@@ -9,7 +9,7 @@ from gradwood.matrix.dense import flat_cells
 from gradwood.matrix.forms import AnyMatrix, is_sparse
 from gradwood.runtime.arrays import Array, read_only
 from gradwood.runtime.counter_rng import key_for, uniforms
-from gradwood.runtime.kernels.jit import kernel
+from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range, stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.binning import sample as sampling
@@ -18,6 +18,7 @@ BYTE_BINS = 256
 _NO_LIMIT = 2**62  # on the bins of a categorical feature
 _SAMPLE_ROWS = 100_000
 _CHUNK_CELLS = 1 << 20  # sorted at once by one thread
+_NARROWINGS = 8  # at most: narrowing the gaps to a bin's width makes the bins narrower in turn
 
 
 class Cuts(NamedTuple):
@@ -44,7 +45,7 @@ def find_cuts(
     threads: int = 1,
     sampler: type[sampling.DenseSample] = sampling.DenseSample,
 ) -> Cuts:
-    """Give each distinct value a bin if they fit, and otherwise cut at weighted quantiles.
+    """Give each distinct value a bin if they fit, or else the frequent ones, and cut at quantiles.
 
     `x` is this worker's rows, and every worker gets the cuts of all the rows. They must all have
     the same columns, and all be dense or all be sparse.
@@ -211,20 +212,38 @@ def _choose_edges(
             last = value if counted else last
             mass[size - 1] += weight
             total += weight
-        # A value heavier than a bin counts as one bin, so that the others share the rest.
-        for _ in range(4 if size > limits[j] else 0):
-            share, total = total / limits[j], 0.0
-            for i in range(size):
-                mass[i] = mass[i] if mass[i] < share else share
-                total += mass[i]
-        first, below = at, 0.0
+        if size > limits[j]:
+            total = _space_values(mass[:size], total, limits[j])
+        first, position = at, 0.0
         for i in range(size):
-            used = at - first
-            due = (below + mass[i] / 2) * limits[j] > used * total
+            used, position = at - first, position + mass[i]
+            due = position * limits[j] > used * total
             if used == 0 or size <= limits[j] or (due and used < limits[j]):
                 out[at] = distinct[i]
                 at += 1
-            below += mass[i]
         out[at] = greatest
         at += 1
         counts[j] = at - first
+
+
+@inline
+def _space_values(mass: Array, total: float, n_bins: int) -> float:
+    """Replace each value's weight with its distance from the one before, and return the length.
+
+    Neighbours are half of each one's weight apart, so evenly spaced edges fall at quantiles. A gap
+    takes only one edge, so none is left wider than a bin. A frequent value thus gets an edge on
+    both sides, where trees can tell it from the rare values beside it, and those share the rest.
+    """
+    end = 0.0
+    for i in range(len(mass)):
+        mass[i], end = end + mass[i] / 2, mass[i] / 2
+    for _ in range(_NARROWINGS):
+        width, before = total / n_bins, total
+        mass[0], end = min(mass[0], width / 2), min(end, width / 2)  # the ends need no edge
+        total = end
+        for i in range(len(mass)):
+            mass[i] = mass[i] if mass[i] < width else width
+            total += mass[i]
+        if before - total < width:
+            break
+    return total
