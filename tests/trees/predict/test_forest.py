@@ -67,6 +67,21 @@ def test_walk_matches_plain_python(layout, widths):
     assert len(traverse._walk.signatures) == 1
 
 
+@pytest.mark.parametrize("n_columns", [N_FEATURES, 2, 0])
+@pytest.mark.parametrize(("n_outputs", "width"), [(1, 1), (3, 1), (3, 3)])
+def test_one_row_gives_the_bits_of_a_batch(n_outputs, width, n_columns):
+    rng = np.random.default_rng(1)
+    sizes = rng.integers(1, 30, 2 * traverse.LANES + 5)
+    trees = [random_tree(rng, n, width, chain=i % 7 == 0) for i, n in enumerate(sizes)]
+    outputs = rng.integers(n_outputs - width + 1, size=len(trees))
+    forest = Forest(trees, outputs, n_outputs, N_FEATURES)
+    x = random_rows(rng, 40)[:, :n_columns]
+    for span in (0, len(trees)), (3, 3 + traverse.LANES), (9, 9):
+        alone = np.concatenate([margins(forest, row[None], *span) for row in x])
+        np.testing.assert_array_equal(alone, by_traversal(forest, x, *span))
+    assert len(traverse._walk_one.signatures) == 1
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_simd_gives_the_bits_of_traversal(seed):
     rng = np.random.default_rng(seed)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from gradwood.matrix.forms import NO_COLUMNS, NO_STARTS, Matrix, cells_of
+from gradwood.matrix.forms import NO_COLUMNS, Matrix, cells_of
 from gradwood.runtime.arrays import Array, U, read_only
-from gradwood.runtime.kernels.intrinsics import last_not_above, stack_array
+from gradwood.runtime.kernels.intrinsics import flat, last_not_above, prefetch, stack_array
 from gradwood.runtime.kernels.jit import compiled_for, inline, kernel
 from gradwood.runtime.threads import run_blocks
 from gradwood.trees.tree import LEAF, NODE, Tree
@@ -99,19 +99,25 @@ def _flat(tree: Tree, scale: float) -> FlatTrees:
 
 
 def walk_row(row: Array, trees: FlatTrees, begin: int, end: int, margins: Array) -> None:
-    """`walk_rows` for one dense row, where a microsecond of Python is a tenth of the time."""
-    cells = row.astype(_FLOAT32).ravel()
-    cells.setflags(write=False)
-    x = cells, NO_STARTS, NO_COLUMNS, 0, 1, len(cells)
-    _compiled_walk()(x, trees, begin, end, (margins, 0, 1, NO_LEAVES), 0, 1)
+    """`walk_rows` for one dense row, where a microsecond of Python is a sixth of the time."""
+    _compiled_walk_one()(np.ascontiguousarray(row, _FLOAT32), trees, begin, end, margins)
+
+
+@cache
+def _compiled_walk_one() -> Callable[..., None]:
+    row = read_only(np.zeros((1, 1)), np.float32)
+    return compiled_for(_walk_one, row, _no_trees(), 0, 0, NO_MARGINS)
 
 
 @cache
 def _compiled_walk() -> Callable[..., None]:
     """`cells_of`, `flat_trees` and `check_margin` fix the types, so no call need work them out."""
-    trees = flat_trees(np.empty(0, NODE), np.empty((0, 1)), NO_COLUMNS, _ONE_TREE)
     x = cells_of(np.empty((1, 1), np.float32))
-    return compiled_for(_walk, x, trees, 0, 0, Destination(NO_MARGINS, 0, 0), 0, 0)
+    return compiled_for(_walk, x, _no_trees(), 0, 0, Destination(NO_MARGINS, 0, 0), 0, 0)
+
+
+def _no_trees() -> FlatTrees:
+    return flat_trees(np.empty(0, NODE), np.empty((0, 1)), NO_COLUMNS, _ONE_TREE)
 
 
 def walk_rows(
@@ -255,3 +261,47 @@ def _walk(
                     for row in range(n_rows):
                         cell = (first_row + row) * out_row_step + offset
                         margins[U(cell)] += values[ends[U(first_lane + row)], output]
+
+
+@kernel
+def _walk_one(row: Array, trees: FlatTrees, begin: int, end: int, margins: Array) -> None:
+    """`_walk` for a (1, n_columns) row, in about half the time. A lane is a tree."""
+    nodes, values, categories, heads, links = trees
+    cells, at, ends = flat(row), stack_array(LANES, np.uint32), stack_array(LANES, np.uint32)
+    lane_of, n_columns = stack_array(LANES, np.uint32), U(min(row.size, _HAS_SET))
+    for first_tree in range(begin, end, LANES):
+        n_lanes = n_trees = min(LANES, end - first_tree)
+        for lane in range(n_trees):
+            at[lane], lane_of[lane] = 2 * _LINK * heads[U(first_tree + lane), 0], lane
+        while n_lanes:
+            n_moving = 0
+            for lane in range(n_lanes):
+                here = U(at[lane] >> 1)
+                feature = U(links[here])
+                if feature < n_columns:
+                    value = cells[feature]
+                    threshold = np.uint32(links[here + U(1)]).view(np.float32)
+                    branch = (value >= threshold) + 2 * (value != value)
+                else:
+                    feature &= U(_HAS_SET - 1)
+                    value = cells[feature] if feature < n_columns else _NAN
+                    branch = np.int64(goes_right(nodes[here // U(_LINK)], value, categories))
+                link = at[lane] = links[here + U(2 + branch)]
+                prefetch(links, U(link >> 1))  # deep trees don't fit the cache
+                n_moving += link & 1
+            if 3 * n_moving <= 2 * n_lanes:
+                n_before, n_lanes = n_lanes, 0
+                for lane in range(n_before):
+                    link, tree, kept = at[lane], lane_of[lane], U(n_lanes)
+                    ends[tree], at[kept], lane_of[kept] = link, link, tree
+                    n_lanes += link & 1
+        if len(margins) == 1:  # the sum stays in a register
+            total = margins[0]
+            for lane in range(n_trees):
+                total += flat(values)[ends[lane] // np.uint32(2 * _LINK)]
+            margins[0] = total
+            continue
+        for lane in range(n_trees):
+            leaf, first_output = ends[lane] // (2 * _LINK), heads[U(first_tree + lane), 1]
+            for output in range(values.shape[1]):
+                margins[U(first_output + output)] += values[U(leaf), output]
