@@ -20,7 +20,7 @@ from gradwood.runtime import scratch, workers
 from gradwood.trees.binning import edges
 from gradwood.trees.cuda import host_array, is_device_array, matrix
 from gradwood.trees.cuda.bins import find_cuts
-from gradwood.trees.grow import grower, quantize
+from gradwood.trees.grow import builder, quantize
 
 TYPES = ["q", "q", "c", "c", "q"]
 SMALL = {"max_bin": 8, "max_depth": 2, "min_child_weight": 0.1, "nthread": 1}
@@ -272,6 +272,12 @@ def test_min_data_in_leaf_is_refused_only_for_training():
     assert np.array_equal(learner.predict(gw.DMatrix(x)), expected)
 
 
+@pytest.mark.parametrize("name", ["refit_leaves", "split_projections"])
+def test_leaves_are_not_refitted(name):
+    with pytest.raises(gw.GradwoodError, match=f"{name} does not run on a GPU"):
+        train("cuda", {name: 1}, *table(8))
+
+
 def test_several_workers_are_refused():
     class Twins(workers.Workers):
         size = 2
@@ -281,7 +287,7 @@ def test_several_workers_are_refused():
 
 
 def test_a_tree_that_outgrows_its_room(monkeypatch):
-    monkeypatch.setattr(grower, "_FIRST_CAPACITY", 3)
+    monkeypatch.setattr(builder, "_FIRST_CAPACITY", 3)
     x, y = table(16)
     same({}, x[:, :2].copy(), y, rounds=1)
 

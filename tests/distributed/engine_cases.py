@@ -176,6 +176,10 @@ CASES = {
     "counted by gradient": partial(
         fit, {"min_data_in_leaf": 150, "sampling_method": "gradient_based", **SAMPLED}
     ),
+    "refitted leaves": partial(
+        fit, {"refit_leaves": True, "sampling_method": "gradient_based", **SAMPLED}, weighted=True
+    ),
+    "projected": partial(fit, {"split_projections": 1, **SAMPLED}, _TWO_TARGETS),
     "exact": partial(fit, {"tree_method": "exact"}),
     "leaf-wise": partial(fit, {"grow_policy": "lossguide", "max_leaves": 9, "max_depth": 0}),
     "past the first room for nodes": partial(fit, {"max_depth": 16, "lambda": 0}, rounds=1),

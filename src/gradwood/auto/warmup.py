@@ -19,6 +19,7 @@ from gradwood.trees.predict.forest import compile_kernels
 
 # Enough for the paths that only batches take.
 _ROWS = 5000
+_BY_GRADIENT = {"subsample": 0.5, "sampling_method": "gradient_based"}
 
 
 def warm_up() -> None:
@@ -56,6 +57,7 @@ def _run_other_engine_paths() -> None:
         ({"booster": "gblinear", "objective": "survival:cox"}, x),
         ({"booster": "gblinear", "objective": "survival:aft"}, to_sparse(x)),
         ({"tree_method": "exact"}, to_sparse(x)),
+        ({"num_class": 4, "split_projections": 1, **_BY_GRADIENT}, x),
         ({"objective": "multi:softprob", "num_class": 4, "eval_metric": "merror"}, batches),
     ):
         learner, data = Learner(params), DMatrix(features, y)

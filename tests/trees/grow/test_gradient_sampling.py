@@ -16,7 +16,7 @@ def test_chances_follow_the_size_of_the_gradient_up_to_certainty(share):
         limit = (low + high) / 2
         low, high = (limit, high) if np.minimum(sizes / limit, 1).mean() > share else (low, limit)
 
-    sample_by_gradient(gradients, share, key_for(0), Workers())
+    sample_by_gradient(gradients, gradients, share, key_for(0), Workers())
 
     factors = gradients[0, :, 1]
     kept = factors > 0
@@ -26,5 +26,5 @@ def test_chances_follow_the_size_of_the_gradient_up_to_certainty(share):
 
 def test_gradients_that_are_all_zero_stay_so():
     gradients = np.zeros((2, 10, 2), np.float32)
-    sample_by_gradient(gradients, 0.5, key_for(0), Workers())
+    sample_by_gradient(gradients, gradients, 0.5, key_for(0), Workers())
     assert not gradients.any()

@@ -12,8 +12,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers
 from gradwood.trees.binning import bundles
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
-from gradwood.trees.grow import grower as grower_module
-from gradwood.trees.grow import state
+from gradwood.trees.grow import builder, state
 from gradwood.trees.grow.gradient_sampling import sample_by_gradient
 from gradwood.trees.grow.grower import Grower
 from gradwood.trees.grow.settings import GrowthSettings
@@ -201,7 +200,7 @@ def test_only_sampled_rows_count(by_gradient):
     )
     if by_gradient:
         sampled = gradients.copy()
-        sample_by_gradient(sampled, 0.5, key, Workers())
+        sample_by_gradient(gradients, sampled, 0.5, key, Workers())
         kept = sampled[0, :, 1] > 0
     else:
         kept = uniforms(np.uint64(int(key) >> 1), np.arange(4000)) < 0.5
@@ -269,7 +268,7 @@ def test_trees_do_not_depend_on_threads_shards_or_memory(leafwise, min_rows, mon
     for threads in (2, 7):
         assert as_bytes(grow(x, gradients, settings, (2,), threads)[0]) == as_bytes(tree)
     monkeypatch.setattr(state, "_SHARD_ROWS", 900)
-    monkeypatch.setattr(grower_module, "_STEPWISE_CELLS", 0)
+    monkeypatch.setattr(builder, "_STEPWISE_CELLS", 0)
     for memory in (0, 500_000):
         monkeypatch.setattr(state, "_HISTOGRAM_BYTES", memory)
         other, other_margin = grow(x, gradients, settings, (2,), 3)

@@ -25,9 +25,10 @@ from gradwood.trees.cuda.grower import DeviceGrower
 from gradwood.trees.cuda.matrix import DeviceMatrix, as_type_of
 from gradwood.trees.cuda.memory import empty, upload
 from gradwood.trees.cuda.traverse import add_margins
-from gradwood.trees.grow.grower import GradientError
+from gradwood.trees.grow.leaf_refit import GradientError
 from gradwood.trees.predict.forest import Forest
 
+_CPU_ONLY = ("min_data_in_leaf", "refit_leaves", "split_projections")
 _NO_KERNEL = "Leaves and SHAP values are computed on the CPU, even with device='cuda'."
 
 
@@ -39,10 +40,8 @@ class DeviceBooster(TreeBooster):
 
     def _prepare(self, model: BoostedModel, data: Dataset) -> None:
         require_one_worker()
-        if self.configuration.values["min_data_in_leaf"]:
-            raise GradwoodError(
-                "min_data_in_leaf does not run on a GPU. Set device='cpu', or use min_child_weight."
-            )
+        for name in filter(self.configuration.values.get, _CPU_ONLY):
+            raise GradwoodError(f"{name} does not run on a GPU. Leave it out, or set device='cpu'.")
         super()._prepare(model, data)
         self._labels = data.labels
         self.can_fuse = not (self.configuration.drops or self._revisers)

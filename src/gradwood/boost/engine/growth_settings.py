@@ -34,6 +34,10 @@ def growth_settings(
             f"feature_weights must have one entry for each of the {features.count} features, "
             f"not all zero; it has {len(weights)}, of which {(weights > 0).sum()} are above zero."
         )
+    if values["split_projections"] and any(values["monotone_constraints"]):
+        raise GradwoodError(
+            "split_projections cannot keep to monotone_constraints. Leave one of them out."
+        )
     return GrowthSettings(
         eta=values["eta"] / values["num_parallel_tree"],
         **{name: values[name] for name in _SAME_NAMES},
@@ -41,7 +45,9 @@ def growth_settings(
         reg_alpha=values["alpha"],
         leafwise=values["grow_policy"] == "lossguide",
         max_delta_step=configuration.max_delta_step,
-        gradient_sampling=values["sampling_method"] == "gradient_based",
+        gradient_sampling=values["sampling_method"] == "gradient_based" and values["subsample"] < 1,
+        refit_leaves=values["refit_leaves"] or values["split_projections"] > 0,
+        split_projections=values["split_projections"],
         min_gain=data.labels.among(current()).derive(_min_gain),
         monotone=_directions(values["monotone_constraints"], features),
         interactions=_interactions(values["interaction_constraints"], features.count),

@@ -8,7 +8,7 @@ from gradwood.boost.param_types import as_text
 #: These never change the model, so they may differ.
 INCIDENTAL = ("nthread", "device", "verbosity", "validate_parameters")
 #: Parameters that an earlier release's checkpoints lack, and the text of the value it trained by.
-_ADDED = {"min_data_in_leaf": "0"}
+_ADDED = {"min_data_in_leaf": "0", "refit_leaves": "0", "split_projections": "0"}
 
 
 def as_texts(parameters: Mapping[str, Any]) -> dict[str, str]:

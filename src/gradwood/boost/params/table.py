@@ -97,6 +97,13 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
                   "The minimum number of rows in a child; 0 means no limit. A row counts once if "
                   "the tree sampled it and its weight is above zero. Counting slows training. "
                   "XGBoost lacks it.", "min_child_samples"),
+        Parameter("refit_leaves", False, FLAG,
+                  "`subsample` applies only to the choice of splits, and the leaves take their "
+                  "values from all the rows. XGBoost lacks it."),
+        Parameter("split_projections", 0, integer(0),
+                  "Grow one tree for all the outputs, with splits chosen on this many random sums "
+                  "of their gradients; 0 means not to. It implies vector leaves and "
+                  "`refit_leaves`. XGBoost lacks it."),
         Parameter("tree_method", "auto", choice("auto", "hist", "approx", "exact"),
                   "All four run on the histogram grower. `exact` then moves each threshold halfway "
                   "between the values that it separates."),

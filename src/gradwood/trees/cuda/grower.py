@@ -12,7 +12,7 @@ from gradwood.trees.cuda.memory import DeviceArray, empty
 from gradwood.trees.cuda.partition import DevicePartition
 from gradwood.trees.cuda.split import DeviceSearch
 from gradwood.trees.grow import schedule
-from gradwood.trees.grow.grower import Runner, TreeBuilder
+from gradwood.trees.grow.builder import Runner, TreeBuilder
 from gradwood.trees.grow.settings import GrowthSettings
 from gradwood.trees.grow.state import Workspace
 from gradwood.trees.tree import Tree

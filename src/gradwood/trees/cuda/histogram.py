@@ -15,10 +15,10 @@ from gradwood.trees.cuda.compiling import MAX_BLOCKS, THREADS, Kernel, device_fu
 from gradwood.trees.cuda.internals import SIMULATED
 from gradwood.trees.cuda.memory import DeviceArray, DeviceArrays, Transfer, empty
 from gradwood.trees.cuda.spans import SPAN, assign_blocks, block_range
-from gradwood.trees.grow import histogram
+from gradwood.trees.grow import quantize
 from gradwood.trees.grow.state import NONE, Workspace
 
-_quantize = from_cpu(histogram._quantize)
+_quantize = from_cpu(quantize.quantize)
 
 _TOTAL = 8 * BYTE_BINS  # the shared bin after the features'
 _SHARED_BINS = _TOTAL + 1  # at 16 bytes each, within the 48 KB that every card gives a block

@@ -1,44 +1,25 @@
-"""Grow trees on a binned matrix."""
+"""Grow each round's trees on a binned matrix."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
-from gradwood.runtime.kernels.thread_team import ThreadTeam
-from gradwood.runtime.threads import run_queue, stop_if_abandoned
+from gradwood.runtime.threads import run_queue
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedCells, BinnedMatrix
-from gradwood.trees.grow import schedule
-from gradwood.trees.grow.allreduce import all_reduce
+from gradwood.trees.grow.builder import TreeBuilder
 from gradwood.trees.grow.gradient_sampling import sample_by_gradient
+from gradwood.trees.grow.leaf_refit import add_values, finite_scales, refit_leaves
+from gradwood.trees.grow.projection import directions, project
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.state import Workspace, make_workspace
-from gradwood.trees.grow.thread_loop import run_phases
-from gradwood.trees.tree import NODE, Tree
+from gradwood.trees.tree import Tree
 
-_CELLS_FOR_A_THREAD = 8192
-_STEPWISE_CELLS = 100_000_000  # such a tree takes long enough that Ctrl-C shouldn't wait for it
-_SPINNING_ROWS = 100_000  # with more rows, the work between trees wants the cores for itself
 _BY_CLASS_ROWS = 200_000
-_FIRST_CAPACITY = 1023
-
-
-class GradientError(GradwoodError):
-    """A gradient is not finite. Every worker raises it, whichever has the row."""
-
-
-class Runner(Protocol):
-    """Carries out the phases of growth: a ThreadTeam on the CPU, or a GPU's DeviceRunner."""
-
-    def run(self, keep_spinning: bool) -> int:
-        """Plan and carry out one phase or more, and return the last."""
 
 
 class Grower:
@@ -58,7 +39,8 @@ class Grower:
         by_class &= current().size == 1  # workers must exchange their sums in one order
         buffers = binned.cells, self.gradients, self.margin
         n_builders, team_size = (threads, 1) if by_class else (1, threads)
-        self._builders = [TreeBuilder(*buffers, width, team_size) for _ in range(n_builders)]
+        self._arguments, self._n_builders = (*buffers, width, team_size), n_builders
+        self._builders: list[TreeBuilder | RefittingBuilder] = []
 
     def grow_round(
         self, settings: GrowthSettings, keys: Sequence[Sequence[np.uint64]], add_to_margin: bool
@@ -68,8 +50,11 @@ class Grower:
         A key decides the rows and features that its tree samples.
         """
         trees: list[list[Tree]] = [[] for _ in keys]
+        kind = RefittingBuilder if settings.refit_leaves else TreeBuilder
+        if not (self._builders and isinstance(self._builders[0], kind)):
+            self._builders = [kind(*self._arguments) for _ in range(self._n_builders)]
 
-        def grow_output(builder: TreeBuilder, output: int) -> None:
+        def grow_output(builder: TreeBuilder | RefittingBuilder, output: int) -> None:
             for key in keys[output]:
                 trees[output].append(builder.grow(settings, output, key, add_to_margin))
 
@@ -78,102 +63,53 @@ class Grower:
         return [tree for of_output in trees for tree in of_output]
 
 
-class TreeBuilder:
-    """A workspace, and the threads that grow one tree at a time in it."""
+class RefittingBuilder:
+    """Chooses splits on stand-ins for the gradients, and then sets leaves from all the real ones.
+
+    The stand-ins are a sample of the rows, or a few random sums of the outputs, or both.
+    """
 
     def __init__(
         self, cells: BinnedCells, gradients: Array, margin: Array, width: int, threads: int
     ) -> None:
         self._cells, self._gradients, self._margin, self._width = cells, gradients, margin, width
-        work = cells.by_column.size + len(cells.entries) + 64 * len(cells.edges)
-        self._work = work * width
-        self._tasks = max(1, min(threads, work // _CELLS_FOR_A_THREAD))
+        self._threads, self._workers = threads, current()
         self._settings: GrowthSettings | None = None
-        self._active: tuple[Workspace, Runner] | None = None
-        self._workers = current()
+        self._stand_ins = np.empty(0)
 
     def grow(
         self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
     ) -> Tree:
-        if not (settings.gradient_sampling and settings.subsample < 1):
-            return self._grow(settings, output, key, add_to_margin)
-        gradients = self._gradients[output : output + self._width]
-        self._require_finite(output)
-        original = scratch.zeros(gradients.shape, np.float32, rewritten=True)
-        original[:] = gradients
-        try:
-            kept = sample_by_gradient(gradients, settings.subsample, key, self._workers)
-            if settings.counted_rows is not None:
-                kept &= settings.counted_rows
-            self.send_gradients()
-            sampled = replace(settings, subsample=1.0, counted_rows=kept)
-            return self._grow(sampled, output, key, add_to_margin)
-        finally:
-            gradients[:] = original
-            self.send_gradients()
-
-    def send_gradients(self) -> None:
-        """Copy the gradients to where the runner reads them, if that is not the host."""
-
-    def _grow(
-        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
-    ) -> Tree:
         if settings is not self._settings:
             self._configure(settings)
-        assert self._active
-        (w, runner), (n_outputs, n_rows) = self._active, self._margin.shape
-        state, nodes = w.state[0], w.nodes
-        state["output"], state["key"], state["phase"] = output, int(key) >> 1, schedule.START
-        state["add_to_margin"] = add_to_margin
-        keep_spinning = n_rows * n_outputs < _SPINNING_ROWS or output + self._width < n_outputs
-        while (phase := runner.run(keep_spinning or self._stepwise)) < schedule.DONE:
-            stop_if_abandoned()
-            if self._workers.size > 1:
-                all_reduce(w, phase, self._workers)
-        if phase == schedule.NOT_FINITE:
-            self._require_finite(output)
-        if phase == schedule.OUT_OF_NODES:
-            capacity = 4 * len(nodes.tree)
-            del w, runner, nodes  # or they would outlive the allocation
-            self._configure(settings, capacity)
-            return self._grow(settings, output, key, add_to_margin)
-        count = state["n_nodes"]
-        tree = self._node_bytes[: count * NODE.itemsize].copy().view(NODE)
-        values, weights = nodes.values[:count].copy(), nodes.weights[:count].copy()
-        return Tree(tree, values, weights, nodes.categories[: state["n_codes"]].copy())
+        outputs, parallel = slice(output, output + self._width), (self._workers, self._threads)
+        gradients = source = self._gradients[outputs]
+        scales = finite_scales(gradients, *parallel)
+        if (count := len(self._stand_ins)) < self._width:
+            project(gradients, directions(self._width, count, key), self._stand_ins, self._threads)
+            source = self._stand_ins
+        if settings.gradient_sampling and settings.subsample < 1:
+            sample_by_gradient(source, self._stand_ins, settings.subsample, key, *parallel)
+        elif source is gradients:
+            self._stand_ins[:] = gradients
+        self._leaves[:] = 0
+        tree = self._builder.grow(self._for_splits, 0, key, add_to_margin=True)
+        w, leaves = self._builder.workspace, self._leaves[0]
+        limits = w.nodes.bounds, w.criteria.params
+        tree = refit_leaves(tree, leaves, gradients, scales, *limits, *parallel)
+        if add_to_margin:
+            add_values(tree, leaves, self._margin[outputs], self._threads)
+        return tree
 
-    def _configure(self, settings: GrowthSettings, capacity: int = 0) -> None:
-        """Take on new settings. Allocate if `capacity` is given or more than `eta` has changed."""
-        old = self._settings
-        if capacity or old is None or replace(settings, eta=old.eta) != old:
-            max_leaves = min(settings.max_leaves or 2**31, 2 ** min(settings.max_depth or 31, 31))
-            capacity = capacity or min(2 * max_leaves + 1, _FIRST_CAPACITY)
-            # The old buffers go first. If the new ones don't fit, the next tree starts over.
-            self._active = self._settings = None
-            buffers = self._cells, self._gradients, self._margin, self._width
-            w = make_workspace(*buffers, settings, capacity, self._tasks, self._workers)
-            slow = self._work * (1 + capacity // 1024) > _STEPWISE_CELLS
-            w.state["stepwise"] = self._stepwise = slow or self._workers.size > 1
-            self._node_bytes = w.nodes.tree.view(np.uint8)  # far quicker to copy
-            self._active = w, self._make_runner(w)
-        assert self._active
-        params, self._settings = self._active[0].criteria.params, settings
-        params[0] = tuple(getattr(settings, name) for name in params.dtype.names or ())
-        if settings.min_data_in_leaf:
-            hessians = self._active[0].rows.counts.view(np.float32)[1::2]
-            hessians[:] = 1 if settings.counted_rows is None else settings.counted_rows
-
-    def _make_runner(self, workspace: Workspace) -> Runner:
-        return ThreadTeam(self._tasks, run_phases, workspace)
-
-    def _require_finite(self, output: int) -> None:
-        gradients = self._gradients[output : output + self._width]
-        bad = np.flatnonzero(~np.isfinite(gradients).all(axis=(0, 2)))
-        first_row, all_rows = self._workers.place(gradients.shape[1])
-        counts, firsts = zip(*self._workers.gather((len(bad), bad[:1] + first_row)), strict=True)
-        if sum(counts):
-            raise GradientError(
-                f"The gradient or hessian is not finite in {sum(counts)} of {all_rows} rows "
-                f"(first at row {np.concatenate(firsts)[0]}). Check the objective, and rescale "
-                "labels or weights that are near the float32 limit."
-            )
+    def _configure(self, settings: GrowthSettings) -> None:
+        count = min(settings.split_projections or self._width, self._width)
+        if count != len(self._stand_ins):
+            shape = count, self._margin.shape[1]
+            stand_ins = scratch.zeros((*shape, 2), np.float32, rewritten=True)
+            # In the place of margins, these get the number of each row's leaf.
+            self._leaves = scratch.zeros(shape, np.float32, rewritten=True)
+            self._builder = TreeBuilder(self._cells, stand_ins, self._leaves, count, self._threads)
+            self._stand_ins = stand_ins
+        subsample = 1.0 if settings.gradient_sampling else settings.subsample
+        self._for_splits = replace(settings, subsample=subsample, number_leaves=True)
+        self._settings = settings

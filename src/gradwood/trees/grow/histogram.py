@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwood.runtime.arrays import Array, S, U
-from gradwood.runtime.kernels.intrinsics import flat, low_float, prefetch, round_to_integer
+from gradwood.runtime.kernels.intrinsics import flat, prefetch
 from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.vectors import add_pair, load, load_pair, store
 from gradwood.trees.binning.binned_matrix import STRIPE_WORDS, BinnedCells
 from gradwood.trees.binning.bundles import unbundle
+from gradwood.trees.grow.quantize import quantize
 from gradwood.trees.grow.state import (
     BATCH_ROWS,
     BLOCK_ROWS,
@@ -172,18 +173,10 @@ def _copy_rows(
 
 
 @inline
-def _quantize(pair: int, g_scale: float, h_scale: float) -> tuple[int, int]:
-    """Round a positive hessian up to 1 if the gradient is non-zero, or -G/H blows up."""
-    g, h = low_float(pair), low_float(pair >> U(32))
-    int_g, int_h = round_to_integer(g * g_scale), round_to_integer(h * h_scale)
-    return int_g, int_h + S((int_h == 0) & (h > 0) & (int_g != 0))
-
-
-@inline
 def _pack(gradients: Array, count: int, scales: Array, out: Array, total: Array) -> None:
     g_scale, h_scale, g_total, h_total = scales[0], scales[1], total[0], total[1]
     for i in range(count):
-        g, h = _quantize(gradients[i], g_scale, h_scale)
+        g, h = quantize(gradients[i], g_scale, h_scale)
         out[i], g_total, h_total = (g << 32) + h, g_total + g, h_total + h
     total[0], total[1] = g_total, h_total
 
@@ -194,7 +187,7 @@ def _widen(
 ) -> None:
     g_scale, h_scale, g_total, h_total = scales[0], scales[1], total[0], total[1]
     for i in range(count):
-        g, h = _quantize(gradients[i], g_scale, h_scale)
+        g, h = quantize(gradients[i], g_scale, h_scale)
         out[U(2) * i], out[U(2) * i + U(1)], g_total, h_total = g, h, g_total + g, h_total + h
     if add_up:
         total[0], total[1] = g_total, h_total

@@ -20,6 +20,8 @@ def start_leaf(nodes: Nodes, node: int, parent: int, scales: Array, params: Grow
         weight = weight_of(g, h, nodes.bounds[node, k, 0], nodes.bounds[node, k, 1], params)
         nodes.weights[node, k] = weight
         nodes.values[node, k] = np.float32(weight) * np.float32(params.eta)
+        if params.number_leaves:
+            nodes.values[node, k] = node
         score, cover = score + score_of(g, h, weight, params), cover + h
     leaf, info, split = nodes.tree[node], nodes.states[node], nodes.splits.records[node]
     leaf.left = leaf.right = LEAF

@@ -10,12 +10,14 @@ from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.vectors import load, store, where
 from gradwood.trees.binning.binned_matrix import BinnedCells, csr_bin
 from gradwood.trees.grow.quantize import scan_exponents
+from gradwood.trees.grow.settings import GrowthSettings
 from gradwood.trees.grow.state import BLOCK_ROWS, GrowthState, Nodes, RowPartition, Splits
 from gradwood.trees.tree import LEAF
 
 _SCATTERED = 8  # rows this far apart outrun the processor's own prefetching
 _AHEAD = 48
 _LANES = 64
+_NOT_SIGNS = U(0x7FFFFFFF_7FFFFFFF)
 _SCANNED_NODES = 200  # beyond this, rows that are already partitioned get their leaves sooner
 _BYTE_LEAVES = 256
 _BYTE_NODES = 2 * _BYTE_LEAVES - 1
@@ -31,7 +33,12 @@ class _Router(NamedTuple):
 
 @subroutine
 def start_shard(
-    state: GrowthState, subsample: float, rows: RowPartition, shard: int, flags: Array, spare: Array
+    state: GrowthState,
+    params: GrowthSettings,
+    rows: RowPartition,
+    shard: int,
+    flags: Array,
+    spare: Array,
 ) -> None:
     """Summarise a shard's gradients, and put its rows in the root: the sampled ones first."""
     begin, end = rows.shards[shard], rows.shards[shard + 1]
@@ -40,11 +47,18 @@ def start_shard(
     order, middle = rows.order[begin:end], end
     for i in range(len(order)):
         order[i] = begin + i
-    if subsample < 1:
-        key, limit, left_out = U(state.key), U(subsample * 2.0**53), flags[1]
-        first = state.first_row + begin
+    left_out = flags[1, : end - begin]
+    if params.gradient_sampling:  # which has zeroed the rows that it dropped
+        left_out[:] = 1
+        for k in range(len(rows.scales)):
+            pairs = rows.gradients[state.output + k, begin:end]
+            for i in range(len(order)):
+                left_out[i] &= pairs[i] & _NOT_SIGNS == 0
+    elif params.subsample < 1:
+        key, limit, first = U(state.key), U(params.subsample * 2.0**53), state.first_row + begin
         for i in range(len(order)):
             left_out[i] = random_bits(key, U(first + i)) >> U(11) >= limit
+    if params.gradient_sampling or params.subsample < 1:
         flags[0, 0], flags[0, 1] = 0, 1
         middle = begin + _stable_partition(order, _Router(flags[0], left_out, U(begin)), spare)
     rows.spans[2 * shard, 0, 0], rows.spans[2 * shard, 0, 1] = begin, middle
@@ -83,7 +97,6 @@ def partition_segment(
 @subroutine
 def add_leaves(
     state: GrowthState,
-    subsample: float,
     cells: BinnedCells,
     rows: RowPartition,
     nodes: Nodes,
@@ -93,7 +106,8 @@ def add_leaves(
 ) -> None:
     """Add the finished tree to a shard's margins."""
     begin, end = rows.shards[shard], rows.shards[shard + 1]
-    if end - begin >= _LANES and _suits_scanning(state, subsample, cells, nodes):
+    sampled = S(rows.spans[2 * shard, 0, 1]) - begin
+    if end - begin >= _LANES and _suits_scanning(state, sampled / (end - begin), cells, nodes):
         n_blocks = (end - begin) // BLOCK_ROWS + 1
         for block in range(n_blocks):
             first = begin + (end - begin) * block // n_blocks

@@ -4,7 +4,8 @@ import math
 
 from numpy import int32
 
-from gradwood.runtime.arrays import Array, S
+from gradwood.runtime.arrays import Array, S, U
+from gradwood.runtime.kernels.intrinsics import low_float, round_to_integer
 from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.trees.grow.state import GrowthState, RowPartition
 
@@ -12,7 +13,26 @@ _SUM_BITS = 50  # what a sum over all rows may fill, so that it converts to floa
 _PACKED_BITS = 18
 _PACKED_MIN_ROWS = 4096  # fewer rows gain little from packing, and average out less rounding
 _PACKED_MAX_SPREAD = 7  # typical values keep at least _PACKED_BITS less this many bits
-_NOT_FINITE = 255  # the exponent field of a float32 infinity or NaN
+NOT_FINITE = 255  # the exponent field of a float32 infinity or NaN
+
+
+@inline
+def quantize(pair: int, g_scale: float, h_scale: float) -> tuple[int, int]:
+    """Round a positive hessian up to 1 if the gradient is non-zero, or -G/H blows up."""
+    g, h = low_float(pair), low_float(pair >> U(32))
+    int_g, int_h = round_to_integer(g * g_scale), round_to_integer(h * h_scale)
+    return int_g, int_h + S((int_h == 0) & (h > 0) & (int_g != 0))
+
+
+def sum_bits(n_rows: int) -> int:
+    """Return the bits that the largest of so many gradients may keep."""
+    bits = _SUM_BITS
+    while n_rows > 1 << (_SUM_BITS - bits):
+        bits -= 1
+    return bits
+
+
+_sum_bits = inline(sum_bits)
 
 
 @subroutine
@@ -53,13 +73,11 @@ def choose_scales(rows: RowPartition, state: GrowthState) -> bool:
     packed = n_rows >= _PACKED_MIN_ROWS
     for index in range(2 * len(rows.scales)):
         top, total, count = _combine(rows.exponents, index // 2, index % 2)
-        if top == _NOT_FINITE:
+        if top == NOT_FINITE:
             return False
         packed &= top * count - total <= _PACKED_MAX_SPREAD * count
         rows.scales[index // 2, index % 2] = top - 126  # every value is below 2 ** this
-    bits = _SUM_BITS
-    while n_rows > 1 << (_SUM_BITS - bits):
-        bits -= 1
+    bits = _sum_bits(n_rows)
     for index in range(2 * len(rows.scales)):
         exponent = int(rows.scales[index // 2, index % 2])
         scale = math.ldexp(1.0, (_PACKED_BITS if packed else bits) - exponent)

@@ -30,6 +30,9 @@ class GrowthSettings:
     max_cat_threshold: int = 64
     max_thresholds: int = 0  # not XGBoost's: 0 tries every threshold
     min_data_in_leaf: int = 0  # not XGBoost's: 0 counts no rows
+    refit_leaves: bool = False  # not XGBoost's: see RefittingBuilder
+    split_projections: int = 0  # likewise
+    number_leaves: bool = False  # a node's value is its number
     min_gain: float = MIN_GAIN
     monotone: tuple[int, ...] = ()
     interactions: tuple[tuple[int, ...], ...] = ()

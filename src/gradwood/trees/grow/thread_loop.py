@@ -38,15 +38,15 @@ def run_phases(w: Workspace, shared: Array, thread: int) -> int:
                 search_splits(state, w.criteria, w.nodes, w.batch, buffers, task)
             else:
                 flags, spare = w.flags[task], w.row_buffers.rows[task]
-                n_shards, subsample = len(w.rows.exponents), w.criteria.params[0].subsample
+                n_shards, params = len(w.rows.exponents), w.criteria.params[0]
                 first, last = n_shards * task // state.tasks, n_shards * (task + 1) // state.tasks
                 for shard in range(first, last):
                     if state.phase == schedule.INIT_ROOT:
-                        start_shard(state, subsample, w.rows, shard, flags, spare)
+                        start_shard(state, params, w.rows, shard, flags, spare)
                     elif state.phase == schedule.PARTITION:
                         partition_segment(state, w.cells, w.rows, w.nodes, 2 * shard, flags, spare)
                     else:
-                        add_leaves(state, subsample, w.cells, w.rows, w.nodes, shard, flags, spare)
+                        add_leaves(state, w.cells, w.rows, w.nodes, shard, flags, spare)
             team.finish_task(shared)
             task = team.claim_task(shared, thread, phase_id)
         if thread == 0:

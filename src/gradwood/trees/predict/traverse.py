@@ -256,7 +256,13 @@ def _walk(
                 for row in range(n_rows if len(leaves) else 0):
                     cell = (first_row + row) * out_row_step + tree - begin
                     leaves[U(cell)] = ends[U(first_lane + row)] - heads[U(tree), 0]
-                for output in range(0 if len(leaves) else values.shape[1]):
+                by_row = output_step == 1 and values.shape[1] > 1 and not len(leaves)
+                for row in range(n_rows if by_row else 0):  # a vector leaf lies as its margins do
+                    leaf = flat(values)[ends[U(first_lane + row)] * values.shape[1] :]
+                    of_row = margins[(first_row + row) * out_row_step + heads[U(tree), 1] :]
+                    for output in range(U(values.shape[1])):
+                        of_row[U(output)] += leaf[U(output)]
+                for output in range(0 if len(leaves) or by_row else values.shape[1]):
                     offset = (heads[U(tree), 1] + output) * output_step
                     for row in range(n_rows):
                         cell = (first_row + row) * out_row_step + offset
