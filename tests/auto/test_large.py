@@ -141,7 +141,7 @@ def test_target_means_are_those_of_the_rows_in_memory(n_classes, grouped):
 
     folds = [replace(fold, training=in_memory(fold.training)) for fold in spread.folds]
     whole = replace(spread, folds=folds, training=in_memory(spread.training))
-    schema = SimpleNamespace(features=[SimpleNamespace(categories=range(60))] * 2)
+    schema = SimpleNamespace(features=[SimpleNamespace(categories=range(60), categorical=True)] * 2)
     encoding = SimpleNamespace(schema=schema, label=SimpleNamespace(classes=range(n_classes)))
     job = SimpleNamespace(validation=spread, encoding=encoding, settings=TrainSettings(), threads=1)
     chosen = target_encoding.choose_encoded(job)
@@ -149,7 +149,7 @@ def test_target_means_are_those_of_the_rows_in_memory(n_classes, grouped):
         target_encoding.encode_folds(job, validation, chosen) for validation in (spread, whole)
     )
     assert [table.features for table in tables] == [(0,), (1,), (0, 1)]
-    np.testing.assert_equal(tables, same)
+    np.testing.assert_equal(list(map(vars, tables)), list(map(vars, same)))
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(to_dense(ours.training.x), theirs.training.x)
         np.testing.assert_array_equal(ours.held_out.x, theirs.held_out.x)

@@ -8,6 +8,7 @@ from unittest import mock
 
 import gradwood as gw
 from gradwood.auto.prepare import splits
+from gradwood.auto.train import value_search
 from gradwood.matrix import row_view, shard
 from gradwood.tables import load
 
@@ -17,6 +18,7 @@ LARGE = [
     (load, "_SMALL_CELLS_IN_FEW_ROWS", 0),
     (splits, "MAX_HELD_OUT", 700),
 ]
+ENCODED_BY_VALUE = [(value_search, "_MIN_ROWS", 0), (value_search, "_MIN_GAIN", 0)]
 FAST = {"effort": "fast"}
 
 #: The target, the keywords, and the settings. Only the first two cases search for settings.
@@ -24,6 +26,7 @@ CASES = {
     "binary": ("flag", {}, {}),
     "folds": ("amount", {"weight": "weight"}, {"folds": 3, "pairs": 2}),
     "classes": ("grade", {**FAST, "split_by": "shop"}, {"folds": 2}),
+    "shared trees": ("grade", {**FAST, "task": "multiclass"}, {"split_projections": 1}),
     "time": ("amount", {**FAST, "time": "week", "split_by": "shop"}, {}),
     "valid": ("amount", {**FAST, "valid": "part-1.parquet", "task": "quantile"}, {}),
     "ranking": ("grade", {**FAST, "query": "search"}, {}),
@@ -44,6 +47,7 @@ def fit_all(tables, out, span_rows, size=1, **more):
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             changes = [(shard, "_SPAN_ROWS", span_rows), (row_view, "_BLOCK_CELLS", 7 * span_rows)]
+            changes += ENCODED_BY_VALUE
             for change in changes + (LARGE if regime == "large" else []):
                 stack.enter_context(mock.patch.object(*change))
             for name in names:

@@ -147,3 +147,11 @@ def test_a_pickled_trainer_trains_on():
         trainer.train(2, batches, val_fn=batches)
         assert_allclose(trainer.metrics.metrics["mae"], fresh.metrics.metrics["mae"], rtol=1e-5)
         assert len(trainer.metrics.metrics["mae"]) == 3
+
+
+def test_encodings_of_exact_values_and_shared_trees_predict_as_they_did():
+    model = gw.load(Path(__file__).parent / "0.2.0" / "recurring.gw")
+    rows = {"item": [0, 3.5, 7, 1.0], "price": [0, 0.25, 0.5, 9]}
+    assert model.transform(rows)[:, 6].tolist() == [17, 13, 11, 0]
+    expected = [0.382452, 0.382452, 0.277126, 0.279749]
+    assert_allclose(model.predict_proba(rows)[:, 0], expected, atol=1e-6)

@@ -264,7 +264,7 @@ def test_the_documented_encoding_rebuilds_the_matrix(shop, tmp_path):
             elapsed = (values - pd.Timestamp(offset, unit="s")) / pd.Timedelta(days=1)
             columns.append(elapsed if part == "elapsed" else getattr(values.dt, part))
     columns = list(np.array(columns, np.float32))
-    levels, pairs = encoding["derived"].values()
+    levels, pairs = encoding["derived"]["levels"], encoding["derived"]["pairs"]
     assert [len(entry["features"]) for entry in levels] == [1, 1, 1, 2]
     for entry in levels:
         keys = 0

@@ -85,7 +85,8 @@ class CVBooster(FoldBoosting):
         super().__init__([make_boosting(job, f.training, params, threads) for f, params in pairs])
         self._sizes = [len(fold.held_out) for fold in folds]
         is_ahead = len(folds) > 1 and job.deadline is None
-        self._rounds_ahead = max(1, _TREES_AHEAD // job.n_outputs) if is_ahead else 1
+        n_trees = 1 if parameters[0].get("split_projections") else job.n_outputs
+        self._rounds_ahead = max(1, _TREES_AHEAD // n_trees) if is_ahead else 1
         #: For each fold and round, the score on each of its evaluation sets.
         self._scores: list[list[list[float]]] = [[] for _ in folds]
         self._snapshots: list[dict[int, Any]] = []  # of each fold's latest rounds

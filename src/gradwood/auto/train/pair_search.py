@@ -15,6 +15,7 @@ from gradwood.auto.model.derived.features import Derived
 from gradwood.auto.model.derived.number_pair import NumberPair
 from gradwood.auto.train.cv_booster import to_dmatrix
 from gradwood.auto.train.job import TrainingJob
+from gradwood.auto.train.params import BY_CLASS
 from gradwood.boost.learner import Learner, model_of
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -24,7 +25,8 @@ _TOP_FEATURES = 12  # the features whose pairs are tried
 _MIN_VALUES = 5
 _SCREEN_ROWS, _SCREEN_TREES = 8000, 60
 _SCREEN = {"eta": 0.25, "max_bin": 32, "max_depth": 5, "colsample_bynode": 0.5}
-_SCREEN |= {"max_thresholds": 0}  # so that setting what a search chose gives the same pairs
+# So that setting what a search chose gives the same pairs.
+_SCREEN |= {"max_thresholds": 0, "split_projections": 0}
 
 
 def find_pairs(job: TrainingJob, rows: Rows, params: Mapping[str, Any], n: int) -> list[NumberPair]:
@@ -63,6 +65,8 @@ def _pairs_of(both: Sequence[int], present: Mapping[int, Array]) -> list[NumberP
 def _gain_shares(job: TrainingJob, rows: Rows, parameters: Mapping[str, Any]) -> Array:
     """Return each feature's share of a tree's gain, summed, so that late trees count as much."""
     data = to_dmatrix(job, rows, job.threads)
+    if job.encoding.label.task == "multiclass" and job.settings.version > 1:
+        parameters = {**parameters, **BY_CLASS}
     learner = Learner({**parameters, **_SCREEN, "nthread": job.threads})
     for number in range(max(4, _SCREEN_TREES // job.n_outputs)):
         if not job.out_of_time():

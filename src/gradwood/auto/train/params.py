@@ -1,5 +1,6 @@
 """The boosting engine's parameters. Their defaults depend only on the table's shape."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,13 @@ _USED_BY = {
     "lambdarank_": ("rank:",),
     "ndcg_exp_gain": ("rank:",),
 }
+BY_CLASS = {"min_child_weight": 0.01}
+SUBSAMPLE = 0.8
+SAMPLING = ("subsample", "sampling_method", "refit_leaves")
+# Splits see the geometric mean of the table's rows and this many. Classes need fewer, since
+# rows whose class is certain have next to no gradient.
+_SAMPLE_SCALES = {"binary": 20_000, "multiclass": 20_000, "regression": 80_000, "count": 80_000}
+_MIN_SHARE, _MAX_SHARE = 0.05, 0.3  # a larger sample saves no more than drawing it costs
 
 
 def tree_parameters(
@@ -35,16 +43,17 @@ def tree_parameters(
         "objective": objectives[0],
         "eta": 0.05 if work < 100_000 else 0.1 if work < 2_000_000 else 0.2,
         "max_depth": 6,
-        "subsample": 0.8,
+        "subsample": SUBSAMPLE,
         # Of a handful of features, too small a share would often leave a node nothing useful.
         "colsample_bynode": 0.4 if len(features) >= 8 else 0.7 if len(features) >= 3 else 1.0,
         "lambda": 3.0,
         "min_child_weight": 0.1,
         "seed": settings.seed,
     }
+    parameters |= _sampling(settings, label.task, rows.total)
     if label.task == "multiclass":
         # Most rows are soon sure not to be of a class, and then its hessians are tiny.
-        parameters |= {"num_class": len(label.classes), "lambda": 0.3, "min_child_weight": 0.01}
+        parameters |= {"num_class": len(label.classes), "lambda": 0.3, **BY_CLASS}
     elif label.task == "quantile":
         parameters["quantile_alpha"] = (0.1, 0.5, 0.9)
     elif label.task == "ranking" and exact_sums.count(
@@ -63,6 +72,20 @@ def tree_parameters(
         parameters["base_score"] = np.subtract(parameters["base_score"], encoding.offset).tolist()
     # The engine's matrix has no names for the constraints to refer to.
     return with_feature_indices(parameters, [feature.name for feature in features])
+
+
+def may_refit_leaves(settings: TrainSettings) -> bool:
+    """Return whether the defaults may choose splits on anything but the gradients themselves."""
+    return settings.version > 1 and settings.parameters.get("device", "cpu") == "cpu"
+
+
+def _sampling(settings: TrainSettings, task: str, n_rows: int) -> dict[str, Any]:
+    """Splits need far fewer rows than leaves do, above all if the worst-fitted are among them."""
+    share = max(math.sqrt(_SAMPLE_SCALES.get(task, math.inf) / n_rows), _MIN_SHARE)
+    is_free = may_refit_leaves(settings) and not settings.parameters.keys() & SAMPLING
+    if share > _MAX_SHARE or not is_free:
+        return {}
+    return dict(zip(SAMPLING, (float(f"{share:.2g}"), "gradient_based", True), strict=True))
 
 
 def _refuse_unused(settings: TrainSettings, objective: str) -> None:

@@ -1,4 +1,4 @@
-"""Out-of-fold target and count encoding of categorical features, and of pairs of them.
+"""Out-of-fold target and count encoding of features, and of pairs of them.
 
 No row's label ever reaches its own features. The saved tables come from all training rows, but a
 fold sees only means of its training rows, and each of those only means from other inner folds.
@@ -13,11 +13,12 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import ByRow, Rows
 from gradwood.auto.model.derived.features import widened
-from gradwood.auto.model.derived.target_encoding import TargetEncoding, level_keys
+from gradwood.auto.model.derived.target_encoding import TargetEncoding, ValueEncoding
 from gradwood.auto.prepare.folds import Fold, Validation
 from gradwood.auto.train.job import TrainingJob
 from gradwood.matrix.forms import Matrix, blocks, to_dense
@@ -29,33 +30,41 @@ FEW_LEVELS = 8  # up to this many, trees split a feature's levels well enough by
 MAX_MEANS = 8  # of several classes, the commonest have a mean each
 _PAIRED_LEVELS = 50
 _MAX_PAIR_FEATURES, _MAX_PAIR_CELLS = 100, 20_000_000
-_PRIOR_ROWS = 5.0  # each level is given this many more rows, at the overall mean
+PRIOR_ROWS = 5.0  # each level is given this many more rows, at the overall mean
 _INNER_FOLDS = 10
 
+#: One feature or two, by their indices.
+Encoded = tuple[int, ...]
 
-def choose_encoded(job: TrainingJob, few_levels: int = FEW_LEVELS) -> list[tuple[int, ...]]:
+
+def choose_encoded(job: TrainingJob, few_levels: int = FEW_LEVELS) -> list[Encoded]:
     """Return the features with over `few_levels`, then as many pairs as the rows allow."""
     if not job.settings.target_means:
         return []
     sizes = [len(feature.categories) for feature in job.encoding.schema.features]
     singles = [index for index, size in enumerate(sizes) if size > few_levels]
     paired = sorted((i for i in singles if sizes[i] > _PAIRED_LEVELS), key=lambda i: sizes[i])
-    n_columns = min(_MAX_PAIR_FEATURES, _MAX_PAIR_CELLS // job.validation.training.total)
-    limit = n_columns // (_n_means(job) + 1)
+    limit = affordable_encodings(job)
     # Pairs with the fewest levels come first, since theirs repeat the most.
     pairs = sorted(combinations(paired[: limit + 1], 2), key=lambda ij: sizes[ij[0]] * sizes[ij[1]])
     return [*((index,) for index in singles), *pairs[:limit]]
 
 
+def affordable_encodings(job: TrainingJob) -> int:
+    """Return how many encodings the rows allow, of a kind whose levels may grow with the rows."""
+    n_columns = min(_MAX_PAIR_FEATURES, _MAX_PAIR_CELLS // job.validation.training.total)
+    return n_columns // (_n_means(job) + 1)
+
+
 def encode_folds(
-    job: TrainingJob, validation: Validation, chosen: Sequence[tuple[int, ...]]
+    job: TrainingJob, validation: Validation, chosen: Sequence[Encoded]
 ) -> tuple[list[TargetEncoding], list[Fold]]:
     """Return a table to save for each chosen feature or pair, and the folds with their columns."""
     if not chosen:
         return [], validation.folds
     rows, fold_of, seed = validation.training, validation.fold_ids, job.settings.seed
     features, min_rows = job.encoding.schema.features, job.settings.min_level_rows
-    width, codes = _n_means(job) + 1, _codes(rows, [only for only, *more in chosen if not more])
+    width, codes = _n_means(job) + 1, _codes(rows, sorted({i for each in chosen for i in each}))
     inner, amounts = _inner_folds(rows, seed), _amounts(job, rows)
     training = [_with_room(fold.training, width * len(chosen)) for fold in validation.folds]
     scored = [_with_room(fold.held_out, width * len(chosen)) for fold in validation.folds]
@@ -63,11 +72,13 @@ def encode_folds(
 
     def encode(index: int) -> None:
         sources, columns = chosen[index], slice(index * width, (index + 1) * width)
+        kind = TargetEncoding if all(features[i].categorical for i in sources) else ValueEncoding
         size = len(features[sources[0]].categories)
-        levels = _Levels(rows, inner, [codes[i] for i in sources], size, min_rows)
+        keys, ids = _levels_of(rows, kind, [codes[i] for i in sources], size)
+        levels = _Levels(rows, inner, keys, ids, min_rows)
         means, saved = levels.means(amounts), levels.support.by_level >= min_rows
         values = np.column_stack([*means.overall(saved), levels.counts.by_level[saved]])
-        tables[index] = TargetEncoding(sources, levels.keys[saved], values.astype(np.float32))
+        tables[index] = kind(sources, levels.keys[saved], values.astype(np.float32))
         for k, ((_, room), (held_out, held_room)) in enumerate(zip(training, scored, strict=True)):
             if fold_of is None:
                 held_room[:, columns] = tables[index].compute(to_dense(held_out.x))
@@ -76,7 +87,7 @@ def encode_folds(
                 if not rows.large:
                     cells, ids = levels.of(np.flatnonzero(fold_of == k))
                 else:  # they have been gathered from all workers
-                    keys = level_keys([to_dense(held_out.x)[:, i] for i in sources])
+                    keys = kind.keys_of([to_dense(held_out.x)[:, i] for i in sources])
                     cells, ids = levels.find(keys, _inner_folds(held_out, seed))
                 held_room[:, columns] = levels.features(means.overall(ids), cells, ids)
             start = 0
@@ -166,7 +177,7 @@ class _Means(NamedTuple):
     def _smoothed(self, sums: list[Array]) -> list[Array]:
         weight, *outcomes = (total * unit for total, unit in zip(sums, self.units, strict=True))
         pairs = zip(outcomes, self.priors, strict=True)
-        return [(outcome - weight * prior) / (weight + _PRIOR_ROWS) for outcome, prior in pairs]
+        return [(outcome - weight * prior) / (weight + PRIOR_ROWS) for outcome, prior in pairs]
 
 
 class _Levels:
@@ -175,15 +186,8 @@ class _Levels:
     Rows are given by their `cells`, and by their `ids`: their levels' positions among the keys.
     """
 
-    def __init__(
-        self, rows: Rows, inner: Array, codes: list[Array], n_categories: int, min_rows: int
-    ) -> None:
-        self._rows, self._min_rows = rows, min_rows
-        if len(codes) == 1:
-            self.keys = np.arange(n_categories + 1)
-            self._ids = rows.column(lambda span: level_keys([codes[0][span]]), np.intp)
-        else:
-            self.keys, self._ids = _factorize_pairs(rows, codes)
+    def __init__(self, rows: Rows, inner: Array, keys: Array, ids: Array, min_rows: int) -> None:
+        self._rows, self.keys, self._ids, self._min_rows = rows, keys, ids, min_rows
         self._cells = rows.column(lambda span: self._cell(self._ids[span], inner[span]), np.intp)
         self.counts = self.support = self._sums(None)
         if (weights := rows.weights) is not None and min_rows > 1:
@@ -234,14 +238,34 @@ class _Levels:
         return _Sums(by_cell.reshape(_INNER_FOLDS, -1).sum(axis=0), by_cell)
 
 
-def _factorize_pairs(rows: Rows, codes: list[Array]) -> tuple[Array, Array]:
+def factorize(keys: Array) -> tuple[Array, Array]:
+    """Return the distinct keys, in no order, and each one's position among them."""
+    encoded = pa.array(keys).dictionary_encode()  # hashing is several times as quick as sorting
+    return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.intp)
+
+
+def _levels_of(
+    rows: Rows, kind: type[TargetEncoding], codes: list[Array], n_categories: int
+) -> tuple[Array, Array]:
     """Return the distinct keys, and each row's position among them."""
+
+    def keys_of(span: slice) -> Array:
+        return kind.keys_of([column[span] for column in codes])
+
+    if kind is TargetEncoding and len(codes) == 1:
+        return np.arange(n_categories + 1), rows.column(keys_of, np.intp)
     ids, by_span = rows.allocate(len(rows), np.intp), []
     for span in rows.spans():
-        keys, ids[span] = np.unique(level_keys([c[span] for c in codes]), return_inverse=True)
+        keys, ids[span] = factorize(keys_of(span))
         by_span.append(keys)
-    if rows.large:
-        keys = np.unique(np.concatenate(rows.workers.gather(np.unique(np.concatenate(by_span)))))
-        for span, in_span in zip(rows.spans(), by_span, strict=True):
-            ids[span] = np.searchsorted(keys, in_span)[ids[span]]
+    keys = _sorted_distinct(rows.workers.gather(_sorted_distinct(by_span)))
+    for span, in_span in zip(rows.spans(), by_span, strict=True):
+        order, positions = np.argsort(in_span), np.empty(len(in_span), np.intp)
+        positions[order] = np.searchsorted(keys, in_span[order])
+        ids[span] = positions[ids[span]]
     return keys, ids
+
+
+def _sorted_distinct(parts: Sequence[Array]) -> Array:
+    keys = np.sort(np.concatenate(parts))
+    return keys[np.diff(keys, prepend=~keys[:1]) != 0]

@@ -1,6 +1,7 @@
 """Trains a model's forest: the search for settings, the folds, and the refit on all rows."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from gradwood.auto.options.settings import MAX_ROUNDS
 from gradwood.auto.prepare.folds import Fold
 from gradwood.auto.train.cv_booster import CVBooster, make_boosting
 from gradwood.auto.train.job import TrainedMember, TrainingJob
-from gradwood.auto.train.search import TreeConfig, high_cardinality, search_settings
-from gradwood.auto.train.target_encoding import choose_encoded, encode_folds
+from gradwood.auto.train.search import high_cardinality, search_settings
+from gradwood.auto.train.target_encoding import Encoded, choose_encoded, encode_folds
+from gradwood.auto.train.trials import TreeConfig
+from gradwood.auto.train.value_search import find_recurring
 from gradwood.boost.learner import Learner, model_of
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.objectives.table import get_objective
@@ -35,8 +38,11 @@ _QUICKLY_REGROWN_ROWS = 100_000  # with no more, it does start again
 
 def train_trees(job: TrainingJob) -> TrainedMember:
     scoring, settings, history = job.before_refit(), job.settings, loop.MetricsTracker()
-    tables, folds = encode_folds(job, job.validation, choose_encoded(job))
-    config = _cached_search(scoring, folds)
+    encoded = choose_encoded(job)
+    recurring = find_recurring(job, encoded)
+    encoded += recurring
+    tables, folds = encode_folds(job, job.validation, encoded)
+    config = _cached_search(scoring, folds, bool(recurring))
     forest, outputs = _boost(scoring, config, folds, history)
     del folds  # their matrices make way for the refit's
     was_improving = history.epoch - forest.n_rounds < settings.patience
@@ -45,7 +51,7 @@ def train_trees(job: TrainingJob) -> TrainedMember:
     if forest.n_rounds == settings.rounds == MAX_ROUNDS:
         notes.append("The score was still improving at the last round. --set rounds=N allows more.")
     if job.refit is not None:
-        tables, forest = _refit(job, config, forest, history.learning_rates, was_stopped)
+        tables, forest = _refit(job, encoded, config, forest, history.learning_rates, was_stopped)
     trees = Trees(
         Predictor(forest),
         threads=settings.threads,
@@ -56,11 +62,11 @@ def train_trees(job: TrainingJob) -> TrainedMember:
     return TrainedMember(trees, outputs, notes)
 
 
-def _cached_search(job: TrainingJob, folds: list[Fold]) -> TreeConfig:
+def _cached_search(job: TrainingJob, folds: list[Fold], has_recurring: bool) -> TreeConfig:
     """A resumed run takes the search's choices from its checkpoint."""
 
     def choices() -> tuple[Any, ...]:
-        parameters, pairs, hidden = search_settings(job, folds)
+        parameters, pairs, hidden = search_settings(job, folds, has_recurring)
         changes = {name: new for name, new in parameters.items() if job.parameters.get(name) != new}
         return changes, list(pairs), list(hidden)
 
@@ -97,7 +103,12 @@ def _base_score(job: TrainingJob) -> Array:
 
 
 def _refit(
-    job: TrainingJob, config: TreeConfig, scored: BoostedModel, rates: list[float], stopped: bool
+    job: TrainingJob,
+    encoded: list[Encoded],
+    config: TreeConfig,
+    scored: BoostedModel,
+    rates: list[float],
+    stopped: bool,
 ) -> tuple[list[TargetEncoding], BoostedModel]:
     """Train on all the rows, with the scored model's settings, and some of its first rounds."""
     assert job.refit is not None
@@ -108,9 +119,9 @@ def _refit(
         regrown = max(_REGROWN_PER_NEW_ROW * new, _QUICKLY_REGROWN_ROWS / total)
         kept = max(0, rounds - max(converged, math.ceil(regrown * rounds)))
     elif job.split_at_random is not None and rounds < converged and not stopped:
-        probed = job.checkpoints.cached("probe", lambda: _probe_rounds(job, config, converged))
-        rounds = max(rounds, probed)
-    tables, (fold,) = encode_folds(job, job.refit, choose_encoded(job))
+        probe = partial(_probe_rounds, job, encoded, config, converged)
+        rounds = max(rounds, job.checkpoints.cached("probe", probe))
+    tables, (fold,) = encode_folds(job, job.refit, encoded)
     rows, start = config.applied_to(fold).training, scored.slice(0, kept) if kept else None
     boosting = make_boosting(job, rows, config.parameters, job.threads, start)
     # The user's callbacks may have scheduled the rate.
@@ -120,14 +131,16 @@ def _refit(
     return tables, model_of(boosting.learner)
 
 
-def _probe_rounds(by_time: TrainingJob, config: TreeConfig, max_rounds: int) -> int:
+def _probe_rounds(
+    by_time: TrainingJob, encoded: list[Encoded], config: TreeConfig, max_rounds: int
+) -> int:
     """Return the rounds that a random split would keep.
 
     Latest rows that differ from the rest stop training early, though the refit learns from them.
     """
     if current().from_first(by_time.out_of_time()) or (job := by_time.on_random_split()) is None:
         return 0
-    _, folds = encode_folds(job, job.validation, choose_encoded(by_time))
+    _, folds = encode_folds(job, job.validation, encoded)
     boosting = CVBooster(job, [config.applied_to(folds[0])], [config.parameters], job.threads)
     stopping = loop.EarlyStopping(job.settings.patience, job.min_delta)
     loop.run(boosting, max_rounds, [stopping, *job.share_of_time(0.4).time_limit()])

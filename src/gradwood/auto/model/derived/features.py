@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradwood.auto.model.derived.number_pair import NumberPair
-from gradwood.auto.model.derived.target_encoding import TargetEncoding
+from gradwood.auto.model.derived.target_encoding import TargetEncoding, ValueEncoding
 from gradwood.matrix.forms import Matrix, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -33,7 +33,11 @@ class DerivedFeature(Protocol):
 
 
 #: Each kind by its key in an exported encoding, in the order of their columns.
-KINDS: dict[str, type[DerivedFeature]] = {"levels": TargetEncoding, "pairs": NumberPair}
+KINDS: dict[str, type[DerivedFeature]] = {
+    "levels": TargetEncoding,
+    "by_value": ValueEncoding,
+    "pairs": NumberPair,
+}
 
 
 class Derived:

@@ -1,7 +1,9 @@
-"""Target and count encoding of a categorical feature, or of a pair of them."""
+"""Target and count encoding of a feature, or of a pair of them."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -9,18 +11,30 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
 _KEY_BASE = 2**25  # above every category's code, and a pair's key is still exact in JSON
+_FIELDS = "features", "keys", "values"
 
 
-class TargetEncoding(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class TargetEncoding:
     """A lookup table by level. A level that is not listed gets zeros.
 
-    keys    (levels,) int64, ascending: see `level_keys`
+    keys    (levels,) int64, ascending: see `keys_of`
     values  (levels, width) float32: target means less the overall mean, and last the level's count
     """
 
     features: tuple[int, ...]
     keys: Array
     values: Array
+
+    kind: ClassVar[str] = "levels"
+
+    @staticmethod
+    def keys_of(columns: Sequence[Array]) -> Array:
+        """Return one int64 for each row's level in these columns. Missing is a level too."""
+        keys = np.zeros(len(columns[0]), np.int64)
+        for codes in columns:
+            keys = keys * _KEY_BASE + np.fmax(codes + 1, 0).astype(np.int64)
+        return keys
 
     @property
     def width(self) -> int:
@@ -29,7 +43,7 @@ class TargetEncoding(NamedTuple):
     def compute(self, x: Array) -> Array:
         if not len(self.keys):
             return np.zeros((len(x), self.width), np.float32)
-        keys = level_keys([x[:, feature] for feature in self.features])
+        keys = self.keys_of([x[:, feature] for feature in self.features])
         levels = np.searchsorted(self.keys, keys) % len(self.keys)
         return np.where((self.keys[levels] == keys)[:, None], self.values[levels], np.float32(0))
 
@@ -44,16 +58,16 @@ class TargetEncoding(NamedTuple):
     @staticmethod
     def to_arrays(tables: Sequence["TargetEncoding"]) -> dict[str, Array]:
         return {
-            f"levels.{index}.{name}": np.ascontiguousarray(field)
+            f"{table.kind}.{index}.{name}": np.ascontiguousarray(getattr(table, name))
             for index, table in enumerate(tables)
-            for name, field in table._asdict().items()
+            for name in _FIELDS
         }
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> list["TargetEncoding"]:
-        tables = []
-        for index in range(sum(name.endswith(".keys") for name in arrays)):
-            features, keys, values = (arrays[f"levels.{index}.{name}"] for name in cls._fields)
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> list[Self]:
+        tables, names = [], [name for name in arrays if name.startswith(f"{cls.kind}.")]
+        for index in range(sum(name.endswith(".keys") for name in names)):
+            features, keys, values = (arrays[f"{cls.kind}.{index}.{name}"] for name in _FIELDS)
             if not (
                 features.shape in ((1,), (2,))
                 and (keys.dtype == np.int64 and keys.ndim == 1)
@@ -66,9 +80,23 @@ class TargetEncoding(NamedTuple):
         return tables
 
 
-def level_keys(codes: Sequence[Array]) -> Array:
-    """Return one int64 for each row's level in these columns. Missing is a level too."""
-    keys = np.zeros(len(codes[0]), np.int64)
-    for column in codes:
-        keys = keys * _KEY_BASE + np.fmax(column + 1, 0).astype(np.int64)
-    return keys
+class ValueEncoding(TargetEncoding):
+    """Its levels are exact values, so its features may be numbers."""
+
+    kind = "by_value"
+
+    @staticmethod
+    def keys_of(columns: Sequence[Array]) -> Array:
+        """Return the float32 bits of one column, or of two side by side."""
+        keys = np.zeros(len(columns[0]), np.int64)
+        for column in columns:
+            # One NaN, and no -0.0, so that equal values have equal bits.
+            cells = np.where(np.isnan(column), np.float32(np.nan), column + np.float32(0))
+            keys = keys << 32 | cells.astype(np.float32, copy=False).view(np.uint32)
+        return keys
+
+    def to_json(self) -> dict[str, Any]:
+        shifts = 32 * np.arange(len(self.features))[::-1]
+        cells = (self.keys[:, None] >> shifts).astype(np.uint32).view(np.float32)
+        keys = [[None if math.isnan(cell) else cell for cell in key] for key in cells.tolist()]
+        return super().to_json() | {"keys": keys}
