@@ -166,6 +166,16 @@ def model_files(threads, budget):
     return table(header, ([work, *row.values()] for work, row in ratios.items()))
 
 
+def main_job(threads, budget):
+    from main_job import HEADER, measure
+
+    stages = {}
+    text = table(HEADER, measure(threads, stages))
+    names = dict.fromkeys(name for each in stages.values() for name in each)
+    rows = ([name, *(f"{each.get(name, 0):.1f}" for each in stages.values())] for name in names)
+    return f"{text}\n\n{table(('Seconds in', *(f'`{name}`' for name in stages)), rows)}"
+
+
 def memory(threads, budget):
     rows = (
         [name, f"{ceilings.in_fresh_process(ceilings.peak_megabytes, name, threads):.0f}"]
@@ -209,6 +219,7 @@ SECTIONS = {
         prediction,
         depths,
         model_files,
+        main_job,
         memory,
         scaling,
         histogram,
