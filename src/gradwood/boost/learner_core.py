@@ -202,7 +202,12 @@ class LearnerCore:
         plain = x.__class__ is np.ndarray and x.ndim == 2 and missing != missing
         if plain and x.dtype is _FLOAT64 and len(x) == 1:
             x = x.astype(_FLOAT32)
-        if not (plain and x.dtype is _FLOAT32 and x.flags.c_contiguous):
+        if plain and x.dtype is _FLOAT32 and x.flags.c_contiguous:
+            if x.shape == (1, expected.count) and type == VALUE and base_margin is None:
+                is_usual = not (layer_begin or layer_end or strict_shape or configuration.on_gpu)
+                if is_usual and (of_one_row := ensemble.predictor().of_one_row):
+                    return of_one_row(x)
+        else:
             if expected.count == 1 and isinstance(x, np.ndarray) and x.ndim == 1:
                 x = x[:, None]
             x = align(read_features(x, missing), expected, validate_features, narrow=False).x

@@ -1,5 +1,6 @@
 """Predictions from a model, with none of the code that trains one."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -50,6 +51,29 @@ class Predictor:
     def outputs(self, x: Matrix, threads: int = 1) -> Array:
         """Return the margins through the objective's link."""
         return self.objective.transform(self.margins(x, threads), threads)
+
+    @cached_property
+    def of_one_row(self) -> Callable[[Array], Array] | None:
+        """`outputs` as a (1,) array, for a contiguous row. Most of that call's time is Python's.
+
+        It is None unless the model is a forest with one output.
+        """
+        has_plain_link = type(self.objective).transform is Objective.transform
+        if not (isinstance(self.scorer, Forest) and self.model.n_outputs == 1 and has_plain_link):
+            return None
+        start, add, link = (
+            self.base_margin[0],
+            self.scorer.row_adder(),
+            self.objective.link.in_place(),
+        )
+
+        def output(row: Array) -> Array:
+            add(row, margin := start.copy())
+            if link is not None:
+                link(margin)
+            return margin
+
+        return output
 
     def contributions(
         self,

@@ -26,6 +26,10 @@ class Link(NamedTuple):
     backward: Callable[[Array], Array]
     name: str | None = None  # of `forward`, for exports
 
+    def in_place(self) -> Callable[[Array], None] | None:
+        """Return the kernel that transforms a contiguous float32 vector, if one is needed."""
+        return None if self.forward is None else specialise(_apply, self.forward)
+
     def apply(self, margin: Array, threads: int) -> Array:
         if self.forward is None:
             return margin

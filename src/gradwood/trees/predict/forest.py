@@ -1,6 +1,6 @@
 """A forest as flat arrays, and everything that can be predicted from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -87,6 +87,14 @@ class Forest:
                 else:
                     trees = self._flat, first + span[0], first + span[1]
                     traverse.walk_rows(x, *trees, target, threads)
+
+    def row_adder(self) -> Callable[[Array, Array], None]:
+        """Return `add_margins` for a (1, n) row and (n_outputs,) margins, with nothing checked.
+
+        Both must be contiguous float32.
+        """
+        walk, flat, end = traverse.compiled_walk_one(), self._flat, self.n_trees
+        return lambda row, margins: walk(row, flat, 0, end, margins)
 
     def leaves(self, x: Matrix, begin: int = 0, end: int | None = None, threads: int = 1) -> Array:
         """Return the node at which each row ends in each tree, as (n_rows, trees) int32."""

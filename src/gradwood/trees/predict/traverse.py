@@ -100,11 +100,11 @@ def _flat(tree: Tree, scale: float) -> FlatTrees:
 
 def walk_row(row: Array, trees: FlatTrees, begin: int, end: int, margins: Array) -> None:
     """`walk_rows` for one dense row, where a microsecond of Python is a sixth of the time."""
-    _compiled_walk_one()(np.ascontiguousarray(row, _FLOAT32), trees, begin, end, margins)
+    compiled_walk_one()(np.ascontiguousarray(row, _FLOAT32), trees, begin, end, margins)
 
 
 @cache
-def _compiled_walk_one() -> Callable[..., None]:
+def compiled_walk_one() -> Callable[..., None]:
     row = read_only(np.zeros((1, 1)), np.float32)
     return compiled_for(_walk_one, row, _no_trees(), 0, 0, NO_MARGINS)
 
