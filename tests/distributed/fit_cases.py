@@ -18,7 +18,7 @@ LARGE = [
     (load, "_SMALL_CELLS_IN_FEW_ROWS", 0),
     (splits, "MAX_HELD_OUT", 700),
 ]
-ENCODED_BY_VALUE = [(value_search, "_MIN_ROWS", 0), (value_search, "_MIN_GAIN", 0)]
+ENCODED_BY_VALUE = [(value_search, name, 0) for name in ("_MIN_ROWS", "_MIN_HELD_OUT", "_MIN_GAIN")]
 FAST = {"effort": "fast"}
 
 #: The target, the keywords, and the settings. Only the first two cases search for settings.

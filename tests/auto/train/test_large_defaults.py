@@ -16,6 +16,7 @@ N, QUICK = 12_000, {"rounds": 40, "race": False, "folds": 1, "eta": 0.3}
 @pytest.fixture(autouse=True)
 def small_is_large(monkeypatch):
     monkeypatch.setattr(value_search, "_MIN_ROWS", 5000)
+    monkeypatch.setattr(search, "_MIN_SHARED_ROWS", 1000)
 
 
 def prices(n_rows=N, seed=0):
@@ -40,7 +41,7 @@ def chosen(model):
 def test_exact_values_are_learnt_saved_and_exported(folds, tmp_path):
     table, new = prices(), prices(2000, 1)
     model = gw.fit(table, "y", set=QUICK | {"folds": folds})
-    plain = gw.fit(table, "y", set=QUICK | {"folds": folds, "target_means": False})
+    plain = gw.fit(table, "y", set=QUICK | {"folds": folds, "value_means": False})
     errors = [np.std(each.predict(new) - new["y"]) for each in (model, plain)]
     assert errors[0] < 0.4 < 0.6 < errors[1]
     model.save(tmp_path / "model.gw")
@@ -77,9 +78,47 @@ def test_values_that_say_nothing_are_not_encoded(tmp_path):
 def test_values_that_the_latest_rows_lack_are_not_encoded(tmp_path):
     rng = np.random.default_rng(0)
     day = np.sort(rng.integers(600, size=N))
-    table = {"day": day, "x": rng.normal(size=N), "y": rng.normal(size=600)[day]}
+    table = {"day": day, "x": rng.normal(size=N), "y": rng.normal(size=600)[day] + rng.random(N)}
     assert encoded(gw.fit(table, "y", set=QUICK), tmp_path)[0]["features"] == [0]
     assert encoded(gw.fit(table, "y", time="day", set=QUICK), tmp_path) == []
+
+
+def test_a_new_value_is_still_predicted_as_a_number():
+    rng = np.random.default_rng(0)
+    level = rng.integers(400, size=N)
+    y = level / 20 + rng.normal(size=400)[level] + rng.normal(size=N) / 2
+    model = gw.fit({"price": level + 0.5, "y": y}, "y", set=QUICK | {"rounds": 100})
+    new = np.arange(400) + 0.75
+    assert not model.transform({"price": new})[:, 1:].any()
+    assert np.std(model.predict({"price": new}) - new / 20) < 1.2  # the mean alone gives 5.8
+
+
+@pytest.mark.parametrize("kind", ["entity", "date", "few held out"])
+def test_values_that_would_mislead_are_not_encoded(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    level = rng.integers(600, size=N)
+    table = {
+        "key": level + 0.5,
+        "y": rng.normal(size=600)[level] + rng.random(N) * (kind != "entity"),
+    }
+    if kind == "date":
+        table["key"] = np.datetime64("2020-01-01") + level
+    valid = (
+        {name: column[:50] for name, column in table.items()} if kind == "few held out" else None
+    )
+    settings = {"rounds": 2, "race": False}
+    assert encoded(gw.fit(table, "y", valid=valid, set=settings), tmp_path) == []
+
+
+def test_the_run_names_what_it_encoded(caplog):
+    with caplog.at_level("INFO", "gradwood"):
+        gw.fit(prices(), "y", set=QUICK)
+    assert "The exact values of 'item' with 'price'" in caplog.text
+
+
+def test_one_output_has_nothing_to_project():
+    with pytest.raises(gw.GradwoodError, match="split_projections has no effect"):
+        gw.fit(prices(100), "y", set={"split_projections": 1})
 
 
 def test_a_constrained_number_is_not_encoded(tmp_path):

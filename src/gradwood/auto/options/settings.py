@@ -23,6 +23,7 @@ _FIT_PARAMETERS: dict[str, ParameterType] = {
     "patience": integer(1),
     "folds": integer(1, 100),
     "target_means": FLAG,
+    "value_means": FLAG,
     "pairs": integer(0, 1000),
     "min_level_rows": integer(1),
     "race": FLAG,
@@ -62,7 +63,8 @@ class TrainSettings:
     patience: int = 30
     folds: int | None = None  # None leaves it to the table's size
     target_means: bool = True
-    pairs: int | None = None  # likewise
+    value_means: bool | None = None  # only False makes a difference
+    pairs: int | None = None  # None leaves it to the search
     min_level_rows: int = 3
     race: bool = True  # whether to search for tree settings
     hide_categories: bool | None = None  # None leaves it to that search
@@ -83,7 +85,8 @@ class TrainSettings:
 
     def non_defaults(self) -> dict[str, Any]:
         """Return the settings to record beside the engine's parameters, as `set` takes them."""
-        given = {name: vars(self)[name] for name in ("patience", "target_means", "min_level_rows")}
+        names = "patience", "target_means", "value_means", "min_level_rows"
+        given = {name: vars(self)[name] for name in names}
         changed = {name: value for name, value in given.items() if value != vars(type(self))[name]}
         return changed | ({"eval_metric": self.metric} if self.metric else {})
 
@@ -127,8 +130,9 @@ def read_settings(options: FitOptions) -> TrainSettings:
             if fields.get(name):
                 raise GradwoodError(f"{name} cannot keep to {constraint}. Leave one of them out.")
             fields[name] = 0
-    if fields.get("hide_categories") and not fields.get("target_means", True):
-        raise GradwoodError("hide_categories needs target means. Leave it out.")
+    for name in "hide_categories", "value_means":
+        if fields.get(name) and not fields.get("target_means", True):
+            raise GradwoodError(f"{name} needs target means. Leave it out.")
     if fields.get("folds", 1) > 1 and not options.splits_at_random:
         advice = " make one split. Leave out the parameter folds."
         raise GradwoodError(Option("valid"), " and ", Option("time"), advice)

@@ -21,6 +21,7 @@ _USED_BY = {
     "tweedie_variance_power": ("reg:tweedie",),
     "lambdarank_": ("rank:",),
     "ndcg_exp_gain": ("rank:",),
+    "split_projections": ("multi:", "reg:quantileerror"),
 }
 BY_CLASS = {"min_child_weight": 0.01}
 SUBSAMPLE = 0.8
@@ -90,7 +91,9 @@ def _sampling(settings: TrainSettings, task: str, n_rows: int) -> dict[str, Any]
 
 def _refuse_unused(settings: TrainSettings, objective: str) -> None:
     in_use = f"{objective} {settings.metric}"
-    for name in settings.parameters:
+    for name, value in settings.parameters.items():
+        if (name, value) == ("split_projections", 0):  # which says how any model is grown
+            continue
         for prefix, users in _USED_BY.items():
             if name.startswith(prefix) and not any(user in in_use for user in users):
                 raise GradwoodError(

@@ -40,8 +40,11 @@ _SHARED = {"split_projections": 1, "max_depth": 9, "max_bin": 128, "min_child_we
 _SHARED_SHAPES = ({"max_depth": 6},)
 _SHARED_RATE, _MAX_SHARED_DEPTH = 0.25, 10
 _SHARED_CLASSES = range(4, 41)  # with more, a value for each in every node takes too much memory
+_MIN_SHARED_ROWS = 12_000  # on fewer there is little time to save, and rare classes suffer
 _MAX_SHARED_GRADIENTS, _SHARED_ROUNDS = 160_000, 120  # of the sample, and of a trial
-_RIVAL_ROUNDS = 60  # in which shallow trees for each class must beat it, to be searched in full
+# Trees for each class are searched in full only if brief rivals come close.
+_RIVALS = ({"max_depth": _SHALLOWEST}, _SHALLOW)
+_RIVAL_ROUNDS, _RIVAL_MARGIN = 60, 0.05
 _UNSHARED_BY = {"split_projections", "multi_strategy", "refit_leaves", "monotone_constraints"}
 _UNSHARED_BY |= {"booster", "rate_drop", "one_drop"}
 
@@ -132,6 +135,8 @@ def _is_large_and_clean(job: TrainingJob, best: Trial) -> bool:
 def _may_share_trees(job: TrainingJob) -> bool:
     if job.encoding.label.task != "multiclass" or job.n_outputs not in _SHARED_CLASSES:
         return False
+    if job.validation.training.total < _MIN_SHARED_ROWS:
+        return False
     if job.settings.rounds < MAX_ROUNDS:  # they need several times as many
         return False
     return may_refit_leaves(job.settings) and not job.settings.parameters.keys() & _UNSHARED_BY
@@ -145,9 +150,10 @@ def _shared_or_by_class(
     sharing = {name: value for name, value in _SHARED.items() if name not in given}
     start = base.with_parameters({**sharing, "eta": _SHARED_RATE})
     shared = _best_of(_within(job, _SHARED_ROUNDS), fold, start, changes, _SHARED_SHAPES)
-    shallow = {} if given.keys() & _SHAPE_PARAMETERS else {"max_depth": _SHALLOWEST}
-    rival = shared.config._replace(parameters={**base.parameters, **shallow})
-    if shared.loss <= run_trials(_within(job, _RIVAL_ROUNDS), [fold], [rival])[0].loss:
+    shapes = ({name: shape[name] for name in shape if name not in given} for shape in _RIVALS)
+    rivals = [shared.config._replace(parameters={**base.parameters, **shape}) for shape in shapes]
+    trials = run_trials(_within(job, _RIVAL_ROUNDS), [fold], rivals)
+    if all(shared.loss < trial.loss - _RIVAL_MARGIN * abs(trial.loss) for trial in trials):
         return shared
     return min(shared, _best_of(job, fold, base, changes, _SHAPES), key=lambda trial: trial.loss)
 

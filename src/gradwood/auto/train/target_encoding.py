@@ -4,7 +4,8 @@ No row's label ever reaches its own features. The saved tables come from all tra
 fold sees only means of its training rows, and each of those only means from other inner folds.
 
 A level of fewer than `min_level_rows` rows is not saved, and gets zeros. So does a training row
-whose level has too few other rows, which is what a new row like it would find.
+whose level has too few other rows, which is what a new row like it would find. So do a few rows
+at random for exact values: trees would otherwise forget the number itself, and fail on a new one.
 """
 
 from collections.abc import Sequence
@@ -32,6 +33,10 @@ _PAIRED_LEVELS = 50
 _MAX_PAIR_FEATURES, _MAX_PAIR_CELLS = 100, 20_000_000
 PRIOR_ROWS = 5.0  # each level is given this many more rows, at the overall mean
 _INNER_FOLDS = 10
+_LOTS, _ALL_UNSEEN = (
+    40,
+    2,
+)  # rows of the first lots find no value, and those of each later lot miss one
 
 #: One feature or two, by their indices.
 Encoded = tuple[int, ...]
@@ -69,6 +74,8 @@ def encode_folds(
     training = [_with_room(fold.training, width * len(chosen)) for fold in validation.folds]
     scored = [_with_room(fold.held_out, width * len(chosen)) for fold in validation.folds]
     tables: dict[int, TargetEncoding] = {}
+    draws = rows.draws(key_for(seed, "unseen"), None)
+    lots = rows.column(lambda span: draws(span) * _LOTS, np.int8)
 
     def encode(index: int) -> None:
         sources, columns = chosen[index], slice(index * width, (index + 1) * width)
@@ -95,6 +102,9 @@ def encode_folds(
                 kept = span if fold_of is None else np.flatnonzero(fold_of[span] != k) + span.start
                 cells, ids = levels.of(kept)
                 encoded = levels.features(means.out_of_fold(cells, ids), cells, ids)
+                if kind is ValueEncoding:
+                    own_lot = _ALL_UNSEEN + index % (_LOTS - _ALL_UNSEEN)
+                    encoded[(lots[kept] < _ALL_UNSEEN) | (lots[kept] == own_lot)] = 0
                 room[start : start + len(encoded), columns] = encoded
                 start += len(encoded)
 

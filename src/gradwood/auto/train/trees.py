@@ -18,7 +18,7 @@ from gradwood.auto.train.job import TrainedMember, TrainingJob
 from gradwood.auto.train.search import high_cardinality, search_settings
 from gradwood.auto.train.target_encoding import Encoded, choose_encoded, encode_folds
 from gradwood.auto.train.trials import TreeConfig
-from gradwood.auto.train.value_search import find_recurring
+from gradwood.auto.train.value_search import describe_recurring, find_recurring
 from gradwood.boost.learner import Learner, model_of
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.objectives.table import get_objective
@@ -47,7 +47,7 @@ def train_trees(job: TrainingJob) -> TrainedMember:
     del folds  # their matrices make way for the refit's
     was_improving = history.epoch - forest.n_rounds < settings.patience
     was_stopped = was_improving and history.epoch < settings.rounds
-    notes = [job.stopped_note] * was_stopped
+    notes = describe_recurring(job, recurring) + [job.stopped_note] * was_stopped
     if forest.n_rounds == settings.rounds == MAX_ROUNDS:
         notes.append("The score was still improving at the last round. --set rounds=N allows more.")
     if job.refit is not None:

@@ -29,20 +29,22 @@ from gradwood.runtime.threads import run_over_range
 from gradwood.runtime.workers import alone
 
 _MIN_ROWS = 100_000  # with fewer, trees have rounds to spare and values seldom recur
+_MIN_HELD_OUT = 1000
 _MAX_ROWS, _MAX_HELD_OUT, _MAX_CELLS = 160_000, 30_000, 8_000_000  # of the sample
 _SCREEN_SHARE, _SCREEN_ROUNDS = 8, 50  # the first model learns from one row in so many
 _SCREEN = {"eta": 0.3, "max_bin": 64, "lambda": 5, "split_projections": 1}
 _MAX_SINGLES, _MAX_FEATURES, _MAX_CHOSEN = 40, 10, 4
 _MIN_GAIN = 0.02  # the share of the squared error that an encoding must save
+_MIN_FREEDOM = 0.01  # the share of the labels' variance that a value must leave
 
 
 def find_recurring(job: TrainingJob, taken: Sequence[Encoded]) -> list[Encoded]:
     """Return the encodings that best explain what a quick model, and those `taken`, leave over."""
     fold, settings = job.validation.folds[0], job.settings
     limit = min(_MAX_CHOSEN, affordable_encodings(job))
-    if not (settings.target_means and settings.version > 1 and limit):
+    if not (settings.target_means and settings.version > 1) or settings.value_means is False:
         return []
-    if fold.training.total < _MIN_ROWS or not job.encoding.schema.features:
+    if fold.training.total < _MIN_ROWS or len(fold.held_out) < _MIN_HELD_OUT or not limit:
         return []
     size = min(_MAX_ROWS, _MAX_CELLS // fold.training.x.shape[1])
     if size < _MAX_HELD_OUT or not isinstance(fold.held_out.x, np.ndarray):
@@ -57,8 +59,9 @@ def _search(
 ) -> list[Encoded]:
     features, signs = job.encoding.schema.features, job.parameters.get("monotone_constraints", ())
     x = np.concatenate([to_dense(held_out.x), to_dense(sample.x)], dtype=np.float32)
-    free = [j for j in range(len(features)) if not any(signs[j : j + 1])]
-    recurring = [j for j in free if _recurs(x[len(held_out) :, j])]
+    # New rows have new dates, whatever a random split shows.
+    free = [j for j, each in enumerate(features) if not (each.date_part or any(signs[j : j + 1]))]
+    recurring = [j for j in free if _recurs(x[len(held_out) :, j], sample.labels)]
     if all(features[j].categorical for j in recurring):
         return []
     weights = np.concatenate([_weights(held_out), _weights(sample)])
@@ -91,10 +94,27 @@ def _search(
     return chosen
 
 
-def _recurs(column: Array) -> bool:
-    """Return whether there are many values, and most rows share theirs with several others."""
-    counts = np.unique(column, return_counts=True)[1]
-    return len(counts) > FEW_LEVELS and 2 * counts[counts > 2].sum() > len(column)
+def _recurs(column: Array, labels: Array) -> bool:
+    """Return whether there are many values, and most rows share theirs with several others.
+
+    A value that fixes the label stands for an entity, whose means would only recall the answer.
+    """
+    values, levels = factorize(ValueEncoding.keys_of([column]))
+    counts = np.bincount(levels)
+    if len(values) <= FEW_LEVELS or 2 * counts[counts > 2].sum() <= len(column):
+        return False
+    within = np.square(labels - (np.bincount(levels, labels) / counts)[levels]).mean()
+    return bool(within > _MIN_FREEDOM * labels.var())
+
+
+def describe_recurring(job: TrainingJob, chosen: Sequence[Encoded]) -> list[str]:
+    """Return a note on what the score then holds for."""
+    features = job.encoding.schema.features
+    names = [" with ".join(repr(features[j].name) for j in each) for each in chosen]
+    return [
+        f"The exact values of {', and of '.join(names)} recur, and have target means. Expect a "
+        "worse score for values that training has not seen. To score on those, give --split-by."
+    ] * bool(chosen)
 
 
 def _weights(rows: Rows) -> Array:
