@@ -58,12 +58,12 @@ def _search(
     job: TrainingJob, sample: Rows, held_out: Rows, taken: Sequence[Encoded], limit: int
 ) -> list[Encoded]:
     features, signs = job.encoding.schema.features, job.parameters.get("monotone_constraints", ())
-    x = np.concatenate([to_dense(held_out.x), to_dense(sample.x)], dtype=np.float32)
     # New rows have new dates, whatever a random split shows.
     free = [j for j, each in enumerate(features) if not (each.date_part or any(signs[j : j + 1]))]
-    recurring = [j for j in free if _recurs(x[len(held_out) :, j], sample.labels)]
+    recurring = [j for j in free if _recurs(to_dense(sample.x)[:, j], sample.labels)]
     if all(features[j].categorical for j in recurring):
         return []
+    x = np.concatenate([to_dense(held_out.x), to_dense(sample.x)], dtype=np.float32)
     weights = np.concatenate([_weights(held_out), _weights(sample)])
     is_fitted = np.arange(len(x)) % _SCREEN_SHARE == 0
     is_fitted[: len(held_out)] = False
@@ -99,10 +99,11 @@ def _recurs(column: Array, labels: Array) -> bool:
 
     A value that fixes the label stands for an entity, whose means would only recall the answer.
     """
-    values, levels = factorize(ValueEncoding.keys_of([column]))
-    counts = np.bincount(levels)
-    if len(values) <= FEW_LEVELS or 2 * counts[counts > 2].sum() <= len(column):
+    counts = np.unique(column, return_counts=True)[1]
+    if len(counts) <= FEW_LEVELS or 2 * counts[counts > 2].sum() <= len(column):
         return False
+    _, levels = factorize(ValueEncoding.keys_of([column]))
+    counts = np.bincount(levels)
     within = np.square(labels - (np.bincount(levels, labels) / counts)[levels]).mean()
     return bool(within > _MIN_FREEDOM * labels.var())
 
