@@ -33,7 +33,7 @@ def sample_by_gradient(
 ) -> None:
     """Write each row of finite gradients (width, n, 2) over its chance to be kept, or else 0."""
     n_rows = gradients.shape[1]
-    buckets = scratch.zeros(n_rows, np.uint16, rewritten=True)
+    buckets = scratch.zeros(n_rows, np.uint16)
 
     def count(start: int, stop: int) -> Array:
         counts = np.zeros(_BUCKETS, np.int64)

@@ -105,9 +105,10 @@ class RefittingBuilder:
         count = min(settings.split_projections or self._width, self._width)
         if count != len(self._stand_ins):
             shape = count, self._margin.shape[1]
-            stand_ins = scratch.zeros((*shape, 2), np.float32, rewritten=True)
+            # Though rewritten, they go to disk early: the workspace still needs its room.
+            stand_ins = scratch.zeros((*shape, 2), np.float32)
             # In the place of margins, these get the number of each row's leaf.
-            self._leaves = scratch.zeros(shape, np.float32, rewritten=True)
+            self._leaves = scratch.zeros(shape, np.float32)
             self._builder = TreeBuilder(self._cells, stand_ins, self._leaves, count, self._threads)
             self._stand_ins = stand_ins
         subsample = 1.0 if settings.gradient_sampling else settings.subsample
