@@ -146,16 +146,18 @@ def _shared_or_by_class(
     job: TrainingJob, fold: Fold, base: TreeConfig, changes: list[_Change]
 ) -> Trial:
     """Search among trees that all classes share, and among trees for each if they show promise."""
-    given = job.settings.parameters
-    sharing = {name: value for name, value in _SHARED.items() if name not in given}
-    start = base.with_parameters({**sharing, "eta": _SHARED_RATE})
+    start = base.with_parameters({**_not_given(job, _SHARED), "eta": _SHARED_RATE})
     shared = _best_of(_within(job, _SHARED_ROUNDS), fold, start, changes, _SHARED_SHAPES)
-    shapes = ({name: shape[name] for name in shape if name not in given} for shape in _RIVALS)
+    shapes = [_not_given(job, shape) for shape in _RIVALS]
     rivals = [shared.config._replace(parameters={**base.parameters, **shape}) for shape in shapes]
     trials = run_trials(_within(job, _RIVAL_ROUNDS), [fold], rivals)
     if all(shared.loss < trial.loss - _RIVAL_MARGIN * abs(trial.loss) for trial in trials):
         return shared
     return min(shared, _best_of(job, fold, base, changes, _SHAPES), key=lambda trial: trial.loss)
+
+
+def _not_given(job: TrainingJob, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: parameters[name] for name in parameters if name not in job.settings.parameters}
 
 
 def _within(job: TrainingJob, rounds: int) -> TrainingJob:
@@ -174,7 +176,7 @@ def _compare_shallow(job: TrainingJob, folds: Sequence[Fold], base: TreeConfig) 
     def loss(config: TreeConfig) -> float:
         return run_trials(timed, folds, [config.with_parameters(quick)])[0].loss
 
-    shallow = base.with_parameters({name: _SHALLOW[name] for name in _SHALLOW if name not in given})
+    shallow = base.with_parameters(_not_given(job, _SHALLOW))
     to_beat = loss(base)
     is_low_noise = 0 <= to_beat < _LOW_NOISE * job.constant_score.constant
     return base if is_low_noise or loss(shallow) >= to_beat else shallow

@@ -33,10 +33,8 @@ _PAIRED_LEVELS = 50
 _MAX_PAIR_FEATURES, _MAX_PAIR_CELLS = 100, 20_000_000
 PRIOR_ROWS = 5.0  # each level is given this many more rows, at the overall mean
 _INNER_FOLDS = 10
-_LOTS, _ALL_UNSEEN = (
-    40,
-    2,
-)  # rows of the first lots find no value, and those of each later lot miss one
+# Rows of the first lots find no exact value, and those of each later lot miss one encoding's.
+_LOTS, _ALL_UNSEEN = 40, 2
 
 #: One feature or two, by their indices.
 Encoded = tuple[int, ...]
@@ -74,12 +72,12 @@ def encode_folds(
     training = [_with_room(fold.training, width * len(chosen)) for fold in validation.folds]
     scored = [_with_room(fold.held_out, width * len(chosen)) for fold in validation.folds]
     tables: dict[int, TargetEncoding] = {}
-    draws = rows.draws(key_for(seed, "unseen"), None)
-    lots = rows.column(lambda span: draws(span) * _LOTS, np.int8)
+    by_value = [not all(features[i].categorical for i in sources) for sources in chosen]
+    lots = _lots(rows, seed) if any(by_value) else np.empty(0, np.int8)
 
     def encode(index: int) -> None:
         sources, columns = chosen[index], slice(index * width, (index + 1) * width)
-        kind = TargetEncoding if all(features[i].categorical for i in sources) else ValueEncoding
+        kind = ValueEncoding if by_value[index] else TargetEncoding
         size = len(features[sources[0]].categories)
         keys, ids = _levels_of(rows, kind, [codes[i] for i in sources], size)
         levels = _Levels(rows, inner, keys, ids, min_rows)
@@ -131,6 +129,11 @@ def _codes(rows: Rows, features: list[int]) -> dict[int, Array]:
 def _inner_folds(rows: Rows, seed: int) -> Array:
     draws = rows.draws(key_for(seed, "means"), rows.groups)
     return rows.column(lambda span: draws(span) * _INNER_FOLDS, np.int8)
+
+
+def _lots(rows: Rows, seed: int) -> Array:
+    draws = rows.draws(key_for(seed, "unseen"), None)
+    return rows.column(lambda span: draws(span) * _LOTS, np.int8)
 
 
 def _amounts(job: TrainingJob, rows: Rows) -> list[exact_sums.FixedPoint]:

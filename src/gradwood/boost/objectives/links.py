@@ -31,10 +31,10 @@ class Link(NamedTuple):
         return None if self.forward is None else specialise(_apply, self.forward)
 
     def apply(self, margin: Array, threads: int) -> Array:
-        if self.forward is None:
+        if (apply := self.in_place()) is None:
             return margin
         result = margin.astype(_FLOAT32)
-        cells, apply = result.ravel("K"), specialise(_apply, self.forward)
+        cells = result.ravel("K")
         if cells.size < 2 * GRAIN:
             apply(cells)
         else:

@@ -9,7 +9,7 @@ from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.kernels.vectors import load, store
 from gradwood.runtime.threads import run_over_range
 from gradwood.runtime.workers import Workers
-from gradwood.trees.grow.quantize import NOT_FINITE, quantize, sum_bits
+from gradwood.trees.grow.quantize import NOT_FINITE, quantize, scan_exponents, sum_bits
 from gradwood.trees.grow.split import weight_of
 from gradwood.trees.tree import LEAF, Tree
 
@@ -27,9 +27,9 @@ def finite_scales(gradients: Array, workers: Workers, threads: int) -> Array:
     width, n_rows, _ = gradients.shape
 
     def scan(start: int, stop: int) -> Array:
-        exponents = np.zeros((width, 2), np.int64)
-        _largest_exponents(gradients.view(np.uint32), exponents, start, stop)
-        return exponents
+        exponents = np.zeros((width, 2, 3), np.int64)
+        _scan_outputs(gradients.view(np.uint64), exponents, start, stop)
+        return exponents[..., 0]  # the largest, which no number of rows can overflow
 
     parts = run_over_range(scan, n_rows, threads, _GRAIN // width + 1)
     by_worker, counts = zip(*workers.gather((np.max(parts, axis=0), n_rows)), strict=True)
@@ -88,13 +88,9 @@ def add_values(tree: Tree, leaves: Array, margin: Array, threads: int) -> None:
 
 
 @kernel
-def _largest_exponents(bits: Array, out: Array, start: int, stop: int) -> None:
-    for k in range(len(bits)):
-        pairs, g_top, h_top = flat(bits[k])[2 * start :], np.uint32(0), np.uint32(0)
-        for i in range(U(stop - start)):
-            g_top = max(g_top, np.uint32(pairs[U(2) * i] << 1))
-            h_top = max(h_top, np.uint32(pairs[U(2) * i + U(1)] << 1))
-        out[k, 0], out[k, 1] = g_top >> 24, h_top >> 24
+def _scan_outputs(gradients: Array, out: Array, start: int, stop: int) -> None:
+    for k in range(len(gradients)):
+        scan_exponents(flat(gradients[k])[start:stop], out[k])
 
 
 @kernel
