@@ -11,8 +11,8 @@ import gradwood as gw
 from gradwood import xgb
 from gradwood.runtime.workers import Workers
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
+from gradwood.trees.grow.phases.state import make_workspace
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.state import make_workspace
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
 

@@ -26,5 +26,5 @@ def test_warmup_compiles_every_registered_kernel():
     sources = [path for path in package.rglob("*.py") if "\n@kernel" in path.read_text()]
     modules = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in sources]
     modules = [name for name in modules if not name.startswith(NEED_EXTRAS)]
-    assert "gradwood.trees.grow.thread_loop" in modules
+    assert "gradwood.trees.grow.phases.thread_loop" in modules
     assert subprocess.check_output([sys.executable, "-c", CHECK, *modules], text=True).split() == []

@@ -20,7 +20,8 @@ from gradwood.runtime import scratch, workers
 from gradwood.trees.binning import edges
 from gradwood.trees.cuda import host_array, is_device_array, matrix
 from gradwood.trees.cuda.bins import find_cuts
-from gradwood.trees.grow import builder, quantize
+from gradwood.trees.grow import builder
+from gradwood.trees.grow.phases import quantize
 
 TYPES = ["q", "q", "c", "c", "q"]
 SMALL = {"max_bin": 8, "max_depth": 2, "min_child_weight": 0.1, "nthread": 1}

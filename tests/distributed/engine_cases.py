@@ -17,7 +17,7 @@ from gradwood.boost.learner import model_of
 from gradwood.boost.objectives.table import OBJECTIVES
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
-from gradwood.trees.grow import state
+from gradwood.trees.grow.phases import state
 
 ROWS, QUERY_ROWS, ROUNDS = 6000, 20, 3
 #: Where each rank's rows end. The second of three workers has none.

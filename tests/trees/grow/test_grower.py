@@ -12,9 +12,10 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import Workers
 from gradwood.trees.binning import bundles
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
-from gradwood.trees.grow import builder, state
+from gradwood.trees.grow import builder
 from gradwood.trees.grow.gradient_sampling import sample_by_gradient
 from gradwood.trees.grow.grower import Grower
+from gradwood.trees.grow.phases import state
 from gradwood.trees.grow.settings import GrowthSettings
 
 

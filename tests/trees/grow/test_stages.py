@@ -11,9 +11,9 @@ from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.kernels.thread_team import ThreadTeam
 from gradwood.runtime.workers import Workers
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
-from gradwood.trees.grow import schedule, state
+from gradwood.trees.grow.phases import schedule, state
+from gradwood.trees.grow.phases.thread_loop import run_phases
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.thread_loop import run_phases
 
 
 class Growth:

@@ -11,10 +11,10 @@ from gradwood.trees.cuda.histogram import DeviceHistograms
 from gradwood.trees.cuda.memory import DeviceArray, empty
 from gradwood.trees.cuda.partition import DevicePartition
 from gradwood.trees.cuda.split import DeviceSearch
-from gradwood.trees.grow import schedule
 from gradwood.trees.grow.builder import Runner, TreeBuilder
+from gradwood.trees.grow.phases import schedule
+from gradwood.trees.grow.phases.state import Workspace
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.state import Workspace
 from gradwood.trees.tree import Tree
 
 

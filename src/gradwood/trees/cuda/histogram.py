@@ -15,8 +15,8 @@ from gradwood.trees.cuda.compiling import MAX_BLOCKS, THREADS, Kernel, device_fu
 from gradwood.trees.cuda.internals import SIMULATED
 from gradwood.trees.cuda.memory import DeviceArray, DeviceArrays, Transfer, empty
 from gradwood.trees.cuda.spans import SPAN, assign_blocks, block_range
-from gradwood.trees.grow import quantize
-from gradwood.trees.grow.state import NONE, Workspace
+from gradwood.trees.grow.phases import quantize
+from gradwood.trees.grow.phases.state import NONE, Workspace
 
 _quantize = from_cpu(quantize.quantize)
 

@@ -13,8 +13,8 @@ from gradwood.trees.binning.binned_matrix import BinColumns, csr_bin
 from gradwood.trees.cuda.compiling import THREADS, Kernel, device_function, from_cpu
 from gradwood.trees.cuda.memory import DeviceArray, DeviceArrays, Transfer, empty
 from gradwood.trees.cuda.spans import SPAN, assign_blocks, block_range
-from gradwood.trees.grow.quantize import scan_exponents
-from gradwood.trees.grow.state import NONE, SplitInfo, Workspace
+from gradwood.trees.grow.phases.quantize import scan_exponents
+from gradwood.trees.grow.phases.state import NONE, SplitInfo, Workspace
 from gradwood.trees.tree import LEAF
 
 _random_bits, _csr_bin = from_cpu(random_bits), from_cpu(csr_bin)

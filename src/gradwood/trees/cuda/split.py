@@ -7,8 +7,8 @@ from gradwood.runtime.arrays import Array, S
 from gradwood.trees.cuda.compiling import THREADS, Kernel, from_cpu
 from gradwood.trees.cuda.internals import SIMULATED
 from gradwood.trees.cuda.memory import DeviceArray, DeviceArrays, Transfer, empty, upload
-from gradwood.trees.grow.split import SplitContext, copy_best, search_feature
-from gradwood.trees.grow.state import NONE, SplitBuffers, Splits, Workspace
+from gradwood.trees.grow.phases.split import SplitContext, copy_best, search_feature
+from gradwood.trees.grow.phases.state import NONE, SplitBuffers, Splits, Workspace
 
 _search_feature, _copy_best = from_cpu(search_feature), from_cpu(copy_best)
 

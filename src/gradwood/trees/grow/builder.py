@@ -11,13 +11,13 @@ from gradwood.runtime.kernels.thread_team import ThreadTeam
 from gradwood.runtime.threads import stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedCells
-from gradwood.trees.grow import schedule
-from gradwood.trees.grow.allreduce import all_reduce
 from gradwood.trees.grow.gradient_sampling import sample_by_gradient
 from gradwood.trees.grow.leaf_refit import finite_scales
+from gradwood.trees.grow.phases import schedule
+from gradwood.trees.grow.phases.allreduce import all_reduce
+from gradwood.trees.grow.phases.state import Workspace, make_workspace
+from gradwood.trees.grow.phases.thread_loop import run_phases
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.state import Workspace, make_workspace
-from gradwood.trees.grow.thread_loop import run_phases
 from gradwood.trees.tree import NODE, Tree
 
 _CELLS_FOR_A_THREAD = 8192

@@ -9,8 +9,8 @@ from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.kernels.vectors import load, store
 from gradwood.runtime.threads import run_over_range
 from gradwood.runtime.workers import Workers
-from gradwood.trees.grow.quantize import NOT_FINITE, quantize, scan_exponents, sum_bits
-from gradwood.trees.grow.split import weight_of
+from gradwood.trees.grow.phases.quantize import NOT_FINITE, quantize, scan_exponents, sum_bits
+from gradwood.trees.grow.phases.split import weight_of
 from gradwood.trees.tree import LEAF, Tree
 
 _GRAIN = 100_000  # gradients that are worth a thread

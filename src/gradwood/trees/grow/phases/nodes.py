@@ -5,9 +5,9 @@ import numpy as np
 from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.top_k import list_in_order
+from gradwood.trees.grow.phases.split import score_of, weight_of
+from gradwood.trees.grow.phases.state import NONE, GrowthState, Nodes, SplitCriteria
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.split import score_of, weight_of
-from gradwood.trees.grow.state import NONE, GrowthState, Nodes, SplitCriteria
 from gradwood.trees.tree import LEAF
 
 

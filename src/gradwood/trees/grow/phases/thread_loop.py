@@ -3,11 +3,11 @@
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.kernels import thread_team as team
 from gradwood.runtime.kernels.jit import kernel
-from gradwood.trees.grow import schedule
-from gradwood.trees.grow.histogram import build_histograms
-from gradwood.trees.grow.partition import add_leaves, partition_segment, start_shard
-from gradwood.trees.grow.split import search_splits
-from gradwood.trees.grow.state import RowBuffers, SplitBuffers, Workspace
+from gradwood.trees.grow.phases import schedule
+from gradwood.trees.grow.phases.histogram import build_histograms
+from gradwood.trees.grow.phases.partition import add_leaves, partition_segment, start_shard
+from gradwood.trees.grow.phases.split import search_splits
+from gradwood.trees.grow.phases.state import RowBuffers, SplitBuffers, Workspace
 
 
 @kernel

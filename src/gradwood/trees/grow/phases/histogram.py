@@ -10,8 +10,8 @@ from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.vectors import add_pair, load, load_pair, store
 from gradwood.trees.binning.binned_matrix import STRIPE_WORDS, BinnedCells
 from gradwood.trees.binning.bundles import unbundle
-from gradwood.trees.grow.quantize import quantize
-from gradwood.trees.grow.state import (
+from gradwood.trees.grow.phases.quantize import quantize
+from gradwood.trees.grow.phases.state import (
     BATCH_ROWS,
     BLOCK_ROWS,
     NONE,

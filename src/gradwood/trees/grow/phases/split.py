@@ -14,8 +14,7 @@ from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.top_k import list_in_order, select_lowest, sort_key
 from gradwood.trees.binning.binned_matrix import FeatureBins
 from gradwood.trees.grow.gain import best_weight, score_at
-from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.state import (
+from gradwood.trees.grow.phases.state import (
     NONE,
     GrowthState,
     NodeBatch,
@@ -25,6 +24,7 @@ from gradwood.trees.grow.state import (
     SplitInfo,
     Splits,
 )
+from gradwood.trees.grow.settings import GrowthSettings
 
 weight_of, score_of = inline(best_weight), inline(score_at)
 

@@ -9,7 +9,7 @@ from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.kernels.intrinsics import random_bits
 from gradwood.runtime.kernels.jit import subroutine
 from gradwood.runtime.kernels.top_k import index_in, select_lowest, sort_key
-from gradwood.trees.grow.state import NodeBatch, Nodes, SplitCriteria
+from gradwood.trees.grow.phases.state import NodeBatch, Nodes, SplitCriteria
 
 # Rows draw at their own index, so the other draws count down from far above any row.
 _TREE_DRAW: Any = np.int64(-1)

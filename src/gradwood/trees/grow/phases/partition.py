@@ -9,9 +9,9 @@ from gradwood.runtime.kernels.intrinsics import flat, prefetch, random_bits, sta
 from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.vectors import load, store, where
 from gradwood.trees.binning.binned_matrix import BinnedCells, csr_bin
-from gradwood.trees.grow.quantize import scan_exponents
+from gradwood.trees.grow.phases.quantize import scan_exponents
+from gradwood.trees.grow.phases.state import BLOCK_ROWS, GrowthState, Nodes, RowPartition, Splits
 from gradwood.trees.grow.settings import GrowthSettings
-from gradwood.trees.grow.state import BLOCK_ROWS, GrowthState, Nodes, RowPartition, Splits
 from gradwood.trees.tree import LEAF
 
 _SCATTERED = 8  # rows this far apart outrun the processor's own prefetching

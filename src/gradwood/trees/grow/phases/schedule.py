@@ -12,11 +12,11 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array, S
 from gradwood.runtime.kernels.jit import inline, subroutine
-from gradwood.trees.grow.column_sampling import allow_features
-from gradwood.trees.grow.nodes import pop_open, push_open, split_leaf, start_leaf
-from gradwood.trees.grow.quantize import choose_scales
-from gradwood.trees.grow.split import copy_best
-from gradwood.trees.grow.state import (
+from gradwood.trees.grow.phases.column_sampling import allow_features
+from gradwood.trees.grow.phases.nodes import pop_open, push_open, split_leaf, start_leaf
+from gradwood.trees.grow.phases.quantize import choose_scales
+from gradwood.trees.grow.phases.split import copy_best
+from gradwood.trees.grow.phases.state import (
     NONE,
     ROOT,
     GrowthState,

@@ -7,8 +7,8 @@ import numpy as np
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.workers import Workers
-from gradwood.trees.grow import schedule
-from gradwood.trees.grow.state import NONE, Workspace
+from gradwood.trees.grow.phases import schedule
+from gradwood.trees.grow.phases.state import NONE, Workspace
 
 
 def all_reduce(w: Workspace, phase: int, workers: Workers) -> None:

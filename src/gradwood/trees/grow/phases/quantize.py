@@ -7,7 +7,7 @@ from numpy import int32
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.kernels.intrinsics import low_float, round_to_integer
 from gradwood.runtime.kernels.jit import inline, subroutine
-from gradwood.trees.grow.state import GrowthState, RowPartition
+from gradwood.trees.grow.phases.state import GrowthState, RowPartition
 
 _SUM_BITS = 50  # what a sum over all rows may fill, so that it converts to float64 exactly
 _PACKED_BITS = 18
