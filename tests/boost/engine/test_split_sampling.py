@@ -66,3 +66,12 @@ def test_refitting_can_begin_and_end_between_rounds():
 def test_a_projection_refuses_a_monotone_constraint():
     with pytest.raises(gw.GradwoodError, match="split_projections cannot keep to monotone_const"):
         xgb.train(SOFTMAX | CASES[0] | {"monotone_constraints": (1,)}, matrix(X), 1)
+
+
+@pytest.mark.parametrize(
+    "given", [{"refit_leaves": False}, {"multi_strategy": "one_output_per_tree"}]
+)
+def test_projections_refuse_to_override_what_was_given(given):
+    with pytest.raises(gw.GradwoodError, match=f"split_projections needs {next(iter(given))}="):
+        learner = gw.Learner({"split_projections": 1, **given})
+        learner.update_one_iter(0, gw.DMatrix(np.eye(4), np.eye(4)))

@@ -8,7 +8,7 @@ from trees.grow.test_grower import as_bytes, grow, make_table, walk
 
 from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
-from gradwood.trees.grow import gradient_sampling, leaf_refit, projection
+from gradwood.trees.grow import gradient_sampling, gradient_scales, leaf_refit, projection
 from gradwood.trees.grow.settings import GrowthSettings
 
 REFIT = GrowthSettings(refit_leaves=True, max_depth=5)
@@ -74,7 +74,7 @@ def test_outputs_that_move_together_do_not_cancel():
 
 @pytest.mark.parametrize("changes", VARIANTS)
 def test_threads_give_the_same_bytes(changes, monkeypatch):
-    for module in gradient_sampling, leaf_refit, projection:
+    for module in gradient_sampling, gradient_scales, leaf_refit, projection:
         monkeypatch.setattr(module, "_GRAIN", 1500)
     x, gradients = make_table(2, rows=7001, levels=100, width=3)
     results = [grow(x, gradients, replace(REFIT, **changes), threads=n) for n in (1, 2, 3)]

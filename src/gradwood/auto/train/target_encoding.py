@@ -280,5 +280,6 @@ def _levels_of(
 
 
 def _sorted_distinct(parts: Sequence[Array]) -> Array:
+    """`np.unique` hashes integers, which takes many times as long as this sort."""
     keys = np.sort(np.concatenate(parts))
     return keys[np.diff(keys, prepend=~keys[:1]) != 0]

@@ -106,8 +106,7 @@ class TreeBooster(_WithTrees):
     def _prepare(self, model: BoostedModel, data: Dataset) -> None:
         super()._prepare(model, data)
         cache, values, threads = self.cache, self.configuration.values, self.configuration.threads
-        shared = values["multi_strategy"] == "multi_output_tree" or values["split_projections"]
-        vector_leaves = bool(shared) and model.n_outputs > 1
+        vector_leaves = values["multi_strategy"] == "multi_output_tree" and model.n_outputs > 1
         binned = data.bins.binned(
             cache.features, data.labels, values["max_bin"], threads, self._bins_class
         )

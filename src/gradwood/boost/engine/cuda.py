@@ -25,7 +25,7 @@ from gradwood.trees.cuda.grower import DeviceGrower
 from gradwood.trees.cuda.matrix import DeviceMatrix, as_type_of
 from gradwood.trees.cuda.memory import empty, upload
 from gradwood.trees.cuda.traverse import add_margins
-from gradwood.trees.grow.leaf_refit import GradientError
+from gradwood.trees.grow.gradient_scales import GradientError
 from gradwood.trees.predict.forest import Forest
 
 _CPU_ONLY = ("min_data_in_leaf", "refit_leaves", "split_projections")

@@ -46,7 +46,7 @@ def growth_settings(
         leafwise=values["grow_policy"] == "lossguide",
         max_delta_step=configuration.max_delta_step,
         gradient_sampling=values["sampling_method"] == "gradient_based" and values["subsample"] < 1,
-        refit_leaves=values["refit_leaves"] or values["split_projections"] > 0,
+        refit_leaves=values["refit_leaves"],
         split_projections=values["split_projections"],
         min_gain=data.labels.among(current()).derive(_min_gain),
         monotone=_directions(values["monotone_constraints"], features),

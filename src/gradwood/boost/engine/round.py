@@ -26,7 +26,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
-from gradwood.trees.grow.leaf_refit import GradientError
+from gradwood.trees.grow.gradient_scales import GradientError
 from gradwood.trees.tree import LEAF
 
 #: Takes margins, as (n_rows,) or (n_rows, n_outputs), and returns gradients and hessians.

@@ -226,11 +226,20 @@ def warn_of_unknown(pairs: Iterable[tuple[str, Any]]) -> None:
             warnings.warn(f"{_unknown(name)} It is not used.", UserWarning, stacklevel=4)
 
 
+_WITH_PROJECTIONS = {"refit_leaves": True, "multi_strategy": "multi_output_tree"}
+
+
 def with_defaults(parsed: Mapping[str, Any]) -> dict[str, Any]:
     """Add the defaults. A parameter whose default is None stays absent."""
     linear = _LINEAR_DEFAULTS if parsed.get("booster") == "gblinear" else {}
     classes = {"objective": "multi:softmax"} if parsed.get("num_class", 0) > 1 else {}
-    return {**_DEFAULTS, **linear, **classes, **parsed}
+    implied = _WITH_PROJECTIONS if parsed.get("split_projections") else {}
+    for name, value in implied.items():
+        if parsed.get(name, value) != value:
+            raise GradwoodError(
+                f"split_projections needs {name}={value}, and it is {parsed[name]}. Change one."
+            )
+    return {**_DEFAULTS, **linear, **classes, **implied, **parsed}
 
 
 def _unknown(name: str) -> str:

@@ -12,7 +12,7 @@ from gradwood.runtime.threads import stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedCells
 from gradwood.trees.grow.gradient_sampling import sample_by_gradient
-from gradwood.trees.grow.leaf_refit import finite_scales
+from gradwood.trees.grow.gradient_scales import finite_scales
 from gradwood.trees.grow.phases import schedule
 from gradwood.trees.grow.phases.allreduce import all_reduce
 from gradwood.trees.grow.phases.state import Workspace, make_workspace

@@ -14,7 +14,8 @@ from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedCells, BinnedMatrix
 from gradwood.trees.grow.builder import TreeBuilder
 from gradwood.trees.grow.gradient_sampling import sample_by_gradient
-from gradwood.trees.grow.leaf_refit import add_values, finite_scales, refit_leaves
+from gradwood.trees.grow.gradient_scales import finite_scales
+from gradwood.trees.grow.leaf_refit import add_values, refit_leaves
 from gradwood.trees.grow.projection import directions, project
 from gradwood.trees.grow.settings import GrowthSettings
 from gradwood.trees.tree import Tree
