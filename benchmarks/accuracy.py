@@ -89,17 +89,31 @@ def run_gradwood(splits, name, task, model, **keywords):
     return results
 
 
-def run_catboost(splits, name, task, threads):
+def for_catboost(x, entry):
+    """Give it the time as days, month and weekday, and text as a category too."""
+    import pandas as pd
+
+    if time_column := entry.get("time_column"):
+        dates = pd.to_datetime(x.pop(time_column))
+        days = (dates - pd.Timestamp(0)).dt.days
+        x = x.assign(days=days, month=dates.dt.month, weekday=dates.dt.weekday)
+    return x.assign(**{f"{name} text": x[name] for name in entry.get("text_columns", ())})
+
+
+def run_catboost(splits, name, entry, threads):
     import catboost
 
     x, y, x_test, y_test = splits["load"](name)
+    x, x_test, task = for_catboost(x, entry), for_catboost(x_test, entry), entry["task"]
+    prose = [f"{name} text" for name in entry.get("text_columns", ())]
     texts = list(x.select_dtypes(exclude=["number", "bool"]))
     x, x_test = (
         part.astype(dict.fromkeys(texts, object)).fillna(dict.fromkeys(texts, "missing"))
         for part in (x, x_test)
     )
     kind = catboost.CatBoostRegressor if task == "regression" else catboost.CatBoostClassifier
-    model = kind(cat_features=texts, thread_count=threads, verbose=0, allow_writing_files=False)
+    columns = {"cat_features": sorted({*texts} - {*prose}), "text_features": prose or None}
+    model = kind(**columns, thread_count=threads, verbose=0, allow_writing_files=False)
     started = time.perf_counter()
     model.fit(x, y)
     seconds = time.perf_counter() - started
@@ -203,7 +217,7 @@ def main():
         if options.stored:
             results[name]["catboost"] = {"loss": baselines[name]["catboost"]["loss"]}
         elif "catboost" not in results[name]:
-            record(name, {"catboost": run_catboost(splits, name, task, options.threads)})
+            record(name, {"catboost": run_catboost(splits, name, index[name], options.threads)})
     show(results, kinds)
 
 
