@@ -14,7 +14,7 @@ from gradwood.auto.data.dataset import Rows
 from gradwood.auto.options.settings import TrainSettings
 from gradwood.auto.prepare import splits
 from gradwood.auto.prepare.folds import make_folds, one_split
-from gradwood.auto.train import target_encoding
+from gradwood.auto.train.features import target_encoding
 from gradwood.matrix import row_view, shard
 from gradwood.matrix.forms import to_dense, to_sparse
 from gradwood.matrix.shard import RowShard

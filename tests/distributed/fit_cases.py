@@ -8,7 +8,7 @@ from unittest import mock
 
 import gradwood as gw
 from gradwood.auto.prepare import splits
-from gradwood.auto.train import value_search
+from gradwood.auto.train.features import value_search
 from gradwood.matrix import row_view, shard
 from gradwood.tables import load
 

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any, Unpack
 
 from gradwood.auto.checks.data_checks import check_run
+from gradwood.auto.checks.naive_forecasts import naive_forecasts
 from gradwood.auto.data.encoder import read_labelled
 from gradwood.auto.model.conformal import Residuals
 from gradwood.auto.model.evaluation import scores_to_json
@@ -24,7 +25,8 @@ from gradwood.auto.outputs import Outputs
 from gradwood.auto.prepare.folds import fold_count, make_folds, one_split
 from gradwood.auto.prepare.load import LoadSummary, load_training_data
 from gradwood.auto.train.checkpoint import Checkpoints
-from gradwood.auto.train.identity import identify, v1_columns, v1_settings
+from gradwood.auto.train.features.text_scores import TextScores
+from gradwood.auto.train.identity import earlier_settings, identify, v1_columns
 from gradwood.auto.train.job import TrainingJob, make_job
 from gradwood.auto.train.run import train_blend
 from gradwood.loop.callback import Callback
@@ -47,10 +49,12 @@ def fit(
     valid: Any = None,
     drop: Names = (),
     categorical: Names = (),
+    text: Names = (),
     weight: str | None = None,
     query: str | None = None,
     split_by: str | None = None,
     time: str | None = None,
+    series: Names = (),
     metric: str | None = None,
     model: str = "trees",
     effort: str = "normal",
@@ -81,7 +85,8 @@ def fit(
     check_keywords(reading, fit.__kwdefaults__ or (), advice)
     options = FitOptions(
         table=table, target=target, task=task, positive=positive, valid=valid, drop=drop,
-        categorical=categorical, weight=weight, query=query, split_by=split_by, time=time,
+        categorical=categorical, text=text, weight=weight, query=query, split_by=split_by,
+        time=time, series=series,
         metric=metric, model=model, effort=effort, refit=refit, time_limit=time_limit, set=set,
         device=device, threads=threads, seed=seed, out=out, report=report,
         memory_limit=memory_limit, scratch=scratch, checkpoint=checkpoint,
@@ -111,7 +116,8 @@ def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
         warn(warnings)
 
     contents = _evaluate(job, blend, predictions, loaded, warnings)
-    sample = sample_of(contents, job.validation.held_out, predictions)
+    time = job.timeline and (job.timeline.column, job.timeline.has_dates)
+    sample = sample_of(contents, job.validation.held_out, predictions, time)
     contents = replace(contents, sample=sample, notes=[*loaded.notes, *loaded.remarks, *notes])
     try:
         workers.on_first(lambda: outputs.write(contents, options))
@@ -127,13 +133,17 @@ def _load(
     options: FitOptions, settings: TrainSettings, checkpoints: Checkpoints
 ) -> tuple[TrainingJob, LoadSummary]:
     """Read and split the table. Its whole matrix is freed on return, unless the job needs it."""
-    if v1 := current().on_first(checkpoints.v1_identity) if options.resume else {}:
-        settings = v1_settings(settings, v1)
+    if earlier := current().on_first(checkpoints.newest_identity) if options.resume else {}:
+        settings = earlier_settings(settings, earlier)
     with open_table(options.table, options.reading, settings.threads) as source:
-        data = load_training_data(source, options, settings, v1_columns(v1, source.names))
+        data = load_training_data(source, options, settings, v1_columns(earlier, source.names))
     label, has_valid = data.encoding.label, options.valid is not None
     metric = choose_metrics(label.task, settings.metric)[0]
     if has_valid:
+        if data.texts:  # the other table is then read with their scores
+            scores = TextScores(data, [data.rows], 0, settings)
+            rows = scores.applied(0, data.rows)
+            data = replace(data, encoding=scores.encoding, rows=rows, texts=())
         with open_table(options.valid, options.reading, settings.threads) as source:
             held_out, notes, warnings = read_labelled(
                 source, data.encoding, settings.threads, True, data.identity_columns
@@ -170,6 +180,7 @@ def _evaluate(
         warnings=without_examples(loaded.warnings) + warnings,
         constant=list(job.baseline.default),
         constants=dict(job.baseline.by_metric),
+        forecasts=naive_forecasts(job, metrics[0]),
     )
     residuals = Residuals.of(held_out, predictions[:, 0]) if task == "regression" else None
     return Contents(job.encoding, blend, record, residuals)

@@ -39,6 +39,8 @@ class _Estimator(BaseEstimator):
     set: Mapping[str, Any] | None = None
     drop: _Columns = ()
     categorical: _Columns = ()
+    text: _Columns = ()
+    series: _Columns = ()
     threads: int | None = None
     random_state: Any = 0
     model_: Model = field(init=False)
@@ -70,7 +72,8 @@ class _Estimator(BaseEstimator):
         labels, keywords = self._encode_target(column_or_1d(np.asarray(y), warn=True))
         target = _add_column(table, (isinstance(name, str) and name.strip()) or "target", labels)
         keywords = self.get_params(deep=False) | keywords
-        keywords.update(drop=self._named(self.drop), categorical=self._named(self.categorical))
+        for option in "drop", "categorical", "text", "series":
+            keywords[option] = self._named(keywords[option])
         if sample_weight is not None and not isinstance(sample_weight, str):
             sample_weight = _checked_weights(sample_weight)
         for role, given in {"weight": sample_weight, "split_by": split_by, "time": time}.items():

@@ -107,6 +107,18 @@ def inspect(model_path: str, as_json: bool) -> None:
     ]
     say_table([["column", "read as", "effect" if facts["kind"] == "net" else "  gain", ""], *rows])
     say()
+    for name, words in facts["words"].items():
+        say(f"Leading words of {name}: {', '.join(word['word'] for word in words)}")
+    if trials := facts.get("trials"):
+        from gradwood.auto.model.summary import describe_trial
+        from gradwood.report import format_number
+
+        say("Tried, in quick runs on a sample:")
+        rows = [
+            [format_number(it["score"]), f"{it['share']:.0%}", describe_trial(it)] for it in trials
+        ]
+        say_table([["score", "share", ""], *rows])
+        say()
     kept = {"epochs": facts["epochs"]} if facts.get("epochs") else {}
     settings = {"objective": facts["objective"], **kept, **facts["parameters"]}
     say(f"Settings: {' '.join(f'{name}={value}' for name, value in settings.items())}")

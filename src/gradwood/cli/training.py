@@ -37,14 +37,20 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 @option("--positive LABEL", "The one of two classes to find. By default 1, True, yes or the rarer.")
 @option("--drop COL", "Leave a column out.", multiple=True)
 @option("--categorical COL", "Read a column as categories.", multiple=True)
+@option("--text COL", "Read a column as text, by its words.", multiple=True)
 @option("--weight COL", "The column of row weights.")
 @option("--query COL", "For ranking: the column that groups rival rows.")
 @option("--valid DATA", "Hold out this table rather than a part of DATA.")
 @option("--split-by COL", "Keep each group on one side of the split.")
-@option("--time COL", "Hold out the latest rows.")
+@option("--time COL", "Score on the latest rows, and follow a trend.")
+@option("--series COL", "With --time: what names each series, such as a store.", multiple=True)
 @options.metric
 @option("--model KIND", "trees (the default), net or blend.", default="trees")
-@option("--effort LEVEL", "normal (default) averages folds; fast trains one.", default="normal")
+@option(
+    "--effort LEVEL",
+    "normal (the default); fast trains one fold; high searches more.",
+    default="normal",
+)
 @option(
     "--refit/--no-refit",
     "After one split, learn from all the rows (the default), or keep the scored model.",

@@ -1,6 +1,15 @@
 """Plain data in, one HTML file out."""
 
-from gradwood.report.content import ColumnReading, Effect, Predictions, Report, Score
+from gradwood.report.content import (
+    ColumnReading,
+    Effect,
+    Predictions,
+    Report,
+    Score,
+    Times,
+    TrialLine,
+    Word,
+)
 from gradwood.report.figures import format_number
 from gradwood.report.page import render_card, render_page
 
@@ -10,6 +19,9 @@ __all__ = [
     "Predictions",
     "Report",
     "Score",
+    "Times",
+    "TrialLine",
+    "Word",
     "format_number",
     "render_card",
     "render_page",

@@ -27,6 +27,28 @@ class ColumnReading(NamedTuple):
     detail: str
 
 
+class Times(NamedTuple):
+    """A column's name, and its values: seconds since 1970 if they `are_dates`."""
+
+    name: str
+    are_dates: bool
+    values: Array
+
+
+class Word(NamedTuple):
+    """A positive pull raises the prediction, or favours the class `towards`."""
+
+    word: str
+    pull: float
+    towards: str | None
+
+
+class TrialLine(NamedTuple):
+    settings: str
+    score: float
+    share: float  # of the model
+
+
 class Predictions(NamedTuple):
     """Predictions for rows that the model did not learn from.
 
@@ -39,6 +61,7 @@ class Predictions(NamedTuple):
     predicted: Array
     classes: Sequence[str] = ()
     ranking: bool = False
+    times: Times | None = None
 
 
 class Effect(NamedTuple):
@@ -75,6 +98,8 @@ class Report:
     importance: Mapping[str, float] = field(default_factory=dict)
     importance_caption: str = ""
     effects: Sequence[Effect] = ()
+    words: Mapping[str, Sequence[Word]] = field(default_factory=dict)
+    trials: Sequence[TrialLine] = ()
     columns: Sequence[ColumnReading] = ()
     notes: Sequence[str] = ()
     command: str = ""

@@ -1,20 +1,22 @@
 """Turns predictions, learning curves and contributions into figures."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
-from gradwood.report.content import Effect, Predictions, Report
+from gradwood.report.content import Effect, Predictions, Report, Times, Word
 from gradwood.report.figures import Bars, Chart, Figure, Heatmap, Series, format_number
 from gradwood.runtime.arrays import Array
 
 MAX_POINTS = 400
 MAX_BARS = 12
+_MAX_PERIODS, _MAX_MARKED = 200, 30
 MAX_MATRIX_CLASSES = 12
 
 
 def prediction_figures(predictions: Predictions) -> list[Figure]:
-    truth, predicted, classes, ranking = predictions
+    truth, predicted, classes, ranking, _ = predictions
     if ranking:
         return [_relevance_by_score(truth, predicted)]
     if not classes:
@@ -25,6 +27,41 @@ def prediction_figures(predictions: Predictions) -> list[Figure]:
         _roc(truth, predicted, classes),
         _calibration(truth, predicted, classes),
     ]
+
+
+def over_time(predictions: Predictions, times: Times) -> Chart:
+    """Plot means at each time, or in short periods. For classes, plot one's share."""
+    truth, predicted, classes, *_ = predictions
+    subject = "mean"
+    if classes:
+        shown = 1 if len(classes) == 2 else _commonest(truth.astype(np.intp), len(classes))[0]
+        truth, predicted, subject = (
+            truth == shown,
+            predicted[:, shown],
+            f"share of {classes[shown]}",
+        )
+    known = ~np.isnan(times.values)
+    moments, periods = np.unique(times.values[known], return_inverse=True)
+    n_periods = min(len(moments), _MAX_PERIODS // (4 if classes else 1))
+    periods = periods * n_periods // max(1, len(moments))
+    x, actual, expected = (
+        np.bincount(periods, values[known]) / np.bincount(periods)
+        for values in (times.values, truth, predicted)
+    )
+    stroke: Literal["line", "marked"] = "line" if n_periods > _MAX_MARKED else "marked"
+    series = [Series(x, actual, stroke, "actual"), Series(x, expected, stroke, "predicted")]
+    caption = f"The {subject} in the held-out rows. Each was predicted from earlier rows alone."
+    return Chart("Over time", caption, times.name, subject, series, times.are_dates, is_wide=True)
+
+
+def word_bars(column: str, words: Sequence[Word]) -> Bars:
+    favoured = {word.towards for word in words}
+    if len(favoured) > 1:
+        bars = [(f"{word} → {towards}", pull) for word, pull, towards in words]
+        return Bars(column, "Each word is shown with the class that it favours.", bars)
+    towards = "raises the prediction" if None in favoured else f"favours {favoured.pop()}"
+    bars = sorted(((word, pull) for word, pull, _ in words), key=lambda bar: -bar[1])
+    return Bars(column, f"Above zero {towards}.", bars)
 
 
 def learning_curves(report: Report) -> Chart:

@@ -13,8 +13,16 @@ from numpy.typing import ArrayLike
 
 from gradwood.runtime.arrays import Array
 
-# The plotting area within a chart's 300 by 210 drawing: left to right, and bottom to top.
-_X_RANGE, _Y_RANGE = (52, 290), (176, 8)
+# A chart's drawing is 210 high. Within it are the plotting area's left side, bottom and top.
+_NARROW, _WIDE = 300, 800
+_LEFT, _Y_RANGE = 52, (176, 8)
+_DATE_STEPS = (
+    *(("s", step) for step in (1, 5, 15)),
+    *(("m", step) for step in (1, 5, 15, 60, 180, 360)),
+    *(("D", step) for step in (1, 2, 7, 14)),
+    *(("M", step) for step in (1, 3, 6)),
+    *(("Y", step) for step in (1, 2, 5, 10, 20, 50, 100, 1000, 10**6)),
+)
 
 
 class Series(NamedTuple):
@@ -33,6 +41,7 @@ class PlottedSeries(NamedTuple):
 class ChartLayout(NamedTuple):
     """A chart in the drawing's own units. A tick is a place and its label."""
 
+    width: int
     across: tuple[int, int]
     up: tuple[int, int]
     x_ticks: list[tuple[float, str]]
@@ -59,6 +68,20 @@ class _Scale:
         values = [step * i for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
         return list(zip(self.place(values), map(_tick, values), strict=True))
 
+    def date_ticks(self) -> list[tuple[float, str]]:
+        """Return up to seven round dates, on a scale of seconds since 1970."""
+        ends = np.array(self._range).astype("datetime64[s]")
+        for unit, step in _DATE_STEPS:
+            first, last = ends.astype(f"datetime64[{unit}]").astype(np.int64)
+            if last // step - first // step <= 7:
+                break
+        dates = (np.arange(first // step + 1, last // step + 1) * step).astype(
+            f"datetime64[{unit}]"
+        )
+        labels = [str(date).replace("T", " ") for date in dates]
+        places = self.place(dates.astype("datetime64[s]").astype(np.int64))
+        return list(zip(places, labels, strict=True))
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -69,12 +92,16 @@ class Chart:
     x_label: str
     y_label: str
     series: Sequence[Series]
+    has_dates: bool = False  # whether x is seconds since 1970
+    is_wide: bool = False
 
     def layout(self) -> ChartLayout:
         lines = [np.array([series.x, series.y], float) for series in self.series]
         lines = [line[:, np.isfinite(line).all(axis=0)] for line in lines]
         every_x, every_y = np.concatenate(lines, axis=1)
-        across, up = _Scale(every_x, *_X_RANGE), _Scale(every_y, *_Y_RANGE)
+        width = _WIDE if self.is_wide else _NARROW
+        sides = _LEFT, width - 10
+        across, up = _Scale(every_x, *sides), _Scale(every_y, *_Y_RANGE)
         marks = [
             PlottedSeries(
                 series,
@@ -83,7 +110,8 @@ class Chart:
             )
             for index, (series, (x, y)) in enumerate(zip(self.series, lines, strict=True))
         ]
-        return ChartLayout(_X_RANGE, _Y_RANGE, across.ticks(), up.ticks(), marks)
+        x_ticks = across.date_ticks() if self.has_dates else across.ticks()
+        return ChartLayout(width, sides, _Y_RANGE, x_ticks, up.ticks(), marks)
 
 
 @dataclass(frozen=True)

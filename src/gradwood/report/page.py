@@ -19,7 +19,13 @@ def render_page(report: Report) -> str:
     importance = diagnostics.importance_bars(report) if report.importance else None
     effects = [diagnostics.effect_figure(effect) for effect in report.effects]
     page = _templates().get_template("page.html")
-    return page.render(report=report, checks=checks, importance=importance, effects=effects)
+    words = [diagnostics.word_bars(column, words) for column, words in report.words.items()]
+    predictions = report.predictions
+    timeline = (
+        predictions and predictions.times and diagnostics.over_time(predictions, predictions.times)
+    )
+    figures = {"checks": checks, "timeline": timeline, "importance": importance}
+    return page.render(report=report, effects=effects, words=words, **figures)
 
 
 def render_card(report: Report) -> str:

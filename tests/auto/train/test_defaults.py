@@ -16,7 +16,9 @@ from gradwood.auto.options.reading import open_table
 from gradwood.auto.options.settings import TrainSettings
 from gradwood.auto.prepare.folds import fold_count, make_folds
 from gradwood.auto.prepare.load import load_training_data
-from gradwood.auto.train import cv_booster, job, search, target_encoding
+from gradwood.auto.train import cv_booster, job
+from gradwood.auto.train.features import target_encoding
+from gradwood.auto.train.tuning import search
 from gradwood.tables import Label
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")

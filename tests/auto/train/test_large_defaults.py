@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import gradwood as gw
-from gradwood.auto.train import params, search, value_search
+from gradwood.auto.train import params
+from gradwood.auto.train.features import value_search
+from gradwood.auto.train.tuning import search
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
 

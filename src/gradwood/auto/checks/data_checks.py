@@ -15,6 +15,7 @@ from gradwood.matrix.forms import Matrix, blocks, is_sparse, to_dense, to_host
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
+from gradwood.tables import Schema
 from gradwood.tables.values.wording import counted, listed
 
 _FEW_HELD_OUT = 30
@@ -25,7 +26,7 @@ def check_run(job: TrainingJob, blend: Blend, is_random: bool) -> list[str]:
     """`is_random` says that the split was drawn at random, of rows or of groups."""
     validation, encoding = job.validation, job.encoding
     first, gains = validation.folds[0], blend.first.importance(encoding.schema.features)
-    duplicates = shared_duplicates(validation.folds)
+    duplicates = shared_duplicates(_without_scores(validation.folds, encoding.schema))
     warnings = [
         *likely_leaks(first.training, first.held_out, encoding, gains),
         *duplicates,
@@ -35,6 +36,17 @@ def check_run(job: TrainingJob, blend: Blend, is_random: bool) -> list[str]:
     if (n := len(validation.held_out)) < _FEW_HELD_OUT:
         warnings.append(f"The score rests on only {counted(n, 'held-out row')}, so it is rough.")
     return warnings
+
+
+def _without_scores(folds: list[Fold], schema: Schema) -> list[Fold]:
+    """A text's scores are out of fold, and so differ between copies of a row."""
+    kept = [index for index, feature in enumerate(schema.features) if not feature.is_score]
+    if len(kept) == len(schema.features):
+        return folds
+    return [
+        Fold(fold.training.with_features(kept), fold.held_out.with_features(kept), fold.positions)
+        for fold in folds
+    ]
 
 
 def shared_duplicates(folds: Sequence[Fold]) -> list[str]:
@@ -99,7 +111,7 @@ def rare_classes(validation: Validation, classes: Sequence[object], refitted: bo
     if not classes:
         return []
     learnt = exact_sums.class_counts(validation.training, len(classes))
-    held = exact_sums.class_counts(validation.held_out, len(classes))
+    held = exact_sums.class_counts(validation.folds[0].held_out, len(classes))
     counts = learnt + held if validation.fold_ids is None else learnt
     rarest = np.flatnonzero((counts < 10) | (counts < 0.01 * counts.max())).tolist()
     rare = [f"{classes[i]!r} ({counted(counts[i], 'row')})" for i in rarest]

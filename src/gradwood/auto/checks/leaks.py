@@ -29,7 +29,11 @@ def likely_leaks(
     rows = join([Rows(part.x, part.labels) for part in (training, held_out)])
     classes = encoding.learnt_classes
     warnings: dict[str, str] = {}
-    suspects = sorted(gains, key=lambda index: -gains[index])[:_MISSING_SUSPECTS]
+    # A text may well give the label away: that is what it is read for.
+    plain = [
+        index for index in gains if encoding.schema.features[index].text_part in ("", "length")
+    ]
+    suspects = sorted(plain, key=lambda index: -gains[index])[:_MISSING_SUSPECTS]
     for rank, index in enumerate(suspects[: _SUSPECTS if is_sparse(rows.x) else None]):
         feature, values = encoding.schema.features[index], feature_values(rows.x, index)
         share, finding = 0.0, None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from gradwood.matrix.forms import Matrix, concatenate, take_rows
+from gradwood.matrix.forms import Matrix, concatenate, take_rows, to_dense
 from gradwood.matrix.row_view import RowView
 from gradwood.matrix.shard import UNSHARDED, RowShard, Sharded
 from gradwood.runtime import scratch
@@ -33,6 +33,8 @@ class Rows(Sharded):
              numbers from 0.
     identities  (n,) uint64, or None: a hash of the cells that `x` doesn't show
     times    (n,) float64, or None: what a split by time orders the rows by
+    origins  (n,) int64, or None: each row's index in the table, where its text is
+    margins  (n,) float32, or None: what the trees add to, such as a trend
     shard    where these rows lie in a large table, whose `x` is a RowView
     """
 
@@ -43,6 +45,8 @@ class Rows(Sharded):
     groups: Array | None = None
     identities: Array | None = None
     times: Array | None = None
+    origins: Array | None = None
+    margins: Array | None = None
     shard: RowShard = UNSHARDED
 
     def __post_init__(self) -> None:
@@ -135,6 +139,10 @@ class Rows(Sharded):
             local = self.take(np.arange(len(self))) if self.large else self
         return join(self.workers.gather(local))
 
+    def with_features(self, indices: Sequence[int]) -> "Rows":
+        """Return the rows with only these features."""
+        return self.map_features(lambda x, _: to_dense(x)[:, list(indices)], len(indices))
+
     def without_features(self) -> "Rows":
         return replace(self, x=np.empty((len(self), 0), np.float32))
 
@@ -168,7 +176,16 @@ class Rows(Sharded):
     @property
     def columns(self) -> dict[str, Array]:
         """The arrays besides `x` that are present, by field name."""
-        names = "labels", "weights", "queries", "groups", "identities", "times"
+        names = (
+            "labels",
+            "weights",
+            "queries",
+            "groups",
+            "identities",
+            "times",
+            "origins",
+            "margins",
+        )
         return {name: values for name in names if (values := getattr(self, name)) is not None}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.dataset import Rows
 from gradwood.metrics import Labels, get_metric
-from gradwood.report import Score
+from gradwood.report import Score, Times
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
 
@@ -99,6 +99,7 @@ class ScoredSample(NamedTuple):
     labels: Array
     outputs: Array
     shap_rows: Rows
+    times: Times | None = None
 
 
 class ScoreRecord(TypedDict):

@@ -17,12 +17,12 @@ from gradwood.auto.model.xgboost_file import to_xgboost
 from gradwood.auto.options.output_paths import refuse_table_name
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.predictor import Predictor
-from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.errors import GradwoodError, Option, suggest
 from gradwood.runtime.files import atomic_writer, is_stream, locked
 from gradwood.runtime.naming import existing_names, free_name
 from gradwood.trees.tree import LEAF, NODE, Tree
 
-ENCODING_FORMAT, ENCODING_VERSION = "gradwood encoding", 2
+ENCODING_FORMAT, ENCODING_VERSION = "gradwood encoding", 3
 
 
 class ExportFormat(NamedTuple):
@@ -47,6 +47,9 @@ def export(
     by_suffix = {suffix: known for known in FORMATS.values() for suffix in known.suffixes}
     suffixes = list(by_suffix if format is None else find_format(format).suffixes)
     trees, suffix = contents.blend.only_trees("export"), path.suffix.lower()
+    if trees.derived.trend is not None:
+        cause = "This model adds a trend to its trees, which an export of them would lack."
+        raise GradwoodError(cause, " Train with ", Option("set", {"trend": False}), ".")
     if suffix not in suffixes and (format is None or suffix in (*by_suffix, ".gw")):
         raise GradwoodError(f"The name {path} must end in {' or '.join(suffixes)}.")
     refuse_table_name(path, "the trees", " or ".join(suffixes))

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from gradwood.runtime.files import StrPath, read_container, write_container
 from gradwood.tables import Label, Schema
 
 FORMAT = "gradwood model"
-VERSION = 2
+VERSION = 3
 _NOT_MODELS = (".csv", ".tsv", ".csv.gz", ".parquet", ".html")
 # What a missing key or a bad value raises. msgspec's errors, and ours, are ValueErrors.
 _DAMAGE = (LookupError, OverflowError, ValueError, SafetensorError)
@@ -44,6 +44,8 @@ class TrainingRecord:
     warnings: list[str]
     constant: list[float]
     constants: dict[str, float]
+    #: After a split by time: the first score of simple forecasts, by their descriptions.
+    forecasts: dict[str, float] = field(default_factory=dict)
 
     @property
     def baseline(self) -> Baseline:

@@ -15,13 +15,25 @@ from gradwood.auto.model import output_columns
 from gradwood.auto.model.evaluation import ScoredSample, ScoreRecord, display_name, scores_from_json
 from gradwood.auto.model.gw_file import Contents, TrainingRecord
 from gradwood.auto.model.members.blend import Blend
-from gradwood.auto.model.verdict import verdict
+from gradwood.auto.model.members.trees import TrialRecord
+from gradwood.auto.model.verdict import forecast_verdict, verdict
 from gradwood.auto.options.log import without_examples
 from gradwood.auto.options.tasks import TASKS
 from gradwood.matrix.forms import feature_values, to_host
-from gradwood.report import ColumnReading, Effect, Predictions, Report, Score, render_page
+from gradwood.report import (
+    ColumnReading,
+    Effect,
+    Predictions,
+    Report,
+    Score,
+    Times,
+    TrialLine,
+    Word,
+    render_page,
+)
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.tables.schema.kinds.text import TextColumn
 from gradwood.tables.values.wording import counted
 
 _MAX_EFFECTS = 6
@@ -30,13 +42,17 @@ _SHAP_BUDGET, _SHAP_ROWS = 30_000_000, (50, 1000)
 _MARGIN_NAMES = {"exp": "the logarithm of the prediction", "identity": "the prediction"}
 
 
-def sample_of(contents: Contents, rows: Rows, outputs: Array) -> ScoredSample:
+def sample_of(
+    contents: Contents, rows: Rows, outputs: Array, time: tuple[str, bool] | None = None
+) -> ScoredSample:
+    """`time` names the column that the rows were split by, and says whether it has dates."""
     work = _SHAP_BUDGET
     if trees := contents.blend.trees:
         model = trees.model
         work = sum(len(tree.nodes) for tree in model.trees) + model.n_outputs * model.n_features
     size = int(np.clip(_SHAP_BUDGET // work, *_SHAP_ROWS))
-    return ScoredSample(rows.labels, outputs, Rows(rows.x, rows.labels).sample(size))
+    times = time and Times(*time, rows.columns["times"])
+    return ScoredSample(rows.labels, outputs, Rows(rows.x, rows.labels).sample(size), times)
 
 
 def score_facts(scores: Mapping[str, ScoreRecord], verdict: list[str]) -> dict[str, Any]:
@@ -63,6 +79,7 @@ def facts(contents: Contents) -> dict[str, Any]:
         "trees": 0,
         **_describe(blend)[1],
         "parameters": _settings(blend),
+        "words": {name: [it._asdict() for it in words] for name, words in _words(contents).items()},
     }
     if training is None:
         return facts
@@ -71,6 +88,7 @@ def facts(contents: Contents) -> dict[str, Any]:
         "held_out_rows": training.held_out_rows,
         "validation": training.validation,
         **score_facts(training.scores, _verdict(contents, training)),
+        "forecasts": dict(training.forecasts),
         "warnings": list(training.warnings),
     }
 
@@ -87,6 +105,7 @@ def make_report(contents: Contents, figures: bool = True) -> Report:
         importance=_importance(contents),
         importance_caption=blend.first.importance_caption,
         columns=_columns(contents),
+        words=_words(contents),
         notes=without_examples(contents.notes),
         parameters={name: str(value) for name, value in _settings(blend).items()},
     )
@@ -102,6 +121,7 @@ def make_report(contents: Contents, figures: bool = True) -> Report:
         curves={name: curve for name, curve in blend.first.curves.items() if curve},
         rounds=blend.first.rounds,
         curve_unit=blend.first.curve_unit,
+        trials=[_trial_line(trial) for trial in (blend.trees.trials if blend.trees else ())],
     )
     sample = figures and contents.sample
     return _with_figures(report, contents, sample) if sample else report
@@ -124,7 +144,35 @@ def _verdict(contents: Contents, training: TrainingRecord) -> list[str]:
     scores = scores_from_json(training.scores)
     noise = np.inf if training.noise is None else training.noise
     rows = counted(training.held_out_rows, "held-out row")
-    return verdict(scores, noise, rows, contents.encoding, training.baseline)
+    first, *others = verdict(scores, noise, rows, contents.encoding, training.baseline)
+    return [first, *forecast_verdict(scores[0], training.forecasts), *others]
+
+
+def _trial_line(trial: TrialRecord) -> TrialLine:
+    return TrialLine(describe_trial(trial), trial["score"], trial["share"])
+
+
+def describe_trial(trial: TrialRecord) -> str:
+    return (
+        " ".join(f"{name}={value}" for name, value in trial["settings"].items()) or "the defaults"
+    )
+
+
+def _words(contents: Contents) -> dict[str, list[Word]]:
+    """Return the leading words of each column of text."""
+    encoding = contents.encoding
+
+    def word(text: str, score: int, pull: float) -> Word:
+        if encoding.label.task == "multiclass":
+            return Word(
+                text, pull, str(encoding.label.classes[score % len(encoding.label.classes)])
+            )
+        return Word(text, pull, str(encoding.positive_class) if encoding.label.classes else None)
+
+    columns = (column for column in encoding.schema.columns if isinstance(column, TextColumn))
+    return {
+        column.name: [word(*each) for each in column.words] for column in columns if column.words
+    }
 
 
 def _with_figures(report: Report, contents: Contents, sample: ScoredSample) -> Report:
@@ -134,7 +182,9 @@ def _with_figures(report: Report, contents: Contents, sample: ScoredSample) -> R
     else:
         predicted = output_columns.predictions(contents, sample.outputs)
     truth, is_ranking = sample.labels + encoding.offset, encoding.label.task == "ranking"
-    report = replace(report, predictions=Predictions(truth, predicted, classes, is_ranking))
+    report = replace(
+        report, predictions=Predictions(truth, predicted, classes, is_ranking, sample.times)
+    )
     if (trees := contents.blend.trees) is None:
         return report
     values = output_columns.contributions(encoding.schema, trees, to_host(rows.x))

@@ -1,7 +1,7 @@
 """Says in plain words how a model compares with a constant guess."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.encoder import Encoding
@@ -57,3 +57,15 @@ def _comparison(score: Score, noise: float, rows: str) -> str:
 
 def _percent(share: float) -> str:
     return "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def forecast_verdict(score: Score, forecasts: Mapping[str, float]) -> list[str]:
+    """Return a sentence on how the model compares with repeating an earlier value."""
+    if not forecasts:
+        return []
+    figures = ", and ".join(f"{name} {format_number(it)}" for name, it in forecasts.items())
+    figures = f"the model has {display_name(score.name)} {format_number(score.model)}, {figures}"
+    best = min(forecasts, key=forecasts.__getitem__)
+    if forecasts[best] <= score.model:
+        return [f"Simply repeating {best} wins: {figures}."]
+    return [f"It beats repeating an earlier value: {figures}."]

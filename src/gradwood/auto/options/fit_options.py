@@ -22,10 +22,12 @@ class FitOptions:
     valid: Any
     drop: Names
     categorical: Names
+    text: Names
     weight: str | None
     query: str | None
     split_by: str | None
     time: str | None
+    series: Names
     metric: str | None
     model: str
     effort: str
@@ -55,6 +57,8 @@ class FitOptions:
             rival = Option("time" if self.split_by is None else "split_by")
             advice = " both choose the held-out rows. Use one or the other."
             raise GradwoodError(Option("valid"), " and ", rival, advice)
+        if self.series and self.time is None:
+            raise GradwoodError(Option("series"), " needs ", Option("time"), ", which orders each.")
         if self.scratch is not None and not os.path.isdir(self.scratch):
             cause = f"There is no folder {os.fspath(self.scratch)} for "
             raise GradwoodError(cause, Option("scratch"), ". Create it.")

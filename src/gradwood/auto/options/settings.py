@@ -1,5 +1,6 @@
 """The training settings: the user's options and `set` parameters, parsed and validated."""
 
+import ast
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,24 @@ from gradwood.trees.cuda import require_gpu, require_one_worker
 #: The members of each kind of model.
 MODELS = {"trees": ["trees"], "net": ["net"], "blend": ["trees", "net"]}
 MAX_ROUNDS = 3000
+#: What an entry of `mix` may turn on or off, besides setting the engine's parameters.
+SWITCHES = ("pairs", "hide_categories")
+_MIXABLE = (
+    *("eta", "max_depth", "max_bin", "max_thresholds", "lambda", "min_child_weight"),
+    *("colsample_bynode", *SWITCHES),
+)
+_HIGH_EFFORT_PATIENCE = 75  # its rate is lower
+
+
+def _mix(value: Any) -> tuple[dict[str, Any], ...]:
+    if str(value).lower() in ("0", "false"):
+        return ()
+    changes = list(map(dict, ast.literal_eval(value) if isinstance(value, str) else value))
+    if not all(name in _MIXABLE for change in changes for name in change):
+        raise ValueError
+    kinds = {name: FLAG if name in SWITCHES else PARAMETERS[name].kind for name in _MIXABLE}
+    return tuple({name: kinds[name].parse(it[name]) for name in it} for it in changes)
+
 
 # The parameters that are fields of `TrainSettings`, and XGBoost's names for some of them.
 _FIT_PARAMETERS: dict[str, ParameterType] = {
@@ -28,6 +47,8 @@ _FIT_PARAMETERS: dict[str, ParameterType] = {
     "min_level_rows": integer(1),
     "race": FLAG,
     "hide_categories": FLAG,
+    "mix": ParameterType(f"false, or a list of changes to {', '.join(_MIXABLE)}", _mix),
+    "trend": FLAG,
 }
 _ALIASES = dict.fromkeys(("n_estimators", "num_boost_round", "num_round"), "rounds")
 _ALIASES["early_stopping_rounds"] = "patience"
@@ -68,15 +89,17 @@ class TrainSettings:
     min_level_rows: int = 3
     race: bool = True  # whether to search for tree settings
     hide_categories: bool | None = None  # None leaves it to that search
+    mix: Sequence[Mapping[str, Any]] | None = None  # changes that the folds take in turn; likewise
+    trend: bool | None = None  # None leaves it to validation
     refit: bool = True
     positive: Any = None
     callbacks: Sequence[Callback] = ()
-    #: 1 to finish a run from a checkpoint of version 1, with the defaults that it began with.
-    version: int = 2
+    #: Lower to finish a run from an earlier version's checkpoint, with the defaults that it had.
+    version: int = 3
 
     @property
     def searches(self) -> bool:
-        return self.race and self.effort != "fast"
+        return self.race and self.effort != "fast" and not self.mix
 
     @property
     def objective_metric(self) -> str | None:
@@ -85,7 +108,7 @@ class TrainSettings:
 
     def non_defaults(self) -> dict[str, Any]:
         """Return the settings to record beside the engine's parameters, as `set` takes them."""
-        names = "patience", "target_means", "value_means", "min_level_rows"
+        names = "patience", "target_means", "value_means", "min_level_rows", "trend"
         given = {name: vars(self)[name] for name in names}
         changed = {name: value for name, value in given.items() if value != vars(type(self))[name]}
         return changed | ({"eval_metric": self.metric} if self.metric else {})
@@ -96,7 +119,7 @@ def read_settings(options: FitOptions) -> TrainSettings:
     if options.device not in (None, "cpu"):
         changes["device"] = options.device
     _check_choice("model", model, list(MODELS))
-    _check_choice("effort", options.effort, ("normal", "fast"))
+    _check_choice("effort", options.effort, ("normal", "fast", "high"))
     metric = None if options.metric is None else metric_name(options.metric)
     if time_limit is not None:
         time_limit = number(0, above=True).checked(time_limit, "the time limit")
@@ -133,9 +156,12 @@ def read_settings(options: FitOptions) -> TrainSettings:
     for name in "hide_categories", "value_means":
         if fields.get(name) and not fields.get("target_means", True):
             raise GradwoodError(f"{name} needs target means. Leave it out.")
-    if fields.get("folds", 1) > 1 and not options.splits_at_random:
-        advice = " make one split. Leave out the parameter folds."
-        raise GradwoodError(Option("valid"), " and ", Option("time"), advice)
+    if fields.get("folds", 1) > 1 and options.valid is not None:
+        raise GradwoodError(Option("valid"), " makes one split. Leave out the parameter folds.")
+    if fields.get("trend") and options.time is None:
+        raise GradwoodError("A trend needs ", Option("time"), ", the column that it follows.")
+    if options.effort == "high":
+        fields.setdefault("patience", _HIGH_EFFORT_PATIENCE)
     callbacks = list(options.callbacks) if isinstance(options.callbacks, Iterable) else None
     if callbacks is None or not all(isinstance(callback, Callback) for callback in callbacks):
         raise GradwoodError("callbacks is a list of gradwood.loop.Callback objects.")

@@ -16,6 +16,8 @@ from gradwood.tables import Label
 from gradwood.tables.values.wording import counted
 
 _FOLDS, _MAX_FOLDED_ROWS, _MAX_FOLDED_CELLS = 5, 150_000, 30_000_000
+_HIGH_EFFORT_FOLDS = 10
+_FORWARD_FOLDS, _MIN_FORWARD_ROWS = 4, 25  # they share the later half of the rows
 _MAX_SCORED_CELLS, _MIN_SCORED_ROWS = 10_000_000, 5000
 
 
@@ -30,12 +32,12 @@ class Fold:
 
 @dataclass(frozen=True)
 class Validation:
-    """One split, or several folds that hold out each row in turn.
+    """One split; or random folds, which hold out each row in turn; or forward folds, latest first.
 
     training  the rows that any fold learns from
     held_out  the rows that any fold is scored on. Every worker has them all, in memory, so of a
               large table they may be a sample of those that are held out.
-    fold_ids  for several folds, the one that holds out each row of `training`, or -1 for none
+    fold_ids  for random folds, the one that holds out each row of `training`, or -1 for none
     """
 
     folds: list[Fold]
@@ -43,6 +45,11 @@ class Validation:
     held_out: Rows
     description: str
     fold_ids: Array | None = None
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether the model is the average of the folds' own."""
+        return self.fold_ids is not None
 
 
 def fold_count(settings: TrainSettings, label: Label, rows: Rows) -> int:
@@ -52,12 +59,20 @@ def fold_count(settings: TrainSettings, label: Label, rows: Rows) -> int:
     if rows.large or settings.effort == "fast" or len(rows) > _MAX_FOLDED_ROWS:
         return 1
     n_outputs = len(label.classes) if label.task == "multiclass" else 1
-    return _FOLDS if stored_values(to_host(rows.x)).size * n_outputs <= _MAX_FOLDED_CELLS else 1
+    if stored_values(to_host(rows.x)).size * n_outputs > _MAX_FOLDED_CELLS:
+        return 1
+    if rows.times is None:
+        return _HIGH_EFFORT_FOLDS if settings.effort == "high" else _FOLDS
+    is_forward = rows.groups is None and settings.version > 2
+    return min(_FORWARD_FOLDS, len(rows) // (2 * _MIN_FORWARD_ROWS)) if is_forward else 1
 
 
 def make_folds(data: TrainingData, n_folds: int, seed: int) -> Validation:
-    """Return up to `n_folds` folds; one split by time, or where the rows allow no more."""
-    folds = n_folds > 1 and data.rows.times is None and _k_fold(data, n_folds, seed)
+    """Return up to `n_folds` folds, or one split where the rows allow no more."""
+    if data.rows.times is None:
+        folds = n_folds > 1 and _k_fold(data, n_folds, seed)
+    else:
+        folds = n_folds > 1 and _forward_folds(data, n_folds)
     return folds or _hold_out(data, seed)
 
 
@@ -101,6 +116,35 @@ def _k_fold(data: TrainingData, n_folds: int, seed: int) -> Validation | None:
     return Validation(folds, rows, held_out, description, ids)
 
 
+def _forward_folds(data: TrainingData, n_folds: int) -> Validation | None:
+    """Cut the later half of the rows into periods. Each is scored by a model of all before it."""
+    rows, n_classes, parts = data.rows, len(data.encoding.label.classes), []
+    for remaining in range(n_folds, 0, -1):
+        assert rows.times is not None
+        count = (rows.total - data.rows.total / 2) / remaining
+        held = splits.latest(rows, rows.times, max(count, 1))
+        if not _has_weight_on_both_sides(rows, held.__getitem__):
+            break
+        period, rows = rows.where(held.__getitem__), rows.where(lambda span: ~held[span])  # noqa: B023
+        if 3 * rows.total < data.rows.total:
+            break
+        if n_classes and np.count_nonzero(exact_sums.class_counts(rows, n_classes)) < 2:
+            break
+        parts.append((rows, period.sample(_max_scored(rows) // n_folds) if rows.large else period))
+    if len(parts) < 2:
+        return None
+    ends = np.cumsum([len(period) for _, period in parts])
+    folds = [
+        Fold(*part, np.arange(end - len(part[1]), end))
+        for part, end in zip(parts, ends, strict=True)
+    ]
+    description = (
+        f"The held-out rows are the latest by {data.time_column!r}, in {len(folds)} periods. Each "
+        "is scored by a model of the rows before it."
+    )
+    return Validation(folds, folds[0].training, join([period for _, period in parts]), description)
+
+
 def _can_train(rows: Rows, fold_ids: Array, fold: int, n_classes: int) -> bool:
     """Return whether the fold has weight on both sides, and two classes to learn."""
     if not _has_weight_on_both_sides(rows, lambda span: fold_ids[span] == fold):
@@ -120,7 +164,7 @@ def _has_weight_on_both_sides(rows: Rows, is_held_out: ByRow) -> bool:
 
 
 def _hold_out(data: TrainingData, seed: int) -> Validation:
-    rows, times, label = replace(data.rows, times=None), data.rows.times, data.encoding.label
+    rows, times, label = data.rows, data.rows.times, data.encoding.label
     share, n_classes = splits.held_out_share(rows.total), len(label.classes)
     count = share * rows.total
     if rows.large:

@@ -17,18 +17,30 @@ from gradwood.auto.options.tasks import implies_classes
 from gradwood.auto.prepare import losses
 from gradwood.auto.prepare.entities import repeated_entities
 from gradwood.auto.prepare.target import offset_of, positive_class
+from gradwood.auto.prepare.timeline import Timeline, find_timeline
 from gradwood.auto.prepare.whole_numbers import FEW_CLASSES, are_class_codes
 from gradwood.matrix.forms import blocks
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables import Schema, ShardedTable, Source, infer_label, infer_schema, read_sharded
+from gradwood.tables import (
+    Label,
+    Schema,
+    ShardedTable,
+    Source,
+    infer_label,
+    infer_schema,
+    read_sharded,
+)
+from gradwood.tables.schema.kinds.text import TextColumn
 from gradwood.tables.schema.migration import as_version_1
-from gradwood.tables.schema.roles import read_group_keys, read_groups, read_times
+from gradwood.tables.schema.roles import holds_dates, read_group_keys, read_groups, read_times
+from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.values.wording import listed
 
 _MAX_IDENTITY_COLUMNS = 20
+_MAX_SCORES = 24  # of a text; the commonest classes have one each
 
 
 @dataclass(frozen=True)
@@ -47,16 +59,22 @@ class TrainingData:
     """The encoded rows, with what a split needs to know.
 
     identity_columns  those behind the rows' `identities`
+    texts             the columns whose scores are yet to be learnt. They keep the table alive.
     fingerprint       a checksum of all workers' rows, however they are divided
     """
 
     encoding: Encoding
     rows: Rows
     group_column: str | None
-    time_column: str | None
+    timeline: Timeline | None
     identity_columns: Sequence[str]
+    texts: Sequence[ColumnScan]
     fingerprint: str
     summary: LoadSummary
+
+    @property
+    def time_column(self) -> str | None:
+        return self.timeline and self.timeline.column
 
 
 def load_training_data(
@@ -80,14 +98,16 @@ def load_training_data(
         query = query or "qid"
     task = _checked_task(settings.task, query, split_by)
     categorical = find_columns(source, options.categorical, "categorical")
+    text, series = (find_columns(source, getattr(options, it), it) for it in ("text", "series"))
+    categorical += series
     left_out = dict.fromkeys(find_columns(source, options.drop, "drop"), "dropped on request")
     for name, role in ((weight, "weights"), (query, "queries"), (split_by, "validation's groups")):
         if name is not None:
             left_out[name] = f"gives the {role}"
-    if target in left_out or target == time:
+    if target in (*left_out, time, *text, *series):
         raise GradwoodError(f"Column {target!r} is the target, so no other option can name it.")
 
-    as_text = [name for name in (target, query, split_by, *categorical) if name is not None]
+    as_text = [name for name in (target, query, split_by, *categorical, *text) if name is not None]
     table = read_sharded(source, as_text)
     label, label_notes = infer_label(table, target, task)
     table, labels, warnings = drop_unlabelled(table, label)
@@ -97,15 +117,34 @@ def load_training_data(
         categorical=categorical,
         threads=settings.threads,
         min_level_rows=settings.min_level_rows,
+        text=text if settings.version > 2 else None,
     )
     if v1_columns:
         schema, schema_notes = as_version_1(schema, table, v1_columns), []
-    encoding = Encoding(schema, label, weight, query)
+    # A large table's queries move between workers, away from their text.
+    has_scores = not (query and table.large)
+    encoding = Encoding(_with_scores(schema, label) if has_scores else schema, label, weight, query)
+    texts = [
+        ColumnScan(table, it.name) for it in schema.columns if it.kind == "text" and has_scores
+    ]
     times = None if time is None else read_times(table, time)
     rows = replace(encoding.rows(table, labels, settings.threads), times=times)
+    if texts:
+        first = rows.shard.first
+        origins = rows.column(lambda span: np.arange(span.start, span.stop) + first, np.int64)
+        rows = replace(rows, origins=origins)
     rows = in_query_order(table, rows)
     rows = replace(rows, groups=rows.queries if split_by is None else _groups(table, split_by))
     encoding, rows, remarks = _resolve_target(encoding, rows, table, settings)
+    if texts and encoding.label.classes != label.classes:  # each class has a score
+        encoding = replace(encoding, schema=_with_scores(schema, encoding.label))
+        rows = replace(rows, x=encoding.matrix(table, settings.threads))
+    timeline = None
+    if time is not None:
+        timeline, found = find_timeline(
+            encoding.schema, rows, time, holds_dates(table, time), series
+        )
+        remarks += found
     identifying: list[str] = []
     if split_by is query is None:  # or else copies of a row are held out together
         identifying = _identity_columns(table, schema, left_out)
@@ -116,7 +155,18 @@ def load_training_data(
     pa.default_memory_pool().release_unused()  # leave the memory to training
     notes, fingerprint = [*source.notes, *label_notes, *schema_notes], _fingerprint(encoding, rows)
     summary = LoadSummary(rows.total, left_out, notes, remarks, warnings)
-    return TrainingData(encoding, rows, split_by or query, time, identifying, fingerprint, summary)
+    group = split_by or query
+    return TrainingData(encoding, rows, group, timeline, identifying, texts, fingerprint, summary)
+
+
+def _with_scores(schema: Schema, label: Label) -> Schema:
+    """Make room for each text's scores. They are 0 until the folds are known."""
+    count = min(len(label.classes), _MAX_SCORES) if len(label.classes) > 2 else 1
+    columns = (
+        it.with_scores(np.zeros((len(it.vocabulary), count))) if isinstance(it, TextColumn) else it
+        for it in schema.columns
+    )
+    return replace(schema, columns=tuple(columns))
 
 
 def _resolve_target(

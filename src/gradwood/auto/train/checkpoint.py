@@ -43,12 +43,11 @@ class Checkpoints:
         self._asked_at = 0.0  # when the work of the latest write began
         self.has_failed = False
 
-    def v1_identity(self) -> Mapping[str, str]:
-        """Return the identity of the newest checkpoint if it is of version 1, or else nothing."""
+    def newest_identity(self) -> Mapping[str, str]:
+        """Return the identity of the newest checkpoint, or else nothing."""
         for path in self._candidates():
             with suppress(GradwoodError):
-                identity, _ = _read(path)
-                return {} if VERSION_KEY in identity else identity
+                return _read(path)[0]
         return {}
 
     def open(self, identity: Mapping[str, str], resume: bool, auto_resume: bool) -> None:
@@ -97,7 +96,7 @@ class Checkpoints:
 
     def _matching_stages(self, path: Path) -> dict[str, Any]:
         identity, stages = _read(path)
-        if VERSION_KEY in self._identity and VERSION_KEY not in identity:
+        if identity.get(VERSION_KEY, "1") < self._identity.get(VERSION_KEY, "1"):
             raise GradwoodError(
                 f"{path} is of an earlier version. With ",
                 Option("resume", True),
@@ -114,7 +113,7 @@ class Checkpoints:
             raise GradwoodError(reason)
         return stages
 
-    def state(self, stage: str) -> State | None:
+    def state(self, stage: str) -> Any:
         """Return what a stage's loop resumes from, if anything."""
         return self._stages.get(stage)
 

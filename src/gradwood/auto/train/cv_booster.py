@@ -33,11 +33,12 @@ _TREES_AHEAD = 8  # that each fold may grow before threads wait for one another
 def to_dmatrix(job: TrainingJob, rows: Rows, threads: int) -> DMatrix:
     """Features beyond the schema's are derived ones, and so numbers."""
     types = ["c" if feature.categorical else "q" for feature in job.encoding.schema.features]
-    bounds = rows.query_bounds()
+    bounds, margins = rows.query_bounds(), rows.margins
     return BorrowedMatrix(
         rows.x,
         rows.labels,
         weight=rows.unit_weights(),
+        base_margin=None if margins is None else margins[:, None].repeat(job.n_outputs, axis=1),
         group=None if bounds is None else np.diff(bounds),
         feature_types=types + ["q"] * (rows.x.shape[1] - len(types)),
         nthread=threads,
@@ -158,9 +159,10 @@ class CVBooster(FoldBoosting):
             run_queue([predict] * self._threads, deque(range(len(self.runs))))
         return outputs
 
-    def average(self) -> BoostedModel:
-        """Return one forest whose margin is the mean of the folds', which share a base score."""
+    def forest(self) -> BoostedModel:
+        """Return the mean of random folds, which share a base score; or else the first fold."""
         models = [model_of(run.learner) for run in self.runs]
-        if len(models) == 1:
+        if not self._job.validation.is_averaged:
             return models[0]
-        return replace(models[0], body=mean_ensemble([model.tree_body for model in models]))
+        widest = max(models, key=lambda model: model.n_features)  # the others lack its formulas
+        return replace(widest, body=mean_ensemble([model.tree_body for model in models]))

@@ -18,8 +18,10 @@ _SINCE_VERSION_2 = ("min_level_rows", "race", "hide_categories", "refit", "posit
 VERSION_KEY = "the version of the defaults"  # which version 1 lacks
 
 
-def v1_settings(settings: TrainSettings, identity: Mapping[str, str]) -> TrainSettings:
-    """Return the settings under the defaults of the version 1 checkpoint with this identity."""
+def earlier_settings(settings: TrainSettings, identity: Mapping[str, str]) -> TrainSettings:
+    """Return the settings under the defaults of the checkpoint with this identity."""
+    if VERSION_KEY in identity:
+        return replace(settings, version=2) if identity[VERSION_KEY] == "2" else settings
     if settings.positive is not None:
         return settings
     is_inferred = settings.task is None and identity.get("task") in ("multiclass", "regression")
@@ -28,7 +30,9 @@ def v1_settings(settings: TrainSettings, identity: Mapping[str, str]) -> TrainSe
 
 
 def v1_columns(identity: Mapping[str, str], names: Iterable[str]) -> dict[str, bool]:
-    """Return whether each column that the run used was categorical."""
+    """Return whether each column that a version 1 run used was categorical."""
+    if VERSION_KEY in identity:
+        return {}
     kinds = {name: identity.get(f"column {name!r}", "left out") for name in names}
     return {name: kind == "categories" for name, kind in kinds.items() if kind != "left out"}
 
@@ -46,6 +50,7 @@ def identify(
     else:
         given[VERSION_KEY] = version
     given = {**given.pop("parameters"), **given.pop("net_parameters"), **given}
+    series = data.timeline.series if data.timeline and version > 2 else ()
     facts = {
         "the target": repr(label.name),
         **{name: value for name, value in given.items() if name not in ("threads", *INCIDENTAL)},
@@ -53,6 +58,7 @@ def identify(
         "the column of weights": encoding.weight,
         "the column of groups": data.group_column,
         "the column of times": data.time_column,
+        "the columns of series": [features[index].column for index in series] or None,
         **{f"column {name!r}": "left out" for name in data.summary.left_out},
         "the data's number of rows": f"{data.rows.total:,}",
         **{f"column {f.column!r}": "categories" if f.categorical else "numbers" for f in features},

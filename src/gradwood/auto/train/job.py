@@ -18,8 +18,12 @@ from gradwood.auto.options.tasks import choose_metrics
 from gradwood.auto.prepare import losses
 from gradwood.auto.prepare.folds import Validation, make_folds
 from gradwood.auto.prepare.load import TrainingData
+from gradwood.auto.prepare.timeline import Timeline
 from gradwood.auto.train.checkpoint import Checkpoints
+from gradwood.auto.train.features.text_scores import with_text_scores
 from gradwood.auto.train.params import tree_parameters
+from gradwood.boost.objectives.table import get_objective
+from gradwood.boost.params.table import with_defaults
 from gradwood.loop import Callback, CallbackContext, Progress, TimeLimit
 from gradwood.report import Score
 from gradwood.runtime.arrays import Array
@@ -52,6 +56,7 @@ class TrainingJob:
     refit: Validation | None = None
     #: With a refit after a split by time: what splits the same rows at random.
     split_at_random: Callable[[], Validation] | None = None
+    timeline: Timeline | None = None
     #: By `time.monotonic`. If it is None, no choice reads a clock.
     deadline: float | None = None
     #: This holds even while each worker trains a stage alone.
@@ -64,6 +69,18 @@ class TrainingJob:
     @property
     def threads(self) -> int:
         return thread_count(self.settings.threads)
+
+    @property
+    def has_quantities(self) -> bool:
+        return self.encoding.label.task in ("regression", "count", "quantile")
+
+    @cached_property
+    def link(self) -> str | None:
+        return get_objective(self.parameters["objective"], with_defaults(self.parameters)).link_name
+
+    @property
+    def has_log_link(self) -> bool:
+        return self.link == "exp"
 
     @property
     def evaluator(self) -> Evaluator:
@@ -88,11 +105,14 @@ class TrainingJob:
 
     @cached_property
     def min_delta(self) -> float:
-        perfect = 0.0
-        if "nloglik" in self.metric and self.settings.version > 1:  # far from 0 at its best
+        return _MIN_GAIN * self.excess(self.constant_score.constant)
+
+    def excess(self, score: float) -> float:
+        """Return how far a score is from 0 or, for a likelihood, from the best there can be."""
+        if "nloglik" in self.metric and self.settings.version > 1:
             labels = self.validation.held_out.labels[:, None]
-            perfect = self.score(np.maximum(labels, _MIN_MEAN - self.encoding.offset)).model
-        return _MIN_GAIN * abs(self.constant_score.constant - perfect)
+            score -= self.score(np.maximum(labels, _MIN_MEAN - self.encoding.offset)).model
+        return abs(score)
 
     def on_random_split(self) -> "TrainingJob | None":
         """After a split by time, return the job on a random split, if the rows allow one."""
@@ -149,15 +169,20 @@ def make_job(
     loss = losses.MetricLoss.of(metric, baseline) if for_metric else losses.MetricLoss()
     if settings.objective_metric:
         stop = losses.stopping_metric(metric, label.task, parameters)
+    if settings.mix and not validation.is_averaged:
+        raise GradwoodError("mix is for random folds, and this run has none. Leave it out.")
+    refit = at_random = None
+    if settings.refit and not validation.is_averaged:
+        fold = replace(validation.folds[0], training=replace(data.rows, times=None))
+        refit = replace(validation, folds=[fold], training=fold.training)
+    if data.texts:
+        encoding, validation, refit = with_text_scores(data, validation, refit, settings)
+    if refit is not None and data.timeline is not None:
+        untimed = replace(data, rows=refit.training, timeline=None, texts=())
+        at_random = partial(make_folds, untimed, 1, settings.seed)
     job = TrainingJob(validation, encoding, settings, parameters, stop, baseline, loss, checkpoints)
     job.check_metric(metric)
-    if not settings.refit or len(validation.folds) > 1:
-        return job
-    untimed = replace(data, rows=replace(data.rows, times=None))
-    at_random = None if data.rows.times is None else partial(make_folds, untimed, 1, settings.seed)
-    fold = replace(validation.folds[0], training=untimed.rows)
-    refit = replace(validation, folds=[fold], training=untimed.rows)
-    return replace(job, refit=refit, split_at_random=at_random)
+    return replace(job, refit=refit, split_at_random=at_random, timeline=data.timeline)
 
 
 class _Deadline(TimeLimit):

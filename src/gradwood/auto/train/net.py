@@ -12,8 +12,8 @@ from gradwood.auto.model.derived.features import Derived
 from gradwood.auto.model.members.net import Net
 from gradwood.auto.options.net import USE_TREES, net_parameters
 from gradwood.auto.options.tasks import TASKS
+from gradwood.auto.train.features.target_encoding import choose_encoded, encode_folds
 from gradwood.auto.train.job import TrainedMember, TrainingJob
-from gradwood.auto.train.target_encoding import choose_encoded, encode_folds
 from gradwood.loop import Callback, CallbackAction, CallbackContext, EarlyStopping
 from gradwood.matrix.forms import is_sparse, to_dense
 from gradwood.nets.table.batches import FoldRows, FoldShard

@@ -23,7 +23,8 @@ _USED_BY = {
     "ndcg_exp_gain": ("rank:",),
     "split_projections": ("multi:", "reg:quantileerror"),
 }
-BY_CLASS = {"min_child_weight": 0.01}
+# Most rows are soon sure not to be of a class, and then its hessians are tiny.
+BY_CLASS = {"lambda": 0.3, "min_child_weight": 0.01}
 SUBSAMPLE = 0.8
 SAMPLING = ("subsample", "sampling_method", "refit_leaves")
 # Splits see the geometric mean of the table's rows and this many. Classes need fewer, since
@@ -53,8 +54,7 @@ def tree_parameters(
     }
     parameters |= _sampling(settings, label.task, rows.total)
     if label.task == "multiclass":
-        # Most rows are soon sure not to be of a class, and then its hessians are tiny.
-        parameters |= {"num_class": len(label.classes), "lambda": 0.3, **BY_CLASS}
+        parameters |= {"num_class": len(label.classes), **BY_CLASS}
     elif label.task == "quantile":
         parameters["quantile_alpha"] = (0.1, 0.5, 0.9)
     elif label.task == "ranking" and exact_sums.count(

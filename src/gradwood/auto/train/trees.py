@@ -1,24 +1,28 @@
 """Trains a model's forest: the search for settings, the folds, and the refit on all rows."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwood import loop
-from gradwood.auto.model.derived.features import Derived
-from gradwood.auto.model.derived.number_pair import NumberPair
-from gradwood.auto.model.derived.target_encoding import TargetEncoding
+from gradwood.auto.model.derived.features import Derived, DerivedFeature
+from gradwood.auto.model.derived.formula import Formula
 from gradwood.auto.model.members.trees import Trees
 from gradwood.auto.options.settings import MAX_ROUNDS
-from gradwood.auto.prepare.folds import Fold
+from gradwood.auto.prepare.folds import Fold, Validation
 from gradwood.auto.train.cv_booster import CVBooster, make_boosting
+from gradwood.auto.train.features.target_encoding import Encoded, choose_encoded, encode_folds
+from gradwood.auto.train.features.trend_fit import TrendRecipe, fit_trend, with_trend
+from gradwood.auto.train.features.value_search import describe_recurring, find_recurring
 from gradwood.auto.train.job import TrainedMember, TrainingJob
-from gradwood.auto.train.search import high_cardinality, search_settings
-from gradwood.auto.train.target_encoding import Encoded, choose_encoded, encode_folds
-from gradwood.auto.train.trials import TreeConfig
-from gradwood.auto.train.value_search import describe_recurring, find_recurring
+from gradwood.auto.train.tuning.search import SearchResult, search_settings
+from gradwood.auto.train.tuning.space import SearchSpace
+from gradwood.auto.train.tuning.trend_search import TrendChoice, choose_trend
+from gradwood.auto.train.tuning.trials import TreeConfig
 from gradwood.boost.learner import Learner, model_of
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.objectives.table import get_objective
@@ -36,14 +40,40 @@ _REGROWN_PER_NEW_ROW = 3
 _QUICKLY_REGROWN_ROWS = 100_000  # with no more, it does start again
 
 
+class _Features(NamedTuple):
+    """The derived features that are fitted to each fold's training rows."""
+
+    encoded: list[Encoded]
+    trend: TrendRecipe | None = None
+
+    def fitted(
+        self, job: TrainingJob, validation: Validation
+    ) -> tuple[list[DerivedFeature], list[Fold]]:
+        """Return the features to save, and the folds with their columns."""
+        return self.following_trend(job, *encode_folds(job, validation, self.encoded))
+
+    def following_trend(
+        self, job: TrainingJob, tables: Sequence[DerivedFeature], folds: list[Fold]
+    ) -> tuple[list[DerivedFeature], list[Fold]]:
+        if self.trend is None:
+            return list(tables), folds
+        trends = [fit_trend(job, fold.training, self.trend) for fold in folds]
+        return [*tables, trends[0]], list(map(with_trend, folds, trends))
+
+
 def train_trees(job: TrainingJob) -> TrainedMember:
     scoring, settings, history = job.before_refit(), job.settings, loop.MetricsTracker()
     encoded = choose_encoded(job)
     recurring = find_recurring(job, encoded)
-    encoded += recurring
-    tables, folds = encode_folds(job, job.validation, encoded)
-    config = _cached_search(scoring, folds, bool(recurring))
-    forest, outputs = _boost(scoring, config, folds, history)
+    tables, folds = encode_folds(job, job.validation, encoded + recurring)
+    trend, trend_trials = _cached_trend(scoring, folds)
+    features = _Features(encoded + recurring, trend)
+    derived, folds = features.following_trend(job, tables, folds)
+    configs, trials = _cached_search(scoring, folds, bool(recurring))
+    parameters = _as_settings(job, configs)
+    if trend is not None:  # the trend takes the base score's place
+        configs = [it.with_parameters({"base_score": float(job.has_log_link)}) for it in configs]
+    forest, outputs = _boost(scoring, configs, folds, history)
     del folds  # their matrices make way for the refit's
     was_improving = history.epoch - forest.n_rounds < settings.patience
     was_stopped = was_improving and history.epoch < settings.rounds
@@ -51,45 +81,84 @@ def train_trees(job: TrainingJob) -> TrainedMember:
     if forest.n_rounds == settings.rounds == MAX_ROUNDS:
         notes.append("The score was still improving at the last round. --set rounds=N allows more.")
     if job.refit is not None:
-        tables, forest = _refit(job, encoded, config, forest, history.learning_rates, was_stopped)
+        rates = history.learning_rates
+        derived, forest = _refit(job, features, configs[0], forest, rates, was_stopped)
+    if trend is not None:
+        notes.append(_trend_note(job, trend))
     trees = Trees(
         Predictor(forest),
+        [*trend_trials, *trials],
         threads=settings.threads,
-        derived=Derived(*tables, *config.pairs),
-        parameters=_as_settings(job, config),
+        derived=Derived(*derived, *_formulas_in(configs[: len(job.validation.folds)])),
+        parameters=parameters,
         curves={name: [float(f"{y:.6g}") for y in ys] for name, ys in history.metrics.items()},
     )
     return TrainedMember(trees, outputs, notes)
 
 
-def _cached_search(job: TrainingJob, folds: list[Fold], has_recurring: bool) -> TreeConfig:
+def _formulas_in(configs: Sequence[TreeConfig]) -> Sequence[Formula]:
+    """Each has all of them or none."""
+    return max((config.pairs for config in configs), key=len)
+
+
+def _trend_note(job: TrainingJob, recipe: TrendRecipe) -> str:
+    assert job.timeline is not None
+    form, each = "an exponential" if recipe.is_relative else "a linear", bool(job.timeline.series)
+    return (
+        f"The model follows {form} trend in {job.timeline.column!r}{' for each series' * each}, "
+        "which goes on past the training rows. --set trend=false leaves it out."
+    )
+
+
+def _cached_trend(job: TrainingJob, folds: list[Fold]) -> TrendChoice:
+    def choice() -> tuple[Any, ...]:
+        recipe, trials = choose_trend(job, folds)
+        return recipe and tuple(recipe), trials
+
+    recipe, trials = job.checkpoints.cached("trend", choice)
+    return TrendChoice(recipe and TrendRecipe(*recipe), trials)
+
+
+def _cached_search(job: TrainingJob, folds: list[Fold], has_recurring: bool) -> SearchResult:
     """A resumed run takes the search's choices from its checkpoint."""
 
-    def choices() -> tuple[Any, ...]:
-        parameters, pairs, hidden = search_settings(job, folds, has_recurring)
-        changes = {name: new for name, new in parameters.items() if job.parameters.get(name) != new}
-        return changes, list(pairs), list(hidden)
+    def plain(config: TreeConfig) -> tuple[Any, ...]:
+        changes = {k: new for k, new in config.parameters.items() if job.parameters.get(k) != new}
+        return changes, list(map(tuple, config.pairs)), list(config.hidden)
 
-    changes, pairs, hidden = job.checkpoints.cached("race", choices)
-    return TreeConfig({**job.parameters, **changes}, [NumberPair(*pair) for pair in pairs], hidden)
+    def choices() -> tuple[Any, ...]:
+        if earlier := job.checkpoints.state("race"):  # before version 3
+            changes, pairs, hidden = earlier
+            return [(changes, [tuple(Formula.of_pair(*pair)) for pair in pairs], hidden)], []
+        configs, trials = search_settings(job, folds, has_recurring)
+        return list(map(plain, configs)), trials
+
+    stored, trials = job.checkpoints.cached("search", choices)
+    configs = [
+        TreeConfig({**job.parameters, **changes}, [Formula(*each) for each in formulas], hidden)
+        for changes, formulas, hidden in stored
+    ]
+    return SearchResult(configs, trials)
 
 
 def _boost(
-    job: TrainingJob, config: TreeConfig, folds: list[Fold], history: loop.MetricsTracker
+    job: TrainingJob, configs: list[TreeConfig], folds: list[Fold], history: loop.MetricsTracker
 ) -> tuple[BoostedModel, Array]:
-    """Return the folds' average at their best round, and their held-out predictions."""
-    settings, shared = job.settings, config.parameters
-    folds = [config.applied_to(fold) for fold in folds]
-    if len(folds) > 1 and job.loss.start is None:
-        shared = {"base_score": _base_score(job), **shared}
+    """Return the folds' forest at their best round, and their held-out predictions."""
+    settings, configs = job.settings, list(islice(cycle(configs), len(folds)))
+    folds = list(map(TreeConfig.applied_to, configs, folds))
+    shared = {}
+    if job.validation.is_averaged and job.loss.start is None:
+        shared["base_score"] = _base_score(job)
     seeds = [settings.seed, *(int(key_for(settings.seed, k)) >> 33 for k in range(1, len(folds)))]
-    parameters = [{**shared, "seed": seed} for seed in seeds]
+    pairs = zip(configs, seeds, strict=True)
+    parameters = [{**shared, **config.parameters, "seed": seed} for config, seed in pairs]
     boosting = CVBooster(job, folds, parameters, job.threads, training_curve=True)
     stopping = loop.EarlyStopping(settings.patience, job.min_delta, restore_best=True)
     callbacks = [stopping, *job.time_limit(), *job.callbacks("trees")]
     resume = job.checkpoints.state("trees")
     loop.run(boosting, settings.rounds, callbacks, history=history, resume=resume)
-    return boosting.average(), boosting.predictions()
+    return boosting.forest(), boosting.predictions()
 
 
 def _base_score(job: TrainingJob) -> Array:
@@ -104,12 +173,12 @@ def _base_score(job: TrainingJob) -> Array:
 
 def _refit(
     job: TrainingJob,
-    encoded: list[Encoded],
+    features: _Features,
     config: TreeConfig,
     scored: BoostedModel,
     rates: list[float],
     stopped: bool,
-) -> tuple[list[TargetEncoding], BoostedModel]:
+) -> tuple[list[DerivedFeature], BoostedModel]:
     """Train on all the rows, with the scored model's settings, and some of its first rounds."""
     assert job.refit is not None
     rounds, kept, total = scored.n_rounds, 0, job.refit.training.total
@@ -119,9 +188,9 @@ def _refit(
         regrown = max(_REGROWN_PER_NEW_ROW * new, _QUICKLY_REGROWN_ROWS / total)
         kept = max(0, rounds - max(converged, math.ceil(regrown * rounds)))
     elif job.split_at_random is not None and rounds < converged and not stopped:
-        probe = partial(_probe_rounds, job, encoded, config, converged)
+        probe = partial(_probe_rounds, job, features, config, converged)
         rounds = max(rounds, job.checkpoints.cached("probe", probe))
-    tables, (fold,) = encode_folds(job, job.refit, encoded)
+    tables, (fold,) = features.fitted(job, job.refit)
     rows, start = config.applied_to(fold).training, scored.slice(0, kept) if kept else None
     boosting = make_boosting(job, rows, config.parameters, job.threads, start)
     # The user's callbacks may have scheduled the rate.
@@ -132,7 +201,7 @@ def _refit(
 
 
 def _probe_rounds(
-    by_time: TrainingJob, encoded: list[Encoded], config: TreeConfig, max_rounds: int
+    by_time: TrainingJob, features: _Features, config: TreeConfig, max_rounds: int
 ) -> int:
     """Return the rounds that a random split would keep.
 
@@ -140,19 +209,23 @@ def _probe_rounds(
     """
     if current().from_first(by_time.out_of_time()) or (job := by_time.on_random_split()) is None:
         return 0
-    _, folds = encode_folds(job, job.validation, encoded)
+    _, folds = features.fitted(job, job.validation)
     boosting = CVBooster(job, [config.applied_to(folds[0])], [config.parameters], job.threads)
     stopping = loop.EarlyStopping(job.settings.patience, job.min_delta)
     loop.run(boosting, max_rounds, [stopping, *job.share_of_time(0.4).time_limit()])
     return (stopping.best_epoch or 0) + 1
 
 
-def _as_settings(job: TrainingJob, config: TreeConfig) -> dict[str, Any]:
+def _as_settings(job: TrainingJob, configs: list[TreeConfig]) -> dict[str, Any]:
     """Return what was chosen, as the `set` that trains the same model without a search."""
-    chosen = {name: value for name, value in config.parameters.items() if name != "num_class"}
+    first, formulas = configs[0], _formulas_in(configs)
+    chosen = {name: value for name, value in first.parameters.items() if name != "num_class"}
     if "base_score" in job.settings.parameters:  # without the target's offset
         chosen["base_score"] = job.settings.parameters["base_score"]
     chosen |= job.settings.non_defaults()
-    if list(config.hidden) != high_cardinality(job)[1]:  # which are hidden by default
+    choices = SearchSpace.of(job, formulas)
+    if list(first.hidden) != choices.hidden:  # which are hidden by default
         chosen["hide_categories"] = True
-    return chosen | {"pairs": len(config.pairs), "race": False, "folds": len(job.validation.folds)}
+    mix = [choices.difference(first._replace(pairs=formulas), config) for config in configs]
+    chosen |= {"mix": mix} if any(mix) else {}
+    return chosen | {"pairs": len(formulas), "race": False, "folds": len(job.validation.folds)}

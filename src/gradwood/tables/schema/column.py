@@ -1,5 +1,6 @@
 """The base class of the column kinds. Each is a file in `kinds/` and an entry in its registry."""
 
+import base64
 import re
 import sys
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from gradwood.tables.readers.base import TrainedColumn
 from gradwood.tables.schema.drift import Drift, Shift
 from gradwood.tables.store.column_scan import ColumnScan
 
-VERSION = 2  # of the schema
+VERSION = 3  # of the schema
 EMPTY, CONSTANT = "it is empty", "it has the same value in every row"
 
 Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
@@ -38,6 +39,16 @@ class Feature:
     categories: tuple[str, ...] = ()  # one for each code
     bucket: bool = False  # whether the last code stands for all rare and unseen categories
     date_part: str = ""  # one of `dates.PARTS`, if it comes from a date
+    text_part: str = ""  # length, number, topicN or scoreN, if it comes from text
+
+    @property
+    def is_topic(self) -> bool:
+        return self.text_part.startswith("topic")
+
+    @property
+    def is_score(self) -> bool:
+        """Whether it is learnt from the labels, so that training needs it out of fold."""
+        return self.text_part.startswith("score")
 
 
 class FeatureAxis(NamedTuple):
@@ -63,6 +74,8 @@ class InferenceContext:
     form: str
     min_level_rows: int  # a column may store no cell's text that fewer rows have
     is_index: bool = False  # of a pandas frame
+    is_category: bool = False  # by the user's word
+    reads_text: bool = True
     notes: list[str] = field(default_factory=list)
     may_be_quantities: bool = False  # though it is read as codes
 
@@ -118,7 +131,7 @@ class Column(TrainedColumn, ABC):
     def to_json(self) -> dict[str, Any]:
         """Return the kind, and the fields that differ from their defaults."""
         return {"name": self.name, "kind": self.kind} | {
-            key.name: list(value) if isinstance(value, tuple) else value
+            key.name: _as_json(value)
             for key in fields(self)
             if (value := getattr(self, key.name)) != key.default and key.name != "version"
         }
@@ -140,3 +153,9 @@ class Column(TrainedColumn, ABC):
                 "spreadsheet's formulas, save their values."
             )
             drift.require(Shift(5, self.name, message, min_rows=_MIN_ROWS_EMPTY), is_empty)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [list(item) if isinstance(item, tuple) else item for item in value]
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value

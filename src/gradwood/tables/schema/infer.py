@@ -13,6 +13,7 @@ from gradwood.tables.schema.kinds.categorical import CategoricalColumn
 from gradwood.tables.schema.kinds.ignored import IgnoredColumn
 from gradwood.tables.schema.kinds.numeric import NumericColumn
 from gradwood.tables.schema.kinds.registry import KINDS
+from gradwood.tables.schema.kinds.text import TextColumn
 from gradwood.tables.schema.schema import Schema
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.store.ranges import SparseRanges
@@ -26,25 +27,35 @@ def infer_schema(
     categorical: Iterable[str] = (),
     threads: int | None = None,
     min_level_rows: int = 3,
+    text: Iterable[str] | None = (),
 ) -> tuple[Schema, list[str]]:
     """Return the schema of every column but the excluded, and notes on it.
 
-    Neither of them holds a cell's text that fewer than `min_level_rows` rows have.
+    Neither of them holds a cell's text that fewer than `min_level_rows` rows have. The columns in
+    `text` are read as text; if it is None, no column is.
     """
     source = table.source
     if source.sparse:
-        return _sparse_schema(table, list(exclude), list(categorical)), []
+        for flag, given in {"categorical": categorical, "text": text}.items():
+            if list(given or ()):
+                problem = f" does not apply to {source.name}: LibSVM is numeric."
+                raise GradwoodError(Option(flag), problem)
+        return _sparse_schema(table, list(exclude)), []
     excluded = {source.find(name, Option("drop")) for name in exclude}
     forced = {source.find(name, Option("categorical")) for name in categorical}
+    texts = {source.find(name, Option("text")) for name in text or ()}
     index = set.intersection(*table.workers.gather(set(source.part(0).index)))
     names = [name for name in table.names if name not in excluded]
 
     def infer(at: int) -> tuple[Column, InferenceContext]:
         name = names[at]
-        scan = ColumnScan.flat(table, name) if name in forced else ColumnScan(table, name)
-        form = "category" if name in forced else _form(scan)
-        context = InferenceContext(scan, form, min_level_rows, name in index)
+        is_named = name in forced or name in texts
+        scan = ColumnScan.flat(table, name) if is_named else ColumnScan(table, name)
+        form, flags = "category" if is_named else _form(scan), (name in index, name in forced)
+        context = InferenceContext(scan, form, min_level_rows, *flags, text is not None)
         try:
+            if name in texts and (column := TextColumn.infer(context, forced=True)):
+                return column, context
             if name in forced:
                 return CategoricalColumn.infer(context, forced=True), context
             return next(filter(None, (kind.infer(context) for kind in KINDS))), context
@@ -86,12 +97,9 @@ def _form(scan: ColumnScan) -> str:
     return "codes" if scan.form == "text" and holds_codes(scan) else scan.form
 
 
-def _sparse_schema(table: ShardedTable, exclude: list[str], categorical: list[str]) -> Schema:
+def _sparse_schema(table: ShardedTable, exclude: list[str]) -> Schema:
     """Every index that occurs is a numeric column, since its absence from a row informs too."""
     source = table.source
-    if categorical:
-        problem = f" does not apply to {source.name}: LibSVM is numeric."
-        raise GradwoodError(Option("categorical"), problem)
     blocks = map(SparseRanges.of, table.sparse_blocks())
     local = reduce(SparseRanges.merge, blocks, SparseRanges.empty())
     ranges = reduce(SparseRanges.merge, table.workers.gather(local))

@@ -20,10 +20,15 @@ def read_numbers(table: ShardedTable, name: str) -> Array:
     return NumericColumn(name).read_all(ColumnScan.flat(table, name))
 
 
+def holds_dates(table: ShardedTable, name: str) -> bool:
+    scan = ColumnScan.flat(table, name)
+    return scan.form == "time" or (scan.form != "number" and may_hold_dates(scan))
+
+
 def read_times(table: ShardedTable, name: str) -> Array:
     """Return dates as seconds since 1970, or numbers as they are: float64, NaN for missing."""
     scan = ColumnScan.flat(table, name)
-    if scan.form == "time" or (scan.form != "number" and may_hold_dates(scan)):
+    if holds_dates(table, name):
         return DatetimeColumn(name, zone="UTC").read_all(scan)
     return NumericColumn(name).read_all(scan, (", or name a column of dates or numbers",))
 

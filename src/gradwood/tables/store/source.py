@@ -31,7 +31,7 @@ from gradwood.tables.values.wording import Advice, counted, listed
 C = TypeVar("C", bound=TrainedColumn, covariant=True)
 PartOpener = Callable[[int], PartReader]
 
-_REPEATABLE = ("drop", "categorical", "keep")
+_REPEATABLE = ("drop", "categorical", "text", "series", "keep")
 _FORMAT_FLAGS = {  # for notes, which models store
     name: Option(name, False if name == "header" else None).as_flag()
     for name in ("encoding", "delimiter", "header", "skip_rows", "sheet")

@@ -3,6 +3,7 @@
 Text is interpreted once for each distinct value, by Arrow's kernels, and never once for each cell.
 """
 
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -221,12 +222,20 @@ def category_keys(text: Arrow) -> Arrow:
 
     A column of codes with a missing value comes from pandas as 12.0, and a boolean as True or TRUE.
     """
-    if not is_ascii(text):
-        text = pc.utf8_normalize(text, "NFKC")
-    text = pc.replace_substring_regex(text, r"\s{2,}", " ")
+    text = pc.replace_substring_regex(normalized(text), r"\s{2,}", " ")
     text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
     lower = pc.ascii_lower(text)
     return pc.if_else(pc.is_in(lower, texts(["true", "false"])), lower, text)
+
+
+def normalized(text: Arrow) -> Arrow:
+    """Return text in Unicode's form NFKC. Before 26, Arrow's kernel leaves accents uncomposed."""
+    if is_ascii(text):
+        return text
+    text = combined(text)
+    wide = pc.invert(pc.string_is_ascii(text).fill_null(True))
+    cells = [unicodedata.normalize("NFKC", cell) for cell in text.filter(wide).to_pylist()]
+    return pc.replace_with_mask(text, wide, pa.array(cells, text.type))
 
 
 def loose_keys(keys: Arrow) -> Arrow:

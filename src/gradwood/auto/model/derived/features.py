@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradwood.auto.model.derived.number_pair import NumberPair
+from gradwood.auto.model.derived.formula import Formula
 from gradwood.auto.model.derived.target_encoding import TargetEncoding, ValueEncoding
+from gradwood.auto.model.derived.trend import Trend
 from gradwood.matrix.forms import Matrix, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -36,7 +37,8 @@ class DerivedFeature(Protocol):
 KINDS: dict[str, type[DerivedFeature]] = {
     "levels": TargetEncoding,
     "by_value": ValueEncoding,
-    "pairs": NumberPair,
+    "trend": Trend,
+    "formulas": Formula,
 }
 
 
@@ -47,6 +49,14 @@ class Derived:
         self._by_kind = {key: [f for f in features if type(f) is KINDS[key]] for key in KINDS}
         self._features = [feature for of_kind in self._by_kind.values() for feature in of_kind]
         self.width = sum(feature.width for feature in features)
+        self.trend = next((feature for feature in features if isinstance(feature, Trend)), None)
+
+    @property
+    def trend_column(self) -> int:
+        """The trend's position in a widened matrix, counted back from the end."""
+        return -sum(
+            feature.width for feature in (*self._by_kind["formulas"], *self._by_kind["trend"])
+        )
 
     def widen(self, x: Matrix) -> Matrix:
         """Return the schema's matrix with the derived columns appended."""

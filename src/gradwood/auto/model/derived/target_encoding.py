@@ -96,7 +96,10 @@ class ValueEncoding(TargetEncoding):
         return keys
 
     def to_json(self) -> dict[str, Any]:
-        shifts = 32 * np.arange(len(self.features))[::-1]
-        cells = (self.keys[:, None] >> shifts).astype(np.uint32).view(np.float32)
-        keys = [[None if math.isnan(cell) else cell for cell in key] for key in cells.tolist()]
-        return super().to_json() | {"keys": keys}
+        return super().to_json() | {"keys": values_of_keys(self.keys, len(self.features))}
+
+
+def values_of_keys(keys: Array, n_features: int) -> list[list[float | None]]:
+    """Undo `ValueEncoding.keys_of`, with None for a missing value."""
+    cells = (keys[:, None] >> 32 * np.arange(n_features)[::-1]).astype(np.uint32).view(np.float32)
+    return [[None if math.isnan(cell) else cell for cell in key] for key in cells.tolist()]

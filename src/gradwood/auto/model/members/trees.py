@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import msgspec
 import numpy as np
@@ -16,7 +16,7 @@ from gradwood.auto.model.members.base import Member, StoredMember
 from gradwood.boost.formats.table import decode_model, encode_model
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.predictor import Predictor
-from gradwood.matrix.forms import Matrix
+from gradwood.matrix.forms import Matrix, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.threads import thread_count
@@ -26,12 +26,20 @@ from gradwood.tables.values.wording import counted
 _FILE, _DERIVED_FILE = "trees.ubj", "derived.safetensors"
 
 
+class TrialRecord(TypedDict):
+    settings: dict[str, Any]
+    score: float
+    share: float
+
+
 @dataclass(frozen=True)
 class Trees(Member):
     kind, curve_unit = "trees", "round"
     importance_caption = "Each column's share of the gain from the trees' splits."
 
     predictor: Predictor
+    #: What the search tried: each has its `settings`, its `score`, and its `share` of the model.
+    trials: Sequence[TrialRecord] = ()
 
     @property
     def model(self) -> BoostedModel:
@@ -50,14 +58,23 @@ class Trees(Member):
         return self.model.n_rounds
 
     def predict(self, x: Matrix) -> Array:
-        return self.predictor.outputs(self.derived.widen(x), thread_count(self.threads))
+        wide, threads = self.derived.widen(x), thread_count(self.threads)
+        if self.derived.trend is None:
+            return self.predictor.outputs(wide, threads)
+        start = to_dense(wide)[:, [self.derived.trend_column] * self.n_outputs]
+        margins = self.predictor.margins(wide, threads, start)
+        return self.predictor.objective.transform(margins, threads)
 
     def contributions(self, x: Matrix) -> Array:
         """Return SHAP values as (rows, outputs, features + baseline)."""
         values = self.predictor.contributions(self.derived.widen(x), thread_count(self.threads))
         if not self.derived.width:
             return values
-        return np.dstack([self.derived.attribute(values, x.shape[1]), values[:, :, -1:]])
+        values = np.dstack([self.derived.attribute(values, x.shape[1]), values[:, :, -1:]])
+        if trend := self.derived.trend:
+            values[:, :, trend.features] += trend.contributions(to_dense(x))[:, None]
+            values[:, :, -1] += trend.shape.centre
+        return values
 
     def importance(self, features: Sequence[Feature]) -> dict[int, float]:
         return self._gains
@@ -72,14 +89,16 @@ class Trees(Member):
     def describe(self, weight: float) -> tuple[str, dict[str, Any]]:
         count = len(self.model.trees)
         facts = {"objective": self.model.objective, "rounds": self.rounds, "trees": count}
-        return counted(count, "tree"), facts
+        facts |= {"trend": self.derived.trend is not None, "trials": list(self.trials)}
+        return counted(count, "tree") + " and a trend" * (self.derived.trend is not None), facts
 
     def to_stored(self, weight: float) -> StoredMember:
         files, derived = {_FILE: encode_model(self.model, "ubj")}, None
         if self.derived.width:
             files[derived := _DERIVED_FILE] = safetensors.numpy.save(self.derived.to_arrays())
         entry = {"kind": self.kind, "file": _FILE, "derived": derived, "weight": weight}
-        return entry | {"parameters": self.parameters, "curves": curves_to_json(self.curves)}, files
+        record = {"parameters": self.parameters, "curves": curves_to_json(self.curves)}
+        return {**entry, **record, "trials": self.trials}, files
 
     @classmethod
     def from_stored(cls, stored: StoredMember, encoding: Encoding, threads: int | None) -> Self:
@@ -93,7 +112,10 @@ class Trees(Member):
             raise GradwoodError("its manifest and its trees disagree.")
         parameters = msgspec.convert(entry["parameters"], dict)
         curves = curves_from_json(entry["curves"])
-        return cls(forest, threads=threads, derived=derived, parameters=parameters, curves=curves)
+        trials = msgspec.convert(entry.get("trials", []), list[TrialRecord])
+        return cls(
+            forest, trials, threads=threads, derived=derived, parameters=parameters, curves=curves
+        )
 
 
 def decode_forest(content: bytes, name: str) -> BoostedModel:

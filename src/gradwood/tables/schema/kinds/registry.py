@@ -5,5 +5,12 @@ from gradwood.tables.schema.kinds.categorical import CategoricalColumn
 from gradwood.tables.schema.kinds.datetime import DatetimeColumn
 from gradwood.tables.schema.kinds.ignored import IgnoredColumn
 from gradwood.tables.schema.kinds.numeric import NumericColumn
+from gradwood.tables.schema.kinds.text import TextColumn
 
-KINDS: list[type[Column]] = [IgnoredColumn, NumericColumn, DatetimeColumn, CategoricalColumn]
+KINDS: list[type[Column]] = [
+    IgnoredColumn,
+    NumericColumn,
+    DatetimeColumn,
+    TextColumn,
+    CategoricalColumn,
+]

@@ -12,8 +12,7 @@ import numpy as np
 
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model.derived.target_encoding import ValueEncoding
-from gradwood.auto.train.job import TrainingJob
-from gradwood.auto.train.target_encoding import (
+from gradwood.auto.train.features.target_encoding import (
     FEW_LEVELS,
     MAX_MEANS,
     PRIOR_ROWS,
@@ -21,6 +20,7 @@ from gradwood.auto.train.target_encoding import (
     affordable_encodings,
     factorize,
 )
+from gradwood.auto.train.job import TrainingJob
 from gradwood.boost.data.dmatrix import BorrowedMatrix
 from gradwood.boost.learner import Learner, model_of
 from gradwood.matrix.forms import to_dense
@@ -59,7 +59,8 @@ def _search(
 ) -> list[Encoded]:
     features, signs = job.encoding.schema.features, job.parameters.get("monotone_constraints", ())
     # New rows have new dates, whatever a random split shows.
-    free = [j for j, each in enumerate(features) if not (each.date_part or any(signs[j : j + 1]))]
+    free = [j for j, each in enumerate(features) if not (each.date_part or each.text_part)]
+    free = [j for j in free if not any(signs[j : j + 1])]
     recurring = [j for j in free if _recurs(to_dense(sample.x)[:, j], sample.labels)]
     if all(features[j].categorical for j in recurring):
         return []

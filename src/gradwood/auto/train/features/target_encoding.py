@@ -65,6 +65,10 @@ def encode_folds(
     """Return a table to save for each chosen feature or pair, and the folds with their columns."""
     if not chosen:
         return [], validation.folds
+    if len(validation.folds) > 1 and not validation.is_averaged:  # no fold may see a later row
+        alone = (replace(validation, folds=[it], training=it.training) for it in validation.folds)
+        encoded = [encode_folds(job, each, chosen) for each in alone]
+        return encoded[0][0], [fold for _, (fold,) in encoded]
     rows, fold_of, seed = validation.training, validation.fold_ids, job.settings.seed
     features, min_rows = job.encoding.schema.features, job.settings.min_level_rows
     width, codes = _n_means(job) + 1, _codes(rows, sorted({i for each in chosen for i in each}))

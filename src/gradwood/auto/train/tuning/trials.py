@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood import loop
+from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model.derived.features import Derived
-from gradwood.auto.model.derived.number_pair import NumberPair
+from gradwood.auto.model.derived.formula import Formula
 from gradwood.auto.prepare.folds import Fold
 from gradwood.auto.train.cv_booster import CVBooster
 from gradwood.auto.train.job import TrainingJob
 from gradwood.matrix.forms import Matrix, to_dense
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_queue
 from gradwood.runtime.workers import alone, current
 
@@ -25,7 +27,7 @@ class TreeConfig(NamedTuple):
     """`hidden` are categorical features that trees see only through their target encoding."""
 
     parameters: Mapping[str, Any]
-    pairs: Sequence[NumberPair]
+    pairs: Sequence[Formula]
     hidden: Sequence[int]
 
     def with_parameters(self, changes: Mapping[str, Any]) -> "TreeConfig":
@@ -50,13 +52,35 @@ class Trial(NamedTuple):
     config: TreeConfig
     loss: float
     rounds: int
-    round_seconds: float
+    round_seconds: float  # of one fold
+    outputs: Array  # for the folds' held-out rows
 
 
-def run_trials(job: TrainingJob, folds: Sequence[Fold], configs: list[TreeConfig]) -> list[Trial]:
+def sampled(folds: Sequence[Fold], size: int) -> list[Fold]:
+    """Return the folds with about `size` training rows each, in memory on every worker."""
+    samples, start = [], 0
+    for fold in folds:
+        held_out = fold.held_out.sample(size // 2)
+        positions = np.arange(start, start := start + len(held_out))
+        samples.append(Fold(fold.training.sample(size), held_out, positions))
+    return samples
+
+
+def loss_of(job: TrainingJob, held_out: Rows, outputs: Array) -> float:
+    """Return the stopping metric, signed so that lower is better."""
+    score = job.evaluator.score(job.metric, held_out, outputs)
+    if math.isnan(score.model):
+        return math.inf
+    return -score.model if score.higher_is_better else score.model
+
+
+def run_trials(
+    job: TrainingJob, folds: Sequence[Fold], configs: list[TreeConfig], rounds: int = _MAX_ROUNDS
+) -> list[Trial]:
     """Share out the trials among the workers, which all have the folds, and their threads."""
     threads, workers, trials = job.threads, current(), {}
     local = range(workers.rank, len(configs), workers.size)
+    job = replace(job, settings=replace(job.settings, rounds=min(job.settings.rounds, rounds)))
 
     def run(index: int) -> None:
         trials[index] = _run(job, folds, configs[index], max(1, threads // len(local)))
@@ -72,9 +96,10 @@ def _run(job: TrainingJob, folds: Sequence[Fold], config: TreeConfig, threads: i
         folds = [replace(f, training=f.training.take(np.arange(len(f.training)))) for f in folds]
     folds = [config.applied_to(fold) for fold in folds]
     boosting = CVBooster(job, folds, [config.parameters] * len(folds), threads)
-    stopping = loop.EarlyStopping(_PATIENCE, job.min_delta)
-    ran = loop.run(boosting, min(_MAX_ROUNDS, job.settings.rounds), [stopping, *job.time_limit()])
+    stopping = loop.EarlyStopping(_PATIENCE, job.min_delta, restore_best=True)
+    ran = loop.run(boosting, job.settings.rounds, [stopping, *job.time_limit()])
     loss = math.inf
     if stopping.best_score is not None:
         loss = -stopping.best_score if boosting.maximizes("val_loss") else stopping.best_score
-    return Trial(config, loss, (stopping.best_epoch or 0) + 1, ran.elapsed_secs / boosting.rounds)
+    seconds = ran.elapsed_secs / max(1, ran.final_epoch) / len(folds)
+    return Trial(config, loss, (stopping.best_epoch or 0) + 1, seconds, boosting.predictions())

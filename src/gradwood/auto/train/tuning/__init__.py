@@ -1,0 +1,1 @@
+"""The search for the trees' settings and derived features."""

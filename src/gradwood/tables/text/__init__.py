@@ -1,0 +1,1 @@
+"""Free text as numbers: its terms, their weights, and its topics."""
