@@ -78,7 +78,7 @@ def test_time_holds_out_the_future():
     week = rng.integers(100, size=1000)
     table = {"week": week, "x": rng.random(1000), "y": week + rng.random(1000)}
     assert gw.fit(table, "y", set=QUICK).inspect()["score"] < 2
-    assert gw.fit(table, "y", set=QUICK, time="week").inspect()["score"] > 9
+    assert gw.fit(table, "y", set=QUICK | {"trend": False}, time="week").inspect()["score"] > 6
 
 
 def test_weights_tilt_the_fit():

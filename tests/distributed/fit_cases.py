@@ -30,10 +30,12 @@ CASES = {
     "time": ("amount", {**FAST, "time": "week", "split_by": "shop"}, {}),
     "valid": ("amount", {**FAST, "valid": "part-1.parquet", "task": "quantile"}, {}),
     "ranking": ("grade", {**FAST, "query": "search"}, {}),
+    "text": ("grade", {"text": "remark", "weight": "weight"}, {"folds": 2, "race": False}),
+    "trend": ("growth", {"time": "week", "series": "town"}, {"folds": 2, "race": False}),
     "stopped": ("noise", FAST, {"rounds": 30, "patience": 2}),
     "one query a worker": ("grade", {**FAST, "query": "half"}, {}),
 }
-ROLES = {"flag", "amount", "grade", "noise", "weight", "shop", "search", "half"}
+ROLES = {"flag", "amount", "grade", "noise", "weight", "shop", "search", "half", "remark", "growth"}
 
 
 def chosen(size):

@@ -41,6 +41,10 @@ def tables(tmp_path_factory):
             "shop": (row + rng.integers(60, size=N)) // 50,
             "search": row // 13,
             "half": row // 1600,
+            "remark": [
+                f"w{i % 11} to{j} x{k % 97}" for i, j, k in zip(town, brand, row, strict=True)
+            ],
+            "growth": row / 100 * (1 + town % 2) + signal,
         }
     )
     folder = tmp_path_factory.mktemp("tables")

@@ -42,6 +42,8 @@ def warm_up() -> None:
             model.predict(table)
             model.predict({name: values[:1] for name, values in table.items()})
             model.report(Path(folder, "report.html"))
+        remarks = [f"{a} then {b}" for a in columns["shade"][:30] for b in ["xy", "yz", "zx", "wx"]]
+        fit({"remark": remarks, "size": size[:120]}, "size", text="remark", set={"rounds": 2})
         sparse = Path(folder, "rows.libsvm")
         sparse.write_text("".join(f"{row % 2} {row % 50}:{row % 7}\n" for row in range(_ROWS)))
         model = fit(sparse, task="binary", set={"rounds": 30}, report=Path(folder, "report.html"))

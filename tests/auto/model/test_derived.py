@@ -31,9 +31,10 @@ class Powers(NamedTuple):
 
 
 def test_a_new_kind_is_computed_named_stored_and_attributed(monkeypatch):
-    earlier_file = Derived(Formula(0, 1, None)).to_arrays()
+    ratio = Formula((0, 1), ("/",))
+    earlier_file = Derived(ratio).to_arrays()
     monkeypatch.setitem(KINDS, "powers", Powers)
-    derived = Derived.from_arrays(Derived(Powers((1,)), Formula(0, 1, None)).to_arrays(), 2)
+    derived = Derived.from_arrays(Derived(Powers((1,)), ratio).to_arrays(), 2)
 
     assert derived.widen(np.array([[6, 2]], np.float32)).tolist() == [[6, 2, 3, 4, 8]]
     assert derived.names(["a", "b"]) == ["a / b", "b^2", "b^3"]

@@ -264,7 +264,7 @@ def test_the_documented_encoding_rebuilds_the_matrix(shop, tmp_path):
             elapsed = (values - pd.Timestamp(offset, unit="s")) / pd.Timedelta(days=1)
             columns.append(elapsed if part == "elapsed" else getattr(values.dt, part))
     columns = list(np.array(columns, np.float32))
-    levels, pairs = encoding["derived"]["levels"], encoding["derived"]["pairs"]
+    levels, formulas = encoding["derived"]["levels"], encoding["derived"]["formulas"]
     assert [len(entry["features"]) for entry in levels] == [1, 1, 1, 2]
     for entry in levels:
         keys = 0
@@ -272,11 +272,13 @@ def test_the_documented_encoding_rebuilds_the_matrix(shop, tmp_path):
             keys = keys * 2**25 + np.nan_to_num(columns[feature], nan=-1).astype(np.int64) + 1
         known = dict(zip(entry["keys"], entry["values"], strict=True))
         columns += list(np.array([known.get(key, [0] * entry["width"]) for key in keys.tolist()]).T)
-    assert {pair["factor"] is None for pair in pairs} == {True, False}
+    assert {"*", "/"} < {step for formula in formulas for step in formula["steps"]}
     with np.errstate(all="ignore"):
-        for pair in pairs:
-            a, b = columns[pair["first"]], columns[pair["second"]]
-            values = a / b if pair["factor"] is None else a + np.float32(pair["factor"]) * b
+        for formula in formulas:
+            values, *others = (columns[feature] for feature in formula["features"])
+            for step, other in zip(formula["steps"], others, strict=True):
+                apply = {"*": np.multiply, "/": np.divide}.get(step)
+                values = apply(values, other) if apply else values + np.float32(step) * other
             columns.append(np.where(np.isinf(values), np.nan, values))
     np.testing.assert_array_equal(np.array(columns, np.float32).T, model.transform(table))
 

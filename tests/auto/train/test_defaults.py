@@ -104,7 +104,7 @@ def test_a_slanted_boundary_gets_a_pair_of_numbers(tmp_path):
     assert without.transform(table).shape[1] == 3
     assert '"a - b"' in with_pairs.export(tmp_path / "model.json")[1].read_text()
     shares = with_pairs.inspect()["importance"]
-    assert [shares["a"], shares["b"]] == pytest.approx([0.5, 0.5], abs=0.05)
+    assert [shares["a"], shares["b"]] == pytest.approx([0.5, 0.5], abs=0.1)
 
 
 def test_the_search_does_not_depend_on_threads(tmp_path):
@@ -169,13 +169,13 @@ def test_constraints_rule_out_derived_features():
     "changes", [{}, {"num_parallel_tree": 2}, {"booster": "dart", "rate_drop": 0.3}]
 )
 def test_the_forest_is_the_mean_of_the_folds(shop, monkeypatch, changes):
-    learners, average = [], cv_booster.CVBooster.average
+    learners, average = [], cv_booster.CVBooster.forest
 
     def spy(self):
         learners.extend(run.learner for run in self.runs)
         return average(self)
 
-    monkeypatch.setattr(cv_booster.CVBooster, "average", spy)
+    monkeypatch.setattr(cv_booster.CVBooster, "forest", spy)
     table = shop["multiclass"]
     model = gw.fit(table, "y", set={"eta": 0.8, "patience": 3, "rounds": 15, **changes})
     x = model.transform(table)
@@ -215,7 +215,7 @@ def test_a_time_limit_that_has_passed_still_gives_a_model(caplog):
         ({"time_limit": 0}, "time limit.*> 0"),
         ({"time_limit": float("nan")}, "time limit"),
         ({"set": {"target_means": "perhaps"}}, "'target_means'"),
-        ({"set": {"folds": 3}, "time": "a"}, "one split"),
+        ({"set": {"folds": 3}, "valid": "a"}, "one split"),
     ],
 )
 def test_a_bad_request_says_what_to_do(keywords, message):

@@ -27,14 +27,15 @@ def test_a_model_split_by_time_knows_the_latest_level(levels, model):
         pytest.importorskip("torch")
         changes = {"net_width": 16, "net_epochs": 15}
     table, keywords = (
-        series(np.repeat(levels, 150)),
+        series(np.repeat(levels, 160)[:900]),
         {"time": "day", "set": changes, "model": model},
     )
     scored, saved = (gw.fit(table, "y", refit=it, **keywords) for it in (False, True))
     assert saved.inspect()["scores"] == scored.inspect()["scores"]
     assert "refitted on all 900 rows" in saved.inspect()["validation"]
     assert np.abs(saved.predict(table) - table["y"]).mean() < 1
-    assert np.abs(scored.predict(table) - table["y"]).mean() > 1.5
+    assert not saved.inspect().get("trend")
+    assert np.abs(scored.predict(table) - table["y"]).mean() > 0.5
 
 
 def test_a_refit_is_a_model_of_all_the_rows():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood.auto.data.baseline import Baseline, baseline_of
+from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.evaluation import Evaluator, display_name
 from gradwood.auto.model.members.base import Member
@@ -105,13 +106,13 @@ class TrainingJob:
 
     @cached_property
     def min_delta(self) -> float:
-        return _MIN_GAIN * self.excess(self.constant_score.constant)
+        return _MIN_GAIN * self.excess(self.constant_score.constant, self.validation.held_out)
 
-    def excess(self, score: float) -> float:
+    def excess(self, score: float, rows: Rows) -> float:
         """Return how far a score is from 0 or, for a likelihood, from the best there can be."""
         if "nloglik" in self.metric and self.settings.version > 1:
-            labels = self.validation.held_out.labels[:, None]
-            score -= self.score(np.maximum(labels, _MIN_MEAN - self.encoding.offset)).model
+            perfect = np.maximum(rows.labels[:, None], _MIN_MEAN - self.encoding.offset)
+            score -= self.evaluator.score(self.metric, rows, perfect).model
         return abs(score)
 
     def on_random_split(self) -> "TrainingJob | None":
@@ -174,7 +175,7 @@ def make_job(
     refit = at_random = None
     if settings.refit and not validation.is_averaged:
         fold = replace(validation.folds[0], training=replace(data.rows, times=None))
-        refit = replace(validation, folds=[fold], training=fold.training)
+        refit = replace(validation, folds=[fold], training=fold.training, held_out=fold.held_out)
     if data.texts:
         encoding, validation, refit = with_text_scores(data, validation, refit, settings)
     if refit is not None and data.timeline is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -21,12 +22,13 @@ from gradwood.auto.train.features.value_search import describe_recurring, find_r
 from gradwood.auto.train.job import TrainedMember, TrainingJob
 from gradwood.auto.train.tuning.search import SearchResult, search_settings
 from gradwood.auto.train.tuning.space import SearchSpace
-from gradwood.auto.train.tuning.trend_search import TrendChoice, choose_trend
+from gradwood.auto.train.tuning.time_search import TimeChoice, choose_time_features
 from gradwood.auto.train.tuning.trials import TreeConfig
 from gradwood.boost.learner import Learner, model_of
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.objectives.table import get_objective
 from gradwood.boost.predictor import Predictor
+from gradwood.matrix.forms import Matrix, to_dense
 from gradwood.metrics import Labels
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for
@@ -44,17 +46,27 @@ class _Features(NamedTuple):
     """The derived features that are fitted to each fold's training rows."""
 
     encoded: list[Encoded]
-    trend: TrendRecipe | None = None
+    trend: TrendRecipe | None
+    hides_time: bool
 
     def fitted(
         self, job: TrainingJob, validation: Validation
     ) -> tuple[list[DerivedFeature], list[Fold]]:
         """Return the features to save, and the folds with their columns."""
-        return self.following_trend(job, *encode_folds(job, validation, self.encoded))
+        return self.with_time(job, *encode_folds(job, validation, self.encoded))
 
-    def following_trend(
+    def with_time(
         self, job: TrainingJob, tables: Sequence[DerivedFeature], folds: list[Fold]
     ) -> tuple[list[DerivedFeature], list[Fold]]:
+        if self.hides_time:
+            assert job.timeline is not None
+            time = job.timeline.feature
+
+            def blanked(x: Matrix, _: object) -> Array:
+                return np.where(np.arange(x.shape[1]) == time, np.float32(np.nan), to_dense(x))
+
+            width = folds[0].training.x.shape[1]
+            folds = [replace(it, training=it.training.map_features(blanked, width)) for it in folds]
         if self.trend is None:
             return list(tables), folds
         trends = [fit_trend(job, fold.training, self.trend) for fold in folds]
@@ -66,9 +78,9 @@ def train_trees(job: TrainingJob) -> TrainedMember:
     encoded = choose_encoded(job)
     recurring = find_recurring(job, encoded)
     tables, folds = encode_folds(job, job.validation, encoded + recurring)
-    trend, trend_trials = _cached_trend(scoring, folds)
-    features = _Features(encoded + recurring, trend)
-    derived, folds = features.following_trend(job, tables, folds)
+    trend, hides_time, time_trials = _cached_time_features(scoring, folds)
+    features = _Features(encoded + recurring, trend, hides_time)
+    derived, folds = features.with_time(job, tables, folds)
     configs, trials = _cached_search(scoring, folds, bool(recurring))
     parameters = _as_settings(job, configs)
     if trend is not None:  # the trend takes the base score's place
@@ -87,7 +99,7 @@ def train_trees(job: TrainingJob) -> TrainedMember:
         notes.append(_trend_note(job, trend))
     trees = Trees(
         Predictor(forest),
-        [*trend_trials, *trials],
+        [*time_trials, *trials],
         threads=settings.threads,
         derived=Derived(*derived, *_formulas_in(configs[: len(job.validation.folds)])),
         parameters=parameters,
@@ -110,13 +122,13 @@ def _trend_note(job: TrainingJob, recipe: TrendRecipe) -> str:
     )
 
 
-def _cached_trend(job: TrainingJob, folds: list[Fold]) -> TrendChoice:
+def _cached_time_features(job: TrainingJob, folds: list[Fold]) -> TimeChoice:
     def choice() -> tuple[Any, ...]:
-        recipe, trials = choose_trend(job, folds)
-        return recipe and tuple(recipe), trials
+        recipe, hides_time, trials = choose_time_features(job, folds)
+        return recipe and tuple(recipe), hides_time, list(trials)
 
-    recipe, trials = job.checkpoints.cached("trend", choice)
-    return TrendChoice(recipe and TrendRecipe(*recipe), trials)
+    recipe, *others = job.checkpoints.cached("time", choice)
+    return TimeChoice(recipe and TrendRecipe(*recipe), *others)
 
 
 def _cached_search(job: TrainingJob, folds: list[Fold], has_recurring: bool) -> SearchResult:

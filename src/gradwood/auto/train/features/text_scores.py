@@ -60,7 +60,7 @@ def with_text_scores(
     validation = replace(validation, folds=folds, training=training, held_out=held_out)
     if refit is not None:
         fold = replace(folds[0], training=scores.applied(saved, refit.training))
-        refit = replace(validation, folds=[fold], training=fold.training)
+        refit = replace(refit, folds=[fold], training=fold.training, held_out=fold.held_out)
     return scores.encoding, validation, refit
 
 

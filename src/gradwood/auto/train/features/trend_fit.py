@@ -33,7 +33,7 @@ class TrendRecipe(NamedTuple):
 
     is_relative: bool
     pooling: float = 0.0
-    damping: float = 0.75
+    damping: float = 0.9
 
 
 class TrendFit:

@@ -27,6 +27,7 @@ _MAX_ROWS, _MAX_GRADIENTS, _MAX_CELLS = 24_000, 80_000, 2_000_000  # of the samp
 _RATE = 0.2
 _MIN_IMPROVEMENT = 0.002  # the share of the loss that a change must save
 _CLEAR_LEAD = 0.02  # of the loss. With less, the folds' mix gains more than refining the best.
+_FORWARD_LEAD = 0.05
 _MAX_PAIR_CELLS = 50_000_000
 _MAX_LISTED = 30
 
@@ -97,7 +98,10 @@ def search_settings(job: TrainingJob, folds: Sequence[Fold], has_recurring: bool
 
     search = _Search(timed, samples, choices, choices.base(quick))
     mixes = job.validation.is_averaged and settings.mix is None and "eta" not in settings.parameters
-    search.explore(space.SMALL_PORTFOLIO if is_tiny else space.PORTFOLIO, mixes)
+    if is_tiny:
+        search.run(choices.base(quick), space.SMALL_PORTFOLIO)
+    else:
+        search.explore(mixes)
     search.draw(effort.random_trials)
     chosen = search.best_mix(len(folds) if mixes else 1)
 
@@ -136,11 +140,11 @@ class _Search:
         self._job, self._folds, self._choices, self._base = job, folds, choices, base
         self._trials: list[Trial] = []
 
-    def explore(self, portfolio: Sequence[Change], mixes: bool) -> None:
+    def explore(self, mixes: bool) -> None:
         """Try the portfolio, and then small changes to the best if it is to stand alone."""
         if _may_share_trees(self._job) and self._shared_trees_win():
             return
-        self._run(self._base, portfolio)
+        self.run(self._base, space.PORTFOLIO)
         best, *others = self._trials
         if not (mixes and others) or best.loss < others[0].loss - _CLEAR_LEAD * abs(best.loss):
             self._refine(best, self._choices.toggles(best.config))
@@ -150,12 +154,15 @@ class _Search:
         changes = map(self._choices.drawn, count())
         while n_trials and not self._is_out_of_time():
             batch = list(islice(changes, n_trials if self._job.deadline is None else 4))
-            if not self._run(self._trials[0].config, batch) or self._job.deadline is None:
+            if not self.run(self._trials[0].config, batch) or self._job.deadline is None:
                 return
 
     def best_mix(self, size: int) -> list[Trial]:
         """Add whichever trial most improves the average, `size` times. One may come again."""
         best = self._trials[0]
+        if self._job.timeline is not None:  # later periods differ more by chance than by settings
+            plain = next((trial for trial in self._trials if trial.config == self._base), best)
+            return [best if best.loss < plain.loss - _FORWARD_LEAD * abs(plain.loss) else plain]
         kind = best.config.parameters.get("split_projections")  # a forest has one kind of leaf
         rivals = [t for t in self._trials if t.config.parameters.get("split_projections") == kind]
         rivals = [best, *(trial for trial in rivals[1:_MAX_LISTED] if trial.loss < np.inf)]
@@ -184,7 +191,7 @@ class _Search:
 
     def _shared_trees_win(self) -> bool:
         start = self._base.with_parameters({"eta": pace.SHARED_RATE})
-        (first,) = self._run(start, [_SHARED], _SHARED_ROUNDS)
+        (first,) = self.run(start, [_SHARED], _SHARED_ROUNDS)
         changes = [*self._choices.toggles(first.config), {"max_depth": 6}]
         self._refine(first, changes, _SHARED_ROUNDS)
         shared = self._trials[0]
@@ -196,12 +203,12 @@ class _Search:
     def _refine(self, best: Trial, changes: Sequence[Change], *rounds: int) -> None:
         """Try each change alone, and then all that helped together."""
         to_beat, combined = best.loss - _MIN_IMPROVEMENT * abs(best.loss), dict[str, Any]()
-        for trial in self._run(best.config, changes, *rounds):
+        for trial in self.run(best.config, changes, *rounds):
             if trial.loss < to_beat:
                 combined |= self._choices.difference(best.config, trial.config)
-        self._run(best.config, [combined], *rounds)
+        self.run(best.config, [combined], *rounds)
 
-    def _run(self, base: TreeConfig, changes: Sequence[Change], *rounds: int) -> list[Trial]:
+    def run(self, base: TreeConfig, changes: Sequence[Change], *rounds: int) -> list[Trial]:
         if self._trials and self._is_out_of_time():
             return []
         configs = self._choices.candidates(base, changes, (t.config for t in self._trials))

@@ -26,7 +26,7 @@ RANDOM_CUTS = {"max_thresholds": 2}
 PORTFOLIO: tuple[Change, ...] = (
     # A deep tree spends its time on its many nodes' bins, so it gets fewer.
     {"max_depth": DEEPEST, "max_bin": 128, "pairs": True, **RANDOM_CUTS},
-    {"pairs": True, "hide_categories": True, **RANDOM_CUTS},
+    {"max_bin": 128, "pairs": True, "hide_categories": True, **RANDOM_CUTS},
     {},
     {"max_depth": SHALLOWEST, "pairs": True},
     {"max_depth": SHALLOWEST, "hide_categories": True, **RANDOM_CUTS},

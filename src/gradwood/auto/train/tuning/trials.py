@@ -20,7 +20,8 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_queue
 from gradwood.runtime.workers import alone, current
 
-_MAX_ROUNDS, _PATIENCE = 400, 12
+_MAX_ROUNDS, _PATIENCE = 400, 10
+_MAX_BIN = 64  # on few rows, most of the time goes to bins
 
 
 class TreeConfig(NamedTuple):
@@ -95,7 +96,9 @@ def _run(job: TrainingJob, folds: Sequence[Fold], config: TreeConfig, threads: i
     if config.hidden:  # they are blanked in place, so copy
         folds = [replace(f, training=f.training.take(np.arange(len(f.training)))) for f in folds]
     folds = [config.applied_to(fold) for fold in folds]
-    boosting = CVBooster(job, folds, [config.parameters] * len(folds), threads)
+    max_bin = min(_MAX_BIN, config.parameters.get("max_bin", _MAX_BIN))
+    parameters = {**config.parameters, "max_bin": max_bin}
+    boosting = CVBooster(job, folds, [parameters] * len(folds), threads)
     stopping = loop.EarlyStopping(_PATIENCE, job.min_delta, restore_best=True)
     ran = loop.run(boosting, job.settings.rounds, [stopping, *job.time_limit()])
     loss = math.inf

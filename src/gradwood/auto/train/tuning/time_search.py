@@ -1,0 +1,143 @@
+"""Decides on the forward folds whether to follow a trend, and whether trees see the time."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwood.auto.data import exact_sums
+from gradwood.auto.data.dataset import join
+from gradwood.auto.model.members.trees import TrialRecord
+from gradwood.auto.prepare.folds import Fold
+from gradwood.auto.train.features.trend_fit import TrendFit, TrendRecipe, with_trend
+from gradwood.auto.train.job import TrainingJob
+from gradwood.auto.train.tuning.space import SearchSpace
+from gradwood.auto.train.tuning.trials import TreeConfig, run_trials, sampled
+from gradwood.matrix.forms import to_dense
+from gradwood.runtime.arrays import Array
+from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.workers import alone, current
+
+_MAX_ROWS, _MAX_CELLS, _ROUNDS = 12_000, 1_000_000, 100
+_QUICK: dict[str, object] = {
+    "eta": 0.25,
+    "max_depth": 6,
+    "max_bin": 256,
+    "max_thresholds": 0,
+    "subsample": 0.8,
+}
+_QUICK |= {"colsample_bynode": 0.7, "lambda": 3.0, "min_child_weight": 0.1}
+_QUICK |= {"sampling_method": "uniform", "refit_leaves": False}
+_POOLINGS, _DAMPINGS = (0.0, 0.5, 1.0), (0.3, 0.6, 0.9)
+_MIN_STRENGTH = 0.5
+# A few short periods hold few of a series' turns, so they need a clear lead to overrule the usual
+# recipe, or to rule out a strong trend. Both are shares of the loss.
+_CLEAR_LEAD, _LEAD_PER_STRENGTH = 0.1, 0.04
+_HIDING_LEAD = 0.03
+_CONSTRAINTS = {"base_score", "monotone_constraints", "interaction_constraints"}
+
+
+class TimeChoice(NamedTuple):
+    """With `hides_time`, trees see a date's seasons, but not the elapsed time."""
+
+    trend: TrendRecipe | None = None
+    hides_time: bool = False
+    trials: Sequence[TrialRecord] = ()
+
+
+def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
+    """Train quick trees on what each form of trend leaves over, and with the time hidden.
+
+    Trees that see the time carry the last rows' level forward, and their luck with it.
+    """
+    forms, timeline = _forms(job), job.timeline
+    if timeline is None or timeline.feature is None or job.settings.version < 3:
+        return TimeChoice()
+    size = max(1000, min(_MAX_ROWS, _MAX_CELLS // folds[0].training.x.shape[1]))
+    samples, timed = sampled(folds, size), job.share_of_time(0.2)
+    shown = TreeConfig({**job.parameters, **_QUICK}, [], SearchSpace.of(job).hidden)
+    hidden = shown._replace(hidden=[*shown.hidden, timeline.feature])
+    plain, timeless = run_trials(timed, samples, [shown, hidden], _ROUNDS)
+    outputs = {TimeChoice(): plain.outputs, TimeChoice(hides_time=True): timeless.outputs}
+    fits = {form: [TrendFit(job, fold.training, form) for fold in folds] for form in forms}
+    # A sudden change of level is no trend, so the rows before each period must all show one.
+    strengths = (min(fit.strength for fit in by_fold) for by_fold in fits.values())
+    strength = current().from_first(max(strengths, default=0))
+    if strength >= _MIN_STRENGTH or job.settings.trend:
+        for form, by_fold in fits.items():
+            outputs |= _trend_outputs(timed, samples, shown, form, by_fold)
+    with alone():
+        losses = {it: _mean_log_loss(job, samples, outputs[it]) for it in outputs}
+        rivals = list(losses)[:2]
+        best = rivals[losses[rivals[1]] < losses[rivals[0]] - _HIDING_LEAD]
+        if trends := [choice for choice in losses if choice.trend]:
+            usual, lowest = TimeChoice(TrendRecipe(forms[-1])), min(trends, key=losses.__getitem__)
+            rivals += dict.fromkeys([usual, lowest])
+            margin = min(_CLEAR_LEAD, _LEAD_PER_STRENGTH * strength)
+            if job.settings.trend or losses[lowest] < losses[best] + margin:
+                best = lowest if losses[lowest] < losses[usual] - _CLEAR_LEAD else usual
+        held_out = join([fold.held_out.without_features() for fold in samples])
+        scores = {it: job.evaluator.score(job.metric, held_out, outputs[it]).model for it in rivals}
+    trials = [
+        TrialRecord(settings=_described(it), score=float(f"{score:.6g}"), share=float(it == best))
+        for it, score in scores.items()
+        if np.isfinite(score)
+    ]
+    return current().from_first(best._replace(trials=trials))
+
+
+def _mean_log_loss(job: TrainingJob, folds: list[Fold], outputs: Array) -> float:
+    """Each period has an equal say, however hard it is."""
+    losses = []
+    for fold in folds:
+        score = job.evaluator.score(job.metric, fold.held_out, outputs[fold.positions])
+        loss = 1 - score.model if score.higher_is_better else job.excess(score.model, fold.held_out)
+        losses += [] if np.isnan(loss) else [np.log(max(loss, 1e-30))]
+    return float(np.mean(losses)) if losses else np.inf
+
+
+def _trend_outputs(
+    job: TrainingJob, folds: list[Fold], config: TreeConfig, is_relative: bool, fits: list[TrendFit]
+) -> dict[TimeChoice, Array]:
+    """The recipes of one form differ only after the training rows, so they share their trees."""
+
+    def margins(recipe: TrendRecipe) -> Array:
+        pairs = zip(fits, folds, strict=True)
+        return np.concatenate([a.trend(recipe).compute(to_dense(b.held_out.x)) for a, b in pairs])
+
+    usual, outputs = TrendRecipe(is_relative), {}
+    followed = [with_trend(fold, fit.trend(usual)) for fit, fold in zip(fits, folds, strict=True)]
+    (trial,), start = run_trials(job, followed, [config], _ROUNDS), margins(usual)
+    for future in product(_POOLINGS if job.timeline and job.timeline.series else [0.0], _DAMPINGS):
+        moves = margins(recipe := TrendRecipe(is_relative, *future)) - start
+        moved = trial.outputs * np.exp(moves) if job.has_log_link else trial.outputs + moves
+        outputs[TimeChoice(recipe)] = moved
+    return outputs
+
+
+def _described(choice: TimeChoice) -> dict[str, object]:
+    if (recipe := choice.trend) is None:
+        return {"trend": False, "elapsed time": "hidden" if choice.hides_time else "used"}
+    form = "exponential" if recipe.is_relative else "linear"
+    return {"trend": form, "pooling": recipe.pooling, "damping": recipe.damping}
+
+
+def _forms(job: TrainingJob) -> list[bool]:
+    """Return the values of `is_relative` that suit the job."""
+    settings, timeline = job.settings, job.timeline
+    if timeline is None or settings.trend is False or settings.version < 3:
+        return []
+    if timeline.feature is None or job.link not in ("identity", "exp") or not job.has_quantities:
+        obstacle = "a target of numbers, and a time that is also a feature"
+    elif given := sorted(settings.parameters.keys() & _CONSTRAINTS):
+        obstacle = f"{given[0]} to be left out"
+    elif job.has_log_link:
+        return [True]
+    else:
+        rows = (job.refit or job.validation).training
+        is_positive = not exact_sums.count(rows, lambda span: rows.labels[span] <= 0)
+        return [False, True] if is_positive and not job.encoding.offset else [False]
+    if settings.trend:
+        raise GradwoodError(f"A trend needs {obstacle}. Don't set trend.")
+    return []

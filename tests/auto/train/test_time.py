@@ -1,0 +1,113 @@
+"""Forward folds, naive forecasts, series and trends."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gradwood as gw
+from gradwood.auto.train import run
+
+QUICK = {"rounds": 60, "eta": 0.3, "race": False}
+pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
+
+
+def panel(months=120, shape=lambda month, shop: 100 + 10 * shop + (shop - 1) * month, noise=2):
+    month, shop = np.divmod(np.arange(months * 4), 4)
+    season, rng = 8 * (month % 12 == 11), np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "date": np.datetime64("2010-01") + month,
+            "shop": shop + 1,
+            "y": shape(month, shop + 0.5) + season + noise * rng.normal(size=len(month)),
+        }
+    )
+
+
+def error_ahead(table, **keywords):
+    model, later = gw.fit(table[:384], "y", time="date", **keywords), table[384:]
+    return model, np.sqrt(np.mean(np.square(model.predict(later) - later.y)))
+
+
+@pytest.mark.parametrize("keywords", [{"series": "shop"}, {}, {"effort": "fast"}])
+def test_each_series_follows_its_own_trend(keywords):
+    model, error = error_ahead(panel(), set=QUICK, **keywords)
+    assert model.inspect()["trend"] and error < 6
+    assert error_ahead(panel(), set={**QUICK, "trend": False}, **keywords)[1] > 15
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"task": "count"}, {"task": "quantile"}, {"metric": "mae"}]
+)
+def test_growth_by_a_share_is_followed(keywords):
+    table = panel(shape=lambda month, shop: 100 * shop * 1.02**month)
+    assert error_ahead(table, set=QUICK, **keywords)[1] < 0.07 * table.y[384:].mean()
+
+
+def test_a_level_series_gets_no_trend_and_can_be_exported(tmp_path):
+    model, error = error_ahead(panel(shape=lambda month, shop: 100 * shop), set=QUICK)
+    assert not model.inspect()["trend"] and error < 3
+    model.export(tmp_path / "m.json")
+
+
+def test_a_trend_is_saved_explained_and_replayed(tmp_path):
+    table = panel()
+    model = gw.fit(table[:384], "y", time="date", out=tmp_path / "m.gw")
+    predicted = model.predict(table)
+    assert_array_equal(gw.load(tmp_path / "m.gw").predict(table), predicted)
+    again = gw.fit(table[:384], "y", time="date", set=model.inspect()["parameters"])
+    assert_array_equal(again.predict(table), predicted)
+    reasons = model.explain(table).to_pandas()
+    assert_allclose(reasons.baseline + reasons.date + reasons.shop, predicted, atol=1e-3)
+    assert reasons.date.iloc[-1] > 50 and reasons.date.iloc[3] < -50
+    odd = model.predict({"date": [None, "2200-01-01"], "shop": [1, 99]})
+    assert (odd >= 0).all() and (odd < 3 * table.y.max()).all()
+    with pytest.raises(gw.GradwoodError, match="adds a trend.*'trend': False"):
+        model.export(tmp_path / "m.json")
+
+
+def test_folds_move_forward_and_naive_forecasts_match_pandas(monkeypatch):
+    jobs, train, table = [], run.train_trees, panel(96)
+    monkeypatch.setattr(run, "train_trees", lambda job: jobs.append(job) or train(job))
+    facts = gw.fit(table, "y", time="date", series="shop", set=QUICK).inspect()
+    folds, errors = jobs[0].validation.folds, {"": [], "month": []}
+    assert [len(fold.training) for fold in folds] == [336, 288, 240, 192]
+    assert all(fold.training.times.max() < fold.held_out.times.min() for fold in folds)
+    table["month"] = table.date.dt.month
+    for start in range(192, 384, 48):
+        for season, found in errors.items():
+            keys = ["shop", season] if season else ["shop"]
+            joined = table[start : start + 48].join(
+                table[:start].groupby(keys).y.last().rename("last"), on=keys
+            )
+            found.extend(joined.y - joined["last"])
+    expected = [np.sqrt(np.mean(np.square(found))) for found in errors.values()]
+    assert list(facts["forecasts"]) == ["the last value", "the last value in the same month"]
+    assert_allclose(list(facts["forecasts"].values()), expected, rtol=1e-5)
+    assert facts["verdict"][1].startswith("It beats repeating")
+
+
+def test_the_verdict_says_when_the_last_value_wins():
+    settings = {**QUICK, "trend": False, "eta": 0.01}
+    facts = gw.fit(panel(), "y", time="date", set=settings).inspect()
+    assert facts["verdict"][1].startswith("Simply repeating the last value wins")
+
+
+def test_the_report_has_a_chart_with_dates(tmp_path):
+    gw.fit(panel(), "y", time="date", set=QUICK, report=tmp_path / "m.html")
+    page = (tmp_path / "m.html").read_text("utf-8")
+    assert "Over time" in page and ">2017</text>" in page and "trend=" in page
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"series": "shop"}, "series= needs time="),
+        ({"series": "shop", "time": "date", "drop": "shop"}, "must name a column that is used"),
+        ({"set": {"trend": True}}, "A trend needs time="),
+        ({"set": {"trend": True}, "time": "date", "drop": "date"}, "a time that is also a feature"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(keywords, message):
+    with pytest.raises(gw.GradwoodError, match=message):
+        gw.fit(panel(), "y", **keywords)
