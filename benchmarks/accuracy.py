@@ -26,8 +26,8 @@ from unittest import mock
 import numpy as np
 
 import gradwood as gw
-from gradwood.auto.model.conformal import Residuals
 from gradwood.auto.model.members.blend import Blend
+from gradwood.auto.model.scores.conformal import Residuals
 from gradwood.auto.train import run
 from gradwood.runtime.errors import DataWarning
 from gradwood.runtime.threads import thread_count

@@ -1,4 +1,4 @@
-from . import debug, loop, optim, xgb
+from . import debug, loop, mlflow, optim, xgb
 from .auto.fit import fit
 from .auto.model.model import Model, load
 from .auto.sklearn import GradwoodClassifier, GradwoodRegressor
@@ -36,6 +36,7 @@ __all__ = [
     "fit",
     "load",
     "loop",
+    "mlflow",
     "optim",
     "xgb",
 ]

@@ -6,7 +6,7 @@ import pytest
 import gradwood as gw
 from gradwood.auto.data.baseline import Baseline, baseline_of
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model.evaluation import Evaluator
+from gradwood.auto.model.scores.evaluation import Evaluator
 from gradwood.tables import Label
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def terms_by_the_docs(text):
     runs = r"[a-z0-9\x80-\u2e7f]+"
     words = [folded(it) for it in re.findall(rf"{runs}|[!#$%&+?@\u2e80-\U0010ffff]", text)]
     found = [(1, word) for word in words]
-    found += [(2, (mix(0, a) + b) & MASK) for a, b in zip(words, words[1:], strict=False)]
+    found += [(2, (mix(0, a) + b) & MASK) for a, b in pairwise(words)]
     for word in (f" {it} " for it in re.findall(runs, text)):
         found += [(n, folded(word[i : i + n])) for n in (3, 4) for i in range(len(word) - n + 1)]
     return Counter(2 * (mix(kind, value) >> 33) + (kind > 2) for kind, value in found)

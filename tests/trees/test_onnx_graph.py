@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from trees.random_trees import N_FEATURES, random_rows, random_tree
 
-from gradwood.auto.model.onnx import to_onnx
+from gradwood.auto.model.exports.onnx import to_onnx
 from gradwood.boost.model.model import BoostedModel, FeatureInfo
 from gradwood.boost.model.tree_ensemble import TreeEnsemble
 

@@ -1,36 +1,35 @@
 """`fit`: load, train, evaluate and write."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from time import monotonic
 from typing import Any, Unpack
 
+import numpy as np
+
+from gradwood.auto import records
 from gradwood.auto.checks.data_checks import check_run
-from gradwood.auto.checks.naive_forecasts import naive_forecasts
 from gradwood.auto.data.encoder import read_labelled
-from gradwood.auto.model.conformal import Residuals
-from gradwood.auto.model.evaluation import scores_to_json
-from gradwood.auto.model.gw_file import Contents, TrainingRecord
-from gradwood.auto.model.members.blend import Blend
+from gradwood.auto.like import like_earlier, recorded_options
+from gradwood.auto.model.gw_file import Contents
 from gradwood.auto.model.model import Model
 from gradwood.auto.model.summary import sample_of
 from gradwood.auto.options.fit_options import FitOptions
-from gradwood.auto.options.log import note, note_reading, warn, without_examples
+from gradwood.auto.options.log import note, note_reading, warn
 from gradwood.auto.options.reading import Names, Reading, check_keywords, open_table
 from gradwood.auto.options.settings import PARAMETER_NAMES, TrainSettings, read_settings
 from gradwood.auto.options.tasks import choose_metrics
+from gradwood.auto.options.threshold import require_two_classes
 from gradwood.auto.outputs import Outputs
 from gradwood.auto.prepare.folds import fold_count, make_folds, one_split
 from gradwood.auto.prepare.load import LoadSummary, load_training_data
+from gradwood.auto.prepare.text_scores import TextScores
 from gradwood.auto.train.checkpoint import Checkpoints
-from gradwood.auto.train.features.text_scores import TextScores
 from gradwood.auto.train.identity import earlier_settings, identify, v1_columns
 from gradwood.auto.train.job import TrainingJob, make_job
 from gradwood.auto.train.run import train_blend
 from gradwood.loop.callback import Callback
-from gradwood.runtime.arrays import Array
 from gradwood.runtime.files import StrPath
 from gradwood.runtime.scratch import limited, own_memory, parse_size
 from gradwood.runtime.workers import current
@@ -52,10 +51,14 @@ def fit(
     text: Names = (),
     weight: str | None = None,
     query: str | None = None,
+    exposure: str | None = None,
+    event: str | None = None,
     split_by: str | None = None,
     time: str | None = None,
     series: Names = (),
     metric: str | None = None,
+    threshold: float | str | None = None,
+    like: Model | StrPath | None = None,
     model: str = "trees",
     effort: str = "normal",
     refit: bool = True,
@@ -66,6 +69,7 @@ def fit(
     seed: int = 0,
     out: StrPath | None = None,
     report: StrPath | None = None,
+    held_out: StrPath | None = None,
     memory_limit: int | str | None = None,
     scratch: StrPath | None = None,
     checkpoint: StrPath | None = None,
@@ -78,7 +82,7 @@ def fit(
 
     `table` is a path, a glob, or a pandas, Polars or Arrow table. Each keyword is the flag of
     `gradwood train` with that name, and `set` is a dict of parameters. Nothing is written unless
-    `out`, `report` or `checkpoint` names a file; if that fails, the OSError has the `model`.
+    a keyword such as `out` names a file; if that fails, the OSError has the `model`.
     `callbacks` join the loop that trains the trees, and the one that trains the net.
     """
     advice = " Parameters go in set={...}." if reading.keys() & PARAMETER_NAMES else ""
@@ -86,7 +90,8 @@ def fit(
     options = FitOptions(
         table=table, target=target, task=task, positive=positive, valid=valid, drop=drop,
         categorical=categorical, text=text, weight=weight, query=query, split_by=split_by,
-        time=time, series=series,
+        time=time, series=series, exposure=exposure, event=event, threshold=threshold, like=like,
+        held_out=held_out,
         metric=metric, model=model, effort=effort, refit=refit, time_limit=time_limit, set=set,
         device=device, threads=threads, seed=seed, out=out, report=report,
         memory_limit=memory_limit, scratch=scratch, checkpoint=checkpoint,
@@ -97,6 +102,7 @@ def fit(
 
 def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
     """The body of `fit` and of `gradwood train`. Any time limit counts from `started`."""
+    options = options if options.like is None else like_earlier(options)
     settings, workers = read_settings(options), current()
     limit = None if options.memory_limit is None else parse_size(options.memory_limit)
     path = workers.on_first(lambda: outputs.check(options))
@@ -112,12 +118,20 @@ def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
         warn(loaded.warnings)
         blend, predictions, notes = train_blend(job)
         warnings = check_run(job, blend, options.splits_at_random)
+        decision, problems = records.decision_of(job, options.threshold, predictions)
         note(notes)
-        warn(warnings)
-
-    contents = _evaluate(job, blend, predictions, loaded, warnings)
+        warn(warnings := warnings + problems)
+        profile = records.profile_of(job, blend, predictions)
+        residuals = records.residuals_of(job, predictions)
+        record = records.record_of(job, predictions, decision, loaded, warnings)
+    record = replace(record, options=recorded_options(options))
+    contents = Contents(job.encoding, blend, record, residuals, decision, profile)
     time = job.timeline and (job.timeline.column, job.timeline.has_dates)
     sample = sample_of(contents, job.validation.held_out, predictions, time)
+    folds = np.empty(len(predictions), np.int64)
+    for number, fold in enumerate(job.validation.folds[:: 1 if job.timeline is None else -1]):
+        folds[fold.positions] = number
+    sample = sample._replace(folds=folds)
     contents = replace(contents, sample=sample, notes=[*loaded.notes, *loaded.remarks, *notes])
     try:
         workers.on_first(lambda: outputs.write(contents, options))
@@ -139,13 +153,15 @@ def _load(
         data = load_training_data(source, options, settings, v1_columns(earlier, source.names))
     label, has_valid = data.encoding.label, options.valid is not None
     metric = choose_metrics(label.task, settings.metric)[0]
+    if options.threshold is not None:
+        require_two_classes(label.task)
     if has_valid:
         if data.texts:  # the other table is then read with their scores
             scores = TextScores(data, [data.rows], 0, settings)
             rows = scores.applied(0, data.rows)
             data = replace(data, encoding=scores.encoding, rows=rows, texts=())
         with open_table(options.valid, options.reading, settings.threads) as source:
-            held_out, notes, warnings = read_labelled(
+            held_out, notes, warnings, _ = read_labelled(
                 source, data.encoding, settings.threads, True, data.identity_columns
             )
         data.summary.notes.extend(notes)
@@ -162,30 +178,6 @@ def _load(
     return make_job(data, validation, settings, checkpoints), data.summary
 
 
-def _evaluate(
-    job: TrainingJob, blend: Blend, predictions: Array, loaded: LoadSummary, warnings: list[str]
-) -> Contents:
-    held_out, task = job.validation.held_out, job.encoding.label.task
-    metrics = choose_metrics(task, job.settings.metric)
-    scores, noise = job.evaluator.evaluate(metrics, held_out, predictions)
-    refitted = f" The saved model was then refitted on all {loaded.n_rows:,} rows."
-    record = TrainingRecord(
-        rows=loaded.n_rows,
-        held_out_rows=len(held_out),
-        validation=job.validation.description + (refitted if job.refit else ""),
-        scores=scores_to_json(scores),
-        noise=noise if math.isfinite(noise) else None,
-        curve_metric=job.metric,
-        left_out=loaded.left_out,
-        warnings=without_examples(loaded.warnings) + warnings,
-        constant=list(job.baseline.default),
-        constants=dict(job.baseline.by_metric),
-        forecasts=naive_forecasts(job, metrics[0]),
-    )
-    residuals = Residuals.of(held_out, predictions[:, 0]) if task == "regression" else None
-    return Contents(job.encoding, blend, record, residuals)
-
-
 def _memory_note(limit: int | None) -> list[str]:
     if limit is None or (used := own_memory()) <= limit:
         return []
@@ -198,11 +190,11 @@ def _memory_note(limit: int | None) -> list[str]:
 def _call_text(options: FitOptions) -> str:
     """Return the call to `fit` as it might have been typed, for the report."""
     arguments, parts = {**vars(options), **options.reading}, []
-    del arguments["reading"]
+    del arguments["reading"], arguments["columns"]
     for name, value in arguments.items():
         default = (fit.__kwdefaults__ or {}).get(name)
         if value is not default and not (isinstance(value, str) and value == default):
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
-            is_frame = name in ("table", "valid") and not isinstance(value, str)
+            is_frame = name in ("table", "valid", "like") and not isinstance(value, str)
             parts.append(f"{name}=<{type(value).__name__}>" if is_frame else f"{name}={value!r}")
     return f"gradwood.fit({', '.join(parts)})"

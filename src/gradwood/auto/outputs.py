@@ -11,12 +11,14 @@ from typing import Any
 
 from gradwood.auto.model import gw_file, summary
 from gradwood.auto.model.gw_file import Contents
+from gradwood.auto.model.output_columns import held_out_columns
 from gradwood.auto.options import output_paths
 from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.log import note
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath, is_stream, locked, read_manifest, remove_partials, stamp
 from gradwood.runtime.naming import existing_names, free_name
+from gradwood.tables import ResultWriter
 
 # Equal data and settings give equal bytes, so a model's table is noted in an extended attribute.
 _ATTRIBUTE = "user.gradwood.table"
@@ -53,7 +55,12 @@ class Outputs:
         output_paths.check_report_path(report)
         path = output_paths.checkpoint_path(options.checkpoint, self.model)
         checkpoint = likely(path, options.checkpoint is None)
-        output_paths.check_outputs([model, report, checkpoint], [options.table, options.valid])
+        if options.held_out is not None:
+            if options.held_out == "-":
+                raise GradwoodError(Option("held_out"), " needs a file: the scores are printed.")
+            ResultWriter(options.held_out)  # which refuses a format that it doesn't write
+        outputs = [model, report, checkpoint, options.held_out]
+        output_paths.check_outputs(outputs, [options.table, options.valid])
         # The model may keep its default name.
         output_paths.check_outputs([self.model, report, options.checkpoint], [])
         if path is None and (options.resume or options.checkpoint_every is not None):
@@ -71,6 +78,10 @@ class Outputs:
                 if fallback := _save_to_temporary(contents):
                     error.strerror = f"{error.strerror}. The model is in {fallback} instead"
                 raise
+        if options.held_out is not None:
+            with ResultWriter(options.held_out) as writer:
+                writer.write(held_out_columns(contents))
+            note(writer.notes)
         if self.report is None:
             return
         # A report goes with its model, whichever job that was.

@@ -132,6 +132,7 @@ class GradwoodClassifier(ClassifierMixin, _Estimator):
 
     __module__ = "gradwood"  # the name that pickles keep
     positive: Any = None
+    threshold: float | str | None = None
 
     def _encode_target(self, y: Array) -> tuple[Array, dict[str, Any]]:
         self.classes_, labels = _classes(y)

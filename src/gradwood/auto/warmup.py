@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,9 +29,10 @@ def warm_up() -> None:
     _run_other_engine_paths()
     size, shade, noise = (uniforms(key_for(name), np.arange(_ROWS)) for name in range(3))
     grade = (2 * size + shade + noise).astype(np.int64)
-    columns = {
+    columns: dict[str, Any] = {
         "size": np.where(noise < 0.1, np.nan, size),
         "shade": [f"tone {int(9 * value)}" for value in shade],
+        "ended": noise > 0.5,
         "query": np.arange(_ROWS) // 10,
     }
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
@@ -38,7 +40,8 @@ def warm_up() -> None:
         for task in TASKS:
             table = {**columns, "grade": grade > 1 if task == "binary" else grade}
             query = "query" if task == "ranking" else None
-            model = fit(table, "grade", task=task, query=query, set={"rounds": 30})
+            event = "ended" if task == "survival" else None
+            model = fit(table, "grade", task=task, query=query, event=event, set={"rounds": 30})
             model.predict(table)
             model.predict({name: values[:1] for name, values in table.items()})
             model.report(Path(folder, "report.html"))

@@ -4,7 +4,7 @@ import click
 
 from gradwood import __version__
 from gradwood.cli.debug import debug
-from gradwood.cli.models import evaluate, explain, export, inspect, predict
+from gradwood.cli.models import drift, evaluate, explain, export, inspect, predict, serve
 from gradwood.cli.training import train, warmup
 
 __all__ = ["main"]
@@ -18,7 +18,7 @@ class _InOrder(click.Group):
 @click.group(
     "gradwood",
     cls=_InOrder,
-    commands=[train, predict, evaluate, explain, inspect, export, debug, warmup],
+    commands=[train, predict, evaluate, explain, drift, inspect, export, serve, debug, warmup],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="gradwood")

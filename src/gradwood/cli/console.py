@@ -73,7 +73,7 @@ def say_table(rows: Iterable[Sequence[str]]) -> None:
 
 
 def say_scores(facts: Mapping[str, Any]) -> None:
-    from gradwood.auto.model.evaluation import display_name, scores_from_json
+    from gradwood.auto.model.scores.evaluation import display_name, scores_from_json
     from gradwood.report import format_number
 
     for sentence in facts["verdict"]:
@@ -83,6 +83,18 @@ def say_scores(facts: Mapping[str, Any]) -> None:
         for name, model, constant, _ in scores_from_json(facts["scores"])
     ]
     say_table([["", "model", "constant guess"], *rows])
+    if segments := facts.get("segments"):
+        names = list(facts["scores"])
+
+        def cell(segment: Mapping[str, Any], name: str) -> str:
+            score = segment["scores"].get(name, {}).get("model")
+            return "" if score is None else format_number(score)
+
+        rows = [
+            [it["value"], f"{it['rows']:,}", *(cell(it, name) for name in names)] for it in segments
+        ]
+        say()
+        say_table([[facts["by"], "rows", *map(display_name, names)], *rows])
 
 
 @contextmanager

@@ -33,7 +33,8 @@ def _write_rows(method: str, model_path: str, data: Any, out: str, **keywords: A
 @click.command(cls=Command)
 @options.model
 @options.data
-@option("--interval LEVEL", "For regression: bound this share of targets, such as 0.9.", type=float)
+@option("--interval LEVEL", "For numbers: bound this share of targets, such as 0.9.", type=float)
+@options.threshold
 @options.row_results
 def predict(**keywords: Any) -> None:
     """Write a prediction for each row of a table.
@@ -47,6 +48,8 @@ def predict(**keywords: Any) -> None:
 @options.model
 @options.data
 @options.metric
+@option("--by COL", "Also score each of this column's values.")
+@options.threshold
 @option("--report FILE", "Also write an HTML report on these rows.")
 @options.threads
 @options.as_json
@@ -71,6 +74,7 @@ def evaluate(model_path: str, data: Any, report: str | None, **keywords: Any) ->
     "The class or quantile to explain. By default, the positive one of two classes, or the "
     "predicted one of several.",
 )
+@option("--top N", "Give only each row's N leading columns, with their values.", type=int)
 @options.row_results
 def explain(**keywords: Any) -> None:
     """Write what each column adds to each row's prediction.
@@ -128,17 +132,63 @@ def inspect(model_path: str, as_json: bool) -> None:
 @options.model
 @option("--format NAME", "The program to write for: xgboost or onnx.")
 @option("--out FILE", "A .json, .ubj or .onnx file. By default, beside MODEL.")
-def export(model_path: str, format: str | None, out: str | None) -> None:
+@option("--inputs FORM", "matrix (the default), or for ONNX your own columns.", default="matrix")
+def export(model_path: str, format: str | None, out: str | None, inputs: str) -> None:
     """Write the trees for XGBoost or ONNX, with their encoding."""
     if out is None and format is None:
         raise click.ClickException("Choose --format xgboost or --format onnx.")
-    from gradwood.auto.model import export, gw_file
+    from gradwood.auto.model import gw_file
+    from gradwood.auto.model.exports import export
     from gradwood.auto.options.output_paths import check_outputs
 
     check_outputs([out], [model_path])
     contents = gw_file.load(model_path, None)
     wanted = Path(out or Path(model_path).with_suffix(export.find_format(str(format)).suffixes[0]))
-    trees, encoding = export.export(contents, wanted, format, Path(model_path).name, not out)
+    trees, encoding = export.export(
+        contents, wanted, format, Path(model_path).name, not out, inputs
+    )
     if trees != wanted:
         remark(f"{wanted} is not this model's export, so it is left alone.")
     remark(f"Wrote {trees} and {encoding}.")
+
+
+@click.command(cls=Command)
+@options.model
+@options.data
+@option("--limit PSI", "The stability index above which a column has moved: 0.25.", type=float)
+@options.threads
+@options.as_json
+@options.reading
+def drift(model_path: str, data: Any, as_json: bool, limit: float | None, **keywords: Any) -> None:
+    """Compare a table with a model's training rows. Exit with 3 if anything has moved."""
+    model = gradwood.load(model_path, threads=keywords.pop("threads"))
+    facts = model.drift(data, **keywords | ({} if limit is None else {"limit": limit}))
+    if as_json:
+        say_json(facts)
+    else:
+        for warning in facts["warnings"]:
+            remark(f"Warning: {warning}")
+        for name in facts["moved"]:
+            found = facts["columns"][name]
+            say(f"Column {name!r} {found['finding']} (PSI {found['psi']:.2f}).")
+        if (found := facts["predictions"])["moved"]:
+            say(f"The prediction {found['finding']} (PSI {found['psi']:.2f}).")
+        if not facts["drifted"]:
+            say(f"Nothing has moved by a PSI of over {facts['limit']:g} in {facts['rows']:,} rows.")
+    if facts["drifted"]:
+        raise click.exceptions.Exit(3)
+
+
+@click.command(cls=Command)
+@options.model
+@option("--host ADDRESS", "Where to listen. By default, only to this machine.", default="127.0.0.1")
+@option(
+    "--port N", "By default, 8000. 0 takes a free one.", type=click.IntRange(0, 65535), default=8000
+)
+@options.threads
+def serve(model_path: str, host: str, port: int, threads: int | None) -> None:
+    """Answer POST /predict and /explain over HTTP. /docs describes the model's fields."""
+    from gradwood.serving import app
+
+    model = gradwood.load(model_path, threads=threads)
+    app.serve(model, host, port, lambda address: remark(f"Serving {model_path} at {address}"))

@@ -40,6 +40,11 @@ row_results = _together(
     reading,
 )
 metric = option("--metric NAME", "The leading score, such as auc or mae.")
+threshold = option(
+    "--threshold RULE",
+    "Of two classes, when to predict the positive: a probability, f1, balanced, recall=0.8, "
+    "precision=0.9 or cost=20:1.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 model = click.argument("model_path", metavar="MODEL")
 # A shell expands a glob that is not quoted, so there may be several.

@@ -32,7 +32,7 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 @option("--out MODEL", "The model file. By default, DATA's name with .gw.")
 @option(
     "--task TASK",
-    "binary, multiclass, regression, count, quantile or ranking. By default, inferred.",
+    "binary, multiclass, regression, count, quantile, ranking or survival. By default, inferred.",
 )
 @option("--positive LABEL", "The one of two classes to find. By default 1, True, yes or the rarer.")
 @option("--drop COL", "Leave a column out.", multiple=True)
@@ -40,11 +40,15 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 @option("--text COL", "Read a column as text, by its words.", multiple=True)
 @option("--weight COL", "The column of row weights.")
 @option("--query COL", "For ranking: the column that groups rival rows.")
+@option("--exposure COL", "For counts and amounts: the column that they scale with.")
+@option("--event COL", "For survival: whether each time ended in the event.")
+@option("--like MODEL", "Take the target, columns and settings of an earlier model.")
 @option("--valid DATA", "Hold out this table rather than a part of DATA.")
 @option("--split-by COL", "Keep each group on one side of the split.")
 @option("--time COL", "Score on the latest rows, and follow a trend.")
 @option("--series COL", "With --time: what names each series, such as a store.", multiple=True)
 @options.metric
+@options.threshold
 @option("--model KIND", "trees (the default), net or blend.", default="trees")
 @option(
     "--effort LEVEL",
@@ -65,6 +69,7 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 )
 @option("--report FILE", "The HTML report. By default, beside the model.")
 @option("--no-report", "Write no report.")
+@option("--held-out FILE", "Write the held-out rows' predictions, as .csv or .parquet.")
 @option("--device DEVICE", "cpu or cuda: where trees are trained.")
 @options.threads
 @option("--seed N", "The seed of the split and sampling.", type=int, default=0)
@@ -124,7 +129,11 @@ def _train(command: str, started: float, no_report: bool, as_json: bool, **keywo
     data, out, report = map(keywords.pop, ("data", "out", "report"))
     if no_report and report is not None:
         raise click.ClickException("Give --report or --no-report, not both.")
-    if keywords["target"] is None and isinstance(data, list) and _is_bare_name(last := data[-1]):
+    if (
+        keywords["target"] is keywords["like"] is None
+        and isinstance(data, list)
+        and _is_bare_name(last := data[-1])
+    ):
         raise click.ClickException(
             f"There is no file {last}. To predict that column, write --target {shlex.quote(last)}."
         )

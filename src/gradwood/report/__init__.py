@@ -3,9 +3,11 @@
 from gradwood.report.content import (
     ColumnReading,
     Effect,
+    Lift,
     Predictions,
     Report,
     Score,
+    Segment,
     Times,
     TrialLine,
     Word,
@@ -16,9 +18,11 @@ from gradwood.report.page import render_card, render_page
 __all__ = [
     "ColumnReading",
     "Effect",
+    "Lift",
     "Predictions",
     "Report",
     "Score",
+    "Segment",
     "Times",
     "TrialLine",
     "Word",

@@ -54,14 +54,37 @@ class Predictions(NamedTuple):
 
     truth      (n,) numbers, or positions in `classes`
     predicted  (n,) numbers, or (n, len(classes)) probabilities
-    ranking    whether the numbers only order rows, so that residuals mean nothing
+    threshold  of two classes, the probability from which the second is predicted
     """
 
     truth: Array
     predicted: Array
     classes: Sequence[str] = ()
-    ranking: bool = False
+    task: str = "regression"
     times: Times | None = None
+    threshold: float | None = None
+
+
+class Lift(NamedTuple):
+    """How a rare class is caught.
+
+    share   its share of the rows
+    tops    shares of the rows, likeliest first, each with its share of the class
+    caught, false_alarms  at falling thresholds; and `in_use`, at the model's own
+    """
+
+    name: str
+    share: float
+    tops: Sequence[tuple[float, float]]
+    caught: Array
+    false_alarms: Array
+    in_use: tuple[float, float]
+
+
+class Segment(NamedTuple):
+    value: str
+    rows: int
+    score: float | None
 
 
 class Effect(NamedTuple):
@@ -91,6 +114,10 @@ class Report:
     scores: Sequence[Score] = ()
     warnings: Sequence[str] = ()
     predictions: Predictions | None = None
+    lift: Lift | None = None
+    #: For groups of rows: times, and the share that has had no event by each.
+    survival: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
+    segments: Mapping[str, Sequence[Segment]] = field(default_factory=dict)
     curve_metric: str = ""
     curves: Mapping[str, Sequence[float]] = field(default_factory=dict)
     rounds: int = 0

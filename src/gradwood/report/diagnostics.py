@@ -1,32 +1,61 @@
 """Turns predictions, learning curves and contributions into figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
-from gradwood.report.content import Effect, Predictions, Report, Times, Word
+from gradwood.report.content import Effect, Lift, Predictions, Report, Times, Word
 from gradwood.report.figures import Bars, Chart, Figure, Heatmap, Series, format_number
 from gradwood.runtime.arrays import Array
 
 MAX_POINTS = 400
 MAX_BARS = 12
+_SKEW = 3.5  # the 99th percentile over the median
 _MAX_PERIODS, _MAX_MARKED = 200, 30
 MAX_MATRIX_CLASSES = 12
 
 
 def prediction_figures(predictions: Predictions) -> list[Figure]:
-    truth, predicted, classes, ranking, _ = predictions
-    if ranking:
+    truth, predicted, classes, task, _, threshold = predictions
+    if task == "ranking":
         return [_relevance_by_score(truth, predicted)]
     if not classes:
-        return _residuals(truth, predicted)
+        return _number_figures(truth, predicted, task == "count")
     truth = truth.astype(np.intp)
+    chosen = (
+        predicted.argmax(axis=1) if threshold is None else predicted[:, 1] >= np.float32(threshold)
+    )
     return [
-        _confusion(truth, predicted.argmax(axis=1), classes),
+        _confusion(truth, chosen, classes),
         _roc(truth, predicted, classes),
         _calibration(truth, predicted, classes),
     ]
+
+
+def precision_recall(lift: Lift) -> Chart:
+    flagged = np.maximum(lift.caught + lift.false_alarms, 1e-30)
+    # The first few rows' precision is mostly luck, and would stretch the axis.
+    shown = flagged >= min(20, flagged[-1] / 100)
+    recall, precision = lift.caught[shown] / lift.caught[-1], (lift.caught / flagged)[shown]
+    series = [Series(recall, precision, "line", "each threshold")]
+    if n_flagged := sum(lift.in_use):
+        caught = lift.in_use[0]
+        series.append(Series([caught / lift.caught[-1]], [caught / n_flagged], "marked", "in use"))
+    series.append(Series([0, 1], [lift.share] * 2, "guide", "chance"))
+    caption = "A lower threshold catches more, and more of its alarms are false."
+    return Chart(
+        "Precision and recall", caption, "share caught (recall)", "alarms that are right", series
+    )
+
+
+def survival_curves(curves: Mapping[str, tuple[Array, Array]]) -> Chart:
+    series = []
+    for name, (times, shares) in curves.items():
+        shown = _subsample(len(times))
+        series.append(Series(times[shown], shares[shown], "line", name))
+    caption = "Kaplan-Meier curves of rows by their prediction. The further apart, the better."
+    return Chart("Survival", caption, "time", "share with no event yet", series)
 
 
 def over_time(predictions: Predictions, times: Times) -> Chart:
@@ -164,8 +193,45 @@ def _calibration(truth: Array, probabilities: Array, classes: Sequence[str]) -> 
         right = probabilities.argmax(axis=1) == truth
         stated, observed = means_by_rank(probabilities.max(axis=1), right)
     caption = f"On the diagonal, the probability given to {subject} is how often it turns out so."
-    series = [Series(stated, observed, "marked"), Series([0, 1], [0, 1], "guide")]
+    span = [min(stated.min(), observed.min()), max(stated.max(), observed.max())]
+    series = [Series(stated, observed, "marked"), Series(span, span, "guide")]
     return Chart("Calibration", caption, "predicted probability", "observed share", series)
+
+
+def _number_figures(truth: Array, predicted: Array, are_counts: bool) -> list[Figure]:
+    """Most of a skewed target's rows would lie in one corner of plain axes."""
+    middle, high = np.quantile(truth, [0.5, 0.99])
+    if are_counts or (truth.min() == 0 and np.mean(truth == 0) > 0.25):
+        stated, observed = means_by_rank(predicted, truth)
+        span = [min(stated.min(), observed.min()), max(stated.max(), observed.max())]
+        caption = "Means in equal groups of rows, by prediction. On the diagonal they are right."
+        series = [Series(stated, observed, "marked"), Series(span, span, "guide")]
+        means = Chart("Mean actual against predicted", caption, "predicted", "actual", series)
+        return [means, *(_on_log_axes(truth, predicted)[:1] if middle > 0 else [])]
+    if truth.min() >= 0 and high > _SKEW * middle:
+        return _on_log_axes(truth, predicted)
+    return _residuals(truth, predicted)
+
+
+def _on_log_axes(truth: Array, predicted: Array) -> list[Figure]:
+    floor = truth[truth > 0].min() / (2 if truth.min() == 0 else 1)
+    truth, predicted = np.maximum(truth, floor), np.maximum(predicted, floor)
+    shown, ratios = _subsample(len(truth)), truth / predicted
+    x, (low, high) = predicted[shown], np.quantile(ratios, [0.05, 0.95])
+    span = [x.min(), x.max()]
+    caption = "On the diagonal the prediction is exact. The axes are logarithmic"
+    caption += (
+        f", and anything below {format_number(floor)} is drawn there."
+        if min(span[0], truth.min()) == floor
+        else "."
+    )
+    actual = [Series(x, truth[shown], "dots"), Series(span, span, "guide")]
+    relative = [Series(x, ratios[shown], "dots"), Series(span, [1, 1], "guide")]
+    spread = f"Nine in ten lie between {low:.2g} and {high:.2g} times their prediction."
+    return [
+        Chart("Actual against predicted", caption, "predicted", "actual", actual, is_log=True),
+        Chart("Ratios", spread, "predicted", "actual / predicted", relative, is_log=True),
+    ]
 
 
 def _residuals(truth: Array, predicted: Array) -> list[Figure]:

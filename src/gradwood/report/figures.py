@@ -83,6 +83,23 @@ class _Scale:
         return list(zip(places, labels, strict=True))
 
 
+class _LogScale(_Scale):
+    def __init__(self, values: Array, start: int, end: int) -> None:
+        super().__init__(np.log10(values), start, end)
+
+    def place(self, values: ArrayLike) -> list[float]:
+        return super().place(np.log10(np.asarray(values, float)))
+
+    def ticks(self) -> list[tuple[float, str]]:
+        """Return powers of ten, and their multiples if there is room."""
+        low, high = self._range
+        multiples = (1,) if high - low > 3 else (1, 3) if high - low > 2 else (1, 2, 5)
+        powers = range(math.floor(low), math.ceil(high), math.ceil((high - low) / 6))
+        values = [m * 10.0**power for power in powers for m in multiples]
+        values = [value for value in values if low <= math.log10(value) <= high]
+        return list(zip(self.place(values), map(_tick, values), strict=True))
+
+
 @dataclass(frozen=True)
 class Chart:
     kind: ClassVar[str] = "chart"
@@ -94,6 +111,7 @@ class Chart:
     series: Sequence[Series]
     has_dates: bool = False  # whether x is seconds since 1970
     is_wide: bool = False
+    is_log: bool = False  # on both axes
 
     def layout(self) -> ChartLayout:
         lines = [np.array([series.x, series.y], float) for series in self.series]
@@ -101,7 +119,8 @@ class Chart:
         every_x, every_y = np.concatenate(lines, axis=1)
         width = _WIDE if self.is_wide else _NARROW
         sides = _LEFT, width - 10
-        across, up = _Scale(every_x, *sides), _Scale(every_y, *_Y_RANGE)
+        scale = _LogScale if self.is_log else _Scale
+        across, up = scale(every_x, *sides), scale(every_y, *_Y_RANGE)
         marks = [
             PlottedSeries(
                 series,

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 def render_page(report: Report) -> str:
     """Return a complete HTML page that needs no script, font, image or network."""
     checks = diagnostics.prediction_figures(report.predictions) if report.predictions else []
+    if report.survival:
+        checks.append(diagnostics.survival_curves(report.survival))
     if report.curves:
         checks.append(diagnostics.learning_curves(report))
     importance = diagnostics.importance_bars(report) if report.importance else None
@@ -24,7 +26,8 @@ def render_page(report: Report) -> str:
     timeline = (
         predictions and predictions.times and diagnostics.over_time(predictions, predictions.times)
     )
-    figures = {"checks": checks, "timeline": timeline, "importance": importance}
+    figures: dict[str, object] = {"checks": checks, "timeline": timeline, "importance": importance}
+    figures["catching"] = report.lift and diagnostics.precision_recall(report.lift)
     return page.render(report=report, effects=effects, words=words, **figures)
 
 

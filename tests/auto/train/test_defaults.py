@@ -10,7 +10,7 @@ import pytest
 
 import gradwood as gw
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model.conformal import Residuals
+from gradwood.auto.model.scores.conformal import Residuals
 from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.reading import open_table
 from gradwood.auto.options.settings import TrainSettings

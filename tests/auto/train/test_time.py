@@ -62,7 +62,7 @@ def test_a_trend_is_saved_explained_and_replayed(tmp_path):
     assert reasons.date.iloc[-1] > 50 and reasons.date.iloc[3] < -50
     odd = model.predict({"date": [None, "2200-01-01"], "shop": [1, 99]})
     assert (odd >= 0).all() and (odd < 3 * table.y.max()).all()
-    with pytest.raises(gw.GradwoodError, match="adds a trend.*'trend': False"):
+    with pytest.raises(gw.GradwoodError, match=r"adds a trend.*'trend': False"):
         model.export(tmp_path / "m.json")
 
 

@@ -41,7 +41,7 @@ def naive_forecasts(job: TrainingJob, metric: str) -> dict[str, float]:
 
     scores = {"the last value": score(None)}
     by_season = {name: score(season) for name, season in seasons.items()}
-    scores |= sorted(by_season.items(), key=lambda item: item[1])[:1]
+    scores |= sorted(by_season.items(), key=lambda item: item[1], reverse=metric == "r2")[:1]
     return {name: value for name, value in scores.items() if np.isfinite(value)}
 
 

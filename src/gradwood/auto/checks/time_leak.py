@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model.evaluation import display_name
+from gradwood.auto.model.scores.evaluation import display_name
 from gradwood.auto.prepare.folds import Fold
 from gradwood.auto.train.cv_booster import CVBooster
 from gradwood.auto.train.job import TrainingJob

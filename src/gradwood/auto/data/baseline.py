@@ -38,6 +38,8 @@ def baseline_of(label: Label, rows: Rows, parameters: Mapping[str, Any], offset:
         sums = np.where(sums > 0, sums, 0.5)  # an unseen class is unlikely, not impossible
         shares = (sums / sums.sum()).tolist()
         return Baseline(shares[1:] if label.task == "binary" else shares)
+    if label.task == "survival":
+        return Baseline(np.ravel(parameters["base_score"]).tolist())
     if levels := parameters.get("quantile_alpha"):
         sample = rows.without_features().sample(_QUANTILE_ROWS)
         return Baseline([quantile(sample.labels, level, sample.weights) for level in levels])

@@ -5,7 +5,7 @@ and lie in scratch files, so they are read a span at a time, and any reduction i
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -33,6 +33,10 @@ class Rows(Sharded):
              numbers from 0.
     identities  (n,) uint64, or None: a hash of the cells that `x` doesn't show
     times    (n,) float64, or None: what a split by time orders the rows by
+    source_rows  (n,) int64, or None: each row's position in its file or frame
+    exposures  (n,) float64, or None. The labels are then rates, and the weights include these.
+    durations  (n,) float64, or None: survival times, negated if censored. The labels are then
+             each row's events less those expected, for all that needs a plain number.
     origins  (n,) int64, or None: each row's index in the table, where its text is
     margins  (n,) float32, or None: what the trees add to, such as a trend
     shard    where these rows lie in a large table, whose `x` is a RowView
@@ -45,6 +49,9 @@ class Rows(Sharded):
     groups: Array | None = None
     identities: Array | None = None
     times: Array | None = None
+    source_rows: Array | None = None
+    exposures: Array | None = None
+    durations: Array | None = None
     origins: Array | None = None
     margins: Array | None = None
     shard: RowShard = UNSHARDED
@@ -143,6 +150,12 @@ class Rows(Sharded):
         """Return the rows with only these features."""
         return self.map_features(lambda x, _: to_dense(x)[:, list(indices)], len(indices))
 
+    def amounts(self, rates: Array) -> Array:
+        """Return labels or outputs, which are for one unit of any exposure, for the rows' own."""
+        if self.exposures is None:
+            return rates
+        return (rates.T * self.exposures).T.astype(rates.dtype)
+
     def without_features(self) -> "Rows":
         return replace(self, x=np.empty((len(self), 0), np.float32))
 
@@ -176,16 +189,7 @@ class Rows(Sharded):
     @property
     def columns(self) -> dict[str, Array]:
         """The arrays besides `x` that are present, by field name."""
-        names = (
-            "labels",
-            "weights",
-            "queries",
-            "groups",
-            "identities",
-            "times",
-            "origins",
-            "margins",
-        )
+        names = [field.name for field in fields(self) if field.name not in ("x", "shard")]
         return {name: values for name in names if (values := getattr(self, name)) is not None}
 
 

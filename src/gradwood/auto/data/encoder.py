@@ -3,24 +3,35 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.query_shuffle import in_query_order
+from gradwood.auto.data.survival import with_events
 from gradwood.matrix.batches import Batches
 from gradwood.matrix.forms import Matrix, to_host
+from gradwood.metrics.sums import block_sum
 from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import mix
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables import Drift, Label, Schema, ShardedTable, Source, read_sharded, read_table
 from gradwood.tables.schema.encode import sparse_encoder
+from gradwood.tables.schema.kinds.numeric import NumericColumn
 from gradwood.tables.schema.roles import read_group_keys, read_groups, read_numbers
+from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.values.wording import counted, listed
 
 _WEIGHT_STEPS = 2**44  # so that the sum of a span fits in int64
+
+
+class Event(NamedTuple):
+    """The column that says how each survival time ended, and its class for the event."""
+
+    label: Label
+    positive: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,8 @@ class Encoding:
 
     positive  of two classes, the position of the one that members learn as 1
     offset    subtracted from a target that lies far from zero
+    exposure  the column that the members' outputs are multiplied by
+    event     for survival
     """
 
     schema: Schema
@@ -37,6 +50,8 @@ class Encoding:
     query: str | None = None
     positive: int = 1
     offset: float = 0.0
+    exposure: NumericColumn | None = None
+    event: Event | None = None
 
     @property
     def learnt_classes(self) -> tuple[Any, ...]:
@@ -73,7 +88,43 @@ class Encoding:
         _check_labels(self.label, table, labels)
         queries = None if self.query is None else _queries(table, self.query)
         weights = None if self.weight is None else _weights(table, self.weight, queries)
-        return Rows(self.matrix(table, threads, drift), labels, weights, queries, shard=table.shard)
+        rows = Rows(self.matrix(table, threads, drift), labels, weights, queries, shard=table.shard)
+        rows = replace(rows, source_rows=rows.column(table.positions, np.int64))
+        if self.event is not None:
+            codes, option = self.event.label.encode(table), Option("event", self.event.label.name)
+            _require(
+                table, lambda span: ~np.isnan(codes[span]), option, " needs a value in every row"
+            )
+            return with_events(rows, codes == self.event.positive)
+        exposures = self.exposures(table)
+        return rows if exposures is None else _as_rates(table, rows, exposures)
+
+    def exposures(self, table: ShardedTable) -> Array | None:
+        if self.exposure is None:
+            return None
+        values = self.exposure.read_all(ColumnScan.flat(table, self.exposure.name, "the exposure"))
+        rule = f"The exposure {self.exposure.name!r} needs a number of 0 or more in every row"
+        _require(table, lambda span: (values[span] >= 0) & (values[span] < 1e38), rule)
+        return values
+
+
+def _as_rates(table: ShardedTable, rows: Rows, exposures: Array) -> Rows:
+    """A rate that is weighted by its exposure has the Poisson likelihood of the count itself."""
+    labels, weights = rows.labels, rows.weights
+
+    def rates(span: slice) -> Array:
+        with np.errstate(all="ignore"):
+            return np.where(labels[span] == 0, 0, labels[span] / exposures[span])
+
+    rule = "The target must be 0 where the exposure is"
+    _require(table, lambda span: np.abs(rates(span)) < 1e38, rule)
+    exposed = rows.column(lambda at: exposures[at] * (1 if weights is None else weights[at]), float)
+    if not (total := block_sum(exposed, rows.workers)):
+        raise GradwoodError(
+            "The exposure is 0 in every row. Name another with ", Option("exposure"), "."
+        )
+    exposed *= rows.total / total
+    return replace(rows, labels=rows.column(rates, float), weights=exposed, exposures=exposures)
 
 
 def drop_unlabelled(
@@ -102,14 +153,22 @@ def drop_unlabelled(
     return table.take(kept), remaining, [warning]
 
 
+class Labelled(NamedTuple):
+    rows: Rows
+    notes: list[str]
+    warnings: list[str]
+    table: ShardedTable  # with the rows that have no label too
+
+
 def read_labelled(
     source: Source,
     encoding: Encoding,
     threads: int | None,
     shared: bool = False,
     identity_columns: Sequence[str] = (),
-) -> tuple[Rows, list[str], list[str]]:
-    """Return rows to evaluate a model on, with the notes and warnings from reading them.
+    also: Sequence[str] = (),
+) -> Labelled:
+    """Read rows to evaluate a model on. The columns in `also` keep their spelling.
 
     If they are `shared`, this is a collective, and of a large table each worker gets its own rows.
     Those of `identity_columns` give the rows' `identities`, if the table has them all.
@@ -121,13 +180,15 @@ def read_labelled(
         notes.append(f"{source.name} has no column {encoding.weight!r}, so rows weigh the same.")
         encoding = replace(encoding, weight=None)
     read = read_sharded if shared else read_table
-    table = read(source, [target, query] if query else [target], source.trained_columns(schema))
-    table, labels, warnings = drop_unlabelled(table, encoding.label, unseen_ok=True)
+    event = encoding.event and source.find(encoding.event.label.name, "the events")
+    as_text = [name for name in (target, query, event, *also) if name]
+    whole = read(source, as_text, source.trained_columns(schema))
+    table, labels, warnings = drop_unlabelled(whole, encoding.label, unseen_ok=True)
     rows = encoding.as_learnt(in_query_order(table, encoding.rows(table, labels, threads, drift)))
     if all(map(source.has, identity_columns)):
         rows = replace(rows, identities=identity_hashes(table, identity_columns))
     drift = reduce(Drift.merge, table.workers.gather(drift))
-    return rows, [*source.notes, *notes], [*warnings, *drift.warnings()]
+    return Labelled(rows, [*source.notes, *notes], [*warnings, *drift.warnings()], whole)
 
 
 def identity_hashes(table: ShardedTable, names: Sequence[str]) -> Array | None:
@@ -146,7 +207,7 @@ def _check_labels(label: Label, table: ShardedTable, labels: Array) -> None:
     subject = f"Column {label.name!r} must"
     rule = f"{subject} hold numbers of a size below 1e38"
     _require(table, lambda span: np.abs(labels[span]) < 1e38, rule)
-    if label.task in ("count", "ranking"):
+    if label.task in ("count", "ranking", "survival"):
         rule = f"{subject} not be negative for "
         _require(table, lambda span: labels[span] >= 0, rule, Option("task", label.task))
 

@@ -6,22 +6,25 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from safetensors import SafetensorError
 
 from gradwood import __version__
 from gradwood.auto.data.baseline import Baseline
-from gradwood.auto.data.encoder import Encoding
-from gradwood.auto.model.conformal import Residuals
-from gradwood.auto.model.evaluation import ScoredSample, ScoreRecord
+from gradwood.auto.data.encoder import Encoding, Event
 from gradwood.auto.model.members.blend import Blend
+from gradwood.auto.model.monitor.profile import Profile
+from gradwood.auto.model.scores.conformal import Residuals
+from gradwood.auto.model.scores.evaluation import ScoredSample, ScoreRecord
+from gradwood.auto.model.scores.thresholds import Decision
 from gradwood.auto.model.xgboost_file import from_xgboost
 from gradwood.auto.options.tasks import TASKS
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, read_container, write_container
 from gradwood.tables import Label, Schema
+from gradwood.tables.schema.kinds.numeric import NumericColumn
 
 FORMAT = "gradwood model"
 VERSION = 3
@@ -46,6 +49,8 @@ class TrainingRecord:
     constants: dict[str, float]
     #: After a split by time: the first score of simple forecasts, by their descriptions.
     forecasts: dict[str, float] = field(default_factory=dict)
+    #: The keywords of `fit` that nothing else here tells, for training another model like this.
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def baseline(self) -> Baseline:
@@ -58,9 +63,15 @@ class Contents:
     blend: Blend
     training: TrainingRecord | None  # None for a model that came from XGBoost
     residuals: Residuals | None = None  # for regression
+    decision: Decision | None = None  # for two classes
+    profile: Profile | None = None
     # For the report of a model that has just been trained. They are never saved.
     sample: ScoredSample | None = None
     notes: Sequence[str] = ()
+
+    @property
+    def threshold(self) -> float | None:
+        return self.decision.threshold if self.decision else None
 
     @property
     def is_nameless(self) -> bool:
@@ -78,6 +89,10 @@ class _Manifest(msgspec.Struct):
     members: list[dict[str, Any]]
     training: TrainingRecord | None
     residuals: Residuals | None
+    exposure: dict[str, Any] | None = None
+    event: tuple[dict[str, Any], Literal[0, 1]] | None = None
+    decision: Decision | None = None
+    profile: Profile | None = None
 
 
 def save(contents: Contents, path: StrPath) -> None:
@@ -122,7 +137,13 @@ def from_state(state: Mapping[str, Any]) -> Contents:
 
 def encoding_to_json(encoding: Encoding) -> dict[str, Any]:
     roles = {"weight": encoding.weight, "query": encoding.query}
-    return {"target": encoding.label.to_json(), "roles": roles, "schema": encoding.schema.to_json()}
+    return {
+        "target": encoding.label.to_json(),
+        "roles": roles,
+        "schema": encoding.schema.to_json(),
+        "exposure": encoding.exposure and encoding.exposure.to_json(),
+        "event": encoding.event and [encoding.event.label.to_json(), encoding.event.positive],
+    }
 
 
 def _to_manifest(contents: Contents) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -136,6 +157,8 @@ def _to_manifest(contents: Contents) -> tuple[dict[str, Any], dict[str, bytes]]:
         "members": [entry for entry, _ in stored],
         "training": contents.training and asdict(contents.training),
         "residuals": contents.residuals and vars(contents.residuals),
+        "decision": contents.decision and asdict(contents.decision),
+        "profile": contents.profile and asdict(contents.profile),
     }
     return manifest, {name: content for _, files in stored for name, content in files.items()}
 
@@ -149,7 +172,12 @@ def _from_manifest(
     if positive not in ((0, 1) if label.task == "binary" else (1,)) or not math.isfinite(offset):
         raise GradwoodError("its positive class or its offset is impossible.")
     weight, query = manifest.roles["weight"], manifest.roles["query"]
-    encoding = Encoding(schema, label, weight, query, positive, offset)
+    exposure = NumericColumn.from_json(manifest.exposure) if manifest.exposure else None
+    event = manifest.event and Event(Label.from_json(manifest.event[0]), manifest.event[1])
+    encoding = Encoding(schema, label, weight, query, positive, offset, exposure, event)
+    for name, histogram in manifest.profile.columns.items() if manifest.profile else ():
+        if schema.features[histogram.feature].column != name:
+            raise GradwoodError("its profile and its schema disagree.")
     blend = Blend.from_stored(manifest.members, files, encoding, threads)
     by_task = {"binary": len(label.classes) - 1, "multiclass": len(label.classes)}
     n_outputs = by_task.get(label.task, blend.first.n_outputs)
@@ -157,7 +185,9 @@ def _from_manifest(
         raise GradwoodError(f"its manifest and its {blend.kind} disagree.")
     if training and not (training.scores and len(training.constant) == n_outputs):
         raise GradwoodError("its record of training is incomplete.")
-    return Contents(encoding, blend, training, manifest.residuals)
+    return Contents(
+        encoding, blend, training, manifest.residuals, manifest.decision, manifest.profile
+    )
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:

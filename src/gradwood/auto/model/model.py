@@ -1,39 +1,42 @@
 """A trained model, which takes raw tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 import pyarrow as pa
 
-from gradwood.auto.data.encoder import read_labelled
-from gradwood.auto.model import export, gw_file, output_columns, summary
-from gradwood.auto.model.evaluation import Evaluator, scores_to_json
+from gradwood.auto.model import explanations, gw_file, output_columns, summary
+from gradwood.auto.model.evaluate import evaluate
+from gradwood.auto.model.exports import export
 from gradwood.auto.model.gw_file import Contents
-from gradwood.auto.model.scorer import Compute, Scorer, T
-from gradwood.auto.model.verdict import verdict
-from gradwood.auto.options.log import note, note_reading, warn, without_examples
+from gradwood.auto.model.monitor import profile
+from gradwood.auto.model.monitor.drift import DEFAULT_LIMIT, Comparison
+from gradwood.auto.model.scorer import Inputs, Messages, Reader
+from gradwood.auto.options.log import note, note_reading, warn
 from gradwood.auto.options.output_paths import check_outputs, check_report_path
-from gradwood.auto.options.reading import Names, Reading, find_columns, open_table
-from gradwood.auto.options.tasks import choose_metrics
+from gradwood.auto.options.reading import Names, Reading
+from gradwood.boost.param_types import number
 from gradwood.boost.params.table import parse_parameters
-from gradwood.matrix.forms import to_dense, to_host
+from gradwood.matrix.forms import to_dense
 from gradwood.report import render_card
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
-from gradwood.tables import Drift, ResultWriter, read_batches
-from gradwood.tables.values.wording import counted
+from gradwood.tables import ResultWriter
+
+T = TypeVar("T")
 
 
 class Model:
     """What `gradwood.fit` and `gradwood.load` return.
 
-    A `table` is a path, a glob, or a pandas, Polars or Arrow table. Its columns are matched by
-    name. Every method that takes one also takes `fit`'s keywords for reading a file.
+    A `table` is a path, a glob, or a pandas, Polars or Arrow table, or a dict of scalars for
+    one row. Its columns are matched by name. Every method that takes one also takes `fit`'s
+    keywords for reading a file. Threads may share a model.
     """
 
     __module__ = "gradwood"  # the name that pickles keep
@@ -55,9 +58,17 @@ class Model:
         """Of two classes, the one that scores and explanations are about. Otherwise None."""
         return self._contents.encoding.positive_class
 
-    def predict(self, table: Any, **reading: Unpack[Reading]) -> Array:
+    @property
+    def threshold(self) -> float | None:
+        """The probability from which `predict` gives the positive class. None for the likelier."""
+        return self._contents.threshold
+
+    def predict(
+        self, table: Any, *, threshold: float | str | None = None, **reading: Unpack[Reading]
+    ) -> Array:
         """Return each row's prediction, in the user's labels."""
-        return output_columns.predictions(self._contents, self._outputs(table, reading))
+        cut = output_columns.threshold_for(self._contents, threshold)
+        return output_columns.predictions(self._contents, self._outputs(table, reading), cut)
 
     def predict_proba(self, table: Any, **reading: Unpack[Reading]) -> Array:
         """Return probabilities as (rows, classes)."""
@@ -75,13 +86,19 @@ class Model:
         table: Any,
         *,
         interval: float | None = None,
+        threshold: float | str | None = None,
         keep: Names = (),
         out: StrPath | None = None,
         raw: bool = False,
         **reading: Unpack[Reading],
     ) -> Any:
         """Return what `gradwood predict` writes, as an Arrow table; or stream it to `out`."""
-        compute = partial(output_columns.prediction_columns, interval=interval)
+        contents, cut = self._contents, output_columns.threshold_for(self._contents, threshold)
+
+        def compute(inputs: Inputs) -> dict[str, Array]:
+            outputs = output_columns.outputs_for(contents, inputs)
+            return output_columns.prediction_columns(contents, outputs, interval, cut)
+
         return _deliver(self._score(table, reading, compute, keep), table, out, raw)
 
     def explain(
@@ -89,6 +106,7 @@ class Model:
         table: Any,
         *,
         output: Any = None,
+        top: int | None = None,
         keep: Names = (),
         out: StrPath | None = None,
         raw: bool = False,
@@ -97,15 +115,17 @@ class Model:
         """Return each row's SHAP value for each column, as an Arrow table; or stream it to `out`.
 
         With `baseline`, a row's values add up to the margin of the class or quantile `output`.
+        With `top`, each row has only so many leading columns, with their names and values.
         """
         self._contents.blend.only_trees("explain")
-        compute = partial(output_columns.explanation_columns, output=output)
+        explanations.check_top(top)
+        compute = partial(explanations.explanation_columns, self._contents, output=output, top=top)
         return _deliver(self._score(table, reading, compute, keep), table, out, raw)
 
     def transform(self, table: Any, **reading: Unpack[Reading]) -> Array:
         """Return the float32 matrix that the trees, and their exports, take. NaN is missing."""
         widen = self._contents.blend.first.derived.widen
-        batches = self._score(table, reading, lambda _, x: to_dense(widen(x)))
+        batches = self._score(table, reading, lambda inputs: to_dense(widen(inputs.x)))
         return np.ascontiguousarray(np.concatenate([matrix for matrix, _ in batches]))
 
     def evaluate(
@@ -113,35 +133,42 @@ class Model:
         table: Any,
         *,
         metric: str | None = None,
+        by: str | None = None,
+        threshold: float | str | None = None,
         report: StrPath | None = None,
         **reading: Unpack[Reading],
     ) -> dict[str, Any]:
-        """Score labelled rows beside training's constant guess, and optionally write a report."""
-        contents, training = self._contents, self._contents.training
-        if training is None:
-            cause = "A model from XGBoost can't be evaluated: it names no target and no classes. "
-            raise GradwoodError(cause, "Predict with the target in ", Option("keep"), " instead.")
+        """Score labelled rows beside training's constant guess, and in each segment of `by`."""
         check_outputs([report], [table])
         check_report_path(report)
-        trained_for = next(iter(training.scores))
-        metrics = choose_metrics(self.task, trained_for if metric is None else metric)
-        encoding, blend, baseline = contents.encoding, contents.blend, training.baseline
-        with open_table(table, reading, blend.first.threads) as source:
-            rows, notes, warnings = read_labelled(source, encoding, blend.first.threads)
-        note_reading(notes)
-        warn(warnings)
-        outputs = blend.predict(to_host(rows.x))
-        evaluator = Evaluator(blend.parameters, baseline, encoding.offset)
-        scores, noise = evaluator.evaluate(metrics, rows, outputs)
-        sentences = verdict(scores, noise, counted(len(rows), "row"), encoding, baseline)
-        if report is not None:
-            sample = summary.sample_of(contents, rows, outputs)
-            page = summary.make_report(replace(contents, sample=sample, notes=notes))
-            page = replace(page, verdict=sentences, scores=summary.for_display(scores))
-            page = replace(page, warnings=without_examples(warnings))
-            summary.write_report(page, report, f"Evaluated on {source.name}")
-        facts = summary.score_facts(scores_to_json(scores), sentences)
-        return {"task": self.task, "rows": len(rows), **facts, "warnings": warnings}
+        cut = output_columns.threshold_for(self._contents, threshold)
+        return evaluate(self._contents, table, reading, metric, by, cut, report)
+
+    def held_out(self) -> Any:
+        """Return each held-out row's `row`, `fold`, label and prediction, as an Arrow table.
+
+        A model has them only as `fit` returns it, since its file holds no rows.
+        """
+        return pa.table(output_columns.held_out_columns(self._contents))
+
+    def drift(
+        self, table: Any, *, limit: float = DEFAULT_LIMIT, **reading: Unpack[Reading]
+    ) -> dict[str, Any]:
+        """Compare each column and the predictions with training's, and name what has moved.
+
+        `limit` is the population stability index above which something counts as moved.
+        """
+        contents, limit = self._contents, number(0).checked(limit, "the limit")
+        if contents.profile is None:
+            raise GradwoodError("This model has no record of its training rows. Train it again.")
+        comparison, messages = Comparison(contents.profile, contents.encoding.schema), Messages()
+        for inputs, _ in self._reader.batches(table, reading, messages):
+            outputs = contents.blend.predict(inputs.x)
+            comparison.add(inputs.x, profile.summary(outputs, self.task == "multiclass"))
+        if not comparison.rows:
+            raise GradwoodError("The table has no rows to compare.")
+        note_reading(messages.notes)
+        return comparison.findings(limit) | {"warnings": messages.warnings}
 
     def inspect(self) -> dict[str, Any]:
         """Return the task, columns, scores, importance and settings, ready for JSON."""
@@ -156,9 +183,14 @@ class Model:
         check_report_path(path)
         summary.write_report(summary.make_report(self._contents), path, command)
 
-    def export(self, path: StrPath, format: str | None = None) -> tuple[Path, Path]:
-        """Write the trees for "xgboost" or "onnx", and their encoding; return the two paths."""
-        return export.export(self._contents, Path(path), format)
+    def export(
+        self, path: StrPath, format: str | None = None, *, inputs: str = "matrix"
+    ) -> tuple[Path, Path]:
+        """Write the trees for "xgboost" or "onnx", and their encoding; return the two paths.
+
+        With `inputs="columns"`, an ONNX graph takes the user's own columns.
+        """
+        return export.export(self._contents, Path(path), format, inputs=inputs)
 
     def save(self, path: StrPath) -> None:
         """Write one .gw file. An existing file is replaced only once the new one is whole."""
@@ -181,25 +213,26 @@ class Model:
     def _repr_html_(self) -> str:
         return render_card(summary.make_report(self._contents, figures=False))
 
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._contents, self._by_position)
+
     def _outputs(self, table: Any, reading: Reading) -> Array:
-        batches = self._score(table, reading, lambda contents, x: contents.blend.predict(x))
+        if not reading and (row := self._reader.row(table, messages := Messages())):
+            if messages.warnings:
+                warn(messages.warnings)
+            return output_columns.outputs_for(self._contents, row)
+        batches = self._score(table, reading, partial(output_columns.outputs_for, self._contents))
         return np.concatenate([outputs for outputs, _ in batches])
 
     def _score(
-        self, table: Any, reading: Reading, compute: Compute[T], keep: Names = ()
+        self, table: Any, reading: Reading, compute: Callable[[Inputs], T], keep: Names = ()
     ) -> Iterator[tuple[T, dict[str, Any]]]:
         """Yield each batch's result and kept columns, then warn about the table as a whole."""
-        total = Drift()
-        with open_table(table, reading, self._contents.blend.first.threads) as source:
-            names = find_columns(source, keep, "keep")
-            scorer = Scorer.bind(self._contents, source, self._by_position)
-            for batch in read_batches(source, scorer.encoding.schema, text=names):
-                scorer = scorer.with_categories_of(batch)
-                result, drift = scorer.score(batch, compute)
-                total.merge(drift)
-                yield result, {name: batch.column(name) for name in names}
-            note_reading(source.notes)
-        warn(total.warnings())
+        for inputs, kept in self._reader.batches(table, reading, messages := Messages(), keep):
+            yield compute(inputs), kept
+        note_reading(messages.notes)
+        warn(messages.warnings)
 
 
 def load(path: StrPath, *, threads: int | None = None, by_position: bool = False) -> Model:
@@ -233,3 +266,7 @@ def _deliver(batches: Iterator[tuple[Any, Any]], table: Any, out: StrPath | None
             writer.write(columns)
     note(writer.notes)
     return None
+
+
+def contents_of(model: Model) -> Contents:
+    return model._contents

@@ -1,26 +1,23 @@
-"""Predictions and SHAP values, as columns under the user's names."""
+"""Predictions, as columns under the user's names."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from gradwood.auto.model.gw_file import Contents
-from gradwood.auto.model.members.trees import Trees
-from gradwood.matrix.forms import Matrix, take_rows
+from gradwood.auto.model.scorer import Inputs
+from gradwood.auto.model.scores.thresholds import decide
+from gradwood.auto.options.threshold import parse_threshold, require_two_classes
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError, Option, suggest
-from gradwood.tables import Schema
-from gradwood.tables.values.wording import listed
-
-_MAX_CELLS = 2**23  # of one call's contributions, which has a cell for each class and feature
+from gradwood.runtime.errors import GradwoodError, Option
 
 
 def probabilities(outputs: Array, positive: int = 1) -> Array:
     """Return a column for each class, from a classifier's outputs."""
     if outputs.shape[1] > 1:
         return outputs
-    return np.hstack([1 - outputs, outputs] if positive else [outputs, 1 - outputs])
+    return np.concatenate([1 - outputs, outputs] if positive else [outputs, 1 - outputs], axis=1)
 
 
 def with_offset(contents: Contents, outputs: Array) -> Array:
@@ -35,11 +32,32 @@ def main_output(contents: Contents) -> int:
     return int(np.abs(np.array(levels) - 0.5).argmin()) if levels else 0
 
 
-def predictions(contents: Contents, outputs: Array) -> Array:
+def outputs_for(contents: Contents, inputs: Inputs) -> Array:
+    """Return the members' outputs, times any exposure."""
+    outputs = contents.blend.predict(inputs.x)
+    if inputs.exposures is None:
+        return outputs
+    return (outputs * inputs.exposures[:, None]).astype(np.float32)
+
+
+def threshold_for(contents: Contents, given: object) -> float | None:
+    """Return the threshold that was asked for, or else the model's own."""
+    if given is None:
+        return contents.threshold
+    require_two_classes(contents.encoding.label.task)
+    if (rule := parse_threshold(given)).name == "probability":
+        return rule.value
+    if contents.decision is None:
+        cause = "This model has no record of its held-out rows to choose a threshold on. Give "
+        raise GradwoodError(cause, Option("threshold"), " a probability.")
+    return contents.decision.curve.choose(rule)
+
+
+def predictions(contents: Contents, outputs: Array, threshold: float | None = None) -> Array:
     """Return one label or number a row; a row of numbers only for XGBoost's multiple targets."""
-    if classes := contents.encoding.label.classes:
+    if classes := contents.encoding.learnt_classes:
         names = np.array(classes, dtype=object if isinstance(classes[0], str) else None)
-        return names[probabilities(outputs, contents.encoding.positive).argmax(axis=1)]
+        return names[decide(outputs, contents.threshold if threshold is None else threshold)]
     if outputs.shape[1] > 1 and not contents.blend.first.quantiles:
         return outputs
     return with_offset(contents, outputs[:, main_output(contents)])
@@ -52,13 +70,22 @@ def bounds(contents: Contents, predicted: Array, level: float) -> Array:
         return with_offset(contents, contents.residuals.bounds(predicted - offset, level))
     if contents.training is None:
         raise GradwoodError("An interval needs held-out errors, which XGBoost's models don't keep.")
-    task = contents.encoding.label.task
-    raise GradwoodError(f"An interval is for regression, and this model's task is {task}.")
+    if (task := contents.encoding.label.task) == "count":
+        raise GradwoodError(
+            "This model of counts is from before they had intervals. Train it again."
+        )
+    raise GradwoodError(
+        f"An interval is for regression and counts, and this model's task is {task}."
+    )
 
 
-def prediction_columns(contents: Contents, x: Matrix, interval: float | None) -> dict[str, Array]:
-    outputs = contents.blend.predict(x)
-    predicted = predictions(contents, outputs)
+def prediction_columns(
+    contents: Contents,
+    outputs: Array,
+    interval: float | None = None,
+    threshold: float | None = None,
+) -> dict[str, Array]:
+    predicted = predictions(contents, outputs, threshold)
     if interval is not None:
         lower, upper = bounds(contents, predicted, interval).T
         return {"prediction": predicted, "lower": lower, "upper": upper}
@@ -70,57 +97,6 @@ def prediction_columns(contents: Contents, x: Matrix, interval: float | None) ->
     levels = contents.blend.first.quantiles
     quantiles = _named("quantile", levels, with_offset(contents, outputs)) if levels else {}
     return {"prediction": predicted, **quantiles}
-
-
-def contributions(schema: Schema, trees: Trees, x: Matrix) -> Array:
-    """Return SHAP values as (rows, outputs, used columns + baseline)."""
-    names, owners = used_columns(schema)
-    by_feature = trees.contributions(x)
-    if owners == list(range(len(owners))):
-        return by_feature
-    by_column = np.zeros((*by_feature.shape[:2], len(names) + 1), np.float32)
-    for feature, column in enumerate([*owners, len(names)]):
-        by_column[:, :, column] += by_feature[:, :, feature]
-    return by_column
-
-
-def used_columns(schema: Schema) -> tuple[list[str], list[int]]:
-    """Return the columns that the model uses, and the position among them of each feature's."""
-    positions: dict[str, int] = {}
-    owners = [positions.setdefault(feature.column, len(positions)) for feature in schema.features]
-    return list(positions), owners
-
-
-def explanation_columns(contents: Contents, x: Matrix, output: Any) -> dict[str, Array]:
-    """Explain `output`: by default the positive class of two, or the predicted one of several."""
-    trees = contents.blend.only_trees("explain")
-    outputs = trees.predict(x)
-    label, positive = contents.encoding.label, contents.encoding.positive
-    choices = label.classes or trees.quantiles or range(outputs.shape[1])
-    if output is not None:
-        chosen = np.full(len(outputs), _find_output(output, choices))
-    elif label.task == "multiclass":
-        chosen = outputs.argmax(axis=1)
-    else:
-        chosen = np.full(len(outputs), positive if label.classes else main_output(contents))
-
-    names, _ = used_columns(contents.encoding.schema)
-    values = np.empty((len(outputs), len(names) + 1), np.float32, order="F")
-    step = max(1, _MAX_CELLS // (outputs.shape[1] * (trees.model.n_features + 1)))
-    for start in range(0, len(outputs), step):
-        rows = np.arange(start, min(start + step, len(outputs)))
-        part = contributions(contents.encoding.schema, trees, take_rows(x, rows))
-        if label.task == "binary":  # one class's log-odds are minus the other's
-            values[rows] = part[:, 0] * np.where(chosen[rows, None] == positive, 1, -1)
-        else:
-            values[rows] = part[rows - start, chosen[rows]]
-
-    predicted = predictions(contents, outputs)
-    leading = {"prediction": predicted if predicted.ndim == 1 else outputs[:, chosen[:1]].ravel()}
-    if len(choices) > 1:
-        leading["explained"] = np.array(choices, predicted.dtype if label.classes else None)[chosen]
-    leading["baseline"] = with_offset(contents, values[:, -1])
-    return join_columns(leading, dict(zip(names, values.T, strict=False)))
 
 
 def join_columns(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,10 +113,30 @@ def _named(prefix: str, names: Iterable[Any], matrix: Array) -> dict[str, Array]
     return {f"{prefix}_{name}": values for name, values in zip(names, matrix.T, strict=True)}
 
 
-def _find_output(output: Any, choices: Sequence[Any]) -> int:
-    names = [str(choice) for choice in choices]
-    if str(output) not in names:
-        cause = f"The model has no class or output {output!r}.{suggest(str(output), names)}"
-        advice = f" It has {listed(names, 10, str)}. To name a file, use "
-        raise GradwoodError(cause, advice, Option("out"), ".")
-    return names.index(str(output))
+def held_out_columns(contents: Contents) -> dict[str, Array]:
+    """Return each held-out row's position, fold and label, and its prediction from that fold."""
+    if (sample := contents.sample) is None or sample.folds is None:
+        cause = (
+            "A model's file holds no rows, so only a model fresh from training has held-out ones."
+        )
+        raise GradwoodError(cause, " Train with ", Option("held_out"), " to write them to a file.")
+    rows, encoding = sample.rows, contents.encoding
+    numbers = rows.labels + encoding.offset
+    if rows.exposures is not None:  # a rate times its exposure may miss a count by its last bit
+        numbers = rows.amounts(numbers)
+        numbers = np.where(np.isclose(numbers, numbers.round(), 1e-15, 0), numbers.round(), numbers)
+    labels = {encoding.label.name: numbers}
+    if classes := encoding.learnt_classes:
+        labels = {encoding.label.name: np.array(classes)[rows.labels.astype(np.intp)]}
+    if (event := encoding.event) and rows.durations is not None:
+        events = np.array(event.label.classes)[
+            np.where(rows.durations > 0, event.positive, 1 - event.positive)
+        ]
+        labels = {encoding.label.name: np.abs(rows.durations), event.label.name: events}
+    places = {"row": rows.columns["source_rows"], "fold": sample.folds}
+    predicted = prediction_columns(contents, rows.amounts(sample.outputs))
+    columns, order = (
+        join_columns(places, join_columns(labels, predicted)),
+        np.argsort(places["row"]),
+    )
+    return {name: values[order] for name, values in columns.items()}

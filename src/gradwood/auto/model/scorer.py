@@ -1,19 +1,34 @@
-"""Scores batches of raw rows that all have the same columns."""
+"""Encodes raw rows for a model: one dict, or a table's batches."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.gw_file import Contents
+from gradwood.auto.model.monitor.drift import Comparison
 from gradwood.auto.model.xgboost_file import complete_category_names
+from gradwood.auto.options.reading import Names, Reading, find_columns, open_table
 from gradwood.matrix.forms import Matrix
+from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables import Drift, Schema, Source, Table
+from gradwood.tables import Drift, Schema, Source, Table, read_batches
+from gradwood.tables.readers.frames import arrow_column, is_scalar
+from gradwood.tables.schema.row_encoder import RowEncoder
+from gradwood.tables.values.arrow import Arrow
 from gradwood.tables.values.wording import listed
 
-T = TypeVar("T")
-Compute = Callable[[Contents, Matrix], T]
+_SCALARS = {str, float, int, bool, type(None)}
+
+
+class Inputs(NamedTuple):
+    """A batch of encoded rows. `cells` gives one of the source's columns, as it was read."""
+
+    x: Matrix
+    exposures: Array | None
+    cells: Callable[[str], Arrow]
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,79 @@ class Scorer:
         schema = complete_category_names(self.encoding.schema, batch)
         return replace(self, encoding=replace(self.encoding, schema=schema))
 
-    def score(self, batch: Table, compute: Compute[T]) -> tuple[T, Drift]:
-        """Return `compute` of the encoded rows, and how they differ from the training rows."""
+    def encode(self, batch: Table) -> tuple[Inputs, Drift]:
+        """Return the encoded rows, and how they differ from the training rows."""
         drift, threads = Drift(), self.contents.blend.first.threads
-        return compute(self.contents, self.encoding.matrix(batch, threads, drift)), drift
+        x, names = (
+            self.encoding.matrix(batch, threads, drift),
+            batch.source.match(self.encoding.schema),
+        )
+        return Inputs(
+            x, self.encoding.exposures(batch), lambda it: batch.column(names.get(it, it))
+        ), drift
+
+
+@dataclass
+class Messages:
+    """What reading a table had to say. They are data, so that a server can return them."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Reader:
+    """Encodes any table for a model, in batches. Threads may share it."""
+
+    def __init__(self, contents: Contents, by_position: bool = False) -> None:
+        self._contents, self._by_position = contents, by_position
+        # XGBoost's files may cut the names of categories short, and then need a whole batch.
+        has_short_cut = contents.training is not None
+        self._row_encoder = RowEncoder(contents.encoding.schema) if has_short_cut else None
+
+    def row(self, table: Any, messages: Messages) -> Inputs | None:
+        """Encode a dict of scalars the quick way, or return None."""
+        if type(table) is not dict or self._row_encoder is None:
+            return None
+        if not all(map(_SCALARS.__contains__, map(type, table.values()))) and not all(
+            map(is_scalar, table.values())
+        ):
+            return None
+        exposures = None
+        if (column := self._contents.encoding.exposure) is not None:
+            exposure = table.get(column.name, -1)
+            if type(exposure) not in (int, float) or not (
+                column.is_identity and 0 <= exposure < 1e38
+            ):
+                return None
+            exposures = np.array([exposure], np.float64)
+        if (encoded := self._row_encoder.encode(table)) is None:
+            return None
+        messages.warnings += encoded[1]
+        return Inputs(encoded[0], exposures, lambda name: arrow_column([table[name]]))
+
+    def batches(
+        self, table: Any, reading: Reading, messages: Messages, keep: Names = ()
+    ) -> Iterator[tuple[Inputs, dict[str, Arrow]]]:
+        """Yield each batch and its kept columns. The messages are whole once they end."""
+        if not (reading or keep) and (inputs := self.row(table, messages)):
+            yield inputs, {}
+            return
+        contents, total = self._contents, Drift()
+        exposure, schema = contents.encoding.exposure, contents.encoding.schema
+        comparison = contents.profile and Comparison(contents.profile, schema)
+        with open_table(table, reading, contents.blend.first.threads) as source:
+            names = find_columns(source, keep, "keep")
+            as_text = names + ([source.find(exposure.name, "the exposure")] if exposure else [])
+            scorer = Scorer.bind(contents, source, self._by_position)
+            for batch in read_batches(source, scorer.encoding.schema, text=as_text):
+                scorer = scorer.with_categories_of(batch)
+                inputs, drift = scorer.encode(batch)
+                total.merge(drift)
+                if comparison:
+                    comparison.glance(inputs.x)
+                yield inputs, {name: batch.column(name) for name in names}
+            messages.notes += source.notes
+        messages.warnings += total.warnings()
+        for name, warning in comparison.gross_changes().items() if comparison else ():
+            if not any(earlier.startswith(f"Column {name!r} ") for earlier in messages.warnings):
+                messages.warnings.append(warning)

@@ -11,18 +11,26 @@ import numpy as np
 
 from gradwood import __version__
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model import output_columns
-from gradwood.auto.model.evaluation import ScoredSample, ScoreRecord, display_name, scores_from_json
+from gradwood.auto.data.survival import hazard_steps
+from gradwood.auto.model import explanations, output_columns
 from gradwood.auto.model.gw_file import Contents, TrainingRecord
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.members.trees import TrialRecord
-from gradwood.auto.model.verdict import forecast_verdict, verdict
+from gradwood.auto.model.scores.evaluation import (
+    ScoredSample,
+    ScoreRecord,
+    display_name,
+    scores_from_json,
+)
+from gradwood.auto.model.scores.thresholds import Decision
+from gradwood.auto.model.scores.verdict import forecast_verdict, verdict
 from gradwood.auto.options.log import without_examples
 from gradwood.auto.options.tasks import TASKS
 from gradwood.matrix.forms import feature_values, to_host
 from gradwood.report import (
     ColumnReading,
     Effect,
+    Lift,
     Predictions,
     Report,
     Score,
@@ -37,6 +45,7 @@ from gradwood.tables.schema.kinds.text import TextColumn
 from gradwood.tables.values.wording import counted
 
 _MAX_EFFECTS = 6
+_LIFT_SHARES = 0.01, 0.02, 0.05, 0.1, 0.2, 0.5
 # SHAP's time goes as rows times nodes. This budget is about a third of a second.
 _SHAP_BUDGET, _SHAP_ROWS = 30_000_000, (50, 1000)
 _MARGIN_NAMES = {"exp": "the logarithm of the prediction", "identity": "the prediction"}
@@ -52,7 +61,8 @@ def sample_of(
         work = sum(len(tree.nodes) for tree in model.trees) + model.n_outputs * model.n_features
     size = int(np.clip(_SHAP_BUDGET // work, *_SHAP_ROWS))
     times = time and Times(*time, rows.columns["times"])
-    return ScoredSample(rows.labels, outputs, Rows(rows.x, rows.labels).sample(size), times)
+    shap_rows = Rows(rows.x, rows.labels).sample(size)
+    return ScoredSample(rows.without_features(), outputs, shap_rows, times=times)
 
 
 def score_facts(scores: Mapping[str, ScoreRecord], verdict: list[str]) -> dict[str, Any]:
@@ -70,6 +80,7 @@ def facts(contents: Contents) -> dict[str, Any]:
         "target": label.name,
         "classes": list(label.classes) or None,
         "positive": contents.encoding.positive_class,
+        "threshold": contents.threshold,
         "columns": {column.name: column.kind for column in columns},
         "column_details": {column.name: column.detail for column in columns},
         "importance": _importance(contents),
@@ -96,7 +107,7 @@ def facts(contents: Contents) -> dict[str, Any]:
 def make_report(contents: Contents, figures: bool = True) -> Report:
     """The `figures` need rows, so they are left out if the contents have no sample."""
     label, blend, training = contents.encoding.label, contents.blend, contents.training
-    columns, _ = output_columns.used_columns(contents.encoding.schema)
+    columns, _ = explanations.used_columns(contents.encoding.schema)
     task = f"{label.task} ({len(label.classes):,} classes)" if label.classes[2:] else label.task
     sizes = [counted(len(columns), "column"), _describe(blend)[0]]
     report = Report(
@@ -114,7 +125,11 @@ def make_report(contents: Contents, figures: bool = True) -> Report:
     caveat = "The held-out rows also guided the training, which flatters the score a little."
     report = replace(
         report,
-        verdict=[*_verdict(contents, training), f"{training.validation} {caveat}"],
+        lift=_lift(contents),
+        verdict=[
+            *with_decision_first(_verdict(contents, training), contents.decision),
+            f"{training.validation} {caveat}",
+        ],
         scores=for_display(scores_from_json(training.scores)),
         warnings=training.warnings,
         curve_metric=display_name(training.curve_metric),
@@ -144,8 +159,29 @@ def _verdict(contents: Contents, training: TrainingRecord) -> list[str]:
     scores = scores_from_json(training.scores)
     noise = np.inf if training.noise is None else training.noise
     rows = counted(training.held_out_rows, "held-out row")
-    first, *others = verdict(scores, noise, rows, contents.encoding, training.baseline)
+    first, *others = verdict(
+        scores, noise, rows, contents.encoding, training.baseline, contents.decision
+    )
     return [first, *forecast_verdict(scores[0], training.forecasts), *others]
+
+
+def with_decision_first(sentences: list[str], decision: Decision | None) -> list[str]:
+    """For a rare class, lead with what is caught rather than with a loss."""
+    if decision is None or not decision.curve.is_rare:
+        return sentences
+    first, *others, positive = sentences
+    return [*others, first, positive]
+
+
+def _lift(contents: Contents) -> Lift | None:
+    if (decision := contents.decision) is None or not decision.curve.is_rare:
+        return None
+    curve, name = decision.curve, str(contents.encoding.positive_class)
+    tops = [(share, curve.top(share)) for share in _LIFT_SHARES]
+    in_use = decision.caught, decision.false_alarms
+    return Lift(
+        name, curve.share, tops, np.array(curve.caught), np.array(curve.false_alarms), in_use
+    )
 
 
 def _trial_line(trial: TrialRecord) -> TrialLine:
@@ -180,15 +216,18 @@ def _with_figures(report: Report, contents: Contents, sample: ScoredSample) -> R
     if classes := [str(name) for name in encoding.learnt_classes]:
         predicted = output_columns.probabilities(sample.outputs)
     else:
-        predicted = output_columns.predictions(contents, sample.outputs)
-    truth, is_ranking = sample.labels + encoding.offset, encoding.label.task == "ranking"
-    report = replace(
-        report, predictions=Predictions(truth, predicted, classes, is_ranking, sample.times)
-    )
+        predicted = output_columns.predictions(contents, sample.rows.amounts(sample.outputs))
+    truth = sample.rows.amounts(sample.rows.labels) + encoding.offset
+    task, threshold = encoding.label.task, contents.threshold
+    if (durations := sample.rows.durations) is not None:
+        report = replace(report, survival=_survival_curves(durations, predicted))
+    else:
+        predictions = Predictions(truth, predicted, classes, task, sample.times, threshold)
+        report = replace(report, predictions=predictions)
     if (trees := contents.blend.trees) is None:
         return report
-    values = output_columns.contributions(encoding.schema, trees, to_host(rows.x))
-    columns, _ = output_columns.used_columns(encoding.schema)
+    values = explanations.contributions(encoding.schema, trees, to_host(rows.x))
+    columns, _ = explanations.used_columns(encoding.schema)
     margin = _MARGIN_NAMES.get(trees.predictor.objective.link_name or "", "the log-odds")
     margin += " of the blend's trees" if contents.blend.kind == "blend" else ""
     sizes = np.abs(values[:, :, :-1]).mean(axis=(0, 1))
@@ -200,6 +239,17 @@ def _with_figures(report: Report, contents: Contents, sample: ScoredSample) -> R
         f"SHAP value in {counted(len(rows), 'row')}.",
         effects=[_effect(contents, rows, columns[i], values[:, :, i]) for i in largest],
     )
+
+
+def _survival_curves(durations: Array, predicted: Array) -> dict[str, tuple[Array, Array]]:
+    """Return Kaplan-Meier curves for each quarter of the rows, by their predictions."""
+    names, curves = ("lowest quarter", "second", "third", "highest quarter"), {}
+    for name, rows in zip(
+        names, np.array_split(np.argsort(predicted, kind="stable"), 4), strict=True
+    ):
+        times, hazards = hazard_steps(durations[rows])
+        curves[name] = np.append(0, times), np.append(1, np.cumprod(1 - hazards))
+    return curves
 
 
 def _effect(contents: Contents, rows: Rows, name: str, contributions: Array) -> Effect:

@@ -1,11 +1,12 @@
 """The arguments of one `fit` call or `gradwood train` command."""
 
 import os
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 from gradwood.auto.options.reading import Names, Reading
+from gradwood.auto.options.threshold import parse_threshold
 from gradwood.loop.callback import Callback, require_at_least
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
@@ -25,10 +26,14 @@ class FitOptions:
     text: Names
     weight: str | None
     query: str | None
+    exposure: str | None
+    event: str | None
     split_by: str | None
     time: str | None
     series: Names
     metric: str | None
+    threshold: float | str | None
+    like: Any
     model: str
     effort: str
     refit: bool
@@ -39,6 +44,7 @@ class FitOptions:
     seed: int
     out: StrPath | None
     report: StrPath | None
+    held_out: StrPath | None
     memory_limit: int | str | None
     scratch: StrPath | None
     checkpoint: StrPath | None
@@ -46,6 +52,7 @@ class FitOptions:
     resume: bool
     callbacks: Iterable[Callback]
     reading: Reading
+    columns: Sequence[str] | None = None  # the only ones to learn from, as `like` has them
 
     def __post_init__(self) -> None:
         if isinstance(self.target, Sized) and not isinstance(self.target, str | tuple):
@@ -59,6 +66,8 @@ class FitOptions:
             raise GradwoodError(Option("valid"), " and ", rival, advice)
         if self.series and self.time is None:
             raise GradwoodError(Option("series"), " needs ", Option("time"), ", which orders each.")
+        if self.threshold is not None:
+            parse_threshold(self.threshold)
         if self.scratch is not None and not os.path.isdir(self.scratch):
             cause = f"There is no folder {os.fspath(self.scratch)} for "
             raise GradwoodError(cause, Option("scratch"), ". Create it.")

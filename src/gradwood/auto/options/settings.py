@@ -57,7 +57,7 @@ PARAMETER_NAMES = (*PARAMETERS, *_FIT_PARAMETERS, *_ALIASES, *NET_PARAMETERS)
 _UNSUPPORTED = (
     *("num_class", "num_target", "process_type", "disable_default_eval_metric"),
     *("feature_selector", "top_k", "tolerance"),
-    *("expectile_alpha", "aft_loss_distribution", "aft_loss_distribution_scale"),
+    "expectile_alpha",
 )
 # A derived feature would let a column act in ways that its constraint forbids.
 _INCOMPATIBLE = (
@@ -139,6 +139,13 @@ def read_settings(options: FitOptions) -> TrainSettings:
         require_one_worker()
         require_gpu()
     task = implied_task(changes) if options.task is None else options.task
+    if task is None and options.event is not None:
+        task = "survival"
+    if (task == "survival") != (options.event is not None):
+        advice = ", the column that says whether each time ended in the event, go together."
+        raise GradwoodError(Option("task", "survival"), " and ", Option("event"), advice)
+    if options.exposure is not None and task not in (None, "count", "regression"):
+        raise GradwoodError(Option("exposure"), f" is for counts and amounts, not for {task}.")
     if task is not None:
         _check_choice("task", task, TASKS)
     if "quantile_alpha" in engine and task != "quantile":

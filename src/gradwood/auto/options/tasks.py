@@ -14,8 +14,12 @@ class Task(NamedTuple):
     other_metrics: tuple[str, ...]
 
 
+#: Scores of the predicted labels. Of several classes, they are means over the classes.
+LABEL_METRICS = ("precision", "recall", "f1", "balanced_accuracy")
+_SPELLINGS = dict.fromkeys(("balanced", "balanced-accuracy", "balanced accuracy"), LABEL_METRICS[3])
+_SPELLINGS |= {"r²": "r2", "c-index": "concordance"}
 _NUMBER_METRICS = (
-    *("rmse", "mae", "mape", "rmsle", "mphe"),
+    *("rmse", "mae", "r2", "mape", "rmsle", "mphe"),
     *("poisson-nloglik", "gamma-deviance", "gamma-nloglik", "tweedie-nloglik"),
 )
 _REGRESSION_OBJECTIVES = (
@@ -24,14 +28,17 @@ _REGRESSION_OBJECTIVES = (
 )
 
 TASKS = {
-    "binary": Task(("binary:logistic",), ("logloss", "error", "auc"), ("aucpr",)),
-    "multiclass": Task(("multi:softprob",), ("mlogloss", "merror"), ("auc", "aucpr")),
-    "regression": Task(_REGRESSION_OBJECTIVES, ("rmse", "mae"), _NUMBER_METRICS),
+    "binary": Task(("binary:logistic",), ("logloss", "error", "auc", *LABEL_METRICS), ("aucpr",)),
+    "multiclass": Task(
+        ("multi:softprob",), ("mlogloss", "merror", *LABEL_METRICS), ("auc", "aucpr")
+    ),
+    "regression": Task(_REGRESSION_OBJECTIVES, ("rmse", "mae", "r2"), _NUMBER_METRICS),
     "count": Task(("count:poisson", "reg:tweedie"), ("poisson-nloglik", "rmse"), _NUMBER_METRICS),
     "quantile": Task(("reg:quantileerror",), ("quantile",), ()),
     "ranking": Task(
         ("rank:ndcg", "rank:pairwise", "rank:map"), ("ndcg@10",), ("ndcg", "map", "pre", "auc")
     ),
+    "survival": Task(("survival:cox", "survival:aft"), ("concordance",), ()),
 }
 
 
@@ -55,7 +62,8 @@ def metric_name(metric: object) -> str:
             f" is the name of a score, such as 'auc' or 'mae', not {metric!r}. For a custom "
             "function, use gradwood.Learner or gradwood.xgb.",
         )
-    return metric.strip().lower()
+    name = metric.strip().lower()
+    return _SPELLINGS.get(name, name)
 
 
 def choose_metrics(task: str, first: str | None) -> list[str]:

@@ -16,7 +16,13 @@ from gradwood.auto.options.settings import TrainSettings
 from gradwood.auto.options.tasks import implies_classes
 from gradwood.auto.prepare import losses
 from gradwood.auto.prepare.entities import repeated_entities
-from gradwood.auto.prepare.target import offset_of, positive_class
+from gradwood.auto.prepare.target import (
+    are_counts,
+    exposure_column,
+    offset_of,
+    positive_class,
+    read_event,
+)
 from gradwood.auto.prepare.timeline import Timeline, find_timeline
 from gradwood.auto.prepare.whole_numbers import FEW_CLASSES, are_class_codes
 from gradwood.matrix.forms import blocks
@@ -93,24 +99,37 @@ def load_training_data(
         request = f"Name the column of {source.name} to predict with "
         raise GradwoodError(request, Option("target"), f". Its columns are {listed(source.names)}.")
     weight, query, split_by, time = map(find, ("weight", "query", "split_by", "time"))
+    exposure, event = find("exposure"), find("event")
     has_query_ids = source.default_target is not None and source.has("qid")  # LibSVM
     if has_query_ids and split_by is None and settings.task in (None, "ranking"):
         query = query or "qid"
     task = _checked_task(settings.task, query, split_by)
+    if exposure is not None and task == "ranking":
+        raise GradwoodError(Option("exposure"), " is for counts and amounts, not for ranking.")
     categorical = find_columns(source, options.categorical, "categorical")
     text, series = (find_columns(source, getattr(options, it), it) for it in ("text", "series"))
     categorical += series
     left_out = dict.fromkeys(find_columns(source, options.drop, "drop"), "dropped on request")
-    for name, role in ((weight, "weights"), (query, "queries"), (split_by, "validation's groups")):
+    if options.columns is not None:
+        named = () if source.sparse else options.columns  # LibSVM's are whichever occur
+        used = {target, *(source.find(name, Option("like")) for name in named)}
+        others = [name for name in source.names if name not in used]
+        left_out = dict.fromkeys(others, "not used by the model that this is like") | left_out
+    roles = {"weights": weight, "queries": query, "validation's groups": split_by}
+    for role, name in (roles | {"exposure": exposure, "events": event}).items():
         if name is not None:
             left_out[name] = f"gives the {role}"
     if target in (*left_out, time, *text, *series):
         raise GradwoodError(f"Column {target!r} is the target, so no other option can name it.")
 
-    as_text = [name for name in (target, query, split_by, *categorical, *text) if name is not None]
+    as_text = [
+        name for name in (target, query, split_by, event, *categorical, *text) if name is not None
+    ]
     table = read_sharded(source, as_text)
-    label, label_notes = infer_label(table, target, task)
+    label, label_notes = infer_label(table, target, task or (exposure and "count"))
     table, labels, warnings = drop_unlabelled(table, label)
+    if exposure is not None and task is None and not are_counts(table, labels):
+        label = replace(label, task="regression")
     schema, schema_notes = infer_schema(
         table,
         exclude=[target, *left_out],
@@ -124,6 +143,10 @@ def load_training_data(
     # A large table's queries move between workers, away from their text.
     has_scores = not (query and table.large)
     encoding = Encoding(_with_scores(schema, label) if has_scores else schema, label, weight, query)
+    if exposure is not None:
+        encoding = replace(encoding, exposure=exposure_column(table, exposure))
+    if event is not None:
+        encoding = replace(encoding, event=read_event(table, event, settings.positive))
     texts = [
         ColumnScan(table, it.name) for it in schema.columns if it.kind == "text" and has_scores
     ]
@@ -189,8 +212,11 @@ def _resolve_target(
             )
     encoding = replace(encoding, label=label)
     if settings.version > 1:
-        offset = offset_of(rows) if losses.is_shift_invariant(settings, label.task, rows) else 0.0
-        positive = positive_class(label, rows, settings.positive)
+        may_shift = encoding.exposure is None and losses.is_shift_invariant(
+            settings, label.task, rows
+        )
+        offset = offset_of(rows) if may_shift else 0.0
+        positive = positive_class(label, rows, None if encoding.event else settings.positive)
         encoding = replace(encoding, positive=positive, offset=offset)
     return encoding, encoding.as_learnt(rows), remarks
 
@@ -232,7 +258,7 @@ def _groups(table: ShardedTable, name: str) -> Array:
 def _fingerprint(encoding: Encoding, rows: Rows) -> str:
     """Sum each column's bits, times a random number for each row's global index, modulo 2**64."""
     first, key = rows.shard.first, key_for("fingerprint")
-    summed = rows.labels, rows.weights, rows.groups, rows.times
+    summed = rows.labels, rows.weights, rows.groups, rows.times, rows.durations
     columns = [values.view(np.uint64) for values in summed if values is not None]
     sums = np.zeros(len(columns) + rows.x.shape[1], np.uint64)
     for span, x in blocks(rows.x):

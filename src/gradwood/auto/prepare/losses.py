@@ -93,6 +93,10 @@ def _takes_labels(objective: str, rows: Rows) -> bool:
 def stopping_metric(metric: str, task: str, parameters: Mapping[str, Any]) -> str:
     """Error rates and areas move in steps, and can peak before any probability has moved."""
     smooth = TASKS[task].metrics[0]
+    if task == "survival":
+        return "cox-nloglik" if parameters["objective"] == "survival:cox" else "aft-nloglik"
+    if metric == "r2":
+        return "rmse"
     if task not in ("binary", "multiclass") or metric == smooth:
         return metric
     if parameters.get("scale_pos_weight", 1) != 1:  # which makes the log loss worse on purpose

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,13 @@ import numpy as np
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.baseline import quantile
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.data.encoder import Event
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option, suggest
-from gradwood.tables import Label
+from gradwood.tables import Label, ShardedTable, infer_label
+from gradwood.tables.schema.column import InferenceContext, UnusableColumn
+from gradwood.tables.schema.kinds.numeric import NumericColumn
+from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.values.wording import listed
 
 _FALSE_AND_TRUE = (
@@ -19,6 +25,7 @@ _FALSE_AND_TRUE = (
     *(("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y")),
     *(("negative", "positive"), ("neg", "pos")),
 )
+_CENSORED = ("censored", "alive", "living")
 _SAMPLE_ROWS = 10_000
 _MAX_SPREADS = 256  # from zero; further out, float32 sums of many trees lose precision
 
@@ -73,3 +80,34 @@ def offset_of(rows: Rows) -> float:
     if abs(middle) <= _MAX_SPREADS * spread:
         return 0.0
     return round(middle, -math.floor(math.log10(spread))) if spread else middle
+
+
+def read_event(table: ShardedTable, name: str, requested: Any) -> Event:
+    """Find the class that means the event. A wrong guess would turn the model upside down."""
+    label, _ = infer_label(table, name)
+    if label.task != "binary":
+        rule = " needs two values: one for the event, and one for a time that was cut short."
+        raise GradwoodError(Option("event", name), rule)
+    if requested is not None:
+        return Event(label, _find_class(label.classes, requested))
+    names = tuple(map(_folded, label.classes))
+    for positive, pair in ((1, names), (0, names[::-1])):
+        if pair in _FALSE_AND_TRUE or pair[0] in _CENSORED:
+            return Event(label, positive)
+    cause = f"Column {name!r} has {listed(label.classes)}. Say which is the event with "
+    raise GradwoodError(cause, Option("positive"), ".")
+
+
+def exposure_column(table: ShardedTable, name: str) -> NumericColumn:
+    """Return how to read the exposure, as its numbers are written in this table."""
+    scan = ColumnScan.flat(table, name)
+    with suppress(UnusableColumn):
+        if isinstance(
+            column := NumericColumn.infer(InferenceContext(scan, scan.form, 3)), NumericColumn
+        ):
+            return replace(column, offset=0.0)
+    return NumericColumn(name)
+
+
+def are_counts(table: ShardedTable, labels: Array) -> bool:
+    return not table.faults(lambda span: (labels[span] < 0) | (labels[span] % 1 != 0))

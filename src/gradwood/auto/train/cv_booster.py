@@ -14,6 +14,7 @@ import numpy as np
 
 from gradwood import loop
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.data.survival import survival_bounds
 from gradwood.auto.prepare.folds import Fold
 from gradwood.auto.train.job import TrainingJob
 from gradwood.boost.data.dmatrix import BorrowedMatrix, DMatrix
@@ -36,7 +37,8 @@ def to_dmatrix(job: TrainingJob, rows: Rows, threads: int) -> DMatrix:
     bounds, margins = rows.query_bounds(), rows.margins
     return BorrowedMatrix(
         rows.x,
-        rows.labels,
+        rows.labels if rows.durations is None else rows.durations,
+        **survival_bounds(rows, "label_{}_bound"),
         weight=rows.unit_weights(),
         base_margin=None if margins is None else margins[:, None].repeat(job.n_outputs, axis=1),
         group=None if bounds is None else np.diff(bounds),

@@ -56,6 +56,7 @@ def identify(
         **{name: value for name, value in given.items() if name not in ("threads", *INCIDENTAL)},
         "the list of callbacks": callbacks or None,
         "the column of weights": encoding.weight,
+        "the column of exposures": encoding.exposure and encoding.exposure.name,
         "the column of groups": data.group_column,
         "the column of times": data.time_column,
         "the columns of series": [features[index].column for index in series] or None,

@@ -12,16 +12,16 @@ import numpy as np
 from gradwood.auto.data.baseline import Baseline, baseline_of
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.encoder import Encoding
-from gradwood.auto.model.evaluation import Evaluator, display_name
 from gradwood.auto.model.members.base import Member
+from gradwood.auto.model.scores.evaluation import Evaluator, display_name
 from gradwood.auto.options.settings import TrainSettings
 from gradwood.auto.options.tasks import choose_metrics
 from gradwood.auto.prepare import losses
 from gradwood.auto.prepare.folds import Validation, make_folds
 from gradwood.auto.prepare.load import TrainingData
+from gradwood.auto.prepare.text_scores import with_text_scores
 from gradwood.auto.prepare.timeline import Timeline
 from gradwood.auto.train.checkpoint import Checkpoints
-from gradwood.auto.train.features.text_scores import with_text_scores
 from gradwood.auto.train.params import tree_parameters
 from gradwood.boost.objectives.table import get_objective
 from gradwood.boost.params.table import with_defaults
@@ -110,6 +110,8 @@ class TrainingJob:
 
     def excess(self, score: float, rows: Rows) -> float:
         """Return how far a score is from 0 or, for a likelihood, from the best there can be."""
+        if rows.durations is not None:  # most of a survival likelihood can never be gained
+            return abs(score) / 10
         if "nloglik" in self.metric and self.settings.version > 1:
             perfect = np.maximum(rows.labels[:, None], _MIN_MEAN - self.encoding.offset)
             score -= self.evaluator.score(self.metric, rows, perfect).model
@@ -168,7 +170,7 @@ def make_job(
     parameters = tree_parameters(settings, encoding, rows, for_metric)
     baseline = baseline_of(label, rows, parameters, encoding.offset)
     loss = losses.MetricLoss.of(metric, baseline) if for_metric else losses.MetricLoss()
-    if settings.objective_metric:
+    if settings.objective_metric or label.task == "survival":
         stop = losses.stopping_metric(metric, label.task, parameters)
     if settings.mix and not validation.is_averaged:
         raise GradwoodError("mix is for random folds, and this run has none. Leave it out.")

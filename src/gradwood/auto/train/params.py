@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradwood.auto.data import exact_sums
+from gradwood.auto.data.baseline import quantile
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.options.settings import TrainSettings
@@ -19,6 +20,7 @@ _USED_BY = {
     "scale_pos_weight": ("logistic",),
     "huber_slope": ("huber", "mphe"),
     "tweedie_variance_power": ("reg:tweedie",),
+    "aft_loss_": ("survival:aft",),
     "lambdarank_": ("rank:",),
     "ndcg_exp_gain": ("rank:",),
     "split_projections": ("multi:", "reg:quantileerror"),
@@ -67,6 +69,10 @@ def tree_parameters(
         advice = f".{suggest(objective, objectives)} Choose from {', '.join(objectives)}."
         raise GradwoodError(cause, Option("task", label.task), advice)
     _refuse_unused(settings, objective)
+    if label.task == "survival":
+        durations = rows.without_features().sample(10_000).columns["durations"]
+        typical = 1.0 if objective == "survival:cox" else quantile(np.abs(durations), 0.5)
+        parameters.setdefault("base_score", typical)
     if label.task == "quantile":
         parameters["quantile_alpha"] = sorted(set(parameters["quantile_alpha"]))
     if encoding.offset and "base_score" in parameters:

@@ -160,7 +160,7 @@ def _boost(
     settings, configs = job.settings, list(islice(cycle(configs), len(folds)))
     folds = list(map(TreeConfig.applied_to, configs, folds))
     shared = {}
-    if job.validation.is_averaged and job.loss.start is None:
+    if job.validation.is_averaged and not {*job.parameters, *job.loss.parameters} & {"base_score"}:
         shared["base_score"] = _base_score(job)
     seeds = [settings.seed, *(int(key_for(settings.seed, k)) >> 33 for k in range(1, len(folds)))]
     pairs = zip(configs, seeds, strict=True)

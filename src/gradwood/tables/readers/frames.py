@@ -33,7 +33,7 @@ class FrameReader(PartReader):
 
     def _column(self, at: int) -> Arrow:
         try:
-            return _to_arrow(self._columns[at])
+            return arrow_column(self._columns[at])
         except UnicodeError as error:
             raise GradwoodError(
                 f"Column {self.names[at]!r} of {self.name} has text that is not valid Unicode "
@@ -50,12 +50,14 @@ def frame_reader(frame: Any) -> PartReader:
     if isinstance(frame, list) and frame and all(isinstance(row, Mapping) for row in frame):
         keys = dict.fromkeys(key for row in frame for key in row)
         frame = {key: [row.get(key) for row in frame] for key in keys}
+    if isinstance(frame, Mapping) and frame and all(map(is_scalar, frame.values())):
+        frame = {name: [value] for name, value in frame.items()}
     if isinstance(frame, Mapping) or (hasattr(frame, "iloc") and frame.ndim == 2):
         # Column by column, since one column of mixed objects stops pandas' own conversion.
         index = _named_index(frame) if hasattr(frame, "iloc") else []
         pairs = [*frame.items(), *index]
         for name, column in pairs:
-            if isinstance(column, str) or not hasattr(column, "__len__"):
+            if is_scalar(column):
                 raise GradwoodError(
                     f"Column {name!r} of {NAME} is a single value. Put it in a list: [{column!r}]."
                 )
@@ -65,6 +67,10 @@ def frame_reader(frame: Any) -> PartReader:
         return part
     table = arrow_table(frame)
     return FrameReader(NAME, clean_names(table.column_names, NAME), table.columns)
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not hasattr(value, "__len__")
 
 
 def _named_index(frame: Any) -> list[tuple[Any, Any]]:
@@ -101,7 +107,7 @@ def arrow_table(frame: Any) -> Any:
     return wrapped.to_arrow()
 
 
-def _to_arrow(column: Any) -> Arrow:
+def arrow_column(column: Any) -> Arrow:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return standard(column)
     if hasattr(column, "to_frame") and hasattr(column, "to_arrow"):  # a Polars series

@@ -4,7 +4,7 @@ import base64
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -110,6 +110,13 @@ class Column(TrainedColumn, ABC):
     @abstractmethod
     def encode(self, piece: ColumnScan, out: Array, drift: Drift | None) -> None:
         """Fill `out`, which is (rows, features) float32, with finite values or NaN."""
+
+    def value_encoder(self) -> Callable[[Any], float | None] | None:
+        """Return a short cut for `encode` on one Python value, if the column has one feature.
+
+        It gives None for any value that needs interpreting, or may deserve a warning.
+        """
+        return None
 
     @abstractmethod
     def describe(self) -> str:

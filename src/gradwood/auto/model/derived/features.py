@@ -1,11 +1,13 @@
 """The protocol of a derived feature, the table of its kinds, and a model's list of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from gradwood.auto.model.derived.formula import Formula
+from gradwood.auto.model.derived.one_row import RowFiller
 from gradwood.auto.model.derived.target_encoding import TargetEncoding, ValueEncoding
 from gradwood.auto.model.derived.trend import Trend
 from gradwood.matrix.forms import Matrix, to_dense
@@ -63,10 +65,19 @@ class Derived:
         if not self.width:
             return x
         wide, start = widened(x, self.width), x.shape[1]
+        if len(wide) == 1:
+            return self._row_filler.fill(wide, start)
         for feature in self._features:
             wide[:, start : start + feature.width] = feature.compute(wide)
             start += feature.width
         return wide
+
+    @cached_property
+    def _row_filler(self) -> RowFiller:
+        return RowFiller(self._features)
+
+    def __iter__(self) -> Iterator[DerivedFeature]:
+        return iter(self._features)
 
     def attribute(self, amounts: Array, n_features: int) -> Array:
         """Share each derived column's amount, on the last axis, equally among its sources."""

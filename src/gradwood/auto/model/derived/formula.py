@@ -10,7 +10,8 @@ from gradwood.runtime.errors import GradwoodError
 
 #: "*" or "/" by the next feature, or a factor: add that many times the next feature.
 Step = float | str
-_START, _ADD, _OPERATORS = 0, 1, {2: "*", 3: "/"}  # as stored
+START, ADD, TIMES, OVER = range(4)  # as stored
+_OPERATORS = {TIMES: "*", OVER: "/"}
 
 
 class Formula(NamedTuple):
@@ -61,9 +62,9 @@ class Formula(NamedTuple):
         codes = {operator: code for code, operator in _OPERATORS.items()}
         terms: list[tuple[float, ...]] = []
         for (first, *others), steps in formulas:
-            terms.append((first, _START, 0))
+            terms.append((first, START, 0))
             terms += [
-                (feature, codes[step], 0) if isinstance(step, str) else (feature, _ADD, step)
+                (feature, codes[step], 0) if isinstance(step, str) else (feature, ADD, step)
                 for feature, step in zip(others, steps, strict=True)
             ]
         return {"formulas": np.array(terms, np.float64).reshape(-1, 3)}
@@ -76,9 +77,9 @@ class Formula(NamedTuple):
             return [cls.of_pair(*pair) for pair in terms.tolist()]
         formulas: list[Formula] = []
         for feature, code, factor in terms.tolist():
-            if code == _START:
+            if code == START:
                 formulas.append(cls((int(feature),), ()))
             else:
-                step = factor if code == _ADD else _OPERATORS[code]
+                step = factor if code == ADD else _OPERATORS[code]
                 formulas[-1] = formulas[-1].then(step, int(feature))
         return formulas

@@ -10,7 +10,7 @@ import numpy as np
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
-_KEY_BASE = 2**25  # above every category's code, and a pair's key is still exact in JSON
+KEY_BASE = 2**25  # above every category's code, and a pair's key is still exact in JSON
 _FIELDS = "features", "keys", "values"
 
 
@@ -33,7 +33,7 @@ class TargetEncoding:
         """Return one int64 for each row's level in these columns. Missing is a level too."""
         keys = np.zeros(len(columns[0]), np.int64)
         for codes in columns:
-            keys = keys * _KEY_BASE + np.fmax(codes + 1, 0).astype(np.int64)
+            keys = keys * KEY_BASE + np.fmax(codes + 1, 0).astype(np.int64)
         return keys
 
     @property
@@ -46,6 +46,12 @@ class TargetEncoding:
         keys = self.keys_of([x[:, feature] for feature in self.features])
         levels = np.searchsorted(self.keys, keys) % len(self.keys)
         return np.where((self.keys[levels] == keys)[:, None], self.values[levels], np.float32(0))
+
+    def levels(self) -> Array:
+        """Return (levels, features) float32: the values that each key stands for."""
+        places = KEY_BASE ** np.arange(len(self.features))[::-1]
+        codes = (self.keys[:, None] // places % KEY_BASE - 1).astype(np.float32)
+        return np.where(codes < 0, np.float32(np.nan), codes)
 
     def names(self, sources: Sequence[str]) -> list[str]:
         means = ["mean"] if self.width == 2 else [f"mean{k}" for k in range(self.width - 1)]
@@ -94,6 +100,10 @@ class ValueEncoding(TargetEncoding):
             cells = np.where(np.isnan(column), np.float32(np.nan), column + np.float32(0))
             keys = keys << 32 | cells.astype(np.float32, copy=False).view(np.uint32)
         return keys
+
+    def levels(self) -> Array:
+        values = values_of_keys(self.keys, len(self.features))
+        return np.array(values, np.float32).reshape(-1, len(self.features))
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"keys": values_of_keys(self.keys, len(self.features))}

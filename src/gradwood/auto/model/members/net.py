@@ -11,8 +11,8 @@ import safetensors.numpy
 
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.derived.features import Derived
-from gradwood.auto.model.evaluation import curves_from_json, curves_to_json
 from gradwood.auto.model.members.base import Member, StoredMember
+from gradwood.auto.model.scores.evaluation import curves_from_json, curves_to_json
 from gradwood.matrix.forms import Matrix, take_rows, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, import_extra

@@ -11,8 +11,8 @@ import safetensors.numpy
 
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.derived.features import Derived
-from gradwood.auto.model.evaluation import curves_from_json, curves_to_json
 from gradwood.auto.model.members.base import Member, StoredMember
+from gradwood.auto.model.scores.evaluation import curves_from_json, curves_to_json
 from gradwood.boost.formats.table import decode_model, encode_model
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.predictor import Predictor

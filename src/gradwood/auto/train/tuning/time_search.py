@@ -34,7 +34,7 @@ _MIN_STRENGTH = 0.5
 # A few short periods hold few of a series' turns, so they need a clear lead to overrule the usual
 # recipe, or to rule out a strong trend. Both are shares of the loss.
 _CLEAR_LEAD, _LEAD_PER_STRENGTH = 0.1, 0.04
-_HIDING_LEAD = 0.03
+_HIDING_LEAD, _UNUSUAL = 0.03, 0.1
 _CONSTRAINTS = {"base_score", "monotone_constraints", "interaction_constraints"}
 
 
@@ -68,9 +68,10 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
         for form, by_fold in fits.items():
             outputs |= _trend_outputs(timed, samples, shown, form, by_fold)
     with alone():
-        losses = {it: _mean_log_loss(job, samples, outputs[it]) for it in outputs}
+        by_period = {it: _log_losses(job, samples, outputs[it]) for it in outputs}
+        losses = {it: float(np.mean(each)) for it, each in by_period.items()}
         rivals = list(losses)[:2]
-        best = rivals[losses[rivals[1]] < losses[rivals[0]] - _HIDING_LEAD]
+        best = rivals[_should_hide(*map(by_period.__getitem__, rivals))]
         if trends := [choice for choice in losses if choice.trend]:
             usual, lowest = TimeChoice(TrendRecipe(forms[-1])), min(trends, key=losses.__getitem__)
             rivals += dict.fromkeys([usual, lowest])
@@ -87,14 +88,21 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
     return current().from_first(best._replace(trials=trials))
 
 
-def _mean_log_loss(job: TrainingJob, folds: list[Fold], outputs: Array) -> float:
-    """Each period has an equal say, however hard it is."""
+def _log_losses(job: TrainingJob, folds: list[Fold], outputs: Array) -> Array:
+    """In their mean, each period has an equal say, however hard it is."""
     losses = []
     for fold in folds:
         score = job.evaluator.score(job.metric, fold.held_out, outputs[fold.positions])
-        loss = 1 - score.model if score.higher_is_better else job.excess(score.model, fold.held_out)
-        losses += [] if np.isnan(loss) else [np.log(max(loss, 1e-30))]
-    return float(np.mean(losses)) if losses else np.inf
+        losses += [
+            1 - score.model if score.higher_is_better else job.excess(score.model, fold.held_out)
+        ]
+    return np.log(np.fmax(losses, 1e-30))
+
+
+def _should_hide(used: Array, hidden: Array) -> bool:
+    """If the latest period is unlike the others, the refit needs the time to learn that."""
+    is_usual = hidden[0] < np.median(hidden) + _UNUSUAL or hidden[0] < used[0] - _HIDING_LEAD
+    return bool(is_usual and hidden.mean() < used.mean() - _HIDING_LEAD)
 
 
 def _trend_outputs(

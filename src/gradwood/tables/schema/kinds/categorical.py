@@ -1,8 +1,10 @@
 """A column of categories: one categorical feature or, if they are ordered, their ranks."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pyarrow.compute as pc
@@ -23,7 +25,7 @@ from gradwood.tables.schema.column import (
 from gradwood.tables.schema.drift import Drift, Shift
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.store.distinct_count import of_text
-from gradwood.tables.values.arrow import Arrow, flags, texts
+from gradwood.tables.values.arrow import MISSING, Arrow, flags, texts
 from gradwood.tables.values.wording import counted, listed
 
 _MAX_DISTINCT = 2**24  # past this, the sketch cannot tell which are the commonest
@@ -132,6 +134,20 @@ class CategoricalColumn(Column):
         elif self.bucket:
             codes = np.where(unknown & present, len(self.categories), codes)
         out[:, 0] = codes.astype(np.float32)[cells.distinct.rows]
+
+    def value_encoder(self) -> Callable[[Any], float | None] | None:
+        codes = dict(zip(self.categories, self.ranks or range(len(self.categories)), strict=True))
+        for spelling in MISSING:
+            codes.pop(spelling, None)
+
+        def encode(value: Any) -> float | None:
+            if type(value) is str:
+                return codes.get(value)
+            if type(value) in (int, bool):
+                return codes.get(str(value).lower())
+            return math.nan if value is None or (type(value) is float and value != value) else None
+
+        return encode
 
     def describe(self) -> str:
         count, order = len(self.categories), " in order" if self.ranks else ""

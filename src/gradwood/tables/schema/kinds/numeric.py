@@ -1,8 +1,10 @@
 """A column of quantities: stored numbers, or text with separators, a unit, or a duration."""
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +26,9 @@ from gradwood.tables.store.ranges import FLOAT32_MAX, summarize
 from gradwood.tables.values import dates, numbers
 from gradwood.tables.values.arrow import RawColumn, flags, floats, positions_in, texts
 from gradwood.tables.values.wording import Advice, listed
+
+_PLAIN_NUMBERS = {float, int, np.float64, np.int64, np.int32}
+_EXACT = 2.0**53
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +87,24 @@ class NumericColumn(RangedColumn):
         self._check_range(values, drift)
         if drift and self.version < 2 and self.low is not None and not np.isnan(values).all():
             self._warn_of_percent(numbers.has_percent_signs(piece.cells), drift)
+
+    def value_encoder(self) -> Callable[[Any], float | None] | None:
+        if self.half or self.percent:
+            return None
+        low, high = -_EXACT, _EXACT
+        if self.low is not None and self.high is not None:
+            width = self.high - self.low
+            low, high = max(low, self.low - width), min(high, self.high + width)
+        offset, codes = self.offset, [np.float32(code).item() for code in self.missing_values]
+
+        def encode(value: Any) -> float | None:
+            if type(value) not in _PLAIN_NUMBERS:
+                return math.nan if value is None else None
+            if low <= value <= high:
+                return None if codes and np.float32(value) in codes else float(value) - offset
+            return None if value == value else math.nan
+
+        return encode
 
     def describe(self) -> str:
         codes = listed(self.missing_values, show="{:.15g}".format)

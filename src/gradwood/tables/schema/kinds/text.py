@@ -131,6 +131,9 @@ class TextColumn(CategoricalColumn):
         for at, by_text in enumerate(values):
             out[:, at] = by_text[distinct.rows]
 
+    def value_encoder(self) -> None:
+        return None
+
     def describe(self) -> str:
         return self._description(
             f"text, with {counted(len(self.terms) // 4, 'term')}",

@@ -10,6 +10,10 @@ import numpy as np
 
 from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.data.survival import survival_bounds
+from gradwood.auto.model.scores import formulas
+from gradwood.auto.model.scores.thresholds import decide
+from gradwood.auto.options.tasks import LABEL_METRICS
 from gradwood.metrics import Labels, get_metric
 from gradwood.report import Score, Times
 from gradwood.runtime.arrays import Array
@@ -30,6 +34,10 @@ _DISPLAY_NAMES = {
     "poisson-nloglik": "Poisson loss",
     "quantile": "quantile loss",
     "pre": "precision",
+    "r2": "R²",
+    "balanced_accuracy": "balanced accuracy",
+    "cox-nloglik": "Cox loss",
+    "aft-nloglik": "AFT loss",
 }
 
 
@@ -40,25 +48,55 @@ class Evaluator:
     parameters: Mapping[str, Any]
     baseline: Baseline
     offset: float = 0.0
+    threshold: float | None = None  # of two classes
 
     def evaluate(self, metrics: list[str], rows: Rows, outputs: Array) -> tuple[list[Score], float]:
-        """Return the first score and each other one that is defined, and the first one's noise."""
+        """Return the scores, and the first one's noise."""
+        return self.scores(metrics, rows, outputs), self.noise(metrics[0], rows, outputs)
+
+    def scores(self, metrics: list[str], rows: Rows, outputs: Array) -> list[Score]:
+        """Return the first score, and each other one that is defined."""
         names = [name for name in metrics[1:] if name != "auc" or np.ptp(rows.labels)]
         first, *others = (self.score(name, rows, outputs) for name in (metrics[0], *names))
-        defined = [score for score in others if math.isfinite(score.model)]
-        return [first, *defined], self.noise(metrics[0], rows, outputs)
+        return [first, *(score for score in others if math.isfinite(score.model))]
 
     def score(self, name: str, rows: Rows, outputs: Array, versus: Array | None = None) -> Score:
         """Score the outputs beside `versus`, or else beside the metric's best constant."""
         if versus is None:
             guess = np.array(self.baseline.guess(name), np.float32)
             versus = np.broadcast_to(guess, outputs.shape)
-        values = [rows.labels, outputs, versus]
+        if rows.exposures is not None and rows.weights is not None:
+            outputs, versus = rows.amounts(outputs), rows.amounts(versus)
+            weights = rows.weights / np.where(rows.exposures > 0, rows.exposures, 1)
+            rows = replace(rows, labels=rows.amounts(rows.labels), weights=weights)
+        is_decided = name in LABEL_METRICS or (name == "error" and self.threshold is not None)
+        if is_decided or name in ("r2", "concordance"):
+            # Of constant guesses, only "always positive" has an F1 score.
+            rival = 0.0 if name == "f1" else None
+            model = self._own_score(name, rows, outputs, self.threshold)
+            return Score(name, model, self._own_score(name, rows, versus, rival), name != "error")
+        if name == "aft-nloglik":  # which takes margins
+            outputs, versus = np.log(outputs), np.log(versus)
+        values = [rows.labels if rows.durations is None else rows.durations, outputs, versus]
         if self.offset and name not in _SHIFT_INVARIANT:
             values = [array.astype(np.float64) + self.offset for array in values]
-        labels = Labels(values[0], rows.unit_weights(), rows.query_bounds())
+        labels = Labels(
+            values[0], rows.unit_weights(), rows.query_bounds(), **survival_bounds(rows, "{}")
+        )
         metric = get_metric(name, self.parameters)
         return Score(name, metric(values[1], labels), metric(values[2], labels), metric.maximize)
+
+    def _own_score(self, name: str, rows: Rows, outputs: Array, threshold: float | None) -> float:
+        weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+        if not weights.any():
+            return math.nan
+        if name == "r2":
+            return formulas.r_squared(rows.labels, outputs[:, 0], weights)
+        if rows.durations is not None:
+            sign = -1 if self.parameters["objective"] == "survival:aft" else 1
+            return formulas.concordance(rows.durations, sign * outputs[:, 0], weights)
+        truth, chosen = rows.labels.astype(np.intp), decide(outputs, threshold)
+        return formulas.label_score(name, truth, chosen, weights, max(2, outputs.shape[1]))
 
     def noise(self, name: str, rows: Rows, outputs: Array, versus: Array | None = None) -> float:
         """Return the lead that chance could give, by a jackknife over blocks of rows or groups."""
@@ -94,11 +132,16 @@ def _student(z: float, freedom: int) -> float:
 
 
 class ScoredSample(NamedTuple):
-    """Labelled rows with their outputs, for the report's figures."""
+    """Labelled rows with their outputs, for the report's figures and the held-out predictions.
 
-    labels: Array
+    rows   without their features
+    folds  the one that held out each row
+    """
+
+    rows: Rows
     outputs: Array
     shap_rows: Rows
+    folds: Array | None = None
     times: Times | None = None
 
 

@@ -15,26 +15,30 @@ _MAX_ERRORS = 999  # kept for a band; with these, a level such as 0.975 needs no
 
 @dataclass(frozen=True)
 class Residuals:
-    """Absolute errors in bands of the prediction, since errors often grow with it.
+    """Errors in bands of the prediction, since errors often grow with it.
 
     edges   ascending: a prediction's band is the number of edges that are no greater
     errors  for each band, ascending: its errors, or evenly spaced ones among them
     rows    how many errors there were in all
+    signed  whether they are actual less predicted. Before version 3, they were its size.
+    floor   what no target was below: 0, less any offset
     """
 
     edges: list[float]
     errors: list[list[float]]
     rows: int
+    signed: bool = False
+    floor: float | None = None
 
     def __post_init__(self) -> None:
         if len(self.edges) != len(self.errors) - 1 or not all(self.errors):
             raise ValueError("its residuals are malformed")
 
     @classmethod
-    def of(cls, rows: Rows, predicted: Array) -> "Residuals":
+    def of(cls, rows: Rows, predicted: Array, floor: float | None = None) -> "Residuals":
         counted = slice(None) if rows.weights is None else rows.weights > 0
-        predicted = predicted[counted].astype(np.float64)
-        errors, ordered = np.abs(rows.labels[counted] - predicted), np.sort(predicted)
+        predicted = rows.amounts(predicted)[counted].astype(np.float64)
+        errors, ordered = rows.amounts(rows.labels)[counted] - predicted, np.sort(predicted)
         n_bands = int(np.clip(len(errors) // _BAND_ROWS, 1, _MAX_BANDS))
         edges: list[float] = []
         taken = 0
@@ -44,7 +48,7 @@ class Residuals:
                 edges, taken = [*edges, float(edge)], below
         bands = np.searchsorted(edges, predicted, side="right")
         kept = [_thinned(np.sort(errors[bands == band])) for band in range(len(edges) + 1)]
-        return cls(edges, [band.tolist() for band in kept], len(errors))
+        return cls(edges, [band.tolist() for band in kept], len(errors), True, floor)
 
     def bounds(self, predicted: Array, level: float) -> Array:
         """Return (rows, 2): bounds that hold a new row's target with a chance of `level`."""
@@ -54,11 +58,20 @@ class Residuals:
             needed = math.ceil(round(level / (1 - level), 4))
             cause = f"An interval of {level} needs at least {needed:,} held-out rows"
             raise GradwoodError(f"{cause}, and the model had {self.rows:,}. Ask for a lower level.")
-        largest = max(errors[-1] for errors in self.errors)  # for a band with too few errors
-        ranks = [(errors, _rank(len(errors), level)) for errors in self.errors]
-        widths = [errors[rank - 1] if rank <= len(errors) else largest for errors, rank in ranks]
-        width = np.array(widths, np.float32)[np.searchsorted(self.edges, predicted, side="right")]
-        return np.column_stack([predicted - width, predicted + width])
+        bands = np.searchsorted(self.edges, predicted, side="right")
+        margins = np.array([self._margins(errors, level) for errors in self.errors], np.float32)
+        bounds = predicted[:, None] + margins[bands]
+        return bounds if self.floor is None else np.maximum(bounds, self.floor)
+
+    def _margins(self, errors: list[float], level: float) -> tuple[float, float]:
+        """Miss equally on both sides, if there are errors enough to tell the sides apart."""
+        if self.signed and (rank := _rank(len(errors), (1 + level) / 2)) <= len(errors):
+            return errors[-rank], errors[rank - 1]
+        if (rank := _rank(len(errors), level)) <= len(errors):
+            width = sorted(map(abs, errors))[rank - 1]
+        else:
+            width = max(max(-band[0], band[-1]) for band in self.errors)
+        return -width, width
 
 
 def _rank(count: int, level: float) -> int:
@@ -66,8 +79,9 @@ def _rank(count: int, level: float) -> int:
 
 
 def _thinned(errors: Array) -> Array:
-    """Keep errors at ranks that are rounded up, so that no bound gets narrower."""
+    """Keep errors at ranks that are rounded outwards, so that no bound gets narrower."""
     if len(errors) <= _MAX_ERRORS:
         return errors
-    ranks = -(-np.arange(1, _MAX_ERRORS + 1) * (len(errors) + 1) // (_MAX_ERRORS + 1))
-    return errors[np.append(ranks[:-1], len(errors)) - 1]
+    places = np.arange(1, _MAX_ERRORS + 1) * (len(errors) + 1) / (_MAX_ERRORS + 1)
+    ranks = np.where(2 * places < len(errors), np.floor(places), np.ceil(places)).astype(np.intp)
+    return errors[np.concatenate([[1], ranks[1:-1], [len(errors)]]) - 1]

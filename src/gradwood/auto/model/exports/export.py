@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwood.auto.data.encoder import Encoding
+from gradwood.auto.model.exports.onnx import write_onnx, write_onnx_from_columns
 from gradwood.auto.model.gw_file import Contents, encoding_to_json
-from gradwood.auto.model.onnx import write_onnx
 from gradwood.auto.model.xgboost_file import to_xgboost
 from gradwood.auto.options.output_paths import refuse_table_name
 from gradwood.boost.model.model import BoostedModel
@@ -42,6 +42,7 @@ def export(
     format: str | None,
     model_name: str | None = None,
     is_default: bool = False,
+    inputs: str = "matrix",
 ) -> tuple[Path, Path]:
     """Return the two paths. With `is_default`, gradwood chose `path`, so it may choose another."""
     by_suffix = {suffix: known for known in FORMATS.values() for suffix in known.suffixes}
@@ -56,7 +57,14 @@ def export(
     if is_stream(path):
         raise GradwoodError(f"An export is two files, and {path} is not a file. Name one.")
     forest = Predictor(_for_original_labels(trees.model, contents.encoding))
-    content = by_suffix[suffix if suffix in suffixes else suffixes[0]].write(forest, suffix)
+    chosen = by_suffix[suffix if suffix in suffixes else suffixes[0]]
+    if inputs == "matrix":
+        content = chosen.write(forest, suffix)
+    elif inputs == "columns" and chosen is FORMATS["onnx"]:
+        content = write_onnx_from_columns(forest, contents)
+    else:
+        rule = f" is matrix or, for ONNX, columns. It is {inputs!r}, for {chosen.suffixes[0]}."
+        raise GradwoodError(Option("inputs"), rule)
     names = [feature.name for feature in contents.encoding.schema.features]
     encoding = {
         "format": ENCODING_FORMAT,

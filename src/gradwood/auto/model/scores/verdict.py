@@ -5,27 +5,42 @@ from collections.abc import Mapping, Sequence
 
 from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.encoder import Encoding
-from gradwood.auto.model.evaluation import display_name
+from gradwood.auto.model.scores.evaluation import display_name
+from gradwood.auto.model.scores.thresholds import Decision
+from gradwood.auto.options.threshold import ThresholdRule
 from gradwood.report import Score, format_number
+from gradwood.tables.values.wording import counted
 
 _BARELY = 0.02  # of the constant guess's score
 
 
 def verdict(
-    scores: Sequence[Score], noise: float, rows: str, encoding: Encoding, baseline: Baseline
+    scores: Sequence[Score],
+    noise: float,
+    rows: str,
+    encoding: Encoding,
+    baseline: Baseline,
+    decision: Decision | None,
 ) -> list[str]:
     """Return a sentence on the first score, and simpler ones on accuracy and error.
 
     `noise` is the lead that chance could give, and `rows` a phrase such as "69 held-out rows".
     """
     sentences = [_comparison(scores[0], noise, rows)]
+    is_rare = decision is not None and decision.curve.is_rare  # accuracy would mislead
+    if decision is not None and (is_rare or decision.threshold is not None):
+        sentences += decision_verdict(decision, encoding.positive_class)
     for name, model, constant, _ in scores:
-        if name in ("error", "merror"):
+        if name in ("error", "merror") and not is_rare:
             sentences.append(
                 f"It is right {_percent(1 - model)} of the time; always guessing the commonest "
                 f"class is right {_percent(1 - constant)} of the time."
             )
-        elif name == "mae":
+        elif name == "concordance":
+            sentences.append(
+                f"Of two rows, it tells which has the event first {_percent(model)} of the time."
+            )
+        elif name == "mae" and encoding.exposure is None:
             guess = "median" if name in baseline.by_metric else "mean"
             sentences.append(
                 f"It is off by {format_number(model)} on average; always guessing the {guess} is "
@@ -33,6 +48,36 @@ def verdict(
             )
     if encoding.label.task == "binary":
         sentences.append(f"The positive class is {encoding.positive_class!r}.")
+    return sentences
+
+
+def decision_verdict(decision: Decision, positive: object) -> list[str]:
+    """Say what the likeliest rows hold, what is caught, and what another threshold would catch."""
+    curve, total = decision.curve, decision.curve.caught[-1]
+    if not total:
+        return []
+
+    def outcome(caught: float, false_alarms: float) -> str:
+        alarms = counted(round(false_alarms), "false alarm")
+        return f"{caught:,.0f} of the {total:,.0f} ({caught / total:.0%}), with {alarms}"
+
+    tenth, threshold = curve.top(0.1), decision.threshold
+    how = (
+        "Predicting the likelier label"
+        if threshold is None
+        else f"At its threshold of {threshold:.3g}, it"
+    )
+    sentences = [
+        f"The tenth of the rows that it finds likeliest hold {tenth:.0%} of those that are "
+        f"{positive!r}, which is {10 * tenth:.1f} times their share.",
+        f"{how} catches {outcome(decision.caught, decision.false_alarms)}.",
+    ]
+    if threshold is None and curve.false_alarms[-1]:
+        better = curve.choose(ThresholdRule("f1"))
+        if curve.at(better)[0] > decision.caught:
+            sentences.append(
+                f"--threshold f1, which is {better:.3g}, would catch {outcome(*curve.at(better))}."
+            )
     return sentences
 
 
@@ -65,7 +110,7 @@ def forecast_verdict(score: Score, forecasts: Mapping[str, float]) -> list[str]:
         return []
     figures = ", and ".join(f"{name} {format_number(it)}" for name, it in forecasts.items())
     figures = f"the model has {display_name(score.name)} {format_number(score.model)}, {figures}"
-    best = min(forecasts, key=forecasts.__getitem__)
-    if forecasts[best] <= score.model:
+    leads = {name: score._replace(constant=it).lead for name, it in forecasts.items()}
+    if leads[best := min(leads, key=leads.__getitem__)] <= 0:
         return [f"Simply repeating {best} wins: {figures}."]
     return [f"It beats repeating an earlier value: {figures}."]

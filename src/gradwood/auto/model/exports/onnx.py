@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from gradwood import __version__
+from gradwood.auto.model.exports.onnx_columns import Graph, features_from_columns
+from gradwood.auto.model.gw_file import Contents
 from gradwood.boost.model.model import BoostedModel
 from gradwood.boost.predictor import Predictor
 from gradwood.runtime.arrays import Array
@@ -19,43 +21,82 @@ def write_onnx(forest: Predictor, _suffix: str) -> bytes:
     return to_onnx(forest.model, forest.objective.link_name, forest.base_margin[0])
 
 
+def write_onnx_from_columns(forest: Predictor, contents: Contents) -> bytes:
+    """Return a graph from the user's columns. For classes it has the predicted `label` too."""
+    encoding, derived = contents.encoding, contents.blend.first.derived
+    graph = Graph(import_extra("onnx", "onnx", "Exporting to ONNX"), set(encoding.schema.layout))
+    features, link = features_from_columns(graph, encoding, derived), forest.objective.link_name
+    exposure = None
+    if encoding.exposure is not None:
+        exposure = graph.cast(graph.input(encoding.exposure.name, "DOUBLE"), "FLOAT")
+    outputs = _add_forest(graph, features, forest.model, link, forest.base_margin[0], exposure)
+    if classes := encoding.label.classes:
+        prediction = outputs[0].name
+        if len(classes) > 2:
+            index = graph.add("ArgMax", prediction, axis=1)
+        else:  # the prediction is the second class's probability, whichever is positive
+            cut = np.float32(0.5 if contents.threshold is None else contents.threshold)
+            test = ("LessOrEqual", 1 - cut) if not encoding.positive else ("GreaterOrEqual", cut)
+            is_positive = graph.add(test[0], prediction, test[1])
+            index = graph.cast(
+                is_positive if encoding.positive else graph.add("Not", is_positive), "INT64"
+            )
+        names = np.array(classes, object if isinstance(classes[0], str) else None)
+        element = graph.onnx.helper.np_dtype_to_tensor_dtype(names.dtype)
+        label = graph.add("Gather", names, index, out="label")
+        outputs.append(graph.onnx.helper.make_tensor_value_info(label, element, ["rows", 1]))
+    return _serialized(graph, outputs)
+
+
 def to_onnx(model: BoostedModel, link: str | None, base_margin: Array) -> bytes:
     """Return a graph from `features` (rows, features) to `prediction` and `margin`."""
+    graph = Graph(onnx := import_extra("onnx", "onnx", "Exporting to ONNX"), set())
+    shape = ["rows", model.n_features]
+    graph.inputs.append(
+        onnx.helper.make_tensor_value_info("features", onnx.TensorProto.FLOAT, shape)
+    )
+    return _serialized(graph, _add_forest(graph, "features", model, link, base_margin))
+
+
+def _add_forest(
+    graph: Graph,
+    features: str,
+    model: BoostedModel,
+    link: str | None,
+    base_margin: Array,
+    factor: str | None = None,
+) -> list[Any]:
+    """Return the declarations of `prediction`, which is times any `factor`, and of `margin`."""
     if not model.trees or link is None:
         raise GradwoodError(
             f"This model ({model.body.booster}, {model.objective}, {len(model.trees)} trees) has "
             "no ONNX form. Export it for XGBoost instead."
         )
-    onnx = import_extra("onnx", "onnx", "Exporting to ONNX")
-    body = model.tree_body
-    helper, floats = onnx.helper, onnx.TensorProto.FLOAT
-    lists: dict[str, list[Any]] = defaultdict(list)
+    body, helper = model.tree_body, graph.onnx.helper
+    lists: dict[str, Any] = defaultdict(list)
     for index, (tree, output) in enumerate(zip(model.trees, body.outputs, strict=True)):
         _add_tree(lists, index, tree, output, body.scales[index] if body.scales else 1)
-    nodes = [
-        helper.make_node(
-            "TreeEnsembleRegressor",
-            ["features"],
-            ["margin"],
-            domain="ai.onnx.ml",
-            n_targets=model.n_outputs,
-            base_values=base_margin.tolist(),
-            **lists,
-        )
-    ]
+    lists |= {"n_targets": model.n_outputs, "base_values": base_margin.tolist()}
+    margin = graph.add(
+        "TreeEnsembleRegressor", features, out="margin", domain="ai.onnx.ml", **lists
+    )
     if model.objective == "reg:quantileerror" and model.n_outputs > 1:  # quantiles never cross
-        count = helper.make_tensor("count", onnx.TensorProto.INT64, [1], [model.n_outputs])
-        nodes += [
-            helper.make_node("Constant", [], ["count"], value=count),
-            helper.make_node("TopK", ["margin", "count"], ["prediction", "order"], largest=0),
-        ]
+        prediction = graph.add(
+            "TopK", margin, np.array([model.n_outputs], np.int64), out="prediction", largest=0
+        )
+        graph.nodes[-1].output.append(graph.name("order"))
+    elif factor is None:
+        prediction = graph.add(_LINKS[link], margin, out="prediction")
     else:
-        nodes.append(helper.make_node(_LINKS[link], ["margin"], ["prediction"]))
-    declare, shape = helper.make_tensor_value_info, ["rows", model.n_outputs]
-    inputs = [declare("features", floats, ["rows", model.n_features])]
-    outputs = [declare(name, floats, shape) for name in ("prediction", "margin")]
+        prediction = graph.add("Mul", graph.add(_LINKS[link], margin), factor, out="prediction")
+    floats, shape = graph.onnx.TensorProto.FLOAT, ["rows", model.n_outputs]
+    return [helper.make_tensor_value_info(name, floats, shape) for name in (prediction, margin)]
+
+
+def _serialized(graph: Graph, outputs: list[Any]) -> bytes:
+    helper = graph.onnx.helper
     proto = helper.make_model(
-        helper.make_graph(nodes, "gradwood", inputs, outputs),
+        helper.make_graph(graph.nodes, "gradwood", graph.inputs, outputs),
         opset_imports=[helper.make_opsetid("", 15), helper.make_opsetid("ai.onnx.ml", 2)],
         ir_version=8,
         producer_name="gradwood",

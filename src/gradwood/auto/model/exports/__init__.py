@@ -1,0 +1,1 @@
+"""A model's trees, for other programs."""

@@ -1,0 +1,1 @@
+"""How new rows, and the predictions for them, differ from those of training."""
