@@ -68,8 +68,8 @@ def decision_verdict(decision: Decision, positive: object) -> list[str]:
         else f"At its threshold of {threshold:.3g}, it"
     )
     sentences = [
-        f"The tenth of the rows that it finds likeliest hold {tenth:.0%} of those that are "
-        f"{positive!r}, which is {10 * tenth:.1f} times their share.",
+        f"The tenth of the rows that it ranks highest has {tenth:.0%} of all that are "
+        f"{positive!r}: {10 * tenth:.1f} times the usual rate.",
         f"{how} catches {outcome(decision.caught, decision.false_alarms)}.",
     ]
     if threshold is None and curve.false_alarms[-1]:
