@@ -66,7 +66,8 @@ def fit(table, model, **keywords):
         seconds = time.perf_counter() - started
 
     def alone(members, seen):
-        residuals = blend._contents.residuals and Residuals.of(seen["rows"], seen["predicted"])
+        residuals = blend._contents.residuals
+        residuals = residuals and Residuals.of(seen["rows"], seen["predicted"], residuals.floor)
         return type(blend)(replace(blend._contents, blend=members, residuals=residuals))
 
     return {

@@ -128,7 +128,9 @@ def test_scores_agree_with_scikit_learn(target):
 def test_a_rare_class_is_told_by_what_is_caught(plain, tmp_path):
     verdict = " ".join(plain.inspect()["verdict"])
     assert (
-        "times the usual rate" in verdict and "--threshold f1" in verdict and "is right" not in verdict
+        "times the usual rate" in verdict
+        and "--threshold f1" in verdict
+        and "is right" not in verdict
     )
     plain.report(tmp_path / "m.html")
     page = (tmp_path / "m.html").read_text("utf-8")

@@ -158,8 +158,8 @@ def test_a_misspelt_keyword_is_refused(shop, models):
         gw.fit(shop["regression"], "y", max_depth=3)
     with pytest.raises(TypeError, match="Did you mean 'split_by'"):
         gw.fit(shop["regression"], "y", splitby="town")
-    with pytest.raises(TypeError, match=r"argument 'threshold'\.$"):
-        models["binary"].predict(shop["binary"], threshold=0.3)
+    with pytest.raises(TypeError, match=r"argument 'cutoff'\.$"):
+        models["binary"].predict(shop["binary"], cutoff=0.3)
 
 
 def test_habits_from_other_libraries_are_answered(shop):

@@ -44,6 +44,8 @@ def decision_of(
 def residuals_of(job: TrainingJob, outputs: Array) -> Residuals | None:
     if job.encoding.label.task not in ("regression", "count"):
         return None
+    if job.settings.version < 3:
+        return Residuals.of(job.validation.held_out, outputs[:, 0], signed=False)
     rows, floor = job.validation.training, -job.encoding.offset
     has_negatives = exact_sums.count(rows, lambda span: rows.labels[span] < floor)
     has_floor = not has_negatives and job.validation.held_out.labels.min() >= floor

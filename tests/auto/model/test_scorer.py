@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from gradwood.auto.model.scorer import Scorer
-from gradwood.tables import open_source, read_batches
+from gradwood.auto.model.scorer import Messages, Reader
 
 TRAINING_CODE = (
     *("auto.fit", "auto.checks", "auto.train", "auto.prepare"),
@@ -27,17 +26,14 @@ def test_loading_and_predicting_import_no_training_code(shop, models, tmp_path):
     assert [name for name in modules if f"{name}.".startswith(prefixes)] == []
 
 
-def test_threads_share_a_scorer_and_get_their_own_warnings_as_data(shop, models):
+def test_threads_share_a_reader_and_get_their_own_warnings_as_data(shop, models):
     model, table = models["regression"], shop["regression"][:8]
     expected = model.predict(table)
-    with open_source(table) as source:
-        scorer = Scorer.bind(model._contents, source)
+    reader = Reader(model._contents)
 
     def score(row):
-        with open_source(row) as source:
-            (batch,) = read_batches(source, scorer.encoding.schema)
-            outputs, drift = scorer.score(batch, lambda contents, x: contents.blend.predict(x))
-        return outputs.item(), drift.warnings()
+        ((inputs, _),) = reader.batches(row, {}, messages := Messages())
+        return model._contents.blend.predict(inputs.x).item(), messages.warnings
 
     rows = [table[index : index + 1] for index in range(8)] + [table[:1].assign(size=1e6)]
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(4) as pool:

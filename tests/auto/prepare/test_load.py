@@ -104,7 +104,7 @@ def outcome(data, size=1, batch=None, valid=None, task=None, reading=None, **rol
         rows, said = it.rows, [it.summary.notes, it.summary.warnings]
         if valid is not None:
             with open_table(valid, {}, 1) as source:
-                rows, *said = read_labelled(source, it.encoding, 1, shared=True)
+                rows, *said, _ = read_labelled(source, it.encoding, 1, shared=True)
         return (
             (it.encoding, said, rows.total),
             arrays_of(rows),

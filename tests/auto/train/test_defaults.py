@@ -242,8 +242,9 @@ def test_intervals_cover_their_share_and_widen_with_the_noise():
 def test_a_bound_is_the_conformal_rank_of_the_errors(n_rows):
     errors = np.random.default_rng(0).permutation(np.arange(1.0, n_rows + 1))
     residuals = Residuals.of(Rows(np.zeros((n_rows, 1)), errors), np.zeros(n_rows))
-    rank = -(-9 * (n_rows + 1) // 10)
-    assert residuals.bounds(np.zeros(1), 0.9).tolist() == [[-rank, rank]]
+    rank = -(-19 * (n_rows + 1) // 20)
+    expected = [n_rows + 1 - rank, rank] if rank <= n_rows else [-n_rows, n_rows]
+    assert residuals.bounds(np.zeros(1), 0.9).tolist() == [expected]
 
 
 def test_an_interval_that_cannot_be_given_says_why(shop, models):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,15 +51,13 @@ class Derived:
     def __init__(self, *features: DerivedFeature) -> None:
         self._by_kind = {key: [f for f in features if type(f) is KINDS[key]] for key in KINDS}
         self._features = [feature for of_kind in self._by_kind.values() for feature in of_kind]
-        self.width = sum(feature.width for feature in features)
-        self.trend = next((feature for feature in features if isinstance(feature, Trend)), None)
-
-    @property
-    def trend_column(self) -> int:
-        """The trend's position in a widened matrix, counted back from the end."""
-        return -sum(
-            feature.width for feature in (*self._by_kind["formulas"], *self._by_kind["trend"])
+        *starts, self.width = accumulate((it.width for it in self._features), initial=0)
+        self._starts = list(zip(self._features, starts, strict=True))
+        #: The trend's position in a widened matrix, counted back from the end.
+        self.trend_column = next(
+            (at - self.width for it, at in self._starts if type(it) is Trend), 0
         )
+        self.trend = next((feature for feature in features if isinstance(feature, Trend)), None)
 
     def widen(self, x: Matrix) -> Matrix:
         """Return the schema's matrix with the derived columns appended."""
@@ -74,7 +73,7 @@ class Derived:
 
     @cached_property
     def _row_filler(self) -> RowFiller:
-        return RowFiller(self._features)
+        return RowFiller(self._starts)
 
     def __iter__(self) -> Iterator[DerivedFeature]:
         return iter(self._features)

@@ -13,13 +13,14 @@ from gradwood.runtime.kernels.jit import kernel
 
 
 class RowFiller:
-    """Tables of categories come first among the features, and formulas last."""
+    """`starts` gives each feature's first column among the derived ones. A kind's lie together."""
 
-    def __init__(self, features: Sequence[Any]) -> None:
-        tables = [feature for feature in features if type(feature) is TargetEncoding]
-        formulas = [feature for feature in features if type(feature) is Formula]
-        self._others = features[len(tables) : len(features) - len(formulas)]
-        self._table_width = sum(table.width for table in tables)
+    def __init__(self, starts: Sequence[tuple[Any, int]]) -> None:
+        tables = [feature for feature, _ in starts if type(feature) is TargetEncoding]
+        formulas = [feature for feature, _ in starts if type(feature) is Formula]
+        self._others = [it for it in starts if type(it[0]) not in (TargetEncoding, Formula)]
+        firsts = {type(feature): start for feature, start in reversed(starts)}
+        self._firsts = firsts.get(TargetEncoding, 0), firsts.get(Formula, 0)
         # For each table: its first and any second feature, its number of keys, and its width.
         layouts = [(*(*it.features, -1)[:2], len(it.keys), it.width) for it in tables]
         self._arrays = (
@@ -28,20 +29,24 @@ class RowFiller:
             np.concatenate([np.empty(0, np.float32), *(table.values.ravel() for table in tables)]),
             Formula.to_arrays(formulas)["formulas"],
         )
-        self._other_width = sum(feature.width for feature in self._others)
 
     def fill(self, wide: Array, start: int) -> Array:
         """Fill the columns of a (1, n) matrix from `start` on, and return it."""
-        _fill_row(wide[0], start, self._other_width, *self._arrays)
-        start += self._table_width
-        for feature in self._others:
-            wide[:, start : (start := start + feature.width)] = feature.compute(wide)
+        _fill_row(wide[0], start + self._firsts[0], start + self._firsts[1], *self._arrays)
+        for feature, first in self._others:
+            wide[:, start + first :][:, : feature.width] = feature.compute(wide)
         return wide
 
 
 @kernel
 def _fill_row(
-    row: Array, column: int, skipped: int, layouts: Array, keys: Array, values: Array, terms: Array
+    row: Array,
+    column: int,
+    first_formula: int,
+    layouts: Array,
+    keys: Array,
+    values: Array,
+    terms: Array,
 ) -> None:
     first_key = first_value = 0
     for table in range(len(layouts)):
@@ -58,7 +63,7 @@ def _fill_row(
             first_key + n_keys,
             first_value + n_keys * width,
         )
-    column, value = column + skipped - 1, np.float32(0)
+    column, value = first_formula - 1, np.float32(0)
     for term in range(len(terms)):
         operand, operator = row[int(terms[term, 0])], terms[term, 1]
         if operator == START:

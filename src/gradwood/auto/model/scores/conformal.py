@@ -35,10 +35,13 @@ class Residuals:
             raise ValueError("its residuals are malformed")
 
     @classmethod
-    def of(cls, rows: Rows, predicted: Array, floor: float | None = None) -> "Residuals":
+    def of(
+        cls, rows: Rows, predicted: Array, floor: float | None = None, signed: bool = True
+    ) -> "Residuals":
         counted = slice(None) if rows.weights is None else rows.weights > 0
         predicted = rows.amounts(predicted)[counted].astype(np.float64)
         errors, ordered = rows.amounts(rows.labels)[counted] - predicted, np.sort(predicted)
+        errors = errors if signed else np.abs(errors)
         n_bands = int(np.clip(len(errors) // _BAND_ROWS, 1, _MAX_BANDS))
         edges: list[float] = []
         taken = 0
@@ -48,7 +51,7 @@ class Residuals:
                 edges, taken = [*edges, float(edge)], below
         bands = np.searchsorted(edges, predicted, side="right")
         kept = [_thinned(np.sort(errors[bands == band])) for band in range(len(edges) + 1)]
-        return cls(edges, [band.tolist() for band in kept], len(errors), True, floor)
+        return cls(edges, [band.tolist() for band in kept], len(errors), signed, floor)
 
     def bounds(self, predicted: Array, level: float) -> Array:
         """Return (rows, 2): bounds that hold a new row's target with a chance of `level`."""
