@@ -63,9 +63,7 @@ def load_test(address, bodies, clients, seconds):
         times = np.concatenate(list(pool.map(client, range(clients)))) * 1000
     middle, tail = np.quantile(times, [0.5, 0.99])
     rate = len(times) / seconds
-    print(
-        f"{clients} clients: {rate:,.0f} requests a second; median {middle:.2f} ms, 99% {tail:.2f} ms"
-    )
+    print(f"{clients} clients: {rate:,.0f} a second; median {middle:.2f} ms, 99% {tail:.2f} ms")
 
 
 def main():

@@ -24,11 +24,10 @@ def log_model(model: Model, name: str = "model", **options: Any) -> Any:
             f"log_model takes what gradwood.fit returns, not a {type(model).__name__}."
         )
     extra = "" if contents_of(model).blend.kind == "trees" else "[torch]"
-    if "conda_env" not in options:
-        requirements = [f"gradwood{extra}=={__version__}", "pandas"]
-        options.setdefault(
-            "pip_requirements", requirements + options.pop("extra_pip_requirements", [])
-        )
+    if not (options.get("conda_env") or options.get("pip_requirements")):
+        more = options.pop("extra_pip_requirements", None) or []
+        more = [f"-r {more}"] if isinstance(more, str) else more  # a file of them
+        options["pip_requirements"] = [f"gradwood{extra}=={__version__}", "pandas", *more]
     options.setdefault("signature", _signature(model))
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, "model.gw"))
@@ -55,9 +54,7 @@ def _signature(model: Model) -> Any:
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
     from mlflow.types.schema import AnyType
 
-    encoding = contents_of(model).encoding
-    columns = [*encoding.schema.columns, *([encoding.exposure] if encoding.exposure else [])]
-    inputs = Schema([ColSpec(AnyType(), column.name) for column in columns if column.is_used])
+    inputs = Schema([ColSpec(AnyType(), it.name) for it in contents_of(model).encoding.inputs])
     outputs = Schema([ColSpec(_TYPES[type(model.classes[0])] if model.classes else "double")])
     return ModelSignature(inputs, outputs, ParamSchema([ParamSpec("table", "boolean", False)]))
 

@@ -124,3 +124,12 @@ def test_intervals_of_a_skewed_target_miss_equally_and_stay_positive():
     lower, upper = model.predict_interval(new, 0.9).T
     assert lower.min() >= 0
     assert_allclose([np.mean(new.y < lower), np.mean(new.y > upper)], 0.05, atol=0.015)
+
+
+@pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
+@pytest.mark.parametrize("years", [0.5, 5, 12])
+def test_intervals_widen_with_the_exposure(years):
+    model, new = gw.fit(policies(), "claims", exposure="years", set=QUICK), policies(seed=1)
+    claims = np.random.default_rng(2).poisson(years * np.where(new.young, 1.5, 0.3))
+    lower, upper = model.predict_interval(new.assign(years=years)).T
+    assert np.mean((lower <= claims) & (claims <= upper)) > 0.78

@@ -1,5 +1,7 @@
 """Held-out predictions, thresholds, scores, segments and reasons."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -161,3 +163,12 @@ def test_top_reasons_are_the_largest_contributions(plain):
     row = int(np.argmax(top.column_1 == "a"))
     assert float(top.value_1[row]) == new.a[row] and "column_3" not in top
     assert plain.explain(new[:0], top=9).num_rows == 0
+
+
+def test_codes_stay_apart_and_dates_fall_into_ranges():
+    days = (np.datetime64("2024-01-01") + np.arange(600) % 120).tolist()
+    table = payments(600).assign(code=np.arange(600) % 50, day=[f"{it:%d/%m/%Y}" for it in days])
+    with warnings.catch_warnings(action="ignore"):
+        model = gw.fit(table, "y", categorical="code", set=QUICK)
+        by_code, by_day = (model.evaluate(table, by=it)["segments"] for it in ("code", "day"))
+    assert len(by_code) == 50 and by_day[0]["value"] == "01/01/2024 to 12/01/2024"

@@ -93,3 +93,37 @@ def test_a_model_like_another_repeats_it(keywords, tmp_path):
     assert facts["parameters"]["max_depth"] == 2 and facts["columns"] == first.inspect()["columns"]
     with pytest.raises(gw.GradwoodError, match="no column 'mass' for like="):
         gw.fit(month(100).drop(columns="mass"), like=first)
+
+
+def test_like_follows_names_and_yields_to_what_is_given(tmp_path):
+    table = month(600)[["mass", "score", "code", "y"]]
+    first = gw.fit(
+        table,
+        "y",
+        set=QUICK | {"monotone_constraints": {"mass": 1}},
+        seed=5,
+        effort="fast",
+        out=tmp_path / "m.gw",
+    )
+    again = gw.fit(table[["code", "score", "mass", "y"]], like=first, seed=0, effort="normal")
+    chosen = again.inspect()["parameters"]
+    assert (chosen["monotone_constraints"], chosen["seed"], chosen["folds"]) == ([0, 0, 1], 0, 5)
+    assert gw.fit(table, "mass", like=first, set=QUICK).task == "regression"
+    with pytest.raises(gw.GradwoodError, match=r"m\.gw"):
+        gw.fit(table, like=tmp_path / "m.gw", checkpoint=tmp_path / "m.gw")
+
+
+def test_flags_and_exposures_are_watched_but_not_the_time():
+    def periods(seed):
+        rng = np.random.default_rng(seed)
+        flag, years = rng.random(900) < 0.3, rng.random(900) + 0.1
+        columns = {"t": np.arange(900) // 30 + 30 * seed, "flag": flag * 1, "years": years}
+        return pd.DataFrame(columns).assign(y=rng.poisson(years * (1 + flag)))
+
+    model = gw.fit(periods(0), "y", exposure="years", time="t", set=QUICK)
+    assert not model.drift(periods(1))["moved"]
+    for name, factor in ("flag", 100), ("flag", 0.01), ("years", 365), ("years", 0):
+        new = periods(1)
+        assert model.drift(new.assign(**{name: new[name] * factor}))["moved"] == [name]
+    with pytest.warns(gw.DataWarning, match="'years' is far outside"):
+        model.predict({"t": 30, "flag": 1, "years": 365})

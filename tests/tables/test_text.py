@@ -117,6 +117,11 @@ def test_which_columns_are_text():
         kind_of([f"{words[row % 20]}.{row}@{words[row % 7]}.example" for row in rows]).kind
         == "ignored"
     )
-    assert kind_of(titles, "order id").kind == "ignored"
+    assert kind_of([it.replace(" ", "_") for it in titles], "order id").kind == "ignored"
+    assert kind_of(titles, "key features").kind == "text"
+    assert kind_of([str(it.split()) for it in titles]).kind == "text"
+    assert kind_of([it.replace(" ", "ा ") for it in titles]).kind == "text"
+    assert kind_of([f"ref{row}" for row in range(2500)] + titles * 9).kind == "text"
+    assert kind_of(["no comment"] * 50, text=["a"]).kind == "ignored"
     assert kind_of([f"{words[row % 20]}{row}" for row in rows], text=["a"]).kind == "text"
     assert kind_of(titles, text=["a"], categorical=["a"], min_level_rows=1).categories

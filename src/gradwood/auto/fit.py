@@ -59,14 +59,14 @@ def fit(
     metric: str | None = None,
     threshold: float | str | None = None,
     like: Model | StrPath | None = None,
-    model: str = "trees",
-    effort: str = "normal",
-    refit: bool = True,
+    model: str | None = None,
+    effort: str | None = None,
+    refit: bool | None = None,
     time_limit: float | None = None,
     set: Mapping[str, Any] | None = None,
     device: str | None = None,
     threads: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     out: StrPath | None = None,
     report: StrPath | None = None,
     held_out: StrPath | None = None,
@@ -102,7 +102,7 @@ def fit(
 
 def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
     """The body of `fit` and of `gradwood train`. Any time limit counts from `started`."""
-    options = options if options.like is None else like_earlier(options)
+    options = (options if options.like is None else like_earlier(options)).with_defaults()
     settings, workers = read_settings(options), current()
     limit = None if options.memory_limit is None else parse_size(options.memory_limit)
     path = workers.on_first(lambda: outputs.check(options))

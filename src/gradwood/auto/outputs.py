@@ -61,6 +61,8 @@ class Outputs:
             ResultWriter(options.held_out)  # which refuses a format that it doesn't write
         outputs = [model, report, checkpoint, options.held_out]
         output_paths.check_outputs(outputs, [options.table, options.valid])
+        if isinstance(options.like, str | os.PathLike):  # which only the new model may replace
+            output_paths.check_outputs(outputs[1:], [options.like])
         # The model may keep its default name.
         output_paths.check_outputs([self.model, report, options.checkpoint], [])
         if path is None and (options.resume or options.checkpoint_every is not None):

@@ -10,7 +10,7 @@ from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model.gw_file import TrainingRecord
 from gradwood.auto.model.members.blend import Blend
-from gradwood.auto.model.monitor.profile import Profile
+from gradwood.auto.model.monitor.profile import EXPOSURE, Histogram, Profile
 from gradwood.auto.model.scores.conformal import Residuals
 from gradwood.auto.model.scores.evaluation import scores_to_json
 from gradwood.auto.model.scores.thresholds import Decision, DecisionCurve
@@ -53,12 +53,18 @@ def residuals_of(job: TrainingJob, outputs: Array) -> Residuals | None:
 
 
 def profile_of(job: TrainingJob, blend: Blend, outputs: Array) -> Profile:
-    features, rows = job.encoding.schema.features, (job.refit or job.validation).training
+    features, rows = list(job.encoding.schema.features), (job.refit or job.validation).training
     size = int(np.clip(_PROFILE_CELLS // len(features), 1000, _PROFILE_ROWS))
-    sample = Rows(rows.x, rows.labels, shard=rows.shard).sample(size)
+    sample = Rows(rows.x, rows.labels, exposures=rows.exposures, shard=rows.shard).sample(size)
     learnt = blend.predict(to_host(sample.sample(_PREDICTED_ROWS).x))
     gains, has_classes = blend.first.importance(features), job.encoding.label.task == "multiclass"
-    return Profile.of(to_host(sample.x), features, gains, [outputs, learnt], has_classes)
+    if job.timeline and (time := job.timeline.feature) is not None:  # it moves on as a date does
+        features[time] = replace(features[time], date_part="elapsed")
+    profile = Profile.of(to_host(sample.x), features, gains, [outputs, learnt], has_classes)
+    if (column := job.encoding.exposure) and sample.exposures is not None:
+        values = sample.exposures.astype(np.float32)
+        profile.columns[column.name] = Histogram.of(values, EXPOSURE, column.features[0])
+    return profile
 
 
 def record_of(

@@ -162,7 +162,8 @@ def export(model_path: str, format: str | None, out: str | None, inputs: str) ->
 def drift(model_path: str, data: Any, as_json: bool, limit: float | None, **keywords: Any) -> None:
     """Compare a table with a model's training rows. Exit with 3 if anything has moved."""
     model = gradwood.load(model_path, threads=keywords.pop("threads"))
-    facts = model.drift(data, **keywords | ({} if limit is None else {"limit": limit}))
+    keywords |= {} if limit is None else {"limit": limit}
+    facts = model.drift(data, **keywords)
     if as_json:
         say_json(facts)
     else:

@@ -49,16 +49,15 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 @option("--series COL", "With --time: what names each series, such as a store.", multiple=True)
 @options.metric
 @options.threshold
-@option("--model KIND", "trees (the default), net or blend.", default="trees")
+@option("--model KIND", "trees (the default), net or blend.")
 @option(
     "--effort LEVEL",
     "normal (the default); fast trains one fold; high searches more.",
-    default="normal",
 )
 @option(
     "--refit/--no-refit",
     "After one split, learn from all the rows (the default), or keep the scored model.",
-    default=True,
+    default=None,
 )
 @option("--time-limit SECONDS", "Finish in this time, with the best model so far.", type=_SECONDS)
 @option(
@@ -72,7 +71,7 @@ def _read_changes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 @option("--held-out FILE", "Write the held-out rows' predictions, as .csv or .parquet.")
 @option("--device DEVICE", "cpu or cuda: where trees are trained.")
 @options.threads
-@option("--seed N", "The seed of the split and sampling.", type=int, default=0)
+@option("--seed N", "The seed of the split and sampling. By default, 0.", type=int)
 @option(
     "--workers N",
     "Train with this many processes on this machine. For several machines, use torchrun.",

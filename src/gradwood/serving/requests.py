@@ -1,6 +1,7 @@
 """A request's JSON as rows, and a model's results as JSON."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -32,9 +33,7 @@ class Service:
 
     def __init__(self, contents: Contents) -> None:
         self._contents, self._reader = contents, Reader(contents)
-        encoding = contents.encoding
-        self.columns = [column for column in encoding.schema.columns if column.is_used]
-        self.columns += [encoding.exposure] if encoding.exposure else []
+        self.columns = contents.encoding.inputs
 
     def answer(self, path: str, query: Mapping[str, str], body: bytes) -> dict[str, Any]:
         compute, rows = self._computation(path, query), self._rows(body)
@@ -51,10 +50,10 @@ class Service:
                     dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)
                 ]
         except GradwoodError as error:
-            message = str(error)
-            named = [it.name for it in self.columns if repr(it.name) in message]
-            first = sorted(named, key=lambda name: message.index(repr(name)))[:1]
-            raise Refusal(422, message, *(["body", *first] if first else ["query"])) from None
+            message, names = str(error), (column.name for column in self.columns)
+            subjects = ("Column {!r} ", "The exposure {!r} ")
+            named = [it for it in names if any(message.startswith(s.format(it)) for s in subjects)]
+            raise Refusal(422, message, *(["body", *named] if named else ["query"])) from None
         return {"results": results, "warnings": [*messages.notes, *messages.warnings]}
 
     def _computation(
@@ -74,11 +73,8 @@ class Service:
             except ValueError as error:
                 raise Refusal(422, str(error), "query", name) from None
         if path == "/explain":
-            return lambda inputs: explanations.explanation_columns(contents, inputs, **given)
-        outputs = output_columns.outputs_for
-        return lambda inputs: output_columns.prediction_columns(
-            contents, outputs(contents, inputs), **given
-        )
+            return partial(explanations.explanation_columns, contents, **given)
+        return partial(output_columns.prediction_columns, contents, **given)
 
     def _rows(self, body: bytes) -> list[dict[str, Any]]:
         """Return rows that each have exactly the model's columns."""
@@ -100,7 +96,8 @@ class Service:
         if not isinstance(given, dict):
             raise Refusal(422, "A row is a JSON object, with a field for each column.", *place)
         row, index = {}, None
-        for name in (column.name for column in self.columns):
+        for column in self.columns:
+            name = column.name
             key: str | None = name
             if name not in given:  # as in a file, letter case and spaces may differ
                 index = index or NameIndex(
@@ -118,5 +115,5 @@ class Service:
                 raise Refusal(
                     422, f"The field {name!r} is nested, and must hold one value.", *place, name
                 )
-            row[name] = value
+            row[name] = int(value) if column.is_numeric and isinstance(value, bool) else value
         return row

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwood as gw
+from gradwood.auto.prepare import text_scores
 from gradwood.auto.train import run
 from gradwood.matrix.forms import to_dense
 from gradwood.tables import load
@@ -146,3 +147,16 @@ def test_a_damaged_vocabulary_is_refused(change, tmp_path):
             new.writestr(name, json.dumps(manifest) if name == "manifest.json" else old.read(name))
     with pytest.raises(gw.GradwoodError, match="damaged"):
         gw.load(tmp_path / "n.gw")
+
+
+def test_a_time_limit_bounds_the_regressions(monkeypatch):
+    work, ridge = [], text_scores.ridge
+
+    def counted(matrix, *others):
+        work.append(len(matrix.terms) * others[-1])
+        return ridge(matrix, *others)
+
+    monkeypatch.setattr(text_scores, "ridge", counted)
+    for limit in None, 0.001:
+        gw.fit(reviews(), "y", set=QUICK, time_limit=limit)
+    assert 10 * work[-1] < work[0]

@@ -111,3 +111,36 @@ def test_the_report_has_a_chart_with_dates(tmp_path):
 def test_options_that_cannot_work_are_refused(keywords, message):
     with pytest.raises(gw.GradwoodError, match=message):
         gw.fit(panel(), "y", **keywords)
+
+
+def line(shape, name="t"):
+    times = np.arange(600)
+    return pd.DataFrame(
+        {name: times, "y": shape(times) + 4 * np.random.default_rng(0).normal(size=600)}
+    )
+
+
+def error_after(table, name="t", rows=None):
+    model = gw.fit(table[:480] if rows is None else rows, "y", time=name, set=QUICK)
+    return np.sqrt(np.mean(np.square(model.predict(table[480:]) - table.y[480:])))
+
+
+@pytest.mark.parametrize("name", ["time_idx", "week_no", "index"])
+def test_the_time_is_no_identifier(name):
+    assert error_after(line(lambda t: 50 + t / 2, name), name) < 8
+
+
+def test_a_trend_that_has_ended_or_that_a_column_explains_is_not_followed():
+    assert error_after(line(lambda t: 50 + 0.3 * np.minimum(t, 350))) < 7
+    x = 100 - np.abs(np.arange(600) - 480) / 5 + 20 * np.random.default_rng(1).normal(size=600)
+    assert error_after(line(lambda _: 200 + 3 * x).assign(x=x)) < 12
+
+
+@pytest.mark.parametrize(
+    ("rows", "time"), [(slice(9, 10), -9000), (slice(9, 10), 70_000), (slice(0, 480, 20), None)]
+)
+def test_missing_and_mistyped_times_leave_the_trend_alone(rows, time):
+    table = line(lambda t: 50 + t / 2).astype(float)
+    training = table[:480].copy()
+    training.iloc[rows, 0] = time
+    assert error_after(table, rows=training) < 11

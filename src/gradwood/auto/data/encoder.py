@@ -17,7 +17,16 @@ from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import mix
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.tables import Drift, Label, Schema, ShardedTable, Source, read_sharded, read_table
+from gradwood.tables import (
+    Column,
+    Drift,
+    Label,
+    Schema,
+    ShardedTable,
+    Source,
+    read_sharded,
+    read_table,
+)
 from gradwood.tables.schema.encode import sparse_encoder
 from gradwood.tables.schema.kinds.numeric import NumericColumn
 from gradwood.tables.schema.roles import read_group_keys, read_groups, read_numbers
@@ -59,6 +68,12 @@ class Encoding:
         return self.label.classes if self.positive else self.label.classes[::-1]
 
     @property
+    def inputs(self) -> list[Column]:
+        """The columns that a prediction needs."""
+        used = [column for column in self.schema.columns if column.is_used]
+        return [*used, self.exposure] if self.exposure else used
+
+    @property
     def positive_class(self) -> Any:
         return self.label.classes[self.positive] if self.label.task == "binary" else None
 
@@ -96,15 +111,16 @@ class Encoding:
                 table, lambda span: ~np.isnan(codes[span]), option, " needs a value in every row"
             )
             return with_events(rows, codes == self.event.positive)
-        exposures = self.exposures(table)
+        exposures = self.exposures(table, drift)
         return rows if exposures is None else _as_rates(table, rows, exposures)
 
-    def exposures(self, table: ShardedTable) -> Array | None:
+    def exposures(self, table: ShardedTable, drift: Drift | None = None) -> Array | None:
         if self.exposure is None:
             return None
         values = self.exposure.read_all(ColumnScan.flat(table, self.exposure.name, "the exposure"))
         rule = f"The exposure {self.exposure.name!r} needs a number of 0 or more in every row"
         _require(table, lambda span: (values[span] >= 0) & (values[span] < 1e38), rule)
+        self.exposure.check_range(values, drift)
         return values
 
 

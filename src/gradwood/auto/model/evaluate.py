@@ -17,6 +17,7 @@ from gradwood.matrix.forms import to_host
 from gradwood.report import Segment
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
+from gradwood.tables.values.names import fold
 from gradwood.tables.values.wording import counted
 
 
@@ -47,7 +48,11 @@ def evaluate(
     scores, noise = evaluator.evaluate(metrics, rows, outputs)
     decision = Decision.of(rows, outputs, threshold) if task == "binary" else None
     sentences = verdict(scores, noise, counted(len(rows), "row"), encoding, baseline, decision)
-    segments = score_segments(evaluator, metrics, rows, outputs, whole, *also) if also else []
+    segments = []
+    if also:
+        categories = {fold(it.column) for it in encoding.schema.features if it.categorical}
+        is_category = fold(also[0]) in categories
+        segments = score_segments(evaluator, metrics, rows, outputs, whole, also[0], is_category)
     if report is not None:
         sample = summary.sample_of(contents, rows, outputs)
         page = summary.make_report(replace(contents, sample=sample, notes=notes, decision=decision))

@@ -176,7 +176,8 @@ def _from_manifest(
     event = manifest.event and Event(Label.from_json(manifest.event[0]), manifest.event[1])
     encoding = Encoding(schema, label, weight, query, positive, offset, exposure, event)
     for name, histogram in manifest.profile.columns.items() if manifest.profile else ():
-        if schema.features[histogram.feature].column != name:
+        owners = exposure.features if exposure and histogram.feature < 0 else schema.features
+        if owners[histogram.feature].column != name:
             raise GradwoodError("its profile and its schema disagree.")
     blend = Blend.from_stored(manifest.members, files, encoding, threads)
     by_task = {"binary": len(label.classes) - 1, "multiclass": len(label.classes)}

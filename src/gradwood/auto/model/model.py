@@ -79,7 +79,9 @@ class Model:
 
     def predict_interval(self, table: Any, level: float = 0.9, **reading: Unpack[Reading]) -> Array:
         """Return (rows, 2): lower and upper bounds that hold this share of new rows' targets."""
-        return output_columns.bounds(self._contents, self.predict(table, **reading), level)
+        compute = partial(output_columns.prediction_columns, self._contents, interval=level or 0.0)
+        batches = self._score(table, reading, compute)
+        return np.concatenate([np.column_stack([it["lower"], it["upper"]]) for it, _ in batches])
 
     def predict_table(
         self,
@@ -93,12 +95,9 @@ class Model:
         **reading: Unpack[Reading],
     ) -> Any:
         """Return what `gradwood predict` writes, as an Arrow table; or stream it to `out`."""
-        contents, cut = self._contents, output_columns.threshold_for(self._contents, threshold)
-
-        def compute(inputs: Inputs) -> dict[str, Array]:
-            outputs = output_columns.outputs_for(contents, inputs)
-            return output_columns.prediction_columns(contents, outputs, interval, cut)
-
+        cut = output_columns.threshold_for(self._contents, threshold)
+        columns = output_columns.prediction_columns
+        compute = partial(columns, self._contents, interval=interval, threshold=cut)
         return _deliver(self._score(table, reading, compute, keep), table, out, raw)
 
     def explain(
@@ -161,10 +160,12 @@ class Model:
         contents, limit = self._contents, number(0).checked(limit, "the limit")
         if contents.profile is None:
             raise GradwoodError("This model has no record of its training rows. Train it again.")
-        comparison, messages = Comparison(contents.profile, contents.encoding.schema), Messages()
+        comparison, messages = Comparison(contents.profile, contents.encoding), Messages()
         for inputs, _ in self._reader.batches(table, reading, messages):
             outputs = contents.blend.predict(inputs.x)
-            comparison.add(inputs.x, profile.summary(outputs, self.task == "multiclass"))
+            comparison.add(
+                inputs.x, inputs.exposures, profile.summary(outputs, self.task == "multiclass")
+            )
         if not comparison.rows:
             raise GradwoodError("The table has no rows to compare.")
         note_reading(messages.notes)

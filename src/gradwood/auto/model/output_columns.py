@@ -63,11 +63,13 @@ def predictions(contents: Contents, outputs: Array, threshold: float | None = No
     return with_offset(contents, outputs[:, main_output(contents)])
 
 
-def bounds(contents: Contents, predicted: Array, level: float) -> Array:
+def bounds(contents: Contents, predicted: Array, level: float, exposures: Array | None) -> Array:
     """Return (rows, 2) conformal bounds, or say why the model has none at this level."""
     if contents.residuals is not None:
         offset = contents.encoding.offset
-        return with_offset(contents, contents.residuals.bounds(predicted - offset, level))
+        return with_offset(
+            contents, contents.residuals.bounds(predicted - offset, level, exposures)
+        )
     if contents.training is None:
         raise GradwoodError("An interval needs held-out errors, which XGBoost's models don't keep.")
     if (task := contents.encoding.label.task) == "count":
@@ -81,14 +83,24 @@ def bounds(contents: Contents, predicted: Array, level: float) -> Array:
 
 def prediction_columns(
     contents: Contents,
-    outputs: Array,
+    inputs: Inputs,
     interval: float | None = None,
     threshold: float | None = None,
 ) -> dict[str, Array]:
+    outputs = outputs_for(contents, inputs)
+    if interval is None:
+        return _columns(contents, outputs, threshold)
     predicted = predictions(contents, outputs, threshold)
-    if interval is not None:
-        lower, upper = bounds(contents, predicted, interval).T
-        return {"prediction": predicted, "lower": lower, "upper": upper}
+    lower, upper = bounds(contents, predicted, interval, inputs.exposures).T
+    return {"prediction": predicted, "lower": lower, "upper": upper}
+
+
+def _columns(
+    contents: Contents,
+    outputs: Array,
+    threshold: float | None = None,
+) -> dict[str, Array]:
+    predicted = predictions(contents, outputs, threshold)
     if predicted.ndim > 1:
         return _named("prediction", range(outputs.shape[1]), outputs)
     if classes := contents.encoding.label.classes:
@@ -134,7 +146,7 @@ def held_out_columns(contents: Contents) -> dict[str, Array]:
         ]
         labels = {encoding.label.name: np.abs(rows.durations), event.label.name: events}
     places = {"row": rows.columns["source_rows"], "fold": sample.folds}
-    predicted = prediction_columns(contents, rows.amounts(sample.outputs))
+    predicted = _columns(contents, rows.amounts(sample.outputs))
     columns, order = (
         join_columns(places, join_columns(labels, predicted)),
         np.argsort(places["row"]),

@@ -71,7 +71,7 @@ class Scorer:
             batch.source.match(self.encoding.schema),
         )
         return Inputs(
-            x, self.encoding.exposures(batch), lambda it: batch.column(names.get(it, it))
+            x, self.encoding.exposures(batch, drift), lambda it: batch.column(names.get(it, it))
         ), drift
 
 
@@ -91,6 +91,8 @@ class Reader:
         # XGBoost's files may cut the names of categories short, and then need a whole batch.
         has_short_cut = contents.training is not None
         self._row_encoder = RowEncoder(contents.encoding.schema) if has_short_cut else None
+        exposure = contents.encoding.exposure
+        self._exposure = exposure.value_encoder() if exposure else None
 
     def row(self, table: Any, messages: Messages) -> Inputs | None:
         """Encode a dict of scalars the quick way, or return None."""
@@ -102,10 +104,8 @@ class Reader:
             return None
         exposures = None
         if (column := self._contents.encoding.exposure) is not None:
-            exposure = table.get(column.name, -1)
-            if type(exposure) not in (int, float) or not (
-                column.is_identity and 0 <= exposure < 1e38
-            ):
+            exposure = self._exposure(table.get(column.name)) if self._exposure else None
+            if exposure is None or not exposure >= 0:
                 return None
             exposures = np.array([exposure], np.float64)
         if (encoded := self._row_encoder.encode(table)) is None:
@@ -121,8 +121,8 @@ class Reader:
             yield inputs, {}
             return
         contents, total = self._contents, Drift()
-        exposure, schema = contents.encoding.exposure, contents.encoding.schema
-        comparison = contents.profile and Comparison(contents.profile, schema)
+        exposure = contents.encoding.exposure
+        comparison = contents.profile and Comparison(contents.profile, contents.encoding)
         with open_table(table, reading, contents.blend.first.threads) as source:
             names = find_columns(source, keep, "keep")
             as_text = names + ([source.find(exposure.name, "the exposure")] if exposure else [])
@@ -132,7 +132,7 @@ class Reader:
                 inputs, drift = scorer.encode(batch)
                 total.merge(drift)
                 if comparison:
-                    comparison.glance(inputs.x)
+                    comparison.glance(inputs.x, inputs.exposures)
                 yield inputs, {name: batch.column(name) for name in names}
             messages.notes += source.notes
         messages.warnings += total.warnings()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradwood.auto.options.reading import Names, Reading
@@ -10,6 +10,9 @@ from gradwood.auto.options.threshold import parse_threshold
 from gradwood.loop.callback import Callback, require_at_least
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath
+
+#: What None stands for in these options, unless `like` says otherwise.
+DEFAULTS: dict[str, Any] = {"model": "trees", "effort": "normal", "refit": True, "seed": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +37,14 @@ class FitOptions:
     metric: str | None
     threshold: float | str | None
     like: Any
-    model: str
-    effort: str
-    refit: bool
+    model: str | None
+    effort: str | None
+    refit: bool | None
     time_limit: float | None
     set: Mapping[str, Any] | None
     device: str | None
     threads: int | None
-    seed: int
+    seed: int | None
     out: StrPath | None
     report: StrPath | None
     held_out: StrPath | None
@@ -72,6 +75,9 @@ class FitOptions:
             cause = f"There is no folder {os.fspath(self.scratch)} for "
             raise GradwoodError(cause, Option("scratch"), ". Create it.")
         require_at_least(0, checkpoint_every=self.checkpoint_every)
+
+    def with_defaults(self) -> "FitOptions":
+        return replace(self, **{k: it for k, it in DEFAULTS.items() if getattr(self, k) is None})
 
     @property
     def splits_at_random(self) -> bool:

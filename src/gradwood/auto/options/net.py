@@ -31,6 +31,10 @@ _SHARED_WITH_TREES = (
 _ROWS_TO_VISIT = 2_000_000  # by all folds together: some 30 seconds of one core
 
 
+def is_for_a_net(name: str) -> bool:
+    return name in NET_PARAMETERS or name in _SHARED_WITH_TREES
+
+
 def check_model_parameters(names: Iterable[str], model: str) -> None:
     """Refuse the parameters that this kind of model would have to ignore."""
     for name in names:
@@ -39,7 +43,7 @@ def check_model_parameters(names: Iterable[str], model: str) -> None:
             raise GradwoodError(f"{name} is for a net. Add ", net, " or ", blend, ".")
         if model != "trees" and name in _CONSTRAINTS:
             raise GradwoodError(f"A net can't keep to {name}. ", *USE_TREES)
-        if model == "net" and name not in (*NET_PARAMETERS, *_SHARED_WITH_TREES):
+        if model == "net" and not is_for_a_net(name):
             advice = f" has none. The net's parameters are {', '.join(NET_PARAMETERS)}."
             raise GradwoodError(f"{name} is for trees, and ", Option("model", "net"), advice)
 

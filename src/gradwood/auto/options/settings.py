@@ -115,11 +115,13 @@ class TrainSettings:
 
 
 def read_settings(options: FitOptions) -> TrainSettings:
-    changes, model, time_limit = dict(options.set or {}), options.model, options.time_limit
+    options = options.with_defaults()
+    changes, time_limit = dict(options.set or {}), options.time_limit
+    model, effort = str(options.model), str(options.effort)
     if options.device not in (None, "cpu"):
         changes["device"] = options.device
     _check_choice("model", model, list(MODELS))
-    _check_choice("effort", options.effort, ("normal", "fast", "high"))
+    _check_choice("effort", effort, ("normal", "fast", "high"))
     metric = None if options.metric is None else metric_name(options.metric)
     if time_limit is not None:
         time_limit = number(0, above=True).checked(time_limit, "the time limit")
@@ -167,13 +169,13 @@ def read_settings(options: FitOptions) -> TrainSettings:
         raise GradwoodError(Option("valid"), " makes one split. Leave out the parameter folds.")
     if fields.get("trend") and options.time is None:
         raise GradwoodError("A trend needs ", Option("time"), ", the column that it follows.")
-    if options.effort == "high":
+    if effort == "high":
         fields.setdefault("patience", _HIGH_EFFORT_PATIENCE)
     callbacks = list(options.callbacks) if isinstance(options.callbacks, Iterable) else None
     if callbacks is None or not all(isinstance(callback, Callback) for callback in callbacks):
         raise GradwoodError("callbacks is a list of gradwood.loop.Callback objects.")
     fields |= {"refit": bool(options.refit), "positive": options.positive, "callbacks": callbacks}
-    seed, threads, effort = engine.pop("seed", 0), engine.pop("nthread", None), options.effort
+    seed, threads = engine.pop("seed", 0), engine.pop("nthread", None)
     return TrainSettings(task, metric, seed, threads, model, effort, time_limit, engine, **fields)
 
 

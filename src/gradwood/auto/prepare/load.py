@@ -137,6 +137,7 @@ def load_training_data(
         threads=settings.threads,
         min_level_rows=settings.min_level_rows,
         text=text if settings.version > 2 else None,
+        time=time if settings.version > 2 else None,
     )
     if v1_columns:
         schema, schema_notes = as_version_1(schema, table, v1_columns), []

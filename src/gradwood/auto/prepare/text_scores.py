@@ -26,7 +26,7 @@ from gradwood.runtime.threads import run_queue, thread_count
 from gradwood.runtime.workers import current
 from gradwood.tables.schema.kinds.text import TextColumn
 from gradwood.tables.store.column_scan import ColumnScan
-from gradwood.tables.text.linear import ridge
+from gradwood.tables.text.linear import MAX_STEPS, ridge
 from gradwood.tables.text.sample import TextSample, sample_texts
 from gradwood.tables.text.terms import cleaned, words_of
 from gradwood.tables.text.vocabulary import LANES, padded
@@ -34,6 +34,7 @@ from gradwood.tables.values.arrow import texts
 
 _ALL = LANES - 1  # the regression on all the training rows
 _PENALTY = 1.0
+_SHARE_OF_TIME, _BYTES_A_SECOND, _MIN_STEPS = 0.2, 300e6, 6  # the rate is of one step
 _WORDS, _WORD_BYTES = 12, 1_000_000  # to name, and of the texts that they are sought in
 
 
@@ -84,8 +85,14 @@ class TextScores:
         for scan in data.texts:
             column, sample = columns[scan.name], sample_texts(scan)
             assert isinstance(column, TextColumn)
+            steps = MAX_STEPS
+            if settings.time_limit is not None:
+                seconds = _SHARE_OF_TIME * settings.time_limit / len(data.texts)
+                sample, steps = _affordable(scan, sample, seconds / len(lanes) / column.n_scores)
             classes = np.sort(commonest[: column.n_scores])
-            weights = self._fit(column, sample, lanes, classes, thread_count(settings.threads))
+            weights = self._fit(
+                column, sample, lanes, classes, steps, thread_count(settings.threads)
+            )
             own = self._scores[:, start : (start := start + column.n_scores)]
             _score_rows(scan, column, weights, lanes, own)
             final = weights[:, saved, :, _ALL]
@@ -141,6 +148,7 @@ class TextScores:
         sample: TextSample,
         lanes: list[Array],
         classes: Array,
+        steps: int,
         threads: int,
     ) -> Array:
         """Return the weights, as (terms, sets of training rows, scores, LANES)."""
@@ -162,11 +170,19 @@ class TextScores:
                     spread = np.sqrt((shares * centred**2).sum() / total) or 1
                     sizes[:, lane] = np.bincount(sample.ids, shares)
                     sums[:, lane] = np.bincount(sample.ids, shares * centred / spread)
-            solved[:, task[0], task[1]] = ridge(matrix, sizes, sums, _PENALTY)
+            solved[:, task[0], task[1]] = ridge(matrix, sizes, sums, _PENALTY, steps)
 
         tasks = deque(product(range(len(lanes)), range(column.n_scores)))
         run_queue([solve] * min(threads, len(tasks)), tasks)
         return current().from_first(solved)
+
+
+def _affordable(scan: ColumnScan, sample: TextSample, seconds: float) -> tuple[TextSample, int]:
+    """Return the sample and the steps with which one set of regressions takes about this long."""
+    steps = seconds * _BYTES_A_SECOND / (1 + pc.sum(pc.binary_length(sample.texts)).as_py())
+    if steps >= _MIN_STEPS:
+        return sample, min(int(steps), MAX_STEPS)
+    return sample_texts(scan, max(200, int(len(sample.ids) * steps / _MIN_STEPS))), _MIN_STEPS
 
 
 def _score_rows(

@@ -33,7 +33,7 @@ class Timeline(NamedTuple):
 def find_timeline(
     schema: Schema, rows: Rows, column: str, has_dates: bool, series: Sequence[str]
 ) -> tuple[Timeline, list[str]]:
-    """Return the timeline, and a note if its series were not named but found."""
+    """Return the timeline, and notes on it."""
     first = {feature.column: index for index, feature in reversed(list(enumerate(schema.features)))}
     if len(series) > MAX_SERIES_COLUMNS:
         raise GradwoodError(Option("series"), f" takes at most {MAX_SERIES_COLUMNS} columns.")
@@ -46,12 +46,14 @@ def find_timeline(
         feature = schema.features[clock]
         is_clock = feature.date_part == "elapsed" if has_dates else not feature.categorical
         clock = clock if is_clock and not is_sparse(rows.x) else None
+    notes = [f"{column!r} is not a feature of numbers or dates, so there can be no trend."]
+    notes *= clock is None
     if series or is_sparse(rows.x):
-        return Timeline(column, has_dates, clock, tuple(first[name] for name in series)), []
+        return Timeline(column, has_dates, clock, tuple(first[name] for name in series)), notes
     found = _find_series(schema, rows, [index for name, index in first.items() if name != column])
     names = " and ".join(repr(schema.features[index].column) for index in found)
     note = f"The rows are series, one for each {names}. --series names other columns."
-    return Timeline(column, has_dates, clock, found), [note] * bool(found)
+    return Timeline(column, has_dates, clock, found), notes + [note] * bool(found)
 
 
 def _find_series(schema: Schema, rows: Rows, features: list[int]) -> tuple[int, ...]:

@@ -76,6 +76,7 @@ class InferenceContext:
     is_index: bool = False  # of a pandas frame
     is_category: bool = False  # by the user's word
     reads_text: bool = True
+    is_time: bool = False  # by the user's word, so that it is no identifier
     notes: list[str] = field(default_factory=list)
     may_be_quantities: bool = False  # though it is read as codes
 

@@ -28,6 +28,7 @@ def infer_schema(
     threads: int | None = None,
     min_level_rows: int = 3,
     text: Iterable[str] | None = (),
+    time: str | None = None,
 ) -> tuple[Schema, list[str]]:
     """Return the schema of every column but the excluded, and notes on it.
 
@@ -52,7 +53,9 @@ def infer_schema(
         is_named = name in forced or name in texts
         scan = ColumnScan.flat(table, name) if is_named else ColumnScan(table, name)
         form, flags = "category" if is_named else _form(scan), (name in index, name in forced)
-        context = InferenceContext(scan, form, min_level_rows, *flags, text is not None)
+        context = InferenceContext(
+            scan, form, min_level_rows, *flags, text is not None, name == time
+        )
         try:
             if name in texts and (column := TextColumn.infer(context, forced=True)):
                 return column, context
@@ -80,8 +83,14 @@ def infer_schema(
         if any("no category with" in reason for reason in left_out):
             option = Option("set", {"min_level_rows": 1})
             raise GradwoodError(problem, " ", option, " keeps rare categories.")
-        advice = (" ", Option("categorical", "COL"), " keeps a column.") if columns else ()
-        raise GradwoodError(problem, *advice)
+        advice = (
+            " ",
+            Option("categorical", "COL"),
+            " or ",
+            Option("text", "COL"),
+            " keeps a column.",
+        )
+        raise GradwoodError(problem, *advice if columns else ())
     if digits := [column.name for column, context in inferred if context.may_be_quantities]:
         notes.append(
             f"The digits in {listed(digits)} are stored as text, so they are read as codes. If "

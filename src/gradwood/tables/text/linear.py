@@ -9,7 +9,8 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.tables.text.vocabulary import TermMatrix
 
-_POWER_STEPS, _MAX_STEPS, _TOLERANCE = 5, 30, 1e-4
+MAX_STEPS = 30
+_POWER_STEPS, _TOLERANCE, _NOTHING = 5, 1e-4, 1e-8
 
 
 def leading_topics(matrix: TermMatrix, width: int) -> Array:
@@ -33,7 +34,9 @@ def _orthonormal(columns: Array) -> Array:
     return np.ascontiguousarray(rows.T, np.float32)
 
 
-def ridge(matrix: TermMatrix, weights: Array, sums: Array, penalty: float) -> Array:
+def ridge(
+    matrix: TermMatrix, weights: Array, sums: Array, penalty: float, steps: int = MAX_STEPS
+) -> Array:
     """Solve a ridge regression for each column, by conjugate gradients.
 
     weights, sums  (texts, width) float32: of each text's rows, and of their weighted targets
@@ -45,11 +48,11 @@ def ridge(matrix: TermMatrix, weights: Array, sums: Array, penalty: float) -> Ar
     residual = matrix.transposed_times(sums)
     solution, direction = np.zeros_like(residual), residual.copy()
     size = first_size = dots(residual, residual)
-    for _ in range(_MAX_STEPS):
+    for _ in range(steps):
         image = matrix.transposed_times(matrix.times(direction) * weights)
         image += np.float32(penalty) * direction
         # Each column stops by itself, so that none depends on another's labels.
-        step = size / dots(direction, image) * (size > _TOLERANCE * first_size)
+        step = size / dots(direction, image) * (size > _TOLERANCE * first_size + _NOTHING)
         if not step.any():
             break
         solution += step * direction

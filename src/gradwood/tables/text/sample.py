@@ -30,10 +30,10 @@ class TextSample(NamedTuple):
         return np.bincount(self.ids, minlength=len(self.texts))
 
 
-def sample_texts(scan: ColumnScan) -> TextSample:
+def sample_texts(scan: ColumnScan, max_rows: int = _MAX_ROWS) -> TextSample:
     table, start = scan.table, scan.table.shard.first
     sizes = np.sum(scan.each(_sizes), axis=0)
-    share = min(_MAX_ROWS / max(1, sizes[0]), _MAX_BYTES / max(1, sizes[1]))
+    share = min(max_rows / max(1, sizes[0]), _MAX_BYTES / max(1, sizes[1]))
     parts = []
     for piece in table.pieces(scan.name):
         distinct = piece.cells(scan.name).distinct

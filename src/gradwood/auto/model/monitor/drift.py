@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.monitor.profile import GAPS, OTHERS, USUAL, Histogram, Profile
-from gradwood.matrix.forms import Matrix, feature_values, is_sparse, take_rows
+from gradwood.matrix.forms import Matrix, is_sparse, take_rows
 from gradwood.runtime.arrays import Array
-from gradwood.tables import Column, Schema
+from gradwood.tables import Column
 
 DEFAULT_LIMIT = 0.25  # of the population stability index
 _GLANCE_CELLS, _MIN_GLANCE_ROWS, _MAX_GLANCE_ROWS = 20_000, 50, 500
@@ -27,16 +28,16 @@ class _Shift(NamedTuple):
 class Comparison:
     """Counts batches of encoded rows in the bins of a profile."""
 
-    def __init__(self, profile: Profile, schema: Schema) -> None:
-        self._profile, self._columns = profile, {column.name: column for column in schema.columns}
+    def __init__(self, profile: Profile, encoding: Encoding) -> None:
+        self._profile, self._columns = profile, {column.name: column for column in encoding.inputs}
         self._counts: dict[str | int, Any] = defaultdict(int)
         self._glances: dict[str, list[Array]] = defaultdict(list)
         self.rows = 0
 
-    def add(self, x: Matrix, predictions: Array) -> None:
+    def add(self, x: Matrix, exposures: Array | None, predictions: Array) -> None:
         self.rows += len(predictions)
         for name, histogram in self._profile.columns.items():
-            self._counts[name] += histogram.count(feature_values(x, histogram.feature))
+            self._counts[name] += histogram.count(histogram.values_in(x, exposures))
         for index, histogram in enumerate(self._profile.predictions):
             self._counts[index] += histogram.count(predictions)
 
@@ -66,16 +67,17 @@ class Comparison:
         facts = {"rows": self.rows, "limit": limit, "drifted": bool(moved) or predictions["moved"]}
         return facts | {"moved": moved, "columns": columns, "predictions": predictions}
 
-    def glance(self, x: Matrix) -> None:
+    def glance(self, x: Matrix, exposures: Array | None) -> None:
         """Keep a few of a batch's rows, for `gross_changes`."""
         histograms = self._profile.columns
         size = np.clip(_GLANCE_CELLS // max(1, len(histograms)), _MIN_GLANCE_ROWS, _MAX_GLANCE_ROWS)
         if x.shape[0] < _MIN_GLANCE_ROWS or is_sparse(x) or self.rows > 20 * size:
             return
-        x = take_rows(x, np.linspace(0, x.shape[0] - 1, min(size, x.shape[0])).astype(np.intp))
+        rows = np.linspace(0, x.shape[0] - 1, min(size, x.shape[0])).astype(np.intp)
+        x, exposures = take_rows(x, rows), None if exposures is None else exposures[rows]
         self.rows += x.shape[0]
         for name, histogram in histograms.items():
-            self._glances[name].append(feature_values(x, histogram.feature))
+            self._glances[name].append(histogram.values_in(x, exposures))
 
     def gross_changes(self) -> dict[str, str]:
         """Return a warning for each column that looks broken. A segment of the rows gets none."""
@@ -95,17 +97,18 @@ def _gross_change(histogram: Histogram, values: Array, column: Column) -> str | 
         return _gap_finding(histogram, before, share)
     if gaps.all() or not column.is_numeric or column.axis(column.features[0]).offset:
         return None
+    inner = histogram.edges[1:-1]
     if not (others := values[~gaps & (values != 0)]).size:
         # Whole segments may well have 0 for a flag or a small count.
-        is_varied = len(histogram.edges) >= 4 and (
+        is_varied = len(inner) >= 4 and (
             histogram.usual != 0 or histogram.counts[USUAL] < 0.8 * total
         )
         return "is 0 throughout, and varied in training" if is_varied else None
-    if len(histogram.edges) >= 4 and histogram.edges[0] > 0:
+    if len(inner) >= 4 and inner[0] > 0:
         low, middle, high = np.quantile(others, [0.05, 0.5, 0.95])
-        usual = histogram.edges[len(histogram.edges) // 2]
-        is_smaller = high < histogram.edges[0] and _GROSS_FACTOR * middle < usual
-        if is_smaller or (low > histogram.edges[-1] and middle > _GROSS_FACTOR * usual):
+        usual = inner[len(inner) // 2]
+        is_smaller = high < inner[0] and _GROSS_FACTOR * middle < usual
+        if is_smaller or (low > inner[-1] and middle > _GROSS_FACTOR * usual):
             return (
                 f"is typically {middle:.3g}, against {usual:.3g} in training, as if in other units"
             )
@@ -167,6 +170,8 @@ def _bin_name(column: Column | None, histogram: Histogram, index: int) -> str:
     names = [_value_name(column, histogram, edge) for edge in histogram.edges]
     if histogram.is_categorical or not names:
         return [*names, "another category"][index]
-    if 0 < index < len(names):
-        return f"between {names[index - 1]} and {names[index]}"
-    return f"above {names[-1]}" if index else f"below {names[0]}"
+    if index >= max(2, len(names) - 1):  # the outermost edges are no values of training's
+        return f"above {names[index - 1]}"
+    return (
+        f"below {names[index]}" if index < 2 else f"between {names[index - 1]} and {names[index]}"
+    )

@@ -10,9 +10,10 @@ from gradwood.matrix.forms import Matrix, feature_values
 from gradwood.runtime.arrays import Array
 from gradwood.tables import Feature
 
-_BINS = 10
+_BINS, _LARGEST = 10, 3e38
 _MIN_ROWS = 10  # of a bin, so that it tells of no single row
 _MAX_COLUMNS = 1000  # of a wider table, those with most gain
+EXPOSURE = -1  # in place of a feature's index
 GAPS, USUAL, OTHERS = 0, 1, 2  # the positions in `counts`; the bins begin at the last
 
 
@@ -52,8 +53,17 @@ class Histogram:
             )
             ends = np.unique(ends[ends < len(levels) - 1])
             edges = levels[ends] / 2 + levels[ends + 1] / 2
+            if len(levels):  # and a bin on each side for what lies far from them all
+                low, high = float(levels[0]), float(levels[-1])
+                room = (high - low or abs(low - (usual or 0))) / 2
+                edges = np.clip([low - room, *edges, high + room], -_LARGEST, _LARGEST)
         empty = cls(index, usual, edges.tolist(), is_categorical, [0] * (OTHERS + len(edges) + 1))
         return empty.of_others(values)
+
+    def values_in(self, x: Matrix, exposures: Array | None) -> Array:
+        if self.feature == EXPOSURE and exposures is not None:
+            return exposures.astype(np.float32)
+        return feature_values(x, self.feature)
 
     def of_others(self, values: Array) -> "Histogram":
         return replace(self, counts=self.count(values).tolist())

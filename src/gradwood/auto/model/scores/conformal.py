@@ -17,11 +17,14 @@ _MAX_ERRORS = 999  # kept for a band; with these, a level such as 0.975 needs no
 class Residuals:
     """Errors in bands of the prediction, since errors often grow with it.
 
+    With an exposure, the bands are of rates, and an error is divided by the exposure's root.
+
     edges   ascending: a prediction's band is the number of edges that are no greater
     errors  for each band, ascending: its errors, or evenly spaced ones among them
     rows    how many errors there were in all
     signed  whether they are actual less predicted. Before version 3, they were its size.
     floor   what no target was below: 0, less any offset
+    longest  about the largest exposure
     """
 
     edges: list[float]
@@ -29,6 +32,7 @@ class Residuals:
     rows: int
     signed: bool = False
     floor: float | None = None
+    longest: float | None = None
 
     def __post_init__(self) -> None:
         if len(self.edges) != len(self.errors) - 1 or not all(self.errors):
@@ -39,8 +43,9 @@ class Residuals:
         cls, rows: Rows, predicted: Array, floor: float | None = None, signed: bool = True
     ) -> "Residuals":
         counted = slice(None) if rows.weights is None else rows.weights > 0
-        predicted = rows.amounts(predicted)[counted].astype(np.float64)
-        errors, ordered = rows.amounts(rows.labels)[counted] - predicted, np.sort(predicted)
+        predicted = predicted[counted].astype(np.float64)
+        errors, ordered = rows.labels[counted] - predicted, np.sort(predicted)
+        errors *= 1 if rows.exposures is None else np.sqrt(rows.exposures[counted])
         errors = errors if signed else np.abs(errors)
         n_bands = int(np.clip(len(errors) // _BAND_ROWS, 1, _MAX_BANDS))
         edges: list[float] = []
@@ -50,10 +55,11 @@ class Residuals:
             if below - taken >= _BAND_ROWS // 2:  # equal predictions can leave a band few rows
                 edges, taken = [*edges, float(edge)], below
         bands = np.searchsorted(edges, predicted, side="right")
+        longest = None if rows.exposures is None else float(f"{rows.exposures.max():.1g}")
         kept = [_thinned(np.sort(errors[bands == band])) for band in range(len(edges) + 1)]
-        return cls(edges, [band.tolist() for band in kept], len(errors), signed, floor)
+        return cls(edges, [band.tolist() for band in kept], len(errors), signed, floor, longest)
 
-    def bounds(self, predicted: Array, level: float) -> Array:
+    def bounds(self, predicted: Array, level: float, exposures: Array | None = None) -> Array:
         """Return (rows, 2): bounds that hold a new row's target with a chance of `level`."""
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
             raise GradwoodError(f"An interval lies between 0 and 1, such as 0.9. It is {level!r}.")
@@ -61,9 +67,13 @@ class Residuals:
             needed = math.ceil(round(level / (1 - level), 4))
             cause = f"An interval of {level} needs at least {needed:,} held-out rows"
             raise GradwoodError(f"{cause}, and the model had {self.rows:,}. Ask for a lower level.")
-        bands = np.searchsorted(self.edges, predicted, side="right")
+        rates = predicted if exposures is None else predicted / np.maximum(exposures, 1e-300)
         margins = np.array([self._margins(errors, level) for errors in self.errors], np.float32)
-        bounds = predicted[:, None] + margins[bands]
+        margins = margins[np.searchsorted(self.edges, rates, side="right")]
+        if exposures is not None:  # past those of training, the rate's own error begins to tell
+            beyond = np.maximum(exposures / (self.longest or np.inf), 1)
+            margins *= (np.sqrt(exposures) * beyond**0.25)[:, None]
+        bounds = predicted[:, None] + margins
         return bounds if self.floor is None else np.maximum(bounds, self.floor)
 
     def _margins(self, errors: list[float], level: float) -> tuple[float, float]:

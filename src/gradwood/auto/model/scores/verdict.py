@@ -36,7 +36,7 @@ def verdict(
                 f"It is right {_percent(1 - model)} of the time; always guessing the commonest "
                 f"class is right {_percent(1 - constant)} of the time."
             )
-        elif name == "concordance":
+        elif name == "concordance" and not math.isnan(model):
             sentences.append(
                 f"Of two rows, it tells which has the event first {_percent(model)} of the time."
             )

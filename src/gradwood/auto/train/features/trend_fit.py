@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model.derived.features import widened
 from gradwood.auto.model.derived.trend import Trend, TrendShape, series_keys
@@ -44,7 +45,7 @@ class TrendFit:
         self._features = (job.timeline.feature, *job.timeline.series)
         rows = rows.with_features(self._features).sample(_MAX_ROWS)
         x = to_dense(rows.x)
-        weights = (np.ones(len(rows)) if rows.weights is None else rows.weights) * np.isfinite(
+        weights = (np.ones(len(rows)) if rows.weights is None else rows.weights) * is_plausible(
             x[:, 0]
         )
         x, labels, weights = (values[weights > 0] for values in (x, rows.labels, weights))
@@ -80,6 +81,14 @@ class TrendFit:
         return Trend(self._features, self._keys, lines.astype(np.float32), self._shape)
 
 
+def is_plausible(times: Array) -> Array:
+    """One mistyped year would have more pull on a line than all the other rows."""
+    if np.isnan(times).all():
+        return np.zeros(len(times), bool)
+    early, late = np.nanquantile(times, [0.05, 0.95])
+    return (2 * early - late <= times) & (times <= 2 * late - early)
+
+
 def fit_trend(job: TrainingJob, rows: Rows, recipe: TrendRecipe) -> Trend:
     """All workers take rank 0's, since processors differ in the last bit of a logarithm."""
     return current().from_first(TrendFit(job, rows, recipe.is_relative).trend(recipe))
@@ -100,7 +109,17 @@ def with_trend(fold: Fold, trend: Trend) -> Fold:
 
         return replace(rows.map_features(widen, rows.x.shape[1] + 1), margins=margins)
 
-    return replace(fold, training=followed(fold.training), held_out=followed(fold.held_out))
+    # The trend is far off for a row with no time or a stray one, which trees would learn from.
+    rows, (start, end, *_) = fold.training, trend.shape
+    is_dated, room = rows.allocate(len(rows), bool), (end - start) / 100
+    for span, block in blocks(rows.x):
+        times = to_dense(block)[:, trend.features[0]]
+        is_dated[span] = (start - room <= times) & (times <= end + room)
+    if 0 < exact_sums.count(rows, is_dated.__getitem__) < rows.total:
+        given = rows.weights
+        weights = rows.column(lambda at: is_dated[at] * (1 if given is None else given[at]), float)
+        rows = replace(rows, weights=weights)
+    return replace(fold, training=followed(rows), held_out=followed(fold.held_out))
 
 
 def _regress(columns: Array, ids: Array, weights: Array) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Decides on the forward folds whether to follow a trend, and whether trees see the time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -10,11 +11,11 @@ from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import join
 from gradwood.auto.model.members.trees import TrialRecord
 from gradwood.auto.prepare.folds import Fold
-from gradwood.auto.train.features.trend_fit import TrendFit, TrendRecipe, with_trend
+from gradwood.auto.train.features.trend_fit import TrendFit, TrendRecipe, is_plausible, with_trend
 from gradwood.auto.train.job import TrainingJob
 from gradwood.auto.train.tuning.space import SearchSpace
 from gradwood.auto.train.tuning.trials import TreeConfig, run_trials, sampled
-from gradwood.matrix.forms import to_dense
+from gradwood.matrix.forms import feature_values, to_dense
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import alone, current
@@ -34,6 +35,7 @@ _MIN_STRENGTH = 0.5
 # A few short periods hold few of a series' turns, so they need a clear lead to overrule the usual
 # recipe, or to rule out a strong trend. Both are shares of the loss.
 _CLEAR_LEAD, _LEAD_PER_STRENGTH = 0.1, 0.04
+_ENDED, _MIN_IMPROVEMENT = 0.3, 0.01
 _HIDING_LEAD, _UNUSUAL = 0.03, 0.1
 _CONSTRAINTS = {"base_score", "monotone_constraints", "interaction_constraints"}
 
@@ -55,6 +57,15 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
     if timeline is None or timeline.feature is None or job.settings.version < 3:
         return TimeChoice()
     size = max(1000, min(_MAX_ROWS, _MAX_CELLS // folds[0].training.x.shape[1]))
+    latest = folds[0].held_out  # where a mistyped year would be, and would swamp the loss
+    times = [
+        feature_values(it.x, timeline.feature) for it in (latest, folds[0].training.sample(size))
+    ]
+    if (
+        len(kept := np.flatnonzero(is_plausible(np.concatenate(times))[: len(latest)]))
+        > len(latest) / 2
+    ):
+        folds = [replace(folds[0], held_out=latest.take(kept)), *folds[1:]]
     samples, timed = sampled(folds, size), job.share_of_time(0.2)
     shown = TreeConfig({**job.parameters, **_QUICK}, [], SearchSpace.of(job).hidden)
     hidden = shown._replace(hidden=[*shown.hidden, timeline.feature])
@@ -73,11 +84,17 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
         rivals = list(losses)[:2]
         best = rivals[_should_hide(*map(by_period.__getitem__, rivals))]
         if trends := [choice for choice in losses if choice.trend]:
-            usual, lowest = TimeChoice(TrendRecipe(forms[-1])), min(trends, key=losses.__getitem__)
+            usual = TimeChoice(TrendRecipe(forms[-1]))
+            # A trend that the latest period belies has ended, however well it did before.
+            ongoing = [it for it in trends if by_period[it][0] < by_period[best][0] + _ENDED]
+            # If the trees do as well without the time, other columns explain the drift.
+            need = (losses[rivals[1]] - losses[rivals[0]]) / 4 - _MIN_IMPROVEMENT
+            margin = min(_CLEAR_LEAD, _LEAD_PER_STRENGTH * strength, need)
+            lowest = min(ongoing or trends, key=losses.__getitem__)
+            if job.settings.trend or (ongoing and losses[lowest] < losses[best] + margin):
+                is_close = losses[usual] < losses[lowest] + _CLEAR_LEAD
+                best = usual if is_close and usual in ongoing else lowest
             rivals += dict.fromkeys([usual, lowest])
-            margin = min(_CLEAR_LEAD, _LEAD_PER_STRENGTH * strength)
-            if job.settings.trend or losses[lowest] < losses[best] + margin:
-                best = lowest if losses[lowest] < losses[usual] - _CLEAR_LEAD else usual
         held_out = join([fold.held_out.without_features() for fold in samples])
         scores = {it: job.evaluator.score(job.metric, held_out, outputs[it]).model for it in rivals}
     trials = [

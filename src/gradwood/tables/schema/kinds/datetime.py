@@ -101,7 +101,7 @@ class DatetimeColumn(RangedColumn):
         seconds = self.read(piece, RETRAIN, drift)
         for at, part in enumerate(self.parts):
             out[:, at] = dates.date_part(part, seconds, self.offset)
-        self._check_range(seconds, drift)
+        self.check_range(seconds, drift)
 
     def describe(self) -> str:
         return self._describe_as(

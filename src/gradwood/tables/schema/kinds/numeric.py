@@ -84,7 +84,7 @@ class NumericColumn(RangedColumn):
         values = self.read(piece, RETRAIN, drift)
         shifted = values - self.offset if self.offset else values
         np.clip(shifted, -FLOAT32_MAX, FLOAT32_MAX, out=out[:, 0], casting="same_kind")
-        self._check_range(values, drift)
+        self.check_range(values, drift)
         if drift and self.version < 2 and self.low is not None and not np.isnan(values).all():
             self._warn_of_percent(numbers.has_percent_signs(piece.cells), drift)
 
@@ -301,7 +301,8 @@ def _from_durations(context: InferenceContext, read: RowValues, style: str) -> N
 
 def _from_values(context: InferenceContext, scan: ColumnScan, read: RowValues) -> RangedColumn:
     summary = summarize(values := scan.over(read))
-    id_detection.check_integers(scan, read, summary, context.is_index)
+    if not context.is_time:
+        id_detection.check_integers(scan, read, summary, context.is_index)
     if codes := sentinels.find(summary, values):
         values = scan.over(lambda cells: sentinels.without(read(cells), codes))
         before, summary = summary, summarize(values)
@@ -312,7 +313,7 @@ def _from_values(context: InferenceContext, scan: ColumnScan, read: RowValues) -
         context.note(f"is read as a spreadsheet's count of days: {days.range_text()}.")
         return replace(days, day_counts=True)
     column = NumericColumn.from_summary(context, summary)
-    if id_detection.may_number_rows(scan.name, summary):
+    if id_detection.may_number_rows(scan.name, summary) and not context.is_time:
         context.note(
             "goes up by one in each row. If it only numbers them, leave it out with --drop."
         )

@@ -119,7 +119,7 @@ class RangedColumn(base.Column):
             drift.count_cells(Shift(2, self.name, message), cells, words)
         return parsed.values[cells.distinct.rows]
 
-    def _check_range(self, values: Array, drift: Drift | None) -> None:
+    def check_range(self, values: Array, drift: Drift | None) -> None:
         """Count the values that lie outside the training range by more than its width."""
         if drift is None or self.low is None or self.high is None:
             return

@@ -63,6 +63,9 @@ class TextColumn(CategoricalColumn):
         if not (forced or (context.reads_text and holds_text(scan))):
             return None
         sample = sample_texts(scan)
+        missing = scan.table.total - scan.count(lambda cells: cells.distinct.present())
+        if len(sample.texts) <= (not missing):
+            raise base.UnusableColumn(base.CONSTANT if len(sample.texts) else base.EMPTY)
         vocabulary = Vocabulary.of(sample.texts, sample.counts(), max(2, context.min_level_rows))
         if not len(vocabulary):
             if forced:
@@ -74,7 +77,6 @@ class TextColumn(CategoricalColumn):
         table = np.hstack([vocabulary.scales, topics * vocabulary.scales]).astype("<f2")
         # Processors differ in the last bit of a logarithm.
         vectors = scan.table.workers.from_first(table.tobytes())
-        missing = scan.table.total - scan.count(lambda cells: cells.distinct.present())
         fields: dict[str, Any] = {"name": scan.name, "missing": missing}
         with suppress(base.UnusableColumn):
             fields = vars(replace(CategoricalColumn.infer(context, context.is_category), ranks=()))
