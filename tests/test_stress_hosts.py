@@ -209,12 +209,12 @@ def test_ctrl_c_cuts_a_slow_round_unless_something_is_at_stake(
 
 COMPILING = """
 signal.signal(signal.SIGINT, lambda *_: None)  # as deaf as LLVM
-with compiling.watch_compiling(print), event.trigger_event("numba:compile"):
+with compiling.watch_compiling(), jit.compiling():
     signal.raise_signal(signal.SIGINT)
     time.sleep(60)
 """
 IMPORTING = """
-with compiling.watch_compiling(print), contextlib.suppress(BaseException):
+with compiling.watch_compiling(), contextlib.suppress(BaseException):
     import pressing
 """
 
@@ -224,6 +224,6 @@ with compiling.watch_compiling(print), contextlib.suppress(BaseException):
 def test_ctrl_c_ends_a_command_where_python_would_not_hear_it(tmp_path, work):
     (tmp_path / "pressing.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
     imports = "import contextlib, signal, time; from gradwood.cli import compiling"
-    command = [sys.executable, "-c", f"{imports}; from numba.core import event{work}"]
+    command = [sys.executable, "-c", f"{imports}; from gradwood.runtime.kernels import jit{work}"]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (1, "\nAborted!\n")

@@ -90,8 +90,6 @@ def _main(folder, size, imports, arguments):
 
     for name in imports:
         import_module(name)
-    if numba := sys.modules.get("numba"):  # what it would import on loading the first kernel
-        numba.core.registry.cpu_target.target_context.refresh()
 
     listener = socket.create_server(("127.0.0.1", 0))
     port, ranks = listener.getsockname()[1], {}

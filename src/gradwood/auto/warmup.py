@@ -1,7 +1,8 @@
-"""Compiles the kernels ahead of use, by doing a little of everything."""
+"""Compiles the kernels ahead of use, by doing a little of everything. A wheel ships the result."""
 
 import tempfile
 import warnings
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,59 @@ from gradwood.auto.fit import fit
 from gradwood.auto.options.tasks import TASKS
 from gradwood.boost.data.dmatrix import DMatrix
 from gradwood.boost.learner import Learner
+from gradwood.boost.objectives.table import OBJECTIVES
 from gradwood.matrix.batches import Batches
 from gradwood.matrix.checksum import checksum_of
 from gradwood.matrix.forms import to_sparse
+from gradwood.metrics.aft_distributions import DISTRIBUTIONS
+from gradwood.metrics.labels import Labels
+from gradwood.metrics.table import METRICS, get_metric
+from gradwood.optim.update import fused_step
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.runtime.errors import DataWarning
+from gradwood.runtime.kernels.store import STORE
+from gradwood.runtime.kernels.targets import why_not_baseline
 from gradwood.trees.predict.forest import compile_kernels
 
 # Enough for the paths that only batches take.
 _ROWS = 5000
 _BY_GRADIENT = {"subsample": 0.5, "sampling_method": "gradient_based"}
+_LEVELS = {"quantile_alpha": 0.5, "expectile_alpha": 0.5}
+_ARGUMENTS = {"ams": "@0.5", "tweedie-nloglik": "@1.5"}
+#: The parameters that choose a kernel's formula, by the objectives and metrics that read them.
+_VARIANTS: dict[str, list[dict[str, Any]]] = {
+    "aft": [{"aft_loss_distribution": name} for name in DISTRIBUTIONS],
+    "multi:": [{"num_class": 2}],
+    "rank:": [
+        {"lambdarank_pair_method": method, "lambdarank_unbiased": unbiased}
+        for method, unbiased in (("topk", False), ("topk", True), ("mean", False))
+    ],
+}
 
 
 def warm_up() -> None:
-    """Train, predict, explain and report for every task, which fills the cache."""
+    """Fill the cache with every kernel, compiled for this very processor."""
+    STORE.ignore_shipped()
+    run_every_kernel()
+
+
+def ship_kernels() -> None:
+    """Write every kernel into the package, compiled for this processor's whole family."""
+    if reason := why_not_baseline():
+        warnings.warn(f"No kernels are built into the package: {reason}.", stacklevel=1)
+        return
+    STORE.start_shipping()
+    run_every_kernel()
+
+
+def run_every_kernel() -> None:
+    """Train, predict, explain and report for every task, and use every objective and metric."""
     compile_kernels()  # those that only far larger jobs would reach
     _run_other_engine_paths()
+    _run_objectives()
+    _run_metrics()
+    for dtype in np.float32, np.float64:
+        fused_step((dtype, [], [[], []]), [], (0, 0, 0, 0, False), 1)
     size, shade, noise = (uniforms(key_for(name), np.arange(_ROWS)) for name in range(3))
     grade = (2 * size + shade + noise).astype(np.int64)
     columns: dict[str, Any] = {
@@ -73,3 +111,28 @@ def _run_other_engine_paths() -> None:
     learner = Learner({"objective": "rank:ndcg", "eval_metric": "auc"})
     learner.update_one_iter(0, ranked)
     learner.evaluate([ranked], ["training"])
+
+
+def _run_objectives() -> None:
+    x, y = np.arange(6, dtype=np.float32).reshape(-1, 1), np.ones(6)  # 1 is a valid label for all
+    data = DMatrix(x, y, group=[6])
+    data.set_info(label_lower_bound=y, label_upper_bound=y)
+    for name in OBJECTIVES:
+        for variant in _variants(name):
+            learner = Learner({"objective": name, "validate_parameters": False, **variant})
+            learner.update_one_iter(0, data)
+            learner.evaluate([data], ["training"])
+
+
+def _run_metrics() -> None:
+    y = np.arange(6, dtype=np.float32) % 2
+    for (name, entry), groups in product(METRICS.items(), (None, np.array([0, 6]))):
+        labels = Labels(y, groups=groups, lower=y + 1, upper=y + 1)
+        predictions = np.full((6, 2) if entry.builder.startswith("multiclass.") else 6, 0.5)
+        for variant in _variants(name):
+            get_metric(name + _ARGUMENTS.get(name, ""), variant)(predictions, labels)
+
+
+def _variants(name: str) -> list[dict[str, Any]]:
+    found = [each for part, variants in _VARIANTS.items() if part in name for each in variants]
+    return [_LEVELS | variant for variant in found or [{}]]

@@ -1,38 +1,24 @@
-"""A command says when kernels compile, and Ctrl-C ends it at once in a compiler or an import."""
+"""Ctrl-C ends a command at once, even in a compiler or an import."""
 
 import os
 import signal
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
 from types import FrameType
-from typing import Any
 
-from numba.core import event
+from gradwood.runtime.kernels.jit import is_compiling
 
 
-class _CompileListener(event.Listener):
-    def __init__(self, remark: Callable[[str], None]) -> None:
-        self._remark, self._has_announced, self._depth = remark, False, 0
-
-    def on_start(self, _: Any) -> None:
-        self._depth += 1
-        if not self._has_announced:
-            self._has_announced = True
-            self._remark("Compiling kernels for this machine. They are cached for later runs.")
-
-    def on_end(self, _: Any) -> None:
-        self._depth -= 1
-
-    def watch_signals(self, signals: socket.socket) -> None:
-        """Python runs no handler until LLVM returns, but it writes each signal to a socket."""
-        with signals:
-            while numbers := signals.recv(16):
-                if self._depth and signal.SIGINT in numbers:
-                    _abort()
+def _watch_signals(signals: socket.socket) -> None:
+    """Python runs no handler until LLVM returns, but it writes each signal to a socket."""
+    with signals:
+        while numbers := signals.recv(16):
+            if is_compiling() and signal.SIGINT in numbers:
+                _abort()
 
 
 def _abort() -> None:
@@ -49,22 +35,20 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 @contextmanager
-def watch_compiling(remark: Callable[[str], None]) -> Iterator[None]:
-    compiling = _CompileListener(remark)
-    with event.install_listener("numba:compile", compiling):
-        if threading.current_thread() is not threading.main_thread():
+def watch_compiling() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+    with writer:
+        writer.setblocking(False)
+        threading.Thread(target=_watch_signals, args=[reader], daemon=True).start()
+        previous_fd = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        handler = signal.getsignal(signal.SIGINT)
+        if handler is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _interrupt)
+        try:
             yield
-            return
-        reader, writer = socket.socketpair()
-        with writer:
-            writer.setblocking(False)
-            threading.Thread(target=compiling.watch_signals, args=[reader], daemon=True).start()
-            previous_fd = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-            handler = signal.getsignal(signal.SIGINT)
-            if handler is signal.default_int_handler:
-                signal.signal(signal.SIGINT, _interrupt)
-            try:
-                yield
-            finally:
-                signal.signal(signal.SIGINT, handler)
-                signal.set_wakeup_fd(previous_fd)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            signal.set_wakeup_fd(previous_fd)

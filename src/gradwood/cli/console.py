@@ -30,7 +30,7 @@ class Command(click.Command):
         from gradwood.cli import compiling
 
         try:
-            with _less_gc(), _messages_shown(), compiling.watch_compiling(remark):
+            with _less_gc(), _messages_shown(), compiling.watch_compiling():
                 return super().invoke(ctx)
         except GradwoodError as error:
             raise click.ClickException(printable(error.spelled(Option.as_flag))) from None

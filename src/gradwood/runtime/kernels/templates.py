@@ -19,7 +19,7 @@ def specialise(
 ) -> Callable[..., Any]:
     """Return `template` as a kernel whose calls to `formula` go to `implementation`.
 
-    A closure would do the same, but Numba cannot find a closure in its disk cache again.
+    A closure would do the same, but a kernel's fingerprint follows only global names.
     """
     function = FunctionType(template.__code__, {**template.__globals__, "formula": implementation})
     # The qualified name tells specialisations apart, in the cache and in the registry.

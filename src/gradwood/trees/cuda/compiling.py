@@ -8,9 +8,9 @@ from types import FunctionType
 from typing import Any
 
 from numba import cuda
-from numba.extending import is_jitted
 
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.kernels.jit import Compiled, Intrinsic
 from gradwood.trees.cuda import internals
 from gradwood.trees.cuda.internals import SIMULATED
 from gradwood.trees.cuda.memory import explain_shortage
@@ -101,10 +101,12 @@ def from_cpu(function: Any, formula: Any = None) -> Any:
     source = getattr(function, "py_func", function)
     names = dict(source.__globals__)
     for name in source.__code__.co_names:
-        if name in names and is_jitted(names[name]):
+        if isinstance(names.get(name), Compiled):
             names[name] = from_cpu(names[name])
         elif SIMULATED and name in internals.SIMULATED_INTRINSICS:
             names[name] = internals.SIMULATED_INTRINSICS[name]
+        elif isinstance(names.get(name), Intrinsic):
+            names[name] = names[name].definition
     if formula is not None:
         names["formula"] = from_cpu(formula)
     return device_function(FunctionType(source.__code__, names))

@@ -1,0 +1,158 @@
+"""Where object code is kept: in caches for this processor, and in the wheel for its family.
+
+A file is named NAME.KEY.WRITABLE.kernel. The key is a digest of the source, the arguments' types
+and the target, so code that doesn't fit is never found.
+"""
+
+import hashlib
+import logging
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gradwood.runtime.files import atomic_writer
+from gradwood.runtime.kernels import targets
+from gradwood.runtime.kernels.fingerprint import Source
+from gradwood.runtime.kernels.linking import ObjectCode
+from gradwood.runtime.kernels.signatures import Signature
+
+SHIPPED = Path(__file__).with_name("shipped")
+
+_LOG = logging.getLogger("gradwood")
+_SUFFIX = "kernel"
+
+
+class Place(NamedTuple):
+    folder: Path
+    target: str
+
+
+class Store:
+    """Finds and keeps kernels. A cache comes before the wheel, since its code may be faster."""
+
+    def __init__(self) -> None:
+        self._uses_shipped, self._is_shipping = True, False
+        self._said: set[str] = set()
+
+    def ignore_shipped(self) -> None:
+        """From now on, compile for this processor whatever its cache lacks."""
+        self._uses_shipped = False
+
+    def start_shipping(self) -> None:
+        """From now on, compile for the processor's family and into the package."""
+        if "numba" in sys.modules or any(name.startswith("NUMBA_") for name in os.environ):
+            raise RuntimeError("Kernels are shipped from a new process with no NUMBA_ settings.")
+        os.environ.update(targets.baseline().numba_settings())
+        self._is_shipping = True
+
+    def load(self, source: Source, signature: Signature) -> tuple[ObjectCode, int] | None:
+        """Return code that takes these arguments, and the mask of the arrays that it may write."""
+        places = list(self._caches(source))
+        if self._uses_shipped and SHIPPED.is_dir() and not _why_shipped_is_unfit():
+            places.append(_shipped())
+        fingerprint = source.fingerprint()
+        for place in places:
+            stem = _stem(source, fingerprint, signature, place)
+            with suppress(OSError):
+                for name in sorted(n for n in os.listdir(place.folder) if n.startswith(stem)):
+                    mask, _, suffix = name.removeprefix(stem).partition(".")
+                    fits = suffix == _SUFFIX and not int(mask, 16) & ~signature.writable
+                    if fits and (code := _read(place.folder / name)):
+                        return code, int(mask, 16)
+        return None
+
+    def save(self, source: Source, signature: Signature, code: ObjectCode) -> None:
+        """Keep the code in the first cache that can be written to."""
+        failures = []
+        for place in self._caches(source):
+            stem = _stem(source, source.fingerprint(), signature, place)
+            try:
+                _write(place.folder / f"{stem}{signature.writable:x}.{_SUFFIX}", code)
+                return
+            except OSError as error:
+                if self._is_shipping:
+                    raise
+                failures.append((place.folder, error.strerror or "it is not allowed"))
+        folder, reason = failures[0]
+        self._say_once(
+            "unsaved",
+            logging.WARNING,
+            f"Compiled kernels can't be saved in {folder} ({reason}), so each run compiles them "
+            "again. Set NUMBA_CACHE_DIR to a folder that you can write to.",
+        )
+
+    def announce_compiling(self, name: str) -> None:
+        """Warn if the wheel's code should have served. Without any, compiling is only a note."""
+        level, text = logging.INFO, "Compiling kernels for this machine"
+        if self._uses_shipped and not self._is_shipping and SHIPPED.is_dir():
+            reason = _why_shipped_is_unfit() or f"none of them matches {name}"
+            level, text = logging.WARNING, f"{text}, in place of the installed ones: {reason}"
+        self._say_once("compiling", level, f"{text}. They are cached for later runs.")
+
+    def _say_once(self, topic: str, level: int, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            _LOG.log(level, text)
+
+    def _caches(self, source: Source) -> Iterator[Place]:
+        if self._is_shipping:
+            yield _shipped()
+            return
+        target = targets.native_target()
+        if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+            yield Place(Path(chosen, "gradwood"), target)
+            return
+        yield Place(Path(source.file).with_name("__pycache__"), target)
+        yield Place(_user_cache() / "gradwood", target)
+
+
+def _shipped() -> Place:
+    return Place(SHIPPED / targets.platform_name(), str(tuple(targets.baseline())))
+
+
+def _why_shipped_is_unfit() -> str | None:
+    if targets.checks_bounds():
+        return "NUMBA_BOUNDSCHECK is set"
+    if not (SHIPPED / targets.platform_name()).is_dir():
+        return "they were built for another platform"
+    return targets.why_not_baseline()
+
+
+def _user_cache() -> Path:
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    chosen = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
+    return Path(chosen or os.path.expanduser(usual))
+
+
+def _stem(source: Source, fingerprint: str, signature: Signature, place: Place) -> str:
+    key = f"{fingerprint} {signature.text} {place.target}"
+    name = source.py_func.__qualname__.replace("<locals>.", "")
+    return f"{name}.{hashlib.sha256(key.encode()).hexdigest()[:24]}."
+
+
+def _write(path: Path, code: ObjectCode) -> None:
+    content = " ".join(code.imports).encode() + b"\n" + code.content
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_writer(path) as stream:
+        stream.write(content + _checksum(path, content))
+
+
+def _read(path: Path) -> ObjectCode | None:
+    """A crash may leave a file short or with zeros in it, and its machine code would be run."""
+    stored = path.read_bytes()
+    content, checksum = stored[:-4], stored[-4:]
+    if checksum != _checksum(path, content):
+        return None
+    imports, _, code = content.partition(b"\n")
+    return ObjectCode(code, imports.decode().split())
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return zlib.crc32(path.name.encode() + content).to_bytes(4)
+
+
+STORE = Store()
