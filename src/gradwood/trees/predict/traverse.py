@@ -133,7 +133,7 @@ def walk_rows(
 
     def job(start: int, stop: int) -> None:
         for first in range(begin, end, group):
-            part = *out[:3], out.leaves[first - begin :]
+            part = Destination(*out[:3], out.leaves[first - begin :])
             walk(cells, trees, first, min(first + group, end), part, start, stop)
 
     share = max(-(-n_rows // threads), _SMALLEST_JOB // n_trees)
