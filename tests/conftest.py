@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import partialmethod
 from pathlib import Path
 
 # Before Numba is imported: kernels check bounds in the tests, and cache apart from unchecked ones.
@@ -8,12 +9,21 @@ os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
+from click import testing
 
 
 @pytest.fixture(scope="session", autouse=True)
 def answer_ctrl_c():
     """A shell starts background jobs with SIGINT ignored, and some tests send it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def separate_stderr():
+    """Click 8.1's test runner keeps standard error apart only when told, as later ones do."""
+    if "mix_stderr" in vars(testing.CliRunner()):
+        testing.CliRunner.__init__ = partialmethod(testing.CliRunner.__init__, mix_stderr=False)
+        testing.Result.output = property(lambda result: result.stderr + result.stdout)
 
 
 @pytest.fixture(scope="session")

@@ -223,15 +223,18 @@ def test_help_loads_nothing_heavy():
     assert not loaded & {"numpy", "numba", "pyarrow", "duckdb", "matplotlib", "rich", "torch"}
 
 
-def test_compiling_is_announced_once():
+def test_compiling_is_announced_once(monkeypatch, tmp_path):
     import click
-    import numba
 
     from gradwood.cli.console import Command
+    from gradwood.runtime.kernels import jit, store
+
+    monkeypatch.setattr(jit, "STORE", store.Store())
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
 
     @click.command(cls=Command)
     def compile_two():
-        assert numba.njit(lambda: 1)() + numba.njit(lambda: 2)() == 3
+        assert jit.kernel(lambda: 1)() + jit.kernel(lambda: 2)() == 3
 
     assert CliRunner().invoke(compile_two).stderr.count("Compiling") == 1
 

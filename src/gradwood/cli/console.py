@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,8 @@ class Command(click.Command):
             ) from None
 
     def invoke(self, ctx: click.Context) -> Any:
+        # As NumPy loads, each of OpenBLAS's idle threads would spin for a tenth of a second.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
         from gradwood.cli import compiling
 
         try:
@@ -101,7 +104,7 @@ def say_scores(facts: Mapping[str, Any]) -> None:
 def _less_gc() -> Iterator[None]:
     """Searching the imported modules for garbage, then again at exit, is a fifth of a short run."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(10_000, 10, 100)
+    gc.set_threshold(50_000, 10, 100)
     atexit.register(gc.freeze)
     try:
         yield

@@ -1,77 +1,123 @@
-import os
-import subprocess
+import logging
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 
+from gradwood.runtime.kernels import jit, store, targets
+from gradwood.runtime.kernels.compiler import numba_internals
+
 SUMS = "from gradwood.runtime.kernels.jit import kernel\n@kernel\ndef add(a, b): return a + b\n"
-# Root may write anywhere, so the refusals are mocked where Numba tries a folder.
-STARTS = """
-import importlib, os, sys
-from numba.core import caching
 
-try_folder = caching._CacheLocator.ensure_cache_path
 
-def start(*writable):
-    def ensure(self):
-        if not any(self.get_cache_path().startswith(os.path.abspath(it)) for it in writable):
-            raise PermissionError
-        try_folder(self)
+@pytest.fixture
+def start(tmp_path, monkeypatch, caplog):
+    """Return a function that calls a kernel as a new process would, and says where it came from."""
+    (tmp_path / "site").mkdir()
+    (source := tmp_path / "site/sums.py").write_text(SUMS)
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(store, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    caplog.set_level(logging.INFO, "gradwood")
+    compiled, compile_kernel = [], numba_internals.compile_kernel
+    monkeypatch.setattr(
+        numba_internals, "compile_kernel", lambda *it: compiled.append(it) or compile_kernel(*it)
+    )
 
-    caching._CacheLocator.ensure_cache_path = ensure
-    sys.modules.pop("sums", None)
-    add = importlib.import_module("sums").add
-    assert add(1, 2) == 3
-    print("loaded" if add.stats.cache_hits else "compiled")
+    def start(prepare=lambda _: None, expected=3):
+        monkeypatch.setattr(jit, "STORE", store.Store())
+        module = module_from_spec(spec := spec_from_file_location("sums", source))
+        spec.loader.exec_module(module)
+        prepare(jit.STORE)
+        compiled.clear(), caplog.clear()
+        assert module.add(1, 2) == expected
+        return "compiled" if compiled else "loaded"
 
-sys.path.insert(0, os.path.abspath("site"))
-start(), start()
-start("home"), start("home")
-start("site"), start()
-os.environ["XDG_CACHE_HOME"] = os.path.abspath("other")
-start("other")
-caching.config.CACHE_DIR = os.path.abspath("chosen")
-start("chosen")
-"""
+    return start
+
+
+@pytest.fixture
+def shipped(start, monkeypatch):
+    """The code is this processor's. Only a new process can compile for another."""
+    monkeypatch.setattr(targets, "checks_bounds", lambda: False)
+    if reason := targets.why_not_baseline():
+        pytest.skip(reason)
+    start(lambda it: setattr(it, "_is_shipping", True))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache folder")
-def test_a_read_only_installation_caches_where_it_can_and_says_once_if_it_cannot(tmp_path):
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/sums.py").write_text(SUMS)
-    changes = {"XDG_CACHE_HOME": str(tmp_path / "home"), "NUMBA_CACHE_DIR": ""}
-    command = [sys.executable, "-c", STARTS]
-    ended = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | changes, capture_output=True, text=True
-    )
-    nowhere, cached = ["compiled"] * 2, ["compiled", "loaded"]
-    assert ended.stdout.split() == [*nowhere, *cached, *cached, "loaded", "compiled"], ended.stderr
-    assert ended.stderr.count("Set NUMBA_CACHE_DIR") == 1 and str(tmp_path) in ended.stderr
+def test_a_read_only_installation_caches_where_it_can_and_says_if_it_cannot(
+    start, tmp_path, monkeypatch, caplog
+):
+    blocked = [tmp_path / "site/__pycache__", tmp_path / "home"]
+    for path in blocked:
+        path.touch()  # root may write anywhere, but not into a file
+    assert [start(), start()] == ["compiled"] * 2
+    assert caplog.text.count("Set NUMBA_CACHE_DIR") == 1 and str(tmp_path) in caplog.text
+    blocked[1].unlink()
+    assert [start(), start()] == ["compiled", "loaded"]
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "chosen"))
+    assert [start(), start()] == ["compiled", "loaded"]
+    assert len(list(tmp_path.glob("chosen/*/*.kernel"))) == 1
 
 
 @pytest.mark.parametrize(
-    ("suffix", "damage"),
+    "damage",
     [
-        (".nbi", lambda content: b""),
-        (".nbi", lambda content: content[: len(content) // 2]),
-        (".nbc", lambda content: b""),
-        (".nbc", lambda content: content[: len(content) // 2]),
-        (".nbc", lambda content: content[:500] + bytes(500) + content[1000:]),
+        lambda content: b"",
+        lambda content: content[: len(content) // 2],
+        lambda content: content[:500] + bytes(500) + content[1000:],
     ],
 )
-def test_a_damaged_file_is_compiled_again_and_replaced(tmp_path, monkeypatch, suffix, damage):
-    monkeypatch.setattr("numba.config.CACHE_DIR", "")
-    (source := tmp_path / "sums.py").write_text(SUMS)
-
-    def is_loaded():
-        module = module_from_spec(spec := spec_from_file_location("sums", source))
-        monkeypatch.setitem(sys.modules, "sums", module)
-        spec.loader.exec_module(module)
-        assert module.add(1, 2) == 3
-        return bool(module.add.stats.cache_hits)
-
-    is_loaded()
-    (path,) = tmp_path.rglob(f"*{suffix}")
+def test_a_damaged_file_is_compiled_again_and_replaced(start, tmp_path, damage):
+    start()
+    (path,) = tmp_path.rglob("*.kernel")
     path.write_bytes(damage(path.read_bytes()))
-    assert [is_loaded(), is_loaded()] == [False, True]
+    assert [start(), start()] == ["compiled", "loaded"]
+
+
+def test_a_cache_serves_only_its_own_processor(start, monkeypatch):
+    start()
+    host = targets.host()
+    monkeypatch.setattr(targets, "host", lambda: host._replace(features=host.features | {"new"}))
+    assert start() == "compiled"
+
+
+def test_an_upgrade_under_a_running_process_leaves_no_stale_code(start, tmp_path):
+    start(lambda _: (tmp_path / "site/sums.py").write_text(SUMS.replace("a + b", "a - b - 1")))
+    assert start(expected=-2) == "compiled"
+
+
+def test_shipped_code_serves_another_processor_and_llvmlite(start, shipped, monkeypatch, caplog):
+    host = targets.host()._replace(cpu="another", llvmlite="0.1")
+    monkeypatch.setattr(targets, "host", lambda: host)
+    assert (start(), caplog.text) == ("loaded", "")
+
+
+def test_warmup_compiles_in_spite_of_shipped_code(start, shipped, caplog):
+    assert start(store.Store.ignore_shipped) == "compiled"
+    assert [record.levelname for record in caplog.records] == ["INFO"]
+
+
+@pytest.mark.parametrize("change", ["processor", "platform", "bounds", "source"])
+def test_shipped_code_that_does_not_fit_is_not_run(
+    start, shipped, tmp_path, monkeypatch, caplog, change
+):
+    host = targets.host()
+    if change == "processor":
+        if "avx2" not in host.features:
+            pytest.skip("only x86-64 has processors below the baseline")
+        host, reason = host._replace(features=host.features - {"avx2"}), "lacks avx2"
+    elif change == "platform":
+        host, reason = host._replace(architecture="riscv64"), "another platform"
+    elif change == "bounds":
+        monkeypatch.setattr(targets, "checks_bounds", lambda: True)
+        reason = "NUMBA_BOUNDSCHECK"
+    else:
+        (tmp_path / "site/sums.py").write_text(SUMS.replace("a + b", "b + a + 0"))
+        reason = "none of them matches sums.add"
+    monkeypatch.setattr(targets, "host", lambda: host)
+    assert start() == "compiled"
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and reason in record.message

@@ -37,7 +37,7 @@ class Compiled(Source):
         return self._newest(*arguments)
 
     def __reduce__(self) -> str:
-        return self.py_func.__qualname__
+        return self.py_func.__qualname__  # by name, as a function is
 
     @property
     def _numba_type_(self) -> Any:

@@ -26,6 +26,7 @@ class _MethodDef(ctypes.Structure):
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.py_object
 )(("PyCFunction_NewEx", ctypes.pythonapi))
+_keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
 class Linked:
@@ -49,11 +50,11 @@ class Linked:
         address = engine.get_function_address(ENTRY_POINT)
         self._definition = _MethodDef(name.encode(), address, _METH_VARARGS, None)
         engine.detach()
+        _keep_forever(self._definition)  # a function reads it even as it is destroyed
 
     def function(self, expected: list[Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function that runs the code on arguments as expected, or else `fallback`."""
-        # The last argument, the function's __module__, keeps the definition alive.
-        return _new_function(self._definition, (fallback, _raise_error, *expected), self)
+        return _new_function(self._definition, (fallback, _raise_error, *expected), None)
 
 
 def _raise_error(address: int, size: int) -> NoReturn:

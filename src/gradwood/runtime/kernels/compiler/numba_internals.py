@@ -120,16 +120,18 @@ class _SubroutineLibrary(_Library):
 class _KernelLibrary(_Library):
     def _optimize_final_module(self) -> None:
         module = self._final_module
+        self._finalize_dynamic_globals()
+        # As a constant, an address in this process would pass into the code unseen.
+        kept = {ENTRY_POINT, *self._dynamic_globals}
         for each in (*module.functions, *module.global_variables):
-            if not each.is_declaration and each.name != ENTRY_POINT:
+            if not each.is_declaration and each.name not in kept:
                 each.linkage = "internal"  # so that unused arguments and globals are dropped
         passes, builder = self._codegen._module_pass_manager()
         passes.run(module, builder)
 
     def object_code(self) -> ObjectCode:
         module = self._final_module
-        self._finalize_dynamic_globals()
-        if self._dynamic_globals:
+        if any(each.name in self._dynamic_globals for each in module.global_variables):
             raise TypeError(
                 f"The kernel {self.name} holds an address in this process, such as that of a large "
                 "global array. Pass the value as an argument."
