@@ -29,11 +29,12 @@ from gradwood.trees.predict.forest import compile_kernels
 # Enough for the paths that only batches take.
 _ROWS = 5000
 _BY_GRADIENT = {"subsample": 0.5, "sampling_method": "gradient_based"}
-_LEVELS = {"quantile_alpha": 0.5, "expectile_alpha": 0.5}
 _ARGUMENTS = {"ams": "@0.5", "tweedie-nloglik": "@1.5"}
 #: The parameters that choose a kernel's formula, by the objectives and metrics that read them.
 _VARIANTS: dict[str, list[dict[str, Any]]] = {
     "aft": [{"aft_loss_distribution": name} for name in DISTRIBUTIONS],
+    "expectile": [{"expectile_alpha": levels} for levels in ([0.5], [0.2, 0.8])],
+    "quantile": [{"quantile_alpha": levels} for levels in ([0.5], [0.2, 0.8])],
     "multi:": [{"num_class": 2}],
     "rank:": [
         {"lambdarank_pair_method": method, "lambdarank_unbiased": unbiased}
@@ -128,11 +129,13 @@ def _run_metrics() -> None:
     y = np.arange(6, dtype=np.float32) % 2
     for (name, entry), groups in product(METRICS.items(), (None, np.array([0, 6]))):
         labels = Labels(y, groups=groups, lower=y + 1, upper=y + 1)
-        predictions = np.full((6, 2) if entry.builder.startswith("multiclass.") else 6, 0.5)
         for variant in _variants(name):
+            levels = variant.get(f"{name}_alpha", [0.5])
+            n_outputs = 2 if entry.builder.startswith("multiclass.") else len(levels)
+            predictions = np.full((6, n_outputs), 0.5)
             get_metric(name + _ARGUMENTS.get(name, ""), variant)(predictions, labels)
 
 
 def _variants(name: str) -> list[dict[str, Any]]:
     found = [each for part, variants in _VARIANTS.items() if part in name for each in variants]
-    return [_LEVELS | variant for variant in found or [{}]]
+    return found or [{}]

@@ -105,12 +105,12 @@ def test_calls_keep_no_references():
     assert after[:2] == before[:2] and after[2] < before[2] + 1000
 
 
-LARGE = np.zeros(200_000)
+STRIDED = np.zeros(4)[::2]  # which Numba reads in place, as it does a large array
 
 
 def test_code_that_could_not_run_in_another_process_is_refused():
     with pytest.raises(TypeError, match="holds an address in this process"):
-        jit.kernel(lambda at: LARGE[at])(0)
+        jit.kernel(lambda at: STRIDED[at])(0)
     with pytest.raises(TypeError, match="calls numba_gamma"):
         jit.kernel(lambda x: math.gamma(x))(2.0)
 

@@ -41,10 +41,7 @@ class Linked:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         # LLVM would end the process.
         if missing := [symbol for symbol in code.imports if not llvm.address_of_symbol(symbol)]:
-            raise TypeError(
-                f"The kernel {name} calls {', '.join(missing)}. A kernel runs without Numba, so it "
-                "may call only Python and the C library."
-            )
+            raise ImportError(f"The kernel {name} needs {', '.join(missing)}, which Python lacks.")
         engine.add_object_file(llvm.ObjectFileRef.from_data(code.content))
         engine.finalize_object()
         address = engine.get_function_address(ENTRY_POINT)

@@ -142,4 +142,9 @@ class _KernelLibrary(_Library):
                 each.name = each.name.removeprefix("numba_")
         imports = [each.name for each in declared if each.is_declaration]
         imports = [name for name in imports if not name.startswith("llvm.")]
+        if helpers := [name for name in imports if name.lower().startswith(("numba", "nrt"))]:
+            raise TypeError(
+                f"The kernel {self.name} calls {', '.join(helpers)}. A kernel runs without Numba, "
+                "so it may call only the C library."
+            )
         return ObjectCode(self._codegen._tm.emit_object(module), imports)
