@@ -1,4 +1,4 @@
-"""A wheel built from this checkout, installed elsewhere, with nowhere to cache and no Numba."""
+"""A wheel built from this checkout, installed elsewhere, with nowhere to cache."""
 
 import os
 import shutil
@@ -83,10 +83,10 @@ def read_only(site):
     return prefix
 
 
-def work(folder, prefix=(), first="", **settings):
+def work(folder, prefix=(), last="", **settings):
     folder.mkdir()
     usual = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    command = [*prefix, sys.executable, "-c", first + WORK]
+    command = [*prefix, sys.executable, "-c", WORK + last]
     ended = subprocess.run(
         command, cwd=folder, env=usual | settings, capture_output=True, text=True
     )
@@ -95,7 +95,7 @@ def work(folder, prefix=(), first="", **settings):
 
 
 def test_every_task_runs_without_compiling_and_gives_the_bytes_of_native_code(site, tmp_path):
-    no_numba = "import sys; sys.modules['numba'] = None"
+    no_numba = "import sys; assert 'numba' not in sys.modules"
     no_cache = {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull}
     shipped = work(tmp_path / "a", read_only(site), no_numba, PYTHONPATH=str(site), **no_cache)
     assert shipped.stderr == ""
