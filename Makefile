@@ -4,10 +4,11 @@ ORACLE_PYTHON ?= python3.12
 BIN := .venv/bin
 ORACLE_BIN := .venv-oracle/bin
 OLDER := .venv/older
+FLOORS := .venv-floors
 # Installs skip bytecode, so Python must be free to cache it for the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint kernels test-oracle test-older bench
+.PHONY: demo test test-slow lint kernels test-oracle test-older test-floors bench
 
 demo: .venv/.installed
 	$(BIN)/gradwood train examples/penguins.csv --target species --out penguins.gw
@@ -39,6 +40,18 @@ test-older: .venv/.dev-installed $(addprefix $(OLDER)/,xgboost-cpu-2.1.4 xgboost
 	PYTHONPATH=$(OLDER)/xgboost-cpu-2.1.4 $(BIN)/pytest -q tests/boost/test_older_xgboost.py
 	PYTHONPATH=$(OLDER)/xgboost-cpu-3.0.5 $(BIN)/pytest -q tests/boost/test_older_xgboost.py
 	PYTHONPATH=$(OLDER)/onnxruntime-1.22.1 $(BIN)/pytest -q tests/trees/test_onnx_graph.py
+
+# The oldest release of each dependency that pyproject.toml admits. PyTorch's takes about 6 GB.
+# pyreadstat is left out, because it needs a later narwhals.
+test-floors: $(FLOORS)/.installed
+	$(FLOORS)/bin/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/tables/readers/test_declared.py
+
+$(FLOORS)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(FLOORS)
+	sed -n '/^dependencies/,/^sklearn/p' $< | grep -o '"[a-z0-9-]*>=[0-9.]*' | tr -d '"' | sed 's/>=/==/' > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install -q --no-compile -r $(FLOORS)/floors.txt -e '.[onnx,plot,serve]' \
+		onnxruntime openpyxl pandas polars pytest pytest-xdist scipy xgboost-cpu
+	touch $@
 
 $(OLDER)/xgboost-cpu-%: | $(BIN)/python
 	$(BIN)/pip install -q --no-compile --no-deps --target $@ xgboost-cpu==$*

@@ -28,7 +28,7 @@ PREDICT_RAW = """
 import gradwood
 row = dict(island="Dream", bill_length_mm=39.1, bill_depth_mm=18.7, flipper_length_mm=181,
            body_mass_g=3750, sex="male", year=2007)
-gradwood.load("penguins.gw").predict({name: [value] for name, value in row.items()})
+gradwood.load("penguins.gw").predict(row)
 """
 PREDICT_ENCODED = """
 import numpy as np

@@ -35,15 +35,18 @@ table = {
     "shade": [f"tone {int(9 * value)}" for value in x[:, 1]],
     "day": np.datetime64("2020-01-01") + (900 * x[:, 2]).astype(int),
     "note": [" ".join(row) for row in words],
+    "ended": x[:, 3] > 0.5,
     "query": np.arange(600) // 10,
 }
 many = {name: np.tile(values, 40) for name, values in table.items()}
 for task in TASKS:
     labelled = table | {"y": grade > 1 if task == "binary" else grade}
     query = "query" if task == "ranking" else None
-    model = gw.fit(labelled, "y", task=task, query=query, out=f"{task}.gw", report=f"{task}.html")
+    event = "ended" if task == "survival" else None
+    gw.fit(labelled, "y", task=task, query=query, event=event, out=f"{task}.gw", report="r.html")
     model = gw.load(f"{task}.gw")
     model.explain(table)
+    model.predict({name: values[0] for name, values in table.items()})
     show(task, open(f"{task}.gw", "rb").read(), repr(model.predict(many).tolist()).encode())
 
 for params in (
