@@ -14,7 +14,8 @@ def test_the_names_that_are_looked_up_late():
     assert internals.raw_operator(add)(torch.ones(1), torch.ones(1)) == 2
     assert callable(getattr(torch.nn.Module, internals.MODULE_CALL))
     assert callable(getattr(torch.autograd, internals.RUN_BACKWARD))
-    assert callable(internals.DispatchMode._should_skip_dynamo)
+    if torch.__version__ >= "2.13":  # overriding it only saves time
+        assert callable(internals.DispatchMode._should_skip_dynamo)
 
 
 def test_nodes_are_numbered_in_order():

@@ -6,10 +6,9 @@ Both round after each product and each sum, in the same order, so they give the 
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from gradwood.runtime.arrays import Array
+from gradwood.runtime.kernels.intrinsics import pointer_to
 from gradwood.runtime.kernels.jit import kernel
 from gradwood.runtime.threads import run_parallel
 
@@ -51,19 +50,6 @@ def fused_step(layout: MemoryLayout, firsts: list[bool], factors: Factors, threa
     run_parallel(lambda _: [_step(table, typed, at, at + part) for at in starts], threads)
 
 
-def _as_pointer(_: Any, address: Any, like: Any) -> Any:
-    """Read an integer as a pointer to elements of the type that the array `like` has."""
-    pointer = types.CPointer(like.dtype)
-
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(address, like), emit
-
-
-_pointer: Any = intrinsic(_as_pointer)
-
-
 @kernel
 def _step(table: Array, factors: Array, start: int, stop: int) -> None:
     """Update elements [start, stop) of the table's parameters, counted as if laid end to end.
@@ -80,14 +66,14 @@ def _step(table: Array, factors: Array, start: int, stop: int) -> None:
         if begin >= end:
             continue
         skip, count = begin * factors.itemsize, end - begin
-        parameter = _pointer(table[PARAMETER, index] + skip, factors)
-        gradient = _pointer(table[GRADIENT, index] + skip, factors)
+        parameter = pointer_to(table[PARAMETER, index] + skip, factors)
+        gradient = pointer_to(table[GRADIENT, index] + skip, factors)
         if momentum == 0:
             for i in range(count):
                 value, grad = parameter[i], gradient[i]
                 parameter[i] = value - lr * (grad + weight_decay * value if decays else grad)
             continue
-        buffer = _pointer(table[BUFFER, index] + skip, factors)
+        buffer = pointer_to(table[BUFFER, index] + skip, factors)
         first = table[FIRST, index] != 0
         for i in range(count):
             value, grad = parameter[i], gradient[i]

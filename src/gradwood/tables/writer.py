@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.runtime.files import StrPath, atomic_writer, errors_naming
 from gradwood.tables.values import arrow
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, texts
 from gradwood.tables.values.wording import counted, quoted
 

@@ -116,9 +116,8 @@ def plot_tree(
 ) -> Any:
     """Draw what `to_graphviz` returns on matplotlib axes. It needs Graphviz's `dot` program."""
     graph = to_graphviz(**arguments_of(locals(), "ax", "kwargs"), **kwargs)
-    from matplotlib.image import imread
-
-    picture = imread(io.BytesIO(graph.pipe(format="png")))
+    image = import_extra("matplotlib.image", "plot", "Plotting")
+    picture = image.imread(io.BytesIO(graph.pipe(format="png")))
     ax = _new_axes() if ax is None else ax
     ax.imshow(picture)
     ax.axis("off")
@@ -126,6 +125,4 @@ def plot_tree(
 
 
 def _new_axes() -> Any:
-    from matplotlib import pyplot
-
-    return pyplot.subplots()[1]
+    return import_extra("matplotlib.pyplot", "plot", "Plotting").subplots()[1]

@@ -162,6 +162,9 @@ def test_a_replaced_parameter_is_used_and_trained(form, key):
     [partial(gw.optim.SGD, momentum=0.9), torch.optim.Adam, torch.optim.Adagrad, torch.optim.LBFGS],
 )
 def test_a_replacement_of_another_shape_starts_afresh_in_the_middle_of_a_run(kind):
+    if kind is torch.optim.Adagrad and torch.__version__ < "2.13":
+        pytest.skip("this Adagrad makes its state only when it is constructed")
+
     def train(weights, epochs, *callbacks):
         nonlocal trainer
         trainer = make_trainer(weights, *callbacks, optimizer=kind(weights, lr=0.1))

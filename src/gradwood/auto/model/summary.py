@@ -143,7 +143,7 @@ def make_report(contents: Contents, figures: bool = True) -> Report:
 
 
 def write_report(report: Report, path: StrPath, command: str) -> None:
-    names = ("numpy", "numba", "duckdb", "pyarrow")
+    names = ("numpy", "llvmlite", "duckdb", "pyarrow")
     versions = {"gradwood": __version__, "Python": platform.python_version()}
     versions |= {name: sys.modules[name].__version__ for name in names if name in sys.modules}
     html = render_page(replace(report, command=command, versions=versions))

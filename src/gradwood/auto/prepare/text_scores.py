@@ -11,7 +11,6 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-import pyarrow.compute as pc
 
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
@@ -30,6 +29,7 @@ from gradwood.tables.text.linear import MAX_STEPS, ridge
 from gradwood.tables.text.sample import TextSample, sample_texts
 from gradwood.tables.text.terms import cleaned, words_of
 from gradwood.tables.text.vocabulary import LANES, padded
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import texts
 
 _ALL = LANES - 1  # the regression on all the training rows

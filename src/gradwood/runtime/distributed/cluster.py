@@ -26,6 +26,7 @@ from gradwood.runtime.polling import wait_until
 from gradwood.runtime.workers import UNJOINED, T, Workers, current, joined
 
 TIMEOUT = 600.0
+_OLDEST_TORCH = "2.13"
 
 # A launcher ends every worker once one exits, so that one gives the rest time to read its message.
 _GRACE_SECONDS = 5.0
@@ -83,6 +84,11 @@ class _TorchWorkers(Workers):
 
     def __init__(self, timeout: float) -> None:
         self._torch = import_extra("torch", "torch", "Training on several workers")
+        if self._torch.__version__ < _OLDEST_TORCH:  # PyTorch's string compares as a version
+            raise GradwoodError(
+                f"Training on several workers needs PyTorch {_OLDEST_TORCH} or later, and this is "
+                f"{self._torch.__version__}. Upgrade it, or train in one process."
+            )
         self._dist = dist = self._torch.distributed
         self.timeout = timeout
         self._owns_world = not dist.is_initialized()

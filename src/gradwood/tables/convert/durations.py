@@ -1,10 +1,10 @@
 """Lengths of time as programs and people write them: 1 days 02:03:04, 26:15:00, 1h 30m, PT1H30M."""
 
 import numpy as np
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.store.column_scan import ColumnScan
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, flags, floats, matches, texts
 from gradwood.tables.values.names import words_in
 

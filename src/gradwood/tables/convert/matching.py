@@ -2,11 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.convert import precision
 from gradwood.tables.values import arrow, numbers
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, matches, texts
 
 _PLAIN = r"^-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[-+]?\d+)?$"

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.store import distinct_count
 from gradwood.tables.store.ranges import MapPieces, NumberSummary, in_float32_range
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import RawColumn, floats
 
 _SAMPLE_SIZE = 4096  # distinct values

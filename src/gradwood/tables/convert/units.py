@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import pyarrow.compute as pc
-
 from gradwood.runtime.arrays import Array
 from gradwood.tables.store.column_scan import ColumnScan, LocatedCell
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values import numbers
 from gradwood.tables.values.arrow import Arrow, Distinct, RawColumn, flags, matches, texts
 

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.store.column_scan import ColumnScan
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values import dates
 from gradwood.tables.values.arrow import RawColumn, floats
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, texts
 from gradwood.tables.values.names import clean_names
 

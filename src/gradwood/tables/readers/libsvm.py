@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
@@ -17,6 +16,7 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
 from gradwood.tables.files.input_file import InputFile
 from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, flags, floats, matches
 from gradwood.tables.values.wording import quoted
 

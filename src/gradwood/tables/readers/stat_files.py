@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError, Option, import_extra
 from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch, TrainedColumn
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, as_text, is_text, standard, texts
 from gradwood.tables.values.names import clean_names
 

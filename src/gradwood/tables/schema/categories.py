@@ -5,11 +5,11 @@ from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.store.column_scan import CellValues, ColumnScan
 from gradwood.tables.values import arrow, numbers
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, loose_keys, matches, repeated
 from gradwood.tables.values.wording import counted, listed
 

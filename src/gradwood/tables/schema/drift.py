@@ -5,9 +5,8 @@ from collections import Counter
 from string import Template
 from typing import NamedTuple
 
-import pyarrow.compute as pc
-
 from gradwood.runtime.arrays import Array
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import RawColumn
 from gradwood.tables.values.wording import counted, listed
 

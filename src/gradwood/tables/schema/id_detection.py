@@ -3,13 +3,12 @@
 import re
 from functools import cache
 
-import pyarrow.compute as pc
-
 from gradwood.tables.convert.words import MAX_WORDS
 from gradwood.tables.schema.column import UnusableColumn
 from gradwood.tables.store.column_scan import ColumnScan, RowValues
 from gradwood.tables.store.distinct_count import DistinctSketch, of_numbers
 from gradwood.tables.store.ranges import NumberSummary, in_float32_range
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow
 from gradwood.tables.values.names import fold, words_in
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.convert.locale import may_hold_dates
@@ -12,6 +11,7 @@ from gradwood.tables.schema.kinds.numeric import NumericColumn
 from gradwood.tables.store import distinct_count
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.store.table import ShardedTable
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import flags
 
 

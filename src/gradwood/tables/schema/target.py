@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -16,6 +15,7 @@ from gradwood.tables.schema.kinds.numeric import NumericColumn
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.store.table import ShardedTable
 from gradwood.tables.values import arrow
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.wording import Advice, listed
 
 CLASS_TASKS = ("binary", "multiclass")

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
@@ -19,6 +18,7 @@ from gradwood.tables.store.column_scan import ColumnScan, extend_distinct
 from gradwood.tables.store.ranges import NumberSummary, summarize
 from gradwood.tables.store.table import ShardedTable
 from gradwood.tables.values import arrow, numbers
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, matches, texts
 from gradwood.tables.values.wording import listed, quoted
 

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
@@ -19,6 +18,7 @@ from gradwood.tables.store.distinct_count import DistinctSketch, of_text
 from gradwood.tables.store.ranges import MapPieces
 from gradwood.tables.store.source import Source
 from gradwood.tables.store.table import ShardedTable, Table
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, flags
 from gradwood.tables.values.wording import quoted
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, uniforms
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.text.terms import MAX_CHARACTERS, cleaned
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn
 
 _MAX_ROWS, _MAX_BYTES = 400_000, 24_000_000

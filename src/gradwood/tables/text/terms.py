@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array, U, read_only
 from gradwood.runtime.kernels.intrinsics import random_bits
 from gradwood.runtime.kernels.jit import inline, kernel
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, combined, is_ascii, normalized
 
 MAX_CHARACTERS = 20_000  # of one cell that are read

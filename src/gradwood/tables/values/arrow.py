@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
+from gradwood.tables.values import compute as pc
 
 T = TypeVar("T")
 

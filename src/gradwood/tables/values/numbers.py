@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, flags, floats, is_ascii, matches, texts
 
 #: Missing among numbers and dates, though a category among words. In lower case.

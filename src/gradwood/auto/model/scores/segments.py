@@ -4,7 +4,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model.scores.evaluation import Evaluator, scores_to_json
@@ -15,6 +14,7 @@ from gradwood.tables.convert.matching import codes_of
 from gradwood.tables.schema.categories import keys_for, merge_spellings
 from gradwood.tables.schema.roles import holds_dates
 from gradwood.tables.store.column_scan import ColumnScan
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values import numbers
 
 _MAX_SEGMENTS, _MAX_NUMBERS, _RANGES = 100, 30, 10

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.errors import GradwoodError
 from gradwood.tables.files.compression import check_expansion
 from gradwood.tables.readers.arrow.pandas_metadata import PandasMetadata, period_texts
 from gradwood.tables.readers.base import FileReader, ReadRequest, RowBatch
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, standard
 from gradwood.tables.values.names import clean_names
 

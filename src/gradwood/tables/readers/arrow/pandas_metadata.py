@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.tables.readers.base import TrainedColumn
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, standard, texts
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")

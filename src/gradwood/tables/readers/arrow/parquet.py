@@ -5,7 +5,6 @@ from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.tables.readers.arrow.base import (
     TRIAL_ROWS,
@@ -14,6 +13,7 @@ from gradwood.tables.readers.arrow.base import (
     decoded_text_bytes,
 )
 from gradwood.tables.readers.base import ReadRequest
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow
 
 _BUFFER = 1 << 16

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -23,6 +22,7 @@ from gradwood.tables.readers.csv.records import Record
 from gradwood.tables.readers.csv.rewrite import normalized_copy
 from gradwood.tables.readers.csv.sniff import CsvLayout
 from gradwood.tables.readers.layout.header import PADDING, is_quantity, mostly, repeats_note
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text
 
 

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
@@ -16,6 +15,7 @@ from gradwood.tables.readers.csv.rewrite import is_record
 from gradwood.tables.readers.csv.sniff import find_layout
 from gradwood.tables.readers.layout import footer, header
 from gradwood.tables.readers.layout.numeric_header import header_notes
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import MISSING, Arrow, flags, is_text, texts, with_nulls
 from gradwood.tables.values.numbers import are_versions
 

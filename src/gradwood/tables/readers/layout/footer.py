@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.readers.base import Trained
@@ -20,6 +19,7 @@ from gradwood.tables.readers.layout.header import (
     is_quantity,
     mostly,
 )
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, texts
 from gradwood.tables.values.numbers import read_both_ways
 from gradwood.tables.values.wording import counted

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
-import pyarrow.compute as pc
 from msgspec import Meta
 
 from gradwood.runtime.arrays import Array
@@ -25,6 +24,7 @@ from gradwood.tables.schema.column import (
 from gradwood.tables.schema.drift import Drift, Shift
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.store.distinct_count import of_text
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import MISSING, Arrow, flags, texts
 from gradwood.tables.values.wording import counted, listed
 

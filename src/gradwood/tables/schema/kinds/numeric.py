@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import Option
@@ -23,6 +22,7 @@ from gradwood.tables.schema.kinds.datetime import DatetimeColumn
 from gradwood.tables.schema.kinds.ranged import RETRAIN, RangedColumn
 from gradwood.tables.store.column_scan import ColumnScan, RowValues
 from gradwood.tables.store.ranges import FLOAT32_MAX, summarize
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values import dates, numbers
 from gradwood.tables.values.arrow import RawColumn, flags, floats, positions_in, texts
 from gradwood.tables.values.wording import Advice, listed

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import Option
@@ -15,6 +14,7 @@ from gradwood.tables.schema.categories import MAX_CATEGORIES
 from gradwood.tables.schema.drift import Drift, Shift
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.store.ranges import NumberSummary
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import RawColumn, flags, matches, texts
 from gradwood.tables.values.numbers import MISSING_MARK
 from gradwood.tables.values.options import DECIMAL_MARKS

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Self
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradwood.runtime.arrays import Array
 from gradwood.tables.schema import column as base
@@ -20,6 +19,7 @@ from gradwood.tables.text.linear import leading_topics
 from gradwood.tables.text.sample import sample_texts
 from gradwood.tables.text.terms import cleaned
 from gradwood.tables.text.vocabulary import MAX_TERMS, Vocabulary, padded
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, floats
 from gradwood.tables.values.wording import counted
 
