@@ -142,7 +142,7 @@ def test_rounds_by_hand_equal_train():
 
     assert booster.get_dump() == xgb.train({"base_score": 1}, data, 4).get_dump()
     objective.split_grad = lambda iteration, grad, hess: (grad / 2, hess)
-    with pytest.raises(ValueError, match="split_grad"):
+    with pytest.raises(ValueError, match="split_grad, set multi_strategy"):
         booster.update(data, 4, objective)
 
 

@@ -22,6 +22,7 @@ from gradwood.boost.model.model import BoostedModel, FeatureInfo
 from gradwood.boost.params.resolved import ComputeContext, Configuration, GivenParameters
 from gradwood.boost.params.table import Arguments, as_pairs, warn_of_unknown
 from gradwood.boost.predictor import Predictor
+from gradwood.matrix.forms import to_host
 from gradwood.metrics import Metric
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
@@ -259,6 +260,21 @@ def model_of(learner: LearnerCore) -> BoostedModel:
     objective, model = learner._configuration().objective, learner._ensemble.model
     model.objective_state = objective.saved_state()
     return model
+
+
+def contributions_against(
+    learner: LearnerCore, data: DMatrix, background: DMatrix, rounds: tuple[int, int], check: bool
+) -> Array:
+    """Return interventional SHAP values, shaped as `predict` shapes contributions."""
+    threads, model = learner._configuration().threads, learner._ensemble.model
+    dataset = dataset_of(data)
+    x, others = (
+        to_host(align(each.features, model.features, check).x)
+        for each in (dataset, dataset_of(background))
+    )
+    start, span = dataset.fields.get("base_margin"), model.body.tree_range(*rounds)
+    values = learner._ensemble.predictor().contributions_against(x, others, threads, start, span)
+    return values if values.shape[1] > 1 else values[:, 0]
 
 
 def metrics_of(learner: LearnerCore) -> Sequence[Metric]:

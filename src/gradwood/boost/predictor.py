@@ -94,6 +94,23 @@ class Predictor:
         (values[..., -1, -1] if pairwise else values[..., -1])[...] += margin
         return values
 
+    def contributions_against(
+        self,
+        x: Matrix,
+        background: Matrix,
+        threads: int = 1,
+        start: Array | None = None,
+        span: TreeRange = ALL_TREES,
+    ) -> Array:
+        """As `contributions`, but interventional: the bias is the background's mean margin."""
+        if not background.shape[0]:
+            raise GradwoodError("The background data has 0 rows. Give it at least one.")
+        values = self.scorer.contributions_against(x, background, *span, threads)
+        zeros = np.zeros((background.shape[0], self.model.n_outputs), np.float32)
+        mean = self.margins(background, threads, zeros, span).mean(axis=0, dtype=np.float64)
+        values[..., -1] = self.starting_margins(start, x.shape[0]) + mean
+        return values
+
     def leaves(self, x: Matrix, threads: int = 1, span: TreeRange = ALL_TREES) -> Array:
         """Return the node at which each row ends in each tree, (n_rows, n_trees) int32."""
         return self.scorer.leaves(x, *span, threads)

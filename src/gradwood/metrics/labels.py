@@ -100,7 +100,7 @@ class Labels:
         if np.shape(self.weights) != (self.n_rows,):
             raise GradwoodError(
                 f"There are {np.size(self.weights)} weights for {self.n_rows} rows. "
-                "Give one for each row or, with query groups, one for each group."
+                "Give a sample weight for each row or, with query groups, one for each group."
             )
         return read_only(self.weights, np.float32)
 
@@ -132,7 +132,8 @@ class Labels:
         if np.shape(self.weights) != (count,):
             raise GradwoodError(
                 f"There are {np.size(self.weights)} weights for {count} query groups. "
-                "Ranking takes one weight for each group, not for each row."
+                "Ranking takes one weight for each group, not for each row: their number must be "
+                "equal to the number of query groups."
             )
         return read_only(self.weights, np.float64)
 

@@ -29,7 +29,8 @@ def graded_gains(labels: Labels, exponential: bool, needed_by: str) -> Array:
         labels.require((values >= 0) & (values < np.inf), needed_by, "0 or more")
         return grades
     valid = (values >= 0) & (values <= 31) & (values == np.floor(values))
-    labels.require(valid, needed_by, "whole numbers from 0 to 31 (or else ndcg_exp_gain=False)")
+    expected = "whole numbers from 0 to 31 (Set `ndcg_exp_gain` to False for any others)"
+    labels.require(valid, needed_by, expected)
     return read_only((1 << grades.astype(np.int64)) - 1, np.float32)
 
 

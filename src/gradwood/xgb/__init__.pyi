@@ -7,6 +7,7 @@ from . import objective as objective
 from . import plotting as plotting
 from . import sklearn as sklearn
 from . import training as training
+from ._alias.installer import install as install
 from .config import config_context as config_context
 from .config import get_config as get_config
 from .config import set_config as set_config

@@ -4,11 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from gradwood.boost.data.dmatrix import DMatrix
+from gradwood.boost.engine.round import SplitGradients
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError
 
 #: (margins, training matrix) -> (gradients, hessians), with any weights already applied.
 PlainObjective = Callable[[Array, Any], tuple[Any, Any]]
@@ -26,7 +24,10 @@ class TreeObjective(Objective):
     """XGBoost's experimental hook for choosing splits by other gradients than the leaves'."""
 
     def split_grad(self, iteration: int, grad: Any, hess: Any) -> tuple[Any, Any] | None:
-        """Return None, or `grad` and `hess` unchanged. Anything else is refused."""
+        """Return what splits are chosen on, each (rows,) or (rows, columns); or None for these.
+
+        It needs multi_strategy="multi_output_tree". Leaves are set from `grad` and `hess`.
+        """
         return None
 
 
@@ -37,14 +38,9 @@ def with_round(objective: Objective | PlainObjective) -> Callable[[int, Array, D
     if not isinstance(objective, TreeObjective):
         return objective
 
-    def checked(iteration: int, margins: Array, dtrain: DMatrix) -> Any:
+    def with_splits(iteration: int, margins: Array, dtrain: DMatrix) -> Any:
         gradients = objective(iteration, margins, dtrain)
         for_splits = objective.split_grad(iteration, *gradients)
-        if for_splits is not None and not all(map(np.array_equal, for_splits, gradients)):
-            raise GradwoodError(
-                "Choosing splits by reduced gradients is not supported. Return None from "
-                "`split_grad` to use the full ones."
-            )
-        return gradients
+        return gradients if for_splits is None else SplitGradients(gradients, for_splits)
 
-    return checked
+    return with_splits

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.files import StrPath
-from gradwood.xgb._core.booster import Booster, booster_of
+from gradwood.xgb._core.booster import booster_of
 from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 
 
@@ -37,7 +37,7 @@ def plot_importance(
     """
     if isinstance(booster, Mapping):
         scores = booster
-    elif isinstance(booster, Booster) or hasattr(booster, "get_booster"):
+    elif hasattr(booster, "save_raw") or hasattr(booster, "get_booster"):
         scores = booster_of(booster).get_score(fmap, importance_type)
     else:
         raise GradwoodError("plot_importance takes a Booster, XGBModel or dict instance.")

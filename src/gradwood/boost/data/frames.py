@@ -162,7 +162,8 @@ def _category_names(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(map(int, values))
     if float in kinds:
         raise GradwoodError(
-            f"Column {name!r} has floating point categories. Make them integers or text first."
+            f"Column {name!r} has categories of a floating point dtype. Make them integers or "
+            "text first."
         )
     texts = tuple(map(str, values))
     if len(set(texts)) < len(texts):

@@ -48,6 +48,8 @@ class GradientBooster(ABC):
     """Made for one configuration, one revision of the matrix and one group of workers."""
 
     gradients: Array  # (n_outputs, n_rows, 2) float32, filled before each step
+    #: (columns, n_rows, 2) float32, if this step's splits are chosen on these instead.
+    split_gradients: Array | None = None
     #: Whether `step` itself raises on gradients that are not finite, at no extra cost.
     checks_gradients = False
     #: Whether `fused_step` can compute the objective's gradients itself.
@@ -138,7 +140,10 @@ class TreeBooster(_WithTrees):
         if in_place:
             cache.rounds = STALE
         keys = [[key_for(seed, number, k, copy) for copy in self._copies] for k in self._grown]
-        trees = self._grower.grow_round(self._settings, keys, in_place)
+        if self.split_gradients is None:
+            trees = self._grower.grow_round(self._settings, keys, in_place)
+        else:
+            trees = self._grower.grow_on(self.split_gradients, self._settings, keys[0], in_place)
         if self._exact:
             trees = [with_midpoints(tree, self.x, self.configuration.threads) for tree in trees]
         if self._revisers:

@@ -1,8 +1,9 @@
 """One round of boosting, from margins to gradients to a changed model."""
 
+import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,13 @@ from gradwood.trees.tree import LEAF
 
 #: Takes margins, as (n_rows,) or (n_rows, n_outputs), and returns gradients and hessians.
 CustomObjective = Callable[[Array, DMatrix], tuple[Any, Any]]
+
+
+class SplitGradients(NamedTuple):
+    """What a custom objective returns to have splits chosen on other gradients than the leaves'."""
+
+    for_leaves: tuple[Any, Any]
+    for_splits: tuple[Any, Any]
 
 
 def run_round(
@@ -65,6 +73,7 @@ def run_round(
 
     pairs = booster.gradients
     origin: str | CustomObjective | None = None
+    booster.split_gradients = None
     if source is None:
         origin = objective.name
         seed = configuration.context.seed
@@ -72,7 +81,12 @@ def run_round(
         objective.gradients(margin, data.labels.among(workers), pairs, key, threads)
     elif callable(source):
         origin = source
-        _store(source(margin[0].copy() if len(margin) == 1 else margin.T.copy(), matrix), pairs)
+        returned = source(margin[0].copy() if len(margin) == 1 else margin.T.copy(), matrix)
+        if isinstance(returned, SplitGradients):
+            _store(returned.for_leaves, pairs)
+            booster.split_gradients = _split_gradients(returned.for_splits, pairs, configuration)
+        else:
+            _store(returned, pairs)
     else:
         _store(source, pairs)
 
@@ -187,6 +201,37 @@ def _warn_of_unused(configuration: Configuration) -> None:
                 f"{configuration.objective.name}.",
                 stacklevel=5,
             )
+
+
+def _split_gradients(derivatives: Any, pairs: Array, configuration: Configuration) -> Array | None:
+    """Return them as (columns, n_rows, 2), or None if they are just the leaves' `pairs`."""
+    n_rows, workers, values = pairs.shape[1], current(), configuration.values
+    try:
+        shape = np.shape(derivatives[0])
+    except (TypeError, LookupError):
+        raise GradwoodError("split_grad must return (gradients, hessians), or None.") from None
+    widths = set(workers.gather(math.prod(shape) // n_rows if n_rows else None)) - {None}
+    if len(widths) != 1 or not (width := widths.pop()) or (len(shape) > 1 and shape[0] != n_rows):
+        raise GradwoodError(
+            f"split_grad returned the shape {shape} for {n_rows} rows. Return (rows, columns), "
+            "with the same columns on every worker."
+        )
+    _store(derivatives, reduced := np.empty((width, n_rows, 2), np.float32))
+    if all(workers.gather(np.array_equal(reduced, pairs, equal_nan=True))):
+        return None
+    if not all(workers.gather(bool(np.isfinite(reduced).all()))):
+        raise GradwoodError("split_grad returned values that are not finite. Check it.")
+    conflicts = {
+        "set multi_strategy='multi_output_tree'": values["multi_strategy"] != "multi_output_tree",
+        "use trees": configuration.linear,
+        "leave out process_type='update'": values["process_type"] == "update",
+        "leave out monotone_constraints": any(values["monotone_constraints"]),
+        "leave out split_projections": values["split_projections"],
+        "set device='cpu'": configuration.on_gpu,
+    }
+    for fix in filter(conflicts.get, conflicts):
+        raise GradwoodError(f"To choose splits by the gradients of split_grad, {fix}.")
+    return reduced
 
 
 def _store(derivatives: Any, pairs: Array) -> None:

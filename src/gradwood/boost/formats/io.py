@@ -4,7 +4,7 @@ import io
 import os
 import warnings
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from gradwood.boost.formats.table import FORMATS, decode_model, emit_model, encode_model
 from gradwood.boost.model.model import BoostedModel
@@ -12,7 +12,15 @@ from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, atomic_writer
 
 ModelTarget = StrPath | IO[Any]
-ModelSource = ModelTarget | bytes | bytearray | memoryview
+
+
+class LiveModel(Protocol):
+    """A Booster, ours or XGBoost's, or a Learner."""
+
+    def save_raw(self) -> bytes | bytearray: ...
+
+
+ModelSource = ModelTarget | bytes | bytearray | memoryview | LiveModel
 
 
 def write_model(model: BoostedModel, target: ModelTarget, format: str | None) -> None:
@@ -57,6 +65,8 @@ def read_model(source: ModelSource) -> BoostedModel:
         return decode_model(content, path)
     if isinstance(source, bytes | bytearray | memoryview):
         return decode_model(source)
+    if hasattr(source, "save_raw"):
+        return decode_model(source.save_raw())
     if hasattr(source, "read"):
         content = source.read()
         return decode_model(content.encode() if isinstance(content, str) else content)

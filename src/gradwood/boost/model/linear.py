@@ -92,6 +92,11 @@ class LinearModel:
         out[:, :, -1] = weights[-1]
         return out
 
+    def contributions_against(self, x: Matrix, background: Matrix, *_: object) -> Array:
+        """Return how far each feature's term is from its mean over the background."""
+        mean = self.contributions(background).mean(axis=0, dtype=np.float64)
+        return self.contributions(x) - mean.astype(np.float32)
+
     def interactions(self, x: Matrix, *_: object) -> Array:
         values, diagonal = self.contributions(x), np.arange(len(self.weights))
         pairs = np.zeros((*values.shape, len(diagonal)), np.float32)

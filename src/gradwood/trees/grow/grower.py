@@ -51,9 +51,7 @@ class Grower:
         A key decides the rows and features that its tree samples.
         """
         trees: list[list[Tree]] = [[] for _ in keys]
-        kind = RefittingBuilder if settings.refit_leaves else TreeBuilder
-        if not (self._builders and isinstance(self._builders[0], kind)):
-            self._builders = [kind(*self._arguments) for _ in range(self._n_builders)]
+        self._make_builders(RefittingBuilder if settings.refit_leaves else TreeBuilder)
 
         def grow_output(builder: TreeBuilder | RefittingBuilder, output: int) -> None:
             for key in keys[output]:
@@ -63,11 +61,25 @@ class Grower:
         run_queue(jobs, deque(range(len(keys))))
         return [tree for of_output in trees for tree in of_output]
 
+    def grow_on(
+        self, given: Array, settings: GrowthSettings, keys: Sequence[np.uint64], add_to_margin: bool
+    ) -> list[Tree]:
+        """Return a tree of all outputs for each key, split on `given` (columns, n_rows, 2)."""
+        self._make_builders(RefittingBuilder)
+        builder = self._builders[0]
+        assert isinstance(builder, RefittingBuilder)
+        return [builder.grow(settings, 0, key, add_to_margin, given) for key in keys]
+
+    def _make_builders(self, kind: "type[TreeBuilder | RefittingBuilder]") -> None:
+        if not (self._builders and isinstance(self._builders[0], kind)):
+            self._builders = [kind(*self._arguments) for _ in range(self._n_builders)]
+
 
 class RefittingBuilder:
     """Chooses splits on stand-ins for the gradients, and then sets leaves from all the real ones.
 
-    The stand-ins are a sample of the rows, or a few random sums of the outputs, or both.
+    The stand-ins are a sample of the rows, or a few random sums of the outputs, or both. The
+    caller may give its own in the place of the sums.
     """
 
     def __init__(
@@ -79,20 +91,29 @@ class RefittingBuilder:
         self._stand_ins = np.empty(0)
 
     def grow(
-        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
+        self,
+        settings: GrowthSettings,
+        output: int,
+        key: np.uint64,
+        add_to_margin: bool,
+        given: Array | None = None,
     ) -> Tree:
-        if settings is not self._settings:
-            self._configure(settings)
+        count = min(settings.split_projections or self._width, self._width)
+        count = count if given is None else len(given)
+        if settings is not self._settings or count != len(self._stand_ins):
+            self._configure(settings, count)
         outputs, parallel = slice(output, output + self._width), (self._workers, self._threads)
         gradients = source = self._gradients[outputs]
         scales = finite_scales(gradients, *parallel)
-        if (count := len(self._stand_ins)) < self._width:
+        if given is not None:
+            source = given
+        elif count < self._width:
             project(gradients, directions(self._width, count, key), self._stand_ins, self._threads)
             source = self._stand_ins
         if settings.gradient_sampling and settings.subsample < 1:
             sample_by_gradient(source, self._stand_ins, settings.subsample, key, *parallel)
-        elif source is gradients:
-            self._stand_ins[:] = gradients
+        elif source is not self._stand_ins:
+            self._stand_ins[:] = source
         self._leaves[:] = 0
         tree = self._builder.grow(self._for_splits, 0, key, add_to_margin=True)
         w, leaves = self._builder.workspace, self._leaves[0]
@@ -102,8 +123,7 @@ class RefittingBuilder:
             add_values(tree, leaves, self._margin[outputs], self._threads)
         return tree
 
-    def _configure(self, settings: GrowthSettings) -> None:
-        count = min(settings.split_projections or self._width, self._width)
+    def _configure(self, settings: GrowthSettings, count: int) -> None:
         if count != len(self._stand_ins):
             shape = count, self._margin.shape[1]
             # Though rewritten, they go to disk early: the workspace still needs its room.

@@ -12,6 +12,7 @@ from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.threads import run_blocks
 from gradwood.trees.predict import traverse
+from gradwood.trees.predict.background_shap import explain_against
 from gradwood.trees.predict.shap import TreeShap
 from gradwood.trees.predict.simd import add_margins_simd
 from gradwood.trees.predict.simd_plan import SimdPlan, plan_simd
@@ -112,6 +113,15 @@ class Forest:
         end = self._checked_end(begin, end)
         return self._shap.explain(x, begin, end, threads, approximate, pairs=False)
 
+    def contributions_against(
+        self, x: Matrix, background: Matrix, begin: int, end: int | None, threads: int
+    ) -> Array:
+        """Return interventional SHAP values, shaped as `contributions` but with no mean."""
+        trees = self._flat._replace(heads=self._flat.heads[begin : self._checked_end(begin, end)])
+        out = np.zeros((x.shape[0], self.n_outputs, self.n_features + 1), np.float32)
+        explain_against(trees, x, background, out, threads)
+        return out
+
     def interactions(
         self,
         x: Matrix,
@@ -169,6 +179,7 @@ def compile_kernels() -> None:
     trees = _join([Tree(nodes, values, values, NO_LEAVES)], [0], 1, None)
     for approximate in False, True:  # the approximate method also finds leaves
         TreeShap(trees, 1, 1).explain(values, 0, 1, 1, approximate, pairs=False)
+    explain_against(trees, values, values, np.zeros((1, 1, 1), np.float32), 1)
     if plan := plan_simd(trees, 1):
         add_margins_simd(values, plan, 0, 1, np.zeros(1, np.float32), 1, 1, 1)
 

@@ -102,7 +102,7 @@ class TreeShap:
 
         def explain_block(start: int, stop: int) -> None:
             n_rows, n_levels = stop - start, self._depth + 1
-            cells = _columns(x, start, stop, features)
+            cells = columns_of(x, start, stop, features)
             path, reach = np.zeros((n_levels, 3), np.int64), np.ones(n_levels)
             follows = np.ones((2, n_levels, LANES))
             sums = np.zeros((3, n_levels, len(self._points), LANES))
@@ -139,7 +139,7 @@ class TreeShap:
         run_blocks(explain_block, x.shape[0], max(_LARGEST_JOB // cost, 1), threads)
 
 
-def _columns(x: Matrix, start: int, stop: int, features: Array) -> Array:
+def columns_of(x: Matrix, start: int, stop: int, features: Array) -> Array:
     """Return the ascending `features` of up to LANES rows, as (len(features), LANES)."""
     cells = np.full((len(features), LANES), np.nan, np.float32)
     if not isinstance(x, SparseRows):

@@ -19,11 +19,12 @@ from gradwood.boost.formats.table import emit_model
 from gradwood.boost.formats.xgboost.dump import FeatureMap, name_and_type
 from gradwood.boost.learner import Learner
 from gradwood.boost.learner_core import metrics_of, model_of
-from gradwood.boost.params.table import Arguments, as_pairs
+from gradwood.boost.params.table import Arguments, as_pairs, parse_parameters
 from gradwood.boost.trainable import CustomMetric
 from gradwood.runtime.arrays import Array
-from gradwood.runtime.errors import GradwoodError, suggest
+from gradwood.runtime.errors import GradwoodError, MissingExtraError, suggest
 from gradwood.runtime.files import StrPath, atomic_writer
+from gradwood.trees.cuda import require_gpu
 from gradwood.xgb._core import tree_table
 from gradwood.xgb._core.matrices import QuantileDMatrix, check_parameters, exported
 from gradwood.xgb._core.positional import tolerate_positional
@@ -88,12 +89,32 @@ class Booster(BestRound):
             self.learner = Learner(cache=cache or ())
             if model_file is not None:
                 self.load_model(model_file)
+            if model_file is not None and hasattr(model_file, "save_config"):  # XGBoost's Booster
+                self.learner.load_config(model_file.save_config())
         settings = get_config()
         inherited = [("nthread", settings["nthread"] or None)]
         if settings["verbosity"] != 1:
             inherited.append(("verbosity", settings["verbosity"]))
         self.learner.set_params(inherited)
         self.learner.set_params(params or ())
+        self._fall_back_to_cpu()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._fall_back_to_cpu()
+
+    def _fall_back_to_cpu(self) -> None:
+        """As XGBoost does where there is no GPU. The model is the same on either device."""
+        given = self.learner.configuration_arguments
+        if given.get("device", "cpu") == "cpu":
+            return
+        try:
+            require_gpu()
+        except (GradwoodError, MissingExtraError) as error:
+            if parse_parameters(given, strict=False).get("fail_on_invalid_gpu_id"):
+                raise
+            warnings.warn(f"Device is changed from GPU to CPU. {error}", stacklevel=3)
+            self.learner.set_param("device", "cpu")
 
     def copy(self) -> Self:
         """Return a model that trains and changes independently of this one."""
@@ -110,6 +131,8 @@ class Booster(BestRound):
         """Return a model of one round, or of a slice of them, without `best_iteration`."""
         if val is Ellipsis:
             val = slice(None)
+        if isinstance(val, tuple):
+            raise GradwoodError("Only supports slicing through 1 dimension: the rounds.")
         if not isinstance(val, slice):
             if not isinstance(val, int | np.integer):
                 raise TypeError(f"Expecting an int or a slice of rounds, got {type(val).__name__}.")
@@ -117,7 +140,7 @@ class Booster(BestRound):
         begin, end = operator.index(val.start or 0), operator.index(val.stop or 0)
         step = 1 if val.step is None else operator.index(val.step)
         if min(begin, end) < 0 or step < 1:
-            raise GradwoodError("Slice a Booster with begin >= 0, end >= 0 and step >= 1.")
+            raise GradwoodError("Invalid slice: it needs begin >= 0, end >= 0 and step >= 1.")
         if val.stop is not None and end < begin:
             raise GradwoodError(f"Invalid slice [{begin}:{end}]: it ends before it begins.")
         if begin == end != 0:
@@ -140,6 +163,7 @@ class Booster(BestRound):
             in_use = in_use or [each.name for each in metrics_of(self.learner)]
             pairs.insert(0, ("eval_metric", in_use))
         self.learner.set_params(pairs)
+        self._fall_back_to_cpu()
 
     def save_config(self) -> str:
         """Return all parameters as JSON."""
@@ -148,6 +172,7 @@ class Booster(BestRound):
     def load_config(self, config: str) -> None:
         """Take the parameters from what `save_config` returned."""
         self.learner.load_config(config)
+        self._fall_back_to_cpu()
 
     def attr(self, key: str) -> str | None:
         """Return an attribute, or None if there is none of that name."""
@@ -314,8 +339,8 @@ class Booster(BestRound):
         return content
 
     def load_model(self, fname: "ModelIn") -> None:
-        """Load a JSON or UBJSON model from a path or from bytes."""
-        self.learner.load_model(fname.save_raw() if isinstance(fname, Booster) else fname)
+        """Load a JSON or UBJSON model from a path or from bytes, or another Booster's."""
+        self.learner.load_model(fname)
 
     def get_dump(
         self, fmap: StrPath = "", with_stats: bool = False, dump_format: str = "text"
@@ -375,11 +400,27 @@ ModelIn = StrPath | bytes | bytearray | Booster
 
 
 def booster_of(model: Any) -> Booster:
-    """Return a Booster, or the one inside a fitted estimator."""
-    booster = model.get_booster() if hasattr(model, "get_booster") else model
-    if not isinstance(booster, Booster):
-        raise TypeError(f"Expecting a Booster or an estimator, got {type(model).__name__}.")
-    return booster
+    """Return a Booster, or the one inside a fitted estimator. One of XGBoost's is copied."""
+    booster = model.get_booster() if callable(getattr(model, "get_booster", None)) else model
+    if not hasattr(booster, "save_raw"):
+        raise TypeError(
+            f"Expecting a Booster or an estimator with get_booster(), got {type(model).__name__}."
+        )
+    return booster if isinstance(booster, Booster) else Booster(model_file=booster)
+
+
+def is_linear(booster: Booster) -> bool:
+    return booster.learner.parameters["booster"] == "gblinear"
+
+
+def rounds_to_use(booster: Booster, iteration_range: tuple[int, int] | None) -> tuple[int, int]:
+    """Return the rounds that an estimator predicts with: up to the best, unless an end is given."""
+    if iteration_range is not None and iteration_range[1] != 0:
+        return iteration_range
+    best = booster.attr("best_iteration")
+    if best is None or is_linear(booster):
+        return iteration_range or (0, 0)
+    return iteration_range[0] if iteration_range else 0, int(best) + 1
 
 
 def check_trainable(booster: Booster, dtrain: DMatrix) -> None:

@@ -68,7 +68,9 @@ class DMatrix(dmatrix.DMatrix):
     ) -> None:
         info = arguments_of(locals(), "data", "silent", "data_split_mode")
         if data_split_mode != 0:
-            raise GradwoodError("data_split_mode must be 0: data is never split by column.")
+            raise GradwoodError(
+                "Column-wise data split has been removed. Leave out data_split_mode."
+            )
         self.missing = np.nan if missing is None else missing
         self.nthread, self.silent = -1 if nthread is None else nthread, silent
         options = {name: info.pop(name) for name in ("missing", "nthread", "enable_categorical")}
@@ -78,7 +80,8 @@ class DMatrix(dmatrix.DMatrix):
             return
         if given := [name for name, value in info.items() if value is not None]:
             raise GradwoodError(
-                f"With a DataIter, `{given[0]}` comes with each batch: pass it to `input_data`."
+                f"With a DataIter, `{given[0]}` should be specified as batch argument: pass it to "
+                "`input_data`."
             )
         features, info = read_iterator(data, **options)
         if self._joins_batches:

@@ -14,7 +14,7 @@ from gradwood.boost.model.linear import LinearModel
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath
-from gradwood.xgb._core.booster import Booster, ModelIn
+from gradwood.xgb._core.booster import Booster, ModelIn, booster_of, is_linear, rounds_to_use
 from gradwood.xgb._core.matrices import BorrowedQuantileMatrix, DMatrix
 from gradwood.xgb._core.positional import arguments_of, tolerate_positional
 from gradwood.xgb._sklearn.fit_arguments import (
@@ -145,7 +145,7 @@ class XGBModel(EstimatorParameters):
         )
         if self.feature_weights is not None:
             raise GradwoodError(
-                "2 different `feature_weights` are provided. Keep the one in the constructor."
+                "2 different `feature_weights` are provided. Use the one in the constructor."
             )
         return given_to_fit
 
@@ -165,15 +165,6 @@ class XGBModel(EstimatorParameters):
             "nthread": self.n_jobs,
         }
 
-    def _rounds_to_use(self, iteration_range: tuple[int, int] | None) -> tuple[int, int]:
-        booster = self.get_booster()
-        if iteration_range is not None and iteration_range[1] != 0:
-            return iteration_range
-        best = booster.attr("best_iteration")
-        if best is None or _is_linear(booster):
-            return iteration_range or (0, 0)
-        return iteration_range[0] if iteration_range else 0, int(best) + 1
-
     def _features(self, X: Any) -> Any:
         """Return the part of `X` that the booster sees."""
         return X
@@ -192,9 +183,10 @@ class XGBModel(EstimatorParameters):
         return self._predict(X, output_margin, validate_features, base_margin, iteration_range)
 
     def _predict(self, X: Any, margin: bool, validate: bool, start: Any, rounds: Any) -> Array:
-        return self.get_booster().inplace_predict(
+        booster = self.get_booster()
+        return booster.inplace_predict(
             self._features(X),
-            iteration_range=self._rounds_to_use(rounds),
+            iteration_range=rounds_to_use(booster, rounds),
             predict_type="margin" if margin else "value",
             missing=self.missing,
             validate_features=validate,
@@ -205,7 +197,7 @@ class XGBModel(EstimatorParameters):
         """Return each row's leaf in each tree, up to the best round."""
         booster = self.get_booster()
         data = DMatrix(self._features(X), **self._matrix_options())
-        rounds = self._rounds_to_use(iteration_range)
+        rounds = rounds_to_use(booster, iteration_range)
         named = data.feature_names is not None  # as in `predict`, an array goes by position
         return booster.predict(
             data, pred_leaf=True, iteration_range=rounds, validate_features=named
@@ -271,7 +263,7 @@ class XGBModel(EstimatorParameters):
     def feature_importances_(self) -> Array:
         """Each feature's share of `importance_type`: by default gain, or gblinear's weight."""
         booster = self.get_booster()
-        kind = self.importance_type or ("weight" if _is_linear(booster) else "gain")
+        kind = self.importance_type or ("weight" if is_linear(booster) else "gain")
         scores = booster.learner.calc_feature_score(kind)
         values = np.array([scores.get(i, 0.0) for i in range(self.n_features_in_)], np.float32)
         return values / (values.sum() or np.float32(1))
@@ -293,14 +285,12 @@ class XGBModel(EstimatorParameters):
         return (body.weights[-1] if isinstance(body, LinearModel) else model.base_score).copy()
 
 
-def _is_linear(booster: Booster) -> bool:
-    return booster.learner.parameters["booster"] == "gblinear"
-
-
 def _starting_point(model: ModelIn | XGBModel) -> SavedEstimator:
     if isinstance(model, XGBModel):
         return SavedEstimator(model.get_booster(), model._describe())
-    return SavedEstimator(model, {}) if isinstance(model, Booster) else _load(model)
+    if hasattr(model, "get_booster") or hasattr(model, "save_raw"):
+        return SavedEstimator(booster_of(model), {})
+    return _load(model)
 
 
 def _load(source: ModelIn, params: dict[str, Any] | None = None) -> SavedEstimator:
