@@ -28,7 +28,13 @@ _OTHER_FILES = {
     rb'booster\[0\]|0:(\[|leaf)|bias:|\[\s*\{\s*"(nodeid|bias)"': (
         "is a dump, which is for reading and cannot be loaded. Write the model with save_model"
     ),
-    rb"tree\r?\nversion=": "is a LightGBM model. Only XGBoost's format can be loaded",
+    rb"tree\r?\nversion=": "is a LightGBM model. Open it with gradwood.load",
+    rb'\s*\{\s*"name":\s*"tree",\s*"version"': (
+        "is a dump of a LightGBM model. Write the model with save_model('model.txt')"
+    ),
+    rb'CBM1|\s*\{\s*"(ctr_data|features_info|model_info|oblivious_trees)"': (
+        "is a CatBoost model, which gradwood can't read. Use CatBoost, or train again"
+    ),
     rb"\Z": "is empty. Copy it again, or save the model again",
 }
 
@@ -58,7 +64,7 @@ def decode_model(
     head = bytes(content[:512])
     format = next((format for format in FORMATS.values() if format.sniff(head)), None)
     for pattern, explanation in _OTHER_FILES.items():
-        if format is None and re.match(pattern, head, re.DOTALL):
+        if format in (None, xgboost.JSON) and re.match(pattern, head, re.DOTALL):
             raise GradwoodError(f"Cannot load {source}: it {explanation}.")
     try:
         return (format or xgboost.JSON).read(content)

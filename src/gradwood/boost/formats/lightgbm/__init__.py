@@ -1,0 +1,1 @@
+"""LightGBM's text model, which is read but never written."""
