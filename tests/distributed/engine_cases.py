@@ -97,6 +97,20 @@ def custom():
     return fit({}, options={"obj": objective, "custom_metric": median_error}, weighted=True)
 
 
+def reduced_gradients():
+    labels = np.stack([SIGNAL, POSITIVE, BINARY], axis=1)
+
+    class Reduced(xgb.objective.TreeObjective):
+        def __call__(self, iteration, y_pred, dtrain):
+            return y_pred - labels[own_rows()], np.ones_like(y_pred)
+
+        def split_grad(self, iteration, grad, hess):
+            return grad[:, :2], hess[:, :2]
+
+    parameters = SAMPLED | {"multi_strategy": "multi_output_tree"}
+    return fit(parameters, labels, options={"obj": Reduced()})
+
+
 def autograd():
     def loss(margin, label):  # curved in none of the first workers' rows
         return (margin - label).abs() + (label > 6) * (margin - label) ** 2
@@ -180,6 +194,7 @@ CASES = {
         fit, {"refit_leaves": True, "sampling_method": "gradient_based", **SAMPLED}, weighted=True
     ),
     "projected": partial(fit, {"split_projections": 1, **SAMPLED}, _TWO_TARGETS),
+    "reduced gradients": reduced_gradients,
     "exact": partial(fit, {"tree_method": "exact"}),
     "leaf-wise": partial(fit, {"grow_policy": "lossguide", "max_leaves": 9, "max_depth": 0}),
     "past the first room for nodes": partial(fit, {"max_depth": 16, "lambda": 0}, rounds=1),

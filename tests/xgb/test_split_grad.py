@@ -58,7 +58,7 @@ def test_it_can_change_from_round_to_round():
     ("params", "reduce", "words"),
     [
         ({"multi_strategy": "one_output_per_tree"}, lambda g: g[:, 0], "multi_output_tree"),
-        ({"monotone_constraints": (1,)}, lambda g: g[:, 0], "monotone_constraints"),
+        ({"monotone_constraints": (1,)}, lambda g: g[:, 0], "Monotonic constraints are not"),
         ({"split_projections": 1}, lambda g: g[:, 0], "split_projections"),
         ({}, lambda g: g[:7], r"shape \(7, 3\)"),
         ({}, lambda g: g.T, r"shape \(3, 400\)"),

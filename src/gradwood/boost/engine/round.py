@@ -221,11 +221,15 @@ def _split_gradients(derivatives: Any, pairs: Array, configuration: Configuratio
         return None
     if not all(workers.gather(bool(np.isfinite(reduced).all()))):
         raise GradwoodError("split_grad returned values that are not finite. Check it.")
+    if any(values["monotone_constraints"]):
+        raise GradwoodError(
+            "Monotonic constraints are not supported with reduced gradients. Leave out "
+            "monotone_constraints, or return None from split_grad."
+        )
     conflicts = {
         "set multi_strategy='multi_output_tree'": values["multi_strategy"] != "multi_output_tree",
         "use trees": configuration.linear,
         "leave out process_type='update'": values["process_type"] == "update",
-        "leave out monotone_constraints": any(values["monotone_constraints"]),
         "leave out split_projections": values["split_projections"],
         "set device='cpu'": configuration.on_gpu,
     }

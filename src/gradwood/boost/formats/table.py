@@ -13,7 +13,7 @@ FORMATS: dict[str, ModelFormat] = {"json": xgboost.JSON, "ubj": xgboost.UBJSON}
 _OTHER_FILES = {
     rb"\x80[\x02-\x05]|c(copy_?reg|xgboost)": (
         "is a pickle, which gradwood never opens as a model because that can run code. If it is "
-        "XGBoost's and you trust it, convert it with the XGBoost release that wrote it: "
+        "XGBoost's and you trust it, call gradwood.xgb.install() and convert it: "
         "pickle.load(open(path, 'rb')).save_model('model.json'), or likewise with joblib.load"
     ),
     rb"binf|bs64|CONFIG-offset:|.{136}.\0{7}[\w:]+.\0{7}(gbtree|gblinear|dart)": (

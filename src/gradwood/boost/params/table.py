@@ -158,7 +158,8 @@ SECTIONS: dict[str, tuple[Parameter, ...]] = {
         Parameter("opt_dense_col", 1.0, PROBABILITY, _NO_EFFECT),
         Parameter("max_cached_hist_node", None, integer(), _NO_EFFECT),
         Parameter("debug_synchronize", False, FLAG, _NO_EFFECT),
-        Parameter("fail_on_invalid_gpu_id", False, FLAG, _NO_EFFECT),
+        Parameter("fail_on_invalid_gpu_id", False, FLAG,
+                  "In `gradwood.xgb`, raise rather than use the CPU where there is no GPU."),
     ),
 }
 # fmt: on
