@@ -3,6 +3,8 @@
 import os
 import socket
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -11,6 +13,9 @@ from gradwood.runtime.polling import wait_until
 
 #: Names the file through which the workers of `--workers` find each other.
 STORE_FILE = "GRADWOOD_STORE_FILE"
+
+#: Takes this task's message, and returns every task's.
+Gather = Callable[[str], list[str]]
 
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACES = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}  # else BSD's lo0
@@ -55,13 +60,41 @@ def _shared_store(dist: Any, wait: timedelta) -> tuple[Any, int, int]:
     return dist.TCPStore(_LOOPBACK, port, timeout=wait), rank, size
 
 
+@contextmanager
+def group_of_tasks(dist: Any, rank: int, hosts: list[str], gather: Gather) -> Iterator[None]:
+    """Make the default group of a scheduler's tasks, which run on `hosts` in the order of rank.
+
+    Their processes go on to other jobs, so nothing of it outlasts the block.
+    """
+    size, before = len(hosts), dict(os.environ)
+    address = _LOOPBACK if len(set(hosts)) == 1 else hosts[0]
+    os.environ["LOCAL_WORLD_SIZE"] = str(hosts.count(hosts[rank]))
+    try:
+        keep_to_loopback(size)
+        store = None if rank else _serve_store(dist, address, 0)
+        port = int(gather(str(store.port) if store else "")[0])
+        store = store or dist.TCPStore(address, port)
+        dist.init_process_group("gloo", world_size=size, rank=rank, store=store)
+        yield
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        os.environ.clear()
+        os.environ.update(before)
+
+
 @cache
 def _host_store(dist: Any, port: int) -> Any:
+    return _serve_store(dist, _LOOPBACK, port)
+
+
+def _serve_store(dist: Any, address: str, port: int) -> Any:
     """PyTorch would listen on every interface, whatever address it is given."""
-    listener = socket.create_server((_LOOPBACK, port))
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, port), family=family)
     return dist.TCPStore(
-        _LOOPBACK,
-        port,
+        address,
+        listener.getsockname()[1],
         is_master=True,
         multi_tenant=True,  # for a group that the user makes later
         master_listen_fd=listener.detach(),
