@@ -4,21 +4,22 @@ ORACLE_PYTHON ?= python3.12
 BIN := .venv/bin
 ORACLE_BIN := .venv-oracle/bin
 OLDER := .venv/older
+INTEGRATIONS := .venv-integrations
 # Installs skip bytecode, so Python must be free to cache it for the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint kernels test-oracle test-older bench
+.PHONY: demo test test-slow lint kernels test-oracle test-older test-integrations bench
 
 demo: .venv/.installed
 	$(BIN)/gradwood train examples/penguins.csv --target species --out penguins.gw
 
 test: .venv/.dev-installed
 	$(MAKE) -j2 lint kernels
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" --ignore tests/integrations
 	NUMBA_BOUNDSCHECK=0 $(BIN)/pytest -q -n 2 --dist loadfile tests/trees  # as users run the kernels
 
 test-slow: .venv/.dev-installed
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m slow --ignore tests/integrations
 
 # Or else both of the tests' processes would begin by compiling the same ones.
 kernels: .venv/.dev-installed
@@ -39,6 +40,16 @@ test-older: .venv/.dev-installed $(addprefix $(OLDER)/,xgboost-cpu-2.1.4 xgboost
 	PYTHONPATH=$(OLDER)/xgboost-cpu-2.1.4 $(BIN)/pytest -q tests/boost/test_older_xgboost.py
 	PYTHONPATH=$(OLDER)/xgboost-cpu-3.0.5 $(BIN)/pytest -q tests/boost/test_older_xgboost.py
 	PYTHONPATH=$(OLDER)/onnxruntime-1.22.1 $(BIN)/pytest -q tests/trees/test_onnx_graph.py
+
+test-integrations: $(INTEGRATIONS)/.installed
+	$(INTEGRATIONS)/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations
+
+# It borrows the packages of .venv, and installs only what is missing or must differ.
+$(INTEGRATIONS)/.installed: .venv/.dev-installed
+	$(BIN)/python -m venv $(INTEGRATIONS)
+	realpath .venv/lib/*/site-packages > "$$(echo $(INTEGRATIONS)/lib/*/site-packages)/dev.pth"
+	$(INTEGRATIONS)/bin/pip install -q --no-compile -e '.[integrations]'
+	touch $@
 
 $(OLDER)/xgboost-cpu-%: | $(BIN)/python
 	$(BIN)/pip install -q --no-compile --no-deps --target $@ xgboost-cpu==$*

@@ -38,7 +38,7 @@ def _write_rows(method: str, model_path: str, data: Any, out: str, **keywords: A
 def predict(**keywords: Any) -> None:
     """Write a prediction for each row of a table.
 
-    MODEL is a .gw file, or one of XGBoost's. Columns are matched by name.
+    MODEL is a .gw file, or XGBoost's or LightGBM's. Columns are matched by name.
     """
     _write_rows("predict_table", **keywords)
 

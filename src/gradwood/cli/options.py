@@ -35,7 +35,7 @@ row_results = _together(
     option("--out FILE", "A .csv, .tsv or .parquet file. By default, CSV on stdout.", default="-"),
     option("--keep COL", "Copy a column to the output.", multiple=True),
     option("--raw", "Don't escape cells that a spreadsheet would run."),
-    option("--by-position", "For an XGBoost model with no column names: take columns in order."),
+    option("--by-position", "For an imported model with no column names: take columns in order."),
     threads,
     reading,
 )

@@ -16,6 +16,7 @@ from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.conformal import Residuals
 from gradwood.auto.model.evaluation import ScoredSample, ScoreRecord
+from gradwood.auto.model.lightgbm_file import from_lightgbm, is_lightgbm
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.xgboost_file import from_xgboost
 from gradwood.auto.options.tasks import TASKS
@@ -54,7 +55,7 @@ class TrainingRecord:
 class Contents:
     encoding: Encoding
     blend: Blend
-    training: TrainingRecord | None  # None for a model that came from XGBoost
+    training: TrainingRecord | None  # None for a model that came from XGBoost or LightGBM
     residuals: Residuals | None = None  # for regression
     # For the report of a model that has just been trained. They are never saved.
     sample: ScoredSample | None = None
@@ -83,7 +84,7 @@ def save(contents: Contents, path: StrPath) -> None:
 
 
 def load(path: StrPath, threads: int | None) -> Contents:
-    """Read a .gw file or, if it starts as XGBoost's do, one of those."""
+    """Read a .gw file or, if it starts as XGBoost's or LightGBM's do, one of those."""
     name = os.fspath(path)
     if not Path(path).is_file():
         raise GradwoodError(f"There is no model file {name}. Check the path.")
@@ -94,7 +95,9 @@ def load(path: StrPath, threads: int | None) -> Contents:
             f"{name} is not a model. Give the .gw file that training wrote first, then the data."
         )
     if start != b"PK" and (start.startswith(b"{") or not name.endswith(".gw")):
-        encoding, trees = from_xgboost(Path(path).read_bytes(), name, threads)
+        content = Path(path).read_bytes()
+        read = from_lightgbm if is_lightgbm(content) else from_xgboost
+        encoding, trees = read(content, name, threads)
         return Contents(encoding, Blend([trees]), None)
     manifest, files = read_container(path, FORMAT, VERSION)
     try:

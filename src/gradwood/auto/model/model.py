@@ -119,7 +119,7 @@ class Model:
         """Score labelled rows beside training's constant guess, and optionally write a report."""
         contents, training = self._contents, self._contents.training
         if training is None:
-            cause = "A model from XGBoost can't be evaluated: it names no target and no classes. "
+            cause = "Another library's model can't be evaluated: it names no target or classes. "
             raise GradwoodError(cause, "Predict with the target in ", Option("keep"), " instead.")
         check_outputs([report], [table])
         check_report_path(report)
@@ -203,7 +203,7 @@ class Model:
 
 
 def load(path: StrPath, *, threads: int | None = None, by_position: bool = False) -> Model:
-    """Read a .gw file, or one of XGBoost's JSON or UBJSON models. No code in it is ever run.
+    """Read a .gw file, or a model of XGBoost's or LightGBM's. No code in it is ever run.
 
     With `by_position`, a model that has no column names takes any table's columns in order.
     """

@@ -51,7 +51,7 @@ def bounds(contents: Contents, predicted: Array, level: float) -> Array:
         offset = contents.encoding.offset
         return with_offset(contents, contents.residuals.bounds(predicted - offset, level))
     if contents.training is None:
-        raise GradwoodError("An interval needs held-out errors, which XGBoost's models don't keep.")
+        raise GradwoodError("An interval needs held-out errors, which imported models don't keep.")
     task = contents.encoding.label.task
     raise GradwoodError(f"An interval is for regression, and this model's task is {task}.")
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.gw_file import Contents
+from gradwood.auto.model.lightgbm_file import check_source
 from gradwood.auto.model.xgboost_file import complete_category_names
 from gradwood.matrix.forms import Matrix
 from gradwood.runtime.errors import GradwoodError, Option
@@ -27,6 +28,8 @@ class Scorer:
     def bind(cls, contents: Contents, source: Source, by_position: bool = False) -> "Scorer":
         """A model that has no names takes columns in order: if they have none, or if asked."""
         encoding = contents.encoding
+        if contents.blend.trees is not None:
+            check_source(contents.blend.trees.model, source)
         if not contents.is_nameless or (source.has("f0") and not by_position):
             return cls(contents, encoding)
         names = [name for name in source.names if name not in source.part(0).index]
@@ -39,7 +42,9 @@ class Scorer:
                 Option("by_position", True),
                 ". Or name them f0, f1 and so on.",
             )
-        return cls(contents, replace(encoding, schema=Schema.for_features(names)))
+        pairs = zip(encoding.schema.columns, names, strict=True)
+        schema = Schema(tuple(replace(column, name=name) for column, name in pairs), tuple(names))
+        return cls(contents, replace(encoding, schema=schema))
 
     def with_categories_of(self, batch: Table) -> "Scorer":
         """Return a scorer that knows the full names of the categories that XGBoost cut short."""

@@ -14,6 +14,7 @@ from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model import output_columns
 from gradwood.auto.model.evaluation import ScoredSample, ScoreRecord, display_name, scores_from_json
 from gradwood.auto.model.gw_file import Contents, TrainingRecord
+from gradwood.auto.model.lightgbm_file import library_of
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.verdict import verdict
 from gradwood.auto.options.log import without_examples
@@ -81,8 +82,9 @@ def make_report(contents: Contents, figures: bool = True) -> Report:
     columns, _ = output_columns.used_columns(contents.encoding.schema)
     task = f"{label.task} ({len(label.classes):,} classes)" if label.classes[2:] else label.task
     sizes = [counted(len(columns), "column"), _describe(blend)[0]]
+    library = library_of(blend.trees.model) if blend.trees else ""
     report = Report(
-        title=f"Predicting {label.name}" if training else "A model from XGBoost",
+        title=f"Predicting {label.name}" if training else f"A model from {library}",
         subtitle=" · ".join([task, *([counted(training.rows, "row")] if training else []), *sizes]),
         importance=_importance(contents),
         importance_caption=blend.first.importance_caption,
