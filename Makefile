@@ -5,21 +5,22 @@ BIN := .venv/bin
 ORACLE_BIN := .venv-oracle/bin
 OLDER := .venv/older
 FLOORS := .venv-floors
+INTEGRATIONS := .venv-integrations
 # Installs skip bytecode, so Python must be free to cache it for the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint kernels test-oracle test-older test-floors bench
+.PHONY: demo test test-slow lint kernels test-oracle test-older test-integrations test-floors bench
 
 demo: .venv/.installed
 	$(BIN)/gradwood train examples/penguins.csv --target species --out penguins.gw
 
 test: .venv/.dev-installed
 	$(MAKE) -j2 lint kernels
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" --ignore tests/integrations
 	NUMBA_BOUNDSCHECK=0 $(BIN)/pytest -q -n 2 --dist loadfile tests/trees  # as users run the kernels
 
 test-slow: .venv/.dev-installed
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m slow --ignore tests/integrations
 
 # Or else both of the tests' processes would begin by compiling the same ones.
 kernels: .venv/.dev-installed
@@ -44,13 +45,24 @@ test-older: .venv/.dev-installed $(addprefix $(OLDER)/,xgboost-cpu-2.1.4 xgboost
 # The oldest release of each dependency that pyproject.toml admits. PyTorch's takes about 6 GB.
 # pyreadstat is left out, because it needs a later narwhals.
 test-floors: $(FLOORS)/.installed
-	$(FLOORS)/bin/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/tables/readers/test_declared.py
+	$(FLOORS)/bin/pytest -q -n 2 --dist loadfile -m "not slow" \
+		--ignore tests/integrations --ignore tests/tables/readers/test_declared.py
 
 $(FLOORS)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(FLOORS)
 	sed -n '/^dependencies/,/^sklearn/p' $< | grep -o '"[a-z0-9-]*>=[0-9.]*' | tr -d '"' | sed 's/>=/==/' > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install -q --no-compile -r $(FLOORS)/floors.txt -e '.[onnx,plot,serve]' \
 		onnxruntime openpyxl pandas polars pytest pytest-xdist scipy xgboost-cpu
+	touch $@
+
+test-integrations: $(INTEGRATIONS)/.installed
+	$(INTEGRATIONS)/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations
+
+# It borrows the packages of .venv, and installs only what is missing or must differ.
+$(INTEGRATIONS)/.installed: .venv/.dev-installed
+	$(BIN)/python -m venv $(INTEGRATIONS)
+	realpath .venv/lib/*/site-packages > "$$(echo $(INTEGRATIONS)/lib/*/site-packages)/dev.pth"
+	$(INTEGRATIONS)/bin/pip install -q --no-compile -e '.[integrations]'
 	touch $@
 
 $(OLDER)/xgboost-cpu-%: | $(BIN)/python

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from gradwood import __version__
 from gradwood.auto.data.baseline import Baseline
 from gradwood.auto.data.encoder import Encoding, Event
+from gradwood.auto.model.lightgbm_file import from_lightgbm, is_lightgbm
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.monitor.profile import Profile
 from gradwood.auto.model.scores.conformal import Residuals
@@ -61,7 +62,7 @@ class TrainingRecord:
 class Contents:
     encoding: Encoding
     blend: Blend
-    training: TrainingRecord | None  # None for a model that came from XGBoost
+    training: TrainingRecord | None  # None for a model that came from XGBoost or LightGBM
     residuals: Residuals | None = None  # for regression
     decision: Decision | None = None  # for two classes
     profile: Profile | None = None
@@ -100,7 +101,7 @@ def save(contents: Contents, path: StrPath) -> None:
 
 
 def load(path: StrPath, threads: int | None) -> Contents:
-    """Read a .gw file or, if it starts as XGBoost's do, one of those."""
+    """Read a .gw file or, if it starts as XGBoost's or LightGBM's do, one of those."""
     name = os.fspath(path)
     if not Path(path).is_file():
         raise GradwoodError(f"There is no model file {name}. Check the path.")
@@ -111,7 +112,9 @@ def load(path: StrPath, threads: int | None) -> Contents:
             f"{name} is not a model. Give the .gw file that training wrote first, then the data."
         )
     if start != b"PK" and (start.startswith(b"{") or not name.endswith(".gw")):
-        encoding, trees = from_xgboost(Path(path).read_bytes(), name, threads)
+        content = Path(path).read_bytes()
+        read = from_lightgbm if is_lightgbm(content) else from_xgboost
+        encoding, trees = read(content, name, threads)
         return Contents(encoding, Blend([trees]), None)
     manifest, files = read_container(path, FORMAT, VERSION)
     try:

@@ -237,7 +237,7 @@ class Model:
 
 
 def load(path: StrPath, *, threads: int | None = None, by_position: bool = False) -> Model:
-    """Read a .gw file, or one of XGBoost's JSON or UBJSON models. No code in it is ever run.
+    """Read a .gw file, or a model of XGBoost's or LightGBM's. No code in it is ever run.
 
     With `by_position`, a model that has no column names takes any table's columns in order.
     """

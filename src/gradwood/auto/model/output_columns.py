@@ -71,7 +71,7 @@ def bounds(contents: Contents, predicted: Array, level: float, exposures: Array 
             contents, contents.residuals.bounds(predicted - offset, level, exposures)
         )
     if contents.training is None:
-        raise GradwoodError("An interval needs held-out errors, which XGBoost's models don't keep.")
+        raise GradwoodError("An interval needs held-out errors, which imported models don't keep.")
     if (task := contents.encoding.label.task) == "count":
         raise GradwoodError(
             "This model of counts is from before they had intervals. Train it again."
