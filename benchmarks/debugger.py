@@ -1,4 +1,4 @@
-"""What the always-on check and tracing add to the training step of a small transformer.
+"""What the always-on checks and tracing add to the training step of a small transformer.
 
 Run: python benchmarks/debugger.py [--width 256] [--rounds 12] [--threads 1]
 """
@@ -6,9 +6,10 @@ Run: python benchmarks/debugger.py [--width 256] [--rounds 12] [--threads 1]
 import argparse
 import random
 import statistics
+import sys
 import time
 import warnings
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
@@ -46,10 +47,20 @@ def contenders(width):
     # With clipping off, all that the Trainer adds to the plain step is there for the check.
     trainer = gw.Trainer(model, optimizer)
     trainer.set_loss(loss_fn)
+    guard = None
+
+    @contextmanager
+    def guarded():
+        nonlocal guard
+        with gw.debug.guard(model, optimizer) as guard:
+            yield
+
     tracer = gw.debug.trace()
     return tracer, {
         "plain step": (nullcontext, plain),
         "Trainer, always-on check": (nullcontext, lambda: trainer.train_step((x, y), model)),
+        "guard": (guarded, plain),
+        "guard.run": (guarded, lambda: guard.run(lambda _: plain(), (x, y))),
         "trace() for blame": (lambda: tracer, plain),
         "trace(OnNaN())": (lambda: gw.debug.trace(gw.debug.OnNaN()), plain),
         "trace(Always())": (lambda: gw.debug.trace(gw.debug.Always()), plain),
@@ -57,31 +68,38 @@ def contenders(width):
     }
 
 
-def share_outside_pytorch(step, steps=10):
-    """The share of a step spent outside the modules, backward() and the optimizer's step.
+def share_outside_pytorch(context, step, steps=100):
+    """The share of a step spent outside the model's layers, autograd's engine and Adam's formula.
 
-    A difference of 1% between whole steps drowns in noise; this times it within one step.
+    A difference of 1% between whole steps drowns in noise; this times it within one step. Hooks
+    run outside those three, and 100 steps include the guard's periodic look at all the weights.
     """
-    inside, depth = 0.0, 0
+    inside = 0.0
 
     def timed(function):
         def call(*args, **kwargs):
-            nonlocal inside, depth
-            start, depth = time.perf_counter(), depth + 1
+            nonlocal inside
+            start = time.process_time()
             result = function(*args, **kwargs)
-            depth -= 1
-            inside += 0 if depth else time.perf_counter() - start
+            inside += time.process_time() - start
             return result
 
         return call
 
-    with ExitStack() as patches:
-        for owner, name in (nn.Module, "__call__"), (torch.Tensor, "backward"), (AdamW, "step"):
-            patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
-        start = time.perf_counter()
+    parts = (
+        (nn.TransformerEncoder, "forward"),
+        (torch.autograd, "_engine_run_backward"),
+        (sys.modules["torch.optim.adam"], "adam"),
+    )
+    with ExitStack() as stack:
+        for owner, name in parts:
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        stack.enter_context(context())
+        step()  # a guard's first update is made on trial
+        inside, start = 0.0, time.process_time()
         for _ in range(steps):
             step()
-        return (time.perf_counter() - start) / inside - 1
+        return (time.process_time() - start) / inside - 1
 
 
 def main():
@@ -103,9 +121,9 @@ def main():
             with context():
                 step()  # untimed: the first step pays for the heap that another contender left
                 for _ in range(2):
-                    start = time.perf_counter()
+                    start = time.process_time()
                     step()
-                    seconds[name].append(time.perf_counter() - start)
+                    seconds[name].append(time.process_time() - start)
     assert tracer.blame is None
 
     print(f"{'':26}{'ms':>8}{'ratio':>8}   quartiles")
@@ -113,8 +131,10 @@ def main():
         ratios = [own / plain for own, plain in zip(times, seconds["plain step"], strict=True)]
         low, middle, high = statistics.quantiles(ratios)
         print(f"{name:26}{statistics.median(times) * 1e3:8.1f}{middle:8.3f}   {low:.3f}-{high:.3f}")
-    plain, checked = (share_outside_pytorch(runs[name][1]) for name in list(runs)[:2])
-    print(f"The always-on check, timed within the step: {checked - plain:+.2%}")
+    shares = {name: share_outside_pytorch(*runs[name]) for name in list(runs)[:4]}
+    plain = shares.pop("plain step")
+    for name, share in shares.items():
+        print(f"{name}, timed within the step: {(share - plain) / (1 + plain):+.2%}")
 
 
 if __name__ == "__main__":

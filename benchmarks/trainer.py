@@ -1,6 +1,6 @@
 """Time the Trainer and SGD beside their peers, in one process and on the same threads.
 
-    python benchmarks/trainer.py [trainer] [sgd] [loop] [--threads N]
+    python benchmarks/trainer.py [trainer] [guard] [sgd] [loop] [--threads N]
 
 Contenders take turns, and each one's median is shown. Ignite and Lightning are left out if they
 are not installed.
@@ -36,9 +36,10 @@ def with_gradwood(net, batches):
     return lambda: trainer.train(1, lambda: batches, net)
 
 
-def plain_step(net, **options):
+def plain_step(net, on_optimizer=lambda _: None, **options):
     optimizer, loss_fn = torch.optim.SGD(net.parameters(), **SETTINGS, **options), nn.MSELoss()
     parameters = list(net.parameters())
+    on_optimizer(optimizer)
 
     def step(inputs, targets):
         optimizer.zero_grad()
@@ -97,11 +98,13 @@ def with_lightning(net, batches):
 def compare(title, contenders, steps, turns):
     """Print each contender's time for one of its `steps`, and its ratio to the second one's."""
     times = {name: [] for name in contenders}
+    # With one thread, processor time leaves out whatever else the machine is doing.
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     for _ in range(turns + 1):
         for name, run in contenders.items():
-            started = time.perf_counter()
+            started = clock()
             run()
-            times[name].append((time.perf_counter() - started) / steps)
+            times[name].append((clock() - started) / steps)
     medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
     print(title)
     for name, median in medians.items():
@@ -125,6 +128,23 @@ def time_trainer():
     # The same work gives the same model, up to rounding that 3,000 steps have amplified.
     losses = (nn.functional.mse_loss(net(batches[0][0]), batches[0][1]) for net in nets.values())
     print("  final losses:", *(f"{loss.item():.2e}" for loss in losses))
+
+
+def time_guard():
+    """A guard sees every backward pass in the process, so it is removed between its turns."""
+    torch.manual_seed(1)
+    batches = [(x, x[:, :4].sum(1, keepdim=True)) for x in torch.randn(STEPS, 32, 16)]
+    net, optimizers = tiny_mlp(), []
+    step = plain_step(net, optimizers.append)
+
+    def epoch():
+        return sum(step(*batch) for batch in batches)
+
+    def guarded():
+        with gw.debug.guard(net, optimizers):
+            epoch()
+
+    compare("The same step under a guard", {"guarded": guarded, "by hand": epoch}, STEPS, turns=9)
 
 
 def time_sgd():
@@ -167,7 +187,7 @@ def time_loop():
 
 
 def main():
-    parts = {"trainer": time_trainer, "sgd": time_sgd, "loop": time_loop}
+    parts = {"trainer": time_trainer, "guard": time_guard, "sgd": time_sgd, "loop": time_loop}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

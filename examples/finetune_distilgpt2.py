@@ -33,9 +33,8 @@ SENTENCES = [
 
 
 def fine_tune(folder, kill_at, resume):
-    import torch
     from torch.utils.data import DataLoader
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
     import gradwood as gw
 
@@ -48,28 +47,17 @@ def fine_tune(folder, kill_at, resume):
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(MODEL)
 
-    def collate(sentences):
-        inputs = tokenizer(sentences, padding=True, return_tensors="pt")
-        scored = inputs["attention_mask"][:, 1:].bool()
-        targets = inputs["input_ids"][:, 1:].masked_fill(~scored, -100)
-        return gw.Batch(inputs, targets, size=scored.sum())  # the loss is a mean over tokens
-
-    def next_token_loss(logits, targets):
-        return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets.flatten())
-
-    loader = DataLoader(SENTENCES, batch_size=2, shuffle=True, collate_fn=collate)
+    collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    loader = DataLoader(tokenizer(SENTENCES)["input_ids"], 2, shuffle=True, collate_fn=collate)
     config = gw.TrainConfig(
         max_grad_norm=1.0, gradient_accumulation_steps=2, log_interval=1, seed=0
     )
     trainer = gw.Trainer(model, gw.optim.SGD(model.named_parameters(), lr=0.01), config)
-    trainer.set_loss(next_token_loss)
     trainer.add_callback(gw.loop.Progress())
     if kill_at is not None:
         trainer.add_callback(gw.loop.Checkpoint(folder, every_steps=3, save_best=False))
         trainer.add_callback(Kill())
-    trainer.train(
-        1, lambda: loader, lambda inputs: model(**inputs).logits, resume=folder if resume else None
-    )
+    trainer.train(1, loader, resume=folder if resume else None)
     digest = hashlib.sha256()
     for parameter in trainer.params:
         digest.update(parameter.detach().numpy())

@@ -14,6 +14,7 @@ def test_the_names_that_are_looked_up_late():
     assert internals.raw_operator(add)(torch.ones(1), torch.ones(1)) == 2
     assert callable(getattr(torch.nn.Module, internals.MODULE_CALL))
     assert callable(getattr(torch.autograd, internals.RUN_BACKWARD))
+    assert callable(getattr(torch.nn.utils.clip_grad, internals.APPLY_CLIPPING))
     assert callable(internals.DispatchMode._should_skip_dynamo)
 
 

@@ -363,7 +363,23 @@ def one_workers_nan_is_blamed_on_all():
         assert_agreed(net, before)
 
 
+def steps_and_the_parts_of_a_loss_count_over_all_workers():
+    def loss(outputs, targets):
+        return {"loss": nn.functional.mse_loss(outputs, targets), "target": targets.mean()}
+
+    net, oracle, shares = make_net(), make_net(), make_shares()
+    trainer = make_trainer(net)
+    trainer.set_loss(loss)
+    trainer.train(None, shares[RANK], val_fn=shares[RANK], max_steps=4, validate_every=2)
+    by_hand(oracle, shares, 1, 1)
+    assert_same(net.state_dict(), oracle.state_dict(), 1e-9)
+    first_two, everything = (joined(b for share in shares for b in share[:n])[1] for n in (2, 5))
+    assert trainer.metrics.metrics["target"][0] == pytest.approx(first_two.mean().item())
+    assert trainer.metrics.metrics["val_target"] == pytest.approx([everything.mean().item()] * 2)
+
+
 CASES = [
+    steps_and_the_parts_of_a_loss_count_over_all_workers,
     uneven_batches_give_the_joined_batches_updates,
     no_batches_anywhere,
     gradients_are_exchanged_once_a_window,
@@ -412,6 +428,7 @@ def an_error_ends_all():
 
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
+    os.chdir(FOLDER)  # a run that fails saves its step in the working directory
     no_block_is_needed()
     with gw.distributed():
         for case in CASES:

@@ -104,6 +104,19 @@ def test_a_trainer_resumes_and_loads(expected):
         assert_allclose(trainer.predict(inputs), expected["trainer"], atol=1e-3)
 
 
+def test_a_checkpoint_of_version_3_and_a_saved_step_open():
+    pytest.importorskip("torch")
+    from formats import by_steps
+
+    resumed = by_steps.trained(resume=by_steps.FOLDER / "last.ckpt")
+    unbroken = by_steps.trained()
+    assert_allclose(resumed.metrics.val_losses, unbroken.metrics.val_losses, rtol=1e-4)
+    assert_allclose(resumed.metrics.metrics["gap"], unbroken.metrics.metrics["gap"], rtol=1e-4)
+    net = by_steps.make_net()
+    blame = gw.debug.replay(by_steps.FOLDER / "failed-step.ckpt", lambda b: net(b[0]).log().mean())
+    assert (blame.operation, blame.iteration, blame.examples) == ("aten.addmm", 0, (1,))
+
+
 @pytest.fixture
 def objects(expected):
     pytest.importorskip("torch")

@@ -13,7 +13,7 @@ from loop.kit import Counting, Listener, crash
 
 from gradwood import GradwoodError, loop
 from gradwood.loop import CallbackAction
-from gradwood.loop.files.state_file import KIND, VERSION, read_state, write_state
+from gradwood.loop.files.state_file import CHECKPOINT, read_state, write_state
 from gradwood.runtime.files import write_container
 
 NAN = math.nan
@@ -177,7 +177,9 @@ def test_bad_checkpoints_are_refused(tmp_path):
     [{"tuple": 3}, {"dict": [3]}, {"dict": [[[], 1]]}, {"bytes": []}, {"array": "9.npy"}, {}],
 )
 def test_a_malformed_value_is_damage(tmp_path, value):
-    write_container(tmp_path / "s", KIND, VERSION, {"state": {"dict": [["x", value]]}}, {})
+    write_container(
+        tmp_path / "s", CHECKPOINT.kind, CHECKPOINT.version, {"state": {"dict": [["x", value]]}}, {}
+    )
     with pytest.raises(GradwoodError, match="is damaged"):
         read_state(tmp_path / "s")
 

@@ -30,6 +30,7 @@ def test_tensors():
 def test_optimizers_and_schedulers():
     optimizer = torch.optim.LBFGS([torch.ones(1, requires_grad=True)])
     assert hasattr(optimizer, internals.LBFGS_SIZE_CACHE)
+    assert all(hasattr(optimizer, name) for name in internals.STEP_HOOKS)
     inner = torch.optim.lr_scheduler.ConstantLR(optimizer)
     chain = torch.optim.lr_scheduler.ChainedScheduler([inner])
     assert list(getattr(chain, internals.CHAINED_SCHEDULERS)) == [inner]

@@ -239,7 +239,7 @@ def test_schedulers_by_epoch_and_by_score():
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda t, net, b: t.train(1, b, net), "lambda: loader"),
+        (lambda t, net, b: t.train(1, 32, net), "Pass a DataLoader"),
         (lambda t, net, b: t.train(1, lambda: None, net), "returned a NoneType"),
         (lambda t, net, b: t.train(1, lambda: [(1, 2, 3)], net), "tuple of 3"),
         (lambda t, net, b: gw.Trainer(net, t.optimizer).train_step(b[0]), "set_loss"),

@@ -1,51 +1,13 @@
 """Find the operation where a NaN was born."""
 
-from gradwood.debug.executors import (
-    ElemOp,
-    Executor,
-    NumpyExecutor,
-    ReduceOp,
-    StepExecutor,
-    TorchExecutor,
-)
-from gradwood.debug.record.blame import Blame, NonFiniteError
-from gradwood.debug.record.conditions import (
-    Always,
-    BreakpointCondition,
-    MagnitudeAbove,
-    NodeIndex,
-    OnInf,
-    OnNaN,
-    OnOperation,
-)
-from gradwood.debug.record.entries import IntermediateValue
-from gradwood.debug.record.log import Divergence, Log, first_divergence
-from gradwood.debug.record.recorder import BreakpointError, Hit
-from gradwood.debug.tracing import Trace, find_blame, trace
+import lazy_loader
 
-__all__ = [
-    "Always",
-    "Blame",
-    "BreakpointCondition",
-    "BreakpointError",
-    "Divergence",
-    "ElemOp",
-    "Executor",
-    "Hit",
-    "IntermediateValue",
-    "Log",
-    "MagnitudeAbove",
-    "NodeIndex",
-    "NonFiniteError",
-    "NumpyExecutor",
-    "OnInf",
-    "OnNaN",
-    "OnOperation",
-    "ReduceOp",
-    "StepExecutor",
-    "TorchExecutor",
-    "Trace",
-    "find_blame",
-    "first_divergence",
-    "trace",
-]
+# The names in __init__.pyi load on first use: some need PyTorch, Lightning or Transformers.
+__getattr__, _, _NAMES = lazy_loader.attach_stub(__name__, __file__)
+_NEED_EXTRAS = {"Guard", "Health", "HuggingFaceGuard", "LightningGuard", "guard", "replay"}
+__all__ = [name for name in _NAMES if name not in _NEED_EXTRAS]
+
+
+def __dir__() -> list[str]:
+    """Leave out what needs an extra, or `help(gradwood.debug)` would fail without it."""
+    return __all__

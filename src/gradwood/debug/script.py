@@ -17,6 +17,7 @@ class ScriptResult:
     steps: int
     status: int | str | None  # as given to sys.exit
     suspect: Blame | None  # with no blame: a NaN or Inf that still casts doubt on the run
+    saw_compile: bool = False
 
 
 class _Blamed(BaseException):
@@ -27,17 +28,22 @@ def _stop(blame: Blame) -> None:
     raise _Blamed
 
 
-def run_script(path: str, args: Sequence[str]) -> ScriptResult:
+def run_script(path: str, args: Sequence[str], is_module: bool = False) -> ScriptResult:
+    """With `is_module`, `path` is a module's name, as for `python -m`."""
     trace = Trace(on_blame=_stop)
     status: int | str | None = 0
     saved = sys.argv, sys.path[:]
-    path = os.path.abspath(path)  # its source is read later, perhaps from another folder
+    if not is_module:
+        path = os.path.abspath(path)  # its source is read later, perhaps from another folder
     sys.argv = [path, *args]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)))
     try:
         with trace:
             try:
-                runpy.run_path(path, run_name="__main__")
+                if is_module:
+                    runpy.run_module(path, run_name="__main__", alter_sys=True)
+                else:
+                    runpy.run_path(path, run_name="__main__")
             except SystemExit as ending:
                 status = ending.code
                 raise
@@ -45,7 +51,7 @@ def run_script(path: str, args: Sequence[str]) -> ScriptResult:
                 status = 1
                 if isinstance(error, NonFiniteError) and error.blame is not None:
                     trace._report(error.blame)
-                _print_traceback(error, path)
+                _print_traceback(error)
                 raise
     except (_Blamed, SystemExit):
         pass
@@ -55,12 +61,13 @@ def run_script(path: str, args: Sequence[str]) -> ScriptResult:
     finally:
         sys.argv, sys.path[:] = saved
     suspect = trace._tracer.guards.suspect(failed=bool(status)) if trace._tracer else None
-    return ScriptResult(trace.blame, trace.step_count, status, suspect)
+    saw_compile = trace._tracer is not None and trace._tracer.saw_compile
+    return ScriptResult(trace.blame, trace.step_count, status, suspect, saw_compile)
 
 
-def _print_traceback(error: Exception, path: str) -> None:
+def _print_traceback(error: Exception) -> None:
     """Print it from the script's first frame on, as Python would."""
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename != path:
+    while frames is not None and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
         frames = frames.tb_next
     traceback.print_exception(type(error), error, frames)

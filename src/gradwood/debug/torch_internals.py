@@ -1,5 +1,6 @@
 """Every private name of PyTorch that the debugger uses."""
 
+import sys
 from operator import attrgetter, methodcaller
 
 import torch
@@ -13,6 +14,7 @@ PYTHON_KEY = torch._C.DispatchKey.Python
 no_dispatch = torch._C._DisableTorchDispatch
 no_functorch = torch._C._DisableFuncTorch
 no_torch_function = torch._C.DisableTorchFunction
+function_modes = torch.overrides._get_current_function_mode_stack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 current_node = torch._C._current_autograd_node
@@ -27,8 +29,16 @@ is_view = torch.Tensor._is_view
 is_zero_tensor = torch.Tensor._is_zerotensor
 sparse_values = torch.Tensor._values
 
+
+def has_compiled() -> bool:
+    """Say whether torch.compile has built a graph in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and utils.counters["stats"]["unique_graphs"] > 0
+
+
 #: An OpOverload's C++ function, which saves a Python call.
 raw_operator = attrgetter("_op")
 SCHEMA = "_schema"  # an attribute of an OpOverload
 MODULE_CALL = "_call_impl"  # the method of Module that calls `forward`
+APPLY_CLIPPING = "_clip_grads_with_norm_"  # what clip_grad_norm_ calls once it has the norm
 RUN_BACKWARD = "_engine_run_backward"  # the function of torch.autograd behind backward() and grad()

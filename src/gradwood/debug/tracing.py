@@ -1,5 +1,6 @@
 """A trace: a recorder attached to this thread's PyTorch operations and boosting rounds."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gradwood.debug.record.blame import Blame, NonFiniteError
 from gradwood.debug.record.conditions import Predicate
 from gradwood.debug.record.entries import IntermediateValue
-from gradwood.debug.record.exceptions import blame_outside
+from gradwood.debug.record.exceptions import blame_outside, may_be_guard
 from gradwood.debug.record.frames import user_line
 from gradwood.debug.record.recorder import MAX_ENTRIES, Action, BlameRecorder
 from gradwood.runtime.errors import GradwoodError
@@ -29,6 +30,12 @@ _open = _Open()
 def open_traces() -> tuple["Trace", ...]:
     """The traces that are recording this thread, outermost first."""
     return _open.traces
+
+
+def mark_batch(iteration: int, batch: Any) -> None:
+    """Tell the open traces which batch of a loop they are about to see."""
+    for each in _open.traces:
+        each._batch = iteration, batch
 
 
 class Trace(BlameRecorder):
@@ -126,6 +133,22 @@ def find_cause(replay: Callable[[], Any], error: BaseException) -> Blame | None:
     except Exception:  # such as a freed graph; it must not hide the first error
         pass
     return None
+
+
+def add_blame(error: BaseException, replay: Callable[[], object]) -> Blame | None:
+    """If a NaN or Inf made PyTorch or the user's own check raise, say where it was born."""
+    blame = find_cause(replay, error) if may_be_guard(error) else None
+    if blame is not None:
+        vars(error).setdefault("blame", blame)
+        add_note(error, f"This may be why:\n{blame}")
+    return blame
+
+
+def add_note(error: BaseException, note: str) -> None:
+    if isinstance(error, SystemExit):  # Python prints no notes of an exit
+        logging.getLogger("gradwood").warning(note)
+    else:
+        error.add_note(note)
 
 
 def find_blame(replay: Callable[[], Any]) -> Blame | None:

@@ -3,6 +3,9 @@
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext
 from gradwood.loop.callbacks.checkpoint import Checkpoint
 from gradwood.loop.callbacks.csv_logger import CSVLogger
+from gradwood.loop.callbacks.ema import EMA
+from gradwood.loop.callbacks.logger import Logger
+from gradwood.loop.callbacks.mlflow_logger import MLflowLogger
 from gradwood.loop.callbacks.progress import Progress
 from gradwood.loop.callbacks.schedule import Schedule
 from gradwood.loop.callbacks.stopping import EarlyStopping, TimeLimit
@@ -12,6 +15,7 @@ from gradwood.loop.runner import run
 from gradwood.loop.trainable import Evaluation, Trainable
 
 __all__ = [
+    "EMA",
     "CSVLogger",
     "Callback",
     "CallbackAction",
@@ -19,6 +23,8 @@ __all__ = [
     "Checkpoint",
     "EarlyStopping",
     "Evaluation",
+    "Logger",
+    "MLflowLogger",
     "MetricsTracker",
     "Progress",
     "Schedule",

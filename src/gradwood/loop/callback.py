@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from gradwood.loop.run_state import Run
-from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.errors import GradwoodError, suggest
 
 
 class CallbackAction(Enum):
@@ -23,7 +23,7 @@ class CallbackContext:
 
     `loss` is the latest batch's during an epoch and the epoch's mean at its end; `best_loss` is
     the lowest such mean in this call. `val_loss` and `metrics` are the latest evaluation's.
-    `loss` is None for a model that does not measure it.
+    `loss` is None for a model that does not measure it. `parts` are its named parts.
     """
 
     epoch: int = 0
@@ -38,6 +38,13 @@ class CallbackContext:
     elapsed_secs: float = 0.0
     metrics: Mapping[str, float] = field(default_factory=dict)
     _run: Run | None = field(default=None, repr=False, compare=False)
+    updates: int = 0
+    max_steps: int | None = None
+    scored: bool = True  # False at the end of an epoch that `validate_every` passes over
+    parts: Mapping[str, float] = field(default_factory=dict)
+    batch: Any = field(default=None, repr=False, compare=False)
+    grad_norm: float | None = None
+    loss_scale: float | None = None
 
     @property
     def run(self) -> Run:
@@ -50,7 +57,7 @@ class CallbackContext:
         """Return the losses that are known, and the named metrics."""
         losses = {"loss": self.loss, "val_loss": self.val_loss}
         known = {name: value for name, value in losses.items() if value is not None}
-        return {**known, **self.metrics}
+        return {**known, **self.parts, **self.metrics}
 
 
 class Callback:
@@ -70,11 +77,23 @@ class Callback:
     def on_step_begin(self, context: CallbackContext) -> CallbackAction | None:
         """Before a batch is trained on."""
 
+    def on_update_begin(self, context: CallbackContext) -> CallbackAction | None:
+        """Before a net's update. The gradients are complete and unscaled, and not yet clipped."""
+
+    def on_update_end(self, context: CallbackContext) -> CallbackAction | None:
+        """After a net's update."""
+
     def on_step_end(self, context: CallbackContext) -> CallbackAction | None:
         """After a batch was trained on."""
 
+    def on_validation_begin(self, context: CallbackContext) -> CallbackAction | None:
+        """Before a net is evaluated."""
+
     def on_validation(self, context: CallbackContext) -> CallbackAction | None:
-        """After an epoch's evaluation, if there was one."""
+        """After an evaluation."""
+
+    def on_interval_end(self, context: CallbackContext) -> CallbackAction | None:
+        """After scores were recorded in mid-epoch, for `validate_every` or `max_steps`."""
 
     def on_epoch_end(self, context: CallbackContext) -> CallbackAction | None:
         """After a completed epoch was recorded."""
@@ -91,6 +110,20 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore that state. A resumed run calls this just after `on_train_begin`."""
+
+
+EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+def require_known_hooks(callback: object) -> None:
+    """Refuse a method that is named like a hook and would never be called."""
+    kind = type(callback)
+    for name in dir(kind):
+        if name.startswith("on_") and name not in EVENTS and callable(getattr(kind, name)):
+            raise GradwoodError(
+                f"{kind.__name__}.{name} is not a hook.{suggest(name, EVENTS)} The hooks are "
+                f"{', '.join(EVENTS)}. Give a helper a name that doesn't begin with 'on_'."
+            )
 
 
 def require_at_least(minimum: float, **values: float | None) -> None:

@@ -4,20 +4,29 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from time import perf_counter, time_ns
 from typing import Any
 
 import numpy as np
 
-from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
+from gradwood.loop.callback import (
+    EVENTS,
+    Callback,
+    CallbackAction,
+    CallbackContext,
+    require_at_least,
+    require_known_hooks,
+)
 from gradwood.loop.files.checkpoint_names import checkpoint_at, is_last
 from gradwood.loop.files.state_file import read_state, write_state, written_at
 from gradwood.loop.history import MetricsTracker, TrainResult
 from gradwood.loop.run_state import Destination, ResumePoint, Run
 from gradwood.loop.signals import DeferredSignals
-from gradwood.loop.trainable import Trainable
+from gradwood.loop.trainable import Evaluation, Trainable
 from gradwood.runtime import workers
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, remove_partials
@@ -27,37 +36,64 @@ Hook = Callable[[CallbackContext], Any]
 State = dict[str, Any]
 
 _STOP, _SKIP_EPOCH = CallbackAction.STOP, CallbackAction.SKIP_EPOCH
-_EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 def run(
     model: Trainable,
-    max_epochs: int,
+    max_epochs: int | None,
     callbacks: Iterable[Callback] = (),
     *,
     history: MetricsTracker | None = None,
     log_interval: int = 10,
     resume: StrPath | State | None = None,
+    max_steps: int | None = None,
+    validate_every: int | None = None,
 ) -> TrainResult:
-    """Train until `max_epochs` epochs have passed or a callback stops it.
+    """Train until `max_epochs` epochs or `max_steps` updates have passed, or a callback stops it.
 
-    Each epoch is recorded in `history`. `resume` is a checkpoint, or the folder of a `Checkpoint`.
-    Among several workers, all must take the same number of steps.
+    Scores are recorded in `history` after each epoch, or else every `validate_every` updates.
+    `resume` is a checkpoint, or the folder of a `Checkpoint`. Among several workers, all must take
+    the same number of steps.
     """
-    require_at_least(0, max_epochs=max_epochs)
-    require_at_least(1, log_interval=log_interval)
+    if max_epochs is None and max_steps is None:
+        raise GradwoodError("Say how long to train: give max_epochs, max_steps or both.")
+    for name, count in ("max_steps", max_steps), ("validate_every", validate_every):
+        if count is not None and not isinstance(count, Integral):
+            raise GradwoodError(f"{name} must be a whole number of updates, not {count!r}.")
+    require_at_least(0, max_epochs=max_epochs, max_steps=max_steps)
+    require_at_least(1, log_interval=log_interval, validate_every=validate_every)
     history = MetricsTracker() if history is None else history
-    return _Runner(model, max_epochs, list(callbacks), history, log_interval).execute(resume)
+    limits = _Limits(math.inf if max_epochs is None else max_epochs, max_steps, validate_every)
+    return _Runner(model, limits, list(callbacks), history, log_interval).execute(resume)
+
+
+@dataclass(frozen=True)
+class _Limits:
+    max_epochs: Any  # a whole number, or infinity
+    max_steps: int | None
+    validate_every: int | None
 
 
 @dataclass
 class _Position:
-    """The current epoch, how many of its steps are done, and their weighted losses."""
+    """The current epoch, its steps that are done, and the weighted losses not yet recorded."""
 
     epoch: int = 0
     step: int = 0
     loss_sum: float = 0.0
     weight: float = 0.0
+    part_sums: dict[str, tuple[float, float]] = field(default_factory=dict)
+    was_last_step: bool = False  # of the epoch, whose end is still to come
+    first_update: int = 0  # the model's count when the run began
+    scored_at: int = 0  # the run's count of updates at the latest record
+
+    def add_parts(self, parts: Mapping[str, tuple[float, float]]) -> None:
+        for name, (value, weight) in parts.items():
+            total, total_weight = self.part_sums.get(name, (0.0, 0.0))
+            self.part_sums[name] = total + value * weight, total_weight + weight
+
+    def next_epoch(self) -> None:
+        self.epoch, self.step, self.was_last_step = self.epoch + 1, 0, False
 
 
 class _Runner(Run):
@@ -66,26 +102,31 @@ class _Runner(Run):
     def __init__(
         self,
         model: Trainable,
-        max_epochs: int,
+        limits: _Limits,
         callbacks: list[Callback],
         history: MetricsTracker,
         log_interval: int,
     ) -> None:
         super().__init__(model, history, log_interval)
-        self._max_epochs = max_epochs
+        self._limits = limits
+        self._by_steps = limits.max_steps is not None or limits.validate_every is not None
+        for callback in callbacks:
+            require_known_hooks(callback)
         self._workers = workers.current()
         is_first = not self._workers.rank
         self._callbacks = [cb for cb in callbacks if is_first or getattr(cb, "every_worker", True)]
-        self._position = _Position()
+        self._position = _Position(first_update=model.updates(history.steps))
         self._length: int | None = None
         self._loss: float | None = 0.0
         self._best_loss: float | None = None
         self._val_loss: float | None = None
         self._metrics: Mapping[str, float] = {}
+        self._parts: Mapping[str, float] = {}
+        self._deferred: CallbackAction | None = None  # from a hook within a step or an evaluation
         self._saved: dict[Destination, tuple[int, int]] = {}
         self._signals = DeferredSignals()
         self._started = perf_counter()
-        self._hooks_by_event = {event: self._hooks(event) for event in _EVENTS}
+        self._hooks_by_event = {event: self._hooks(event) for event in EVENTS}
         # Workers may have different callbacks, and must still agree at the same moments.
         events = {event for event, hooks in self._hooks_by_event.items() if hooks}
         self._hooked = set().union(*self._workers.gather(sorted(events)))
@@ -97,6 +138,8 @@ class _Runner(Run):
             # These may refer back to the run, which would keep the model's data alive.
             cleanup.callback(self._due_at_end.clear)
             cleanup.callback(self._saved.clear)
+            cleanup.callback(self.model.notify_of_updates, None, None)
+            self.model.notify_of_updates(*map(self._notifier, ("on_update_begin", "on_update_end")))
             for close in self._hooks("close"):
                 cleanup.callback(close)  # type: ignore[call-arg]
             if self._sync(self._fire("on_train_begin")) is _STOP:
@@ -104,9 +147,10 @@ class _Runner(Run):
             for name, callback in self._stateful_callbacks():
                 if name in callback_states:
                     callback.load_state_dict(callback_states[name])
-            stopped, first_step = self.finished, self.history.steps
+            stopped = self._sync(_STOP if self.finished else None) is _STOP
+            first_step = self.history.steps
             undoable = self.model.step_is_atomic and self._workers.size == 1
-            while not stopped and self._position.epoch < self._max_epochs:
+            while not stopped and not self._is_over():
                 # Interrupt only if no progress is lost. The first step may be a long compilation.
                 unsaved = self._due_at_end and self.history.steps > first_step
                 self._signals.may_interrupt = undoable and not unsaved
@@ -121,17 +165,33 @@ class _Runner(Run):
         elapsed = perf_counter() - self._started
         return TrainResult(self.history.epoch, final_loss, best_loss, stopped, elapsed)
 
+    def _updates(self) -> int:
+        return self.model.updates(self.history.steps) - self._position.first_update
+
+    def _is_out_of_steps(self) -> bool:
+        return self._limits.max_steps is not None and self._updates() >= self._limits.max_steps
+
+    def _is_over(self) -> bool:
+        if self._position.epoch >= self._limits.max_epochs:
+            return True
+        return self._is_out_of_steps() and not self._position.was_last_step
+
+    def _is_interval_over(self) -> bool:
+        every, scored_at = self._limits.validate_every, self._position.scored_at
+        is_due = every is not None and self._updates() // every > scored_at // every
+        return is_due or self._is_out_of_steps()
+
     def _run_epoch(self) -> bool:
-        """Run the current epoch, or the rest of it. Return whether training goes on."""
+        """Run the current epoch, or the rest of it. Return False if the run was stopped."""
         position = self._position
         if "on_epoch_begin" in self._hooked and not position.step:  # else it has begun
             action = self._sync(self._fire("on_epoch_begin"))
             if action is _STOP:
                 return False
             if action is _SKIP_EPOCH:
-                self._position = _Position(position.epoch + 1)
+                position.next_epoch()
                 return True
-        return self._run_steps() and self._end_epoch()
+        return self._run_steps() and (self._is_over() or self._end_epoch())
 
     def _run_steps(self) -> bool:
         position, history, model = self._position, self.history, self.model
@@ -151,17 +211,49 @@ class _Runner(Run):
                 if weight:
                     position.loss_sum += self._loss * weight
                     position.weight += weight
+                parts = model.details().parts
+                self._parts = {name: value for name, (value, _) in parts.items()}
+                position.add_parts(parts)
             position.step += 1
+            position.was_last_step = position.step == self._length
             history.steps += 1
-            action = self._sync(self._fire("on_step_end", behind=1), write=True)
+            action = self._fire("on_step_end", behind=1)
+            if self._by_steps and not position.was_last_step and self._is_interval_over():
+                self._record(self._evaluate(None))
+                self._defer("on_interval_end")
+            action = self._sync(action, write=True)
             # An epoch of one step, such as a boosting round, is finished and recorded.
             if action is _STOP or (self.interrupted and self._length != 1):
                 return False
+            if self._by_steps and self._is_over():
+                break
         return True
 
     def _end_epoch(self) -> bool:
-        position, history = self._position, self.history
+        position, limits = self._position, self._limits
         evaluation = self.model.end_epoch()
+        position.add_parts(self.model.details().parts)  # of an update that it has just made
+        if not position.step and limits.max_epochs == math.inf and limits.max_steps is not None:
+            raise GradwoodError("An epoch had no batches, so max_steps would never be reached.")
+        is_last = position.epoch + 1 >= limits.max_epochs and self._updates() > position.scored_at
+        scored = limits.validate_every is None or is_last or self._is_interval_over()
+        evaluation = self._evaluate(evaluation) if scored else None
+        self.history.epoch += 1
+        if scored:
+            self._record(evaluation)
+        action = self._fire("on_epoch_end", scored=scored)
+        position.next_epoch()
+        return self._sync(action, write=True) is not _STOP
+
+    def _evaluate(self, given: Evaluation | None) -> Evaluation | None:
+        if not self.model.validates:
+            return given
+        self._defer("on_validation_begin")
+        return self.model.evaluate()
+
+    def _record(self, evaluation: Evaluation | None) -> None:
+        """Record an evaluation, and the training losses since the last record."""
+        position, history = self._position, self.history
         history.learning_rates.append(self.model.lr)
         loss = position.loss_sum / position.weight if position.weight else None
         if evaluation is None:
@@ -183,17 +275,25 @@ class _Runner(Run):
             history.losses.append(loss)
             if loss < (math.inf if self._best_loss is None else self._best_loss):
                 self._best_loss = loss
-        history.epoch += 1
-        action = None
+        self._parts = {name: total / weight for name, (total, weight) in position.part_sums.items()}
+        for name, value in self._parts.items():
+            history.metrics.setdefault(name, []).append(value)
+        position.loss_sum, position.weight, position.part_sums = 0.0, 0.0, {}
+        position.scored_at = self._updates()
         if self._val_loss is not None or self._metrics:
-            action = self._fire("on_validation")
-        if self._fire("on_epoch_end") is _STOP:
-            action = _STOP
-        self._position = _Position(position.epoch + 1)
-        return self._sync(action, write=True) is not _STOP
+            self._defer("on_validation")
+
+    def _notifier(self, event: str) -> Callable[[], None] | None:
+        return partial(self._defer, event) if self._hooks_by_event[event] else None
+
+    def _defer(self, event: str) -> None:
+        """Fire an event whose STOP takes effect once the step or the epoch is complete."""
+        if self._fire(event) is _STOP:
+            self._deferred = _STOP
 
     def _sync(self, action: CallbackAction | None, write: bool = False) -> CallbackAction | None:
         """Adopt any worker's action or signal. With `write`, write the checkpoints that are due."""
+        action, self._deferred = self._deferred or action, None
         due = self._take_due() if write and self._due else []
         signal, saving = self._signals.pending, bool(due)
         if self._workers.size > 1:
@@ -206,8 +306,7 @@ class _Runner(Run):
             self.interrupted = True
             self._signals.adopt(signal)
         if saving:
-            is_over = self._position.epoch >= self._max_epochs
-            self._write(due, is_over or self.interrupted or action is _STOP)
+            self._write(due, self._is_over() or self.interrupted or action is _STOP)
         return action
 
     def _hooks(self, event: str) -> list[Hook]:
@@ -216,13 +315,14 @@ class _Runner(Run):
         no_op = getattr(Callback, event)
         return [hook for hook in hooks if hook and getattr(hook, "__func__", None) is not no_op]
 
-    def _fire(self, event: str, behind: int = 0) -> CallbackAction | None:
+    def _fire(self, event: str, behind: int = 0, scored: bool = True) -> CallbackAction | None:
         """Call every hook. `behind` is 1 for an event about the step that was just counted."""
         if not (hooks := self._hooks_by_event[event]):
             return None
+        details = self.model.details()
         context = CallbackContext(
             self._position.epoch,
-            self._max_epochs,
+            self._limits.max_epochs,
             self._position.step - behind,
             self._length,
             self.history.steps - behind,
@@ -233,6 +333,13 @@ class _Runner(Run):
             perf_counter() - self._started,
             self._metrics,
             self,
+            self._updates(),
+            self._limits.max_steps,
+            scored,
+            self._parts,
+            details.batch,
+            details.grad_norm,
+            details.loss_scale,
         )
         result = None
         for hook in hooks:

@@ -13,6 +13,7 @@ version_of = attrgetter("_version")
 
 COMPILED_CHILD = "_orig_mod"  # the module that `torch.compile` wraps
 CHAINED_SCHEDULERS = "_schedulers"  # of a SequentialLR or a ChainedScheduler
+STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"  # of an Optimizer
 LBFGS_SIZE_CACHE = "_numel_cache"
 
 

@@ -1,7 +1,7 @@
 """The interface of a model that the loop can train."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 LOSSES = ("loss", "val_loss")
@@ -15,6 +15,18 @@ class Evaluation(NamedTuple):
     loss: float | None = None
 
 
+class StepDetails(NamedTuple):
+    """What callbacks see of the latest step. `parts` has each named loss with its weight."""
+
+    batch: Any = None
+    grad_norm: float | None = None
+    loss_scale: float | None = None
+    parts: Mapping[str, tuple[float, float]] = {}
+
+
+NO_DETAILS = StepDetails()
+
+
 class Trainable(ABC):
     """A model with its data. The defaults suit boosting, where an epoch is a single step.
 
@@ -25,6 +37,7 @@ class Trainable(ABC):
     kind = "custom"  # checkpoints carry it, and resume only the same kind
     steps_per_update = 1  # more while gradients accumulate
     step_is_atomic = False  # True if Ctrl-C within a step leaves the model valid
+    validates = False  # True if `evaluate` has something to evaluate on
 
     @property
     @abstractmethod
@@ -46,6 +59,18 @@ class Trainable(ABC):
     @abstractmethod
     def end_epoch(self) -> Evaluation | None:
         """Apply whatever is pending, then evaluate, if there is anything to evaluate on."""
+
+    def evaluate(self) -> Evaluation | None:
+        """Evaluate at any moment. A model that `validates` does so here, and not in `end_epoch`."""
+        return None
+
+    def details(self) -> StepDetails:
+        return NO_DETAILS
+
+    def notify_of_updates(  # noqa: B027
+        self, before: Callable[[], None] | None, after: Callable[[], None] | None
+    ) -> None:
+        """Take the functions to call around each update. Each is None if no callback listens."""
 
     def updates(self, steps: int) -> int:
         """Return how many times the model has really changed in `steps` steps."""

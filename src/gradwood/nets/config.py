@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any, Literal
 
 import torch
 
 from gradwood.runtime.errors import GradwoodError
+from gradwood.runtime.files import StrPath
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -30,6 +32,7 @@ class TrainConfig:
     precision: str | torch.dtype = "float32"
     seed: int | None = None
     on_nonfinite: Literal["raise", "skip"] = "raise"
+    save_failed_step: bool | StrPath = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_says_clipping", self.max_grad_norm is not _UNSET)
@@ -55,6 +58,10 @@ class TrainConfig:
                 "a whole number from 0 to 2**64 - 1, or None",
             ),
             "on_nonfinite": (self.on_nonfinite in ("raise", "skip"), "'raise' or 'skip'"),
+            "save_failed_step": (
+                isinstance(self.save_failed_step, bool | str | PathLike),
+                "True, False or a folder",
+            ),
         }
         for name, (holds, rule) in rules.items():
             if not holds:

@@ -1,6 +1,7 @@
 """Named metrics, computed over the entire validation set."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -32,6 +33,54 @@ class NetMetric(NamedTuple):
 
 
 Scorer = NetMetric  # its name in a Trainer that 0.1.0 pickled
+
+
+class StreamingMetric:
+    """An object with `update`, `compute` and `reset`. A collection gives several scores."""
+
+    def __init__(self, name: str, metric: Any, maximize: bool | None) -> None:
+        self.name, self.metric, self.maximize = name, metric, maximize
+
+    @staticmethod
+    def accepts(metric: Any) -> bool:
+        methods = (getattr(metric, name, None) for name in ("update", "compute", "reset"))
+        return all(map(callable, methods)) and not isinstance(metric, type)
+
+    def start(self, device: torch.device) -> None:
+        if isinstance(self.metric, nn.Module):
+            self.metric.to(device)
+        self.metric.reset()
+
+    def finish(self) -> dict[str, float]:
+        scores = dict(_flattened(self.name, self.metric.compute()))
+        self.metric.reset()
+        return scores
+
+    def directions(self) -> dict[str, bool | None]:
+        """Say whether higher is better, for each name that its scores begin with."""
+        members = self.metric.items() if hasattr(self.metric, "items") else [("", self.metric)]
+        return {
+            _joined_name(self.name, key): self.maximize
+            if self.maximize is not None
+            else direction_of(key or self.name, member)
+            for key, member in members
+        }
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, list | tuple) or hasattr(value, "shape"):  # such as one for each class
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _flattened(_joined_name(name, key), part)
+    else:
+        yield name, float(value)
+
+
+def _joined_name(name: str, key: object) -> str:
+    return "_".join(filter(None, (name, str(key))))
 
 
 def scores_of(

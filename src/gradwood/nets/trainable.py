@@ -3,21 +3,26 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch.nn import Module
 
 from gradwood import loop
 from gradwood.loop.callbacks.monitor import not_measured
-from gradwood.loop.trainable import LOSSES
-from gradwood.nets.data.batch import Batch, as_batch, tensors_in
+from gradwood.loop.pytorch.buffers import unwrapped
+from gradwood.loop.pytorch.nests import tensors_in
+from gradwood.loop.trainable import LOSSES, StepDetails
+from gradwood.nets.data.batch import Batch
 from gradwood.nets.data.batch_source import BatchSource
 from gradwood.nets.distributed.replicas import sum_over_workers
+from gradwood.nets.evaluation import Metrics
 from gradwood.nets.scoring import NetMetric
 from gradwood.nets.state.weights import Weights
 from gradwood.nets.step.accumulation import BatchLoss
 from gradwood.nets.step.updater import Updater
+from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 
 _EMPTY_BATCH = Batch(None, None, 0)  # for a worker whose batches have run out
@@ -32,8 +37,8 @@ class NetTrainable(loop.Trainable):
     updater: Updater
     weights: Weights
     history: loop.MetricsTracker
-    metrics: dict[str, NetMetric]
-    batch_device: torch.device | None
+    metrics: Metrics
+    as_batch: Callable[[Any], Batch]
     source: BatchSource
     prepare: Callable[[], None]
     loss_of: BatchLoss
@@ -44,6 +49,9 @@ class NetTrainable(loop.Trainable):
         self._compared = False
         self._epoch_began_at = 0  # a count of steps
         self.steps_per_update = self.updater.window_length
+        self.validates = self.validate is not None
+        self._batch: Batch | None = None  # the latest that was drawn
+        self._average: loop.EMA | None = None
 
     @property
     def lr(self) -> float:
@@ -58,10 +66,14 @@ class NetTrainable(loop.Trainable):
         items, left = self.source.open(self.history.epoch, done)
         self._steps_left = max(current().gather(math.inf if left is None else left))
         length = None if self._steps_left == math.inf else done + int(self._steps_left)
-        batches = (as_batch(item, self.batch_device) for item in items)
+        batches = map(self._drawn, items)
         if self.updater.replicas:
             return self._synchronized(batches), length
         return ((batch, batch.size) for batch in batches), length
+
+    def _drawn(self, item: Any) -> Batch:
+        self._batch = self.as_batch(item)
+        return self._batch
 
     def _synchronized(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, float]]:
         while True:
@@ -83,30 +95,67 @@ class NetTrainable(loop.Trainable):
 
     def end_epoch(self) -> loop.Evaluation | None:
         # Looking ahead for a stream's last batch would reorder random draws, so it closes here.
+        self.updater.parts = {}  # the last batch's have been counted
         self.updater.close_window()
         self.source.release(self.history.steps > self._epoch_began_at)
-        return self.validate() if self.validate else None
+        self._batch = None
+        return None
+
+    def evaluate(self) -> loop.Evaluation | None:
+        with self._averaged():
+            return self.validate() if self.validate else None
+
+    def details(self) -> StepDetails:
+        updater = self.updater
+        return StepDetails(self._batch, updater.grad_norm, updater.loss_scale, updater.parts)
+
+    def notify_of_updates(
+        self, before: Callable[[], None] | None, after: Callable[[], None] | None
+    ) -> None:
+        self.updater.before_update, self.updater.after_update = before, after
+
+    def use_average(self, average: loop.EMA) -> Module:
+        """Score and keep averaged weights from now on. Return the module to average."""
+        if self.weights.module is None or self._average is not None:
+            raise GradwoodError("A Trainer takes one EMA, and must hold a module, not tensors.")
+        self._average = average
+        return unwrapped(self.weights.module)
+
+    def _averaged(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._average is None else self._average.applied()
 
     def updates(self, steps: int) -> int:
         return self.updater.updates
 
     def maximizes(self, metric: str) -> bool | None:
-        measured = [*LOSSES, *self.metrics] if self.validate else ["loss"]
-        if metric not in measured:
-            raise not_measured(metric, measured)
-        return self.metrics[metric].maximize if metric in self.metrics else False
+        known: dict[str, bool | None] = dict.fromkeys(LOSSES if self.validate else ["loss"], False)
+        for name, each in self.metrics.items():
+            if isinstance(each, NetMetric):
+                known[name] = each.maximize
+                continue
+            for stem, direction in each.directions().items():
+                known[stem] = direction
+                if metric.startswith(f"{stem}_"):
+                    known.setdefault(metric, direction)
+        if metric not in known:
+            raise not_measured(metric, known)
+        return known[metric]
 
     def snapshot(self) -> tuple[Any, Any]:
-        return self.weights.copy(), self.updater.buffers()
+        with self._averaged():
+            return self.weights.copy(), self.updater.buffers()
 
     def restore(self, snapshot: tuple[Any, Any]) -> None:
         weights, buffers = snapshot
         self.weights.assign(weights, "The best epoch's model")
+        if self._average is not None:
+            self._average.settle()
         self.updater.load_buffers(buffers)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "weights": self.weights.named(),
+            "average": None if self._average is None else self._average.weights(),
             "updater": self.updater.state_dict(),
             "feeds": self.source.state_dict(),
         }

@@ -2,20 +2,24 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from itertools import compress, zip_longest
 from numbers import Real
 from typing import Any
 
+from gradwood.loop.torch_internals import STEP_HOOKS
 from gradwood.optim import arrays
 from gradwood.optim.options import SGDOptions, SGDParamGroup, SGDParamState
 from gradwood.optim.update import Factors, MemoryLayout, fused_step
 from gradwood.runtime.errors import GradwoodError, suggest
 
 _OPTIONS = tuple(field.name for field in fields(SGDOptions))
+_TORCH_ONLY = ("maximize", "foreach", "differentiable", "fused")
 _DEFAULTS = {field.name: field.default for field in fields(SGDOptions) if field.name != "lr"}
 
 
@@ -97,8 +101,27 @@ class SGD:
             seen[id(parameter)] = name
             yield name, parameter
 
-    def step(self, named_gradients: Any = None) -> None:
-        """Update each parameter that has a gradient: in `named_gradients`, or else in `.grad`."""
+    def step(self, named_gradients: Any = None, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient: in `named_gradients`, or else in `.grad`.
+
+        A `closure`, which may also come first, computes the gradients. Its result is returned.
+        """
+        if callable(named_gradients) and closure is None:
+            named_gradients, closure = None, named_gradients
+        before, after = (vars(self).get(name, {}).values() for name in STEP_HOOKS)
+        args, keywords = (self,), {"closure": closure}
+        for hook in before:
+            args, keywords = hook(self, args, keywords) or (args, keywords)
+        loss = None
+        if (closure := keywords.get("closure")) is not None:
+            with import_module("torch").enable_grad() if self._holds_tensors else nullcontext():
+                loss = closure()
+        self._update(named_gradients)
+        for hook in after:
+            hook(self, args, keywords)
+        return loss
+
+    def _update(self, named_gradients: Any) -> None:
         backend = _backend(self._holds_tensors)
         gradients = None if named_gradients is None else self._by_name(named_gradients)
         planned = [
@@ -194,7 +217,9 @@ class SGD:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take a copy of a `state_dict`. One that doesn't fit is refused and changes nothing."""
+        """Take a copy of our state or `torch.optim.SGD`'s. One that doesn't fit changes nothing."""
+        if any(type(key) is int for group in state_dict["param_groups"] for key in group["params"]):
+            state_dict = self._from_torch(state_dict)
         backend = _backend(self._holds_tensors)
         saved = [group.get("param_names") for group in state_dict["param_groups"]]
         if saved != [group["param_names"] for group in self.param_groups]:
@@ -215,8 +240,37 @@ class SGD:
         for group, loaded in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({key: loaded[key] for key in loaded.keys() - {"params", "param_names"}})
 
+    def _from_torch(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """PyTorch numbers the parameters, and has names only if it was given them."""
+        saved_groups = state_dict["param_groups"]
+        if any(not {*_OPTIONS} <= group.keys() or group.get("maximize") for group in saved_groups):
+            raise GradwoodError(
+                "The state is not torch.optim.SGD's, or has maximize=True. Use that optimizer."
+            )
+        names: dict[int, str] = {}
+        groups = []
+        for saved, own in zip_longest(saved_groups, self.param_groups):
+            if not saved or not own or len(saved["params"]) != len(own["params"]):
+                raise GradwoodError(
+                    "The state is of an optimizer with other groups or numbers of parameters. "
+                    "Build this one as that one was built."
+                )
+            order = saved.get("param_names", ())
+            order = order if sorted(order) == sorted(own["param_names"]) else own["param_names"]
+            names |= dict(zip(saved["params"], order, strict=True))
+            options = {key: value for key, value in saved.items() if key not in _TORCH_ONLY}
+            groups.append(options | {"lr": float(saved["lr"]), "param_names": own["param_names"]})
+        state = {
+            names[index]: entry
+            for index, entry in state_dict["state"].items()
+            if entry.get("momentum_buffer") is not None
+        }
+        return {"state": state, "param_groups": groups}
+
     def __reduce__(self) -> tuple[Any, ...]:
-        kept = {name: value for name, value in vars(self).items() if name != "step"}
+        kept = {
+            name: value for name, value in vars(self).items() if name not in ("step", *STEP_HOOKS)
+        }
         return _rebuilt, (None if type(self).__module__ == __name__ else type(self), kept)
 
 
@@ -231,7 +285,9 @@ def _rebuilt(subclass: type | None, attributes: dict[str, Any]) -> SGD:
 @cache
 def _torch_optimizer() -> type[SGD]:
     """PyTorch's schedulers insist on its base class, which can't be named without importing it."""
-    return type("SGD", (SGD, import_module("torch").optim.Optimizer), {"__module__": __name__})
+    hooks: Any = {name: cached_property(lambda _: OrderedDict()) for name in STEP_HOOKS}
+    bases = SGD, import_module("torch").optim.Optimizer
+    return type("SGD", bases, {"__module__": __name__, **hooks})
 
 
 @cache

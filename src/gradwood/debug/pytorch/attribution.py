@@ -1,27 +1,40 @@
 """The tracer's slow path: attributing a result's NaN or Inf to its origin."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwood.debug.pytorch.hints import BAD_DATA, STALE_GRADIENT, hint_for
+from gradwood.debug.pytorch.hints import BAD_DATA, STALE_GRADIENT, hint_for, is_singular
+from gradwood.debug.pytorch.numpy_errors import NumpyErrors
 from gradwood.debug.pytorch.operators import Operator
 from gradwood.debug.pytorch.origins import BadInput, Cause, Origin, Taint, TaintMap
 from gradwood.debug.pytorch.propagation import BadResult, OpCall, inherit
 from gradwood.debug.pytorch.sinks import Sinks
-from gradwood.debug.pytorch.sites import Site
+from gradwood.debug.pytorch.sites import Locator, Site
 from gradwood.debug.record.blame import Blame
 from gradwood.debug.record.entries import IntermediateValue
 from gradwood.debug.record.recorder import BlameRecorder
-from gradwood.debug.record.scan import NAN, POSITIVE_INF, leaves_of, scan_number, tensors_in
+from gradwood.debug.record.scan import (
+    NAN,
+    POSITIVE_INF,
+    bad_examples,
+    count_examples,
+    leaves_of,
+    scan_number,
+    tensors_in,
+)
 
 
 class Attributor:
     """Writes origins into the taint map."""
 
-    def __init__(self, trace: BlameRecorder, taints: TaintMap, sinks: Sinks) -> None:
-        self._trace, self._taints, self._sinks = trace, taints, sinks
+    def __init__(
+        self, trace: BlameRecorder, taints: TaintMap, sinks: Sinks, locator: Locator
+    ) -> None:
+        self._trace, self._taints, self._sinks, self._locator = trace, taints, sinks, locator
+        self.numpy_errors = NumpyErrors(lambda: trace._iteration)
         self.latest: Origin | None = None  # of the last non-finite result that was not a mask
         self.read_out: tuple[int, Origin] | None = None  # the last non-finite `.item()`
 
@@ -66,9 +79,16 @@ class Attributor:
             if kind is Cause.FAULT:
                 hint = hint_for(operator.base, site, args, inputs, output, masked)
             entry = entry_for(step, operator.name, output, site)
-            return self._birth(operator, site, inputs=tuple(inputs), output=entry, hint=hint)
+            suspects = [source.value for source in sources.values() if kind is Cause.DATA]
+            examples = self._examples([*suspects, output], site)
+            blame = self._birth(operator, site, inputs=tuple(inputs), output=entry, hint=hint)
+            blame = replace(blame, examples=examples)
+            if kind is Cause.DATA and not accumulates:
+                return self.numpy_errors.explain(blame, any(each.has_nan for each in inputs))
+            return blame
 
         scaled = self._sinks.scaling and (site.phase == "backward" or site.in_scaler)
+        scaled = scaled and (bool(sources) or not is_singular(operator.base, args))
         event = BadResult(operator, args, kwargs, site, output, flags, sources, birth, scaled)
         taint = inherit(event)
         self._taints.record(output, taint)
@@ -82,6 +102,15 @@ class Attributor:
             self.latest = origin
         if origin.kind is not Cause.MASK or site.phase == "backward":
             self._sinks.note_nonfinite()
+
+    def _examples(self, tensors: list[Tensor], site: Site) -> tuple[int, ...]:
+        batch = self._trace._batch
+        count = count_examples(batch[1]) if batch else self._locator.batch_size
+        if not count or site.phase == "optimizer":
+            return ()
+        data = (tensor for tensor in tensors if not isinstance(tensor, torch.nn.Parameter))
+        found = (bad_examples(tensor, count, site.phase == "forward") for tensor in data)
+        return next(filter(None, found), ())
 
     def _source(self, value: Any, operator: Operator) -> BadInput | None:
         """What is known of a non-finite argument, be it a tensor or a Python number."""
@@ -108,6 +137,9 @@ class Attributor:
         operation = operator.name
         if site.forward_operation is not None:
             operation = f"the gradient of {site.forward_operation}"
+        iteration = self._trace._iteration
+        if site.phase == "optimizer" and self._trace._batch is None:
+            iteration = max(iteration - 1, 0)  # its backward pass has been counted
         return Blame(
             phase=site.phase,
             operation=operation,
@@ -115,6 +147,9 @@ class Attributor:
             lineno=site.lineno,
             reached="",
             module=site.module,
+            iteration=iteration,
+            library_filename=site.library[0] if site.library else None,
+            library_lineno=site.library[1] if site.library else None,
             step=self._trace.step_count - 1 if operator.is_step else None,
             steps=self._trace._recent_steps() if operator.is_step else (),
             **details,

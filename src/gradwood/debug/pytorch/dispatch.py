@@ -44,11 +44,12 @@ class Tracer(internals.DispatchMode):
     def __init__(self, trace: BlameRecorder) -> None:
         super().__init__()
         self.paused = False
+        self.saw_compile = False  # the program asked for torch.compile, which a trace turns off
         self.trace = trace
         self._taints = TaintMap()
         self._locator = Locator()
         self._sinks = Sinks(self._taints, self._locator, trace._report)
-        self._attributor = Attributor(trace, self._taints, self._sinks)
+        self._attributor = Attributor(trace, self._taints, self._sinks, self._locator)
         self.guards = Guards(self._sinks, self._attributor)
         self._just_finite: weakref.ref[Tensor] | None = None  # the very last operation's result
 
@@ -60,7 +61,7 @@ class Tracer(internals.DispatchMode):
     def attached(self) -> Iterator[None]:
         self._locator.start()
         try:
-            with self:
+            with self, self._attributor.numpy_errors.watching():
                 yield
         finally:
             self._locator.stop()
@@ -99,6 +100,15 @@ class Tracer(internals.DispatchMode):
     def after_backward(self, results: Sequence[Any] | None) -> None:
         with unobserved():
             self._sinks.after_backward(results)
+        self.trace._backward_passes += 1
+
+    def clipping(self, parameters: Sequence[Tensor], max_norm: float, norm: Tensor) -> None:
+        with unobserved():
+            self._sinks.clipped(parameters, norm)
+
+    def stepped(self, optimizer: Any) -> None:
+        with unobserved():
+            self._sinks.stepped(optimizer)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -30,6 +30,16 @@ UNSELECTED = (
     "pass, as 0 times NaN. Make the input safe before this line."
 )
 HIDDEN_BY_SCALER = "The loss scale has fallen below 1, so scaling is not what overflows."
+ALWAYS_SKIPPED = "GradScaler skips these updates, but no loss scale can make them finite."
+NORM_OVERFLOW = (
+    "Every gradient is finite, but their norm is not, so clipping multiplies them all by zero. "
+    "Find what makes them so large, or scale the loss down."
+)
+ONLY_COMPILED = (
+    "The step is finite when it runs eagerly, and not under torch.compile, so no line is named. "
+    "Compiled code rounds, and draws random numbers, differently. Try backend='aot_eager', then "
+    "torch.compiler.disable on parts of the model."
+)
 
 _LOG = (
     "Clamp the argument above zero. For a cross-entropy, use log_softmax, logsigmoid or a loss "
@@ -112,6 +122,12 @@ def hint_for(
     if largest > 1e9:
         return "The inputs are huge. If they grew during training, lower the learning rate or clip."
     return None
+
+
+def is_singular(base: str, arguments: Sequence[Any]) -> bool:
+    """Say whether the operation met a pole, where smaller gradients would not have helped."""
+    position = 0 if base in ("pow", "rsqrt", "log") else _DIVISOR.get(base)
+    return position is not None and _holds_zero(arguments[position])
 
 
 def _holds_zero(divisor: Any) -> bool:

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradwood.debug.pytorch.dispatch import Tracer
+from gradwood.debug.pytorch.listeners import Listener
 from gradwood.debug.torch_internals import RUN_BACKWARD, current_node
 
 
@@ -29,6 +31,9 @@ class _Hooks:
                 self._wrap(torch.Tensor, "numpy", _read_out)
                 self._wrap(torch.Tensor, "tolist", _read_out)
                 self._wrap(os, "_exit", _exit)
+                self._wrap(torch, "compile", _compile)
+                self._undo.callback(register_optimizer_step_post_hook(_stepped).remove)
+                self._undo.callback(_ClipListener().listen().stop)
             self._users += 1
         try:
             yield
@@ -87,6 +92,23 @@ def _read_out(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) ->
     for tracer in _tracers():
         tracer.read_out(tensor)
     return original(tensor, *args, **kwargs)
+
+
+def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
+    for tracer in _tracers():
+        tracer.saw_compile = True
+    return original(*args, **kwargs)
+
+
+def _stepped(optimizer: Any, *_: Any) -> None:
+    for tracer in _tracers():
+        tracer.stepped(optimizer)
+
+
+class _ClipListener(Listener):
+    def clipping(self, parameters: list[torch.Tensor], max_norm: float, norm: torch.Tensor) -> None:
+        for tracer in _tracers():
+            tracer.clipping(parameters, max_norm, norm)
 
 
 def _exit(original: Any, status: int) -> None:

@@ -8,12 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwood.debug.pytorch.hints import BAD_DATA, HIDDEN_BY_SCALER, MASK_IN_LOSS, UNSELECTED
+from gradwood.debug.pytorch.hints import (
+    ALWAYS_SKIPPED,
+    BAD_DATA,
+    HIDDEN_BY_SCALER,
+    MASK_IN_LOSS,
+    NORM_OVERFLOW,
+    UNSELECTED,
+)
+from gradwood.debug.pytorch.numpy_errors import is_from_numpy
 from gradwood.debug.pytorch.origins import Cause, Origin, TaintMap, next_serial
 from gradwood.debug.pytorch.sites import Locator, Site
 from gradwood.debug.record.blame import Blame, Phase
 from gradwood.debug.record.entries import IntermediateValue
-from gradwood.debug.record.scan import NEGATIVE_INF, floats, scan, storage_of, unwrapped
+from gradwood.debug.record.scan import (
+    NEGATIVE_INF,
+    floats,
+    scan,
+    state_tensors,
+    storage_of,
+    unwrapped,
+)
+
+_MAX_HOPELESS_SKIPS = 3  # in a row
 
 
 class Sinks:
@@ -27,6 +44,8 @@ class Sinks:
         self._overwritten: dict[int, Tensor] = {}  # parameters written outside any update
         self._ignore_before = -1
         self._overflow: Blame | None = None
+        self._is_hopeless = False  # the loss scale did not cause that overflow
+        self._scaled_steps = self._hopeless_skips = 0
         self.pending: list[tuple[Tensor, Origin]] = []  # leaves whose gradient is not finite
         self.examined = False  # the program has looked at non-finite values since then
         self.scaling = False  # GradScaler has scaled a loss and not yet unscaled its gradients
@@ -58,6 +77,8 @@ class Sinks:
             origin = self.origin_of(root)
             if origin is not None and not origin.scaled and _counts_as_loss(root, seed, origin):
                 return self._report(self.blame(origin, root, "the loss", "forward"))
+        for blame in self._bad_buffers() if self._saw_nonfinite else ():
+            return self._report(blame)
 
     def after_backward(self, results: Sequence[Any] | None) -> None:
         """`results` are those of autograd.grad."""
@@ -90,16 +111,46 @@ class Sinks:
         """GradScaler has checked the gradients, and will skip the step if they overflowed."""
         for leaf, origin in self.pending:
             self._overflow = self._gradient_blame(leaf, origin)
-            break
+            self._is_hopeless = not origin.scaled
+            if self._is_hopeless:
+                break
         self.pending = []
         self.scaling = False
         self._ignore_before = next_serial()
 
     def scale_updated(self, scale: float, overflowed: bool) -> None:
         self.unscaled()
+        self._scaled_steps += 1
+        self._hopeless_skips = self._hopeless_skips + 1 if overflowed and self._is_hopeless else 0
+        self._is_hopeless = False
         if overflowed and scale < 1 and self._overflow is not None:
-            hint = " ".join(filter(None, (self._overflow.hint, HIDDEN_BY_SCALER)))
-            self._report(replace(self._overflow, hint=hint))
+            self._report(_with_hint(self._overflow, HIDDEN_BY_SCALER))
+        elif self._hopeless_skips >= _MAX_HOPELESS_SKIPS and self._overflow is not None:
+            self._report(_with_hint(self._overflow, ALWAYS_SKIPPED))
+
+    def clipped(self, parameters: Sequence[Tensor], norm: Tensor) -> None:
+        """The gradients are about to be divided by their norm."""
+        origin = self.origin_of(norm)
+        if origin and not any(p.grad is not None and scan(p.grad) for p in parameters):
+            blame = self.blame(origin, norm, "the gradient norm", "optimizer")
+            self._report(replace(blame, hint=NORM_OVERFLOW, examples=()))
+
+    def stepped(self, optimizer: Any) -> None:
+        """An Inf in Adam's second moment freezes its weight for good, and shows nowhere else."""
+        for parameter, name, tensor in state_tensors(optimizer):
+            if origin := self._fault_in(tensor):
+                reached = f"the optimizer's {name} for {self._name(parameter)}"
+                return self._report(self.blame(origin, tensor, reached, "optimizer"))
+
+    def _fault_in(self, tensor: Tensor) -> Origin | None:
+        origin = self.origin_of(tensor) if self._taints.knows(tensor) else None
+        is_fault = origin is not None and origin.kind in (Cause.FAULT, Cause.DATA)
+        return origin if origin is not None and is_fault and origin.birth is not None else None
+
+    def _bad_buffers(self) -> Iterator[Blame]:
+        for name, buffer in self._locator.buffers():
+            if (origin := self._fault_in(buffer)) and scan(buffer) != NEGATIVE_INF:
+                yield self.blame(origin, buffer, f"the buffer {name}", "forward")
 
     def outstanding(self) -> Blame | None:
         """The blame if the run ended now."""
@@ -108,7 +159,9 @@ class Sinks:
         for leaf, origin in self.pending:
             if not (self.examined or origin.scaled):
                 return self._gradient_blame(leaf, origin)
-        return next(self._bad_parameters(), None)
+        if self._overflow is not None and 0 < self._hopeless_skips == self._scaled_steps:
+            return _with_hint(self._overflow, ALWAYS_SKIPPED)
+        return next(self._bad_parameters(), None) or next(self._bad_buffers(), None)
 
     def _dropped_gradients(self) -> Iterator[Blame]:
         """Gradients that were thrown away by a program that never knew they were bad."""
@@ -164,15 +217,21 @@ class Sinks:
                 hint=BAD_DATA,
             )
         if kind is Cause.DATA:
-            return replace(birth, phase="input", reached=reached)
+            return replace(
+                birth, phase=birth.phase if is_from_numpy(birth) else "input", reached=reached
+            )
         if kind is Cause.MASK:
             birth = replace(birth, hint=MASK_IN_LOSS)
         phase = birth.phase
         if phase not in ("backward", "optimizer"):
             phase = "backward" if origin.in_gradient and seen == "optimizer" else seen
             if phase == "backward" and kind is Cause.FAULT:
-                birth = replace(birth, hint=" ".join(filter(None, (birth.hint, UNSELECTED))))
+                birth = _with_hint(birth, UNSELECTED)
         return replace(birth, phase=phase, reached=reached)
+
+
+def _with_hint(blame: Blame, hint: str) -> Blame:
+    return replace(blame, hint=" ".join(filter(None, (blame.hint, hint))))
 
 
 def _is_masked(tensor: Tensor, origin: Origin) -> bool:

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from types import FrameType
@@ -13,9 +14,10 @@ import torch
 
 from gradwood.debug.record.blame import Phase
 from gradwood.debug.record.frames import FRAMEWORK, INSTALLED, USER, owner_of
+from gradwood.debug.record.scan import count_examples
 from gradwood.debug.torch_internals import MODULE_CALL, RUN_BACKWARD, next_node_number, node_number
 
-_MODULE, _ENGINE, _SCALER, _OPTIMIZER = range(10, 14)
+_MODULE, _ENGINE, _SCALER, _OPTIMIZER, _REPLAY = range(10, 15)
 _LIBRARY = (FRAMEWORK, _OPTIMIZER)
 _TORCH = Path(torch.__file__).parent
 _ROLES = (
@@ -24,6 +26,7 @@ _ROLES = (
     (str(_TORCH / "amp" / "grad_scaler.py"), _SCALER),
     (str(_TORCH / "optim") + os.sep, _OPTIMIZER),
     (str(Path(__file__).parents[2] / "optim") + os.sep, _OPTIMIZER),
+    (str(Path(__file__).parents[1] / "steps" / "replaying.py"), _REPLAY),
     (str(_TORCH) + os.sep, FRAMEWORK),
 )
 # Autograd nodes whose lines are remembered. A graph with more falls back on the backward() line.
@@ -38,6 +41,7 @@ class Site(NamedTuple):
     phase: Phase
     forward_operation: str | None = None  # in the backward pass, what is being differentiated
     in_scaler: bool = False
+    library: tuple[str, int] | None = None  # the innermost line of a package that the user's called
 
 
 class Locator:
@@ -51,6 +55,8 @@ class Locator:
             weakref.WeakValueDictionary()
         )
         self._latest: tuple[FrameType, Site] | None = None
+        self._outermost = 0  # the id of the frame that called the model: it must not be kept
+        self.batch_size: int | None = None  # as that call's arguments suggest
         self.start()
 
     def start(self) -> None:
@@ -97,25 +103,31 @@ class Locator:
                     return name
         return None
 
+    def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for root in list(self._roots.values()):
+            yield from root.named_buffers()
+
     def _walk(self, node: Any, differentiable: bool) -> Site:
         roles = self._roles
         frame: FrameType | None = sys._getframe(2)
         user = installed = inner = outer = None
-        optimizer = scaler = False
+        optimizer = scaler = is_replay = False
         while frame is not None:
             code = frame.f_code
             role = roles.get(code.co_filename)
             if role is None:
                 role = roles[code.co_filename] = _role_of(code.co_filename)
-            if role == FRAMEWORK:
+            if role == FRAMEWORK or (is_replay and role != USER):
                 pass
+            elif role == _REPLAY:  # a guard replays from within the optimizer's step
+                is_replay = True
             elif role == _MODULE:
                 if code.co_name == MODULE_CALL:
                     inner, outer = inner or frame, frame
             elif role == USER:
                 user = user or frame
             elif role == INSTALLED:
-                installed = installed or frame
+                installed = installed or (None if user else frame)
             elif role == _ENGINE:
                 if node is not None and code.co_name == RUN_BACKWARD:
                     break
@@ -126,13 +138,17 @@ class Locator:
             frame = frame.f_back
 
         module = None if inner is None or outer is None else self._path(inner, outer)
+        previous, self._outermost = self._outermost, id(outer)
+        if outer is not None and self._outermost != previous:
+            call = outer.f_locals
+            if next(call["self"].parameters(), None) is not None:  # not a loss
+                self.batch_size = count_examples((call.get("args"), call.get("kwargs")))
         if node is not None and user is None:
             # No hook, custom backward or recomputation is running: use the forward line.
             known = self._nodes.get(node_number(node))
             forward, operation = known or (self.here(), node.name())
-            return Site(
-                forward.filename, forward.lineno, module or forward.module, "backward", operation
-            )
+            module = module or forward.module
+            return Site(*forward[:2], module, "backward", operation, False, forward.library)
         phase: Phase = "forward"
         if node is not None:
             phase = "backward"
@@ -141,7 +157,8 @@ class Locator:
         line = user or installed
         if line is None:
             return Site(None, None, module, phase, None, scaler)
-        return Site(line.f_code.co_filename, line.f_lineno, module, phase, None, scaler)
+        library = (installed.f_code.co_filename, installed.f_lineno) if user and installed else None
+        return Site(line.f_code.co_filename, line.f_lineno, module, phase, None, scaler, library)
 
     def _path(self, inner: FrameType, outer: FrameType) -> str:
         """A module's name within the outermost one that is running; that one goes by its class."""

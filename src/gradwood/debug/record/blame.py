@@ -4,12 +4,15 @@ import linecache
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gradwood.debug.record.entries import IntermediateValue
 from gradwood.runtime.errors import GradwoodError, Option
 
 Phase = Literal["input", "forward", "backward", "optimizer"]
+
+_SHOWN_EXAMPLES = 8
 
 
 class Step(NamedTuple):
@@ -39,6 +42,10 @@ class Blame:
     steps: tuple[Step, ...] = ()
     round: int | None = None
     rows: tuple[int, ...] = ()
+    iteration: int | None = None
+    examples: tuple[int, ...] = ()
+    library_filename: str | None = None
+    library_lineno: int | None = None
 
     @property
     def source(self) -> str:
@@ -49,12 +56,21 @@ class Blame:
         value = "NaN or Inf" if self.output is None else "NaN" if self.output.has_nan else "Inf"
         verb = "came in with the data at" if self.phase == "input" else "was born in"
         when = f"phase: {self.phase}" if self.round is None else f"round {self.round}"
+        when += "" if self.iteration is None else f", iteration {self.iteration}"
         lines = [f"{value} {verb} {self.operation} ({when}) and reached {self.reached}."]
         if self.filename is not None:
             module = f", in module {self.module}" if self.module else ""
             lines.append(f'  File "{self.filename}", line {self.lineno}{module}')
         if self.source:
             lines.append(f"    {self.source}")
+        if self.library_filename is not None:
+            lines.append(f'  within File "{self.library_filename}", line {self.library_lineno}')
+            if text := linecache.getline(self.library_filename, self.library_lineno or 0).strip():
+                lines.append(f"    {text}")
+        if self.examples:
+            shown = ", ".join(map(str, self.examples[:_SHOWN_EXAMPLES]))
+            more = f", ... ({len(self.examples)} in all)" * (len(self.examples) > _SHOWN_EXAMPLES)
+            lines.append(f"  examples of the batch: {shown}{more}")
         if self.rows:
             lines.append(f"  first rows: {', '.join(map(str, self.rows))}")
         lines += [f"  {entry.operation}: {entry.statistics()}" for entry in self.inputs]
@@ -78,7 +94,12 @@ class Blame:
 
 
 class NonFiniteError(GradwoodError):
-    """Training met NaN or Inf. `blame` says where it was born, or is None if that is unknown."""
+    """Training met NaN or Inf. `blame` says where it was born, or is None if that is unknown.
+
+    `path` is the file that holds the failing step, if it was saved.
+    """
+
+    path: Path | None = None
 
     def __init__(self, message: str, blame: Blame | None = None) -> None:
         super().__init__(message, blame)

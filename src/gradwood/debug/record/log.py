@@ -1,4 +1,4 @@
-"""A list of entries: as a table, as JSON Lines, and compared with another."""
+"""A list of entries: as a table, as JSON Lines, and where it differs from another."""
 
 import json
 import logging
@@ -7,9 +7,8 @@ import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Self
 
 from gradwood.debug.record.entries import IntermediateValue
 from gradwood.runtime.errors import GradwoodError
@@ -17,7 +16,7 @@ from gradwood.runtime.files import StrPath, atomic_writer, is_stream, locked
 from gradwood.runtime.naming import free_name
 
 _VERSION = 1
-_STATISTICS = ("min", "max", "mean")
+STATISTICS = ("min", "max", "mean")
 
 
 @dataclass
@@ -57,7 +56,7 @@ class Log(list[IntermediateValue]):
         lines = []
         for index, entry in enumerate(self):
             record = {"version": _VERSION, **asdict(entry)}
-            for key in _STATISTICS:
+            for key in STATISTICS:
                 if not math.isfinite(record[key]):
                     record[key] = str(record[key])
             if self.dropped and index == self.dropped_at:
@@ -105,16 +104,11 @@ def _cells(entry: IntermediateValue) -> dict[str, str]:
         "phase": entry.phase or "",
         "operation": entry.operation,
         "shape": str(list(entry.shape)),
-        **{key: f"{getattr(entry, key):.4g}" for key in _STATISTICS},
+        **{key: f"{getattr(entry, key):.4g}" for key in STATISTICS},
         "holds": ("NaN " * entry.has_nan + "Inf" * entry.has_inf).strip(),
         "module": entry.module or "",
         "line": f"{os.path.basename(entry.filename)}:{entry.lineno}" if entry.filename else "",
     }
-
-
-class _HasLog(Protocol):
-    @property
-    def log(self) -> Log: ...
 
 
 @dataclass(frozen=True)
@@ -132,34 +126,6 @@ class Divergence:
             f"  {name}: {entry.operation}, {entry.statistics()}" if entry else f"  {name}: ended"
             for name, entry in (("a", self.a), ("b", self.b))
         ]
-        return "\n".join([f"The logs differ in {self.field} at step {self.step}.", *sides])
-
-
-def first_divergence(
-    a: Iterable[IntermediateValue] | _HasLog,
-    b: Iterable[IntermediateValue] | _HasLog,
-    *,
-    rtol: float = 0.0,
-    atol: float = 0.0,
-) -> Divergence | None:
-    """Find the first operation at which two logs differ, or None. NaN equals NaN."""
-    logs: list[Any] = [getattr(side, "log", side) for side in (a, b)]
-    for left, right in zip_longest(*logs):
-        field = _first_difference(left, right, rtol, atol) if left and right else "length"
-        if field is not None:
-            first = min((entry for entry in (left, right) if entry), key=lambda entry: entry.step)
-            return Divergence(first.step, first.operation, field, left, right)
-    return None
-
-
-def _first_difference(
-    a: IntermediateValue, b: IntermediateValue, rtol: float, atol: float
-) -> str | None:
-    for field in ("step", "operation", "shape", "has_nan", "has_inf"):
-        if getattr(a, field) != getattr(b, field):
-            return field
-    for field in _STATISTICS:
-        x, y = getattr(a, field), getattr(b, field)
-        if not (math.isclose(x, y, rel_tol=rtol, abs_tol=atol) or (x != x and y != y)):
-            return field
-    return None
+        entry = self.a or self.b
+        module = f", in module {entry.module}" if entry and entry.module else ""
+        return "\n".join([f"The logs differ in {self.field} at step {self.step}{module}.", *sides])

@@ -157,6 +157,12 @@ class BlameRecorder(Recorder):
         self._on_blame = on_blame
         self._blame: Blame | None = None
         self._recent: deque[tuple[Any, ...]] = deque(maxlen=RECENT_STEPS)
+        self._backward_passes = 0
+        self._batch: tuple[int, Any] | None = None  # an iteration and its batch, if a loop says
+
+    @property
+    def _iteration(self) -> int:
+        return self._backward_passes if self._batch is None else self._batch[0]
 
     def _recent_steps(self) -> tuple[Step, ...]:
         return tuple(map(Step._make, self._recent))

@@ -1,7 +1,7 @@
 """Look for NaN and Inf in any kind of PyTorch tensor, without disturbing the program."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -104,6 +104,37 @@ def blocks_of(tensor: Tensor, size: int) -> Iterator[Tensor]:
         for block in flat.split(size if flat.is_cpu else len(flat)):
             block = block.abs() if block.is_complex() else block
             yield (block.cpu() if block.is_mps else block).double()
+
+
+def count_examples(nest: Any) -> int | None:
+    """The length of the first array in a batch."""
+    if getattr(nest, "ndim", 0):
+        return nest.size(0) if isinstance(nest, Tensor) else len(nest)
+    parts = nest.values() if isinstance(nest, Mapping) else nest
+    is_nest = isinstance(nest, Mapping | list | tuple)
+    return next(filter(None, map(count_examples, parts)), None) if is_nest else None
+
+
+def bad_examples(tensor: Tensor, count: int, may_be_flat: bool) -> tuple[int, ...]:
+    """Which of `count` examples along the first axis hold NaN or Inf, if that axis is theirs."""
+    tensor = unwrapped(tensor)
+    if floats(tensor) is not tensor or tensor.element_size() == 1 or not tensor.ndim:
+        return ()
+    is_flat = may_be_flat and tensor.ndim <= 2 and len(tensor) % count == 0  # such as tokens
+    if len(tensor) != count and not is_flat:
+        return ()
+    values = tensor.detach().reshape(count, -1)
+    bad = values.isnan()  # first, since infinities beside it may be a mask's
+    return tuple((bad if bad.any() else values.isinf()).any(1).nonzero()[:, 0].tolist())
+
+
+def state_tensors(optimizer: Any) -> Iterator[tuple[Tensor, str, Tensor]]:
+    """Each parameter with the name and value of each tensor like it in an optimizer's state."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor) and isinstance(state, Mapping):
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim == parameter.ndim:
+                    yield parameter, name, value
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -116,10 +116,18 @@ class Checkpoint(Callback):
         if context.steps_per_epoch != 1:  # or else the epoch's end follows at once
             self._save_if(_is_due(context.global_step + 1, self.every_steps), context)
 
-    def on_epoch_end(self, context: CallbackContext) -> None:
+    def on_interval_end(self, context: CallbackContext) -> None:
+        self._save_if_best(context)
+        self._save_if(self.every_epochs == 1, context)  # a stream's epoch may never end
+
+    def _save_if_best(self, context: CallbackContext) -> None:
         measured = self.monitor or context.loss is not None or context.val_loss is not None
         if self.save_best and measured and self._watch.improved(context):
             context.run.save(self.best_path)
+
+    def on_epoch_end(self, context: CallbackContext) -> None:
+        if context.scored:
+            self._save_if_best(context)
         due = _is_due(context.epoch + 1, self.every_epochs)
         self._save_if(due or _is_due(context.global_step, self.every_steps), context)
 

@@ -8,7 +8,7 @@ from gradwood.loop.run_state import Run
 
 
 class Logger(Callback, ABC):
-    """Decides when a line is due: every `log_interval` steps, and at each epoch's end.
+    """Calls `write` every `log_interval` steps, and whenever scores are recorded.
 
     Where an epoch is one step, its end is that step's line, and the run's last is always written.
     """
@@ -32,9 +32,16 @@ class Logger(Callback, ABC):
     def on_step_end(self, context: CallbackContext) -> None:
         steps = context.global_step + 1
         if steps % self._interval == 0 and context.steps_per_epoch != 1:
-            self.write(context, steps, {} if context.loss is None else {"step_loss": context.loss})
+            losses = {} if context.loss is None else {"loss": context.loss, **context.parts}
+            self.write(context, steps, {f"step_{name}": value for name, value in losses.items()})
+
+    def on_interval_end(self, context: CallbackContext) -> None:
+        self._unwritten = context
+        self._write_epoch()
 
     def on_epoch_end(self, context: CallbackContext) -> None:
+        if not context.scored:
+            return
         self._unwritten = context
         if context.steps_per_epoch != 1 or context.global_step % self._interval == 0:
             self._write_epoch()

@@ -68,7 +68,7 @@ def declared_direction(metric: Any) -> bool | None:
 def monitored_score(monitor: str | None, context: CallbackContext) -> tuple[str, float]:
     """Return a score's name and value: by default the validation loss, or else the training's."""
     name = monitor or ("loss" if context.val_loss is None else "val_loss")
-    value = getattr(context, name) if name in LOSSES else context.metrics.get(name)
+    value = getattr(context, name) if name in LOSSES else context.scores().get(name)
     if value is None:
         raise not_measured(name, context.scores())
     return name, value
@@ -78,5 +78,6 @@ def not_measured(name: str, known: Collection[str]) -> GradwoodError:
     nearest = "" if name == "val_loss" else suggest(name, known)  # not a typo for "loss"
     return GradwoodError(
         f"A callback watches {name!r}, but this run measures {', '.join(known) or 'nothing'}."
-        f"{nearest} Give it validation data, or set monitor to one of those."
+        f"{nearest} Give it validation data, or set monitor to one of those. For a score that is "
+        "named only as the run goes, such as a part of the loss, pass maximize too."
     )

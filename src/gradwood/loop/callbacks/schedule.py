@@ -17,10 +17,13 @@ class Schedule(Callback):
     With per="epoch" the index is the epoch. With per="step" it counts the model's real updates,
     so it waits while gradients accumulate and when an update is skipped. Without `per`, a function
     counts epochs, and a scheduler what it was built to count. `monitor` names the score for a
-    scheduler that takes one, such as ReduceLROnPlateau.
+    scheduler that takes one, such as ReduceLROnPlateau. `optimizer` confines a function to one of
+    a Trainer's several optimizers.
     """
 
-    _infers_unit = False  # in a pickle from 0.1.0
+    # Older pickles lack these.
+    _infers_unit = _follows_run = False
+    optimizer: Any = None
 
     def __init__(
         self,
@@ -28,6 +31,7 @@ class Schedule(Callback):
         per: Literal["epoch", "step"] | None = None,
         *,
         monitor: str | None = None,
+        optimizer: Any = None,
     ) -> None:
         if per not in ("epoch", "step", None):
             raise GradwoodError(f"per must be 'epoch' or 'step', not {per!r}.")
@@ -39,7 +43,13 @@ class Schedule(Callback):
             raise GradwoodError("A scheduler that watches a score needs per='epoch'.")
         if monitor is not None and not self._takes_score:
             raise GradwoodError("monitor is for a scheduler that watches a score. Leave it out.")
+        if optimizer is not None and not self._is_function:
+            raise GradwoodError("A scheduler has its own optimizer. Leave optimizer out.")
+        if optimizer is not None and not hasattr(optimizer, "param_groups"):
+            raise GradwoodError(f"optimizer must be an optimizer itself, not {optimizer!r}.")
         self.schedule: Any = schedule
+        self.optimizer = optimizer
+        self._follows_run = per is None and self._is_function
         self.per = per or ("epoch" if self._is_function or self._takes_score else None)
         self._infers_unit = self.per is None
         self.monitor = monitor
@@ -47,6 +57,8 @@ class Schedule(Callback):
 
     def on_train_begin(self, context: CallbackContext) -> None:
         self._first_epoch = context.epoch
+        if self._follows_run:
+            self.per = "epoch" if context.max_steps is None else "step"
         self._index = _updates(context) if self.per == "step" else self._first_epoch
         if self.monitor is not None:
             self._needs_reversing(self.monitor, context)  # refuses an unknown direction now
@@ -69,13 +81,17 @@ class Schedule(Callback):
         if not self._is_function and self.per == "step":
             self._advance(_updates(context), context)
 
-    def on_epoch_end(self, context: CallbackContext) -> None:
-        if self._takes_score:
+    def on_interval_end(self, context: CallbackContext) -> None:
+        if self._takes_score and context.scored:
             name, score = monitored_score(self.monitor, context)
             if self._needs_reversing(name, context):
                 reversal = {"mode": "max", "best": -math.inf}
                 self.schedule.load_state_dict(self.schedule.state_dict() | reversal)
             self.schedule.step(score)
+
+    def on_epoch_end(self, context: CallbackContext) -> None:
+        if self._takes_score:
+            self.on_interval_end(context)
         elif not self._is_function and self.per is not None:
             is_first = context.epoch == 0 and context.steps_per_epoch is None
             if self._infers_unit and self.per == "epoch" and is_first:
@@ -90,7 +106,7 @@ class Schedule(Callback):
         model = context.run.model
         epochs = math.ceil(min(context.max_epochs, 10**9))
         length = RunLength(epochs, batches, math.ceil(batches / model.steps_per_update))
-        if counts_updates(self.schedule, length):
+        if context.max_steps is not None or counts_updates(self.schedule, length):
             behind = length.updates - self._index if self.per else 0  # after a stream's first epoch
             self.per, self._index = "step", _updates(context) - behind
             logging.getLogger("gradwood").info(
@@ -118,8 +134,11 @@ class Schedule(Callback):
                 f"The schedule gave the rate {rate} for {self.per} {self._index}. "
                 "Make it return finite numbers, 0 or more."
             )
-        context.run.model.set_lr(rate)
-        context.lr = rate
+        if self.optimizer is None:
+            context.run.model.set_lr(rate)
+        else:
+            set_rate(self.optimizer, rate)
+        context.lr = rate if self.optimizer is None else context.run.model.lr
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = None if self._is_function else self.schedule.state_dict()
@@ -131,6 +150,15 @@ class Schedule(Callback):
             self.per = state.get("per", "step" if self._index > self._first_epoch else "epoch")
         if state["scheduler"] is not None and not self._is_function:
             self.schedule.load_state_dict(state["scheduler"])
+
+
+def set_rate(optimizer: Any, rate: float) -> None:
+    """Set the rate of each of a PyTorch optimizer's groups."""
+    for group in optimizer.param_groups:
+        if hasattr(group["lr"], "fill_"):  # a tensor, which a compiled step has captured
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
 
 
 def _updates(context: CallbackContext) -> int:

@@ -4,14 +4,19 @@ from typing import Any
 
 from gradwood.loop.callback import Callback, CallbackAction, CallbackContext, require_at_least
 from gradwood.loop.callbacks.monitor import Watch
+from gradwood.loop.run_state import Run
 
 
 class EarlyStopping(Callback):
-    """Stop after `patience` epochs in a row that don't beat the best score by over `min_delta`.
+    """Stop after `patience` records in a row that don't beat the best score by over `min_delta`.
+
+    Scores are recorded after each epoch, or every `validate_every` updates.
 
     `monitor` is "loss", "val_loss" or a metric's name; by default the validation loss if there is
     one. `restore_best` brings back the best epoch's model at the end, stopped early or not.
     """
+
+    _midway: Run | None = None  # a run that is resumed in mid-epoch
 
     def __init__(
         self,
@@ -45,11 +50,18 @@ class EarlyStopping(Callback):
     def on_train_begin(self, context: CallbackContext) -> None:
         self._reset()
         self._watch.check(context)
+        self._midway = context._run if context.step else None
+
+    def close(self) -> None:
+        self._midway = None
 
     def on_epoch_begin(self, context: CallbackContext) -> CallbackAction | None:
         return CallbackAction.STOP if self.stopped else None  # resumed after it had stopped
 
     def on_epoch_end(self, context: CallbackContext) -> CallbackAction:
+        return self.on_interval_end(context) if context.scored else CallbackAction.CONTINUE
+
+    def on_interval_end(self, context: CallbackContext) -> CallbackAction:
         if self._watch.improved(context):
             self.best_epoch, self._waited = context.epoch, 0
             if self.restore_best:
@@ -75,6 +87,8 @@ class EarlyStopping(Callback):
         self._watch.best, self.best_epoch = state["best_score"], state["best_epoch"]
         self._waited, self._snapshot = state["waited"], state["snapshot"]
         self.stopped = self._waited >= max(self.patience, 1)
+        if self.stopped and self._midway is not None:  # it has no on_epoch_begin to stop at
+            self._midway.finished = True
 
 
 class TimeLimit(Callback):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,16 +15,24 @@ from gradwood.loop.torch_internals import sparse_parts
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.files import StrPath, read_container, read_manifest, write_container
 
-KIND = "gradwood checkpoint"
-VERSION = 2
-
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _TENSORS = "tensors.safetensors"
 # From np.load, safetensors, PyTorch, and a member that is missing.
 _DAMAGE = (EOFError, KeyError, RuntimeError, ValueError)
 
 
-def write_state(path: Path, state: dict[str, Any], written: int | None = None) -> None:
+class StateFormat(NamedTuple):
+    kind: str
+    version: int
+    noun: str
+
+
+CHECKPOINT = StateFormat("gradwood checkpoint", 3, "checkpoint")
+
+
+def write_state(
+    path: Path, state: dict[str, Any], written: int | None = None, form: StateFormat = CHECKPOINT
+) -> None:
     """Replace the file at `path`, atomically. `written` is the time, for `written_at` to find."""
     members: dict[str, bytes] = {}
     tensors: dict[Any, str] = {}
@@ -33,7 +41,7 @@ def write_state(path: Path, state: dict[str, Any], written: int | None = None) -
         copies, manifest["types"] = to_storable({name: tensor for tensor, name in tensors.items()})
         members[_TENSORS] = import_module("safetensors.torch").save(copies)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_container(path, KIND, VERSION, manifest, members)
+    write_container(path, form.kind, form.version, manifest, members)
 
 
 def written_at(path: Path) -> int:
@@ -46,16 +54,16 @@ def written_at(path: Path) -> int:
 
 
 def is_state_file(path: Path) -> bool:
-    return read_manifest(path).get("format") == KIND
+    return read_manifest(path).get("format") == CHECKPOINT.kind
 
 
-def read_state(path: StrPath) -> dict[str, Any]:
+def read_state(path: StrPath, form: StateFormat = CHECKPOINT) -> dict[str, Any]:
     """Return the state that `write_state` was given, with its tensors on the CPU."""
     from safetensors import SafetensorError
 
     if not Path(path).is_file():
-        raise GradwoodError(f"There is no checkpoint at {path}. Check the path, or start afresh.")
-    manifest, members = read_container(path, KIND, VERSION)
+        raise GradwoodError(f"There is no {form.noun} at {path}. Check the path, or start afresh.")
+    manifest, members = read_container(path, form.kind, form.version)
     try:
         tensors = {}
         if _TENSORS in members:
@@ -66,7 +74,7 @@ def read_state(path: StrPath) -> dict[str, Any]:
             raise ValueError("its state is not a dict")
         return state
     except (*_DAMAGE, SafetensorError) as error:
-        raise GradwoodError(f"{path} is damaged ({error!r}). Use another checkpoint.") from error
+        raise GradwoodError(f"{path} is damaged ({error!r}). Use another {form.noun}.") from error
 
 
 def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> Any:

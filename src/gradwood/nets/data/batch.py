@@ -1,16 +1,19 @@
 """Batches, whose inputs and targets may be nested."""
 
-import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from gradwood.loop.pytorch.nests import to_device
 from gradwood.runtime.errors import GradwoodError
+
+LABELS = "labels"
+_IGNORED_LABEL = -100  # cross_entropy's default ignore_index
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -36,19 +39,20 @@ class Batch:
         return iter((self.inputs, self.targets))
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
-    tensors = []
+class MappingBatch(Batch):
+    """A batch that came as one mapping. That is its inputs, and its labels are the targets."""
 
-    def collect(tensor: Tensor) -> Tensor:
-        tensors.append(tensor)
-        return tensor
-
-    _map(collect, nest)
-    return tensors
+    __slots__ = ()
 
 
-def as_batch(item: Any, device: torch.device | None) -> Batch:
-    """Return a Batch or a pair as a Batch, moved to the device if one is given."""
+def as_batch(item: Any, device: torch.device | None, shifts: Callable[[], bool]) -> Batch:
+    """Return a Batch, a pair or a mapping as a Batch, moved to the device if one is given.
+
+    `shifts` says whether the model scores each label against the position before it.
+    """
+    if type(item) not in (tuple, list) and isinstance(item, Mapping):  # the second test is slow
+        item = to_device(item, device)
+        return MappingBatch(item, item.get(LABELS, item), _scored_labels(item, shifts))
     if not isinstance(item, Batch):
         if not isinstance(item, tuple | list) or len(item) != 2:
             length = f" of {len(item)}" if isinstance(item, tuple | list) else ""
@@ -56,7 +60,7 @@ def as_batch(item: Any, device: torch.device | None) -> Batch:
             if isinstance(item, Tensor):
                 fix = "Even a single pair goes in a list of batches: [(inputs, targets)]."
             raise GradwoodError(
-                f"A batch must be a gw.Batch or an (inputs, targets) pair, not a "
+                f"A batch must be a gw.Batch, an (inputs, targets) pair or a mapping, not a "
                 f"{type(item).__name__}{length}. {fix}"
             )
         item = Batch(*item)
@@ -65,8 +69,18 @@ def as_batch(item: Any, device: torch.device | None) -> Batch:
     return Batch(to_device(item.inputs, device), to_device(item.targets, device), item.size)
 
 
+def _scored_labels(mapping: Mapping[str, Any], shifts: Callable[[], bool]) -> Any:
+    """Count the labels that a loss averages over, or return None if they are not classes."""
+    labels = mapping.get("shift_labels", mapping.get(LABELS))
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.is_signed():
+        return None
+    if labels.ndim == 2 and "shift_labels" not in mapping and shifts():
+        labels = labels[:, 1:]
+    return (labels != _IGNORED_LABEL).sum()
+
+
 def iterable_of(batches: Any) -> Iterable[Any]:
-    if isinstance(batches, Batch):
+    if isinstance(batches, Batch | Mapping):
         return [batches]
     return batches() if callable(batches) else batches
 
@@ -82,36 +96,6 @@ def inputs_of(item: Any) -> Any:
     if isinstance(item, Batch):
         return item.inputs
     return item[0] if isinstance(item, tuple | list) and len(item) in (1, 2) else item
-
-
-def to_device(nest: Any, device: torch.device | str | None) -> Any:
-    """Return the nest with its tensors on the device."""
-    return nest if device is None else _map(lambda tensor: tensor.to(device), nest)
-
-
-def copied_to_cpu(nest: Any) -> Any:
-    """A loader or a model may write its next batch into the same memory."""
-    return _map(lambda tensor: tensor.to("cpu", copy=True), nest)
-
-
-def _map(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
-    if isinstance(nest, Tensor):
-        return function(nest)
-    if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
-        # PackedSequence.to keeps the batch sizes on the CPU, where they must be.
-        return nest.to(device=function(nest.data).device)  # type: ignore[call-arg]
-    if isinstance(nest, Mapping):
-        result = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
-        for key in nest:
-            result[key] = _map(function, nest[key])
-        return result
-    if isinstance(nest, tuple | list):
-        return getattr(nest, "_make", type(nest))([_map(function, part) for part in nest])
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        names = [field.name for field in dataclasses.fields(nest) if field.init]
-        parts = {name: _map(function, getattr(nest, name)) for name in names}
-        return dataclasses.replace(nest, **parts)
-    return nest
 
 
 def _length(nest: Any) -> int:

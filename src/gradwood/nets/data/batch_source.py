@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from gradwood.nets.state import randomness
+from gradwood.loop.pytorch import randomness
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
 

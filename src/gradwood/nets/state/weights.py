@@ -16,9 +16,9 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwood.loop.files.tensor_types import from_stored, is_storable, to_storable
+from gradwood.loop.pytorch.buffers import unwrapped
 from gradwood.loop.torch_internals import parameters_of
 from gradwood.nets.distributed.replicas import is_rank_zero
-from gradwood.nets.state.modules import unwrapped
 from gradwood.nets.state.owners import named_buffers, outermost, owners_of
 from gradwood.nets.state.parameter_list import Replacements
 from gradwood.runtime.errors import GradwoodError

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwood.nets.data.batch import Batch
-from gradwood.nets.state.modules import SavedBuffer
-from gradwood.nets.state.randomness import RandomState
+from gradwood.loop.pytorch.buffers import SavedBuffer
+from gradwood.loop.pytorch.nests import to_device
+from gradwood.loop.pytorch.randomness import RandomState
+from gradwood.nets.data.batch import Batch, MappingBatch
+from gradwood.nets.data.forward import Loss
 
-BatchLoss = Callable[[Batch], Tensor]
+BatchLoss = Callable[[Batch], Loss]
 
 _TOTALS = ("count", "size", "expected_size", "loss_sum", "spoiled")
 
@@ -40,13 +43,22 @@ class Window:
             "totals": {name: getattr(self, name) for name in _TOTALS},
             "gradients": [parameter.grad for parameter in parameters],
             "replays": [((*batch, batch.size), random) for _, batch, random in replays],
+            "mappings": [isinstance(batch, MappingBatch) for _, batch, _ in replays],
         }
 
     def load_state_dict(
-        self, state: dict[str, Any], parameters: list[Tensor], loss_of: BatchLoss
+        self,
+        state: dict[str, Any],
+        parameters: list[Tensor],
+        loss_of: BatchLoss,
+        device: torch.device,
     ) -> None:
         vars(self).update({name: state["totals"][name] for name in _TOTALS})
-        self.replays = [(loss_of, Batch(*parts), random) for parts, random in state["replays"]]
+        are_mappings = chain(state.get("mappings", ()), repeat(False))  # version 2 has none
+        self.replays = [
+            (loss_of, (MappingBatch if is_mapping else Batch)(*to_device(parts, device)), random)
+            for (parts, random), is_mapping in zip(state["replays"], are_mappings, strict=False)
+        ]
         for parameter, gradient in zip(parameters, state["gradients"], strict=True):
             parameter.grad = None if gradient is None else _laid_out_like(parameter, gradient)
 
@@ -61,7 +73,8 @@ def window_for_rank(states: list[dict[str, Any]], rank: int, size: int) -> dict[
         parts = [part for state in taken if (part := state["gradients"][index]) is not None]
         gradients.append(reduce(torch.add, parts) * (size / len(states)) if parts else None)
     replays = [replay for state in taken for replay in state["replays"]]
-    return states[0] | {"gradients": gradients, "replays": replays}
+    mappings = [flag for state in taken for flag in state.get("mappings", ())]
+    return states[0] | {"gradients": gradients, "replays": replays, "mappings": mappings}
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:

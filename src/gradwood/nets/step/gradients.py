@@ -1,13 +1,14 @@
 """The size of the gradients: their norm, clipping, and the loss scale of float16."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradwood.loop.torch_internals import foreach_multiply, foreach_norm
+from gradwood.debug.steps.finite_check import norms_of
+from gradwood.loop.torch_internals import foreach_multiply
 
 _STEPS_BEFORE_GROWTH = 2000
 
@@ -50,24 +51,32 @@ def values_of(parameters: list[Tensor]) -> list[Tensor]:
     return values
 
 
-def rescale_and_clip(gradients: list[Tensor], factor: float, max_norm: float | None) -> float:
-    """Multiply by `factor`, then clip as `clip_grad_norm_` does. Return the unclipped norm."""
-    if not gradients:
-        return 0.0
-    if factor != 1:
+class Measured(NamedTuple):
+    """The gradients, with each one's norm, and that of all as a tensor and as a number."""
+
+    gradients: list[Tensor]
+    norms: Tensor
+    total: Tensor
+    norm: float
+
+    def clip(self, max_norm: float | None) -> bool:
+        """Clip as `clip_grad_norm_` does. Return whether that changed them."""
+        if max_norm is None or not max_norm - 1e-6 < self.norm < math.inf:
+            return False
+        foreach_multiply(self.gradients, min((max_norm / (self.total + 1e-6)).item(), 1.0))
+        return True
+
+
+def measure(parameters: list[Tensor], factor: float = 1.0) -> Measured:
+    """Multiply the gradients by `factor`, and take their norm."""
+    gradients = values_of(parameters)
+    if gradients and factor != 1:
         foreach_multiply(gradients, factor)
-    total = _norm(foreach_norm(gradients))
+    norms = norms_of(gradients) if gradients else torch.zeros(0)
+    total = torch.linalg.vector_norm(norms)
     norm = total.item()
     if norm == math.inf:  # perhaps only the squares overflowed
-        total = _norm([gradient.cpu().abs().double().norm() for gradient in gradients])
+        norms = torch.stack([gradient.cpu().abs().double().norm() for gradient in gradients])
+        total = torch.linalg.vector_norm(norms)
         norm = total.item()
-    if max_norm is not None and max_norm - 1e-6 < norm < math.inf:
-        foreach_multiply(gradients, min((max_norm / (total + 1e-6)).item(), 1.0))
-    return norm
-
-
-def _norm(norms: Sequence[Tensor]) -> Tensor:
-    """`torch.nn.utils.get_total_norm` takes 8 µs longer, which a small net's step would feel."""
-    if not norms[0].is_cpu or not norms[-1].is_cpu:  # a model may span devices
-        norms = [norm.to(norms[0].device) for norm in norms]
-    return torch.linalg.vector_norm(torch.stack(tuple(norms)))
+    return Measured(gradients, norms, total, norm)

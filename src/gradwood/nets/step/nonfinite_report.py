@@ -1,13 +1,22 @@
 """What to tell the user about a NaN or Inf, from running its batches again under the tracer."""
 
-import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
-from gradwood.debug import Blame, NonFiniteError, find_blame
-from gradwood.debug.record.exceptions import may_be_guard
-from gradwood.debug.tracing import find_cause
+import torch
+
+from gradwood.debug.health.history import Health
+from gradwood.debug.record.blame import Blame, NonFiniteError
+from gradwood.debug.steps.failure import record_failure
+from gradwood.debug.steps.replaying import compiled_blame
+from gradwood.debug.steps.saved_step import SavedStep
+from gradwood.debug.tracing import find_blame
+from gradwood.loop.pytorch.nests import tensors_in
 from gradwood.loop.torch_internals import version_of
-from gradwood.nets.data.batch import Batch, tensors_in
+from gradwood.nets.data.batch import Batch, MappingBatch
+from gradwood.nets.state.weights import Weights
+from gradwood.nets.step.accumulation import Window
 from gradwood.runtime.workers import current
 
 ADVICE = "Check the learning rate, and Adam's eps. `gradwood debug` follows the optimizer too."
@@ -22,11 +31,43 @@ _IN_PLACE = (
 )
 
 
+class Failures:
+    """Keeps a Trainer's health, and saves the step that fails in `folder`, if there is one."""
+
+    def __init__(self, weights: Weights, optimizers: list[Any], precision: torch.dtype) -> None:
+        self.health = Health(weights.named)
+        self.folder: Path | None = None
+        self.name_of = weights.name_of
+        self._weights, self._optimizers = weights, optimizers
+        self._autocast = None if precision is torch.float32 else precision
+
+    def capture(self, window: Window, last_step: int) -> SavedStep:
+        first = last_step - len(window.replays) + 1
+        batches = [
+            (step, batch.inputs if isinstance(batch, MappingBatch) else tuple(batch), random)
+            for step, (_, batch, random) in enumerate(window.replays, first)
+        ]
+        model = self._weights.named() if self._weights.module is None else self._weights.module
+        return SavedStep.capture(model, self._optimizers, batches, self._autocast)
+
+    def record(self, error: BaseException, step: Callable[[], SavedStep] | None) -> None:
+        record_failure(error, getattr(error, "blame", None), self.health, self.folder, step)
+
+
 def nonfinite_error(
-    what: str, bad_weight: str | None, batches: Sequence[Batch], replay: Callable[[], object]
-) -> NonFiniteError:
-    """Return the error for every worker to raise. `bad_weight` was non-finite already."""
+    what: str,
+    bad_weight: str | None,
+    batches: Sequence[Batch],
+    replay: Callable[[], bool],
+    step: int,
+) -> tuple[NonFiniteError, bool]:
+    """Return the error for every worker to raise, and whether the fault is this worker's.
+
+    `bad_weight` was non-finite already. `replay` says whether all was finite when it ran.
+    """
     blame, data, failure = _replayed(batches, replay)
+    if blame is None and failure is None:
+        blame = compiled_blame(replay, step)
     outcomes = current().gather((blame, "" if bad_weight else data))
     rank = next((rank for rank, (cause, _) in enumerate(outcomes) if cause), 0)
     blame, data = outcomes[rank]
@@ -42,21 +83,7 @@ def nonfinite_error(
         sentences.append(f"It came from worker {rank}.")
     error = NonFiniteError(" ".join(filter(None, (*sentences, data))), blame)
     error.__cause__ = None if blame else failure
-    return error
-
-
-def add_blame(error: BaseException, replay: Callable[[], object]) -> bool:
-    """If a NaN or Inf made PyTorch or the user's own check raise, say where it was born."""
-    blame = find_cause(replay, error) if may_be_guard(error) else None
-    if blame is None:
-        return False
-    vars(error).setdefault("blame", blame)
-    note = f"This may be why:\n{blame}"
-    if isinstance(error, SystemExit):  # Python prints no notes of an exit
-        logging.getLogger("gradwood").warning(note)
-    else:
-        error.add_note(note)
-    return True
+    return error, rank == current().rank
 
 
 def in_validation(loss: float, batch: Batch, replay: Callable[[], object]) -> str:
@@ -74,7 +101,8 @@ def _replayed(
     def attempt() -> object:
         nonlocal failure
         try:
-            return replay()
+            result = replay()
+            return None if isinstance(result, bool) else result
         except Exception as error:  # such as a freed graph; it must not hide the NaN
             failure = error
             return None

@@ -1,10 +1,9 @@
 """From batches to updates: accumulation windows, and the guard against non-finite values."""
 
-import inspect
 import logging
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gradwood.debug import NonFiniteError
+from gradwood.debug.health.history import SWEEP_INTERVAL
+from gradwood.debug.record.blame import NonFiniteError
+from gradwood.debug.record.scan import scan, unobserved
+from gradwood.debug.steps import finite_check
+from gradwood.debug.steps.finite_check import NonFiniteCounts, first_with_nan
+from gradwood.debug.tracing import add_blame, find_blame, mark_batch
+from gradwood.loop.callbacks.schedule import set_rate
+from gradwood.loop.pytorch import buffers, randomness
+from gradwood.loop.pytorch.buffers import IndexedBuffers, SavedBuffer
 from gradwood.nets.config import TrainConfig, clipping_on_resume
 from gradwood.nets.data.batch import Batch
+from gradwood.nets.data.forward import Loss
 from gradwood.nets.distributed.replicas import Replicas, sum_over_workers
-from gradwood.nets.state import modules, randomness
 from gradwood.nets.state.parameter_list import Replacements
-from gradwood.nets.step import gradients, nonfinite_report
+from gradwood.nets.step import gradients, nonfinite_report, optimizers
 from gradwood.nets.step.accumulation import BatchLoss, Window, window_for_rank
-from gradwood.nets.step.finite_check import NonFiniteCounts, first_with_nan
 from gradwood.optim.replacing import replace_parameters
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import current
@@ -37,20 +43,24 @@ class Updater:
         optimizer: Any,
         config: TrainConfig,
         device: torch.device,
-        name_of: Callable[[Tensor], str],
+        failures: nonfinite_report.Failures,
     ) -> None:
         self.optimizer = optimizer
         self.updates = 0
         self.skipped = 0
+        self.reports_loss = True  # to the health page
         self.replicas: Replicas | None = None
         self._config = config
         self._device = device
-        self._name_of = name_of
+        self._failures, self._name_of = failures, failures.name_of
+        self.before_update: Callable[[], None] | None = None
+        self.after_update: Callable[[], None] | None = None
+        self.grad_norm: float | None = None  # of the latest update, before clipping
+        self.parts: dict[str, tuple[float, float]] = {}  # the latest batch's, with its size
         self.window_length = max(config.gradient_accumulation_steps, 1)
         self._max_grad_norm = config.max_grad_norm
         self._scale = gradients.LossScale() if config.dtype is torch.float16 else None
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._needs_closure = self._keeps_batches = optimizers.needs_closure(optimizer)
         self.parameters: list[Tensor] = []
         self._with_buffers: list[Module] = []
         self._window: Window | None = None
@@ -65,20 +75,17 @@ class Updater:
     def set_lr(self, lr: float) -> None:
         if not 0 <= lr < math.inf:
             raise GradwoodError(f"The learning rate must be finite and 0 or more, not {lr!r}.")
-        for group in self.optimizer.param_groups:
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(lr)
-            else:
-                group["lr"] = lr
+        set_rate(self.optimizer, lr)
 
     def track(self, parameters: list[Tensor], roots: list[Module]) -> None:
         """Set what is trained. The optimizer may hold more, such as a loss's parameters."""
         held = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
         self.parameters = list(dict.fromkeys([*parameters, *held]))
-        self._with_buffers = modules.with_buffers(roots)
+        self._with_buffers = buffers.with_buffers(roots)
 
     def replace(self, replacements: Replacements) -> None:
-        replace_parameters(self.optimizer, replacements)
+        for optimizer in optimizers.members_of(self.optimizer):
+            replace_parameters(optimizer, replacements)
         self.parameters = [replacements.get(p, p) for p in self.parameters]
         for tensor in (*replacements, *replacements.values()):
             tensor.grad = None
@@ -100,18 +107,20 @@ class Updater:
 
         Return their loss and that size, or 0 for it if the loss doesn't count.
         """
-        window, self._step = self._window, step
+        window, self._step, self.parts = self._window, step, {}
         if window is None:
             self._zero_gradients()
-            window = self._window = Window(modules.save_buffers(self._with_buffers))
+            window = self._window = Window(buffers.save_buffers(self._with_buffers))
         closing, value = window.count + 1 >= self.window_length, 0.0
         if size:  # an empty batch's mean is NaN, which is not an error
             window.expected_size = window.expected_size or size * self.window_length
-            loss = self._forward(loss_of, batch, window) if batch.size else None
+            loss, parts = self._forward(loss_of, batch, window) if batch.size else (None, {})
             weight = self._weight(batch, window) * self._loss_scale
             if self.replicas:
                 # Also a barrier: no worker waits for gradients from one whose batch failed.
-                value = sum_over_workers(0 if loss is None else loss.item() * batch.size)[0] / size
+                own = 0 if loss is None else loss.item() * batch.size
+                total, any_parts = sum_over_workers(own, bool(parts))
+                value, parts = total / size, _mean_parts(parts, batch.size) if any_parts else {}
                 if loss is not None:
                     if closing:
                         self.replicas.begin_average(self.parameters)
@@ -129,12 +138,17 @@ class Updater:
             if not math.isfinite(value):
                 self._on_nonfinite(window, f"The loss is {value}")
                 size = 0
+            else:
+                self.parts = {name: (part, size) for name, part in parts.items()}
+                if self.reports_loss:
+                    self._failures.health.add_loss(step, value)
         window.count += 1
         if closing:
             self.close_window()
         return value, size
 
-    def _forward(self, loss_of: BatchLoss, batch: Batch, window: Window) -> Tensor:
+    def _forward(self, loss_of: BatchLoss, batch: Batch, window: Window) -> Loss:
+        mark_batch(self._step, (batch.inputs, batch.targets))
         window.replays.append((loss_of, batch, randomness.get_state(self._device, quick=True)))
         try:
             return loss_of(batch)
@@ -145,13 +159,14 @@ class Updater:
     def _explain(self, error: BaseException, window: Window) -> None:
         """Drop the window if a NaN caused the error. Otherwise only the failed batch leaves it."""
         gradients = [parameter.grad for parameter in self.parameters]
-        buffers = modules.save_buffers(self._with_buffers)
-        if nonfinite_report.add_blame(error, partial(self._replay_unscaled, window)):
+        saved_buffers = buffers.save_buffers(self._with_buffers)
+        if add_blame(error, partial(self._replay_unscaled, window)):
             self._roll_back(window)
+            self._failures.record(error, partial(self._failures.capture, window, self._step))
             self._window = None
             return
         window.replays.pop()
-        modules.restore_buffers(buffers)
+        buffers.restore_buffers(saved_buffers)
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
 
@@ -164,6 +179,10 @@ class Updater:
         if self.replicas and not window.averaged:
             self.replicas.average(self.parameters)
             window.averaged = True
+
+    @property
+    def loss_scale(self) -> float | None:
+        return None if self._scale is None else self._scale.value
 
     @property
     def _loss_scale(self) -> float:
@@ -187,17 +206,39 @@ class Updater:
         window = self._window
         if window is None:
             return
-        self._window = None
+        self._window, updates = None, self.updates
+        self._apply(window)
+        if self.after_update is not None and self.updates > updates:
+            self.after_update()
+
+    def _apply(self, window: Window) -> None:
         if window.spoiled:
-            self._roll_back(window)
-        elif window.size:
-            norm = self._finish_gradients(window)
-            if math.isfinite(norm):
-                self._update(window)
-            elif self._scale is not None and self._scale.back_off():
-                self._zero_gradients()
-            else:
-                self._on_nonfinite(window, f"The gradient norm is {norm}")
+            return self._roll_back(window)
+        if not window.size:
+            return
+        measured = self._finish_gradients(window)
+        self.grad_norm = measured.norm
+        if not math.isfinite(measured.norm) and self._scale is not None and self._scale.back_off():
+            self._failures.health.add_skip(self._step)
+            return self._zero_gradients()
+        if self.before_update is not None:  # it may change the gradients, or repair them
+            self.before_update()
+            measured = gradients.measure(self.parameters)
+            self.grad_norm = measured.norm
+        if not math.isfinite(measured.norm):
+            self._on_nonfinite(window, f"The gradient norm is {measured.norm}")
+        elif window.buffers and (name := self._spoiled_buffer(window)):
+            self._on_nonfinite(window, f"The buffer {name} is no longer finite")
+        else:
+            self._update(window, measured)
+
+    def _spoiled_buffer(self, window: Window) -> str | None:
+        with unobserved():
+            buffer = finite_check.spoiled_buffer(window.buffers)
+        name = None if buffer is None else self._name_of(buffer)
+        if self.replicas and sum_over_workers(name is not None)[0]:
+            return next(filter(None, current().gather(name)))
+        return name
 
     def begin_run(self) -> None:
         self._window = self._initial_counts = None
@@ -205,30 +246,65 @@ class Updater:
     def require_finite_weights(self) -> None:
         """No loss shows an overflow in the last update, or in rows that no batch looks up."""
         counts = self._initial_counts
-        if counts and (bad_weight := counts.first_increased()) is not None:
-            raise NonFiniteError(
-                f"An update at or before step {self._step} left NaN or Inf in the weights, such as "
-                f"{self._name_of(bad_weight)}, though its loss and gradients were finite. No "
-                f"checkpoint holds them. {nonfinite_report.ADVICE}"
-            )
+        if not counts:
+            return
+        if (bad_weight := counts.first_increased()) is not None:
+            spoiled = f"the weights, such as {self._name_of(bad_weight)}"
+        elif (state := self._spoiled_state()) is not None:
+            spoiled = f"the optimizer's state, such as {state}"
+        else:
+            return
+        error = NonFiniteError(
+            f"An update at or before step {self._step} left NaN or Inf in {spoiled}, though its "
+            f"loss and gradients were finite. No checkpoint holds them. {nonfinite_report.ADVICE}"
+        )
+        self._failures.record(error, None)
+        raise error
 
-    def _finish_gradients(self, window: Window) -> float:
+    def _spoiled_state(self) -> str | None:
+        members = (it for it in optimizers.members_of(self.optimizer) if hasattr(it, "state"))
+        with unobserved():
+            names = (finite_check.spoiled_state(member, self._name_of) for member in members)
+            return next(filter(None, names), None)
+
+    def _finish_gradients(self, window: Window) -> gradients.Measured:
         self._average(window)
         factor = window.expected_size / window.size / self._loss_scale
-        values = gradients.values_of(self.parameters)
-        return gradients.rescale_and_clip(values, factor, self._max_grad_norm)
+        return gradients.measure(self.parameters, factor)
 
-    def _update(self, window: Window) -> None:
+    def _update(self, window: Window, measured: gradients.Measured) -> None:
+        clipped = measured.clip(self._max_grad_norm)
+        with_gradients = [p for p in self.parameters if p.grad is not None]
+        self._failures.health.add_update(
+            self._step, with_gradients, measured.norms.tolist(), clipped
+        )
         if self._replaced:
             self._require_replacements_used()
         self._initial_counts = self._initial_counts or NonFiniteCounts(self.parameters)
         if self._needs_closure:
             self.optimizer.step(self._closure(window))
+        elif not clipped and finite_check.may_overflow_state(measured.norm, with_gradients):
+            self._step_under_trace(window)
         else:
             self.optimizer.step()
         self.updates += 1
         if self._scale is not None:
             self._scale.count_update()
+        if not self.updates % (10 * SWEEP_INTERVAL):  # a long run may take no checkpoints
+            self.require_finite_weights()
+
+    def _step_under_trace(self, window: Window) -> None:
+        """Gradients whose squares overflow would freeze Adam's weights, with no other sign."""
+        saved = self._failures.capture(window, self._step)
+        blame = find_blame(lambda: self.optimizer.step() and None)
+        if (state := self._spoiled_state()) is not None:
+            error = NonFiniteError(
+                f"The update at step {self._step} left Inf in the optimizer's state, such as "
+                f"{state}: the gradient norm is {self.grad_norm:.3g}. Set max_grad_norm.",
+                blame,
+            )
+            self._failures.record(error, None if current().rank else lambda: saved)
+            raise error
 
     def _closure(self, window: Window) -> Callable[[], float]:
         """For LBFGS, which asks for the loss and gradients here, and then at other weights."""
@@ -240,7 +316,7 @@ class Updater:
             self._roll_back(window)
             window.averaged = False
             loss_sum = self._replay(window, self._loss_scale)
-            self._finish_gradients(window)
+            self._finish_gradients(window).clip(self._max_grad_norm)
             return sum_over_workers(loss_sum)[0] / window.size
 
         return closure
@@ -249,10 +325,12 @@ class Updater:
         """Run the window's batches again with the same random draws. Return their summed loss."""
         random_now, loss_sum = randomness.get_state(self._device), 0.0
         try:
-            for loss_of, batch, random_state in window.replays:
+            first_step = self._step - len(window.replays) + 1
+            for step, (loss_of, batch, random_state) in enumerate(window.replays, first_step):
                 randomness.set_state(random_state, self._device)
+                mark_batch(step, (batch.inputs, batch.targets))
                 weight = self._weight(batch, window) * loss_scale
-                loss_sum += self._backward(loss_of(batch), weight) * batch.size
+                loss_sum += self._backward(loss_of(batch).total, weight) * batch.size
         finally:
             randomness.set_state(random_now, self._device)
         return loss_sum
@@ -267,25 +345,37 @@ class Updater:
             if not self.skipped and not current().rank:
                 message = f"{what} This update is skipped, as any like it will be."
                 warnings.warn(message, stacklevel=2)
-            self.skipped += not window.spoiled
+            if not window.spoiled:
+                self.skipped += 1
+                self._failures.health.add_skip(self._step)
             window.spoiled = True
             return
 
         self._window = None
         name = None if bad_weight is None else self._name_of(bad_weight)
         batches = [batch for _, batch, _ in window.replays]
-        replay = partial(self._replay_unscaled, window)
+        replay = partial(self._replays_finite, window)
         try:
-            raise nonfinite_report.nonfinite_error(what, name, batches, replay)
+            error, is_ours = nonfinite_report.nonfinite_error(
+                what, name, batches, replay, self._step
+            )
         finally:
             self._roll_back(window)
+        capture = partial(self._failures.capture, window, self._step)
+        self._failures.record(error, capture if is_ours else None)
+        raise error
 
-    def _replay_unscaled(self, window: Window) -> None:
+    def _replay_unscaled(self, window: Window) -> float:
         self._roll_back(window)
-        self._replay(window, 1.0)
+        return self._replay(window, 1.0)
+
+    def _replays_finite(self, window: Window) -> bool:
+        loss = self._replay_unscaled(window)
+        with unobserved():
+            return math.isfinite(loss) and not any(map(scan, gradients.values_of(self.parameters)))
 
     def _roll_back(self, window: Window) -> None:
-        modules.restore_buffers(window.buffers)
+        buffers.restore_buffers(window.buffers)
         self._zero_gradients()
 
     def _zero_gradients(self) -> None:
@@ -297,10 +387,10 @@ class Updater:
         self.require_finite_weights()  # or they would replace the last good checkpoint
         window, saved = self._window, None
         if window is not None:
-            saved = window.state_dict(self.parameters, self._needs_closure)
-            saved["buffers"] = modules.by_index(window.buffers, self._with_buffers)
+            saved = window.state_dict(self.parameters, self._keeps_batches)
+            saved["buffers"] = buffers.by_index(window.buffers, self._with_buffers)
         return {
-            "optimizer_kind": _kind(self.optimizer),
+            "optimizer_kind": self._kind(),
             "optimizer": self.optimizer.state_dict(),
             "max_grad_norm": None if self._max_grad_norm is None else float(self._max_grad_norm),
             "counts": (self.updates, self.skipped),
@@ -309,11 +399,14 @@ class Updater:
             "windows": saved and current().gather(saved),
         }
 
+    def _kind(self) -> str:
+        return optimizers.kind_of(self.optimizer)
+
     def require_same_optimizer(self, state: dict[str, Any]) -> None:
-        if state["optimizer_kind"] != _kind(self.optimizer):
+        if state["optimizer_kind"] != self._kind():
             raise GradwoodError(
                 f"Its optimizer is {state['optimizer_kind']}, and this one is "
-                f"{_kind(self.optimizer)}. Use the same, or take only the weights with load()."
+                f"{self._kind()}. Use the same, or take only the weights with load()."
             )
 
     def load_state_dict(self, state: dict[str, Any], loss_of: BatchLoss) -> None:
@@ -334,18 +427,24 @@ class Updater:
         if state["windows"]:
             saved = window_for_rank(state["windows"], workers.rank, workers.size)
             self._window = Window(self._from_indexed(saved["buffers"]))
-            self._window.load_state_dict(saved, self.parameters, loss_of)
+            self._window.load_state_dict(saved, self.parameters, loss_of, self._device)
 
-    def buffers(self) -> modules.IndexedBuffers:
+    def buffers(self) -> IndexedBuffers:
         """Copy all buffers: also those outside a state_dict, or in a module that is only called."""
-        return modules.by_index(modules.save_buffers(self._with_buffers), self._with_buffers)
+        return buffers.by_index(buffers.save_buffers(self._with_buffers), self._with_buffers)
 
-    def load_buffers(self, buffers: modules.IndexedBuffers) -> None:
-        modules.restore_buffers(self._from_indexed(buffers))
+    def load_buffers(self, indexed: IndexedBuffers) -> None:
+        buffers.restore_buffers(self._from_indexed(indexed))
 
-    def _from_indexed(self, buffers: modules.IndexedBuffers) -> list[modules.SavedBuffer]:
-        return modules.from_indexed(buffers, self._with_buffers, self._device)
+    def _from_indexed(self, indexed: IndexedBuffers) -> list[SavedBuffer]:
+        return buffers.from_indexed(indexed, self._with_buffers, self._device)
 
 
-def _kind(optimizer: Any) -> str:
-    return f"{type(optimizer).__module__.partition('.')[0]}'s {type(optimizer).__name__}"
+def _mean_parts(parts: Mapping[str, float], size: float) -> dict[str, float]:
+    """Average each part over the workers that have it, weighted by their batches' sizes."""
+    gathered = current().gather((dict(parts), size))
+    return {
+        name: sum(theirs[name] * n for theirs, n in gathered if name in theirs)
+        / sum(n for theirs, n in gathered if name in theirs)
+        for name in dict.fromkeys(name for theirs, _ in gathered for name in theirs)
+    }

@@ -97,7 +97,7 @@ def train(
     optimizer = Optimizer(network, recipe.learning_rate, recipe.weight_decay)
     # Clipping by a common norm would let one fold's rows sway the others' nets. An explicit None
     # also turns it off for a checkpoint that does not record its clipping.
-    trainer = Trainer(model, optimizer, TrainConfig(max_grad_norm=None))
+    trainer = Trainer(model, optimizer, TrainConfig(max_grad_norm=None, save_failed_step=False))
     trainer.set_loss(loss)
     trainer.add_metric(SCORE, lambda margins, _: score(predictions(margins)), maximize=maximize)
     steps = train_folds.steps(recipe.batch_size) * recipe.epochs

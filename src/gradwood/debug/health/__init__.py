@@ -1,0 +1,1 @@
+"""How a run has been doing, and the page that shows it."""

@@ -1,0 +1,1 @@
+"""Training steps: guarding them, saving the one that fails, and running it again."""

@@ -1,0 +1,1 @@
+"""The state of PyTorch that training and the debugger both save and restore."""
