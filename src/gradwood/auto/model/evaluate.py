@@ -31,7 +31,7 @@ def evaluate(
     report: StrPath | None,
 ) -> dict[str, Any]:
     if (training := contents.training) is None:
-        cause = "A model from XGBoost can't be evaluated: it names no target and no classes. "
+        cause = "Another library's model can't be evaluated: it names no target or classes. "
         raise GradwoodError(cause, "Predict with the target in ", Option("keep"), " instead.")
     encoding, blend, baseline = contents.encoding, contents.blend, training.baseline
     task = encoding.label.task
