@@ -6,7 +6,7 @@ import lazy_loader
 
 from gradwood import _pickled_names
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The names in __init__.pyi load on first use, so `import gradwood` is quick and needs no extra.
 __getattr__, _, _NAMES = lazy_loader.attach_stub(__name__, __file__)
