@@ -2,10 +2,11 @@
 
     python benchmarks/accuracy.py FOLDER [--model trees] [--collection NAME] [--tables adult magic]
 
-FOLDER has splits.py, and a sub-folder for each collection of tables, with index.json and
-baselines.json. CatBoost is trained in the same run on the same threads; --stored takes its loss
-from baselines.json instead, and gives no ratio of times. With --log, each table's figures are added
-to a file and tables that it already holds are not run again, so a long run can be made in parts.
+FOLDER has splits.py. A collection is a folder of tables with an index.json: a sub-folder of FOLDER,
+or the full path of one that public_tables.py wrote. CatBoost is trained in the same run on the same
+threads; --stored takes its loss from the collection's baselines.json instead, and gives no ratio of
+times. With --log, each table's figures are added to a file and tables that it already holds are not
+run again, so a long run can be made in parts.
 
 A blend trains the very members that `trees` and `net` would, so by default one fit gives all three.
 Each member's time is that of the whole fit, less the training of the other member.
@@ -183,11 +184,11 @@ def main():
     splits = runpy.run_path(str(options.folder / "splits.py"))
     collection = options.folder / options.collection
     splits["load"] = partial(splits["load"], folder=collection)
-    index, baselines = (
-        json.loads((collection / f"{name}.json").read_text("utf-8"))
-        for name in ("index", "baselines")
-    )
-    names = options.tables or [name for name in index if baselines.get(name, {}).get("catboost")]
+    index = json.loads((collection / "index.json").read_text("utf-8"))
+    names = options.tables or list(index)
+    if (stored := collection / "baselines.json").exists() or options.stored:
+        baselines = json.loads(stored.read_text("utf-8"))
+        names = options.tables or [it for it in names if baselines.get(it, {}).get("catboost")]
     kinds = ["trees", "net", "blend"] if options.model == "blend" else [options.model]
     logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     results = {name: {} for name in names}
@@ -212,6 +213,7 @@ def main():
             "set": dict(it.split("=") for it in options.set),
             "refit": not options.no_refit,
             "time": index[name].get("time_column"),
+            "series": index[name].get("series_column"),
         }
         if options.model not in results[name]:
             record(name, run_gradwood(splits, name, task, options.model, **keywords))
@@ -219,7 +221,11 @@ def main():
             results[name]["catboost"] = {"loss": baselines[name]["catboost"]["loss"]}
         elif "catboost" not in results[name]:
             record(name, {"catboost": run_catboost(splits, name, index[name], options.threads)})
-    show(results, kinds)
+    tables_by_kind = {}
+    for name, found in results.items():
+        tables_by_kind.setdefault(index[name].get("kind"), {})[name] = found
+    for tables in tables_by_kind.values():
+        show(tables, kinds)
 
 
 if __name__ == "__main__":
