@@ -43,7 +43,10 @@ def dated(found, column, format):
     table, source = found
     written = table.pop(column).astype(str).str.replace(" Q", "Q")
     written = "19" + written if format == "%y" else written
-    dates = pd.to_datetime(written, format="%Y" if format == "%y" else format)
+    if format == "Q":
+        dates = pd.Series(pd.PeriodIndex(written, freq="Q").to_timestamp(), written.index)
+    else:
+        dates = pd.to_datetime(written, format="%Y" if format == "%y" else format)
     return table.assign(date=dates.dt.strftime("%Y-%m-%d")), source
 
 
@@ -114,7 +117,7 @@ TIME = {
         "dslabs/gapminder", "life_expectancy", keep="country year continent"), "year", "%Y")),
     "prices": ("category", lambda: r("stevedata/LTPT", "value")),
     "temperature": ("city", lambda: r("mosaicData/Weather", "avg_temp", keep="city date")),
-    "visitors": ("Origin", lambda: dated(r("fpp3/aus_arrivals", "Arrivals"), "Quarter", None)),
+    "visitors": ("Origin", lambda: dated(r("fpp3/aus_arrivals", "Arrivals"), "Quarter", "Q")),
 }
 # fmt: on
 
