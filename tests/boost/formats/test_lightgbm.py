@@ -59,6 +59,15 @@ def numbers(rng, rows=600):
     return x, signal + x[:, 5] / 2
 
 
+def labels_for(objective, signal):
+    return {
+        "number": signal,
+        "positive": np.exp(signal / 3),
+        "flag": signal > 1,
+        "class": np.digitize(signal, [0, 2]),
+    }[LABELS[objective]]
+
+
 def hard_rows(rng, x, booster):
     """Cells that lie on and beside the thresholds, or are missing, zero, tiny or unseen codes."""
     found = " ".join(re.findall("^threshold=(.*)", booster.model_to_string(), re.MULTILINE))
@@ -84,12 +93,7 @@ def outputs_of(model, rows):
 def test_predictions_margins_and_shap_values_are_lightgbms(lightgbm, opened, seed):
     rng, objective = np.random.default_rng(seed), list(LABELS)[seed % len(LABELS)]
     x, signal = numbers(rng)
-    y = {
-        "number": signal,
-        "positive": np.exp(signal / 3),
-        "flag": signal > 1,
-        "class": np.digitize(signal, [0, 2]),
-    }[LABELS[objective]]
+    y = labels_for(objective, signal)
     params = QUIET | {
         "objective": objective,
         "num_class": 3 if objective.startswith("multi") else 1,
@@ -119,6 +123,37 @@ def test_predictions_margins_and_shap_values_are_lightgbms(lightgbm, opened, see
     np.testing.assert_allclose(ours.sum(1), scale * margins, 0, 1e-5)
     theirs = booster.predict(rows, pred_contrib=True)[:, -7:]
     np.testing.assert_allclose(ours, scale * theirs, 0, 1e-5)
+
+
+def test_float64_values_take_lightgbms_paths(lightgbm, opened, tmp_path):
+    """Thresholds lie halfway between decimals, and so on other rows' decimals."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(3000, 3)).round(2), columns=list("abc"))
+    frame["time"] = 1_700_000_000 + rng.integers(10**6, size=3000)
+    y = np.sin(frame * [3, 3, 3, 1e-4]).sum(axis=1)
+    booster = lightgbm.train(QUIET, lightgbm.Dataset(frame[:300], y[:300]), 30)
+    model, expected = opened(booster), booster.predict(frame)
+    model.save(tmp_path / "model.gw")
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+
+    assert abs(booster.predict(frame.astype(np.float32)) - expected).max() > 0.01
+    for each in model, gw.load(tmp_path / "model.gw"), pickle.loads(pickle.dumps(model)):
+        for rows in frame, frame.astype(str), frame.to_numpy(), tmp_path / "rows.csv":
+            np.testing.assert_allclose(each.predict(rows), expected, 0, 1e-5)
+    parts = model.explain(frame).to_pandas()[[*frame, "baseline"]]
+    np.testing.assert_allclose(parts, booster.predict(frame, pred_contrib=True), 0, 1e-5)
+
+
+@pytest.mark.parametrize("objective", LABELS)
+def test_xgboost_predicts_with_an_export(lightgbm, xgboost, opened, tmp_path, objective):
+    x, signal = numbers(np.random.default_rng(0))
+    params = QUIET | {"objective": objective, "num_class": 3 if "multi" in objective else 1}
+    data = lightgbm.Dataset(x, labels_for(objective, signal), group=[20] * 30)
+    booster = lightgbm.train(params, data, 3)
+    opened(booster).export(tmp_path / "model.json")
+
+    exported = xgboost.Booster(model_file=tmp_path / "model.json")
+    np.testing.assert_allclose(exported.inplace_predict(x), booster.predict(x), 1e-5, 1e-6)
 
 
 def shops(rows=500):
@@ -271,8 +306,12 @@ def test_a_damaged_file_is_refused_or_is_safe_to_predict_with(tmp_path):
             refused += 1
     assert 150 < refused < 400
 
-    for size in range(20, content.index(b"end of parameters"), 97):
-        if not content.index(b"importances:") < size < content.index(b"parameters:") + 11:
-            path.write_bytes(content[:size])
-            with pytest.raises(gw.GradwoodError, match="cut off"):
-                gw.load(path)
+
+def test_a_file_that_has_lost_its_names_of_categories_is_refused(tmp_path):
+    content, path = (STORED / "shops.txt").read_bytes(), tmp_path / "model.txt"
+    start, end = content.index(b"importances:"), content.index(b"pandas_categorical")
+    sizes = *range(20, end - 2, 97), *range(start, start + 80), *range(end + 1, len(content) - 1)
+    for size in sizes:
+        path.write_bytes(content[:size])
+        with pytest.raises(gw.GradwoodError, match="cut off"):
+            gw.load(path)

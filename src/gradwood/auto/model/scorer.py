@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.gw_file import Contents
-from gradwood.auto.model.lightgbm_file import check_source
+from gradwood.auto.model.lightgbm_file import check_source, with_thresholds
 from gradwood.auto.model.monitor.drift import Comparison
 from gradwood.auto.model.xgboost_file import complete_category_names
 from gradwood.auto.options.reading import Names, Reading, find_columns, open_table
@@ -92,6 +92,8 @@ class Reader:
     """Encodes any table for a model, in batches. Threads may share it."""
 
     def __init__(self, contents: Contents, by_position: bool = False) -> None:
+        if (trees := contents.blend.trees) is not None:
+            contents = replace(contents, encoding=with_thresholds(contents.encoding, trees.model))
         self._contents, self._by_position = contents, by_position
         # XGBoost's files may cut the names of categories short, and then need a whole batch.
         has_short_cut = contents.training is not None

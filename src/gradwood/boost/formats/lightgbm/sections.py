@@ -11,6 +11,8 @@ from gradwood.runtime.errors import GradwoodError
 
 Section = dict[str, str]
 
+_LAST_KEY = "pandas_categorical:"
+
 
 class DamageError(GradwoodError):
     """The file is not as LightGBM writes one."""
@@ -28,13 +30,22 @@ def split_sections(content: bytes) -> Sections:
     except UnicodeDecodeError as error:
         raise DamageError(f"byte {error.start} is not UTF-8") from None
     body, _, trailer = text.partition("\nend of trees\n")
-    has_all_parameters = "\nparameters:" not in trailer or "\nend of parameters" in trailer
-    if not ("importances:" in trailer and has_all_parameters):
+    if not _is_whole(trailer, has_categories="\ncat_threshold=" in body):
         raise DamageError("it ends too soon")
     header, *trees = map(_section, body.split("\nTree="))
     if "tree_sizes" in header and (count := len(header["tree_sizes"].split())) != len(trees):
         raise DamageError(f"it declares {count} trees and has {len(trees)}")
     return Sections(header, trees, trailer)
+
+
+def _is_whole(trailer: str, has_categories: bool) -> bool:
+    """The names of categories come last, and without them integers would be taken for codes."""
+    if f"\n{_LAST_KEY}" in trailer:
+        return True
+    _, end, rest = trailer.partition("\nend of parameters")
+    if end:
+        return not (rest.strip() and _LAST_KEY.startswith(rest.strip()))
+    return "importances:" in trailer and not (has_categories or "\nparameters:" in trailer)
 
 
 def _section(text: str) -> Section:

@@ -29,6 +29,7 @@ class ReadTrees(NamedTuple):
     categorical: set[int]
     zero_is_missing: set[int]  # their zeros must be given to the trees as NaN
     nan_is_not_zero: set[int]
+    thresholds: dict[int, Array]  # by feature, ascending, as float64
     beyond_float32: set[int]  # they have thresholds that float32 can't tell apart
 
 
@@ -91,13 +92,15 @@ def read_trees(entries: Sequence[Section], n_features: int, scale: float) -> Rea
     def features_where(chosen: Array) -> set[int]:
         return set(np.unique(feature[chosen]).tolist())
 
+    thresholds = _by_feature(feature[~by_set], threshold[~by_set])
     unlike_zero = nodes["default_left"][splits] != zero_goes_left
     return ReadTrees(
         trees,
         categorical=features_where(by_set),
         zero_is_missing=features_where(~by_set & (missing == _ZERO_MISSING) & unlike_zero),
         nan_is_not_zero=features_where(by_set | (missing == _NAN_MISSING) & unlike_zero),
-        beyond_float32=_merged(feature[~by_set], threshold[~by_set], limit[~by_set]),
+        thresholds=thresholds,
+        beyond_float32={at for at, each in thresholds.items() if _are_merged(each)},
     )
 
 
@@ -127,11 +130,17 @@ def _first_on_the_right(threshold: Array) -> Array:
     return np.where(nearest > exact, nearest, np.nextafter(nearest, np.float32(np.inf)))
 
 
-def _merged(feature: Array, threshold: Array, limit: Array) -> set[int]:
-    order = np.lexsort((threshold, feature))
-    feature, threshold, limit = feature[order], threshold[order], limit[order]
-    same = (feature[1:] == feature[:-1]) & (limit[1:] == limit[:-1]) & np.isfinite(limit[1:])
-    return set(feature[1:][same & (threshold[1:] != threshold[:-1])].tolist())
+def _by_feature(feature: Array, threshold: Array) -> dict[int, Array]:
+    """Leave out the thresholds that only part zero, or missing values, from the rest."""
+    kept = np.flatnonzero((abs(threshold) > _TINY) & (abs(threshold) < np.finfo(np.float32).max))
+    kept = kept[np.argsort(feature[kept])]
+    features, starts = np.unique(feature[kept], return_index=True)
+    runs = map(np.unique, np.split(threshold[kept], starts)[1:])
+    return dict(zip(features.tolist(), runs, strict=True))
+
+
+def _are_merged(thresholds: Array) -> bool:
+    return not np.diff(_first_on_the_right(thresholds)).all()
 
 
 def _read_sets(
