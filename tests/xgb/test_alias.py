@@ -1,5 +1,6 @@
 """`import xgboost` giving gradwood. The alias changes a whole process, so each test starts one."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 
 from gradwood import xgb
+from gradwood.boost.formats.xgboost import ubjson
 
 X = np.random.default_rng(0).normal(size=(90, 3))
 Y = np.digitize(X[:, 0], [-0.5, 0.5])
@@ -67,6 +69,41 @@ def test_pickles_cross_in_both_directions(tmp_path, xgboost):
     assert xgb.XGBRegressor.__module__ == "gradwood.xgb.sklearn"
 
 
+@pytest.mark.slow
+def test_an_estimator_from_xgboosts_pickle_trains_on_with_its_callbacks(tmp_path, xgboost):
+    hooks = xgboost.callback
+    callbacks = [
+        hooks.LearningRateScheduler(np.array([0.5, 0.25, 0.125]).item),
+        hooks.EvaluationMonitor(period=2),
+        hooks.TrainingCheckPoint(tmp_path / "saved", "step", interval=2),
+    ]
+    (tmp_path / "saved").mkdir()
+    theirs = xgboost.XGBRegressor(n_estimators=3, max_depth=1, callbacks=callbacks).fit(X, Y)
+    saved = list((tmp_path / "saved").iterdir())
+    saved[0].unlink()
+    # As XGBoost 1 stored what it had chosen for tree_method="auto".
+    state = theirs.get_booster().__getstate__()
+    snapshot = ubjson.loads(bytes(state["handle"]))
+    snapshot["Config"]["version"] = [1, 7, 6]
+    snapshot["Config"]["learner"]["gradient_booster"]["gbtree_train_param"]["tree_method"] = "exact"
+    state["handle"] = json.dumps(snapshot, default=np.ndarray.tolist).encode()
+    (tmp_path / "theirs").write_bytes(pickle.dumps([X, Y, theirs, state]))
+    printed = under_the_alias(
+        tmp_path,
+        """
+        import pickle, numpy, xgboost
+
+        X, Y, model, state = pickle.load(open("theirs", "rb"))
+        expected = model.predict(X)
+        numpy.testing.assert_allclose(model.fit(X, Y).predict(X), expected, atol=1e-6)
+        (old := xgboost.Booster()).__setstate__(state)
+        longer = xgboost.XGBRegressor(n_estimators=2).fit(X, Y, xgb_model=old)
+        print(longer.get_booster().num_boosted_rounds())
+        """,
+    )
+    assert (printed, list((tmp_path / "saved").iterdir())) == ("5\n", saved)
+
+
 def test_a_pickle_from_under_the_alias_keeps_opening():
     stored = b"cgradwood.xgb._alias.pickles\nnew_estimator\n(VXGBRanker\ntR}Vmax_depth\nI3\nsb."
     estimator = pickle.loads(stored)
@@ -106,6 +143,7 @@ def test_a_program_runs_as_python_would_run_it(tmp_path, program):
         import os, sys, xgboost.callback
         from xgboost import *
         print(__name__, os.path.basename(sys.argv[0]), sys.argv[1:], os.getcwd() in sys.path)
+        os.chdir(os.path.dirname(__file__))
         sys.exit(3 if "gradwood" in build_info() else 0)
         """
     done = python(tmp_path, "-m", "gradwood.xgb", *program, "-m", "-h", script=script)

@@ -27,7 +27,8 @@ def main(arguments: list[str]) -> None:
                 sys.path[0] = os.path.dirname(os.path.realpath(script))
             install()
             sys.argv = arguments
-            runpy.run_path(script, run_name="__main__")
+            # Python makes `__file__` absolute, which os.chdir(os.path.dirname(__file__)) needs.
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
         case _:
             sys.exit(_USAGE)
 

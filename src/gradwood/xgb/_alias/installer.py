@@ -45,7 +45,7 @@ def _modules() -> dict[str, ModuleType]:
     vars(top).update(parts, __path__=[], __version__=ours.__version__, __all__=exported)
     # onnxmltools checks that this function exists, and never calls it.
     vars(parts["core"])["_LIB"] = SimpleNamespace(XGBoosterDumpModelEx=_no_c_interface)
-    pickles.accept_boosters()
+    pickles.accept_states()
     if has_sklearn:
         _fit_through(parts["sklearn"])
         pickles.rename_estimators(parts["sklearn"])

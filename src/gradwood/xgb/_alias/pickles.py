@@ -5,6 +5,7 @@ Pickles store the names `home` and `new_estimator`, so those must stay here.
 
 import copyreg
 import json
+from functools import partialmethod
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -14,10 +15,17 @@ import numpy as np
 from gradwood.boost.formats.xgboost import json_text, ubjson
 from gradwood.boost.formats.xgboost.fields import Fields
 from gradwood.runtime.errors import GradwoodError
+from gradwood.xgb import callback
 from gradwood.xgb._alias.inheritance import take_up
 from gradwood.xgb._core.booster import Booster
 
 _restore_booster = Booster.__setstate__
+#: Where XGBoost's callbacks keep their constructors' arguments, if ours keep other things.
+_CALLBACK_ARGUMENTS: dict[Any, tuple[str, ...]] = {
+    callback.EvaluationMonitor: ("printer_rank", "period", "show_stdv"),
+    callback.LearningRateScheduler: ("learning_rates",),
+    callback.TrainingCheckPoint: ("_path", "_name", "_as_pickle", "_iterations"),
+}
 
 
 def home() -> str:
@@ -63,9 +71,19 @@ def _set_estimator_state(estimator: Any, state: dict[str, Any]) -> None:
             estimator._chosen = state["objective"]
 
 
-def accept_boosters() -> None:
-    """Let a Booster take XGBoost's state."""
+def accept_states() -> None:
+    """Let a Booster, and the callbacks that an estimator holds, take XGBoost's state."""
     Booster.__setstate__ = _set_booster_state  # type: ignore[assignment, method-assign]
+    for kind, names in _CALLBACK_ARGUMENTS.items():
+        kind.__setstate__ = partialmethod(_set_callback_state, kind, names)
+
+
+def _set_callback_state(
+    each: Any, kind: Any, names: tuple[str, ...], state: dict[str, Any]
+) -> None:
+    if state.keys() >= set(names):
+        kind.__init__(each, *(state[name] for name in names))
+    vars(each).update(state)
 
 
 def _set_booster_state(booster: Booster, state: dict[str, Any]) -> None:
@@ -81,6 +99,8 @@ def _set_booster_state(booster: Booster, state: dict[str, Any]) -> None:
     document = (json_text if snapshot[1:2] == b'"' else ubjson).loads(snapshot)
     config = Fields(document, "the pickle").child("Config").entries
     booster.load_config(json.dumps(config, default=lambda numbers: numbers.tolist()))
+    if config["version"][0] < 2:  # which stored its choice for `auto`, as if it were the user's
+        booster.set_param("tree_method", "auto")
     for name, value in state.items():  # older releases kept names and the best round here
         if name not in ("handle", "learner") and value is not None:
             setattr(booster, name, value)
