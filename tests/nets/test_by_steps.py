@@ -191,6 +191,26 @@ def test_ema_validates_saves_and_ends_on_pytorchs_average(tmp_path):
     assert_same_bits(loaded, net)
 
 
+def test_ema_loses_nothing_to_half_precision_and_copies_no_frozen_weight():
+    net, seen = make_net().bfloat16(), []
+    net[0].requires_grad_(False)
+    note = on("update_end", lambda _: seen.append(net[2].weight.detach().double()))
+    batches = [(x.bfloat16(), y.bfloat16()) for x, y in make_batches(4, 4, 4)]
+    make_trainer(net, note, ema := gw.loop.EMA(0.999)).train(20, batches)
+    expected = seen[0]
+    for weight in seen[1:]:
+        expected = 0.999 * expected + 0.001 * weight
+    torch.testing.assert_close(net[2].weight.double(), expected, rtol=2**-8, atol=0)
+    assert list(ema.state_dict()["weights"]) == ["2.weight", "2.bias"]
+
+
+def test_ema_takes_a_model_that_cannot_be_copied():
+    make_trainer(
+        net := torch.nn.LazyLinear(1), gw.loop.EMA(0.5), optimizer=torch.optim.SGD(net.parameters())
+    ).train(2, HELD_OUT)
+    assert net.weight.shape == (1, 4)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_restore_best_restores_the_best_average(order):
     ruin = gw.loop.Schedule(lambda epoch: 0.05 if epoch < 2 else 2.0)

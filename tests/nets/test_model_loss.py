@@ -103,6 +103,25 @@ def test_the_parts_of_a_loss_are_averaged_and_logged(tmp_path):
     assert (float(rows[0]["step_size"]), float(rows[2]["size"])) == (first, found["size"])
 
 
+@pytest.mark.parametrize("name", ["gap", "val_gap"])
+def test_a_part_may_not_share_a_metrics_name(name):
+    trainer, batches = make_trainer(make_net()), make_batches(2)
+    trainer.set_loss(lambda outputs, targets: {"loss": mse_loss(outputs, targets), "gap": 1.0})
+    trainer.add_metric(name, mse_loss)
+    with pytest.raises(gw.GradwoodError, match="both a part of the loss and a metric"):
+        trainer.train(1, batches, val_fn=batches)
+
+
+def test_predict_passes_a_mapping_whole_if_training_did():
+    def forward(x):
+        return net(x["x"])
+
+    net, ((x, y),) = make_net(), make_batches(2)
+    trainer = make_trainer(net)
+    trainer.train(1, [({"x": x}, y)], forward)
+    assert trainer.predict({"x": x}, forward).equal(net(x))
+
+
 class Hits:
     higher_is_better = True
 

@@ -52,6 +52,7 @@ class NetTrainable(loop.Trainable):
         self.validates = self.validate is not None
         self._batch: Batch | None = None  # the latest that was drawn
         self._average: loop.EMA | None = None
+        self._scores = self._directions()
 
     @property
     def lr(self) -> float:
@@ -88,6 +89,12 @@ class NetTrainable(loop.Trainable):
 
     def step(self, batch: tuple[Batch, float]) -> tuple[float, float]:
         outcome = self.updater.add(self.loss_of, *batch, self.history.steps)
+        for name in self.updater.parts:
+            if name in self._scores or f"val_{name}" in self._scores:
+                raise GradwoodError(
+                    f"{name!r} names both a part of the loss and a metric, so their scores would "
+                    "be mixed up. Rename one."
+                )
         self._steps_left -= 1
         if not self._steps_left:
             self.updater.close_window()
@@ -127,14 +134,16 @@ class NetTrainable(loop.Trainable):
     def updates(self, steps: int) -> int:
         return self.updater.updates
 
-    def maximizes(self, metric: str) -> bool | None:
-        known: dict[str, bool | None] = dict.fromkeys(LOSSES if self.validate else ["loss"], False)
+    def _directions(self) -> dict[str, bool | None]:
+        known: dict[str, bool | None] = {}
         for name, each in self.metrics.items():
-            if isinstance(each, NetMetric):
-                known[name] = each.maximize
-                continue
-            for stem, direction in each.directions().items():
-                known[stem] = direction
+            known |= {name: each.maximize} if isinstance(each, NetMetric) else each.directions()
+        return known
+
+    def maximizes(self, metric: str) -> bool | None:
+        known = dict.fromkeys(LOSSES if self.validate else ["loss"], False) | self._scores
+        for each in self.metrics.values():  # an object's result may have several scores
+            for stem, direction in () if isinstance(each, NetMetric) else each.directions().items():
                 if metric.startswith(f"{stem}_"):
                     known.setdefault(metric, direction)
         if metric not in known:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from numbers import Real
@@ -24,7 +24,14 @@ from gradwood.loop.pytorch import randomness
 from gradwood.loop.pytorch.nests import to_device
 from gradwood.nets.config import TrainConfig
 from gradwood.nets.data import forward
-from gradwood.nets.data.batch import Batch, as_batch, inputs_of, is_batch_source, iterable_of
+from gradwood.nets.data.batch import (
+    Batch,
+    MappingBatch,
+    as_batch,
+    inputs_of,
+    is_batch_source,
+    iterable_of,
+)
 from gradwood.nets.data.batch_source import BatchSource, ExhaustionCheck
 from gradwood.nets.data.forward import ForwardFn, Loss, LossFn
 from gradwood.nets.data.joining import count_of, joined
@@ -95,11 +102,11 @@ class Trainer:
         self._prediction_check = ExhaustionCheck("The data to predict")
         self._unused_seed = config.seed
         self._warned_of_validation = False
+        self._passes_whole = False  # it was trained on pairs whose inputs are a mapping
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (
-            "_turns" not in state
-        ):  # from an earlier release, whose parts lack some of today's attributes
+        # The parts of an earlier release's Trainer lack some of today's attributes.
+        if "_turns" not in state:
             weights, updater = state.pop("_weights"), state.pop("_updater")
             params = weights._named if weights.module is None else weights.module
             Trainer.__init__(self, params, updater.optimizer, state["_config"])
@@ -394,11 +401,8 @@ class Trainer:
 
     def _roots(self, forward_fn: ForwardFn) -> list[Module]:
         given = (self._weights.module, getattr(forward_fn, "__self__", forward_fn), self._loss_fn)
-        candidates = (
-            *given,
-            *self._turns.values(),
-            *self._weights.roots,
-        )  # in this order, since checkpoints go by it
+        # In this order, since checkpoints go by it.
+        candidates = (*given, *self._turns.values(), *self._weights.roots)
         return list(dict.fromkeys(root for root in candidates if isinstance(root, Module)))
 
     def _called(self, forward_fn: ForwardFn) -> list[Module]:
@@ -446,11 +450,14 @@ class Trainer:
 
     def _loss(self, forward_fn: ForwardFn, batch: Batch, turn: int = 0) -> Loss:
         loss_fn = list(self._turns.values())[turn] if turn else self._loss_fn
+        is_pair = loss_fn is not None and not isinstance(batch, MappingBatch)
+        self._passes_whole = is_pair and isinstance(batch.inputs, Mapping)
         with self._autocast():
             return forward.loss_of(forward.outputs_for(forward_fn, batch, loss_fn), batch, loss_fn)
 
     def _outputs(self, forward_fn: ForwardFn, inputs: Any) -> Any:
-        call = partial(forward.call, forward_fn, to_device(inputs, self._batch_device))
+        function = forward_fn if self._passes_whole else partial(forward.call, forward_fn)
+        call = partial(function, to_device(inputs, self._batch_device))
         try:
             return call()
         except (Exception, SystemExit) as error:

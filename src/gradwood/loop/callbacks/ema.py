@@ -11,7 +11,7 @@ from gradwood.runtime.errors import GradwoodError
 
 
 class EMA(Callback):
-    """Average the parameters after each update, with PyTorch's `AveragedModel`.
+    """Average the trained parameters after each update, as PyTorch's `AveragedModel` does.
 
     The average is what is validated, what `restore_best` restores, what `Trainer.load` takes from
     a checkpoint, and what the model holds when training ends.
@@ -22,12 +22,9 @@ class EMA(Callback):
             raise GradwoodError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self.decay = decay
         self._model: Any = None
-        self._averaged: Any = None
+        self._averages: dict[str, Any] = {}  # only these, since a frozen base model may be large
         self._history: MetricsTracker | None = None  # of the previous call
         self._is_settled = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(EMA(self.decay))  # PyTorch's averaging function can't be pickled
 
     def on_train_begin(self, context: CallbackContext) -> None:
         run = context.run
@@ -35,13 +32,22 @@ class EMA(Callback):
             raise GradwoodError("EMA averages a net's weights. Add it to a gw.Trainer.")
         self._model, self._is_settled = run.model.use_average(self), False
         if not run.continues(self._history):
-            swa = import_module("torch.optim.swa_utils")
-            average = swa.get_ema_multi_avg_fn(self.decay)
-            self._averaged = swa.AveragedModel(self._model, multi_avg_fn=average)
+            self._averages = {}
         self._history = run.history
 
     def on_update_end(self, context: CallbackContext) -> None:
-        self._averaged.update_parameters(self._model)
+        if pairs := self._pairs():
+            update = import_module("torch.optim.swa_utils").get_ema_multi_avg_fn(self.decay)
+            update([mean for _, mean in pairs], [live.to(mean) for live, mean in pairs], None)
+        for name, parameter in self._model.named_parameters():
+            if name not in self._averages and parameter.requires_grad:
+                self._start(name, parameter, parameter)
+
+    def _start(self, name: str, parameter: Any, values: Any) -> None:
+        """In half precision, most steps of an average would be lost in rounding."""
+        torch = import_module("torch")
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        self._averages[name] = values.detach().to(parameter.device, dtype, copy=True)
 
     def on_train_end(self, context: CallbackContext) -> None:
         if not self._is_settled:
@@ -57,29 +63,31 @@ class EMA(Callback):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the average in the model for a while."""
-        self._swap()
+        kept = [(live, live.clone(), average) for live, average in self._pairs()]
         try:
+            for live, _, average in kept:
+                live.copy_(average)
             yield
         finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        for live, average in self._pairs():
-            kept = live.clone()
-            live.copy_(average)
-            average.copy_(kept)
+            for live, values, _ in kept:
+                live.copy_(values)
 
     def _pairs(self) -> list[tuple[Any, Any]]:
-        pairs = zip(self._model.parameters(), self._averaged.module.parameters(), strict=True)
-        return [(live.detach(), average.detach()) for live, average in pairs]
+        live = dict(self._model.named_parameters())
+        return [(live[name].detach(), average) for name, average in self._averages.items()]
 
     def weights(self) -> dict[str, Any]:
-        """Return the average's own tensors, under the model's names."""
-        return self._averaged.module.state_dict(keep_vars=True)
+        """Return the model's state, with the averages in place of its parameters."""
+        live = dict(self._model.named_parameters())
+        means = {id(live[name]): it.to(live[name].dtype) for name, it in self._averages.items()}
+        state = self._model.state_dict(keep_vars=True)
+        return {name: means.get(id(value), value) for name, value in state.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self.weights(), "count": int(self._averaged.n_averaged)}
+        return {"weights": self._averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._averaged.module.load_state_dict(state["weights"])
-        self._averaged.n_averaged.fill_(state["count"])
+        self._averages = {}
+        for name, parameter in self._model.named_parameters():
+            if name in state["weights"]:
+                self._start(name, parameter, state["weights"][name])
