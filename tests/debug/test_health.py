@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -83,7 +84,8 @@ def test_a_failed_runs_page_reads_well_on_a_phone_and_a_desk(tmp_path):
     frames = "".join(f'<iframe width="{w}" srcdoc="{page}"></iframe>' for w in (360, 1200))
     harness = tmp_path / "harness.html"
     harness.write_text(f'<meta charset="utf-8"><script>{MEASURE}</script>{frames}', "utf-8")
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking"]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
     command = [chromium, *flags, "--dump-dom", harness.as_uri()]
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout

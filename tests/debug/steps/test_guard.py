@@ -126,6 +126,16 @@ class FusedScalerSkipsForEver(ScalerSkipsForEver):
         return torch.optim.Adam(self.net.parameters(), 0.01, fused=True)
 
 
+class GradientPenalty(Run):
+    phase, reached = "backward", ""
+
+    def loss(self, x, y):
+        x = x.clone().requires_grad_()
+        total = (self.net(x) * (not self.late)).sum()
+        (slope,) = torch.autograd.grad(total, x, create_graph=True)
+        return slope.square().sum(1).sqrt().mean()  # culprit
+
+
 FAILING = [
     LogInTheLoss,
     SlopeOfARoot,
@@ -225,6 +235,28 @@ class MasksAndMinimaInBuffers(Run):
         return loss
 
 
+class MinimumThatIsReset(Run):
+    def build(self):
+        net = make_net(noisy=True)
+        net.register_buffer("lowest", torch.tensor(math.inf))
+        return net
+
+    def loss(self, x, y):
+        self.net.lowest.fill_(math.inf if self.late else x.min())
+        return super().loss(x, y)
+
+
+class InfWrittenIntoABuffer(Run):
+    def __init__(self):
+        super().__init__()
+        self.net.register_buffer("distances", torch.zeros(4, 4))
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+
+    def loss(self, x, y):
+        self.net.distances = torch.cdist(x, x).fill_diagonal_(math.inf if self.late else 0)
+        return super().loss(x, y)
+
+
 class LargeGradientsClippedByValue(InfInAdam):
     def update(self):
         nn.utils.clip_grad_value_(self.net.parameters(), 1.0)
@@ -265,6 +297,8 @@ HEALTHY = [
     SkippedByHand,
     ScalerBacksOff,
     MasksAndMinimaInBuffers,
+    MinimumThatIsReset,
+    InfWrittenIntoABuffer,
     LargeGradientsClippedByValue,
     LineSearch,
     SparseGradients,
@@ -277,7 +311,7 @@ def assert_blamed(blame, case):
     assert blame.phase == case.phase and case.reached in blame.reached, blame
 
 
-@pytest.mark.parametrize("case", FAILING)
+@pytest.mark.parametrize("case", [*FAILING, GradientPenalty])
 def test_a_failing_run_is_stopped_unharmed_and_its_replay_agrees(case):
     run = case()
     with (
@@ -372,7 +406,63 @@ def test_the_trainer_catches_ruin_with_a_finite_loss(case):
     assert case.reached in caught.value.blame.reached and caught.value.path.is_file()
 
 
-def test_a_plain_model_is_blamed_on_its_call_and_one_that_is_never_called_is_still_checked():
+@pytest.mark.parametrize("case", [MinimumThatIsReset, InfWrittenIntoABuffer])
+def test_the_trainer_allows_a_buffer_that_holds_inf_on_purpose(case):
+    (expected := case()).train()
+    run = case()
+
+    def batches():
+        for index, batch in enumerate(make_batches(*[4] * run.steps)):
+            run.late = index >= 3
+            yield batch
+
+    trainer = make_trainer(run.net, optimizer=run.optimizer)
+    trainer.set_loss(run.loss)
+    trainer.train(1, batches, lambda x: x)
+    assert_same_bits(run.net, expected.net)
+
+
+@pytest.mark.parametrize("after_backward", [False, True])
+@pytest.mark.parametrize("error", [AssertionError, SystemExit])
+@pytest.mark.parametrize("is_told", [False, True])
+def test_the_programs_own_check_gets_a_blame(is_told, error, after_backward):
+    def step(batch):
+        run.optimizer.zero_grad()
+        loss = run.loss(*batch)
+        if after_backward:
+            loss.backward()
+        if not math.isfinite(loss.item()):
+            raise error("It diverged.")
+        if not after_backward:
+            loss.backward()
+        run.optimizer.step()
+
+    run = LogInTheLoss()
+    run.step = step
+    with pytest.raises(error) as caught, gw.debug.guard(run.net, run.optimizer) as guard:
+        run.train(guard if is_told else None)
+    assert caught.value.blame.source.endswith("# culprit") and caught.value.path.is_file()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_batch_that_never_went_backward_is_not_taken_for_the_failing_one(training):
+    def loss_of(batch):
+        return (net(batch[0]) * batch[1].sqrt()).mean()  # culprit
+
+    net, x = make_net(), torch.ones(2, 4)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with pytest.raises(gw.debug.NonFiniteError) as caught, gw.debug.guard(net, optimizer):
+        net.train(training)
+        loss = loss_of((x * math.nan, torch.ones(2, 1)))
+        assert not training or loss.isnan()
+        net.train()
+        loss_of((x, torch.tensor([[1.0], [-1.0]]))).backward()
+        optimizer.step()
+    for blame in caught.value.blame, gw.debug.replay(caught.value.path, loss_of):
+        assert (blame.operation, blame.examples, blame.iteration) == ("aten.sqrt", (1,), training)
+
+
+def test_a_model_is_blamed_on_its_call_even_if_only_its_parts_are_called():
     for whole in (True, False):
         net = make_net()
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
@@ -383,8 +473,7 @@ def test_a_plain_model_is_blamed_on_its_call_and_one_that_is_never_called_is_sti
                 outputs.mean().backward()
                 optimizer.step()
         guard.close()
-        blame = caught.value.blame
-        assert blame.source.endswith("# culprit") if whole else blame is None
+        assert caught.value.blame.source.endswith("# culprit")
 
 
 def test_harm_that_no_gradient_announces_is_found_on_closing():
@@ -394,7 +483,7 @@ def test_harm_that_no_gradient_announces_is_found_on_closing():
     run.optimizer.state[run.net[0].weight]["exp_avg_sq"].fill_(math.inf)
     with pytest.raises(gw.debug.NonFiniteError, match=r"exp_avg_sq for 0\.weight") as caught:
         guard.close()
-    assert caught.value.path is None
+    assert caught.value.path is None and "scaler.step" in caught.value.blame.source
 
 
 def test_an_error_that_a_nan_causes_gets_a_blame_and_a_file():
@@ -475,3 +564,21 @@ def test_misuse_is_explained():
         gw.debug.guard(run.optimizer, run.net)
     with pytest.raises(gw.GradwoodError, match="none of the model's"):
         gw.debug.guard(make_net(), run.optimizer)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_trains_as_it_does_by_hand_and_is_checked():
+    (expected := Run()).train()
+    run = Run()
+    run.net = torch.jit.script(run.net)
+    with gw.debug.guard(run.net, run.optimizer):
+        run.train()
+    torch.testing.assert_close(run.net.state_dict(), expected.net.state_dict())
+
+    run = Run()
+    net = torch.jit.script(run.net)
+    trainer = make_trainer(net, gw.loop.Checkpoint("run"), optimizer=run.optimizer)
+    trainer.train(1, make_batches(*[4] * run.steps))
+    torch.testing.assert_close(net.state_dict(), expected.net.state_dict())
+    with pytest.raises(gw.debug.NonFiniteError, match="running_var"):
+        trainer.train_step((torch.randn(4, 4) * 1e21, torch.ones(4, 1)))

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -100,3 +101,41 @@ def test_the_trainer_saves_beside_its_checkpoints_or_where_it_is_told(tmp_path):
     (tmp_path / "file").touch()
     assert path_of(save_failed_step=tmp_path / "file") is None
     assert path_of(save_failed_step=False) is None and not list(Path().iterdir())
+
+
+class Annealed(torch.nn.Linear):
+    def __init__(self, epsilon=0.0):
+        super().__init__(2, 1)
+        self.calls, self.epsilon = 0, epsilon
+
+    def forward(self, x):
+        self.calls += 1
+        outputs = super().forward(x) / (4 - self.calls + self.epsilon)  # culprit
+        return {"loss": outputs.mean()}
+
+
+@pytest.mark.parametrize("train", [unchanged_loop, step_function, trainer])
+def test_a_modules_counter_is_put_back_and_its_settings_are_not(train):
+    model = Annealed()
+    with pytest.raises(gw.debug.NonFiniteError) as caught:
+        train(model, torch.optim.SGD(model.parameters(), 0.1), [{"x": torch.ones(3, 2)}] * 6)
+    fresh, fixed = Annealed(), Annealed(epsilon=0.5)
+    for blame in caught.value.blame, gw.debug.replay(caught.value.path, lambda b: fresh(**b)):
+        assert blame.source.endswith("# culprit") and blame.iteration == 3
+    assert model.calls == 4
+    assert gw.debug.replay(caught.value.path, lambda batch: fixed(**batch)) is None
+
+
+def test_a_batch_of_other_objects_is_saved_as_far_as_it_can_be():
+    @dataclass
+    class Image:
+        pixels: torch.Tensor
+        source: Path
+
+    model, seen = Annealed(), []
+    batch = Image(torch.full((3, 2), torch.nan), Path("cat.png")), None, 3
+    stepper = gw.Trainer(model, torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(gw.debug.NonFiniteError) as caught:
+        stepper.train_step(gw.Batch(*batch), lambda image: model(image.pixels))
+    gw.debug.replay(caught.value.path, seen.append, model=model)
+    assert seen[0][0]["pixels"].isnan().all() and seen[0][0]["source"].endswith("Path>")

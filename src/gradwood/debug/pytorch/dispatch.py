@@ -100,7 +100,9 @@ class Tracer(internals.DispatchMode):
     def after_backward(self, results: Sequence[Any] | None) -> None:
         with unobserved():
             self._sinks.after_backward(results)
-        self.trace._backward_passes += 1
+        # Gradients that are themselves differentiable, as for a penalty, are part of a loss.
+        if not any(result is not None and result.requires_grad for result in results or ()):
+            self.trace._backward_passes += 1
 
     def clipping(self, parameters: Sequence[Tensor], max_norm: float, norm: Tensor) -> None:
         with unobserved():

@@ -12,15 +12,14 @@ from torch.nn import Module
 
 from gradwood.debug.health.history import Health
 from gradwood.debug.pytorch.listeners import Listener
+from gradwood.debug.steps.module_numbers import ModuleNumbers
 from gradwood.debug.steps.replaying import StepFn
 from gradwood.debug.steps.saved_step import tensors_of
-from gradwood.debug.steps.tape import MAX_CALLS, Recorder, Tape
+from gradwood.debug.steps.tape import Recorder, Tape
 from gradwood.debug.steps.window import Entry, Window
 from gradwood.debug.torch_internals import current_node
 from gradwood.loop.pytorch import buffers, randomness
 from gradwood.loop.pytorch.nests import loss_in, tensors_in
-
-_MAX_EVAL_CALLS = 8  # with gradients but no backward pass; their batches are held
 
 
 class BatchWatcher(Listener, ABC):
@@ -32,18 +31,29 @@ class BatchWatcher(Listener, ABC):
         self.autocast: torch.dtype | None = None  # that the model turns on itself
         self._model, self._optimizers = model, optimizers
         self._with_buffers = buffers.with_buffers([model])
-        self._window = Window(model, self._with_buffers)
+        self._numbers = ModuleNumbers()
+        self._numbers.track([model])
+        self._window = Window(model, self._with_buffers, self._numbers)
         self._is_told = self._is_replaying = self._in_closure = self._in_update = False
         self._unlogged: Tensor | None = None  # the latest loss, unless log_loss gives a better one
         self._logged_at = -1
         self._recorder = Recorder()
         self._calls: list[int | None] = []  # the places on the tape of those still running
         self._undo = ExitStack()
-        before, after = Hook(self._before_call), Hook(self._after_call)
-        self._undo.push(model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-        self._undo.push(model.register_forward_hook(after, always_call=True))
+        self._hook(model, self._undo)
+        # A program may call only parts, as a GAN's does. These go once the whole model is called.
+        self._part_hooks = self._undo.enter_context(ExitStack())
+        for part in _parts_of(model):
+            self._hook(part, self._part_hooks)
         self._undo.callback(self.listen().stop)
         self._undo.callback(self._recorder.pause)
+
+    def _hook(self, module: Module, undo: ExitStack) -> None:
+        if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+            return
+        before, after = Hook(self._before_call), Hook(self._after_call)
+        undo.push(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+        undo.push(module.register_forward_hook(after, always_call=True))
 
     @property
     def _device(self) -> torch.device:
@@ -60,6 +70,7 @@ class BatchWatcher(Listener, ABC):
         """Note the batch that is about to be trained on, and how to do that again."""
         self._is_told, self._recorder.tape = True, None
         self._recorder.pause()
+        self._part_hooks.close()
         self._add(step_fn, batch)
 
     def log_loss(self, loss: Tensor | float) -> None:
@@ -72,12 +83,14 @@ class BatchWatcher(Listener, ABC):
     def _add(self, step_fn: StepFn, batch: Any) -> None:
         self._log_seen_loss()
         if self._window.is_used or not self._window.entries:
-            self._window = Window(self._model, self._with_buffers)
+            self._window = Window(self._model, self._with_buffers, self._numbers)
             self._window.autocast = self.autocast
         self._in_update = False
         self.iteration += 1
         random = randomness.get_state(self._device, quick=True)
-        self._window.entries.append(Entry(self.iteration, step_fn, batch, random))
+        self._window.entries.append(
+            Entry(self.iteration, step_fn, batch, random, self._numbers.take())
+        )
         if torch.is_autocast_enabled(self._device.type):
             self._window.autocast = torch.get_autocast_dtype(self._device.type)
 
@@ -86,16 +99,20 @@ class BatchWatcher(Listener, ABC):
         if is_ignored or not torch.is_grad_enabled() or current_node() is not None:
             return self._calls.append(None)
         self._recorder.pause()
+        if model is self._model:
+            self._part_hooks.close()
         tape, entries = self._recorder.tape, self._window.entries
         is_open = tape is not None and not tape.is_finished and not self._window.is_used
-        limit = MAX_CALLS if model.training else _MAX_EVAL_CALLS
-        if tape and is_open and (len(tape.calls) >= MAX_CALLS or tape.model_calls >= limit):
+        if tape and is_open and tape.is_doubted:  # the program has skipped that batch
+            self._check_buffers(stopped=False)
+            entries.pop()
+            is_open = False
+        elif tape and is_open and tape.is_abandoned(self._model.training):
             entries.pop()
             self.iteration, self._unlogged, is_open = self.iteration - 1, None, False
         if tape is None or not is_open:
-            tape = self._recorder.tape = Tape(self._device)
+            tape = self._recorder.tape = Tape(self._device, self._model.training)
             self._add(tape, None)
-        tape.model_calls += 1
         self._calls.append(tape.add(model, args, kwargs))
 
     def _after_call(self, model: Module, args: tuple[Any, ...], outputs: Any) -> None:
@@ -125,7 +142,7 @@ class BatchWatcher(Listener, ABC):
             self._is_told or self._is_replaying or self._in_closure
         ):
             seen, self._unlogged = self._unlogged, None
-            self._add(lambda _: None, None)  # the program calls only parts of the model
+            self._add(lambda _: None, None)  # no module was called
             self._unlogged = seen
         window = self._window
         if self._is_replaying or self._in_closure or window.is_used or not window.entries:
@@ -142,6 +159,18 @@ class BatchWatcher(Listener, ABC):
     def _parameters(self, optimizer: Any = None) -> list[Tensor]:
         optimizers = self._optimizers if optimizer is None else [optimizer]
         return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def _parts_of(model: Module) -> list[Module]:
+    """Its children, and in place of one that can't be called, such as a ModuleList, that one's."""
+    parts = []
+    for child in model.children():
+        parts += (
+            _parts_of(child)
+            if getattr(child.forward, "__func__", None) is Module.forward
+            else [child]
+        )
+    return list(dict.fromkeys(parts))
 
 
 class Hook:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradwood.debug.record.scan import NEGATIVE_INF, floats, scan, state_tensors
-from gradwood.loop.pytorch.buffers import SavedBuffer
+from gradwood.debug.record.scan import NAN, NEGATIVE_INF, floats, scan, state_tensors, unobserved
+from gradwood.debug.tracing import Trace
+from gradwood.loop.pytorch.buffers import SavedBuffer, restore_buffers
 from gradwood.loop.torch_internals import foreach_norm
 
 _SAFE_NORM = 255.0  # its square fits every type of float
@@ -61,16 +62,62 @@ def spoiled_state(optimizer: Any, name_of: Callable[[Tensor], str]) -> str | Non
     return None
 
 
-def spoiled_buffer(saved: list[SavedBuffer]) -> Tensor | None:
-    """Return a buffer that was finite when it was saved, and now holds NaN or +Inf."""
-    pairs = [
-        (live, old)
-        for table, name, _, old in saved
-        if (live := table.get(name)) is not None and floats(live) is live and live.itemsize > 1
-    ]
-    if not pairs or math.isfinite(norms_of([live for live, _ in pairs]).sum().item()):
+class BufferCheck:
+    """Learns, by their names, which buffers hold Inf or NaN on purpose, as a running minimum."""
+
+    def __init__(self) -> None:
+        self._allowed: dict[str, int] = {}  # the flags of `scan`
+
+    def spoiled(self, saved: list[SavedBuffer], forward: Callable[[], object]) -> Tensor | None:
+        """Return a buffer that has gained NaN or +Inf. `forward` runs the batches since `saved`."""
+        watched = [entry for entry in saved if _is_float(_live(entry))]
+        if not watched:
+            return None
+        with unobserved():
+            for _, name, _, old in [entry for entry in watched if entry[1] not in self._allowed]:
+                self._allowed[name] = self._allowed.get(name, NEGATIVE_INF) | scan(old)
+            live: list[Any] = [table[name] for table, name, _, _ in watched]
+            if math.isfinite(norms_of(live).sum().item()):
+                return None
+            flags = list(map(scan, live))
+        for (table, name, _, old), buffer, found in zip(watched, live, flags, strict=True):
+            if not found & ~self._allowed[name]:
+                continue
+            with unobserved():
+                was_there = not found & ~(scan(old) | NEGATIVE_INF)
+            if not (was_there or (found < NAN and _is_written(saved, table, name, forward))):
+                return buffer
+            self._allowed[name] |= found
         return None
-    return next((live for live, old in pairs if scan(live) > NEGATIVE_INF and not scan(old)), None)
+
+
+def _live(saved: SavedBuffer) -> Tensor | None:
+    table, name, _, _ = saved
+    return table[name] if name in table else None  # noqa: SIM401  (a ScriptModule's has no `get`)
+
+
+def _is_float(buffer: Tensor | None) -> bool:
+    return buffer is not None and floats(buffer) is buffer and buffer.itemsize > 1
+
+
+def _is_written(
+    saved: list[SavedBuffer], table: dict[str, Any], name: str, forward: Callable[[], object]
+) -> bool:
+    """Say whether the batches put Inf there again, and as a constant rather than by overflow."""
+    now = [
+        (*entry[:2], live, live.detach().clone())
+        for entry in saved
+        if (live := _live(entry)) is not None
+    ]
+    restore_buffers(saved)
+    try:
+        with Trace() as trace:
+            forward()
+        return trace.blame is None and scan(table[name]) > NEGATIVE_INF
+    except Exception:  # it must not hide the fault
+        return False
+    finally:
+        restore_buffers(now)
 
 
 def _trained(parameters: list[Tensor]) -> list[Tensor]:

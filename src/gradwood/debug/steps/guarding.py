@@ -1,6 +1,8 @@
 """The check before each update, for a loop that is not the Trainer's."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -34,7 +36,10 @@ _NOT_REPEATED = (
     "A replay did not repeat it, so no line is named: the step has state of its own, or changes "
     "its inputs. Run the program with `gradwood debug` to find the line."
 )
-_OVERFLOW = "Check the learning rate, and Adam's eps. `gradwood debug` would name the operation."
+_OVERFLOW = (
+    "Check the learning rate, Adam's eps, and any code of your own that changes the weights. "
+    "`gradwood debug` would name the operation."
+)
 
 
 def guard(model: Module, optimizer: Any, *, directory: StrPath | None = ".") -> "Guard":
@@ -61,9 +66,11 @@ class Guard(BatchWatcher):
         super().__init__(model, self._optimizers)
         self._folder = None if directory is None else Path(directory).absolute()
         self._counts: finite_check.NonFiniteCounts | None = None  # taken before the first update
+        self._buffers = finite_check.BufferCheck()
         self._trial: tuple[SavedStep, str | None] | None = None
         self._was_stepped = False  # since GradScaler's last step
         self._pending: tuple[list[Tensor], list[float], bool] | None = None  # for the health page
+        self._step_line: tuple[str | None, int | None] = None, None  # of the first update
         self._clip_factor = 1.0
         self._norm_overflow: Blame | None = None
         for each in self._optimizers:
@@ -114,7 +121,7 @@ class Guard(BatchWatcher):
         gradients = [(parameter, parameter.grad) for parameter in self._parameters()]
         buffers_now = buffers.save_buffers(self._with_buffers)
         step = window.capture(self._optimizers)
-        blame, failure = self._replay(step)
+        blame, failure = self._replay(step, None if self._is_told else error)
         if blame is None or not isinstance(failure, type(error)):  # the program may carry on
             buffers.restore_buffers(buffers_now)
             for parameter, gradient in gradients:
@@ -132,8 +139,8 @@ class Guard(BatchWatcher):
         if math.isfinite(value):
             self._clip_factor = min(float(max_norm) / (value + 1e-6), 1.0)
         elif not any(p.grad is not None and scan(p.grad) for p in parameters):
-            self._norm_overflow = _blame_here(
-                "clip_grad_norm_", "the gradient norm", NORM_OVERFLOW, self.iteration
+            self._norm_overflow = _blame_at(
+                user_line(), "clip_grad_norm_", "the gradient norm", NORM_OVERFLOW, self.iteration
             )
 
     def scaler_stepped(self, scaler: torch.amp.GradScaler, optimizer: Any) -> None:
@@ -145,7 +152,7 @@ class Guard(BatchWatcher):
         self.health.add_skip(self.iteration)
         self._window.is_used, self._clip_factor, self._norm_overflow = True, 1.0, None
         is_hopeless = scaler.get_scale() <= 1
-        if is_hopeless or finite_check.spoiled_buffer(self._window.buffers) is not None:
+        if is_hopeless or self._spoiled_buffer() is not None:
             scaler.update()  # or it would refuse the replay's step
             self._check_buffers()
             self._fail("The gradients are not finite even with a loss scale of 1")
@@ -189,8 +196,9 @@ class Guard(BatchWatcher):
         norm = math.hypot(*norms)
         if math.isfinite(norm):
             self._check_buffers()
-        is_first = self._counts is None
-        self._counts = self._counts or finite_check.NonFiniteCounts(self._parameters())
+        if is_first := self._counts is None:
+            self._counts = finite_check.NonFiniteCounts(self._parameters())
+            self._step_line = user_line()
         if is_first or finite_check.may_overflow_state(norm, parameters):
             self._sweep()
             fault = f"The gradient norm is {norm}" if any(map(scan, gradients)) else None
@@ -223,8 +231,15 @@ class Guard(BatchWatcher):
         elif not self.health.updates % SWEEP_INTERVAL:
             self._sweep()
 
+    def _spoiled_buffer(self) -> Tensor | None:
+        def forward() -> None:
+            with self._replaying():
+                self._window.run_forward(self._device, self._parameters())
+
+        return self._buffers.spoiled(self._window.buffers, forward)
+
     def _check_buffers(self, stopped: bool = True) -> None:
-        if (buffer := finite_check.spoiled_buffer(self._window.buffers)) is not None:
+        if (buffer := self._spoiled_buffer()) is not None:
             self._fail(f"The buffer {self._name_of(buffer)} is no longer finite", stopped=stopped)
 
     def _spoiled(self) -> str | None:
@@ -241,7 +256,7 @@ class Guard(BatchWatcher):
             error = NonFiniteError(
                 f"An update at or before iteration {self.iteration} left NaN or Inf in {spoiled}, "
                 "though its gradients were finite.",
-                _blame_here(name, spoiled, _OVERFLOW, None),
+                _blame_at(self._step_line, name, spoiled, _OVERFLOW, None),
             )
             capture = partial(self._window.capture, self._optimizers)
             record_failure(error, error.blame, self.health, self._folder, capture)
@@ -274,16 +289,25 @@ class Guard(BatchWatcher):
         record_failure(error, blame, self.health, self._folder, lambda: saved)
         raise error
 
-    def _replay(self, step: SavedStep) -> tuple[Blame | None, Exception | None]:
-        functions = [entry.step_fn for entry in self._window.entries]
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
         self._recorder.pause()
-        replay = Replay(step, functions, self._model, self._optimizers)
         self._is_replaying = True
         try:
-            blame = replay.blame()
+            yield
         finally:
             self._is_replaying = False
-            step.restore(self._model, self._optimizers)
+
+    def _replay(
+        self, step: SavedStep, ending: BaseException | None = None
+    ) -> tuple[Blame | None, BaseException | None]:
+        functions = [entry.step_fn for entry in self._window.entries]
+        replay = Replay(step, functions, self._model, self._optimizers)
+        with self._replaying():
+            try:
+                blame = replay.blame(ending)
+            finally:
+                step.restore(self._model, self._optimizers)
         return blame, replay.failure
 
     def _name_of(self, tensor: Tensor) -> str:
@@ -291,8 +315,14 @@ class Guard(BatchWatcher):
         return next(names, f"of shape {list(tensor.shape)}")
 
 
-def _blame_here(operation: str, reached: str, hint: str, iteration: int | None) -> Blame:
-    filename, lineno = user_line()
+def _blame_at(
+    line: tuple[str | None, int | None],
+    operation: str,
+    reached: str,
+    hint: str,
+    iteration: int | None,
+) -> Blame:
+    filename, lineno = line
     return Blame(
         phase="optimizer",
         operation=operation,

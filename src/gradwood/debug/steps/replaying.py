@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradwood.debug.pytorch.hints import ONLY_COMPILED
 from gradwood.debug.record.blame import Blame
 from gradwood.debug.record.scan import NEGATIVE_INF, scan, unobserved
+from gradwood.debug.steps import module_numbers
 from gradwood.debug.steps.references import referenced_by
 from gradwood.debug.steps.saved_step import Model, SavedStep, tensors_of
 from gradwood.debug.torch_internals import has_compiled
@@ -73,15 +74,20 @@ class Replay:
         self._model, self._optimizers = model, optimizers
         self._device = next((t.device for t in tensors_of(model).values()), torch.device("cpu"))
         self._runs_backward = False  # the functions do, as only a trace can tell
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
 
-    def blame(self) -> Blame | None:
-        trace = Trace()
+    def blame(self, ending: BaseException | None = None) -> Blame | None:
+        """`ending` is raised after the batches, for functions that lack the code that raised it."""
+        trace, frames = Trace(), ending and ending.__traceback__
         try:
             with trace:
-                self.run(trace)
-        except Exception as error:  # it may be a symptom, and must not hide the blame
+                self.run(trace, updates=ending is None)
+                if ending is not None:
+                    raise ending
+        except (Exception, SystemExit) as error:  # it may be a symptom, and must not hide the blame
             self.failure = error
+        if ending is not None:
+            ending.__traceback__ = frames
         last = max((iteration for iteration, *_ in self._step.batches), default=0)
         blame = trace.blame or (None if self.failure else compiled_blame(self._is_finite, last))
         for outer in open_traces() if blame else ():
@@ -89,14 +95,14 @@ class Replay:
         return blame
 
     def _is_finite(self) -> bool:
-        losses = self.run()
+        losses = self.run(None, updates=False)
         live = tensors_of(self._model)
         gradients = [tensor.grad for tensor in live.values() if tensor.grad is not None]
         weights = [live[name] for name, saved in self._step.weights.items() if not scan(saved)]
         spoiled = any(scan(weight) > NEGATIVE_INF for weight in weights)
         return not (spoiled or any(map(scan, (*losses, *gradients))))
 
-    def run(self, trace: Trace | None = None) -> list[Tensor]:
+    def run(self, trace: Trace | None, updates: bool) -> list[Tensor]:
         """Return the losses."""
         step, stepped, losses = self._step, [], []
         with ExitStack() as stack:
@@ -108,9 +114,11 @@ class Replay:
                 hook = optimizer.register_step_post_hook(lambda *_: stepped.append(True))
                 stack.callback(hook.remove)
             for index, step_fn in enumerate(self._functions):
-                if (loss := self._run_batch(index, step_fn, trace)) is not None:
+                with module_numbers.applied(step.numbers_for(index, self._model)):
+                    loss = self._run_batch(index, step_fn, trace)
+                if loss is not None:
                     losses.append(loss.detach())
-            if trace is not None and trace.blame is None and not stepped:
+            if updates and trace is not None and trace.blame is None and not stepped:
                 for optimizer in self._optimizers:
                     optimizer.step()
         return losses

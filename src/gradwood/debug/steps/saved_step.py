@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gradwood.loop.files.state_file import StateFormat, read_state, write_state
+from gradwood.debug.steps.module_numbers import Numbers
+from gradwood.loop.files.state_file import PLAIN, StateFormat, read_state, write_state
 from gradwood.loop.pytorch.buffers import unwrapped
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import StrPath, locked
@@ -32,6 +34,8 @@ class SavedStep:
     modes: dict[str, bool]
     optimizers: list[dict[str, Any]]
     autocast: str | None  # a type's name
+    # For each batch, by the names of the module and of its attribute.
+    numbers: list[dict[str, dict[str, bool | int | float]]] = field(default_factory=list)
 
     @classmethod
     def capture(
@@ -40,15 +44,25 @@ class SavedStep:
         optimizers: Sequence[Any],
         batches: list[tuple[int, Any, Any]],
         autocast: torch.dtype | None,
+        numbers: Sequence[Numbers],
     ) -> Self:
+        modules = _modules_of(model)
         copies: dict[Tensor, Tensor] = {}  # tied weights stay one tensor
         return cls(
             batches,
             _copied(tensors_of(model), copies),
-            {name: module.training for name, module in _modules_of(model).items()},
+            {name: module.training for name, module in modules.items()},
             [_copied(optimizer.state_dict(), copies) for optimizer in optimizers],
             None if autocast is None else str(autocast).removeprefix("torch."),
+            [
+                {name: dict(each[module]) for name, module in modules.items() if each.get(module)}
+                for each in numbers
+            ],
         )
+
+    def numbers_for(self, index: int, model: Model) -> Numbers:
+        saved = self.numbers[index] if index < len(self.numbers) else {}
+        return {module: saved[name] for name, module in _modules_of(model).items() if name in saved}
 
     def fits(self, model: Model) -> bool:
         live = tensors_of(model)
@@ -78,7 +92,7 @@ class SavedStep:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
             path = free_name(folder / FILE_NAME)
-            write_state(path, vars(self), form=FORMAT)
+            write_state(path, vars(self) | {"batches": _plain(self.batches)}, form=FORMAT)
         return path
 
     @classmethod
@@ -107,6 +121,20 @@ def tensors_of(model: Model) -> dict[str, Tensor]:
 
 def _modules_of(model: Model) -> dict[str, Module]:
     return dict(unwrapped(model).named_modules()) if isinstance(model, Module) else {}
+
+
+def _plain(nest: Any) -> Any:
+    """An object that no file can hold, such as an image's path, must not cost the whole step."""
+    if is_dataclass(nest) and not isinstance(nest, type | Mapping):
+        nest = {each.name: getattr(nest, each.name) for each in fields(nest) if each.init}
+    if isinstance(nest, Mapping):
+        return {_plain(key): _plain(value) for key, value in nest.items()}
+    if isinstance(nest, list | tuple):
+        return (list if isinstance(nest, list) else tuple)(map(_plain, nest))
+    if isinstance(nest, np.ndarray) and nest.dtype.hasobject:
+        return _plain(nest.tolist())
+    is_held = isinstance(nest, Tensor | np.ndarray | np.number | np.bool_ | np.str_ | bytes)
+    return nest if is_held or type(nest) in PLAIN else f"<{type(nest).__name__}>"
 
 
 def _copied(nest: Any, copies: dict[Tensor, Tensor]) -> Any:

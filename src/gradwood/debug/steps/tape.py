@@ -13,11 +13,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradwood.debug.record.frames import user_line
-from gradwood.debug.record.scan import count_examples
+from gradwood.debug.record.scan import count_examples, scan, unobserved
 from gradwood.debug.torch_internals import function_modes
 from gradwood.loop.pytorch.nests import loss_in, tensors_in
 
 MAX_CALLS = 4096
+_MAX_EVAL_CALLS = 8  # with gradients but no backward pass; their batches are held
+_READS = (Tensor.__bool__, Tensor.__float__, Tensor.item)  # by which a program tests its loss
+_ALSO_KEPT = (Tensor.__setitem__, *_READS)  # though they return no tensor
 
 
 class _Result(NamedTuple):
@@ -38,13 +41,21 @@ class _Call(NamedTuple):
 class Tape:
     """One iteration's calls. Calling it runs them again, and returns the loss."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, training: bool) -> None:
         self.calls: list[_Call] = []
-        self.model_calls = 0
         self.is_finished = False
-        self._device = device.type
+        self.is_doubted = False  # the program has looked at a loss that is not finite
+        self._device, self._training = device.type, training
         self._results: dict[int, tuple[weakref.ref[Tensor], _Result]] = {}
         self._loss: _Result | None = None
+
+    def is_abandoned(self, training: bool) -> bool:
+        """Say whether no backward pass is coming, as after a validation without no_grad."""
+        if not self._training:
+            repeats = sum(call.function is self.calls[0].function for call in self.calls)
+            if training or repeats >= _MAX_EVAL_CALLS:
+                return True
+        return len(self.calls) >= MAX_CALLS
 
     def add(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> int:
         on = torch.is_autocast_enabled(self._device)
@@ -54,6 +65,11 @@ class Tape:
             _Call(function, arguments, user_line(), torch.is_grad_enabled(), autocast)
         )
         return len(self.calls) - 1
+
+    def note_read(self) -> None:
+        live = (ref() for ref, _ in self._results.values())
+        losses = (each for each in live if each is not None and each.requires_grad)
+        self.is_doubted = self.is_doubted or any(not each.ndim and scan(each) for each in losses)
 
     def returned(self, call: int, tensors: list[Tensor]) -> None:
         for place, tensor in enumerate(tensors):
@@ -135,8 +151,11 @@ class Recorder(TorchFunctionMode):
         finally:  # a call that raises is kept too, since a NaN may be why
             self._is_busy = False
             is_open = tape is not None and not tape.is_finished and len(tape.calls) < MAX_CALLS
-            if tape and is_open and (tensors is None or tensors or func is Tensor.__setitem__):
+            if tape and is_open and (tensors is None or tensors or func in _ALSO_KEPT):
                 tape.returned(tape.add(func, args, kwargs), tensors or [])
+                if func in _READS:
+                    with unobserved():
+                        tape.note_read()
 
 
 def _mapped(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -1,13 +1,18 @@
 """The batches and losses that a guarded model has seen since its last update."""
 
 import math
+import threading
 from collections import deque
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gradwood.debug.pytorch.listeners import Listener
+from gradwood.debug.steps import module_numbers
+from gradwood.debug.steps.module_numbers import ModuleNumbers, Numbers
 from gradwood.debug.steps.replaying import StepFn
 from gradwood.debug.steps.saved_step import SavedStep
 from gradwood.debug.steps.tape import Tape
@@ -21,13 +26,30 @@ class Entry(NamedTuple):
     step_fn: StepFn
     batch: Any
     random: randomness.RandomState
+    numbers: Numbers
+
+
+class _AtBackward(BaseException):
+    """Not an Exception, so that the program's own handlers let it through."""
+
+
+class _StopAtBackward(Listener):
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def calling_backward(self) -> None:
+        if threading.get_ident() == self._thread:
+            raise _AtBackward
+
+    def starting_backward(self, loss: Tensor) -> None:
+        self.calling_backward()
 
 
 class Window:
     """Holds references to the batches, and a copy of the buffers from before the first."""
 
-    def __init__(self, model: Module, with_buffers: list[Module]) -> None:
-        self._model, self._with_buffers = model, with_buffers
+    def __init__(self, model: Module, with_buffers: list[Module], numbers: ModuleNumbers) -> None:
+        self._model, self._with_buffers, self._numbers = model, with_buffers, numbers
         self.entries: deque[Entry] = deque(maxlen=_MAX_BATCHES)
         self.losses: deque[Tensor] = deque(maxlen=_MAX_BATCHES)  # one for each backward pass
         self.passed_at = -1  # the iteration of the latest backward pass
@@ -51,15 +73,30 @@ class Window:
     def keep(self, entries: list[Entry]) -> None:
         self.entries = deque(entries, maxlen=_MAX_BATCHES)
 
+    def run_forward(self, device: torch.device, parameters: list[Tensor]) -> None:
+        """Run each batch again as far as its backward pass, so that no update is made."""
+        with ExitStack() as stack:
+            stack.callback(randomness.set_state, randomness.get_state(device), device)
+            stack.callback(_StopAtBackward().listen().stop)
+            stack.enter_context(torch.enable_grad())
+            for parameter in parameters:  # the program may zero them in place
+                stack.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+            for entry in self.entries:
+                randomness.set_state(entry.random, device)
+                with module_numbers.applied(entry.numbers), suppress(_AtBackward):
+                    entry.step_fn(entry.batch)
+
     def capture(self, optimizers: list[Any]) -> SavedStep:
         """Copy the state that the window began from."""
         now = buffers.save_buffers(self._with_buffers)
         buffers.restore_buffers(self.buffers)
         batches = [
             (iteration, step_fn.batch if isinstance(step_fn, Tape) else batch, random)
-            for iteration, step_fn, batch, random in self.entries
+            for iteration, step_fn, batch, random, _ in self.entries
         ]
+        numbers = [self._numbers.changing(entry.numbers) for entry in self.entries]
         try:
-            return SavedStep.capture(self._model, optimizers, batches, self.autocast)
+            return SavedStep.capture(self._model, optimizers, batches, self.autocast, numbers)
         finally:
             buffers.restore_buffers(now)

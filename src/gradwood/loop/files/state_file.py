@@ -15,7 +15,7 @@ from gradwood.loop.torch_internals import sparse_parts
 from gradwood.runtime.errors import GradwoodError, import_extra
 from gradwood.runtime.files import StrPath, read_container, read_manifest, write_container
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
+PLAIN = frozenset({type(None), bool, int, float, str})
 _TENSORS = "tensors.safetensors"
 # From np.load, safetensors, PyTorch, and a member that is missing.
 _DAMAGE = (EOFError, KeyError, RuntimeError, ValueError)
@@ -79,10 +79,10 @@ def read_state(path: StrPath, form: StateFormat = CHECKPOINT) -> dict[str, Any]:
 
 def _encode(value: Any, members: dict[str, bytes], tensors: dict[Any, str]) -> Any:
     """Plain values and lists are stored as they are, and all else as {kind: content}."""
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return value
     if isinstance(value, list | tuple):
-        plain = _PLAIN.issuperset(map(type, value))
+        plain = PLAIN.issuperset(map(type, value))
         items = list(value) if plain else [_encode(item, members, tensors) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, Mapping):

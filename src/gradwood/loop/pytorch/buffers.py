@@ -17,11 +17,15 @@ def unwrapped(module: Module) -> Module:
     """Return the module whose names files hold: the one within DDP and torch.compile."""
     if isinstance(module, DistributedDataParallel):
         return unwrapped(module.module)
-    inner = children_of(module).get(COMPILED_CHILD)
-    return module if inner is None else unwrapped(inner)
+    children = children_of(module)  # a ScriptModule's tables are not dicts, and have no `get`
+    return unwrapped(children[COMPILED_CHILD]) if COMPILED_CHILD in children else module
 
 
 def with_buffers(roots: list[Module]) -> list[Module]:
+    return [module for module in modules_in(roots) if buffers_of(module)]
+
+
+def modules_in(roots: list[Module]) -> list[Module]:
     """In the order of `modules()`, which is too slow for each `train_step`: it builds names."""
     seen: dict[Module, None] = {}
     stack: list[Module | None] = [*reversed(roots)]
@@ -29,7 +33,7 @@ def with_buffers(roots: list[Module]) -> list[Module]:
         if (module := stack.pop()) is not None and module not in seen:
             seen[module] = None
             stack += [*children_of(module).values()][::-1]
-    return [module for module in seen if buffers_of(module)]
+    return list(seen)
 
 
 def save_buffers(modules: list[Module]) -> list[SavedBuffer]:

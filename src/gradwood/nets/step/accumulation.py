@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwood.debug.steps.module_numbers import Numbers
 from gradwood.loop.pytorch.buffers import SavedBuffer
 from gradwood.loop.pytorch.nests import to_device
 from gradwood.loop.pytorch.randomness import RandomState
@@ -36,6 +37,7 @@ class Window:
     spoiled: bool = False  # a loss was not finite, so the update will be skipped
     averaged: bool = False
     replays: list[tuple[BatchLoss, Batch, RandomState]] = field(default_factory=list)
+    numbers: tuple[tuple[int, Numbers], ...] = ()  # by the index in `replays`; no file has them
 
     def state_dict(self, parameters: list[Tensor], with_batches: bool) -> dict[str, Any]:
         replays = self.replays if with_batches else []

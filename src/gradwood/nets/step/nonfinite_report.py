@@ -9,6 +9,7 @@ import torch
 from gradwood.debug.health.history import Health
 from gradwood.debug.record.blame import Blame, NonFiniteError
 from gradwood.debug.steps.failure import record_failure
+from gradwood.debug.steps.module_numbers import ModuleNumbers
 from gradwood.debug.steps.replaying import compiled_blame
 from gradwood.debug.steps.saved_step import SavedStep
 from gradwood.debug.tracing import find_blame
@@ -38,6 +39,7 @@ class Failures:
         self.health = Health(weights.named)
         self.folder: Path | None = None
         self.name_of = weights.name_of
+        self.numbers = ModuleNumbers()
         self._weights, self._optimizers = weights, optimizers
         self._autocast = None if precision is torch.float32 else precision
 
@@ -48,7 +50,9 @@ class Failures:
             for step, (_, batch, random) in enumerate(window.replays, first)
         ]
         model = self._weights.named() if self._weights.module is None else self._weights.module
-        return SavedStep.capture(model, self._optimizers, batches, self._autocast)
+        taken = dict(window.numbers)
+        numbers = [self.numbers.changing(taken.get(index, {})) for index in range(len(batches))]
+        return SavedStep.capture(model, self._optimizers, batches, self._autocast, numbers)
 
     def record(self, error: BaseException, step: Callable[[], SavedStep] | None) -> None:
         record_failure(error, getattr(error, "blame", None), self.health, self.folder, step)

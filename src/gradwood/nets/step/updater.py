@@ -14,8 +14,9 @@ from torch.nn import Module
 from gradwood.debug.health.history import SWEEP_INTERVAL
 from gradwood.debug.record.blame import NonFiniteError
 from gradwood.debug.record.scan import scan, unobserved
-from gradwood.debug.steps import finite_check
+from gradwood.debug.steps import finite_check, module_numbers
 from gradwood.debug.steps.finite_check import NonFiniteCounts, first_with_nan
+from gradwood.debug.steps.module_numbers import Numbers
 from gradwood.debug.tracing import add_blame, find_blame, mark_batch
 from gradwood.loop.callbacks.schedule import set_rate
 from gradwood.loop.pytorch import buffers, randomness
@@ -63,6 +64,7 @@ class Updater:
         self._needs_closure = self._keeps_batches = optimizers.needs_closure(optimizer)
         self.parameters: list[Tensor] = []
         self._with_buffers: list[Module] = []
+        self._buffer_check = finite_check.BufferCheck()
         self._window: Window | None = None
         self._step = 0
         self._initial_counts: NonFiniteCounts | None = None  # taken before a run's first update
@@ -82,6 +84,7 @@ class Updater:
         held = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
         self.parameters = list(dict.fromkeys([*parameters, *held]))
         self._with_buffers = buffers.with_buffers(roots)
+        self._failures.numbers.track(roots)
 
     def replace(self, replacements: Replacements) -> None:
         for optimizer in optimizers.members_of(self.optimizer):
@@ -149,6 +152,8 @@ class Updater:
 
     def _forward(self, loss_of: BatchLoss, batch: Batch, window: Window) -> Loss:
         mark_batch(self._step, (batch.inputs, batch.targets))
+        if numbers := self._failures.numbers.take():
+            window.numbers += ((len(window.replays), numbers),)
         window.replays.append((loss_of, batch, randomness.get_state(self._device, quick=True)))
         try:
             return loss_of(batch)
@@ -233,8 +238,8 @@ class Updater:
             self._update(window, measured)
 
     def _spoiled_buffer(self, window: Window) -> str | None:
-        with unobserved():
-            buffer = finite_check.spoiled_buffer(window.buffers)
+        forward = partial(self._replay, window, None, dict(window.numbers))
+        buffer = self._buffer_check.spoiled(window.buffers, forward)
         name = None if buffer is None else self._name_of(buffer)
         if self.replicas and sum_over_workers(name is not None)[0]:
             return next(filter(None, current().gather(name)))
@@ -315,22 +320,30 @@ class Updater:
                 return known.pop()
             self._roll_back(window)
             window.averaged = False
-            loss_sum = self._replay(window, self._loss_scale)
+            loss_sum = self._replay(window, self._loss_scale, {})
             self._finish_gradients(window).clip(self._max_grad_norm)
             return sum_over_workers(loss_sum)[0] / window.size
 
         return closure
 
-    def _replay(self, window: Window, loss_scale: float) -> float:
-        """Run the window's batches again with the same random draws. Return their summed loss."""
+    def _replay(
+        self, window: Window, loss_scale: float | None, numbers: Mapping[int, Numbers]
+    ) -> float:
+        """Run the window's batches again with the same random draws. Return their summed loss.
+
+        With no `loss_scale`, run only their forward passes.
+        """
         random_now, loss_sum = randomness.get_state(self._device), 0.0
         try:
             first_step = self._step - len(window.replays) + 1
             for step, (loss_of, batch, random_state) in enumerate(window.replays, first_step):
                 randomness.set_state(random_state, self._device)
                 mark_batch(step, (batch.inputs, batch.targets))
-                weight = self._weight(batch, window) * loss_scale
-                loss_sum += self._backward(loss_of(batch).total, weight) * batch.size
+                with module_numbers.applied(numbers.get(step - first_step, {})):
+                    loss = loss_of(batch).total
+                    if loss_scale is not None:
+                        weight = self._weight(batch, window) * loss_scale
+                        loss_sum += self._backward(loss, weight) * batch.size
         finally:
             randomness.set_state(random_now, self._device)
         return loss_sum
@@ -367,7 +380,7 @@ class Updater:
 
     def _replay_unscaled(self, window: Window) -> float:
         self._roll_back(window)
-        return self._replay(window, 1.0)
+        return self._replay(window, 1.0, dict(window.numbers))
 
     def _replays_finite(self, window: Window) -> bool:
         loss = self._replay_unscaled(window)
