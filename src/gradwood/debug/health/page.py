@@ -13,6 +13,7 @@ from gradwood.runtime.arrays import Array
 
 _MAX_LAYERS = 24
 _LINES_PER_CHART = 6
+_POINTS_PER_LAYER = 60  # or else several noisy lines hide one another
 _X = "iteration"
 
 
@@ -34,7 +35,9 @@ def render(
         name: sum(getattr(span, name) for span in spans)
         for name in ("updates", "clipped", "skipped")
     }
-    charts = [_loss(spans), _total_norm(starts, squares), _shares(spans), _resting(resting)]
+    charts = [_loss(spans), _total_norm(starts, squares), _resting(resting)]
+    if counts["clipped"] or counts["skipped"]:
+        charts.insert(2, _shares(spans))
     loaders = [PackageLoader("gradwood.debug.health", "."), PackageLoader("gradwood.report")]
     environment = Environment(
         loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -95,6 +98,8 @@ def _by_layer(starts: Sequence[int], squares: Array, names: Sequence[str]) -> li
     layers = [name.rpartition(".")[0] or name for name in names]
     if len(set(layers)) > _MAX_LAYERS:  # take each numbered block as one
         layers = [re.sub(r"(\.\d+)\..*", r"\1", layer) for layer in layers]
+    if (size := len(starts) // _POINTS_PER_LAYER) > 1:
+        starts, squares = starts[::size], np.maximum.reduceat(squares, range(0, len(starts), size))
     lines = [
         _line(starts, _log_norm(squares[:, np.equal(layers, layer)]), layer)
         for layer in dict.fromkeys(layers)
