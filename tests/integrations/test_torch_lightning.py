@@ -48,6 +48,31 @@ def test_a_nan_at_step_300_is_saved_replayed_and_blamed(options, tmp_path):
     planted.check(caught.value, lambda batch: fresh.training_step(batch, 0))
 
 
+class Alternating(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.parts = torch.nn.ModuleList([torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)])
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        for turn, optimizer in enumerate(self.optimizers()):
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            score = self.parts[1](self.parts[0](torch.ones(1))).sigmoid()
+            self.manual_backward((score * ((index, turn) != (2, 1))).log().sum())  # culprit
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters()) for part in self.parts]
+
+
+def test_the_second_turn_of_manual_optimization_is_blamed(tmp_path):
+    with pytest.raises(gw.debug.NonFiniteError) as caught:
+        fit(Alternating(), gw.debug.LightningGuard(tmp_path), rows=16)
+    assert caught.value.blame.source.endswith("# culprit") and caught.value.blame.iteration == 2
+
+
 def test_our_sgd_under_the_guard_continues_a_run_of_torchs(tmp_path):
     fit(Model(), rows=16).save_checkpoint(path := tmp_path / "run.ckpt")
     options = {"rows": 16, "resume": path, "max_epochs": 2, "gradient_clip_val": 0.01}

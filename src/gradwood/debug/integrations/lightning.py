@@ -26,8 +26,11 @@ class LightningGuard(Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         assert self.guard is not None
         self.guard.iteration = trainer.fit_loop.epoch_loop.total_batch_idx - 1
+        # A step of manual optimization may fail while toggle_optimizer has frozen some of these.
+        manual = () if module.automatic_optimization else module.parameters()
+        trained = [parameter for parameter in manual if parameter.requires_grad]
         with trainer.precision_plugin.train_step_context():  # so that its autocast is saved
-            self.guard.begin(partial(_training_step, trainer, module, index), batch)
+            self.guard.begin(partial(_training_step, trainer, module, trained, index), batch)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -43,7 +46,9 @@ class LightningGuard(Callback):
             self.guard.__exit__(type(error), error, None)
 
 
-def _training_step(trainer: Any, module: Any, index: int, batch: Any) -> Any:
+def _training_step(trainer: Any, module: Any, trained: list[Any], index: int, batch: Any) -> Any:
+    for parameter in trained:
+        parameter.requires_grad_()
     takes_index = len(signature(module.training_step).parameters) > 1
     with trainer.precision_plugin.train_step_context(), _silenced(module):
         return module.training_step(batch, *[index] * takes_index)

@@ -79,7 +79,8 @@ class Window:
             stack.callback(randomness.set_state, randomness.get_state(device), device)
             stack.callback(_StopAtBackward().listen().stop)
             stack.enter_context(torch.enable_grad())
-            for parameter in parameters:  # the program may zero them in place
+            for parameter in parameters:  # the program may zero them in place, or freeze them
+                stack.callback(parameter.requires_grad_, parameter.requires_grad)
                 stack.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
             for entry in self.entries:
