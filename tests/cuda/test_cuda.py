@@ -88,8 +88,18 @@ def test_without_a_usable_gpu(monkeypatch, cause, words):
     monkeypatch.setattr(driver.Driver, "get_version", fail)
     data = gw.DMatrix(np.eye(2), [0, 1])
     booster = gw.xgb.train({}, data, 1)
-    booster.set_param("device", "cuda")
-    uses = (train_on_gpu, lambda: booster.predict(data), lambda: booster.inplace_predict(np.eye(2)))
+    expected = booster.predict(data)
+    with pytest.warns(UserWarning, match=f"from GPU to CPU.*{words}"):
+        booster.set_param("device", "cuda")
+    assert np.array_equal(booster.predict(data), expected)
+
+    booster.learner.set_param("device", "cuda")
+    insisting = {"device": "cuda", "fail_on_invalid_gpu_id": True}
+    uses = (
+        train_on_gpu,
+        lambda: booster.learner.predict(data),
+        lambda: gw.xgb.train(insisting, data),
+    )
     for use in uses:
         with pytest.raises(gw.GradwoodError, match=f"{words}.*device='cpu'"):
             use()

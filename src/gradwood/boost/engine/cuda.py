@@ -28,7 +28,8 @@ from gradwood.trees.cuda.traverse import add_margins
 from gradwood.trees.grow.gradient_scales import GradientError
 from gradwood.trees.predict.forest import Forest
 
-_CPU_ONLY = ("min_data_in_leaf", "refit_leaves", "split_projections")
+# split_projections turns refit_leaves on, so it is named first.
+_CPU_ONLY = ("min_data_in_leaf", "split_projections", "refit_leaves")
 _NO_KERNEL = "Leaves and SHAP values are computed on the CPU, even with device='cuda'."
 
 
