@@ -78,7 +78,7 @@ class Replay:
 
     def blame(self, ending: BaseException | None = None) -> Blame | None:
         """`ending` is raised after the batches, for functions that lack the code that raised it."""
-        trace, frames = Trace(), ending and ending.__traceback__
+        trace, frames = Trace(), None if ending is None else ending.__traceback__
         try:
             with trace:
                 self.run(trace, updates=ending is None)
