@@ -119,10 +119,31 @@ def test_spark_scores(spark, alone):
     check_scores(clusters.predict(alone, spark.createDataFrame(NEW)).toArrow().sort_by("id"), alone)
 
 
+def test_spark_takes_timestamps_and_hands_back_its_own_types(spark):
+    from pyspark.ml.feature import VectorAssembler
+
+    hours = np.random.default_rng(0).integers(9000, size=len(TRAIN))
+    table = TRAIN.append_column("at", pa.array(hours * 3600 * 10**6, pa.timestamp("us", "UTC")))
+    table = table.append_column("y", pa.array(hours % 24 + hours / 999))
+    spark.conf.set("spark.sql.session.timeZone", "UTC")
+    frame = spark.createDataFrame(table)
+    model = clusters.fit(frame, "y", workers=2, **OPTIONS)
+    frame = VectorAssembler(inputCols=["y"], outputCol="vector").transform(frame)
+    scored = clusters.predict(model, frame, interval=0.8)
+
+    assert trees_of(model) == trees_of(gw.fit(table, "y", **OPTIONS))
+    assert scored.schema[: len(frame.columns)] == frame.schema
+    rows = scored.collect()
+    assert [row.prediction for row in rows] == model.predict(table).tolist()
+    assert rows[0].vector.toArray() == [rows[0].y]
+
+
 def test_spark_raises_mistakes_in_the_driver(spark, alone):
     train = spark.createDataFrame(TRAIN)
     with pytest.raises(gw.GradwoodError, match="Did you mean 'sold'"):
         clusters.fit(train, "solt", workers=2)
+    with pytest.raises(TypeError, match="Did you mean 'effort'"):
+        clusters.fit(train, "sold", workers=2, efort="fast")
     with pytest.raises(gw.GradwoodError, match="no rows"):
         clusters.fit(train.filter("size > 99"), "sold", workers=2)
     with pytest.raises(gw.GradwoodError, match="'city'"):

@@ -5,7 +5,9 @@ from numbers import Integral
 from types import ModuleType
 from typing import Any
 
+from gradwood.auto.fit import fit as fit_table
 from gradwood.auto.model.model import Model
+from gradwood.auto.options.reading import check_keywords
 from gradwood.runtime.errors import GradwoodError
 
 __all__ = ["fit", "predict"]
@@ -21,6 +23,9 @@ def fit(table: Any, target: str, *, workers: Any, **options: Any) -> Model:
     may be a `ScalingConfig`, and `run_config` goes to Ray Train.
     """
     cluster, valid = _cluster_of(table), options.pop("valid", None)
+    known = [*(fit_table.__kwdefaults__ or ()), *cluster.OPTIONS]
+    # A task would find these too, but only once the cluster has read the rows.
+    check_keywords({name: value for name, value in options.items() if name not in known}, known)
     if isinstance(workers, Integral) and workers < 1:
         raise GradwoodError(f"workers must be 1 or more, not {workers}.")
     if valid is not None and _cluster_of(valid) is not cluster:

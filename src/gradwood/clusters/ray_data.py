@@ -12,6 +12,8 @@ from gradwood.auto.model.model import Model
 from gradwood.clusters.tasks import model_or_raise, train, with_predictions
 from gradwood.runtime.errors import GradwoodError
 
+OPTIONS = ("run_config",)  # beyond those of gradwood.fit
+
 
 def fit(tables: Mapping[str, Any], workers: Any, options: dict[str, Any]) -> Model:
     scaling = workers if isinstance(workers, ScalingConfig) else ScalingConfig(num_workers=workers)

@@ -20,6 +20,7 @@ from gradwood.clusters.tasks import model_or_raise, train, with_predictions
 from gradwood.runtime.distributed.rendezvous import group_of_tasks
 from gradwood.runtime.errors import GradwoodError, import_extra
 
+OPTIONS = ()  # beyond those of gradwood.fit
 _ROLE, _ORDER = "__gradwood_table", "__gradwood_row"
 Batches = Iterator[pa.RecordBatch]
 
@@ -32,7 +33,7 @@ def fit(tables: Mapping[str, Any], workers: Any, options: dict[str, Any]) -> Mod
     shares = [_numbered(frame, name) for name, frame in tables.items()]
     rows = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), shares)
     rows = rows.repartitionByRange(int(workers), _ORDER).sortWithinPartitions(_ORDER)
-    empty = to_arrow_schema(rows.schema).empty_table()
+    empty = _without_rows(rows)
 
     def task(batches: Batches) -> Batches:
         own = pa.Table.from_batches(received) if (received := list(batches)) else empty
@@ -59,12 +60,21 @@ def _numbered(frame: Any, name: str) -> Any:
     return frame.withColumns(added)
 
 
+def _without_rows(frame: Any) -> pa.Table:
+    """Return a table with the types that a task's batches have."""
+    zone = frame.sparkSession.conf.get("spark.sql.session.timeZone")
+    return to_arrow_schema(frame.schema, timezone=zone).empty_table()
+
+
 def predict(model: Model, frame: Any, interval: float | None) -> Any:
     # Spark needs the result's types first, and a missing column is then named at once.
-    empty = with_predictions(model, interval, to_arrow_schema(frame.schema).empty_table())
+    empty = with_predictions(model, interval, _without_rows(frame))
+    schema = from_arrow_schema(empty.schema)
+    for field, own in zip(schema, frame.schema, strict=False):
+        field.dataType, field.metadata = own.dataType, own.metadata  # or a Vector becomes a struct
 
     def add_predictions(batches: Batches) -> Batches:
         for batch in batches:
             yield from with_predictions(model, interval, pa.table(batch)).to_batches()
 
-    return frame.mapInArrow(add_predictions, from_arrow_schema(empty.schema))
+    return frame.mapInArrow(add_predictions, schema)
