@@ -16,11 +16,14 @@ from gradwood.tables.store.source import PartSummary, Source, TrainedSchema
 from gradwood.tables.store.spilled_table import SPARSE, SpilledTable, StoredBatch
 from gradwood.tables.store.spool import Spool
 from gradwood.tables.store.table import ShardedTable, Table
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values.arrow import Arrow, RawColumn, common_type, concatenate, is_text, texts
 from gradwood.tables.values.wording import listed
 
 _SMALL_CELLS = 10_000_000
 _FEW_ROWS, _SMALL_CELLS_IN_FEW_ROWS = 150_000, 30_000_000
+# Reading text by its words takes several copies of it. A cell's first bytes count as the cell.
+_SMALL_PROSE_BYTES, _CELL_BYTES = 100_000_000, 32
 _BATCH_CELLS, _MIN_BATCH_ROWS, _MAX_BATCH_ROWS = 4_000_000, 2048, 2**17
 _STREAMED_CELLS, _MAX_STREAMED_ROWS = 2_000_000, 100_000
 
@@ -34,11 +37,12 @@ def read_table(source: Source, text: Iterable[str] = (), trained: TrainedByName 
 
 
 def read_sharded(
-    source: Source, text: Iterable[str] = (), trained: TrainedByName = None
+    source: Source, text: Iterable[str] = (), trained: TrainedByName = None, reads_text: bool = True
 ) -> ShardedTable:
     """Return all the rows of a small table, or this worker's of a large one. It is collective."""
     loader = _Loader(source, text, trained, current())
-    return loader.table() if _is_small(loader.n_rows, loader.n_cells) else loader.spilled()
+    is_small = _is_small(loader.n_rows, loader.n_cells, loader.prose_bytes * reads_text)
+    return loader.table() if is_small else loader.spilled()
 
 
 def read_batches(
@@ -69,8 +73,17 @@ def read_batches(
         yield Table(source, {name: RawColumn(texts([])) for name in names}, range(0))
 
 
-def _is_small(rows: int, cells: int) -> bool:
-    return cells <= (_SMALL_CELLS_IN_FEW_ROWS if rows <= _FEW_ROWS else _SMALL_CELLS)
+def _is_small(rows: int, cells: int, prose_bytes: int) -> bool:
+    most_cells = _SMALL_CELLS_IN_FEW_ROWS if rows <= _FEW_ROWS else _SMALL_CELLS
+    return cells <= most_cells and prose_bytes <= _SMALL_PROSE_BYTES
+
+
+def _prose_bytes(values: Arrow) -> int:
+    """Return the size of the text that follows each cell's first bytes."""
+    if not is_text(values.type):
+        return 0
+    lengths = pc.binary_length(values).fill_null(0).to_numpy()
+    return int((lengths - _CELL_BYTES).clip(0).sum())
 
 
 class _WorkerReport(NamedTuple):
@@ -78,6 +91,7 @@ class _WorkerReport(NamedTuple):
 
     rows: Counter[int]  # by part
     cells: int
+    prose_bytes: int
     types: dict[str, dict[Any, bool]]  # for each column's types, whether any value has it
     guessed: set[str]  # columns of a text file that were read as numbers
     summaries: dict[int, PartSummary]
@@ -106,6 +120,7 @@ class _Loader:
         counts = [report.rows.total() for report in reports]
         self._first, self.n_rows = sum(counts[: workers.rank]), sum(counts)
         self.n_cells = sum(report.cells for report in reports)
+        self.prose_bytes = sum(report.prose_bytes for report in reports)
         if self.n_rows == 0:
             raise GradwoodError(f"{source.name} is empty: it has column names and no rows.")
         part_rows = sum((report.rows for report in reports), Counter[int]())
@@ -130,8 +145,8 @@ class _Loader:
 
     def _read(self) -> _WorkerReport:
         source, names, self._batches = self._source, self._source.names, []
-        report = _WorkerReport(Counter(), 0, {name: {} for name in names}, set(), {})
-        spool, cells = Spool(self._in_memory), 0
+        report = _WorkerReport(Counter(), 0, 0, {name: {} for name in names}, set(), {})
+        spool, cells, prose = Spool(self._in_memory), 0, 0
         n_rows = max(_MIN_BATCH_ROWS, min(_MAX_BATCH_ROWS, _BATCH_CELLS // len(names)))
         for index, span in _spans(source, self._workers):
             part, start, entries = source.part(index), len(self._batches), 0
@@ -142,6 +157,8 @@ class _Loader:
                     types[values.type] = types.get(values.type) or values.null_count < len(values)
                     if part.guesses_types and not is_text(values.type):
                         report.guessed.add(name)
+                if part.divisible or span.start == 0:  # or else another worker counts these rows
+                    prose += sum(map(_prose_bytes, batch.columns))
                 sizes = {name: values.nbytes for name, values in columns.items()}
                 if batch.sparse is not None:
                     columns[SPARSE] = batch.sparse
@@ -154,7 +171,7 @@ class _Loader:
             cells += entries * (span.start == 0)  # once, though several workers may read the file
         self._batches = [stored for stored in self._batches if stored.rows]
         cells += report.rows.total() * len(names)
-        return report._replace(cells=cells, summaries=source.summaries())
+        return report._replace(cells=cells, prose_bytes=prose, summaries=source.summaries())
 
     def _packed(self, name: str, chunks: list[Any]) -> list[Any]:
         """Return chunks to send. A slice would travel with all that it was cut from."""

@@ -12,7 +12,7 @@ import gradwood as gw
 from gradwood.auto.prepare import text_scores
 from gradwood.auto.train import run
 from gradwood.matrix.forms import to_dense
-from gradwood.tables import load
+from gradwood.tables import load, open_source
 
 QUICK = {"rounds": 30, "eta": 0.3, "race": False}
 SCRIPTS = {
@@ -135,6 +135,15 @@ def test_a_large_table_gives_the_same_bytes_on_any_threads(tmp_path, monkeypatch
         model = gw.fit(reviews(), "y", set=QUICK, threads=threads, out=tmp_path / f"{threads}.gw")
     assert (tmp_path / "1.gw").read_bytes() == (tmp_path / "3.gw").read_bytes()
     assert model.inspect()["score"] < 0.4
+
+
+def test_long_text_makes_a_table_large(monkeypatch):
+    table = {"remark": ["x" * 42, None, "é" * 21, "short"], "size": [1, 2, 3, 4]}
+    for limit, is_large in (20, False), (19, True):
+        monkeypatch.setattr(load, "_SMALL_PROSE_BYTES", limit)
+        with open_source(table) as source:
+            assert load.read_sharded(source).large == is_large
+            assert not load.read_sharded(source, reads_text=False).large
 
 
 @pytest.mark.parametrize("change", [{"terms": "AAAA"}, {"n_topics": 3}, {"vectors": 5}])

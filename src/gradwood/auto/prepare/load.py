@@ -125,7 +125,7 @@ def load_training_data(
     as_text = [
         name for name in (target, query, split_by, event, *categorical, *text) if name is not None
     ]
-    table = read_sharded(source, as_text)
+    table = read_sharded(source, as_text, reads_text=settings.version > 2)
     label, label_notes = infer_label(table, target, task or (exposure and "count"))
     table, labels, warnings = drop_unlabelled(table, label)
     if exposure is not None and task is None and not are_counts(table, labels):
