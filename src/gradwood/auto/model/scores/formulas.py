@@ -21,11 +21,10 @@ def label_score(name: str, truth: Array, chosen: Array, weights: Array, n_classe
 
 def r_squared(truth: Array, predicted: Array, weights: Array) -> float:
     variation = (weights * np.square(truth - np.average(truth, weights=weights))).sum()
-    return (
-        float(1 - (weights * np.square(truth - predicted)).sum() / variation)
-        if variation
-        else np.nan
-    )
+    if not variation:
+        return np.nan
+    unexplained = float((weights * np.square(truth - predicted)).sum() / variation)
+    return 1 - round(unexplained, 9)  # so that the mean scores 0, and not its rounding error
 
 
 def concordance(durations: Array, risks: Array, weights: Array) -> float:
