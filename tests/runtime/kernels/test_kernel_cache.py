@@ -1,5 +1,9 @@
 import logging
+import multiprocessing
+import os
 import sys
+import threading
+import time
 from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
@@ -121,3 +125,20 @@ def test_shipped_code_that_does_not_fit_is_not_run(
     assert start() == "compiled"
     (record,) = caplog.records
     assert record.levelname == "WARNING" and reason in record.message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_child_forked_while_a_thread_loads_a_kernel_can_call_it(monkeypatch):
+    double, is_loading, load = jit.kernel(lambda n: 2 * n), threading.Event(), jit.STORE.load
+    monkeypatch.setattr(
+        jit.STORE, "load", lambda *it: is_loading.set() or time.sleep(0.2) or load(*it)
+    )
+    (thread := threading.Thread(target=double, args=[1])).start()
+    is_loading.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(double(2)))
+    child.start()
+    child.join(10)
+    child.kill()
+    thread.join()
+    assert child.exitcode == 4

@@ -1,5 +1,6 @@
 """Declare kernels, their helpers and their records. Numba is imported only to compile one."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _KERNELS: dict[str, "Compiled"] = {}
 _compiling_threads: set[int] = set()
+_loading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # or a child would wait forever for this lock, or for LLVM's
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
 
 
 class Compiled(Source):
@@ -31,7 +37,6 @@ class Compiled(Source):
         self._functions: dict[tuple[Any, ...], Callable[..., Any]] = {}
         # Each loaded function checks its arguments, and passes any others to the one before it.
         self._newest: Callable[..., Any] = self._load_and_call
-        self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
         return self._newest(*arguments)
@@ -46,7 +51,9 @@ class Compiled(Source):
     def function_for(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
         signature = Signature(arguments)
         key = signature.text, signature.writable, *signature.expected
-        with self._lock:
+        if function := self._functions.get(key):
+            return function  # with no wait for a kernel that another thread compiles
+        with _loading:
             if key not in self._functions:
                 self._newest = self._link(signature).function(signature.expected, self._newest)
                 self._functions[key] = self._newest
