@@ -8,6 +8,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 
+from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.kernels import jit, store, targets
 from gradwood.runtime.kernels.compiler import numba_internals
 
@@ -64,6 +65,40 @@ def test_a_read_only_installation_caches_where_it_can_and_says_if_it_cannot(
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "chosen"))
     assert [start(), start()] == ["compiled", "loaded"]
     assert len(list(tmp_path.glob("chosen/*/*.kernel"))) == 1
+
+
+def test_warmup_fails_if_it_can_save_nothing(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "site/sums.py"))
+    with pytest.raises(GradwoodError, match="can't be saved"):
+        start(store.Store.ignore_shipped)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
+@pytest.mark.parametrize("change", ["mode", "owner"])
+def test_a_cache_that_another_user_could_write_is_not_used(
+    start, tmp_path, monkeypatch, caplog, change
+):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    assert [start(), start()] == ["compiled", "loaded"]
+    (path,) = tmp_path.glob("gradwood/*")
+    before = path.stat().st_ino
+    if change == "mode":
+        path.parent.chmod(0o777)
+    elif os.geteuid():
+        pytest.skip("only root can give a folder away")
+    else:
+        os.chown(path.parent, 54321, -1)
+    assert start() == "compiled"
+    assert "another user" in caplog.text and path.stat().st_ino == before
+
+
+def test_a_user_with_no_home_has_no_cache_in_the_working_folder(start, tmp_path, monkeypatch):
+    (tmp_path / "site/__pycache__").touch()
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("LOCALAPPDATA", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", str)  # as it does with no home
+    monkeypatch.chdir(tmp_path)
+    assert [start(), start()] == ["compiled"] * 2
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ A file is named NAME.KEY.WRITABLE.kernel. The key is a digest of the source, the
 and the target, so code that doesn't fit is never found.
 """
 
+import errno
 import hashlib
 import logging
 import os
+import stat
 import sys
 import zlib
 from collections.abc import Iterator
@@ -14,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.files import atomic_writer
 from gradwood.runtime.kernels import targets
 from gradwood.runtime.kernels.fingerprint import Source
@@ -29,18 +32,27 @@ _SUFFIX = "kernel"
 class Place(NamedTuple):
     folder: Path
     target: str
+    in_package: bool = False
+
+    def require_trusted(self) -> None:
+        """Whoever can write here can run code as this user, so they must be able to already."""
+        if self.in_package or not hasattr(os, "geteuid"):
+            return
+        status, trusted = self.folder.stat(), (0, os.geteuid(), os.stat(__file__).st_uid)
+        if status.st_uid not in trusted or status.st_mode & stat.S_IWOTH:
+            raise PermissionError(errno.EACCES, "another user could change them there")
 
 
 class Store:
     """Finds and keeps kernels. A cache comes before the wheel, since its code may be faster."""
 
     def __init__(self) -> None:
-        self._uses_shipped, self._is_shipping = True, False
+        self._is_warming_up = self._is_shipping = False
         self._said: set[str] = set()
 
     def ignore_shipped(self) -> None:
-        """From now on, compile for this processor whatever its cache lacks."""
-        self._uses_shipped = False
+        """From now on, compile for this processor whatever its cache lacks, and save it or fail."""
+        self._is_warming_up = True
 
     def start_shipping(self) -> None:
         """From now on, compile for the processor's family and into the package."""
@@ -52,12 +64,13 @@ class Store:
     def load(self, source: Source, signature: Signature) -> tuple[ObjectCode, int] | None:
         """Return code that takes these arguments, and the mask of the arrays that it may write."""
         places = list(self._caches(source))
-        if self._uses_shipped and SHIPPED.is_dir() and not _why_shipped_is_unfit():
+        if not self._is_warming_up and SHIPPED.is_dir() and not _why_shipped_is_unfit():
             places.append(_shipped())
         fingerprint = source.fingerprint()
         for place in places:
             stem = _stem(source, fingerprint, signature, place)
             with suppress(OSError):
+                place.require_trusted()
                 for name in sorted(n for n in os.listdir(place.folder) if n.startswith(stem)):
                     mask, _, suffix = name.removeprefix(stem).partition(".")
                     fits = suffix == _SUFFIX and not int(mask, 16) & ~signature.writable
@@ -71,6 +84,8 @@ class Store:
         for place in self._caches(source):
             stem = _stem(source, source.fingerprint(), signature, place)
             try:
+                place.folder.mkdir(0o775, parents=True, exist_ok=True)
+                place.require_trusted()
                 _write(place.folder / f"{stem}{signature.writable:x}.{_SUFFIX}", code)
                 return
             except OSError as error:
@@ -78,17 +93,17 @@ class Store:
                     raise
                 failures.append((place.folder, error.strerror or "it is not allowed"))
         folder, reason = failures[0]
-        self._say_once(
-            "unsaved",
-            logging.WARNING,
-            f"Compiled kernels can't be saved in {folder} ({reason}), so each run compiles them "
-            "again. Set NUMBA_CACHE_DIR to a folder that you can write to.",
-        )
+        problem = f"Compiled kernels can't be saved in {folder} ({reason})"
+        fix = "Set NUMBA_CACHE_DIR to a folder of your own."
+        if self._is_warming_up:
+            raise GradwoodError(f"{problem}. {fix}")
+        text = f"{problem}, so each run compiles them again. {fix}"
+        self._say_once("unsaved", logging.WARNING, text)
 
     def announce_compiling(self, name: str) -> None:
         """Warn if the wheel's code should have served. Without any, compiling is only a note."""
         level, text = logging.INFO, "Compiling kernels for this machine"
-        if self._uses_shipped and not self._is_shipping and SHIPPED.is_dir():
+        if not self._is_warming_up and not self._is_shipping and SHIPPED.is_dir():
             reason = _why_shipped_is_unfit() or f"none of them matches {name}"
             level, text = logging.WARNING, f"{text}, in place of the installed ones: {reason}"
         self._say_once("compiling", level, f"{text}. They are cached for later runs.")
@@ -106,12 +121,14 @@ class Store:
         if chosen := os.environ.get("NUMBA_CACHE_DIR"):
             yield Place(Path(chosen, "gradwood"), target)
             return
-        yield Place(Path(source.file).with_name("__pycache__"), target)
-        yield Place(_user_cache() / "gradwood", target)
+        yield Place(Path(source.file).with_name("__pycache__"), target, in_package=True)
+        # For a user with no home, "~" would name a folder in the working one.
+        if (home := _user_cache()).is_absolute():
+            yield Place(home / "gradwood", target)
 
 
 def _shipped() -> Place:
-    return Place(SHIPPED / targets.platform_name(), str(tuple(targets.baseline())))
+    return Place(SHIPPED / targets.platform_name(), str(tuple(targets.baseline())), in_package=True)
 
 
 def _why_shipped_is_unfit() -> str | None:
@@ -136,7 +153,6 @@ def _stem(source: Source, fingerprint: str, signature: Signature, place: Place) 
 
 def _write(path: Path, code: ObjectCode) -> None:
     content = " ".join(code.imports).encode() + b"\n" + code.content
-    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_writer(path) as stream:
         stream.write(content + _checksum(path, content))
 
