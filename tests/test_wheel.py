@@ -14,9 +14,10 @@ from gradwood.runtime.kernels.targets import why_not_baseline
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(why_not_baseline()), reason="none ship")]
 
 ROOT = Path(__file__).parents[1]
+LIGHTGBM = ROOT / "tests/boost/formats/lightgbm/shops"
 #: Prints a digest of each model and of its predictions.
 WORK = """
-import hashlib, warnings
+import hashlib, sys, warnings
 import numpy as np
 import gradwood as gw
 from gradwood import xgb
@@ -58,6 +59,18 @@ for params in (
     data = xgb.DMatrix(np.asfortranarray(x), grade + 1)
     booster = xgb.train(params, data, 5, evals=[(data, "train")], verbose_eval=False)
     show(params["objective"], booster.save_raw(), booster.predict(data, pred_contribs=True).data)
+
+data = xgb.DMatrix(np.repeat(x, 2, axis=0)[::2], grade)
+booster = xgb.train({"num_class": 4, "multi_strategy": "multi_output_tree"}, data, 3)
+against = xgb.interpret.shap_values(booster, data, X_background=x[:20])[0]
+show("shap", against.tobytes(), booster.predict(data, pred_interactions=True).tobytes())
+
+rising = table | {"y": 9 * x[:, 2] + x[:, 0]}
+model = gw.fit(rising, "y", time="day", text="note", set={"trend": True, "rounds": 5})
+show("trend", model.predict_interval(rising).tobytes(), repr(model.drift(table)).encode())
+
+model, rows = gw.load(f"{sys.argv[1]}.txt"), f"{sys.argv[1]}.csv"
+show("lightgbm", repr(model.explain(rows).to_pydict()).encode())
 """
 
 
@@ -89,7 +102,7 @@ def read_only(site):
 def work(folder, prefix=(), last="", **settings):
     folder.mkdir()
     usual = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    command = [*prefix, sys.executable, "-c", WORK + last]
+    command = [*prefix, sys.executable, "-c", WORK + last, LIGHTGBM]
     ended = subprocess.run(
         command, cwd=folder, env=usual | settings, capture_output=True, text=True
     )
@@ -112,3 +125,9 @@ def test_the_kernels_do_not_name_the_folder_of_the_build(site):
     kernels = list(site.rglob("*.kernel"))
     assert len(kernels) > 50
     assert not [path for path in kernels if os.fsencode(site.parent) in path.read_bytes()]
+
+
+def test_the_wheel_holds_every_file_of_the_package(site):
+    files = [path for path in (ROOT / "src/gradwood").rglob("[!.]*") if path.is_file()]
+    names = [path.relative_to(ROOT / "src") for path in files if "__pycache__" not in path.parts]
+    assert [name for name in names if not (site / name).is_file()] == []
