@@ -44,6 +44,22 @@ def test_growth_by_a_share_is_followed(keywords):
     assert error_ahead(table, set=QUICK, **keywords)[1] < 0.07 * table.y[384:].mean()
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda dates: (dates - pd.Timestamp("1899-12-30")).dt.days,
+        lambda dates: dates.dt.strftime("%Y%m%d").astype(int),
+    ],
+    ids=["a spreadsheet's days", "digits"],
+)
+def test_dates_written_as_numbers_give_the_same_forecast(spell):
+    table = panel()
+    expected, expected_error = error_ahead(table, set=QUICK)
+    model, error = error_ahead(table.assign(date=spell(table.date)), set=QUICK)
+    assert error == expected_error
+    assert model.inspect()["forecasts"] == expected.inspect()["forecasts"]
+
+
 def test_a_level_series_gets_no_trend_and_can_be_exported(tmp_path):
     model, error = error_ahead(panel(shape=lambda month, shop: 100 * shop), set=QUICK)
     assert not model.inspect()["trend"] and error < 3

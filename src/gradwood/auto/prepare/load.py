@@ -39,6 +39,7 @@ from gradwood.tables import (
     infer_schema,
     read_sharded,
 )
+from gradwood.tables.schema.kinds.datetime import DatetimeColumn
 from gradwood.tables.schema.kinds.text import TextColumn
 from gradwood.tables.schema.migration import as_version_1
 from gradwood.tables.schema.roles import holds_dates, read_group_keys, read_groups, read_times
@@ -151,7 +152,7 @@ def load_training_data(
     texts = [
         ColumnScan(table, it.name) for it in schema.columns if it.kind == "text" and has_scores
     ]
-    times = None if time is None else read_times(table, time)
+    times, has_dates = (None, False) if time is None else _times(table, time, schema, settings)
     rows = replace(encoding.rows(table, labels, settings.threads), times=times)
     if texts:
         first = rows.shard.first
@@ -165,9 +166,7 @@ def load_training_data(
         rows = replace(rows, x=encoding.matrix(table, settings.threads))
     timeline = None
     if time is not None:
-        timeline, found = find_timeline(
-            encoding.schema, rows, time, holds_dates(table, time), series
-        )
+        timeline, found = find_timeline(encoding.schema, rows, time, has_dates, series)
         remarks += found
     identifying: list[str] = []
     if split_by is query is None:  # or else copies of a row are held out together
@@ -181,6 +180,18 @@ def load_training_data(
     summary = LoadSummary(rows.total, left_out, notes, remarks, warnings)
     group = split_by or query
     return TrainingData(encoding, rows, group, timeline, identifying, texts, fingerprint, summary)
+
+
+def _times(
+    table: ShardedTable, name: str, schema: Schema, settings: TrainSettings
+) -> tuple[Array, bool]:
+    """Return the rows' times, and whether they are dates."""
+    has_dates = holds_dates(table, name)
+    column = next((it for it in schema.columns if it.name == name), None)
+    # The schema also knows dates that are written as numbers: 20240131, or a spreadsheet's days.
+    if not has_dates and isinstance(column, DatetimeColumn) and settings.version > 2:
+        return column.read_all(ColumnScan.flat(table, name)), True
+    return read_times(table, name), has_dates
 
 
 def _with_scores(schema: Schema, label: Label) -> Schema:
