@@ -29,6 +29,15 @@ MEANINGS = {
     "positive": {"target": "claim", "drop": "serial", "set": {"rounds": 6}, "effort": "fast"},
     "offset": {"target": "serial", "drop": "claim", "metric": "mae", "set": TREES},
 }
+#: Since version 3: on a panel with text, a trend and a product. Each has its table's columns.
+USES = {
+    "text": ("remark width rating", {"target": "rating"}),
+    "trend": ("month shop sold", {"target": "sold", "time": "month", "series": "shop"}),
+    "formulas": ("width height depth volume", {"target": "volume"}),
+    "threshold": ("width height ended", {"target": "ended", "threshold": "recall=0.9"}),
+    "exposure": ("width years claims", {"target": "claims", "exposure": "years"}),
+    "survival": ("width ended years", {"target": "years", "task": "survival", "event": "ended"}),
+}
 BOOSTERS = {
     "forest.json": {"max_depth": 3, "objective": "reg:squarederror"},
     "dart.ubj": {"max_depth": 3, "booster": "dart", "rate_drop": 0.5},
@@ -119,6 +128,38 @@ def write_meanings(n_rows=300):
     pd.DataFrame(columns).to_parquet("meanings.parquet")
 
 
+def write_uses(n_rows=600):
+    rng = np.random.default_rng(2)
+    month, shop = np.divmod(np.arange(n_rows), 10)
+    width, height, depth, luck = rng.uniform(1, 3, (4, n_rows))
+    words = rng.choice(
+        ["good", "poor", "slow", "très", "fair", "plain", "dear", "new"], (n_rows, 6)
+    )
+    columns = {
+        "remark": [" ".join(row) for row in words],
+        "rating": (words == "good").sum(axis=1) + luck,
+        "month": (np.datetime64("2019-01") + month).astype(str),
+        "shop": [f"shop {it}" for it in shop],
+        "sold": (shop + 2) * (50 + month) + luck,
+        "width": width,
+        "height": height,
+        "depth": depth,
+        "volume": width * height * depth,
+        "ended": height + luck > 4.5,
+        "years": luck / width,
+        "claims": rng.poisson(luck),
+    }
+    pd.DataFrame(columns).to_csv("uses.csv", index=False, float_format="%.2f")
+
+
+def use_answers(model):
+    """Answer for rows that are two years later, so that a trend is extended."""
+    table = pd.read_csv("uses.csv")[-50:].replace({"month": {"2023": "2025"}}, regex=True)
+    if model.classes:
+        return np.column_stack([model.predict_proba(table), model.predict(table)])
+    return model.predict(table)
+
+
 def write_all():
     write_table()
     expected, (x, y) = {}, features()
@@ -129,6 +170,11 @@ def write_all():
         model = gw.fit("meanings.parquet", threads=1, out=f"{name}.gw", **keywords)
         expected[name] = answers(model, "meanings.parquet")
     model.export("offset.ubj")
+    write_uses()
+    for name, (columns, keywords) in USES.items():
+        table = pd.read_csv("uses.csv")[columns.split()]
+        model = gw.fit(table, threads=1, out=f"{name}.gw", **{"set": TREES, **keywords})
+        expected[name] = use_answers(model)
     for name, steps in ("classes", 3), ("blend", 8):  # the second ends within the net's training
         with contextlib.suppress(Killed):
             fit(name, checkpoint=f"{name}.gw.ckpt", checkpoint_every=0, callbacks=[Kill(steps)])

@@ -48,6 +48,15 @@ def test_a_model_keeps_the_meanings_of_its_columns(expected, name):
     assert_allclose(found, expected[name], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("name", released.USES)
+def test_a_model_keeps_its_text_trend_and_decisions(expected, name):
+    if name not in expected:
+        pytest.skip("that release had no such models")
+    model = gw.load(f"{name}.gw")
+    assert_allclose(released.use_answers(model), expected[name], rtol=1e-5, atol=1e-6)
+    assert model.drift("uses.csv")["moved"] == []
+
+
 def test_a_model_saved_again_predicts_the_same(expected):
     gw.load("numbers.gw").save("again.gw")
     assert_allclose(released.answers(gw.load("again.gw")), expected["numbers"], atol=1e-5)
