@@ -80,7 +80,7 @@ def in_blocks(ray, table):
 def test_ray_trains_the_trees_of_one_process(ray):
     train, valid = in_blocks(ray, TRAIN), in_blocks(ray, VALID)
     before = train.context.execution_options.preserve_order
-    model = clusters.fit(train, "sold", workers=2, valid=valid, **OPTIONS)
+    model = clusters.fit(train, "sold", workers=np.int64(2), valid=valid, **OPTIONS)
 
     assert trees_of(model) == trees_of(gw.fit(TRAIN, "sold", valid=VALID, **OPTIONS))
     assert train.context.execution_options.preserve_order == before
@@ -119,19 +119,19 @@ def test_spark_scores(spark, alone):
     check_scores(clusters.predict(alone, spark.createDataFrame(NEW)).toArrow().sort_by("id"), alone)
 
 
-def test_spark_takes_timestamps_and_hands_back_its_own_types(spark):
+def test_spark_takes_timestamps_and_dots_and_hands_back_its_own_types(spark):
     from pyspark.ml.feature import VectorAssembler
 
     hours = np.random.default_rng(0).integers(9000, size=len(TRAIN))
-    table = TRAIN.append_column("at", pa.array(hours * 3600 * 10**6, pa.timestamp("us", "UTC")))
+    table = TRAIN.append_column("a.t", pa.array(hours * 3600 * 10**6, pa.timestamp("us", "UTC")))
     table = table.append_column("y", pa.array(hours % 24 + hours / 999))
     spark.conf.set("spark.sql.session.timeZone", "UTC")
     frame = spark.createDataFrame(table)
-    model = clusters.fit(frame, "y", workers=2, **OPTIONS)
+    model = clusters.fit(frame, "y", workers=2, valid=frame.limit(300), **OPTIONS)
     frame = VectorAssembler(inputCols=["y"], outputCol="vector").transform(frame)
     scored = clusters.predict(model, frame, interval=0.8)
 
-    assert trees_of(model) == trees_of(gw.fit(table, "y", **OPTIONS))
+    assert trees_of(model) == trees_of(gw.fit(table, "y", valid=table[:300], **OPTIONS))
     assert scored.schema[: len(frame.columns)] == frame.schema
     rows = scored.collect()
     assert [row.prediction for row in rows] == model.predict(table).tolist()

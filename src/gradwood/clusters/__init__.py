@@ -25,8 +25,9 @@ def fit(table: Any, target: str, *, workers: Any, **options: Any) -> Model:
     cluster, valid = _cluster_of(table), options.pop("valid", None)
     known = [*(fit_table.__kwdefaults__ or ()), *cluster.OPTIONS]
     # A task would find these too, but only once the cluster has read the rows.
-    check_keywords({name: value for name, value in options.items() if name not in known}, known)
-    if isinstance(workers, Integral) and workers < 1:
+    reading: Any = {name: value for name, value in options.items() if name not in known}
+    check_keywords(reading, known)
+    if isinstance(workers, Integral) and (workers := int(workers)) < 1:
         raise GradwoodError(f"workers must be 1 or more, not {workers}.")
     if valid is not None and _cluster_of(valid) is not cluster:
         raise TypeError(f"valid must be a {type(table).__name__}, as the training rows are.")

@@ -4,9 +4,8 @@ TorchDistributor starts such a stage too, but has no public way to hand its task
 """
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
-from numbers import Integral
 from typing import Any
 
 import pyarrow as pa
@@ -26,13 +25,13 @@ Batches = Iterator[pa.RecordBatch]
 
 
 def fit(tables: Mapping[str, Any], workers: Any, options: dict[str, Any]) -> Model:
-    if not isinstance(workers, Integral):
+    if not isinstance(workers, int):
         raise TypeError(f"With Spark, workers is a whole number, not {workers!r}.")
     columns = {name: frame.columns for name, frame in tables.items()}
     # A stage takes one frame, so the validation rows travel with the training rows.
     shares = [_numbered(frame, name) for name, frame in tables.items()]
     rows = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), shares)
-    rows = rows.repartitionByRange(int(workers), _ORDER).sortWithinPartitions(_ORDER)
+    rows = rows.repartitionByRange(workers, _ORDER).sortWithinPartitions(_ORDER)
     empty = _without_rows(rows)
 
     def task(batches: Batches) -> Batches:
@@ -50,7 +49,7 @@ def fit(tables: Mapping[str, Any], workers: Any, options: dict[str, Any]) -> Mod
         if not rank:
             yield pa.record_batch({"outcome": [pickle.dumps(outcome)]})
 
-    if not (results := rows.mapInArrow(task, "outcome binary", barrier=True).collect()):
+    if not (results := _mapped(rows, task, "outcome binary", barrier=True).collect()):
         raise GradwoodError("The DataFrame has no rows. Check its source and its filters.")
     return model_or_raise(pickle.loads(results[0].outcome))  # as Spark returns any task's result
 
@@ -58,6 +57,18 @@ def fit(tables: Mapping[str, Any], workers: Any, options: dict[str, Any]) -> Mod
 def _numbered(frame: Any, name: str) -> Any:
     added = {_ROLE: functions.lit(name), _ORDER: functions.monotonically_increasing_id()}
     return frame.withColumns(added)
+
+
+def _mapped(
+    frame: Any, job: Callable[[Batches], Batches], schema: Any, barrier: bool = False
+) -> Any:
+    """As `mapInArrow`, which takes a name such as Sepal.Length for a field of a struct."""
+    names = frame.columns
+
+    def named(batches: Batches) -> Batches:
+        return job(batch.rename_columns(names) for batch in batches)
+
+    return frame.toDF(*map("c{}".format, range(len(names)))).mapInArrow(named, schema, barrier)
 
 
 def _without_rows(frame: Any) -> pa.Table:
@@ -77,4 +88,4 @@ def predict(model: Model, frame: Any, interval: float | None) -> Any:
         for batch in batches:
             yield from with_predictions(model, interval, pa.table(batch)).to_batches()
 
-    return frame.mapInArrow(add_predictions, schema)
+    return _mapped(frame, add_predictions, schema)
