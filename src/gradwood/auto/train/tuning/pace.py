@@ -41,7 +41,7 @@ def depth_for_all_rows(job: TrainingJob, trial: Trial, scale: float, hurries: bo
     if job.settings.parameters.keys() & SHAPE_PARAMETERS:
         return depth
     more = int(math.log(max(1, scale), _ROWS_PER_DEPTH))
-    if trial.config.parameters.get("split_projections"):
+    if trial.shares_trees:
         return min(depth + more, _MAX_SHARED_DEPTH)
     if hurries:
         return DEEPEST + more
@@ -57,7 +57,7 @@ def learning_rates(
     n_folds, factor = len(job.validation.folds), rate_factor(job)
     rounds = min(_TARGET_ROUNDS / math.sqrt(job.n_outputs), 0.7 * job.settings.rounds)
     highest = _MAX_RATE * factor
-    if trials[0].config.parameters.get("split_projections"):
+    if trials[0].shares_trees:
         highest = SHARED_RATE
     elif hurries:
         highest = _MAX_HURRIED_RATE

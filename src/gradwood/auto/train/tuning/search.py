@@ -163,8 +163,9 @@ class _Search:
         if self._job.timeline is not None:  # later periods differ more by chance than by settings
             plain = next((trial for trial in self._trials if trial.config == self._base), best)
             return [best if best.loss < plain.loss - _FORWARD_LEAD * abs(plain.loss) else plain]
-        kind = best.config.parameters.get("split_projections")  # a forest has one kind of leaf
-        rivals = [t for t in self._trials if t.config.parameters.get("split_projections") == kind]
+        if best.shares_trees:  # their trials stop too early to show what a mix would gain
+            return [best]
+        rivals = [trial for trial in self._trials if not trial.shares_trees]  # one kind of leaf
         rivals = [best, *(trial for trial in rivals[1:_MAX_LISTED] if trial.loss < np.inf)]
         held_out = join([fold.held_out.without_features() for fold in self._folds])
         chosen, total = [best], best.outputs.astype(np.float64)

@@ -56,6 +56,10 @@ class Trial(NamedTuple):
     round_seconds: float  # of one fold
     outputs: Array  # for the folds' held-out rows
 
+    @property
+    def shares_trees(self) -> bool:
+        return bool(self.config.parameters.get("split_projections"))
+
 
 def sampled(folds: Sequence[Fold], size: int) -> list[Fold]:
     """Return the folds with about `size` training rows each, in memory on every worker."""
