@@ -60,6 +60,13 @@ def test_dates_written_as_numbers_give_the_same_forecast(spell):
     assert model.inspect()["forecasts"] == expected.inspect()["forecasts"]
 
 
+def test_none_names_no_column(tmp_path):
+    unnamed = dict.fromkeys(("series", "text", "categorical", "drop"))
+    model, error = error_ahead(panel(), set=QUICK, out=tmp_path / "m.gw", **unnamed)
+    assert error == error_ahead(panel(), set=QUICK)[1]
+    assert gw.fit(panel(), like=model).inspect()["trend"]
+
+
 def test_a_level_series_gets_no_trend_and_can_be_exported(tmp_path):
     model, error = error_ahead(panel(shape=lambda month, shop: 100 * shop), set=QUICK)
     assert not model.inspect()["trend"] and error < 3

@@ -58,6 +58,9 @@ class FitOptions:
     columns: Sequence[str] | None = None  # the only ones to learn from, as `like` has them
 
     def __post_init__(self) -> None:
+        for name in "drop", "categorical", "text", "series":
+            if getattr(self, name) is None:  # as for the options that name one column
+                object.__setattr__(self, name, ())
         if isinstance(self.target, Sized) and not isinstance(self.target, str | tuple):
             raise GradwoodError(
                 "target is the name of one of the table's columns. For X and y, use "
