@@ -98,7 +98,7 @@ def for_catboost(x, entry):
     if time_column := entry.get("time_column"):
         dates = pd.to_datetime(x.pop(time_column))
         days = (dates - pd.Timestamp(0)).dt.days
-        x = x.assign(days=days, month=dates.dt.month, weekday=dates.dt.weekday)
+        x = x.assign(days=days, month=dates.dt.month, weekday=dates.dt.day_of_week)
     return x.assign(**{f"{name} text": x[name] for name in entry.get("text_columns", ())})
 
 

@@ -95,9 +95,12 @@ def measure(threads, stages):
         for root in folder, ROOT:
             run(root, "-m", "gradwood", "warmup")
         for name in TABLES:
-            old, new = (
-                json.loads(run(root, __file__, name, str(threads))) for root in (folder, ROOT)
-            )
+            turns = [
+                [json.loads(run(root, __file__, name, str(threads))) for root in (folder, ROOT)]
+                for _ in range(1 if name == "grocery" else 3)
+            ]
+            # Each version's turn with the median time of fitting.
+            old, new = (sorted(runs)[len(runs) // 2] for runs in zip(*turns, strict=True))
             stages[name] = new[-1]
             for version, (fit, loss, predict, peak, _) in (("0.1.0", old), ("now", new)):
                 speeds = [
