@@ -108,6 +108,8 @@ def search_settings(job: TrainingJob, folds: Sequence[Fold], has_recurring: bool
     hurries = pace.must_hurry(job, chosen[0], has_recurring)
     rates = pace.learning_rates(job, chosen, n_rows / len(samples[0].training), hurries)
     given = {name: job.parameters[name] for name in settings.parameters}
+    if hurries:  # a sample favours random cuts, which only slow the learning of so much detail
+        given.setdefault("max_thresholds", 0)
     configs = []
     for trial, rate in zip(chosen, workers.from_first(rates), strict=True):
         depth = pace.depth_for_all_rows(job, trial, n_rows / _MAX_ROWS, hurries)
