@@ -13,6 +13,7 @@ from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.monitor.profile import EXPOSURE, Histogram, Profile
 from gradwood.auto.model.scores.conformal import Residuals
 from gradwood.auto.model.scores.evaluation import scores_to_json
+from gradwood.auto.model.scores.horizon import Horizon
 from gradwood.auto.model.scores.thresholds import Decision, DecisionCurve
 from gradwood.auto.options.log import without_examples
 from gradwood.auto.options.tasks import choose_metrics
@@ -49,7 +50,20 @@ def residuals_of(job: TrainingJob, outputs: Array) -> Residuals | None:
     rows, floor = job.validation.training, -job.encoding.offset
     has_negatives = exact_sums.count(rows, lambda span: rows.labels[span] < floor)
     has_floor = not has_negatives and job.validation.held_out.labels.min() >= floor
-    return Residuals.of(job.validation.held_out, outputs[:, 0], floor + 0.0 if has_floor else None)
+    residuals = Residuals.of(
+        job.validation.held_out, outputs[:, 0], floor + 0.0 if has_floor else None
+    )
+    return replace(residuals, horizon=_horizon_of(job, outputs[:, 0]))
+
+
+def _horizon_of(job: TrainingJob, predicted: Array) -> Horizon | None:
+    if job.timeline is None or job.timeline.feature is None:
+        return None
+    rows, periods = job.validation.held_out, [fold.positions for fold in job.validation.folds]
+    errors = rows.labels - predicted.astype(np.float64)
+    if rows.weights is not None:
+        errors[rows.weights == 0] = np.nan
+    return Horizon.of(to_host(rows.x), job.timeline.feature, errors, periods, job.refit is not None)
 
 
 def profile_of(job: TrainingJob, blend: Blend, outputs: Array) -> Profile:

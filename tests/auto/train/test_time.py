@@ -67,6 +67,24 @@ def test_none_names_no_column(tmp_path):
     assert gw.fit(panel(), like=model).inspect()["trend"]
 
 
+@pytest.mark.parametrize("is_a_walk", [True, False])
+@pytest.mark.parametrize("keywords", [{}, {"effort": "fast"}, {"refit": False}])
+def test_intervals_widen_as_fast_as_errors_grow(is_a_walk, keywords, tmp_path):
+    steps = np.random.default_rng(0).normal(size=(120, 150))
+    day, shop = np.divmod(np.arange(steps.size), 150)
+    y = 100 + (steps.cumsum(axis=0) if is_a_walk else steps).ravel()
+    table = pd.DataFrame({"day": day, "shop": shop, "y": y})
+    keywords = {"time": "day", "series": "shop", "set": QUICK, "out": tmp_path / "m.gw", **keywords}
+    gw.fit(table[day < 80], "y", **keywords)
+    model, late = gw.load(tmp_path / "m.gw"), table[day >= 110]
+    lower, upper = model.predict_interval(late).T
+    assert 0.8 < ((lower <= late.y) & (late.y <= upper)).mean() < 0.96
+    assert_array_equal(
+        model.predict_interval(late[-1:].to_dict("records")[0]), [[lower[-1], upper[-1]]]
+    )
+    assert np.isfinite(model.predict_interval({"day": None, "shop": 0})).all()
+
+
 def test_a_level_series_gets_no_trend_and_can_be_exported(tmp_path):
     model, error = error_ahead(panel(shape=lambda month, shop: 100 * shop), set=QUICK)
     assert not model.inspect()["trend"] and error < 3

@@ -159,7 +159,7 @@ def _to_manifest(contents: Contents) -> tuple[dict[str, Any], dict[str, bytes]]:
         "offset": contents.encoding.offset,
         "members": [entry for entry, _ in stored],
         "training": contents.training and asdict(contents.training),
-        "residuals": contents.residuals and vars(contents.residuals),
+        "residuals": contents.residuals and asdict(contents.residuals),
         "decision": contents.decision and asdict(contents.decision),
         "profile": contents.profile and asdict(contents.profile),
     }
@@ -182,6 +182,9 @@ def _from_manifest(
         owners = exposure.features if exposure and histogram.feature < 0 else schema.features
         if owners[histogram.feature].column != name:
             raise GradwoodError("its profile and its schema disagree.")
+    horizon = manifest.residuals and manifest.residuals.horizon
+    if horizon and horizon.feature >= len(schema.features):
+        raise GradwoodError("its residuals and its schema disagree.")
     blend = Blend.from_stored(manifest.members, files, encoding, threads)
     by_task = {"binary": len(label.classes) - 1, "multiclass": len(label.classes)}
     n_outputs = by_task.get(label.task, blend.first.n_outputs)

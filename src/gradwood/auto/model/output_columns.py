@@ -63,12 +63,13 @@ def predictions(contents: Contents, outputs: Array, threshold: float | None = No
     return with_offset(contents, outputs[:, main_output(contents)])
 
 
-def bounds(contents: Contents, predicted: Array, level: float, exposures: Array | None) -> Array:
+def bounds(contents: Contents, predicted: Array, level: float, inputs: Inputs) -> Array:
     """Return (rows, 2) conformal bounds, or say why the model has none at this level."""
     if contents.residuals is not None:
         offset = contents.encoding.offset
         return with_offset(
-            contents, contents.residuals.bounds(predicted - offset, level, exposures)
+            contents,
+            contents.residuals.bounds(predicted - offset, level, inputs.exposures, inputs.x),
         )
     if contents.training is None:
         raise GradwoodError("An interval needs held-out errors, which imported models don't keep.")
@@ -91,7 +92,7 @@ def prediction_columns(
     if interval is None:
         return _columns(contents, outputs, threshold)
     predicted = predictions(contents, outputs, threshold)
-    lower, upper = bounds(contents, predicted, interval, inputs.exposures).T
+    lower, upper = bounds(contents, predicted, interval, inputs).T
     return {"prediction": predicted, "lower": lower, "upper": upper}
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.model.scores.horizon import Horizon
+from gradwood.matrix.forms import Matrix
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
@@ -25,6 +27,7 @@ class Residuals:
     signed  whether they are actual less predicted. Before version 3, they were its size.
     floor   what no target was below: 0, less any offset
     longest  about the largest exposure
+    horizon  for a model that was scored on later periods
     """
 
     edges: list[float]
@@ -33,6 +36,7 @@ class Residuals:
     signed: bool = False
     floor: float | None = None
     longest: float | None = None
+    horizon: Horizon | None = None
 
     def __post_init__(self) -> None:
         if len(self.edges) != len(self.errors) - 1 or not all(self.errors):
@@ -59,7 +63,13 @@ class Residuals:
         kept = [_thinned(np.sort(errors[bands == band])) for band in range(len(edges) + 1)]
         return cls(edges, [band.tolist() for band in kept], len(errors), signed, floor, longest)
 
-    def bounds(self, predicted: Array, level: float, exposures: Array | None = None) -> Array:
+    def bounds(
+        self,
+        predicted: Array,
+        level: float,
+        exposures: Array | None = None,
+        x: Matrix | None = None,
+    ) -> Array:
         """Return (rows, 2): bounds that hold a new row's target with a chance of `level`."""
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
             raise GradwoodError(f"An interval lies between 0 and 1, such as 0.9. It is {level!r}.")
@@ -73,6 +83,9 @@ class Residuals:
         if exposures is not None:  # past those of training, the rate's own error begins to tell
             beyond = np.maximum(exposures / (self.longest or np.inf), 1)
             margins *= (np.sqrt(exposures) * beyond**0.25)[:, None]
+        if self.horizon and x is not None:  # about the middle, so that a bias doesn't grow too
+            half_widths = np.diff(margins) / 2
+            margins += half_widths * [-1, 1] * (self.horizon.widening(x)[:, None] - 1)
         bounds = predicted[:, None] + margins
         return bounds if self.floor is None else np.maximum(bounds, self.floor)
 
