@@ -157,7 +157,7 @@ def use_answers(model):
     table = pd.read_csv("uses.csv")[-50:].replace({"month": {"2023": "2025"}}, regex=True)
     if model.classes:
         return np.column_stack([model.predict_proba(table), model.predict(table)])
-    return model.predict(table)
+    return model.predict(table) if model.task == "survival" else answers(model, table)
 
 
 def write_all():
