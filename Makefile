@@ -63,6 +63,7 @@ $(INTEGRATIONS)/.installed: .venv/.dev-installed
 	$(BIN)/python -m venv $(INTEGRATIONS)
 	realpath .venv/lib/*/site-packages > "$$(echo $(INTEGRATIONS)/lib/*/site-packages)/dev.pth"
 	$(INTEGRATIONS)/bin/pip install -q --no-compile -e '.[integrations]'
+	$(INTEGRATIONS)/bin/pip install -q --no-compile --no-deps --ignore-installed uvicorn  # MLflow runs its script
 	touch $@
 
 $(OLDER)/xgboost-cpu-%: | $(BIN)/python
