@@ -99,8 +99,10 @@ class _Estimator(BaseEstimator):
     def _with_class_names(self, model: Model) -> Model:
         return model
 
-    def _named(self, columns: _Columns) -> list[str]:
+    def _named(self, columns: _Columns | None) -> list[str]:
         """Take a whole number for a position, unless a column has it as its name."""
+        if columns is None:
+            return []
         names, keys = self._columns, [columns] if isinstance(columns, str | int) else columns
         indices = range(len(names))
         return [names[int(k)] if k in indices and str(k) not in names else str(k) for k in keys]

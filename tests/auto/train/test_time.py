@@ -65,6 +65,9 @@ def test_none_names_no_column(tmp_path):
     model, error = error_ahead(panel(), set=QUICK, out=tmp_path / "m.gw", **unnamed)
     assert error == error_ahead(panel(), set=QUICK)[1]
     assert gw.fit(panel(), like=model).inspect()["trend"]
+    x, y = panel()[["shop"]], panel().y
+    plain, told = (gw.GradwoodRegressor(set=QUICK, **it).fit(x, y) for it in ({}, unnamed))
+    assert_array_equal(told.predict(x), plain.predict(x))
 
 
 @pytest.mark.parametrize("is_a_walk", [True, False])
@@ -83,6 +86,21 @@ def test_intervals_widen_as_fast_as_errors_grow(is_a_walk, keywords, tmp_path):
         model.predict_interval(late[-1:].to_dict("records")[0]), [[lower[-1], upper[-1]]]
     )
     assert np.isfinite(model.predict_interval({"day": None, "shop": 0})).all()
+
+
+def test_a_mistyped_year_leaves_the_horizon_alone():
+    walk = np.random.default_rng(0).normal(size=400).cumsum()
+    table = pd.DataFrame({"t": pd.date_range("2020-01-01", periods=400), "y": walk})
+    table.loc[5, "t"] = pd.Timestamp("2200-01-01")
+    model = gw.fit(table, "y", time="t", set=QUICK)
+    near, far = np.diff(model.predict_interval({"t": ["2021-02-04", "2022-02-04"]}))[:, 0]
+    assert far > 1.5 * near
+
+
+def test_the_time_needs_no_name_for_its_digits_to_be_dates():
+    table = panel()
+    table["ds"] = table.pop("date").dt.strftime("%Y%m%d").astype(int)
+    assert gw.fit(table, "y", time="ds", set=QUICK).inspect()["columns"]["ds"] == "datetime"
 
 
 def test_a_level_series_gets_no_trend_and_can_be_exported(tmp_path):

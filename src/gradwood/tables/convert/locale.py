@@ -99,8 +99,8 @@ def may_count_days(name: str, low: float, high: float) -> bool:
     return bool(is_named) and not words & _NO_DATE_WORDS and 10_000 <= low <= high <= 60_000
 
 
-def are_bare_digits(scan: ColumnScan) -> bool:
-    """Tell whether a column that is named for dates has only such ones as 20241225."""
+def are_bare_digits(scan: ColumnScan, is_time: bool) -> bool:
+    """Tell whether the time, or a column named for dates, has only such ones as 20241225."""
 
     def has_others(cells: RawColumn) -> bool:
         text = cells.text.drop_null()
@@ -108,7 +108,7 @@ def are_bare_digits(scan: ColumnScan) -> bool:
             return True
         return bool(np.isnan(dates.parse(text, ("ymd",)).seconds["ymd"]).any())
 
-    if not words_in(scan.name) & _DATE_WORDS:
+    if not (is_time or words_in(scan.name) & _DATE_WORDS):
         return False
     return not scan.any(has_others) and scan.any(lambda cells: cells.distinct.present())
 

@@ -52,7 +52,8 @@ def infer_schema(
         name = names[at]
         is_named = name in forced or name in texts
         scan = ColumnScan.flat(table, name) if is_named else ColumnScan(table, name)
-        form, flags = "category" if is_named else _form(scan), (name in index, name in forced)
+        form = "category" if is_named else _form(scan, name == time)
+        flags = name in index, name in forced
         context = InferenceContext(
             scan, form, min_level_rows, *flags, text is not None, name == time
         )
@@ -100,8 +101,8 @@ def infer_schema(
     return Schema(columns, tuple(name for name in source.names if name not in unused)), notes
 
 
-def _form(scan: ColumnScan) -> str:
-    if scan.form in ("text", "number") and are_bare_digits(scan):
+def _form(scan: ColumnScan, is_time: bool) -> str:
+    if scan.form in ("text", "number") and are_bare_digits(scan, is_time):
         return "date digits"
     return "codes" if scan.form == "text" and holds_codes(scan) else scan.form
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradwood.auto.data.times import is_plausible
 from gradwood.matrix.forms import Matrix, feature_values
 from gradwood.runtime.arrays import Array
 
@@ -35,7 +36,7 @@ class Horizon:
     ) -> "Horizon | None":
         """`periods` are positions of held-out rows, latest first. NaN errors don't count."""
         times = feature_values(x, feature).astype(np.float64)
-        known = np.isfinite(times) & np.isfinite(errors)
+        known = is_plausible(times) & np.isfinite(errors)
         periods = [rows for period in periods if len(rows := period[known[period]])]
         if len(distinct := np.unique(times[known])) < 2:
             return None

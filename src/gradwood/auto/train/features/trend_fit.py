@@ -7,6 +7,7 @@ import numpy as np
 
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.data.times import is_plausible
 from gradwood.auto.model.derived.features import widened
 from gradwood.auto.model.derived.trend import Trend, TrendShape, series_keys
 from gradwood.auto.prepare.folds import Fold
@@ -79,14 +80,6 @@ class TrendFit:
         lines[:, 2] += recipe.pooling * (lines[-1, 2] - lines[:, 2])
         lines[:, 2] *= recipe.damping
         return Trend(self._features, self._keys, lines.astype(np.float32), self._shape)
-
-
-def is_plausible(times: Array) -> Array:
-    """One mistyped year would have more pull on a line than all the other rows."""
-    if np.isnan(times).all():
-        return np.zeros(len(times), bool)
-    early, late = np.nanquantile(times, [0.05, 0.95])
-    return (2 * early - late <= times) & (times <= 2 * late - early)
 
 
 def fit_trend(job: TrainingJob, rows: Rows, recipe: TrendRecipe) -> Trend:

@@ -9,9 +9,10 @@ import numpy as np
 
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import join
+from gradwood.auto.data.times import is_plausible
 from gradwood.auto.model.members.trees import TrialRecord
 from gradwood.auto.prepare.folds import Fold
-from gradwood.auto.train.features.trend_fit import TrendFit, TrendRecipe, is_plausible, with_trend
+from gradwood.auto.train.features.trend_fit import TrendFit, TrendRecipe, with_trend
 from gradwood.auto.train.job import TrainingJob
 from gradwood.auto.train.tuning.space import SearchSpace
 from gradwood.auto.train.tuning.trials import TreeConfig, run_trials, sampled
