@@ -12,8 +12,9 @@ import pytest
 from gradwood import xgb
 
 CALLBACKS = ["EarlyStopping", "EvaluationMonitor", "LearningRateScheduler", "TrainingCheckPoint"]
+OUR_OWN = {"install"}
 NAMES = [
-    *(name for name in xgb.__all__ if callable(getattr(xgb, name))),
+    *(name for name in xgb.__all__ if callable(getattr(xgb, name)) and name not in OUR_OWN),
     *(f"callback.{name}" for name in CALLBACKS),
     "interpret.shap_values",
 ]
