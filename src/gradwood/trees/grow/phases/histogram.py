@@ -142,8 +142,12 @@ def _add_block(
                     _widen(buffers.gradients, count, scales, wide, histogram[-1], not packed)
             for word in range((width + 7) // 8):
                 tile = _Tile(buffers.words[word:], stride, count, width - 8 * word)
-                share = start + BATCH_ROWS + (word * BATCH_ROWS >> pace) % BATCH_ROWS
-                ahead = _Prefetch(buffers.rows[share:], U(pace), words, gradients)
+                following = buffers.rows[start + BATCH_ROWS :]
+                if word < 1 << pace:
+                    share = following[word * BATCH_ROWS >> pace :]
+                    ahead = _Prefetch(share, U(pace), words, gradients)
+                else:  # rows of 3, 5, 6 or 7 words straddle cache lines, so fetch their ends too
+                    ahead = _Prefetch(following, U(0), words[row_words - 1 :], gradients)
                 starts = cells.bundles.starts[first + 8 * word :]
                 if packed:
                     sums = buffers.packed_sums[8 * word * PACKED_STRIDE :]
@@ -164,12 +168,35 @@ def _add_block(
 def _copy_rows(
     stripe: Array, stride: int, gradients: Array, rows: Array, count: int, out: RowBuffers
 ) -> None:
+    """Constants leave no branch in the loop."""
+    if stride == 1:
+        _copy_words(stripe, U(1), gradients, rows, count, out)
+    elif stride == 2:
+        _copy_words(stripe, U(2), gradients, rows, count, out)
+    elif stride == 3:
+        _copy_words(stripe, U(3), gradients, rows, count, out)
+    elif stride == 4:
+        _copy_words(stripe, U(4), gradients, rows, count, out)
+    else:
+        _copy_words(stripe, stride, gradients, rows, count, out)
+
+
+@inline
+def _copy_words(
+    stripe: Array, stride: int, gradients: Array, rows: Array, count: int, out: RowBuffers
+) -> None:
+    """Read nothing past a row's end, where the next cache line may not have been fetched."""
     for i in range(count):
         row = U(rows[i])
         out.gradients[i] = gradients[row]
-        store(out.words, i * stride, load(stripe, row * stride, 4))  # later rows overwrite excess
-        if stride > 4:
-            store(out.words, i * stride + U(4), load(stripe, row * stride + U(4), 4))
+        source, target = row * stride, i * stride
+        if stride > 3:  # in two parts, which may overlap
+            store(out.words, target, load(stripe, source, 4))
+            if stride > 4:
+                store(out.words, target + stride - U(4), load(stripe, source + stride - U(4), 4))
+        else:
+            for word in range(stride):
+                out.words[target + word] = stripe[source + word]
 
 
 @inline
