@@ -204,6 +204,27 @@ def test_offsets_times_of_day_and_things_that_only_look_like_dates(tmp_path):
         assert train(one_column(tmp_path, cells)).schema.kinds["x"] == "categorical"
 
 
+@pytest.mark.parametrize("stray", [0, 99999999, 20241399, "unknown"])
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_stray_cell_among_eight_digit_dates_is_missing_as_among_others(tmp_path, stray, typed):
+    days = np.datetime64("2023-12-01") + np.arange(60) * 3
+    digits = [int(str(day).replace("-", "")) for day in days]
+
+    def table(cells):
+        if typed and stray != "unknown":
+            return {"OrderDate": np.array(cells)}
+        return one_column(tmp_path, cells, "OrderDate")
+
+    expected = train(one_column(tmp_path, [*map(str, days), "unknown"], "OrderDate")).x[:, :5]
+    trained = train(table([*digits, stray]))
+
+    assert_array_equal(trained.x[:, :5], expected)
+    assert_array_equal(score(trained.schema, table([*digits, stray])), trained.x)
+    assert "in 1 row" in trained.notes and "counts as missing" in trained.notes
+    few = train(table([*digits[:3] * 20, stray]))
+    assert few.schema.kinds["OrderDate"] == "categorical" and "mostly dates" in few.notes
+
+
 def test_eight_digits_are_dates_if_the_name_says_so(tmp_path):
     days = ["20240131", "20231225", "NA"]
     trained = train(one_column(tmp_path, days, "OrderDate"))

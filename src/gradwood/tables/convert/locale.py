@@ -17,6 +17,7 @@ from gradwood.tables.values.options import DATE_ORDERS, DECIMAL_MARKS
 ORDER_WORDS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _DATE_WORDS = {"date", "datum", "fecha", "dt", "day", "dob", "yyyymmdd"}
 _DATE_LIKE = r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d|\d{8}[T_]\d|\d[QqWw]\d|[Qq]\d"
+_EIGHT_DIGITS = r"^\d{8}$"
 _NO_DATE_WORDS = {"to", "per", "since", "by", "at", "on", "diff", "delta"}  # as in "sales to date"
 
 
@@ -100,17 +101,16 @@ def may_count_days(name: str, low: float, high: float) -> bool:
 
 
 def are_bare_digits(scan: ColumnScan, is_time: bool) -> bool:
-    """Tell whether the time, or a column named for dates, has only such ones as 20241225."""
+    """Tell whether the time, or a column named for dates, has mostly such ones as 20241225."""
 
-    def has_others(cells: RawColumn) -> bool:
-        text = cells.text.drop_null()
-        if not matches(text, r"^\d{8}$").all():
-            return True
-        return bool(np.isnan(dates.parse(text, ("ymd",)).seconds["ymd"]).any())
+    def is_date(cells: RawColumn) -> Array:
+        return matches(cells.text, _EIGHT_DIGITS) & _fits(cells, "ymd")
 
     if not (is_time or words_in(scan.name) & _DATE_WORDS):
         return False
-    return not scan.any(has_others) and scan.any(lambda cells: cells.distinct.present())
+    if not matches(scan.distinct(dates.PROBE), _EIGHT_DIGITS).any():
+        return False
+    return 2 * scan.count(is_date) > scan.count(lambda cells: ~cells.view(numbers.no_values))
 
 
 def date_order(scan: ColumnScan, saved: str | None = None) -> str | None:
