@@ -36,6 +36,7 @@ Hook = Callable[[CallbackContext], Any]
 State = dict[str, Any]
 
 _STOP, _SKIP_EPOCH = CallbackAction.STOP, CallbackAction.SKIP_EPOCH
+_MAX_SKIPS = 1000  # in a row
 
 
 def run(
@@ -225,9 +226,18 @@ class _Runner(Run):
             # An epoch of one step, such as a boosting round, is finished and recorded.
             if action is _STOP or (self.interrupted and self._length != 1):
                 return False
-            if self._by_steps and self._is_over():
-                break
+            if self._by_steps:
+                if self._is_over():
+                    break
+                self._require_progress()
         return True
+
+    def _require_progress(self) -> None:
+        if self._limits.max_epochs == math.inf and self.model.skips_in_a_row() >= _MAX_SKIPS:
+            raise GradwoodError(
+                f"{_MAX_SKIPS:,} updates in a row were skipped, so max_steps may never be reached. "
+                'Check that the batches are not empty, and use on_nonfinite="raise" to find a NaN.'
+            )
 
     def _end_epoch(self) -> bool:
         position, limits = self._position, self._limits

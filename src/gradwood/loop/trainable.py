@@ -76,6 +76,10 @@ class Trainable(ABC):
         """Return how many times the model has really changed in `steps` steps."""
         return steps
 
+    def skips_in_a_row(self) -> int:
+        """Return how many updates have been dropped since the last one that was made."""
+        return 0
+
     def maximizes(self, metric: str) -> bool | None:
         """Say whether higher is better for a named metric, "val_loss" or "loss". None: unknown."""
         return False if metric in LOSSES else None

@@ -134,6 +134,9 @@ class NetTrainable(loop.Trainable):
     def updates(self, steps: int) -> int:
         return self.updater.updates
 
+    def skips_in_a_row(self) -> int:
+        return self.updater.skips_in_a_row
+
     def _directions(self) -> dict[str, bool | None]:
         known: dict[str, bool | None] = {}
         for name, each in self.metrics.items():

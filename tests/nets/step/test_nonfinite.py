@@ -1,6 +1,7 @@
 import copy
 import math
 import random
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -76,6 +77,20 @@ def test_skip_trains_as_if_the_window_were_not_there(length):
     assert_same_bits(*nets)
     assert math.isfinite(result.final_loss)
     assert (skipping.metrics.steps, skipping.skipped_updates) == (6, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+@pytest.mark.parametrize("stream", [False, True])
+def test_training_by_steps_ends_if_every_update_is_skipped(stream, monkeypatch):
+    monkeypatch.setattr("gradwood.loop.runner._MAX_SKIPS", 5)
+    net, [good], [bad] = make_net(), make_batches(4), poisoned(make_batches(4), 0)
+    trainer = make_trainer(net, on_nonfinite="skip")
+
+    trainer.train(None, lambda: [bad] * 4 + [good], net, max_steps=3)
+    assert trainer.skipped_updates == 12
+    with pytest.raises(gw.GradwoodError, match="5 updates in a row were skipped"):
+        trainer.train(None, lambda: repeat(bad) if stream else [bad] * 2, net, max_steps=3)
+    assert trainer.skipped_updates == 17
 
 
 def test_finite_gradients_whose_squares_overflow_are_clipped():

@@ -48,7 +48,7 @@ class Updater:
     ) -> None:
         self.optimizer = optimizer
         self.updates = 0
-        self.skipped = 0
+        self.skipped = self.skips_in_a_row = 0
         self.reports_loss = True  # to the health page
         self.replicas: Replicas | None = None
         self._config = config
@@ -213,6 +213,7 @@ class Updater:
             return
         self._window, updates = None, self.updates
         self._apply(window)
+        self.skips_in_a_row = 0 if self.updates > updates else self.skips_in_a_row + 1
         if self.after_update is not None and self.updates > updates:
             self.after_update()
 
@@ -247,6 +248,7 @@ class Updater:
 
     def begin_run(self) -> None:
         self._window = self._initial_counts = None
+        self.skips_in_a_row = 0
 
     def require_finite_weights(self) -> None:
         """No loss shows an overflow in the last update, or in rows that no batch looks up."""
