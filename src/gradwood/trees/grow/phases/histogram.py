@@ -133,15 +133,20 @@ def _add_block(
         words, pace = cells.by_row[stripe], 2 if width > 24 else 1 if width > 8 else 0
         for start in range(0, size, BATCH_ROWS):
             count = U(BATCH_ROWS if start + BATCH_ROWS < size else size - start)
-            _copy_rows(words, stride, gradients, buffers.rows[start:], count, buffers)
+            batch = buffers.rows[start:]
+            if batch[count - U(1)] - batch[0] < count:  # consecutive, as in the root
+                own_words, own_gradients = words[batch[0] * stride :], gradients[batch[0] :]
+            else:
+                _copy_rows(words, stride, gradients, batch, count, buffers)
+                own_words, own_gradients = buffers.words[0:], buffers.gradients[0:]
             if stripe == 0:
                 pairs, wide = buffers.packed_pairs[start:], flat(buffers.pairs)[2 * start :]
                 if packed:
-                    _pack(buffers.gradients, count, scales, pairs, histogram[-1])
+                    _pack(own_gradients, count, scales, pairs, histogram[-1])
                 if any_csr or not packed:
-                    _widen(buffers.gradients, count, scales, wide, histogram[-1], not packed)
+                    _widen(own_gradients, count, scales, wide, histogram[-1], not packed)
             for word in range((width + 7) // 8):
-                tile = _Tile(buffers.words[word:], stride, count, width - 8 * word)
+                tile = _Tile(own_words[word:], stride, count, width - 8 * word)
                 following = buffers.rows[start + BATCH_ROWS :]
                 if word < 1 << pace:
                     share = following[word * BATCH_ROWS >> pace :]
