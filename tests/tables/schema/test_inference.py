@@ -204,25 +204,51 @@ def test_offsets_times_of_day_and_things_that_only_look_like_dates(tmp_path):
         assert train(one_column(tmp_path, cells)).schema.kinds["x"] == "categorical"
 
 
+DAYS = np.datetime64("2023-12-01") + np.arange(300)
+DAY_DIGITS = [int(str(day).replace("-", "")) for day in DAYS]
+
+
 @pytest.mark.parametrize("stray", [0, 99999999, 20241399, "unknown"])
 @pytest.mark.parametrize("typed", [False, True])
 def test_a_stray_cell_among_eight_digit_dates_is_missing_as_among_others(tmp_path, stray, typed):
-    days = np.datetime64("2023-12-01") + np.arange(60) * 3
-    digits = [int(str(day).replace("-", "")) for day in days]
-
     def table(cells):
         if typed and stray != "unknown":
             return {"OrderDate": np.array(cells)}
         return one_column(tmp_path, cells, "OrderDate")
 
-    expected = train(one_column(tmp_path, [*map(str, days), "unknown"], "OrderDate")).x[:, :5]
-    trained = train(table([*digits, stray]))
+    expected = train(one_column(tmp_path, [*map(str, DAYS), "unknown"], "OrderDate")).x[:, :5]
+    trained = train(table([*DAY_DIGITS, stray]))
 
     assert_array_equal(trained.x[:, :5], expected)
-    assert_array_equal(score(trained.schema, table([*digits, stray])), trained.x)
+    assert_array_equal(score(trained.schema, table([*DAY_DIGITS, stray])), trained.x)
     assert "in 1 row" in trained.notes and "counts as missing" in trained.notes
-    few = train(table([*digits[:3] * 20, stray]))
-    assert few.schema.kinds["OrderDate"] == "categorical" and "mostly dates" in few.notes
+    assert train(table([*DAY_DIGITS[:3] * 20, stray])).schema.kinds["OrderDate"] == "datetime"
+
+
+@pytest.mark.parametrize(
+    "others", [[0, 99991231] * 20, range(19500000, 19900000, 10000), ["3/4/23"]]
+)
+def test_eight_digits_stay_numbers_beside_many_strays_or_another_form_of_date(tmp_path, others):
+    assert (
+        train(one_column(tmp_path, [*DAY_DIGITS, *others], "dob")).schema.kinds["dob"] == "numeric"
+    )
+
+
+def test_eight_digit_dates_may_be_mixed_with_iso_ones(tmp_path):
+    mixed = train(one_column(tmp_path, [*DAY_DIGITS[:200], *map(str, DAYS[200:])], "date"))
+    assert_array_equal(mixed.x, train(one_column(tmp_path, DAY_DIGITS, "date")).x)
+
+
+@pytest.mark.parametrize("zeros", [0, 1, 5])
+def test_eight_digit_dates_are_the_same_as_pandas_writes_them_beside_a_gap(tmp_path, zeros):
+    cells = [*DAY_DIGITS, *[0] * zeros]
+    whole = train(one_column(tmp_path, [*cells, "NA"], "date"))
+    path = one_column(tmp_path, [*map(float, cells), "NA"], "date")
+
+    assert whole.schema.kinds["date"] == "datetime"
+    assert_array_equal(train(path).x, whole.x)
+    assert_array_equal(score(train(path).schema, path), whole.x)
+    assert_array_equal(score(whole.schema, path), whole.x)
 
 
 def test_eight_digits_are_dates_if_the_name_says_so(tmp_path):

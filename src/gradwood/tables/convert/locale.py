@@ -17,7 +17,9 @@ from gradwood.tables.values.options import DATE_ORDERS, DECIMAL_MARKS
 ORDER_WORDS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _DATE_WORDS = {"date", "datum", "fecha", "dt", "day", "dob", "yyyymmdd"}
 _DATE_LIKE = r"\d[-/.:年 ]|[-/. ]\d|\d[A-Za-z]{3}\d|\d{8}[T_]\d|\d[QqWw]\d|[Qq]\d"
-_EIGHT_DIGITS = r"^\d{8}$"
+_EIGHT_DIGITS = r"^\d{8}(?:[.,]0+)?$"
+_ISO_DAY = r"^\d{4}-\d\d-\d\d$"
+_DATES_FOR_A_STRAY = 50
 _NO_DATE_WORDS = {"to", "per", "since", "by", "at", "on", "diff", "delta"}  # as in "sales to date"
 
 
@@ -101,16 +103,26 @@ def may_count_days(name: str, low: float, high: float) -> bool:
 
 
 def are_bare_digits(scan: ColumnScan, is_time: bool) -> bool:
-    """Tell whether the time, or a column named for dates, has mostly such ones as 20241225."""
+    """Tell whether the time, or a column named for dates, has such ones as 20241225.
+
+    Cells that are no dates must be rare. Where they are not, plain numbers keep them apart.
+    """
 
     def is_date(cells: RawColumn) -> Array:
-        return matches(cells.text, _EIGHT_DIGITS) & _fits(cells, "ymd")
+        return matches(cells.text, f"{_EIGHT_DIGITS}|{_ISO_DAY}") & _fits(cells, "ymd")
+
+    def is_stray(cells: RawColumn) -> Array:
+        return ~is_date(cells) & ~cells.view(numbers.no_values)
+
+    def is_other_date(cells: RawColumn) -> Array:
+        return is_stray(cells) & np.any([_fits(cells, order) for order in DATE_ORDERS], axis=0)
 
     if not (is_time or words_in(scan.name) & _DATE_WORDS):
         return False
     if not matches(scan.distinct(dates.PROBE), _EIGHT_DIGITS).any():
         return False
-    return 2 * scan.count(is_date) > scan.count(lambda cells: ~cells.view(numbers.no_values))
+    are_rare = _DATES_FOR_A_STRAY * scan.count(is_stray) <= scan.count(is_date)
+    return are_rare and not scan.any(is_other_date)
 
 
 def date_order(scan: ColumnScan, saved: str | None = None) -> str | None:

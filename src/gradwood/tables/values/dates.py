@@ -32,7 +32,7 @@ _DATE_TIME = (
 #: Other programs' formats, rewritten to the one that `_DATE_TIME` takes.
 _NORMALIZATIONS = (
     (r"^((?:19|20)\d\d)(\d\d)(\d\d)[t _](\d\d):?(\d\d):?(\d\d)", r"\1-\2-\3 \4:\5:\6"),
-    (r"^((?:19|20)\d\d)(\d\d)(\d\d)$", r"\1-\2-\3"),
+    (r"^((?:19|20)\d\d)(\d\d)(\d\d)(?:[.,]0+)?$", r"\1-\2-\3"),  # pandas may add .0
     (r"^(\pL{3} \pL{3} +\d\d?) (\d\d:.*) (\d{4})$", r"\1 \3 \2"),  # C's ctime
     (r"(\d\d \d\d)\.(\d\d)\.(\d\d)", r"\1:\2:\3"),  # Oracle
     (r"(gmt|utc)([+-])(\d(?::\d\d)?)$", r"\1\20\3"),  # Google Forms

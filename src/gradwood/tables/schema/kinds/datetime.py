@@ -37,12 +37,15 @@ class DatetimeColumn(RangedColumn):
     @classmethod
     def infer(cls, context: InferenceContext) -> Self | None:
         scan = context.scan
+        if context.form == "date digits":
+            parse = parsers.date_parser(scan, zone="")
+            column = cls.from_seconds(context, scan.over(parsers.by_row(parse)))
+            return column.with_words(context, scan, parse, "dates")
         if context.form == "time":
             zone = zones.find_zone(scan)
             seconds = scan.over(lambda cells: zones.stored_clock(cells, zone))
             return cls.from_seconds(context, seconds, zone)
-        is_written = context.form == "text" and locale.may_hold_dates(scan)
-        if not (is_written or context.form == "date digits"):
+        if context.form != "text" or not locale.may_hold_dates(scan):
             return None
         if not words.is_mostly(scan, _is_date, "dates", context.note):
             return None
