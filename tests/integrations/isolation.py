@@ -28,12 +28,14 @@ _PRIVATE = {
 }
 
 
-def cases_in(file):
-    return re.findall(r"^def (test_\w+)", Path(__file__).with_name(file).read_text(), re.MULTILINE)
+def cases_in(file, prefix="test_"):
+    return re.findall(
+        rf"^def ({prefix}\w+)", Path(__file__).with_name(file).read_text(), re.MULTILINE
+    )
 
 
-def run_cases(file, home, python_options=()):
-    """Return each case's element of the JUnit report, by name."""
+def run_cases(file, home, python_options=(), prefix="test_"):
+    """Return the element of the JUnit report for each case whose name begins so, by name."""
     if not shutil.which("unshare") or subprocess.run([*_NAMESPACE, "true"]).returncode:
         pytest.skip("needs a network namespace, made with unshare and ip")
     # Without this file, Ray asks the clouds' metadata services even with usage reporting off.
@@ -41,7 +43,9 @@ def run_cases(file, home, python_options=()):
     path = [str(Path(sys.executable).parent), os.environ["PATH"]]
     settings = {"HOME": str(home), "PATH": os.pathsep.join(path), "PYSPARK_PYTHON": sys.executable}
     report = home / "report.xml"
-    arguments = ["-m", "pytest", Path(__file__).with_name(file), f"--junit-xml={report}"]
+    cases = [f"{Path(__file__).with_name(file)}::{it}" for it in cases_in(file, prefix)]
+    # Capturing only Python's streams leaves native code's last words in the output.
+    arguments = ["-m", "pytest", *cases, "--capture=sys", f"--junit-xml={report}"]
     done = subprocess.run(
         [*_NAMESPACE, sys.executable, *python_options, *arguments, f"--basetemp={home / 'tmp'}"],
         env=os.environ | _PRIVATE | settings,
