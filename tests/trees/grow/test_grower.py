@@ -237,7 +237,7 @@ def test_more_than_256_bins():
     np.testing.assert_allclose(margin, brute_force(x, gradients, settings), atol=1e-6)
 
 
-@pytest.mark.parametrize("columns", [1, 3, 8, 14, 20, 28, 36, 52, 70])
+@pytest.mark.parametrize("columns", [1, 3, 8, 14, 20, 32, 36, 52, 70])
 @pytest.mark.parametrize("heavy_tail", [False, True])
 def test_node_sums_hold_on_many_rows(columns, heavy_tail):
     x, gradients = make_table(2, rows=20_000, columns=columns, levels=300, missing=0.05)
@@ -245,8 +245,7 @@ def test_node_sums_hold_on_many_rows(columns, heavy_tail):
     tree, margin = grow(x, gradients, GrowthSettings(max_depth=4, eta=1.0), threads=2)
     leaves = walk(tree, x)
     g, h = (np.bincount(leaves, gradients[0, :, part])[leaves] for part in range(2))
-    # Beside one huge gradient the others are rounded coarsely, which shows in the smallest leaves.
-    np.testing.assert_allclose(margin[0], -g / (h + 1), atol=1e-4 if heavy_tail else 5e-5)
+    np.testing.assert_allclose(margin[0], -g / (h + 1), atol=5e-5)
     np.testing.assert_allclose(tree.nodes["cover"][leaves], h, rtol=2e-5, atol=1e-3)
 
 
