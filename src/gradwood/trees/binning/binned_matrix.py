@@ -58,7 +58,7 @@ class BinnedCells(NamedTuple):
     row_starts: Array
     entries: Array
     bundles: Bundles
-    by_row: Array  # (n_stripes, n_rows * words + 8) uint64: eight bytes a word, the first lowest
+    by_row: Array  # (n_stripes, n_rows * words) uint64: eight bytes a word, the first lowest
 
 
 class BinnedMatrix:
@@ -72,7 +72,7 @@ class BinnedMatrix:
         bundles = find_bundles(by_column, as_bytes["start"], as_bytes["size"], len(cuts.edges))
         n_words = -(-len(bundles.sizes) // 8)
         n_stripes, words = max(1, -(-n_words // STRIPE_WORDS)), min(n_words, STRIPE_WORDS)
-        by_row = _zeros_for(x, (n_stripes, n_rows * words + STRIPE_WORDS), np.uint64)
+        by_row = _zeros_for(x, (n_stripes, n_rows * words), np.uint64)
         transpose = partial(_transpose, by_column, bundles.digits, by_row, words)
         _over_rows(transpose, n_rows, len(by_column) // 8, threads)
         self.cells = BinnedCells(*self.columns, bundles, by_row)

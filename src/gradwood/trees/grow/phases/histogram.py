@@ -8,7 +8,7 @@ from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.kernels.intrinsics import flat, prefetch
 from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.vectors import add_pair, load, load_pair, store
-from gradwood.trees.binning.binned_matrix import STRIPE_WORDS, BinnedCells
+from gradwood.trees.binning.binned_matrix import BinnedCells
 from gradwood.trees.binning.bundles import unbundle
 from gradwood.trees.grow.phases.quantize import quantize
 from gradwood.trees.grow.phases.state import (
@@ -125,7 +125,7 @@ def _add_block(
     together fit the first-level cache.
     """
     n_bytes, row_starts = len(cells.bundles.sizes), cells.row_starts
-    row_words = (cells.by_row.shape[1] - STRIPE_WORDS) // len(gradients)
+    row_words = cells.by_row.shape[1] // len(gradients)
     any_csr, stride = len(row_starts) > 0, U(row_words)
     for stripe in range(len(cells.by_row)):
         first = stripe * row_words * 8

@@ -241,7 +241,7 @@ def make_workspace(
     row_buffers = RowBuffers(
         np.zeros((tasks, shard_rows), np.uint32),
         aligned_zeros((tasks, BATCH_ROWS), np.uint64),
-        aligned_zeros((tasks, STRIPE_WORDS * (BATCH_ROWS + 1)), np.uint64),
+        aligned_zeros((tasks, STRIPE_WORDS * BATCH_ROWS), np.uint64),
         aligned_zeros((tasks, BLOCK_ROWS, 2), np.int64),
         aligned_zeros((tasks, BLOCK_ROWS), np.int64),
         aligned_zeros((tasks, 8 * STRIPE_WORDS * PACKED_STRIDE), np.int64),
