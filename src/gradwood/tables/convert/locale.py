@@ -115,7 +115,7 @@ def are_bare_digits(scan: ColumnScan, is_time: bool) -> bool:
         return ~is_date(cells) & ~cells.view(numbers.no_values)
 
     def is_other_date(cells: RawColumn) -> Array:
-        return is_stray(cells) & np.any([_fits(cells, order) for order in DATE_ORDERS], axis=0)
+        return is_stray(cells) & dates.are_dates(cells)
 
     if not (is_time or words_in(scan.name) & _DATE_WORDS):
         return False

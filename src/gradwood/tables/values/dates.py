@@ -4,6 +4,7 @@ import calendar
 import datetime
 import re
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,11 @@ def _timestamps(cells: RawColumn) -> Timestamps:
 
 def readings_of(cells: RawColumn) -> dict[str, Array]:
     return cells.view(_timestamps).seconds
+
+
+def are_dates(cells: RawColumn) -> Array:
+    """Return which distinct cells are dates, in any order of day, month and year."""
+    return ~np.isnan(reduce(np.fmax, readings_of(cells).values()))
 
 
 def offsets_of(cells: RawColumn) -> Array:

@@ -3,7 +3,7 @@
 import calendar
 import time
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Annotated, Self
 
 import numpy as np
@@ -16,12 +16,14 @@ from gradwood.tables.schema.drift import Drift, Shift
 from gradwood.tables.schema.kinds.ranged import RETRAIN, RangedColumn
 from gradwood.tables.store.column_scan import ColumnScan
 from gradwood.tables.store.ranges import MapPieces, in_float32_range, summarize
+from gradwood.tables.values import compute as pc
 from gradwood.tables.values import dates, numbers
-from gradwood.tables.values.arrow import RawColumn, matches
+from gradwood.tables.values.arrow import RawColumn, flags, matches, texts
 from gradwood.tables.values.options import DATE_ORDERS
 from gradwood.tables.values.wording import Advice
 
 _TIME_OF_DAY = ("hour",)
+_WHOLE = r"^(-?\d+)[.,]0+$"
 _AS_DATES = ", or format the column as dates if such numbers are a spreadsheet's count of days"
 
 
@@ -47,7 +49,7 @@ class DatetimeColumn(RangedColumn):
             return cls.from_seconds(context, seconds, zone)
         if context.form != "text" or not locale.may_hold_dates(scan):
             return None
-        if not words.is_mostly(scan, _is_date, "dates", context.note):
+        if not words.is_mostly(scan, dates.are_dates, "dates", context.note):
             return None
         zone = zones.find_zone(scan)
         parse, order = parsers.date_parser(scan, zone), locale.date_order(scan)
@@ -123,6 +125,11 @@ class DatetimeColumn(RangedColumn):
             return time.strftime("%H:%M:%S", time.gmtime(value))
         return dates.format_timestamp(value)
 
+    def _is_missing_word(self, cells: RawColumn) -> Array:
+        """Among dates such as 20241225, a word may be a number, written as 0 or as 0.0."""
+        words = cells.text, texts(self.missing_words)
+        return flags(pc.is_in(*(pc.replace_substring_regex(it, _WHOLE, r"\1") for it in words)))
+
     def _utc_shift(self) -> Shift:
         problem = (
             "had the offsets of several zones in training. Convert it to local time, unless that "
@@ -132,10 +139,6 @@ class DatetimeColumn(RangedColumn):
             "local time."
         )
         return Shift(6, self.name, f"is in UTC here, and {problem}")
-
-
-def _is_date(cells: RawColumn) -> Array:
-    return ~np.isnan(reduce(np.fmax, dates.readings_of(cells).values()))
 
 
 def _sample_parts(seconds: Array) -> list[set[float]]:

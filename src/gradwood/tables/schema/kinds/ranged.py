@@ -21,7 +21,6 @@ from gradwood.tables.values.options import DECIMAL_MARKS
 from gradwood.tables.values.wording import Advice, counted, listed
 
 RETRAIN = ", or train again with ", Option("categorical"), " if the column holds categories"
-_WHOLE = r"^(-?\d+)[.,]0+$"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,9 +99,7 @@ class RangedColumn(base.Column):
         )
 
     def _is_missing_word(self, cells: RawColumn) -> Array:
-        """Among dates such as 20241225, a word may be a number, written as 0 or as 0.0."""
-        words = cells.text, texts(self.missing_words)
-        return flags(pc.is_in(*(pc.replace_substring_regex(it, _WHOLE, r"\1") for it in words)))
+        return flags(pc.is_in(cells.text, texts(self.missing_words)))
 
     def _row_values(
         self, piece: ColumnScan, parsed: Parsed, expected: str, advice: Advice, drift: Drift | None
