@@ -43,15 +43,15 @@ test-older: .venv/.dev-installed $(addprefix $(OLDER)/,xgboost-cpu-2.1.4 xgboost
 	PYTHONPATH=$(OLDER)/onnxruntime-1.22.1 $(BIN)/pytest -q tests/trees/test_onnx_graph.py
 
 # The oldest release of each dependency that pyproject.toml admits. PyTorch's takes about 6 GB.
-# pyreadstat is left out, because it needs a later narwhals.
+# pyreadstat is left out, because it needs a later narwhals, and so are workers, which refuse that PyTorch.
 test-floors: $(FLOORS)/.installed
-	$(FLOORS)/bin/pytest -q -n 2 --dist loadfile -m "not slow" \
+	$(FLOORS)/bin/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/distributed \
 		--ignore tests/integrations --ignore tests/tables/readers/test_declared.py
 
 $(FLOORS)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(FLOORS)
 	sed -n '/^dependencies/,/^sklearn/p' $< | grep -o '"[a-z0-9-]*>=[0-9.]*' | tr -d '"' | sed 's/>=/==/' > $(FLOORS)/floors.txt
-	$(FLOORS)/bin/pip install -q --no-compile -r $(FLOORS)/floors.txt -e '.[onnx,plot,serve]' \
+	$(FLOORS)/bin/pip install -q --no-compile -r $(FLOORS)/floors.txt -e '.[graphviz,onnx,plot,serve]' \
 		onnxruntime openpyxl pandas polars pytest pytest-xdist scipy xgboost-cpu
 	touch $@
 
