@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradwood.boost.formats.base import Content, Emit
-from gradwood.boost.formats.xgboost.json_numbers import format_arrays, format_each
+from gradwood.boost.formats.xgboost.json_numbers import format_arrays, format_float
 from gradwood.boost.formats.xgboost.records import Ragged, RecordBlocks, Records
 from gradwood.runtime.errors import GradwoodError
 
@@ -55,7 +55,7 @@ def write(value: Any, emit: Emit) -> None:
             write(item, emit)
         emit(b"]")
     else:
-        emit(format_each(np.array([value], np.float32))[0])
+        emit(format_float(value))
 
 
 def _columns(records: Records) -> Iterator[Iterable[bytes]]:
