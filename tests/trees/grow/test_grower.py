@@ -13,7 +13,7 @@ from gradwood.runtime.workers import Workers
 from gradwood.trees.binning import bundles
 from gradwood.trees.binning.binned_matrix import BinnedMatrix, find_cuts
 from gradwood.trees.grow import builder
-from gradwood.trees.grow.gradient_sampling import sample_by_gradient
+from gradwood.trees.grow.gradient_sampling import sampled_by_gradient
 from gradwood.trees.grow.grower import Grower
 from gradwood.trees.grow.phases import state
 from gradwood.trees.grow.settings import GrowthSettings
@@ -200,9 +200,9 @@ def test_only_sampled_rows_count(by_gradient):
         max_depth=0, subsample=0.5, gradient_sampling=by_gradient, min_data_in_leaf=9
     )
     if by_gradient:
-        sampled = gradients.copy()
-        sample_by_gradient(gradients, sampled, 0.5, key, Workers())
-        kept = sampled[0, :, 1] > 0
+        marks = np.empty(4000, np.uint32)
+        with sampled_by_gradient(gradients, marks, 0.5, key, Workers()):
+            kept = marks > 0
     else:
         kept = uniforms(np.uint64(int(key) >> 1), np.arange(4000)) < 0.5
     tree, _ = grow(x, gradients, replace(settings, counted_rows=counted))

@@ -1,6 +1,7 @@
 """Carry out the grower's phases on a GPU. The schedule, and so the tree, is the CPU's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class DeviceGrower(TreeBuilder):
         super().__init__(binned.cells, self.gradients, self.margin, width, 1)
 
     def send_gradients(self) -> None:
+        """Copy the host's gradients to the device."""
         self._flat_gradients.copy_to_device(self.gradients.reshape(-1))
 
     def grow_round(
@@ -47,8 +49,24 @@ class DeviceGrower(TreeBuilder):
         requests = ((output, key) for output, output_keys in enumerate(keys) for key in output_keys)
         return [self.grow(settings, output, key, add_to_margin) for output, key in requests]
 
+    @contextmanager
+    def _sampled(self, settings: GrowthSettings, output: int, key: np.uint64) -> Iterator[None]:
+        """A sample by gradient is drawn on the host. The device gets zeros for the other rows."""
+        if not settings.gradient_sampling:
+            yield
+            return
+        self._flat_gradients.copy_to_host(self.gradients.reshape(-1))
+        try:
+            with super()._sampled(settings, output, key):
+                is_kept = self.workspace.rows.order[:, None] != 0
+                sample = np.where(is_kept, self.gradients, np.float32(0))
+                self._flat_gradients.copy_to_device(sample.reshape(-1))
+                yield
+        finally:
+            self.send_gradients()
+
     def _require_finite(self, output: int) -> None:
-        self._flat_gradients.copy_to_host(self.gradients.reshape(-1))  # sampling needs them too
+        self._flat_gradients.copy_to_host(self.gradients.reshape(-1))
         super()._require_finite(output)
 
     def _make_runner(self, workspace: Workspace) -> Runner:

@@ -41,7 +41,8 @@ class DevicePartition:
 
     def start(self, output: int, key: int) -> None:
         """Summarise the gradients, and put the sampled rows in the root."""
-        rows, subsample = self._w.rows, float(self._w.criteria.params["subsample"][0])
+        rows, params = self._w.rows, self._w.criteria.params[0]
+        subsample = 1.0 if params["gradient_sampling"] else float(params["subsample"])
         n_rows, sampling = len(rows.order), subsample < 1
         self._exponents.host.totals[:] = 0
         self._exponents.send()

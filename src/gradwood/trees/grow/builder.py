@@ -1,17 +1,17 @@
 """Grow one tree at a time on a binned matrix."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
-from gradwood.runtime import scratch
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.kernels.thread_team import ThreadTeam
 from gradwood.runtime.threads import stop_if_abandoned
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedCells
-from gradwood.trees.grow.gradient_sampling import sample_by_gradient
+from gradwood.trees.grow.gradient_sampling import sampled_by_gradient
 from gradwood.trees.grow.gradient_scales import finite_scales
 from gradwood.trees.grow.phases import schedule
 from gradwood.trees.grow.phases.allreduce import all_reduce
@@ -50,47 +50,46 @@ class TreeBuilder:
     def grow(
         self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
     ) -> Tree:
-        if not (settings.gradient_sampling and settings.subsample < 1):
-            return self._grow(settings, output, key, add_to_margin)
-        gradients = self._gradients[output : output + self._width]
-        self._require_finite(output)
-        original = scratch.zeros(gradients.shape, np.float32, rewritten=True)
-        original[:] = gradients
-        try:
-            sample_by_gradient(
-                original, gradients, settings.subsample, key, self._workers, self._tasks
-            )
-            self.send_gradients()
-            return self.grow(replace(settings, subsample=1.0), output, key, add_to_margin)
-        finally:
-            gradients[:] = original
-            self.send_gradients()
-
-    def send_gradients(self) -> None:
-        """Copy the gradients to where the runner reads them, if that is not the host."""
-
-    def _grow(
-        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
-    ) -> Tree:
         if settings is not self._settings:
             self._configure(settings)
+        while True:
+            with self._sampled(settings, output, key):
+                if self._run_phases(settings, output, key, add_to_margin) == schedule.DONE:
+                    return self._finished_tree()
+            self._configure(settings, 4 * len(self.workspace.nodes.tree))
+
+    def _sampled(
+        self, settings: GrowthSettings, output: int, key: np.uint64
+    ) -> AbstractContextManager[None]:
+        """Draw any sample that is by gradient. A uniform one is drawn with the root."""
+        if not settings.gradient_sampling:
+            return nullcontext()
+        gradients, kept = self._gradients[output : output + self._width], self.workspace.rows.order
+        parallel = self._workers, self._tasks
+        return sampled_by_gradient(gradients, kept, settings.subsample, key, *parallel)
+
+    def _run_phases(
+        self, settings: GrowthSettings, output: int, key: np.uint64, add_to_margin: bool
+    ) -> int:
+        """Return DONE or OUT_OF_NODES."""
         assert self._active
-        (w, runner), (n_outputs, n_rows) = self._active, self._margin.shape
-        state, nodes = w.state[0], w.nodes
+        (w, runner), (n_outputs, n_rows, _) = self._active, self._gradients.shape
+        state = w.state[0]
         state["output"], state["key"], state["phase"] = output, int(key) >> 1, schedule.START
         state["add_to_margin"] = add_to_margin
-        keep_spinning = n_rows * n_outputs < _SPINNING_ROWS or output + self._width < n_outputs
+        has_work_between = settings.gradient_sampling or settings.number_leaves
+        is_followed = output + self._width < n_outputs and not has_work_between
+        keep_spinning = n_rows * n_outputs < _SPINNING_ROWS or is_followed
         while (phase := runner.run(keep_spinning or self._stepwise)) < schedule.DONE:
             stop_if_abandoned()
             if self._workers.size > 1:
                 all_reduce(w, phase, self._workers)
         if phase == schedule.NOT_FINITE:
             self._require_finite(output)
-        if phase == schedule.OUT_OF_NODES:
-            capacity = 4 * len(nodes.tree)
-            del w, runner, nodes  # or they would outlive the allocation
-            self._configure(settings, capacity)
-            return self._grow(settings, output, key, add_to_margin)
+        return phase
+
+    def _finished_tree(self) -> Tree:
+        state, nodes = self.workspace.state[0], self.workspace.nodes
         count = state["n_nodes"]
         tree = self._node_bytes[: count * NODE.itemsize].copy().view(NODE)
         values, weights = nodes.values[:count].copy(), nodes.weights[:count].copy()

@@ -5,6 +5,8 @@ of rows at each size, which adds up over workers, and nothing needs sorting.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -18,36 +20,52 @@ from gradwood.runtime.kernels.intrinsics import (
     random_bits,
     stack_array,
 )
-from gradwood.runtime.kernels.jit import kernel
+from gradwood.runtime.kernels.jit import inline, kernel
 from gradwood.runtime.threads import run_over_range
 from gradwood.runtime.workers import Workers
+from gradwood.trees.grow.gradient_scales import finite_scales
 
 _BUCKETS = 2**15
 _LARGEST = 2.0**127
+_LARGEST_BUCKET = int(np.float32(_LARGEST).view(np.uint32)) >> 16
 _STRIP = 1024
 _GRAIN = 32 * _STRIP
 
 
-def sample_by_gradient(
-    gradients: Array, out: Array, share: float, key: np.uint64, workers: Workers, threads: int = 1
-) -> None:
-    """Write each row of finite gradients (width, n, 2) over its chance to be kept, or else 0."""
-    n_rows = gradients.shape[1]
-    buckets = scratch.zeros(n_rows, np.uint16)
+@contextmanager
+def sampled_by_gradient(
+    gradients: Array, kept: Array, share: float, key: np.uint64, workers: Workers, threads: int = 1
+) -> Iterator[None]:
+    """Draw rows of gradients (width, n, 2), and meanwhile divide theirs by their chances.
+
+    `kept` (n,) uint32 gets 0 for each of the other rows. Only the drawn ones are copied.
+    """
+    width, n_rows, _ = gradients.shape
 
     def count(start: int, stop: int) -> Array:
         counts = np.zeros(_BUCKETS, np.int64)
-        _count_sizes(gradients, buckets, counts, start, stop)
+        _count_sizes(gradients, kept, counts, start, stop)
         return counts
 
     counts = np.sum(run_over_range(count, n_rows, threads, _GRAIN), axis=0)
     workers.add_up(counts)
+    if counts[_LARGEST_BUCKET]:  # which has any that are not finite
+        finite_scales(gradients, workers, threads)
     certain, key = _certain_size(counts, share), skipping(key, workers.place(n_rows)[0])
 
-    def draw(start: int, stop: int) -> None:
-        _draw(gradients, buckets, certain, key, out, start, stop)
+    def draw(start: int, stop: int) -> tuple[Array, Array]:
+        size = _draw(kept, certain, key, start, stop)
+        rows = scratch.zeros(size + 1, np.uint32, rewritten=True)
+        originals = scratch.zeros((width, 2 * size), np.float32, rewritten=True)
+        _weigh(gradients, kept, certain, rows, originals, start, stop)
+        return rows, originals
 
-    run_over_range(draw, n_rows, threads, _GRAIN)
+    drawn = run_over_range(draw, n_rows, threads, _GRAIN)
+    try:
+        yield
+    finally:
+        for rows, originals in drawn:
+            _put_back(gradients, rows, originals)
 
 
 def _certain_size(counts: Array, share: float) -> float:
@@ -81,26 +99,50 @@ def _count_sizes(gradients: Array, buckets: Array, counts: Array, start: int, st
             counts[of_strip[i]] += 1
 
 
+@inline
+def _chance(bucket: int, certain: float) -> float:
+    size = np.float64(low_float(U(bucket) << U(16)))
+    return choose(size < certain, size / certain, 1.0)
+
+
 @kernel
-def _draw(
+def _draw(buckets: Array, certain: float, key: np.uint64, start: int, stop: int) -> int:
+    """Clear the buckets of the rows that are left out, and count the others."""
+    size = 0
+    for row in range(U(start), U(stop)):
+        uniform = S(random_bits(key, row) >> U(11)) * 2.0**-53
+        buckets[row] *= uniform < _chance(buckets[row], certain)
+        size += buckets[row] != 0
+    return size
+
+
+@kernel
+def _weigh(
     gradients: Array,
     buckets: Array,
     certain: float,
-    key: np.uint64,
-    out: Array,
+    rows: Array,
+    originals: Array,
     start: int,
     stop: int,
 ) -> None:
-    factors = stack_array(_STRIP, np.float64)
-    for first in range(start, stop, _STRIP):
-        n_rows, of_strip = U(min(_STRIP, stop - first)), buckets[first:]
-        for i in range(n_rows):
-            size = np.float64(low_float(U(of_strip[i]) << U(16)))
-            chance = choose(size < certain, size / certain, 1.0)
-            uniform = S(random_bits(key, U(first) + i) >> U(11)) * 2.0**-53
-            factors[i] = choose(uniform < chance, 1 / chance, 0.0)
-        for k in range(len(gradients)):
-            pairs, target = flat(gradients[k])[2 * first :], flat(out[k])[2 * first :]
-            for i in range(n_rows):
-                target[U(2) * i] = pairs[U(2) * i] * factors[i]
-                target[U(2) * i + U(1)] = pairs[U(2) * i + U(1)] * factors[i]
+    """`rows` has a place to spare, so that listing the drawn ones needs no branch."""
+    size = U(0)
+    for row in range(U(start), U(stop)):
+        rows[size] = row
+        size += U(buckets[row] != 0)
+    for k in range(len(gradients)):
+        parts, saved = flat(gradients[k]), originals[k]
+        for i in range(size):
+            at, factor = U(2) * rows[i], 1 / _chance(buckets[rows[i]], certain)
+            saved[U(2) * i], saved[U(2) * i + U(1)] = parts[at], parts[at + U(1)]
+            parts[at], parts[at + U(1)] = parts[at] * factor, parts[at + U(1)] * factor
+
+
+@kernel
+def _put_back(gradients: Array, rows: Array, originals: Array) -> None:
+    for k in range(len(gradients)):
+        parts, saved = flat(gradients[k]), originals[k]
+        for i in range(U(len(rows) - 1)):
+            at = U(2) * rows[i]
+            parts[at], parts[at + U(1)] = saved[U(2) * i], saved[U(2) * i + U(1)]

@@ -13,7 +13,6 @@ from gradwood.runtime.threads import run_queue
 from gradwood.runtime.workers import current
 from gradwood.trees.binning.binned_matrix import BinnedCells, BinnedMatrix
 from gradwood.trees.grow.builder import TreeBuilder
-from gradwood.trees.grow.gradient_sampling import sample_by_gradient
 from gradwood.trees.grow.gradient_scales import finite_scales
 from gradwood.trees.grow.leaf_refit import add_values, refit_leaves
 from gradwood.trees.grow.projection import directions, project
@@ -88,7 +87,7 @@ class RefittingBuilder:
         self._cells, self._gradients, self._margin, self._width = cells, gradients, margin, width
         self._threads, self._workers = threads, current()
         self._settings: GrowthSettings | None = None
-        self._stand_ins = np.empty(0)
+        self._n_columns = -1
 
     def grow(
         self,
@@ -98,40 +97,32 @@ class RefittingBuilder:
         add_to_margin: bool,
         given: Array | None = None,
     ) -> Tree:
-        count = min(settings.split_projections or self._width, self._width)
-        count = count if given is None else len(given)
-        if settings is not self._settings or count != len(self._stand_ins):
-            self._configure(settings, count)
+        count = settings.split_projections if settings.split_projections < self._width else 0
+        self._configure(settings, count if given is None else len(given))
         outputs, parallel = slice(output, output + self._width), (self._workers, self._threads)
-        gradients = source = self._gradients[outputs]
+        gradients = self._gradients[outputs]
         scales = finite_scales(gradients, *parallel)
         if given is not None:
-            source = given
-        elif count < self._width:
+            self._stand_ins[:] = given
+        elif count:
             project(gradients, directions(self._width, count, key), self._stand_ins, self._threads)
-            source = self._stand_ins
-        if settings.gradient_sampling and settings.subsample < 1:
-            sample_by_gradient(source, self._stand_ins, settings.subsample, key, *parallel)
-        elif source is not self._stand_ins:
-            self._stand_ins[:] = source
-        self._leaves[:] = 0
-        tree = self._builder.grow(self._for_splits, 0, key, add_to_margin=True)
-        w, leaves = self._builder.workspace, self._leaves[0]
-        limits = w.nodes.bounds, w.criteria.params
+        first = 0 if self._n_columns else output
+        tree = self._builder.grow(self._for_splits, first, key, add_to_margin=True)
+        w = self._builder.workspace
+        leaves, limits = w.rows.margin[0], (w.nodes.bounds, w.criteria.params)
         tree = refit_leaves(tree, leaves, gradients, scales, *limits, *parallel)
         if add_to_margin:
             add_values(tree, leaves, self._margin[outputs], self._threads)
         return tree
 
-    def _configure(self, settings: GrowthSettings, count: int) -> None:
-        if count != len(self._stand_ins):
-            shape = count, self._margin.shape[1]
+    def _configure(self, settings: GrowthSettings, n_columns: int) -> None:
+        """With no columns of stand-ins, the builder samples the gradients where they are."""
+        if n_columns != self._n_columns:
             # Though rewritten, they go to disk early: the workspace still needs its room.
-            stand_ins = scratch.zeros((*shape, 2), np.float32)
-            # In the place of margins, these get the number of each row's leaf.
-            self._leaves = scratch.zeros(shape, np.float32)
-            self._builder = TreeBuilder(self._cells, stand_ins, self._leaves, count, self._threads)
-            self._stand_ins = stand_ins
-        subsample = 1.0 if settings.gradient_sampling else settings.subsample
-        self._for_splits = replace(settings, subsample=subsample, number_leaves=True)
-        self._settings = settings
+            self._stand_ins = scratch.zeros((n_columns, self._margin.shape[1], 2), np.float32)
+            buffers = self._stand_ins if n_columns else self._gradients, self._margin
+            width = n_columns or self._width
+            self._builder = TreeBuilder(self._cells, *buffers, width, self._threads)
+            self._n_columns = n_columns
+        if settings is not self._settings:
+            self._settings, self._for_splits = settings, replace(settings, number_leaves=True)

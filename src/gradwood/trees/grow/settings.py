@@ -32,7 +32,7 @@ class GrowthSettings:
     min_data_in_leaf: int = 0  # not XGBoost's: 0 counts no rows
     refit_leaves: bool = False  # not XGBoost's: see RefittingBuilder
     split_projections: int = 0  # likewise
-    number_leaves: bool = False  # a node's value is its number
+    number_leaves: bool = False  # a node's value is its number: see RowPartition
     min_gain: float = MIN_GAIN
     monotone: tuple[int, ...] = ()
     interactions: tuple[tuple[int, ...], ...] = ()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from numpy import float32, uint8
+from numpy import float32, uint8, uint64
 
 from gradwood.runtime.arrays import Array, S, U
 from gradwood.runtime.kernels.intrinsics import flat, prefetch, random_bits, stack_array
@@ -10,14 +10,20 @@ from gradwood.runtime.kernels.jit import inline, subroutine
 from gradwood.runtime.kernels.vectors import load, store, where
 from gradwood.trees.binning.binned_matrix import BinnedCells, csr_bin
 from gradwood.trees.grow.phases.quantize import scan_exponents
-from gradwood.trees.grow.phases.state import BLOCK_ROWS, GrowthState, Nodes, RowPartition, Splits
+from gradwood.trees.grow.phases.state import (
+    BATCH_ROWS,
+    BLOCK_ROWS,
+    GrowthState,
+    Nodes,
+    RowPartition,
+    Splits,
+)
 from gradwood.trees.grow.settings import GrowthSettings
 from gradwood.trees.tree import LEAF
 
 _SCATTERED = 8  # rows this far apart outrun the processor's own prefetching
 _AHEAD = 48
 _LANES = 64
-_NOT_SIGNS = U(0x7FFFFFFF_7FFFFFFF)
 _SCANNED_NODES = 200  # beyond this, rows that are already partitioned get their leaves sooner
 _BYTE_LEAVES = 256
 _BYTE_NODES = 2 * _BYTE_LEAVES - 1
@@ -31,6 +37,14 @@ class _Router(NamedTuple):
     first: int
 
 
+class _Listed(NamedTuple):
+    """A segment's `spans`, and the shard's part of the order, which starts at `first`."""
+
+    spans: Array
+    order: Array
+    first: int
+
+
 @subroutine
 def start_shard(
     state: GrowthState,
@@ -40,29 +54,40 @@ def start_shard(
     flags: Array,
     spare: Array,
 ) -> None:
-    """Summarise a shard's gradients, and put its rows in the root: the sampled ones first."""
+    """Put a shard's rows in the root, the sampled ones first, and summarise their gradients."""
     begin, end = rows.shards[shard], rows.shards[shard + 1]
-    for k in range(len(rows.scales)):
-        scan_exponents(rows.gradients[state.output + k, begin:end], rows.exponents[shard, k])
-    order, middle = rows.order[begin:end], end
-    for i in range(len(order)):
-        order[i] = begin + i
-    left_out = flags[1, : end - begin]
-    if params.gradient_sampling:  # which has zeroed the rows that it dropped
-        left_out[:] = 1
-        for k in range(len(rows.scales)):
-            pairs = rows.gradients[state.output + k, begin:end]
-            for i in range(len(order)):
-                left_out[i] &= pairs[i] & _NOT_SIGNS == 0
+    order, middle, left_out = rows.order[begin:end], end, flags[1, : end - begin]
+    if params.gradient_sampling:
+        for i in range(len(order)):
+            left_out[i] = order[i] == 0
     elif params.subsample < 1:
         key, limit, first = U(state.key), U(params.subsample * 2.0**53), state.first_row + begin
         for i in range(len(order)):
             left_out[i] = random_bits(key, U(first + i)) >> U(11) >= limit
+    for i in range(len(order)):
+        order[i] = begin + i
     if params.gradient_sampling or params.subsample < 1:
         flags[0, 0], flags[0, 1] = 0, 1
         middle = begin + _stable_partition(order, _Router(flags[0], left_out, U(begin)), spare)
+    for k in range(len(rows.scales)):
+        gradients, summary = rows.gradients[state.output + k], rows.exponents[shard, k]
+        flat(summary)[:] = 0
+        if params.gradient_sampling:
+            _scan_listed(gradients, order[: middle - begin], summary)
+        else:
+            scan_exponents(gradients[begin:end], summary)
     rows.spans[2 * shard, 0, 0], rows.spans[2 * shard, 0, 1] = begin, middle
     rows.spans[2 * shard + 1, 0, 0], rows.spans[2 * shard + 1, 0, 1] = middle, end
+
+
+@inline
+def _scan_listed(gradients: Array, listed: Array, summary: Array) -> None:
+    pairs = stack_array(BATCH_ROWS, uint64)
+    for first in range(0, len(listed), BATCH_ROWS):
+        batch = listed[first : first + BATCH_ROWS]
+        for i in range(len(batch)):
+            pairs[i] = gradients[batch[i]]
+        scan_exponents(pairs[: len(batch)], summary)
 
 
 @subroutine
@@ -97,6 +122,7 @@ def partition_segment(
 @subroutine
 def add_leaves(
     state: GrowthState,
+    params: GrowthSettings,
     cells: BinnedCells,
     rows: RowPartition,
     nodes: Nodes,
@@ -106,17 +132,27 @@ def add_leaves(
 ) -> None:
     """Add the finished tree to a shard's margins."""
     begin, end = rows.shards[shard], rows.shards[shard + 1]
-    sampled = S(rows.spans[2 * shard, 0, 1]) - begin
-    if end - begin >= _LANES and _suits_scanning(state, sampled / (end - begin), cells, nodes):
+    share = (S(rows.spans[2 * shard, 0, 1]) - begin) / (end - begin) if begin < end else 0.0
+    is_scanned = end - begin >= _LANES and _suits_scanning(state, share, cells, nodes)
+    order, first_output = rows.order[begin:end], 0 if params.number_leaves else state.output
+    margins = rows.margin[first_output : first_output + len(rows.scales)]
+    if not is_scanned:
+        partition_segment(state, cells, rows, nodes, 2 * shard + 1, flags, spare)
+    if params.number_leaves:  # the margins are about to overwrite the order
+        for i in range(0 if is_scanned else len(order)):
+            spare[i] = order[i]
+        order[:] = 0
+        order = spare
+    if is_scanned:
         n_blocks = (end - begin) // BLOCK_ROWS + 1
         for block in range(n_blocks):
             first = begin + (end - begin) * block // n_blocks
             size = begin + (end - begin) * (block + 1) // n_blocks - first
-            _add_by_scanning(state, cells, rows.margin, nodes, first, flags[1, :size])
+            _add_by_scanning(state, cells, margins, nodes, first, flags[1, :size])
     else:
-        partition_segment(state, cells, rows, nodes, 2 * shard + 1, flags, spare)
         for segment in range(2 * shard, 2 * shard + 2):
-            _add_by_partition(state, cells, rows, nodes, segment, flags)
+            listed = _Listed(rows.spans[segment], order, begin)
+            _add_by_partition(state, cells, margins, nodes, listed, flags)
 
 
 @inline
@@ -154,10 +190,10 @@ def _add_by_scanning(
             prefetch(column, U(at + BLOCK_ROWS))
             here, right = load(leaves, at, _LANES), load(column, at, _LANES) - shift > top
             store(leaves, at, where((here == old) & right, new, here))
-    for k in range(nodes.values.shape[1]):
+    for k in range(len(margins)):
         for node in range(state.n_nodes):  # a leaf is the last node to have its number
             values[numbers[node]] = nodes.values[node, k]
-        margin = margins[state.output + k, first:]
+        margin = margins[k, first:]
         for i in range(len(leaves)):
             margin[i] += values[leaves[i]]
 
@@ -166,9 +202,9 @@ def _add_by_scanning(
 def _add_by_partition(
     state: GrowthState,
     cells: BinnedCells,
-    rows: RowPartition,
+    margins: Array,
     nodes: Nodes,
-    segment: int,
+    listed: _Listed,
     flags: Array,
 ) -> None:
     """Add each leaf's value to the rows that it was handed.
@@ -176,21 +212,21 @@ def _add_by_partition(
     A split whose children could only be leaves was never partitioned: its rows just take one of
     two values.
     """
-    spans, values, width = rows.spans[segment], flat(nodes.values), len(rows.scales)
+    spans, values, width = listed.spans, flat(nodes.values), nodes.values.shape[1]
     for node in range(state.n_nodes):
         info, left = nodes.states[node], nodes.tree[node].left
         if info.partitioned or (node > 0 and not nodes.states[info.parent].partitioned):
             continue
-        order = rows.order[spans[node, 0] : spans[node, 1]]
+        order = listed.order[S(spans[node, 0]) - listed.first : S(spans[node, 1]) - listed.first]
         if left == LEAF:
-            for k in range(width):
-                margin, value = rows.margin[state.output + k], values[node * width + k]
+            for k in range(len(margins)):
+                margin, value = margins[k], values[node * width + k]
                 for i in range(len(order)):
                     margin[order[i]] += value
         elif len(order):
             router = _route(cells, nodes.splits, node, order, flags)
-            for k in range(width):
-                margin, both = rows.margin[state.output + k], values[left * width + k :]
+            for k in range(len(margins)):
+                margin, both = margins[k], values[left * width + k :]
                 for i in range(len(order)):
                     row = U(order[i])
                     side = router.goes_right[router.column[row - router.first]]

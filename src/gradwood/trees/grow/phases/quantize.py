@@ -37,12 +37,13 @@ _sum_bits = inline(sum_bits)
 
 @subroutine
 def scan_exponents(gradients: Array, out: Array) -> None:
-    """Summarise (n,) uint64 gradient pairs by their float32 exponent fields.
+    """Add (n,) uint64 gradient pairs to a summary of their float32 exponent fields.
 
-    For gradients and then hessians, `out` (2, 3) gets their maximum, sum and non-zero count.
+    For gradients and then hessians, `out` (2, 3) has their maximum, sum and non-zero count.
     A shard is small enough for 32-bit sums, which vectorise twice as wide.
     """
-    g_top = g_sum = g_count = h_top = h_sum = h_count = int32(0)
+    g_top, g_sum, g_count = int32(out[0, 0]), int32(out[0, 1]), int32(out[0, 2])
+    h_top, h_sum, h_count = int32(out[1, 0]), int32(out[1, 1]), int32(out[1, 2])
     for i in range(len(gradients)):
         g = int32((S(gradients[i]) >> 23) & 255)
         h = int32((S(gradients[i]) >> 55) & 255)

@@ -168,8 +168,9 @@ def _record_splits(
         is_open = best.feature != NONE and np.float32(best.gain) >= np.float32(params.gamma)
         if is_open:
             push_open(state, params.leafwise, nodes.open, nodes.splits.records, node)
+        is_needed = is_open and info.depth + 1 != params.max_depth
         # When slots run short, children do without their parent's histogram.
-        if not is_open or state.n_free < 2 + len(batch.free_slots) // 8:
+        if not is_needed or state.n_free < 2 + len(batch.free_slots) // 8:
             _release(state, batch, info)
 
 

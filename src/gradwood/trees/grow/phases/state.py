@@ -24,8 +24,8 @@ ROOT: Any = np.int64(0)
 
 _SHARD_ROWS = 65_536  # a shard's margins and a few of its columns fit the second-level cache
 _MAX_SHARD_ROWS = 1 << 22  # `scan_exponents` adds up their exponents in 32 bits
-_HISTOGRAM_BYTES = 256 << 20
-_MAX_BATCH = 256
+_HISTOGRAM_BYTES = 160 << 20
+_MAX_BATCH = 64  # nodes; it grows with the workers, since each batch costs them an all-reduce
 
 
 class GrowthState:
@@ -96,7 +96,11 @@ class Splits(NamedTuple):
 
 
 class RowPartition(NamedTuple):
-    """The rows, in shards. Shard s has two segments: 2s is sampled for this tree, 2s + 1 is not."""
+    """The rows, in shards. Shard s has two segments: 2s is sampled for this tree, 2s + 1 is not.
+
+    To save memory, `order` has two more uses. Before the root, it marks the rows of a sample by
+    gradient. With `number_leaves` it is also `margin`, and ends up with each row's leaf.
+    """
 
     gradients: Array  # (n_outputs, n_rows) uint64: a float32 gradient, then its hessian above it
     margin: Array  # (n_outputs, n_rows) float32
@@ -197,11 +201,12 @@ def make_workspace(
     # Every shard keeps a span for every node, so a huge tree takes fewer and longer shards.
     longest = min(max(_SHARD_ROWS, capacity), _MAX_SHARD_ROWS)
     n_shards = tasks * max(1, -(-n_rows // (tasks * longest)))
+    order = scratch.zeros(n_rows, np.uint32, rewritten=True)
     rows = RowPartition(
-        gradients.view(np.uint64).reshape(margin.shape),
-        margin,
+        gradients.view(np.uint64).reshape(len(gradients), n_rows),
+        order.view(np.float32).reshape(1, n_rows) if settings.number_leaves else margin,
         np.arange(n_shards + 1) * n_rows // n_shards,
-        scratch.zeros(n_rows, np.uint32, rewritten=True),
+        order,
         np.zeros((2 * n_shards, capacity, 2), np.uint32),
         np.zeros((n_shards, width, 2, 3), np.int64),
         np.ones((width, 2)),
@@ -226,7 +231,7 @@ def make_workspace(
     budget = min(_HISTOGRAM_BYTES, scratch.limit() // 8)  # too hot to spill to disk
     n_slots = max(4, min(capacity // 2 + 2, budget // (16 * channels * n_bins)))
     n_slots = min(workers.gather(n_slots))  # the plan depends on it, and all must follow one plan
-    batch_size = min(n_slots, _MAX_BATCH)
+    batch_size = min(n_slots, _MAX_BATCH * workers.size)
     batch = NodeBatch(
         aligned_zeros((n_slots + tasks, channels, n_bins, 2), np.int64),
         np.zeros(n_slots, np.int64),

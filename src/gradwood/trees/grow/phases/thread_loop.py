@@ -46,7 +46,7 @@ def run_phases(w: Workspace, shared: Array, thread: int) -> int:
                     elif state.phase == schedule.PARTITION:
                         partition_segment(state, w.cells, w.rows, w.nodes, 2 * shard, flags, spare)
                     else:
-                        add_leaves(state, w.cells, w.rows, w.nodes, shard, flags, spare)
+                        add_leaves(state, params, w.cells, w.rows, w.nodes, shard, flags, spare)
             team.finish_task(shared)
             task = team.claim_task(shared, thread, phase_id)
         if thread == 0:
