@@ -51,6 +51,10 @@ class ThreadTeam:
             raise self._failure
         return result
 
+    def stop_spinning(self) -> None:
+        """Let the helpers go now, and the arguments with them. On a busy machine they'd linger."""
+        self._shared[_SPIN_LIMIT, _VALUE] = 0
+
     def _run_helper(self, thread: int) -> None:
         try:
             self._work(*self._arguments, thread)

@@ -103,6 +103,9 @@ class DeviceRunner:
             self._rows.add_leaves(output, int(state["n_nodes"]))
         return phase
 
+    def stop_spinning(self) -> None:
+        """It has no threads that wait."""
+
 
 @kernel
 def _advance(w: Workspace) -> None:

@@ -32,6 +32,9 @@ class Runner(Protocol):
     def run(self, keep_spinning: bool) -> int:
         """Plan and carry out one phase or more, and return the last."""
 
+    def stop_spinning(self) -> None:
+        """Undo `keep_spinning`."""
+
 
 class TreeBuilder:
     """A workspace, and the threads that grow one tree at a time in it."""
@@ -84,6 +87,8 @@ class TreeBuilder:
             stop_if_abandoned()
             if self._workers.size > 1:
                 all_reduce(w, phase, self._workers)
+        if phase != schedule.DONE or not keep_spinning:
+            runner.stop_spinning()
         if phase == schedule.NOT_FINITE:
             self._require_finite(output)
         return phase
