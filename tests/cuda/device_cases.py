@@ -104,6 +104,13 @@ def test_classes(strategy):
     same_predictions(cpu, gpu, x[:5])
 
 
+@pytest.mark.parametrize("strategy", ["one_output_per_tree", "multi_output_tree"])
+def test_outputs_of_unlike_sizes_sampled_by_gradient(strategy):
+    x, y = table(24)
+    parameters = {"multi_strategy": strategy, "subsample": 0.7, "sampling_method": "gradient_based"}
+    same(parameters | {"max_depth": 1}, x, np.column_stack([1e12 * y, y]), rounds=1)
+
+
 def test_sparse_rows_and_several_words():
     rng = np.random.default_rng(2)
     dense = rng.integers(0, 3, (40, 14)).astype(np.float32)

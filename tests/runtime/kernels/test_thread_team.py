@@ -57,6 +57,19 @@ def test_every_task_runs_once_and_before_its_phase_ends(size):
         np.testing.assert_array_equal(runs, np.arange(size) < sizes[:, None])
 
 
+def test_helpers_leave_when_told_to_stop_spinning(monkeypatch):
+    jobs, submit = [], team.submit
+    monkeypatch.setattr(team, "submit", lambda *job: jobs.append(submit(*job)))
+    monkeypatch.setattr(team, "_IDLE_SPINS", team._FOREVER)
+    threads, _ = make_team(2, [2] * 10)
+    threads.run(True)
+    try:
+        threads.stop_spinning()
+        assert [job.result(timeout=60) for job in jobs] == [None]
+    finally:
+        threads.run(False)
+
+
 def test_the_leader_does_every_task_if_no_helper_starts(monkeypatch):
     monkeypatch.setattr(team, "submit", lambda *_: None)
     threads, runs = make_team(4, [4] * 10)

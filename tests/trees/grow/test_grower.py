@@ -417,3 +417,14 @@ def test_a_large_set_of_categories_is_the_low_side_of_the_best_threshold():
     ranks = gradients[0, :, :1].argsort(0).argsort(0).astype(np.float32)
     np.testing.assert_allclose(margin, brute_force(ranks, gradients, settings), atol=1e-6)
     np.testing.assert_array_equal(margin, tree.values[walk(tree, x)].T)
+
+
+def test_the_deepest_nodes_keep_no_histograms(monkeypatch):
+    monkeypatch.setattr(state, "_MAX_BATCH", 4)
+    x, gradients = make_table(0, rows=20_000, levels=30)
+    grower = Grower(BinnedMatrix(x, find_cuts(x, 256, np.zeros(5, bool), None, 1)), 1)
+    grower.gradients[:] = gradients
+    (tree,) = grower.grow_round(GrowthSettings(max_depth=7), [[key_for(0)]], True)
+    used = grower._builders[0].workspace.batch.histograms.any(axis=(1, 2, 3))
+    assert len(tree.nodes) > 200  # so over 36 nodes of depth 6 were searched
+    assert used.sum() <= 32 + 4  # their parents, and a batch

@@ -59,8 +59,9 @@ class DeviceGrower(TreeBuilder):
         try:
             with super()._sampled(settings, output, key):
                 is_kept = self.workspace.rows.order[:, None] != 0
-                sample = np.where(is_kept, self.gradients, np.float32(0))
-                self._flat_gradients.copy_to_device(sample.reshape(-1))
+                for k in range(output, output + self._width):
+                    sample = np.where(is_kept, self.gradients[k], np.float32(0))
+                    self.device_gradients[k].copy_to_device(sample.reshape(-1))
                 yield
         finally:
             self.send_gradients()

@@ -95,8 +95,9 @@ def _start(gradients: Array, output: int, totals: Array, order: Array, side: int
     for row in range(first, order.shape[1], step):
         order[side, row] = row
     for k in range(len(totals)):
-        if leads:
-            for half in range(2):
+        for half in range(2):
+            local[half, 0] = local[half, 1] = local[half, 2] = 0
+            if leads:
                 shared[half, 0] = shared[half, 1] = shared[half, 2] = 0
         cuda.syncthreads()
         _scan_exponents(gradients[output + k][first::step], local)

@@ -36,9 +36,10 @@ _GRAIN = 32 * _STRIP
 def sampled_by_gradient(
     gradients: Array, kept: Array, share: float, key: np.uint64, workers: Workers, threads: int = 1
 ) -> Iterator[None]:
-    """Draw rows of gradients (width, n, 2), and meanwhile divide theirs by their chances.
+    """Draw rows, and divide their gradients (width, n, 2) by their chances until the block ends.
 
-    `kept` (n,) uint32 gets 0 for each of the other rows. Only the drawn ones are copied.
+    `kept` (n,) uint32 gets each drawn row's bucket, and 0 for the others. Any gradient that is not
+    finite raises GradientError.
     """
     width, n_rows, _ = gradients.shape
 

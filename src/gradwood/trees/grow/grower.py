@@ -75,10 +75,9 @@ class Grower:
 
 
 class RefittingBuilder:
-    """Chooses splits on stand-ins for the gradients, and then sets leaves from all the real ones.
+    """Chooses splits on a sample of the rows, and then sets leaves from all the gradients.
 
-    The stand-ins are a sample of the rows, or a few random sums of the outputs, or both. The
-    caller may give its own in the place of the sums.
+    Splits may also see stand-ins for the outputs: a few random sums of them, or the caller's own.
     """
 
     def __init__(

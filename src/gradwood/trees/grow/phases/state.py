@@ -103,7 +103,7 @@ class RowPartition(NamedTuple):
     """
 
     gradients: Array  # (n_outputs, n_rows) uint64: a float32 gradient, then its hessian above it
-    margin: Array  # (n_outputs, n_rows) float32
+    margin: Array  # (n_outputs, n_rows) float32, or (1, n_rows) with `number_leaves`
     shards: Array  # (n_shards + 1,) int64: the first row of each
     order: Array  # (n_rows,) uint32: each segment's rows, grouped by node and ascending within one
     spans: Array  # (n_segments, capacity, 2) uint32: where each node's rows lie in `order`
