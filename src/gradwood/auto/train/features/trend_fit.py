@@ -18,33 +18,24 @@ from gradwood.runtime.workers import current
 
 _MAX_ROWS = 1_000_000
 _YEAR = 365.25
-_RECENT = 0.12  # of the time covered: the half-life of the rows' weights in a recent slope
+_RECENT = 0.06  # of the time covered: the half-life of the rows' weights in a recent slope
 _SEASON_PENALTY = 0.02
-_POOLING = (
-    0.05  # each series' slope gets this much of an average series' evidence for the common one
-)
+_POOLING = 0.05  # each slope gets this much of an average series' evidence for the common one
+_STRETCHES, _DOUBT = 8, 2.0  # a slope is halved if its square is this many times its variance
 _NO_FLOOR = -3e38
 
 
 class TrendRecipe(NamedTuple):
-    """
-    is_relative  the line is fitted to logarithms, so that growth is a share of the level
-    pooling      how far a series' future slope goes from its own towards the common one
-    damping      the share of that slope that is followed
-    """
-
-    is_relative: bool
-    pooling: float = 0.0
-    damping: float = 0.9
+    is_relative: bool  # the line is fitted to logarithms, so that growth is a share of the level
 
 
 class TrendFit:
-    """The lines that some training rows give, from which recipes make trends."""
+    """The trend that some training rows give."""
 
     def __init__(self, job: TrainingJob, rows: Rows, is_relative: bool) -> None:
         assert job.timeline is not None and job.timeline.feature is not None
-        self._features = (job.timeline.feature, *job.timeline.series)
-        rows = rows.with_features(self._features).sample(_MAX_ROWS)
+        features = (job.timeline.feature, *job.timeline.series)
+        rows = rows.with_features(features).sample(_MAX_ROWS)
         x = to_dense(rows.x)
         weights = (np.ones(len(rows)) if rows.weights is None else rows.weights) * is_plausible(
             x[:, 0]
@@ -63,28 +54,32 @@ class TrendFit:
         waves = [wave(2 * np.pi * k * times / _YEAR) for k in (1, 2) for wave in (np.sin, np.cos)]
         columns = np.array([times - end, labels, *waves * has_seasons])
         half_life = max(_RECENT * (end - start), _YEAR * has_seasons, 1e-30)
-        heights, slopes = _regress(columns, ids, weights)
-        _, recent = _regress(columns, ids, weights * 0.5 ** ((end - times) / half_life))
+        heights, slopes, wiggles = _regress(columns, ids, weights)
+        recent = _regress(columns, ids, weights * 0.5 ** ((end - times) / half_life))[1]
+        # Few trends last as they are, so take the gentler slope, or none if the two disagree.
+        future = np.median([slopes, recent, np.zeros(len(slopes))], axis=0)
+        future *= _steadiness(future[:-1], times, wiggles, ids, weights)
 
-        self._keys = keys[is_kept := sizes >= job.settings.min_level_rows]
-        self._lines = np.column_stack([heights, slopes, (slopes + recent) / 2])[[*is_kept, True]]
-        self._shape = TrendShape(start, end, is_relative and not job.has_log_link, floor, 0.0)
+        is_kept = sizes >= job.settings.min_level_rows
+        lines = np.column_stack([heights, slopes, future])[[*is_kept, True]].astype(np.float32)
+        shape = TrendShape(start, end, is_relative and not job.has_log_link, floor, 0.0)
+        own = Trend(tuple(range(x.shape[1])), keys[is_kept], lines, shape)
+        shape = shape._replace(centre=float(own.compute(x).mean(dtype=np.float64)))
+        self.trend = replace(own, features=features, shape=shape)
         errors = labels - heights[ids] - slopes[ids] * columns[0]
         #: How far the lines move over all the rows' time, in units of their errors.
         self.strength = (end - start) * np.sqrt(np.mean(slopes[ids] ** 2)) / (errors.std() + 1e-30)
-        own = replace(self.trend(TrendRecipe(is_relative)), features=tuple(range(x.shape[1])))
-        self._shape = self._shape._replace(centre=float(own.compute(x).mean(dtype=np.float64)))
-
-    def trend(self, recipe: TrendRecipe) -> Trend:
-        lines = self._lines.copy()
-        lines[:, 2] += recipe.pooling * (lines[-1, 2] - lines[:, 2])
-        lines[:, 2] *= recipe.damping
-        return Trend(self._features, self._keys, lines.astype(np.float32), self._shape)
+        now, later = (
+            own.compute(np.column_stack([np.full(len(x), time), x[:, 1:]]))
+            for time in (end, end + (end - start) / 4)
+        )
+        #: How far they go on, over a quarter as long again.
+        self.reach = float(np.abs(later - now).mean(dtype=np.float64))
 
 
 def fit_trend(job: TrainingJob, rows: Rows, recipe: TrendRecipe) -> Trend:
     """All workers take rank 0's, since processors differ in the last bit of a logarithm."""
-    return current().from_first(TrendFit(job, rows, recipe.is_relative).trend(recipe))
+    return current().from_first(TrendFit(job, rows, recipe.is_relative).trend)
 
 
 def with_trend(fold: Fold, trend: Trend) -> Fold:
@@ -115,9 +110,31 @@ def with_trend(fold: Fold, trend: Trend) -> Fold:
     return replace(fold, training=followed(rows), held_out=followed(fold.held_out))
 
 
-def _regress(columns: Array, ids: Array, weights: Array) -> tuple[Array, Array]:
-    """Return each series' height at time 0 and its slope, and last those common to all.
+def _steadiness(slopes: Array, times: Array, errors: Array, ids: Array, weights: Array) -> Array:
+    """Return the share of each slope to follow, and last the share of the common one.
 
+    A wandering series has a slope by chance. What gives it away is that the slope from one
+    stretch of time to the next varies by as much.
+    """
+    distinct, ranks = np.unique(times, return_inverse=True)
+    count = min(_STRETCHES, len(distinct))
+    cells = ids * count + ranks * count // len(distinct)
+    sizes, at, levels = (
+        np.bincount(cells, it * weights, len(slopes) * count).reshape(-1, count)
+        for it in (1, times, errors)
+    )
+    with np.errstate(invalid="ignore", divide="ignore"):
+        steps = np.ma.masked_invalid(np.diff(levels / sizes) / np.diff(at / sizes))
+    variances = steps.var(axis=1, ddof=1) / np.maximum(steps.count(axis=1), 1)
+    shares = slopes**2 / (slopes**2 + _DOUBT * variances + 1e-60)
+    usual = shares.mean() if shares.count() else 0.5
+    return (np.append(shares.filled(usual), usual) + usual) / 2
+
+
+def _regress(columns: Array, ids: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """Return each series' height at time 0 and its slope, and each row's error.
+
+    The last height and slope are common to all series.
     `columns` are the times, the labels, and any waves, whose effect is taken out of both.
     """
 
@@ -129,12 +146,13 @@ def _regress(columns: Array, ids: Array, weights: Array) -> tuple[Array, Array]:
     centred, moments = columns - means[:, ids], np.empty((len(sizes), len(columns), len(columns)))
     for i, j in zip(*np.triu_indices(len(columns)), strict=True):
         moments[:, i, j] = moments[:, j, i] = sums(centred[i] * centred[j])
-    for wave in range(2, len(columns)):  # Gaussian elimination
-        pivots = moments[:, wave, wave] + _SEASON_PENALTY * sizes
-        moments -= moments[:, :, wave, None] * moments[:, None, wave] / pivots[:, None, None]
-    spreads, products = moments[:, 0, 0], moments[:, 0, 1]
+    penalties = _SEASON_PENALTY * sizes[:, None, None] * np.eye(len(columns) - 2)
+    effects = np.linalg.solve(moments[:, 2:, 2:] + penalties, moments[:, 2:, :2])
+    spreads, products = (moments[:, 0, :2] - (moments[:, 2:, :1] * effects).sum(axis=1)).T
     prior = _POOLING * spreads.mean() + 1e-30
     common = products.sum() / (spreads.sum() + 1e-30)
     slopes = (products + prior * common) / (spreads + prior)
     height = np.average(means[1] - common * means[0], weights=sizes)
-    return np.append(means[1] - slopes * means[0], height), np.append(slopes, common)
+    seasons = (effects[:, :, 1] - slopes[:, None] * effects[:, :, 0])[ids].T * centred[2:]
+    errors = centred[1] - slopes[ids] * centred[0] - seasons.sum(axis=0)
+    return np.append(means[1] - slopes * means[0], height), np.append(slopes, common), errors

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from gradwood.auto.train.features.trend_fit import TrendFit, TrendRecipe, with_t
 from gradwood.auto.train.job import TrainingJob
 from gradwood.auto.train.tuning.space import SearchSpace
 from gradwood.auto.train.tuning.trials import TreeConfig, run_trials, sampled
-from gradwood.matrix.forms import feature_values, to_dense
+from gradwood.matrix.forms import feature_values
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 from gradwood.runtime.workers import alone, current
@@ -31,12 +30,10 @@ _QUICK: dict[str, object] = {
 }
 _QUICK |= {"colsample_bynode": 0.7, "lambda": 3.0, "min_child_weight": 0.1}
 _QUICK |= {"sampling_method": "uniform", "refit_leaves": False}
-_POOLINGS, _DAMPINGS = (0.0, 0.5, 1.0), (0.3, 0.6, 0.9)
 _MIN_STRENGTH = 0.5
-# A few short periods hold few of a series' turns, so they need a clear lead to overrule the usual
-# recipe, or to rule out a strong trend. Both are shares of the loss.
-_CLEAR_LEAD, _LEAD_PER_STRENGTH = 0.1, 0.04
-_ENDED, _MIN_IMPROVEMENT = 0.3, 0.01
+# A few short periods hold few of a series' turns, so they need a clear lead to rule out a trend,
+# and must halve the loss to choose the bolder form. All are differences of log losses.
+_MIN_IMPROVEMENT, _CLEAR_LEAD, _DECISIVE = 0.01, 0.1, 0.7
 _HIDING_LEAD, _UNUSUAL = 0.03, 0.1
 _CONSTRAINTS = {"base_score", "monotone_constraints", "interaction_constraints"}
 
@@ -78,26 +75,25 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
     strength = current().from_first(max(strengths, default=0))
     if strength >= _MIN_STRENGTH or job.settings.trend:
         for form, by_fold in fits.items():
-            outputs |= _trend_outputs(timed, samples, shown, form, by_fold)
+            followed = list(map(with_trend, samples, (fit.trend for fit in by_fold)))
+            (trial,) = run_trials(timed, followed, [shown], _ROUNDS)
+            outputs[TimeChoice(TrendRecipe(form))] = trial.outputs
     with alone():
         by_period = {it: _log_losses(job, samples, outputs[it]) for it in outputs}
         losses = {it: float(np.mean(each)) for it, each in by_period.items()}
         rivals = list(losses)[:2]
         best = rivals[_should_hide(*map(by_period.__getitem__, rivals))]
         if trends := [choice for choice in losses if choice.trend]:
-            usual = TimeChoice(TrendRecipe(forms[-1]))
+            gentler = TimeChoice(TrendRecipe(min(forms, key=lambda form: fits[form][0].reach)))
+            trend = min(trends, key=lambda it: losses[it] + _DECISIVE * (it != gentler))
             # A trend that the latest period belies has ended, however well it did before.
-            ongoing = [it for it in trends if by_period[it][0] < by_period[best][0] + _ENDED]
+            is_ongoing = by_period[trend][0] < by_period[best][0] + _DECISIVE
             # If the trees do as well without the time, other columns explain the drift.
             need = (losses[rivals[1]] - losses[rivals[0]]) / 4 - _MIN_IMPROVEMENT
-            margin = min(_CLEAR_LEAD, _LEAD_PER_STRENGTH * strength, need)
-            lowest = min(ongoing or trends, key=losses.__getitem__)
-            if job.settings.trend or (ongoing and losses[lowest] < losses[best] + margin):
-                is_close = losses[usual] < losses[lowest] + _CLEAR_LEAD
-                best = usual if is_close and usual in ongoing else lowest
-            rivals += dict.fromkeys([usual, lowest])
+            is_close = losses[trend] < losses[best] + min(_CLEAR_LEAD, need)
+            best = trend if job.settings.trend or (is_ongoing and is_close) else best
         held_out = join([fold.held_out.without_features() for fold in samples])
-        scores = {it: job.evaluator.score(job.metric, held_out, outputs[it]).model for it in rivals}
+        scores = {it: job.evaluator.score(job.metric, held_out, outputs[it]).model for it in losses}
     trials = [
         TrialRecord(settings=_described(it), score=float(f"{score:.6g}"), share=float(it == best))
         for it, score in scores.items()
@@ -123,30 +119,10 @@ def _should_hide(used: Array, hidden: Array) -> bool:
     return bool(is_usual and hidden.mean() < used.mean() - _HIDING_LEAD)
 
 
-def _trend_outputs(
-    job: TrainingJob, folds: list[Fold], config: TreeConfig, is_relative: bool, fits: list[TrendFit]
-) -> dict[TimeChoice, Array]:
-    """The recipes of one form differ only after the training rows, so they share their trees."""
-
-    def margins(recipe: TrendRecipe) -> Array:
-        pairs = zip(fits, folds, strict=True)
-        return np.concatenate([a.trend(recipe).compute(to_dense(b.held_out.x)) for a, b in pairs])
-
-    usual, outputs = TrendRecipe(is_relative), {}
-    followed = [with_trend(fold, fit.trend(usual)) for fit, fold in zip(fits, folds, strict=True)]
-    (trial,), start = run_trials(job, followed, [config], _ROUNDS), margins(usual)
-    for future in product(_POOLINGS if job.timeline and job.timeline.series else [0.0], _DAMPINGS):
-        moves = margins(recipe := TrendRecipe(is_relative, *future)) - start
-        moved = trial.outputs * np.exp(moves) if job.has_log_link else trial.outputs + moves
-        outputs[TimeChoice(recipe)] = moved
-    return outputs
-
-
 def _described(choice: TimeChoice) -> dict[str, object]:
     if (recipe := choice.trend) is None:
         return {"trend": False, "elapsed time": "hidden" if choice.hides_time else "used"}
-    form = "exponential" if recipe.is_relative else "linear"
-    return {"trend": form, "pooling": recipe.pooling, "damping": recipe.damping}
+    return {"trend": "exponential" if recipe.is_relative else "linear"}
 
 
 def _forms(job: TrainingJob) -> list[bool]:
