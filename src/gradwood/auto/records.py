@@ -8,19 +8,21 @@ import numpy as np
 from gradwood.auto.checks.naive_forecasts import naive_forecasts
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
+from gradwood.auto.model.derived.trend import series_keys
 from gradwood.auto.model.gw_file import TrainingRecord
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.monitor.profile import EXPOSURE, Histogram, Profile
 from gradwood.auto.model.scores.conformal import Residuals
 from gradwood.auto.model.scores.evaluation import scores_to_json
-from gradwood.auto.model.scores.horizon import Horizon
+from gradwood.auto.model.scores.horizon import Horizon, Persistence
 from gradwood.auto.model.scores.thresholds import Decision, DecisionCurve
 from gradwood.auto.options.log import without_examples
 from gradwood.auto.options.tasks import choose_metrics
 from gradwood.auto.options.threshold import FOR_METRIC, parse_threshold
 from gradwood.auto.prepare.load import LoadSummary
+from gradwood.auto.prepare.timeline import Timeline
 from gradwood.auto.train.job import TrainingJob
-from gradwood.matrix.forms import to_host
+from gradwood.matrix.forms import to_dense, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
 
@@ -50,20 +52,29 @@ def residuals_of(job: TrainingJob, outputs: Array) -> Residuals | None:
     rows, floor = job.validation.training, -job.encoding.offset
     has_negatives = exact_sums.count(rows, lambda span: rows.labels[span] < floor)
     has_floor = not has_negatives and job.validation.held_out.labels.min() >= floor
-    residuals = Residuals.of(
-        job.validation.held_out, outputs[:, 0], floor + 0.0 if has_floor else None
-    )
-    return replace(residuals, horizon=_horizon_of(job, outputs[:, 0]))
+    kept_floor = floor + 0.0 if has_floor else None
+    if job.timeline is None:
+        return Residuals.of(job.validation.held_out, outputs[:, 0], kept_floor)
+    return _forward_residuals(job, job.timeline, outputs[:, 0], kept_floor)
 
 
-def _horizon_of(job: TrainingJob, predicted: Array) -> Horizon | None:
-    if job.timeline is None or job.timeline.feature is None:
-        return None
+def _forward_residuals(
+    job: TrainingJob, timeline: Timeline, predicted: Array, floor: float | None
+) -> Residuals:
     rows, periods = job.validation.held_out, [fold.positions for fold in job.validation.folds]
-    errors = rows.labels - predicted.astype(np.float64)
     if rows.weights is not None:
-        errors[rows.weights == 0] = np.nan
-    return Horizon.of(to_host(rows.x), job.timeline.feature, errors, periods, job.refit is not None)
+        periods = [period[rows.weights[period] > 0] for period in periods]
+    errors = rows.labels - predicted.astype(np.float64)
+    errors *= 1 if rows.exposures is None else np.sqrt(rows.exposures)
+    names = rows.with_features(timeline.series) if timeline.series else rows.without_features()
+    series = series_keys(to_dense(names.x), range(len(timeline.series)))
+    persistence = Persistence.of(rows.columns["times"], series, errors, periods)
+    residuals = Residuals.of(rows, predicted, floor, signed=persistence.shows_skew)
+    horizon, is_refitted = None, job.refit is not None
+    if (time := timeline.feature) is not None:
+        horizon = Horizon.of(to_host(rows.x), time, periods, persistence.growth, is_refitted)
+    factor = persistence.allowance * (horizon.narrowing if horizon else 1)
+    return replace(residuals.scaled(factor), horizon=horizon)
 
 
 def profile_of(job: TrainingJob, blend: Blend, outputs: Array) -> Profile:

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwood as gw
 from gradwood.auto.train import run
+from gradwood.auto.train.checkpoint import Checkpoints
 
 QUICK = {"rounds": 60, "eta": 0.3, "race": False}
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
@@ -203,3 +204,29 @@ def test_missing_and_mistyped_times_leave_the_trend_alone(rows, time):
     training = table[:480].copy()
     training.iloc[rows, 0] = time
     assert error_after(table, rows=training) < 11
+
+
+def rise_ahead(values):
+    table = {"t": np.arange(len(values)), "y": values}
+    model = gw.fit(table, "y", time="t", effort="fast", set={**QUICK, "trend": True})
+    return np.diff(model.predict({"t": [len(values), len(values) + 100]}))[0]
+
+
+def test_a_slope_is_followed_as_far_as_it_was_steady():
+    noises, times = np.random.default_rng(0).normal(size=(12, 400)), np.arange(400)
+    walks = noises.cumsum(axis=1)
+    by_chance = np.abs(np.polyfit(times, walks.T, 1)[0]).mean() * 100
+    assert np.mean([abs(rise_ahead(walk)) for walk in walks]) < by_chance / 2
+    assert_allclose(rise_ahead(noises[0] + times / 10), 10, rtol=0.1)
+    assert abs(rise_ahead(noises[0] - np.abs(times - 320) / 10)) < 0.1  # it has turned
+
+
+def test_a_checkpoint_whose_trend_has_a_pooling_and_a_damping_resumes(monkeypatch):
+    expected, cached = error_ahead(panel(), set=QUICK)[1], Checkpoints.cached
+
+    def longer(self, stage, compute):
+        found = cached(self, stage, compute)
+        return ((*found[0], 0.5, 0.9), *found[1:]) if stage == "time" else found
+
+    monkeypatch.setattr(Checkpoints, "cached", longer)
+    assert error_ahead(panel(), set=QUICK)[1] == expected

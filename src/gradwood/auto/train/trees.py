@@ -128,7 +128,7 @@ def _cached_time_features(job: TrainingJob, folds: list[Fold]) -> TimeChoice:
         return recipe and tuple(recipe), hides_time, list(trials)
 
     recipe, *others = job.checkpoints.cached("time", choice)
-    return TimeChoice(recipe and TrendRecipe(recipe[0]), *others)
+    return TimeChoice(recipe and TrendRecipe(recipe[0]), *others)  # older ones hold more
 
 
 def _cached_search(job: TrainingJob, folds: list[Fold], has_recurring: bool) -> SearchResult:

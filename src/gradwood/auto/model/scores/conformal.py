@@ -1,7 +1,7 @@
 """Conformal bounds on a prediction, from the errors on held-out rows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Residuals:
     edges   ascending: a prediction's band is the number of edges that are no greater
     errors  for each band, ascending: its errors, or evenly spaced ones among them
     rows    how many errors there were in all
-    signed  whether they are actual less predicted. Before version 3, they were its size.
+    signed  whether they are actual less predicted. If not, they are its size.
     floor   what no target was below: 0, less any offset
     longest  about the largest exposure
     horizon  for a model that was scored on later periods
@@ -62,6 +62,9 @@ class Residuals:
         longest = None if rows.exposures is None else float(f"{rows.exposures.max():.1g}")
         kept = [_thinned(np.sort(errors[bands == band])) for band in range(len(edges) + 1)]
         return cls(edges, [band.tolist() for band in kept], len(errors), signed, floor, longest)
+
+    def scaled(self, factor: float) -> "Residuals":
+        return replace(self, errors=[[factor * it for it in band] for band in self.errors])
 
     def bounds(
         self,
