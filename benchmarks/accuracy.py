@@ -92,13 +92,15 @@ def run_gradwood(splits, name, task, model, **keywords):
 
 
 def for_catboost(x, entry):
-    """Give it the time as days, month and weekday, and text as a category too."""
+    """Give it the time as days, month, weekday and any hour, and text as a category too."""
     import pandas as pd
 
     if time_column := entry.get("time_column"):
         dates = pd.to_datetime(x.pop(time_column))
         days = (dates - pd.Timestamp(0)).dt.days
         x = x.assign(days=days, month=dates.dt.month, weekday=dates.dt.day_of_week)
+        if dates.dt.hour.any():
+            x = x.assign(hour=dates.dt.hour + dates.dt.minute / 60)
     return x.assign(**{f"{name} text": x[name] for name in entry.get("text_columns", ())})
 
 
