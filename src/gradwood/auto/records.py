@@ -8,7 +8,7 @@ import numpy as np
 from gradwood.auto.checks.naive_forecasts import naive_forecasts
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model.derived.trend import series_keys
+from gradwood.auto.model.derived.trend import Trend, series_keys
 from gradwood.auto.model.gw_file import TrainingRecord
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.monitor.profile import EXPOSURE, Histogram, Profile
@@ -26,6 +26,7 @@ from gradwood.matrix.forms import to_dense, to_host
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
 
+_TINY = 1e-38
 _PROFILE_ROWS, _PROFILE_CELLS, _PREDICTED_ROWS = 20_000, 2_000_000, 2000
 
 
@@ -44,7 +45,7 @@ def decision_of(
     return Decision.of(rows, outputs, threshold), warnings
 
 
-def residuals_of(job: TrainingJob, outputs: Array) -> Residuals | None:
+def residuals_of(job: TrainingJob, blend: Blend, outputs: Array) -> Residuals | None:
     if job.encoding.label.task not in ("regression", "count"):
         return None
     if job.settings.version < 3:
@@ -55,11 +56,16 @@ def residuals_of(job: TrainingJob, outputs: Array) -> Residuals | None:
     kept_floor = floor + 0.0 if has_floor else None
     if job.timeline is None:
         return Residuals.of(job.validation.held_out, outputs[:, 0], kept_floor)
-    return _forward_residuals(job, job.timeline, outputs[:, 0], kept_floor)
+    trend = blend.first.derived.trend
+    return _forward_residuals(job, job.timeline, trend, outputs[:, 0], kept_floor)
 
 
 def _forward_residuals(
-    job: TrainingJob, timeline: Timeline, predicted: Array, floor: float | None
+    job: TrainingJob,
+    timeline: Timeline,
+    trend: Trend | None,
+    predicted: Array,
+    floor: float | None,
 ) -> Residuals:
     rows, periods = job.validation.held_out, [fold.positions for fold in job.validation.folds]
     if rows.weights is not None:
@@ -69,11 +75,17 @@ def _forward_residuals(
     names = rows.with_features(timeline.series) if timeline.series else rows.without_features()
     series = series_keys(to_dense(names.x), range(len(timeline.series)))
     persistence = Persistence.of(rows.columns["times"], series, errors, periods)
-    residuals = Residuals.of(rows, predicted, floor, signed=persistence.shows_skew)
     horizon, is_refitted = None, job.refit is not None
     if (time := timeline.feature) is not None:
         horizon = Horizon.of(to_host(rows.x), time, periods, persistence.growth, is_refitted)
     factor = persistence.allowance * (horizon.narrowing if horizon else 1)
+    if horizon and trend and trend.shape.is_exponential:  # errors then grow with the level
+        x, end = to_dense(rows.x), trend.shape.end
+        now, later = (trend.heights(x, at) for at in (end, end + horizon.period))
+        rises = np.fmax(now / (trend.compute(x)[:, 0] + _TINY), 1)
+        rows, predicted = replace(rows, labels=rows.labels * rises), predicted * rises
+        horizon = horizon.compounded(float(later.sum() / (now.sum() + _TINY)))
+    residuals = Residuals.of(rows, predicted, floor, signed=persistence.shows_skew)
     return replace(residuals.scaled(factor), horizon=horizon)
 
 

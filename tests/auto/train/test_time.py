@@ -230,3 +230,49 @@ def test_a_checkpoint_whose_trend_has_a_pooling_and_a_damping_resumes(monkeypatc
 
     monkeypatch.setattr(Checkpoints, "cached", longer)
     assert error_ahead(panel(), set=QUICK)[1] == expected
+
+
+def forecast_months(values, **keywords):
+    """Learn 120 months of each column. Return the model, and the rows of the later months."""
+    values = values.reshape(len(values), -1)
+    month, shop = np.divmod(np.arange(values.size), values.shape[1])
+    columns = {"date": np.datetime64("2005-01") + month, "y": values.ravel()}
+    table = pd.DataFrame(columns | ({"shop": shop} if shop.any() else {}))
+    return gw.fit(table[month < 120], "y", time="date", set=QUICK, **keywords), table[month >= 120]
+
+
+MONTHS = np.arange(144)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("truth", [400 - 2.0 * MONTHS, 100 * 1.015**MONTHS], ids=["line", "growth"])
+def test_the_bolder_form_is_taken_if_the_rows_lie_evenly_about_it(truth, seed):
+    noise = np.random.default_rng(seed).normal(size=144) * (10 if truth[0] > 100 else truth / 20)
+    model, later = forecast_months(truth + noise)
+    assert_allclose(model.predict(later)[12:].mean(), truth[132:].mean(), rtol=0.09)
+
+
+def test_flat_series_do_not_hold_back_one_that_grows():
+    values = 400 + np.random.default_rng(0).normal(0, 5, (144, 10))
+    values[:, 0] += 2 * MONTHS
+    model, later = forecast_months(values, series="shop")
+    assert_allclose(np.ptp(model.predict(later[later.shop == 0])[[0, 12]]), 24, rtol=0.2)
+
+
+def test_bounds_grow_with_an_exponential_level():
+    held = []
+    for noise in np.random.default_rng(0).normal(0, 0.1, (8, 144)):
+        model, later = forecast_months(100 * 1.03**MONTHS * np.exp(noise))
+        low, high = model.predict_interval(later, 0.9).T
+        held.append((low <= later.y) & (later.y <= high))
+    assert 0.8 < np.mean(held) < 0.99
+
+
+@pytest.mark.filterwarnings("error:The target (falls|rises) far more")
+@pytest.mark.parametrize("width", [1, 5])
+def test_an_incomplete_last_month_is_warned_of(width):
+    values = 300 + MONTHS[:, None] + np.random.default_rng(0).normal(0, 3, (144, width))
+    forecast_months(values)
+    values[119] *= 0.7
+    with pytest.warns(gw.DataWarning, match="falls far more at the last 'date'"):
+        forecast_months(values)

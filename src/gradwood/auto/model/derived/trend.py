@@ -45,6 +45,10 @@ class Trend:
     def compute(self, x: Array) -> Array:
         return self._at(self._lines_of(x), x[:, self.features[0]])[:, None]
 
+    def heights(self, x: Array, time: float) -> Array:
+        """Return (rows,) float64: the trend of each row's series at one time."""
+        return self._at(self._lines_of(x), np.full(len(x), time)).astype(np.float64)
+
     def contributions(self, x: Array) -> Array:
         """Return (rows, features): each one's part in the trend less its centre."""
         lines, times = self._lines_of(x), x[:, self.features[0]]

@@ -1,7 +1,7 @@
 """How a forecast's errors grow with its distance from the rows that the model learnt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from gradwood.runtime.arrays import Array
 _STRETCHES = 24  # in a period
 _RANDOM_WALK = 0.5  # the growth of its errors
 # These were chosen by the interval score and coverage, on simulated series and on real ones.
-_UNKNOWN_DRIFT, _DOUBT = 0.1, 1.3
+_UNKNOWN_DRIFT, _ALLOWANCE = 0.1, 1.3
 _LOPSIDED_BY_LUCK = 0.1
 
 
@@ -56,7 +56,7 @@ class Persistence(NamedTuple):
     @property
     def allowance(self) -> float:
         """A shared error is drawn just once a period, so the next may well be larger."""
-        return 1 + _DOUBT * self.shared / self.n_periods
+        return 1 + _ALLOWANCE * self.shared / self.n_periods
 
     @property
     def shows_skew(self) -> bool:
@@ -82,7 +82,7 @@ class Horizon:
 
     feature  the one that holds the time
     end      the last time that the model learnt
-    usual    half as far ahead as a typical held-out row was
+    usual    the distance that the stored errors are for: about a quarter of a held-out period
     """
 
     feature: int
@@ -117,6 +117,15 @@ class Horizon:
         """What takes held-out errors back to the `usual` distance."""
         # Rounded, because processors differ in the last bit of a power.
         return round(0.5**self.growth, 3)
+
+    @property
+    def period(self) -> float:
+        return 4 * self.usual
+
+    def compounded(self, rise: float) -> "Horizon":
+        """Return one that is also `rise` times as wide a period ahead, as far as `growth` goes."""
+        steeper = self.growth + np.log(np.fmax(rise, 1)) / np.log(self.period / self.usual)
+        return replace(self, growth=round(min(float(steeper), 1.0), 3))
 
     def widening(self, x: Matrix) -> Array:
         ahead = feature_values(x, self.feature).astype(np.float64) - self.end

@@ -21,7 +21,8 @@ _YEAR = 365.25
 _RECENT = 0.06  # of the time covered: the half-life of the rows' weights in a recent slope
 _SEASON_PENALTY = 0.02
 _POOLING = 0.05  # each slope gets this much of an average series' evidence for the common one
-_STRETCHES, _DOUBT = 8, 2.0  # a slope is halved if its square is this many times its variance
+_STRETCHES = 8
+_HALVING_RATIO = 2.0  # a slope is halved if its square is this many times its variance
 _NO_FLOOR = -3e38
 
 
@@ -56,9 +57,10 @@ class TrendFit:
         half_life = max(_RECENT * (end - start), _YEAR * has_seasons, 1e-30)
         heights, slopes, wiggles = _regress(columns, ids, weights)
         recent = _regress(columns, ids, weights * 0.5 ** ((end - times) / half_life))[1]
-        # Few trends last as they are, so take the gentler slope, or none if the two disagree.
-        future = np.median([slopes, recent, np.zeros(len(slopes))], axis=0)
-        future *= _steadiness(future[:-1], times, wiggles, ids, weights)
+        # Their geometric mean fades out as a series levels off or turns.
+        future = np.sign(slopes) * np.sqrt(np.maximum(slopes * recent, 0))
+        stretches = _Stretches(times, wiggles, ids, weights)
+        future *= stretches.steadiness(future[:-1])
 
         is_kept = sizes >= job.settings.min_level_rows
         lines = np.column_stack([heights, slopes, future])[[*is_kept, True]].astype(np.float32)
@@ -67,14 +69,12 @@ class TrendFit:
         shape = shape._replace(centre=float(own.compute(x).mean(dtype=np.float64)))
         self.trend = replace(own, features=features, shape=shape)
         errors = labels - heights[ids] - slopes[ids] * columns[0]
+        self.wander = stretches.wander
         #: How far the lines move over all the rows' time, in units of their errors.
         self.strength = (end - start) * np.sqrt(np.mean(slopes[ids] ** 2)) / (errors.std() + 1e-30)
-        now, later = (
-            own.compute(np.column_stack([np.full(len(x), time), x[:, 1:]]))
-            for time in (end, end + (end - start) / 4)
-        )
+        now, later = (own.heights(x, time) for time in (end, end + (end - start) / 4))
         #: How far they go on, over a quarter as long again.
-        self.reach = float(np.abs(later - now).mean(dtype=np.float64))
+        self.reach = float(np.abs(later - now).mean())
 
 
 def fit_trend(job: TrainingJob, rows: Rows, recipe: TrendRecipe) -> Trend:
@@ -110,25 +110,35 @@ def with_trend(fold: Fold, trend: Trend) -> Fold:
     return replace(fold, training=followed(rows), held_out=followed(fold.held_out))
 
 
-def _steadiness(slopes: Array, times: Array, errors: Array, ids: Array, weights: Array) -> Array:
-    """Return the share of each slope to follow, and last the share of the common one.
+class _Stretches:
+    """A line's errors, added up for each series in each of a few stretches of time."""
 
-    A wandering series has a slope by chance. What gives it away is that the slope from one
-    stretch of time to the next varies by as much.
-    """
-    distinct, ranks = np.unique(times, return_inverse=True)
-    count = min(_STRETCHES, len(distinct))
-    cells = ids * count + ranks * count // len(distinct)
-    sizes, at, levels = (
-        np.bincount(cells, it * weights, len(slopes) * count).reshape(-1, count)
-        for it in (1, times, errors)
-    )
-    with np.errstate(invalid="ignore", divide="ignore"):
-        steps = np.ma.masked_invalid(np.diff(levels / sizes) / np.diff(at / sizes))
-    variances = steps.var(axis=1, ddof=1) / np.maximum(steps.count(axis=1), 1)
-    shares = slopes**2 / (slopes**2 + _DOUBT * variances + 1e-60)
-    usual = shares.mean() if shares.count() else 0.5
-    return (np.append(shares.filled(usual), usual) + usual) / 2
+    def __init__(self, times: Array, errors: Array, ids: Array, weights: Array) -> None:
+        distinct, ranks = np.unique(times, return_inverse=True)
+        count = min(_STRETCHES, len(distinct))
+        cells = ids * count + ranks * count // len(distinct)
+        sizes, at, levels, squares = (
+            np.bincount(cells, it * weights, (ids.max() + 1) * count).reshape(-1, count)
+            for it in (1, times, errors, errors**2)
+        )
+        #: The share of the squared error that lasts through a stretch: near 0 if the line is true.
+        self.wander = float((levels**2 / (sizes + 1e-300)).sum() / (squares.sum() + 1e-300))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            self._steps = np.ma.masked_invalid(np.diff(levels / sizes) / np.diff(at / sizes))
+
+    def steadiness(self, slopes: Array) -> Array:
+        """Return the share of each slope to follow, and last the share of the common one.
+
+        A wandering series has a slope by chance. What gives it away is that the slope from one
+        stretch to the next varies by as much.
+        """
+        variances = self._steps.var(axis=1, ddof=1) / np.maximum(self._steps.count(axis=1), 1)
+        totals = slopes**2 + _HALVING_RATIO * variances + 1e-60
+        shares = slopes**2 / totals
+        if not shares.count():
+            return np.full(len(slopes) + 1, 0.5)
+        usual = (shares * totals).sum() / totals.sum()  # so that flat series have little say
+        return (np.append(shares.filled(usual), usual) + usual) / 2
 
 
 def _regress(columns: Array, ids: Array, weights: Array) -> tuple[Array, Array, Array]:

@@ -31,9 +31,10 @@ _QUICK: dict[str, object] = {
 _QUICK |= {"colsample_bynode": 0.7, "lambda": 3.0, "min_child_weight": 0.1}
 _QUICK |= {"sampling_method": "uniform", "refit_leaves": False}
 _MIN_STRENGTH = 0.5
-# A few short periods hold few of a series' turns, so they need a clear lead to rule out a trend,
-# and must halve the loss to choose the bolder form. All are differences of log losses.
-_MIN_IMPROVEMENT, _CLEAR_LEAD, _DECISIVE = 0.01, 0.1, 0.7
+# A few short periods hold few of a series' turns, so they need a clear lead to rule out a trend.
+# These are differences of log losses.
+_MIN_IMPROVEMENT, _CLEAR_LEAD, _ENDED, _DECISIVE = 0.01, 0.1, 0.7, 0.7
+_WANDERING = 1 / 3  # see TrendFit.wander
 _HIDING_LEAD, _UNUSUAL = 0.03, 0.1
 _CONSTRAINTS = {"base_score", "monotone_constraints", "interaction_constraints"}
 
@@ -84,10 +85,10 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
         rivals = list(losses)[:2]
         best = rivals[_should_hide(*map(by_period.__getitem__, rivals))]
         if trends := [choice for choice in losses if choice.trend]:
-            gentler = TimeChoice(TrendRecipe(min(forms, key=lambda form: fits[form][0].reach)))
-            trend = min(trends, key=lambda it: losses[it] + _DECISIVE * (it != gentler))
+            leads = dict(zip(trends, _leads([fits[form][0] for form in forms]), strict=True))
+            trend = min(trends, key=lambda it: losses[it] + leads[it])
             # A trend that the latest period belies has ended, however well it did before.
-            is_ongoing = by_period[trend][0] < by_period[best][0] + _DECISIVE
+            is_ongoing = by_period[trend][0] < by_period[best][0] + _ENDED
             # If the trees do as well without the time, other columns explain the drift.
             need = (losses[rivals[1]] - losses[rivals[0]]) / 4 - _MIN_IMPROVEMENT
             is_close = losses[trend] < losses[best] + min(_CLEAR_LEAD, need)
@@ -100,6 +101,12 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
         if np.isfinite(score)
     ]
     return current().from_first(best._replace(trials=trials))
+
+
+def _leads(fits: list[TrendFit]) -> list[float]:
+    """Return the lead that each form needs. A bolder one often wins by luck if the rows wander."""
+    gentlest = min(fit.reach for fit in fits)
+    return [_DECISIVE * min(fit.wander / _WANDERING, 1) * (fit.reach > gentlest) for fit in fits]
 
 
 def _log_losses(job: TrainingJob, folds: list[Fold], outputs: Array) -> Array:
