@@ -32,10 +32,12 @@ CASES = {
     "ranking": ("grade", {**FAST, "query": "search"}, {}),
     "text": ("grade", {"text": "remark", "weight": "weight"}, {"folds": 2, "race": False}),
     "trend": ("growth", {"time": "week", "series": "town"}, {"folds": 2, "race": False}),
+    "ending": ("partial", {**FAST, "time": "week", "text": "remark"}, {}),
     "stopped": ("noise", FAST, {"rounds": 30, "patience": 2}),
     "one query a worker": ("grade", {**FAST, "query": "half"}, {}),
 }
-ROLES = {"flag", "amount", "grade", "noise", "weight", "shop", "search", "half", "remark", "growth"}
+ROLES = {"flag", "amount", "grade", "noise", "weight", "shop", "search", "half", "remark"}
+ROLES |= {"growth", "partial"}
 
 
 def chosen(size):

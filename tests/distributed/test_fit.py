@@ -32,7 +32,7 @@ def tables(tmp_path_factory):
             "town": pa.array([f"town {it}" for it in town], mask=rng.random(N) < 0.05),
             "brand": [f"brand {it}" for it in brand],
             "colour": rng.choice(["red", "green", "blue"], N),
-            "week": row // 40 + rng.integers(3, size=N),
+            "week": (week := row // 40 + rng.integers(3, size=N)),
             "flag": pa.array(signal > 1, mask=rng.random(N) < 0.02),
             "amount": 10 * signal,
             "grade": np.where((row > 2500) & (signal > 2), 3, np.digitize(signal, [0, 1.5])),
@@ -45,6 +45,7 @@ def tables(tmp_path_factory):
                 f"w{i % 11} to{j} x{k % 97}" for i, j, k in zip(town, brand, row, strict=True)
             ],
             "growth": row / 100 * (1 + town % 2) + signal,
+            "partial": signal - 30 * (week == week.max()),
         }
     )
     folder = tmp_path_factory.mktemp("tables")
@@ -83,4 +84,5 @@ def test_both_regimes_learn_and_neither_learns_noise(expected):
             assert gain < 0.01 and facts["rounds"] < 20
         elif facts["metric"] != "ndcg@10":
             assert gain > 0.1, name
+        assert ("at the last" in str(facts["warnings"])) == ("ending" in name)
         assert ("stratified" in facts["validation"]) <= name.startswith("small")

@@ -11,6 +11,7 @@ import numpy as np
 from gradwood.auto import records
 from gradwood.auto.checks.data_checks import check_run
 from gradwood.auto.data.encoder import read_labelled
+from gradwood.auto.intervals import residuals_of
 from gradwood.auto.like import like_earlier, recorded_options
 from gradwood.auto.model.gw_file import Contents
 from gradwood.auto.model.model import Model
@@ -117,12 +118,12 @@ def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
         note([*loaded.remarks, *_memory_note(limit)])
         warn(loaded.warnings)
         blend, predictions, notes = train_blend(job)
-        warnings = check_run(job, blend, predictions, options.splits_at_random)
+        warnings = check_run(job, blend, options.splits_at_random)
         decision, problems = records.decision_of(job, options.threshold, predictions)
         note(notes)
         warn(warnings := warnings + problems)
         profile = records.profile_of(job, blend, predictions)
-        residuals = records.residuals_of(job, blend, predictions)
+        residuals = residuals_of(job, blend, predictions)
         record = records.record_of(job, predictions, decision, loaded, warnings)
     record = replace(record, options=recorded_options(options))
     contents = Contents(job.encoding, blend, record, residuals, decision, profile)

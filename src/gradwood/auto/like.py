@@ -10,6 +10,7 @@ from gradwood.auto.model.gw_file import Contents
 from gradwood.auto.model.model import Model, contents_of
 from gradwood.auto.options.fit_options import DEFAULTS, FitOptions
 from gradwood.auto.options.net import NET_PARAMETERS, is_for_a_net
+from gradwood.auto.options.settings import TIME_PARAMETERS
 from gradwood.boost.params.table import PARAMETERS
 from gradwood.runtime.errors import GradwoodError, Option
 from gradwood.tables.values.names import fold
@@ -52,7 +53,7 @@ def like_earlier(options: FitOptions) -> FitOptions:
     if any(getattr(options, name) is not None for name in _SPLITS):
         earlier = {name: it for name, it in earlier.items() if name not in _SPLITS}
     if options.time is None and "time" not in earlier:
-        settings.pop("trend", None)
+        settings = {name: it for name, it in settings.items() if name not in TIME_PARAMETERS}
         earlier.pop("series", None)
     if (options.set or {}).keys() & {"folds", "pairs", "hide_categories", *PARAMETERS}:
         settings.pop("mix", None)  # which would override them in some folds

@@ -6,27 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from gradwood.auto.checks.naive_forecasts import naive_forecasts
-from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.model.derived.trend import Trend, series_keys
 from gradwood.auto.model.gw_file import TrainingRecord
 from gradwood.auto.model.members.blend import Blend
 from gradwood.auto.model.monitor.profile import EXPOSURE, Histogram, Profile
-from gradwood.auto.model.scores.conformal import Residuals
 from gradwood.auto.model.scores.evaluation import scores_to_json
-from gradwood.auto.model.scores.horizon import Horizon, Persistence
 from gradwood.auto.model.scores.thresholds import Decision, DecisionCurve
 from gradwood.auto.options.log import without_examples
 from gradwood.auto.options.tasks import choose_metrics
 from gradwood.auto.options.threshold import FOR_METRIC, parse_threshold
 from gradwood.auto.prepare.load import LoadSummary
-from gradwood.auto.prepare.timeline import Timeline
 from gradwood.auto.train.job import TrainingJob
-from gradwood.matrix.forms import to_dense, to_host
+from gradwood.matrix.forms import to_host
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError, Option
 
-_TINY = 1e-38
 _PROFILE_ROWS, _PROFILE_CELLS, _PREDICTED_ROWS = 20_000, 2_000_000, 2000
 
 
@@ -43,50 +37,6 @@ def decision_of(
         except GradwoodError as error:
             warnings = [f"{error.spelled(Option.as_flag)} The model predicts the likelier label."]
     return Decision.of(rows, outputs, threshold), warnings
-
-
-def residuals_of(job: TrainingJob, blend: Blend, outputs: Array) -> Residuals | None:
-    if job.encoding.label.task not in ("regression", "count"):
-        return None
-    if job.settings.version < 3:
-        return Residuals.of(job.validation.held_out, outputs[:, 0], signed=False)
-    rows, floor = job.validation.training, -job.encoding.offset
-    has_negatives = exact_sums.count(rows, lambda span: rows.labels[span] < floor)
-    has_floor = not has_negatives and job.validation.held_out.labels.min() >= floor
-    kept_floor = floor + 0.0 if has_floor else None
-    if job.timeline is None:
-        return Residuals.of(job.validation.held_out, outputs[:, 0], kept_floor)
-    trend = blend.first.derived.trend
-    return _forward_residuals(job, job.timeline, trend, outputs[:, 0], kept_floor)
-
-
-def _forward_residuals(
-    job: TrainingJob,
-    timeline: Timeline,
-    trend: Trend | None,
-    predicted: Array,
-    floor: float | None,
-) -> Residuals:
-    rows, periods = job.validation.held_out, [fold.positions for fold in job.validation.folds]
-    if rows.weights is not None:
-        periods = [period[rows.weights[period] > 0] for period in periods]
-    errors = rows.labels - predicted.astype(np.float64)
-    errors *= 1 if rows.exposures is None else np.sqrt(rows.exposures)
-    names = rows.with_features(timeline.series) if timeline.series else rows.without_features()
-    series = series_keys(to_dense(names.x), range(len(timeline.series)))
-    persistence = Persistence.of(rows.columns["times"], series, errors, periods)
-    horizon, is_refitted = None, job.refit is not None
-    if (time := timeline.feature) is not None:
-        horizon = Horizon.of(to_host(rows.x), time, periods, persistence.growth, is_refitted)
-    factor = persistence.allowance * (horizon.narrowing if horizon else 1)
-    if horizon and trend and trend.shape.is_exponential:  # errors then grow with the level
-        x, end = to_dense(rows.x), trend.shape.end
-        now, later = (trend.heights(x, at) for at in (end, end + horizon.period))
-        rises = np.fmax(now / (trend.compute(x)[:, 0] + _TINY), 1)
-        rows, predicted = replace(rows, labels=rows.labels * rises), predicted * rises
-        horizon = horizon.compounded(float(later.sum() / (now.sum() + _TINY)))
-    residuals = Residuals.of(rows, predicted, floor, signed=persistence.shows_skew)
-    return replace(residuals.scaled(factor), horizon=horizon)
 
 
 def profile_of(job: TrainingJob, blend: Blend, outputs: Array) -> Profile:

@@ -266,13 +266,3 @@ def test_bounds_grow_with_an_exponential_level():
         low, high = model.predict_interval(later, 0.9).T
         held.append((low <= later.y) & (later.y <= high))
     assert 0.8 < np.mean(held) < 0.99
-
-
-@pytest.mark.filterwarnings("error:The target (falls|rises) far more")
-@pytest.mark.parametrize("width", [1, 5])
-def test_an_incomplete_last_month_is_warned_of(width):
-    values = 300 + MONTHS[:, None] + np.random.default_rng(0).normal(0, 3, (144, width))
-    forecast_months(values)
-    values[119] *= 0.7
-    with pytest.warns(gw.DataWarning, match="falls far more at the last 'date'"):
-        forecast_months(values)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gradwood.auto.checks.last_time import sudden_ending
 from gradwood.auto.checks.leaks import likely_leaks
 from gradwood.auto.checks.time_leak import time_leak
 from gradwood.auto.data import exact_sums
@@ -23,7 +22,7 @@ _FEW_HELD_OUT = 30
 _FILTER_BITS = 21
 
 
-def check_run(job: TrainingJob, blend: Blend, outputs: Array, is_random: bool) -> list[str]:
+def check_run(job: TrainingJob, blend: Blend, is_random: bool) -> list[str]:
     """`is_random` says that the split was drawn at random, of rows or of groups."""
     validation, encoding = job.validation, job.encoding
     first, gains = validation.folds[0], blend.first.importance(encoding.schema.features)
@@ -32,7 +31,6 @@ def check_run(job: TrainingJob, blend: Blend, outputs: Array, is_random: bool) -
         *likely_leaks(first.training, first.held_out, encoding, gains),
         *duplicates,
         *(time_leak(job) if is_random and not duplicates else ()),  # copies would fool it
-        *sudden_ending(job, outputs),
         *rare_classes(validation, encoding.learnt_classes, job.refit is not None),
     ]
     if (n := len(validation.held_out)) < _FEW_HELD_OUT:

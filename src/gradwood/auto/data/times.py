@@ -1,4 +1,4 @@
-"""Which of a table's times can be believed."""
+"""Which of a table's times can be believed, and how they divide into stretches."""
 
 import numpy as np
 
@@ -11,3 +11,9 @@ def is_plausible(times: Array) -> Array:
         return np.zeros(len(times), bool)
     early, late = np.nanquantile(times, [0.05, 0.95])
     return (2 * early - late <= times) & (times <= 2 * late - early)
+
+
+def stretches(times: Array, count: int) -> Array:
+    """Return each time's stretch. They have equally many distinct times, so some may be empty."""
+    distinct, ranks = np.unique(times, return_inverse=True)
+    return ranks * count // len(distinct)

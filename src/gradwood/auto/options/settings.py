@@ -19,6 +19,7 @@ MODELS = {"trees": ["trees"], "net": ["net"], "blend": ["trees", "net"]}
 MAX_ROUNDS = 3000
 #: What an entry of `mix` may turn on or off, besides setting the engine's parameters.
 SWITCHES = ("pairs", "hide_categories")
+TIME_PARAMETERS = ("trend", "keep_last_time")
 _MIXABLE = (
     *("eta", "max_depth", "max_bin", "max_thresholds", "lambda", "min_child_weight"),
     *("colsample_bynode", *SWITCHES),
@@ -49,6 +50,7 @@ _FIT_PARAMETERS: dict[str, ParameterType] = {
     "hide_categories": FLAG,
     "mix": ParameterType(f"false, or a list of changes to {', '.join(_MIXABLE)}", _mix),
     "trend": FLAG,
+    "keep_last_time": FLAG,
 }
 _ALIASES = dict.fromkeys(("n_estimators", "num_boost_round", "num_round"), "rounds")
 _ALIASES["early_stopping_rounds"] = "patience"
@@ -91,6 +93,7 @@ class TrainSettings:
     hide_categories: bool | None = None  # None leaves it to that search
     mix: Sequence[Mapping[str, Any]] | None = None  # changes that the folds take in turn; likewise
     trend: bool | None = None  # None leaves it to validation
+    keep_last_time: bool | None = None  # only True makes a difference
     refit: bool = True
     positive: Any = None
     callbacks: Sequence[Callback] = ()
@@ -108,7 +111,7 @@ class TrainSettings:
 
     def non_defaults(self) -> dict[str, Any]:
         """Return the settings to record beside the engine's parameters, as `set` takes them."""
-        names = "patience", "target_means", "value_means", "min_level_rows", "trend"
+        names = "patience", "target_means", "value_means", "min_level_rows", *TIME_PARAMETERS
         given = {name: vars(self)[name] for name in names}
         changed = {name: value for name, value in given.items() if value != vars(type(self))[name]}
         return changed | ({"eval_metric": self.metric} if self.metric else {})
@@ -169,6 +172,8 @@ def read_settings(options: FitOptions) -> TrainSettings:
         raise GradwoodError(Option("valid"), " makes one split. Leave out the parameter folds.")
     if fields.get("trend") and options.time is None:
         raise GradwoodError("A trend needs ", Option("time"), ", the column that it follows.")
+    if fields.get("keep_last_time") and options.time is None:
+        raise GradwoodError("keep_last_time needs ", Option("time"), ".")
     if effort == "high":
         fields.setdefault("patience", _HIGH_EFFORT_PATIENCE)
     callbacks = list(options.callbacks) if isinstance(options.callbacks, Iterable) else None

@@ -27,6 +27,7 @@ _REGRESSION_OBJECTIVES = (
     *("reg:logistic", "reg:gamma", "reg:tweedie"),
 )
 
+QUANTITY_TASKS = ("regression", "count", "quantile")
 TASKS = {
     "binary": Task(("binary:logistic",), ("logloss", "error", "auc", *LABEL_METRICS), ("aucpr",)),
     "multiclass": Task(

@@ -71,9 +71,10 @@ class TextScores:
     def __init__(
         self, data: TrainingData, trainings: Sequence[Rows], saved: int, settings: TrainSettings
     ) -> None:
-        self._all, schema = data.rows, data.encoding.schema
+        self._all = data.rows if data.text_rows is None else data.text_rows
+        schema = data.encoding.schema
         self._features = [index for index, it in enumerate(schema.features) if it.is_score]
-        shape = len(trainings), len(self._features), len(data.rows)
+        shape = len(trainings), len(self._features), len(self._all)
         self._scores = data.rows.allocate(shape, np.float32)
         lanes = [self._lanes(rows, settings.seed) for rows in trainings]
         n_classes, columns = (

@@ -15,7 +15,7 @@ from gradwood.auto.data.encoder import Encoding
 from gradwood.auto.model.members.base import Member
 from gradwood.auto.model.scores.evaluation import Evaluator, display_name
 from gradwood.auto.options.settings import TrainSettings
-from gradwood.auto.options.tasks import choose_metrics
+from gradwood.auto.options.tasks import QUANTITY_TASKS, choose_metrics
 from gradwood.auto.prepare import losses
 from gradwood.auto.prepare.folds import Validation, make_folds
 from gradwood.auto.prepare.load import TrainingData
@@ -73,7 +73,7 @@ class TrainingJob:
 
     @property
     def has_quantities(self) -> bool:
-        return self.encoding.label.task in ("regression", "count", "quantile")
+        return self.encoding.label.task in QUANTITY_TASKS
 
     @cached_property
     def link(self) -> str | None:

@@ -17,7 +17,7 @@ from gradwood.auto.options.settings import MAX_ROUNDS
 from gradwood.auto.prepare.folds import Fold, Validation
 from gradwood.auto.train.cv_booster import CVBooster, make_boosting
 from gradwood.auto.train.features.target_encoding import Encoded, choose_encoded, encode_folds
-from gradwood.auto.train.features.trend_fit import TrendRecipe, fit_trend, with_trend
+from gradwood.auto.train.features.trend_fit import TrendForm, fit_trend, with_trend
 from gradwood.auto.train.features.value_search import describe_recurring, find_recurring
 from gradwood.auto.train.job import TrainedMember, TrainingJob
 from gradwood.auto.train.tuning.search import SearchResult, search_settings
@@ -46,7 +46,7 @@ class _Features(NamedTuple):
     """The derived features that are fitted to each fold's training rows."""
 
     encoded: list[Encoded]
-    trend: TrendRecipe | None
+    trend: TrendForm | None
     hides_time: bool
 
     def fitted(
@@ -113,22 +113,22 @@ def _formulas_in(configs: Sequence[TreeConfig]) -> Sequence[Formula]:
     return max((config.pairs for config in configs), key=len)
 
 
-def _trend_note(job: TrainingJob, recipe: TrendRecipe) -> str:
+def _trend_note(job: TrainingJob, form: TrendForm) -> str:
     assert job.timeline is not None
-    form, each = "an exponential" if recipe.is_relative else "a linear", bool(job.timeline.series)
+    name, each = "a linear" if form == "linear" else "an exponential", bool(job.timeline.series)
     return (
-        f"The model follows {form} trend in {job.timeline.column!r}{' for each series' * each}, "
+        f"The model follows {name} trend in {job.timeline.column!r}{' for each series' * each}, "
         "which goes on past the training rows. --set trend=false leaves it out."
     )
 
 
 def _cached_time_features(job: TrainingJob, folds: list[Fold]) -> TimeChoice:
     def choice() -> tuple[Any, ...]:
-        recipe, hides_time, trials = choose_time_features(job, folds)
-        return recipe and tuple(recipe), hides_time, list(trials)
+        form, hides_time, trials = choose_time_features(job, folds)
+        return form and (form == "exponential",), hides_time, list(trials)
 
-    recipe, *others = job.checkpoints.cached("time", choice)
-    return TimeChoice(recipe and TrendRecipe(recipe[0]), *others)  # older ones hold more
+    trend, *others = job.checkpoints.cached("time", choice)  # older ones follow the flag with more
+    return TimeChoice(trend and ("exponential" if trend[0] else "linear"), *others)
 
 
 def _cached_search(job: TrainingJob, folds: list[Fold], has_recurring: bool) -> SearchResult:

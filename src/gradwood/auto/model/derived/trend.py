@@ -51,13 +51,12 @@ class Trend:
 
     def contributions(self, x: Array) -> Array:
         """Return (rows, features): each one's part in the trend less its centre."""
-        lines, times = self._lines_of(x), x[:, self.features[0]]
-        values = self._at(lines, times) - np.float32(self.shape.centre)
+        centre, middle = np.float32(self.shape.centre), (self.shape.start + self.shape.end) / 2
+        values = self.compute(x) - centre
         if not (n_series := len(self.features) - 1):
-            return values[:, None]
-        middle = np.full(len(x), (self.shape.start + self.shape.end) / 2)
-        levels = self._at(lines, middle) - np.float32(self.shape.centre)
-        return np.column_stack([values - levels, *[levels / n_series] * n_series])
+            return values
+        levels = self.heights(x, middle).astype(np.float32) - centre
+        return np.column_stack([values[:, 0] - levels, *[levels / n_series] * n_series])
 
     def _lines_of(self, x: Array) -> Array:
         keys = series_keys(x, self.features[1:])

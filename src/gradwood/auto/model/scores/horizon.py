@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwood.auto.data.times import is_plausible
+from gradwood.auto.data.times import is_plausible, stretches
 from gradwood.matrix.forms import Matrix, feature_values
 from gradwood.runtime.arrays import Array
 
 _STRETCHES = 24  # in a period
+_USUAL_IN_PERIOD = 4  # see Horizon
+_USUAL_IN_MEDIAN = _USUAL_IN_PERIOD / 2  # the median row is half a period ahead
 _RANDOM_WALK = 0.5  # the growth of its errors
 # These were chosen by the interval score and coverage, on simulated series and on real ones.
 _UNKNOWN_DRIFT, _ALLOWANCE = 0.1, 1.3
@@ -38,11 +40,8 @@ class Persistence(NamedTuple):
         known = np.isfinite(times) & np.isfinite(errors)
         if not (periods := [rows for it in periods if len(rows := it[known[it]])]):
             return cls(0.0, 0.0, 1)
-        stretches = []
-        for number, rows in enumerate(periods):
-            distinct, ranks = np.unique(times[rows], return_inverse=True)
-            stretches.append(number * _STRETCHES + ranks * _STRETCHES // len(distinct))
-        rows, cells = np.concatenate(periods), np.concatenate(stretches)
+        parts = [k * _STRETCHES + stretches(times[it], _STRETCHES) for k, it in enumerate(periods)]
+        rows, cells = np.concatenate(periods), np.concatenate(parts)
         ids, errors = np.unique(series[rows], return_inverse=True)[1], errors[rows]
         # Each series has an equal say, however large it is.
         errors = errors / np.sqrt(_means(ids, errors**2) + 1e-300)[ids]
@@ -110,21 +109,21 @@ class Horizon:
             [times[rows] - at for rows, at in zip(periods, origins, strict=True)]
         )
         end = distinct[-1] if is_refitted else origins[0]
-        return cls(feature, float(end), float(np.median(ahead)) / 2, growth)
+        return cls(feature, float(end), float(np.median(ahead)) / _USUAL_IN_MEDIAN, growth)
 
     @property
     def narrowing(self) -> float:
         """What takes held-out errors back to the `usual` distance."""
         # Rounded, because processors differ in the last bit of a power.
-        return round(0.5**self.growth, 3)
+        return round(_USUAL_IN_MEDIAN**-self.growth, 3)
 
     @property
     def period(self) -> float:
-        return 4 * self.usual
+        return _USUAL_IN_PERIOD * self.usual
 
     def compounded(self, rise: float) -> "Horizon":
         """Return one that is also `rise` times as wide a period ahead, as far as `growth` goes."""
-        steeper = self.growth + np.log(np.fmax(rise, 1)) / np.log(self.period / self.usual)
+        steeper = self.growth + np.log(np.fmax(rise, 1)) / np.log(_USUAL_IN_PERIOD)
         return replace(self, growth=round(min(float(steeper), 1.0), 3))
 
     def widening(self, x: Matrix) -> Array:

@@ -1,13 +1,13 @@
 """Fits a line through time to each series, clear of the seasons."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from gradwood.auto.data import exact_sums
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.data.times import is_plausible
+from gradwood.auto.data.times import is_plausible, stretches
 from gradwood.auto.model.derived.features import widened
 from gradwood.auto.model.derived.trend import Trend, TrendShape, series_keys
 from gradwood.auto.prepare.folds import Fold
@@ -26,16 +26,16 @@ _HALVING_RATIO = 2.0  # a slope is halved if its square is this many times its v
 _NO_FLOOR = -3e38
 
 
-class TrendRecipe(NamedTuple):
-    is_relative: bool  # the line is fitted to logarithms, so that growth is a share of the level
+#: An exponential trend is a line through logarithms, so that growth is a share of the level.
+TrendForm = Literal["linear", "exponential"]
 
 
 class TrendFit:
     """The trend that some training rows give."""
 
-    def __init__(self, job: TrainingJob, rows: Rows, is_relative: bool) -> None:
+    def __init__(self, job: TrainingJob, rows: Rows, form: TrendForm) -> None:
         assert job.timeline is not None and job.timeline.feature is not None
-        features = (job.timeline.feature, *job.timeline.series)
+        features, is_relative = (job.timeline.feature, *job.timeline.series), form == "exponential"
         rows = rows.with_features(features).sample(_MAX_ROWS)
         x = to_dense(rows.x)
         weights = (np.ones(len(rows)) if rows.weights is None else rows.weights) * is_plausible(
@@ -59,8 +59,8 @@ class TrendFit:
         recent = _regress(columns, ids, weights * 0.5 ** ((end - times) / half_life))[1]
         # Their geometric mean fades out as a series levels off or turns.
         future = np.sign(slopes) * np.sqrt(np.maximum(slopes * recent, 0))
-        stretches = _Stretches(times, wiggles, ids, weights)
-        future *= stretches.steadiness(future[:-1])
+        by_stretch = _Stretches(times, wiggles, ids, weights)
+        future *= by_stretch.steadiness(future[:-1])
 
         is_kept = sizes >= job.settings.min_level_rows
         lines = np.column_stack([heights, slopes, future])[[*is_kept, True]].astype(np.float32)
@@ -69,7 +69,7 @@ class TrendFit:
         shape = shape._replace(centre=float(own.compute(x).mean(dtype=np.float64)))
         self.trend = replace(own, features=features, shape=shape)
         errors = labels - heights[ids] - slopes[ids] * columns[0]
-        self.wander = stretches.wander
+        self.wander = by_stretch.wander
         #: How far the lines move over all the rows' time, in units of their errors.
         self.strength = (end - start) * np.sqrt(np.mean(slopes[ids] ** 2)) / (errors.std() + 1e-30)
         now, later = (own.heights(x, time) for time in (end, end + (end - start) / 4))
@@ -77,9 +77,9 @@ class TrendFit:
         self.reach = float(np.abs(later - now).mean())
 
 
-def fit_trend(job: TrainingJob, rows: Rows, recipe: TrendRecipe) -> Trend:
+def fit_trend(job: TrainingJob, rows: Rows, form: TrendForm) -> Trend:
     """All workers take rank 0's, since processors differ in the last bit of a logarithm."""
-    return current().from_first(TrendFit(job, rows, recipe.is_relative).trend)
+    return current().from_first(TrendFit(job, rows, form).trend)
 
 
 def with_trend(fold: Fold, trend: Trend) -> Fold:
@@ -114,9 +114,9 @@ class _Stretches:
     """A line's errors, added up for each series in each of a few stretches of time."""
 
     def __init__(self, times: Array, errors: Array, ids: Array, weights: Array) -> None:
-        distinct, ranks = np.unique(times, return_inverse=True)
-        count = min(_STRETCHES, len(distinct))
-        cells = ids * count + ranks * count // len(distinct)
+        taken, places = np.unique(stretches(times, _STRETCHES), return_inverse=True)
+        count = len(taken)
+        cells = ids * count + places
         sizes, at, levels, squares = (
             np.bincount(cells, it * weights, (ids.max() + 1) * count).reshape(-1, count)
             for it in (1, times, errors, errors**2)

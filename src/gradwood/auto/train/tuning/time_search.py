@@ -11,7 +11,7 @@ from gradwood.auto.data.dataset import join
 from gradwood.auto.data.times import is_plausible
 from gradwood.auto.model.members.trees import TrialRecord
 from gradwood.auto.prepare.folds import Fold
-from gradwood.auto.train.features.trend_fit import TrendFit, TrendRecipe, with_trend
+from gradwood.auto.train.features.trend_fit import TrendFit, TrendForm, with_trend
 from gradwood.auto.train.job import TrainingJob
 from gradwood.auto.train.tuning.space import SearchSpace
 from gradwood.auto.train.tuning.trials import TreeConfig, run_trials, sampled
@@ -42,7 +42,7 @@ _CONSTRAINTS = {"base_score", "monotone_constraints", "interaction_constraints"}
 class TimeChoice(NamedTuple):
     """With `hides_time`, trees see a date's seasons, but not the elapsed time."""
 
-    trend: TrendRecipe | None = None
+    trend: TrendForm | None = None
     hides_time: bool = False
     trials: Sequence[TrialRecord] = ()
 
@@ -78,7 +78,7 @@ def choose_time_features(job: TrainingJob, folds: Sequence[Fold]) -> TimeChoice:
         for form, by_fold in fits.items():
             followed = list(map(with_trend, samples, (fit.trend for fit in by_fold)))
             (trial,) = run_trials(timed, followed, [shown], _ROUNDS)
-            outputs[TimeChoice(TrendRecipe(form))] = trial.outputs
+            outputs[TimeChoice(form)] = trial.outputs
     with alone():
         by_period = {it: _log_losses(job, samples, outputs[it]) for it in outputs}
         losses = {it: float(np.mean(each)) for it, each in by_period.items()}
@@ -127,13 +127,13 @@ def _should_hide(used: Array, hidden: Array) -> bool:
 
 
 def _described(choice: TimeChoice) -> dict[str, object]:
-    if (recipe := choice.trend) is None:
+    if choice.trend is None:
         return {"trend": False, "elapsed time": "hidden" if choice.hides_time else "used"}
-    return {"trend": "exponential" if recipe.is_relative else "linear"}
+    return {"trend": choice.trend}
 
 
-def _forms(job: TrainingJob) -> list[bool]:
-    """Return the values of `is_relative` that suit the job."""
+def _forms(job: TrainingJob) -> list[TrendForm]:
+    """Return the forms of trend that suit the job."""
     settings, timeline = job.settings, job.timeline
     if timeline is None or settings.trend is False or settings.version < 3:
         return []
@@ -142,11 +142,11 @@ def _forms(job: TrainingJob) -> list[bool]:
     elif given := sorted(settings.parameters.keys() & _CONSTRAINTS):
         obstacle = f"{given[0]} to be left out"
     elif job.has_log_link:
-        return [True]
+        return ["exponential"]
     else:
         rows = (job.refit or job.validation).training
         is_positive = not exact_sums.count(rows, lambda span: rows.labels[span] <= 0)
-        return [False, True] if is_positive and not job.encoding.offset else [False]
+        return ["linear", "exponential"] if is_positive and not job.encoding.offset else ["linear"]
     if settings.trend:
         raise GradwoodError(f"A trend needs {obstacle}. Don't set trend.")
     return []
