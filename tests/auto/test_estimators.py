@@ -123,3 +123,11 @@ def test_roles_are_names_or_values_and_reach_through_a_search(shop):
     assert by_values.predict_interval(x).shape == (800, 2)
     search = model_selection.GridSearchCV(by_values, {"effort": ["fast", "normal"]}, cv=2)
     assert search.fit(x, table.y, sample_weight=weights).best_score_ > 0.5
+
+
+@pytest.mark.parametrize("role", ["time", "split_by", "sample_weight"])
+def test_what_fit_is_given_beside_x_is_not_needed_to_predict(role):
+    x = np.random.default_rng(0).random((300, 3))
+    estimator = gw.GradwoodRegressor(effort="fast", drop=2)
+    estimator.fit(x, x[:, 0], **{role: 1 + np.arange(300) // 3})
+    assert estimator.score(x, x[:, 0]) > 0.9 and estimator.drop == 2

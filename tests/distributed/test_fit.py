@@ -84,5 +84,5 @@ def test_both_regimes_learn_and_neither_learns_noise(expected):
             assert gain < 0.01 and facts["rounds"] < 20
         elif facts["metric"] != "ndcg@10":
             assert gain > 0.1, name
-        assert ("at the last" in str(facts["warnings"])) == ("ending" in name)
+        assert ("suddenly" in str(facts["warnings"])) == ("ending" in name)
         assert ("stratified" in facts["validation"]) <= name.startswith("small")

@@ -177,3 +177,9 @@ def test_encodings_of_exact_values_and_shared_trees_predict_as_they_did():
     assert model.transform(rows)[:, 6].tolist() == [17, 13, 11, 0]
     expected = [0.382452, 0.382452, 0.277126, 0.279749]
     assert_allclose(model.predict_proba(rows)[:, 0], expected, atol=1e-6)
+
+
+def test_bounds_still_reach_the_level_of_a_sudden_ending():
+    """The target was 99 and 101 in turn, and 50 at the last time."""
+    model = gw.load(Path(__file__).parent / "0.3.0" / "ending.gw")
+    assert_allclose(model.predict_interval({"t": [60]}), [[48.484, 101.004]], atol=1e-3)

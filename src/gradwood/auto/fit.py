@@ -10,11 +10,13 @@ import numpy as np
 
 from gradwood.auto import records
 from gradwood.auto.checks.data_checks import check_run
+from gradwood.auto.checks.ending import without_sudden_ending
 from gradwood.auto.data.encoder import read_labelled
 from gradwood.auto.intervals import residuals_of
 from gradwood.auto.like import like_earlier, recorded_options
 from gradwood.auto.model.gw_file import Contents
 from gradwood.auto.model.model import Model
+from gradwood.auto.model.scores.conformal import LevelChange
 from gradwood.auto.model.summary import sample_of
 from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.log import note, note_reading, warn
@@ -110,7 +112,7 @@ def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
     checkpoints = Checkpoints(path, options.checkpoint_every)
 
     with limited(limit, options.scratch):
-        job, loaded = _load(options, settings, checkpoints)
+        job, loaded, ending = _load(options, settings, checkpoints)
         if settings.time_limit is not None:
             seconds = settings.time_limit - (0 if options.report is None else _REPORT_SECONDS)
             job = replace(job, deadline=started + seconds).share_of_time(_TRAINING_SHARE)
@@ -123,7 +125,7 @@ def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
         note(notes)
         warn(warnings := warnings + problems)
         profile = records.profile_of(job, blend, predictions)
-        residuals = residuals_of(job, blend, predictions)
+        residuals = residuals_of(job, blend, predictions, ending)
         record = records.record_of(job, predictions, decision, loaded, warnings)
     record = replace(record, options=recorded_options(options))
     contents = Contents(job.encoding, blend, record, residuals, decision, profile)
@@ -146,12 +148,13 @@ def run_fit(options: FitOptions, outputs: Outputs, started: float) -> Model:
 
 def _load(
     options: FitOptions, settings: TrainSettings, checkpoints: Checkpoints
-) -> tuple[TrainingJob, LoadSummary]:
+) -> tuple[TrainingJob, LoadSummary, LevelChange | None]:
     """Read and split the table. Its whole matrix is freed on return, unless the job needs it."""
     if earlier := current().on_first(checkpoints.newest_identity) if options.resume else {}:
         settings = earlier_settings(settings, earlier)
     with open_table(options.table, options.reading, settings.threads) as source:
         data = load_training_data(source, options, settings, v1_columns(earlier, source.names))
+    data, ending = without_sudden_ending(data, settings)
     label, has_valid = data.encoding.label, options.valid is not None
     metric = choose_metrics(label.task, settings.metric)[0]
     if options.threshold is not None:
@@ -176,7 +179,7 @@ def _load(
         identity = identify(settings, data, metric, validation.held_out if has_valid else None)
         checkpoints.open(identity, options.resume, auto_resume=restarts or not settings.callbacks)
     settings = replace(settings, refit=settings.refit and not has_valid)
-    return make_job(data, validation, settings, checkpoints), data.summary
+    return make_job(data, validation, settings, checkpoints), data.summary, ending
 
 
 def _memory_note(limit: int | None) -> list[str]:

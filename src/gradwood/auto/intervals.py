@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from gradwood.auto.data import exact_sums
-from gradwood.auto.data.dataset import Rows
 from gradwood.auto.model.derived.trend import Trend, series_keys
 from gradwood.auto.model.members.blend import Blend
-from gradwood.auto.model.scores.conformal import Residuals
+from gradwood.auto.model.scores.conformal import BAND_ROWS, LevelChange, Residuals
 from gradwood.auto.model.scores.horizon import Horizon, Persistence
 from gradwood.auto.prepare.timeline import Timeline
 from gradwood.auto.train.job import TrainingJob
@@ -16,10 +15,12 @@ from gradwood.matrix.forms import to_dense, to_host
 from gradwood.runtime.arrays import Array
 
 _TINY = 1e-38
-_LASTS_ONE_IN = 5  # the chance that a sudden ending was a new level
+_PANEL_BAND_ROWS = 50  # its series may differ a hundredfold in size, and so in their errors
 
 
-def residuals_of(job: TrainingJob, blend: Blend, outputs: Array) -> Residuals | None:
+def residuals_of(
+    job: TrainingJob, blend: Blend, outputs: Array, ending: LevelChange | None
+) -> Residuals | None:
     if job.encoding.label.task not in ("regression", "count"):
         return None
     held_out, predicted = job.validation.held_out, outputs[:, 0]
@@ -30,7 +31,9 @@ def residuals_of(job: TrainingJob, blend: Blend, outputs: Array) -> Residuals | 
     kept_floor = floor + 0.0 if not has_negatives and held_out.labels.min() >= floor else None
     if job.timeline is None:
         return Residuals.of(held_out, predicted, kept_floor)
-    return _forward_residuals(job, job.timeline, blend.first.derived.trend, predicted, kept_floor)
+    trend = blend.first.derived.trend
+    residuals = _forward_residuals(job, job.timeline, trend, predicted, kept_floor)
+    return replace(residuals, ending=ending)
 
 
 def _forward_residuals(
@@ -58,18 +61,6 @@ def _forward_residuals(
         rises = np.fmax(now / (trend.compute(x)[:, 0] + _TINY), 1)
         rows, predicted = replace(rows, labels=rows.labels * rises), predicted * rises
         horizon = horizon.compounded(float(later.sum() / (now.sum() + _TINY)))
-    signed = persistence.shows_skew
-    if timeline.ending is not None:
-        sizes = np.ones(len(rows)) if floor is None else np.fmax(predicted - floor, 0) + _TINY
-        changes = timeline.ending.change / factor * sizes / sizes.mean(dtype=np.float64)
-        rows, signed = _with_changes(rows, predicted, changes, signed), True
-    return replace(Residuals.of(rows, predicted, floor, signed).scaled(factor), horizon=horizon)
-
-
-def _with_changes(rows: Rows, predicted: Array, changes: Array, signed: bool) -> Rows:
-    """Change some of the labels, so that the bounds on that side reach the other level."""
-    errors = rows.labels - predicted
-    ranks = np.argsort(np.argsort(np.abs(errors), kind="stable"))
-    if not signed:
-        errors = np.abs(errors) * np.where(ranks % 2, 1, -1)
-    return replace(rows, labels=predicted + errors + changes * (ranks % _LASTS_ONE_IN == 0))
+    band_rows = _PANEL_BAND_ROWS if timeline.series else BAND_ROWS
+    residuals = Residuals.of(rows, predicted, floor, persistence.shows_skew, band_rows)
+    return replace(residuals.scaled(factor), horizon=horizon)

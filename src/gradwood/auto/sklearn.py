@@ -60,6 +60,7 @@ class _Estimator(BaseEstimator):
         """Train on an array or a raw data frame.
 
         `sample_weight`, `split_by` and `time` are each a column's name, or a value for each row.
+        Only a time that is a column of X is also a feature.
         """
         table = self._table(X, reset=True)
         self._columns = list(table)
@@ -79,6 +80,8 @@ class _Estimator(BaseEstimator):
         for role, given in {"weight": sample_weight, "split_by": split_by, "time": time}.items():
             is_name = given is None or isinstance(given, str)
             keywords[role] = given if is_name else _add_column(table, role, given)
+        if not (time is None or isinstance(time, str)):  # `predict` is given only X
+            keywords["drop"].append(keywords["time"])
         seed = keywords.pop("random_state")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)

@@ -74,3 +74,11 @@ def test_persistence_is_the_share_of_error_that_lasts():
     assert_allclose(Persistence.of(day, shop, errors, periods), [0.5, 0.25, 2], atol=0.02)
     assert Persistence.of(day, shop, 0.0 * day, periods).allowance == 1
     assert Persistence.of(day * np.nan, shop, errors, periods).allowance == 1
+
+
+def test_small_series_of_a_panel_get_narrow_bounds():
+    sizes = np.array([10, 10, 1000, 1000, 1000])
+    low, high, y = bounds_ahead(sizes * (1 + noises(1)[0] / 10) - 100)
+    is_small, is_held = y < 100, (low <= y) & (y <= high)
+    assert np.median((high - low)[is_small]) < np.median((high - low)[~is_small]) / 4
+    assert is_held[is_small].mean() > 0.75 and is_held[~is_small].mean() > 0.75

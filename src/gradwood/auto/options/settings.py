@@ -93,7 +93,7 @@ class TrainSettings:
     hide_categories: bool | None = None  # None leaves it to that search
     mix: Sequence[Mapping[str, Any]] | None = None  # changes that the folds take in turn; likewise
     trend: bool | None = None  # None leaves it to validation
-    keep_last_time: bool | None = None  # only True makes a difference
+    keep_last_time: bool | None = None  # never False, which checkpoints would tell from None
     refit: bool = True
     positive: Any = None
     callbacks: Sequence[Callback] = ()
@@ -172,7 +172,8 @@ def read_settings(options: FitOptions) -> TrainSettings:
         raise GradwoodError(Option("valid"), " makes one split. Leave out the parameter folds.")
     if fields.get("trend") and options.time is None:
         raise GradwoodError("A trend needs ", Option("time"), ", the column that it follows.")
-    if fields.get("keep_last_time") and options.time is None:
+    fields["keep_last_time"] = fields.get("keep_last_time") or None
+    if fields["keep_last_time"] and options.time is None:
         raise GradwoodError("keep_last_time needs ", Option("time"), ".")
     if effort == "high":
         fields.setdefault("patience", _HIGH_EFFORT_PATIENCE)

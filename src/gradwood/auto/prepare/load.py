@@ -13,9 +13,8 @@ from gradwood.auto.data.query_shuffle import in_query_order
 from gradwood.auto.options.fit_options import FitOptions
 from gradwood.auto.options.reading import find_columns
 from gradwood.auto.options.settings import TrainSettings
-from gradwood.auto.options.tasks import QUANTITY_TASKS, implies_classes
+from gradwood.auto.options.tasks import implies_classes
 from gradwood.auto.prepare import losses
-from gradwood.auto.prepare.ending import sudden_ending
 from gradwood.auto.prepare.entities import repeated_entities
 from gradwood.auto.prepare.target import (
     are_counts,
@@ -31,7 +30,6 @@ from gradwood.matrix.sparse import SparseRows
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import key_for, mix
 from gradwood.runtime.errors import GradwoodError, Option
-from gradwood.runtime.threads import thread_count
 from gradwood.tables import (
     Label,
     Schema,
@@ -46,7 +44,7 @@ from gradwood.tables.schema.kinds.text import TextColumn
 from gradwood.tables.schema.migration import as_version_1
 from gradwood.tables.schema.roles import holds_dates, read_group_keys, read_groups, read_times
 from gradwood.tables.store.column_scan import ColumnScan
-from gradwood.tables.values.wording import counted, listed
+from gradwood.tables.values.wording import listed
 
 _MAX_IDENTITY_COLUMNS = 20
 _MAX_SCORES = 24  # of a text; the commonest classes have one each
@@ -70,7 +68,7 @@ class TrainingData:
     identity_columns  those behind the rows' `identities`
     texts             the columns whose scores are yet to be learnt. They keep the table alive.
     fingerprint       a checksum of all workers' rows, however they are divided
-    text_rows         with texts, all the rows that they have, if `rows` are fewer
+    table_rows        one for each cell of the texts, if `rows` leaves some out
     """
 
     encoding: Encoding
@@ -81,7 +79,7 @@ class TrainingData:
     texts: Sequence[ColumnScan]
     fingerprint: str
     summary: LoadSummary
-    text_rows: Rows | None = None
+    table_rows: Rows | None = None
 
     @property
     def time_column(self) -> str | None:
@@ -183,35 +181,7 @@ def load_training_data(
     notes, fingerprint = [*source.notes, *label_notes, *schema_notes], _fingerprint(encoding, rows)
     summary = LoadSummary(rows.total, left_out, notes, remarks, warnings)
     group = split_by or query
-    data = TrainingData(encoding, rows, group, timeline, identifying, texts, fingerprint, summary)
-    if settings.keep_last_time or settings.version < 3:
-        return data
-    return _without_sudden_ending(data, thread_count(settings.threads))
-
-
-def _without_sudden_ending(data: TrainingData, threads: int) -> TrainingData:
-    rows, times, timeline = data.rows, data.rows.times, data.timeline
-    if timeline is None or times is None or data.encoding.label.task not in QUANTITY_TASKS:
-        return data
-    if (ending := sudden_ending(rows, data.encoding.schema, threads)) is None:
-        return data
-    kept = rows.where(lambda span: times[span] != ending.time)
-    warning = (
-        f"The target {'falls' if ending.change < 0 else 'rises'} far more at the last "
-        f"{timeline.column!r} than at any just before, as if that period were incomplete or "
-        f"mistaken, so training leaves out its {counted(rows.total - kept.total, 'row')}. If the "
-        "change is real, give --set keep_last_time=true. If not, remove that period: until then, "
-        "intervals are wider, in case it lasts."
-    )
-    return replace(
-        data,
-        rows=kept,
-        timeline=timeline._replace(ending=ending),
-        summary=replace(
-            data.summary, n_rows=kept.total, warnings=[*data.summary.warnings, warning]
-        ),
-        text_rows=rows if data.texts else None,
-    )
+    return TrainingData(encoding, rows, group, timeline, identifying, texts, fingerprint, summary)
 
 
 def _times(

@@ -71,7 +71,7 @@ class TextScores:
     def __init__(
         self, data: TrainingData, trainings: Sequence[Rows], saved: int, settings: TrainSettings
     ) -> None:
-        self._all = data.rows if data.text_rows is None else data.text_rows
+        self._all = data.rows if data.table_rows is None else data.table_rows
         schema = data.encoding.schema
         self._features = [index for index, it in enumerate(schema.features) if it.is_score]
         shape = len(trainings), len(self._features), len(self._all)

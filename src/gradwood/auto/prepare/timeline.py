@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwood.auto.data.dataset import Rows
-from gradwood.auto.prepare.ending import Ending
 from gradwood.matrix.forms import feature_values, is_sparse
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.counter_rng import mix
@@ -23,14 +22,12 @@ class Timeline(NamedTuple):
     """
     feature  the one that holds the time, if that column is used
     series   the features that tell one series from another
-    ending   the last time, if its rows are left out
     """
 
     column: str
     has_dates: bool
     feature: int | None
     series: tuple[int, ...]
-    ending: Ending | None = None
 
 
 def find_timeline(

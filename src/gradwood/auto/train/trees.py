@@ -127,7 +127,8 @@ def _cached_time_features(job: TrainingJob, folds: list[Fold]) -> TimeChoice:
         form, hides_time, trials = choose_time_features(job, folds)
         return form and (form == "exponential",), hides_time, list(trials)
 
-    trend, *others = job.checkpoints.cached("time", choice)  # older ones follow the flag with more
+    # A checkpoint has a trend as a tuple, whose first item says whether it is exponential.
+    trend, *others = job.checkpoints.cached("time", choice)
     return TimeChoice(trend and ("exponential" if trend[0] else "linear"), *others)
 
 

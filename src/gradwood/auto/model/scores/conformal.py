@@ -11,8 +11,16 @@ from gradwood.matrix.forms import Matrix
 from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
-_BAND_ROWS, _MAX_BANDS = 400, 10
+BAND_ROWS, _MAX_BANDS = 400, 10
 _MAX_ERRORS = 999  # kept for a band; with these, a level such as 0.975 needs no rounding
+
+
+@dataclass(frozen=True)
+class LevelChange:
+    """A prediction at the new level is greater by this `share` of itself, and by `shift`."""
+
+    share: float = 0.0
+    shift: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Residuals:
     floor   what no target was below: 0, less any offset
     longest  about the largest exposure
     horizon  for a model that was scored on later periods
+    ending   a change at the last time, which the model did not learn and which may last
     """
 
     edges: list[float]
@@ -37,6 +46,7 @@ class Residuals:
     floor: float | None = None
     longest: float | None = None
     horizon: Horizon | None = None
+    ending: LevelChange | None = None
 
     def __post_init__(self) -> None:
         if len(self.edges) != len(self.errors) - 1 or not all(self.errors):
@@ -44,19 +54,24 @@ class Residuals:
 
     @classmethod
     def of(
-        cls, rows: Rows, predicted: Array, floor: float | None = None, signed: bool = True
+        cls,
+        rows: Rows,
+        predicted: Array,
+        floor: float | None = None,
+        signed: bool = True,
+        band_rows: int = BAND_ROWS,
     ) -> "Residuals":
         counted = slice(None) if rows.weights is None else rows.weights > 0
         predicted = predicted[counted].astype(np.float64)
         errors, ordered = rows.labels[counted] - predicted, np.sort(predicted)
         errors *= 1 if rows.exposures is None else np.sqrt(rows.exposures[counted])
         errors = errors if signed else np.abs(errors)
-        n_bands = int(np.clip(len(errors) // _BAND_ROWS, 1, _MAX_BANDS))
+        n_bands = int(np.clip(len(errors) // band_rows, 1, _MAX_BANDS))
         edges: list[float] = []
         taken = 0
         for edge in ordered[np.arange(1, n_bands) * len(ordered) // n_bands]:
             below = int(np.searchsorted(ordered, edge))
-            if below - taken >= _BAND_ROWS // 2:  # equal predictions can leave a band few rows
+            if below - taken >= band_rows // 2:  # equal predictions can leave a band few rows
                 edges, taken = [*edges, float(edge)], below
         bands = np.searchsorted(edges, predicted, side="right")
         longest = None if rows.exposures is None else float(f"{rows.exposures.max():.1g}")
@@ -89,6 +104,10 @@ class Residuals:
         if self.horizon and x is not None:  # about the middle, so that a bias doesn't grow too
             half_widths = np.diff(margins) / 2
             margins += half_widths * [-1, 1] * (self.horizon.widening(x)[:, None] - 1)
+        if self.ending:
+            moves = self.ending.share * np.fmax(predicted - (self.floor or 0), 0)
+            moves += self.ending.shift * (1 if exposures is None else exposures)
+            margins += np.column_stack([np.fmin(moves, 0), np.fmax(moves, 0)])
         bounds = predicted[:, None] + margins
         return bounds if self.floor is None else np.maximum(bounds, self.floor)
 

@@ -27,11 +27,11 @@ def fit(table, settings=None, **keywords):
     return gw.fit(table, "y", time="date", set=QUICK | (settings or {}), **keywords)
 
 
-def is_left_out(table):
+def is_left_out(table, **keywords):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fit(table, {"rounds": 1, "trend": False}, effort="fast")
-    return any("far more at the last" in str(it.message) for it in caught)
+        fit(table, {"rounds": 1, "trend": False}, effort="fast", **keywords)
+    return any("suddenly at the last" in str(it.message) for it in caught)
 
 
 @pytest.mark.parametrize("keywords", [{}, {"effort": "fast"}, {"task": "quantile"}])
@@ -39,7 +39,7 @@ def is_left_out(table):
 def test_the_forecast_is_that_of_the_complete_months(width, last, keywords):
     table, later = sales(width, last)
     way = "falls" if last < 1 else "rises"
-    with pytest.warns(gw.DataWarning, match=f"{way} far more at the last 'date'.* its {width} row"):
+    with pytest.warns(gw.DataWarning, match=f"{way} suddenly .* 2014-12-01.* its {width} row"):
         model = fit(table, **keywords)
     expected = fit(table[:-width], **keywords)
     assert_allclose(model.predict(later), expected.predict(later), rtol=0.02)
@@ -47,15 +47,67 @@ def test_the_forecast_is_that_of_the_complete_months(width, last, keywords):
     assert_allclose(model.predict(later).T / later.y.to_numpy(), 1, atol=0.12)
 
 
-@pytest.mark.parametrize("width", [1, 5])
-@pytest.mark.parametrize("last", [0.5, 2])
-def test_the_bounds_reach_both_levels(width, last, tmp_path):
-    table, later = sales(width, last)
-    fit(table, out=tmp_path / "m.gw")
-    low, high = gw.load(tmp_path / "m.gw").predict_interval(later).T
-    assert ((low <= later.y) & (later.y <= high)).mean() > 0.85
-    assert_allclose((low if last < 1 else high).mean(), last * later.y.mean(), rtol=0.25)
-    assert_allclose((high if last < 1 else low).mean(), later.y.mean(), rtol=0.1)
+def shops(months, sizes, growth=1.0, peak=1.0, seed=0):
+    month, shop = np.divmod(np.arange(months * len(sizes)), len(sizes))
+    y = np.take(sizes, shop) * growth ** (month / 12) * np.where(month % 12 == 11, peak, 1)
+    y *= np.random.default_rng(seed).lognormal(0, 0.02, len(y))
+    return pd.DataFrame({"date": np.datetime64("2015-01") + month, "shop": shop, "y": y})
+
+
+def scaled(table, factor, at=-1):
+    return table.assign(y=table.y * np.where(table.date == table.date.unique()[at], factor, 1))
+
+
+@pytest.mark.parametrize("last", [0.3, 20])
+def test_each_series_has_bounds_that_reach_both_its_levels(last, tmp_path):
+    table = shops(72, 10 * 2.0 ** np.arange(10))
+    table, later = table[:600], table[600:]
+    fit(scaled(table, last), series="shop", out=tmp_path / "m.gw")
+    model = gw.load(tmp_path / "m.gw")
+    bounds, expected = (
+        model.predict_interval(later),
+        fit(table[:-10], series="shop").predict_interval(later),
+    )
+    expected[:, int(last > 1)] += (last - 1) * model.predict(later)
+    assert_allclose(bounds, np.maximum(expected, 0), rtol=0.1, atol=3)
+
+
+@pytest.mark.parametrize("start", [1000, 0])
+def test_the_other_bound_stays_as_a_walk_goes_on(start):
+    walk = start + np.random.default_rng(0).normal(0, 5, 6000).cumsum()
+    table, later = pd.DataFrame({"date": np.arange(6000), "y": walk}), {"date": [6001, 7000]}
+    expected = fit(table[:-1]).predict_interval(later)
+    table.loc[5999, "y"] -= 300
+    assert_allclose(fit(table).predict_interval(later), expected - [300, 0], atol=30)
+
+
+@pytest.mark.parametrize(("months", "growth"), [(24, 1), (36, 1), (48, 1.3), (72, 1.5)])
+def test_a_yearly_peak_stays_unless_it_is_cut_short(months, growth):
+    for seed in range(3):
+        table = shops(months, np.arange(100, 200, 10), growth, 1.8, seed)
+        assert not is_left_out(table)
+        assert is_left_out(scaled(table, 0.4))
+
+
+@pytest.mark.parametrize("shock", [0.1, 30])
+def test_an_earlier_shock_neither_hides_an_ending_nor_makes_one(shock):
+    table = scaled(shops(96, [100]), shock, -25)
+    assert not is_left_out(table)
+    assert is_left_out(scaled(table, 0.3))
+
+
+def test_later_rows_of_no_weight_do_not_hide_an_ending():
+    table, later = sales(5, 0.3)
+    assert is_left_out(pd.concat([table.assign(w=1), later.assign(w=0)]), weight="w")
+
+
+def test_rates_are_judged_by_their_exposure():
+    for seed in range(8):
+        years = np.append(np.full(59, 100.0), 2)
+        claims = np.random.default_rng(seed).poisson(5 * years)
+        table = pd.DataFrame({"date": np.arange(60), "years": years, "y": claims})
+        assert not is_left_out(table, exposure="years")
+    assert is_left_out(table.assign(years=100.0), exposure="years")
 
 
 def test_a_real_change_is_kept_on_request():
@@ -66,6 +118,9 @@ def test_a_real_change_is_kept_on_request():
     again = gw.fit(table, "y", time="date", set=model.inspect()["parameters"])
     assert_array_equal(again.predict(later), model.predict(later))
     assert gw.fit(table, like=model).inspect()["rows"] == len(table)
+    assert (
+        "keep_last_time" not in gw.fit(table, like=model, split_by="shop").inspect()["parameters"]
+    )
     with pytest.raises(gw.GradwoodError, match="keep_last_time needs time="):
         gw.fit(table, "y", set={"keep_last_time": True})
 
@@ -76,6 +131,11 @@ def test_changes_that_have_a_cause_or_a_precedent_stay():
     table["closed"] = table.date.isin(table.date.unique()[[7, 20, 33, 50, -1]])
     assert not is_left_out(table.assign(y=table.y * np.where(table.closed, 0.1, 1)))
     assert not is_left_out(sales(5)[0][:-4])  # one shop has reported, in full
+    opened = pd.DataFrame({"date": table.date[-1:], "shop": 9, "y": 3000})
+    assert not is_left_out(pd.concat([sales(5)[0], opened]), series="shop")
+    assert not is_left_out(
+        {"date": np.arange(99), "y": 1 * (np.arange(99) % 49 == 0)}, task="count"
+    )
     steady = pd.DataFrame({"date": np.arange(60), "y": np.arange(60) / 7})
     assert not is_left_out(steady)
 
@@ -83,7 +143,8 @@ def test_changes_that_have_a_cause_or_a_precedent_stay():
 @pytest.mark.parametrize("length", [12, 30, 200])
 def test_noise_and_walks_seldom_end_suddenly(length):
     noises = np.random.default_rng(0).normal(size=(30, length))
-    tables = [{"date": np.arange(length), "y": y} for y in (*noises, *noises.cumsum(axis=1))]
+    others = *noises.cumsum(axis=1), *(np.exp(noises / 20) * 1.2 ** np.arange(length))
+    tables = [{"date": np.arange(length), "y": y} for y in (*noises, *others)]
     assert sum(map(is_left_out, tables)) <= 2
 
 
