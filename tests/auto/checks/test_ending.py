@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwood as gw
+from gradwood.auto.model.scores.conformal import LevelChange
 
 QUICK = {"rounds": 60, "eta": 0.3, "race": False}
 pytestmark = pytest.mark.filterwarnings("ignore::gradwood.DataWarning")
@@ -94,6 +95,36 @@ def test_an_earlier_shock_neither_hides_an_ending_nor_makes_one(shock):
     table = scaled(shops(96, [100]), shock, -25)
     assert not is_left_out(table)
     assert is_left_out(scaled(table, 0.3))
+
+
+def test_a_refund_changes_nothing():
+    for seed in range(40, 60):
+        y = np.random.default_rng(seed).lognormal(3, 1.2, 500)
+        y[3] = -1
+        assert not is_left_out({"date": np.arange(500), "y": y})
+    table = shops(61, [10, 100, 10_000])
+    table.loc[3, "y"] = -1
+    low, _ = fit(scaled(table[:-3], 0.4), series="shop").predict_interval(table[-3:]).T
+    complete = fit(table[:-6], series="shop")
+    moves = low - complete.predict_interval(table[-3:])[:, 0]
+    assert_allclose(moves, -0.6 * complete.predict(table[-3:]), rtol=0.1)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:gradwood.auto.data.times")
+def test_wild_values_wide_tables_and_zones_are_checked():
+    table = sales(1, 0.3)[0]
+    assert is_left_out(table.assign(y=np.where(table.index == 30, 9.9e36, table.y / 3e4)))
+    assert is_left_out(table.assign(date=np.where(table.index < 20, -np.inf, table.index)))
+    noise = pd.DataFrame(np.random.default_rng(0).random((len(table), 80))).add_prefix("x")
+    assert is_left_out(noise.join(table))
+    with pytest.warns(gw.DataWarning, match="2014-11-30 15:00:00 UTC"):
+        fit(table.assign(date=table.date.dt.tz_localize("Asia/Tokyo")))
+
+
+@pytest.mark.parametrize("fields", [{}, {"share": np.nan}, {"shift": 1e300}])
+def test_a_stored_change_is_checked(fields):
+    with pytest.raises(ValueError, match="ending is malformed"):
+        LevelChange(**fields)
 
 
 def test_later_rows_of_no_weight_do_not_hide_an_ending():

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gradwood as gw
+from gradwood.auto.model.scores.conformal import Residuals
 from gradwood.auto.model.scores.horizon import Persistence
 
 QUICK = {"rounds": 15, "eta": 0.3, "race": False}
@@ -82,3 +83,10 @@ def test_small_series_of_a_panel_get_narrow_bounds():
     is_small, is_held = y < 100, (low <= y) & (y <= high)
     assert np.median((high - low)[is_small]) < np.median((high - low)[~is_small]) / 4
     assert is_held[is_small].mean() > 0.75 and is_held[~is_small].mean() > 0.75
+
+
+def test_a_small_band_borrows_only_from_its_neighbours():
+    errors = [(np.linspace(-1, 1, 60) * 10**band).tolist() for band in range(4)]
+    residuals = Residuals([1.0, 2.0, 3.0], errors, rows=240, signed=True)
+    bounds = residuals.bounds(np.arange(4.0), 0.99)
+    assert_allclose(np.diff(bounds)[:, 0] / 2, [10, 100, 1000, 1000])

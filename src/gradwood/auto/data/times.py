@@ -7,9 +7,9 @@ from gradwood.runtime.arrays import Array
 
 def is_plausible(times: Array) -> Array:
     """One mistyped year would outweigh all the other rows, in a trend or a horizon."""
-    if np.isnan(times).all():
-        return np.zeros(len(times), bool)
-    early, late = np.nanquantile(times, [0.05, 0.95])
+    if not (is_finite := np.isfinite(times)).any():
+        return is_finite
+    early, late = np.quantile(times[is_finite], [0.05, 0.95])
     return (2 * early - late <= times) & (times <= 2 * late - early)
 
 

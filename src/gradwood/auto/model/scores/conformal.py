@@ -12,6 +12,7 @@ from gradwood.runtime.arrays import Array
 from gradwood.runtime.errors import GradwoodError
 
 BAND_ROWS, _MAX_BANDS = 400, 10
+_LARGEST = float(np.finfo(np.float32).max)
 _MAX_ERRORS = 999  # kept for a band; with these, a level such as 0.975 needs no rounding
 
 
@@ -21,6 +22,10 @@ class LevelChange:
 
     share: float = 0.0
     shift: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 < abs(self.share) + abs(self.shift) < _LARGEST:
+            raise ValueError("its ending is malformed")
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ class Residuals:
             cause = f"An interval of {level} needs at least {needed:,} held-out rows"
             raise GradwoodError(f"{cause}, and the model had {self.rows:,}. Ask for a lower level.")
         rates = predicted if exposures is None else predicted / np.maximum(exposures, 1e-300)
-        margins = np.array([self._margins(errors, level) for errors in self.errors], np.float32)
+        margins = np.array([self._margins(k, level) for k in range(len(self.errors))], np.float32)
         margins = margins[np.searchsorted(self.edges, rates, side="right")]
         if exposures is not None:  # past those of training, the rate's own error begins to tell
             beyond = np.maximum(exposures / (self.longest or np.inf), 1)
@@ -111,14 +116,19 @@ class Residuals:
         bounds = predicted[:, None] + margins
         return bounds if self.floor is None else np.maximum(bounds, self.floor)
 
-    def _margins(self, errors: list[float], level: float) -> tuple[float, float]:
+    def _margins(self, band: int, level: float) -> tuple[float, float]:
         """Miss equally on both sides, if there are errors enough to tell the sides apart."""
+        errors = self.errors[band]
         if self.signed and (rank := _rank(len(errors), (1 + level) / 2)) <= len(errors):
             return errors[-rank], errors[rank - 1]
         if (rank := _rank(len(errors), level)) <= len(errors):
             width = sorted(map(abs, errors))[rank - 1]
         else:
-            width = max(max(-band[0], band[-1]) for band in self.errors)
+            # A panel's small bands borrow from neighbours alone, since the others are unlike them.
+            is_small = len(errors) < BAND_ROWS // 2
+            reach = int(level / (1 - level) / len(errors)) if is_small else _MAX_BANDS
+            near = self.errors[max(0, band - reach) : band + reach + 1]
+            width = max(max(-it[0], it[-1]) for it in near)
         return -width, width
 
 
