@@ -149,8 +149,8 @@ class _Surprises:
             return None
         if self._is_amount and expected > _SMALL * self._usual:
             return LevelChange(share=change / expected) if self._is_sudden(expected) else None
-        change = min(change, moved, key=abs)
-        return LevelChange(shift=change) if self._is_sudden(actual - change) else None
+        shift = min(change, moved, key=abs)
+        return LevelChange(shift=shift) if self._is_sudden(actual - shift) else None
 
     def _is_sudden(self, last_expected: float) -> bool:
         """Compare the last time's surprise with those of the recent ones."""
@@ -180,7 +180,9 @@ class _Surprises:
         learnt = replace(rows, labels=relative).take(np.flatnonzero(is_learnt))
         held = np.flatnonzero(is_held[ids])
         training, later = (
-            BorrowedMatrix(it.x, it.labels, weight=it.weights, feature_types=self._types)
+            BorrowedMatrix(
+                it.x, it.labels, weight=it.weights, feature_types=self._types, nthread=self._threads
+            )
             for it in (learnt.sample(_TRAINING_ROWS), rows.take(held))
         )
         boosting = Boosting(Learner({**_QUICK, "nthread": self._threads}), training)

@@ -125,6 +125,7 @@ class Residuals:
             width = sorted(map(abs, errors))[rank - 1]
         else:
             # A panel's small bands borrow from neighbours alone, since the others are unlike them.
+            # Large ones borrow from all, which is what stored models have always given.
             is_small = len(errors) < BAND_ROWS // 2
             reach = int(level / (1 - level) / len(errors)) if is_small else _MAX_BANDS
             near = self.errors[max(0, band - reach) : band + reach + 1]
